@@ -1,0 +1,18 @@
+# Compiler settings that every target shares.
+
+# Without contraction, a*b+c rounds the same way on every compiler and instruction set.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+endif()
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=lld SHOAL_HAS_LLD)
+  if(SHOAL_HAS_LLD)
+    add_link_options(-fuse-ld=lld)
+  endif()
+endif()

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+#include <string_view>
+
+namespace shoal {
+
+// Counter-based randomness: a value is a function of its key and index alone, so it does not depend on which
+// rank draws it or on what was drawn before. Keys are derived, as in RandomKey(seed).with(name).with(step).
+class RandomKey {
+ public:
+  constexpr explicit RandomKey(uint64_t seed) : state_(mix(seed)) {}
+
+  constexpr RandomKey with(uint64_t label) const { return RandomKey(bits(label)); }
+
+  constexpr RandomKey with(std::string_view label) const {
+    RandomKey key = with(label.size());
+    for (const char letter : label) key = key.with(static_cast<unsigned char>(letter));
+    return key;
+  }
+
+  constexpr uint64_t bits(uint64_t index) const { return mix(state_ + index * kGoldenRatio); }
+
+  // In [0, 1).
+  constexpr double uniform(uint64_t index) const { return static_cast<double>(bits(index) >> 11) * 0x1p-53; }
+
+  double normal(uint64_t index) const {
+    return std::sqrt(-2 * std::log(1 - uniform(2 * index))) *
+           std::cos(2 * std::numbers::pi * uniform(2 * index + 1));
+  }
+
+ private:
+  static constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
+
+  // The SplitMix64 output function.
+  static constexpr uint64_t mix(uint64_t value) {
+    value += kGoldenRatio;
+    value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
+    value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
+    return value ^ (value >> 31);
+  }
+
+  uint64_t state_;
+};
+
+}  // namespace shoal

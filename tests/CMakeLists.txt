@@ -1,0 +1,32 @@
+find_package(GTest REQUIRED)
+
+# Each folder of tests/cpp tests the layer of the same name, as one program. Each file in its drivers/
+# folder is a small program through which a Python test reaches that layer.
+function(shoal_test_program target layer)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE shoal::${layer})
+  target_include_directories(${target} PRIVATE cpp)
+  set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  get_target_property(header shoal_${layer} PRECOMPILE_HEADERS_REUSE_FROM)
+  if(header)
+    # Clang accepts a precompiled header only under the position-independence flag that made it.
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_compile_options(${target} PRIVATE -fPIC)
+    target_precompile_headers(${target} REUSE_FROM ${header})
+  endif()
+endfunction()
+
+file(GLOB layers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cpp cpp/*)
+foreach(layer IN LISTS layers)
+  file(GLOB sources CONFIGURE_DEPENDS cpp/${layer}/*_test.cpp)
+  if(sources)
+    shoal_test_program(test_${layer} ${layer} ${sources})
+    target_link_libraries(test_${layer} PRIVATE GTest::gmock_main)
+    add_test(NAME ${layer} COMMAND test_${layer} --gtest_brief=1)
+  endif()
+  file(GLOB drivers CONFIGURE_DEPENDS cpp/${layer}/drivers/*.cpp)
+  foreach(driver IN LISTS drivers)
+    cmake_path(GET driver STEM name)
+    shoal_test_program(${name} ${layer} ${driver})
+  endforeach()
+endforeach()

@@ -1,0 +1,82 @@
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <vector>
+
+#include "shoal/base/json.h"
+#include "shoal/base/parallel.h"
+#include "shoal/base/random.h"
+#include "shoal/base/strings.h"
+#include "support/scratch.h"
+
+namespace shoal {
+namespace {
+
+using namespace std::string_literals;
+using testing::is_rejected_with;
+using testing::ScratchFolder;
+
+TEST(TextFile, GivesTheSameTextInEveryEncoding) {
+  const ScratchFolder folder;
+  const std::string text = "a\u00E9\U0001F41F";
+  for (const std::string& bytes :
+       {text, "\xEF\xBB\xBF" + text, "\xFF\xFE\x61\0\xE9\0\x3D\xD8\x1F\xDC"s, "\x61\0\xE9\0\x3D\xD8\x1F\xDC"s,
+        "\xFE\xFF\0\x61\0\xE9\xD8\x3D\xDC\x1F"s}) {
+    EXPECT_EQ(read_text_file(folder.write("text", bytes)), text);
+  }
+}
+
+TEST(TextFile, NamesWhatCannotBeRead) {
+  const ScratchFolder folder;
+  EXPECT_THAT([&] { read_file(folder.path() / "absent"); }, is_rejected_with("absent\": No such file"));
+  EXPECT_THAT([&] { read_file(folder.path()); }, is_rejected_with("is a folder"));
+}
+
+TEST(Json, RefusesDeepNestingButNotBracketsInStrings) {
+  EXPECT_THAT([] { parse_json(std::string(100000, '['), "input"); }, is_rejected_with("input nests"));
+  EXPECT_EQ(parse_json(R"("\")" + std::string(500, '[') + "\"", "input"), "\"" + std::string(500, '['));
+  EXPECT_THAT([] { parse_json("{\n  oops}", "input"); }, is_rejected_with("line 2"));
+}
+
+TEST(Strings, SuggestsOnlyNearWords) {
+  const std::vector<std::string> words = {"stage", "overlap_comm"};
+  EXPECT_EQ(closest_match("Overlap_com", words), "overlap_comm");
+  EXPECT_EQ(closest_match("banana", words), std::nullopt);
+}
+
+TEST(Strings, FormatsSizesAndTimes) {
+  EXPECT_EQ(format_bytes(3 << 29), "1.5 GiB");
+  EXPECT_EQ(format_duration(185), "3m05s");
+  EXPECT_EQ(format_duration(7800), "2h10m");
+}
+
+TEST(Parallel, VisitsEachIndexOnceEvenWhenNested) {
+  std::vector<std::atomic<int>> visits(1001);
+  parallel_blocks(1001, 64, [&](int64_t begin, int64_t end) {
+    parallel_for(end - begin, [&](int64_t i) { ++visits[begin + i]; });
+  });
+  for (const auto& count : visits) EXPECT_EQ(count, 1);
+}
+
+TEST(Parallel, RethrowsTheEarliestFailure) {
+  const auto loop = [] { parallel_for(1000, [](int64_t i) { require(i < 7, "task ", i, "."); }); };
+  EXPECT_THAT(loop, is_rejected_with("task 7."));
+}
+
+TEST(Random, HasTheMomentsOfItsDistribution) {
+  const RandomKey key = RandomKey(1).with("weight");
+  constexpr int kDraws = 100000;
+  double uniform = 0, normal = 0, normal_square = 0;
+  for (int i = 0; i < kDraws; ++i) {
+    uniform += key.uniform(i);
+    normal += key.normal(i);
+    normal_square += key.normal(i) * key.normal(i);
+  }
+  EXPECT_NEAR(uniform / kDraws, 0.5, 0.005);
+  EXPECT_NEAR(normal / kDraws, 0, 0.015);
+  EXPECT_NEAR(normal_square / kDraws, 1, 0.02);
+  EXPECT_NE(key.bits(0), RandomKey(1).with("weighs").bits(0));
+}
+
+}  // namespace
+}  // namespace shoal

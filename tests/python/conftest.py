@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SHOAL_BUILD", ROOT / "build"))
+SHOAL = BUILD / "bin" / "shoal"
+
+
+def driver(name):
+    """A program from tests/cpp/*/drivers."""
+    return BUILD / "tests" / name
+
+
+def hub_model(name, patterns=("*.json", "*.jinja", "*.safetensors")):
+    """The folder of a real model, or a skip where the hub cannot serve it."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
