@@ -1,0 +1,14 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "shoal/base/file.h"
+
+namespace shoal::text {
+
+// A model's named special tokens, as in "bos_token" -> "<s>", from tokenizer_config.json and
+// special_tokens_map.json. Either file may be absent, and tokens set to null are left out.
+std::map<std::string, std::string> read_special_tokens(const fs::path& model_folder);
+
+}  // namespace shoal::text

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/base/file.h"
+
+namespace shoal::text {
+
+// The BPE tokenizer of a model's tokenizer.json, giving the same ids as the `tokenizers` library.
+// It never changes once built, so threads may share one, and copies are cheap.
+class Tokenizer {
+ public:
+  // [begin, end) are the bytes of the text that the token came from, widened to whole characters and never
+  // trimmed of spaces. The range is empty for tokens that `add_special_tokens` adds.
+  struct Token {
+    int32_t id;
+    size_t begin, end;
+  };
+
+  // A missing or malformed file, or a component that Shoal lacks, is an InputError.
+  explicit Tokenizer(const fs::path& model_folder);
+
+  // `add_special_tokens` adds what the model expects around a text, such as a start token. Special tokens
+  // that are spelled out in the text are always recognised. Invalid UTF-8 is an InputError.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+  std::vector<Token> encode_with_offsets(std::string_view text, bool add_special_tokens) const;
+
+  // Always valid UTF-8. Special tokens are kept, and unknown ids give nothing.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  // The eos_token of tokenizer_config.json or special_tokens_map.json, else the eos_token_id of config.json.
+  std::optional<int32_t> end_token() const;
+
+  bool is_special(int32_t id) const;
+
+  // One more than the highest id.
+  int64_t size() const;
+
+ private:
+  struct Stages;
+  std::shared_ptr<const Stages> stages_;
+};
+
+}  // namespace shoal::text
