@@ -18,6 +18,12 @@ class InputError : public Error {
   using Error::Error;
 };
 
+// Another rank died or left. It follows from a failure elsewhere, which is the one worth reporting.
+class PeerLost : public Error {
+ public:
+  using Error::Error;
+};
+
 // Joins its arguments as an output stream would. A std::filesystem::path comes out in quotes.
 template <typename... Parts>
 std::string concat(const Parts&... parts) {

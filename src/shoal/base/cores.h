@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "shoal/base/file.h"
+#include "shoal/base/rank_environment.h"
+
+namespace shoal {
+
+// The cores that this process may keep busy, given its affinity mask and its container's quota.
+int allowed_cores();
+
+// The rank's share of the allowed cores, at least 1. OMP_NUM_THREADS wins if it is set.
+int threads_for_rank(const RankInfo& rank);
+
+// The tightest CPU quota on this process's cgroup (v1 or v2) and those above it, in cores. /proc and /sys are
+// looked for under `root`.
+std::optional<double> cpu_quota(const fs::path& root = "/");
+
+}  // namespace shoal
