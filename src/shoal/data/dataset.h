@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/base/file.h"
+#include "shoal/data/sample.h"
+
+namespace shoal::data {
+
+struct DataOptions {
+  std::vector<fs::path> files;
+  fs::path model_folder;  // Its tokenizer and chat template load only when a row needs them.
+  int64_t vocabulary_size = 0;
+  int64_t seq_len = 0;
+  std::optional<fs::path> chat_template;
+  std::map<std::string, std::string> columns;  // From our field to the file's, as in {"text", "body"}.
+};
+
+// Ranks share the scan: each checks every count-th row, and `sum` adds the findings over the ranks in place.
+// It is called once per batch of rows, with the same length on every rank, and must keep all 64 bits.
+// Every rank ends with the same data set, or throws the same error.
+struct ScanShare {
+  int index = 0;
+  int count = 1;
+  std::function<void(std::span<int64_t>)> sum;
+};
+
+// The rows of some data files, in order. The constructor checks every row but keeps only where it lies, and
+// a row is tokenized again whenever it is read. Threads may read at once.
+class Dataset {
+ public:
+  explicit Dataset(DataOptions options, const ScanShare& share = {});
+  Dataset(Dataset&& other) noexcept;
+  Dataset& operator=(Dataset&& other) noexcept;
+  ~Dataset();
+
+  int64_t size() const;
+
+  // Between 1 and seq_len tokens, of which none may be supervised.
+  Sample sample(int64_t row) const;
+
+  // One line: the formats, the tokens, and the truncated, fully masked and dropped rows.
+  std::string summary() const;
+
+  // A heading and the row's text with the trained tokens marked, without a final newline.
+  std::string preview(int64_t row, bool colour) const;
+
+  // Of the rows' ids and labels, in order, whatever the rank count: tells a resumed run that the data
+  // changed.
+  uint64_t fingerprint() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shoal::data
