@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/base/json.h"
+#include "shoal/text/tokenizer/added_tokens.h"
+#include "shoal/text/tokenizer/bpe.h"
+#include "shoal/text/tokenizer/decoders.h"
+#include "shoal/text/tokenizer/steps.h"
+
+namespace shoal::text {
+
+// What a tokenizer.json says.
+struct TokenizerDefinition {
+  struct Addition {
+    std::string content;
+    AddedToken token;
+    bool special;
+    bool normalized;  // Is looked for after normalizing, not before.
+  };
+
+  std::vector<Addition> additions;
+  std::vector<Step> normalizer;
+  std::vector<Step> pre_tokenizer;
+  Bpe::Definition model;
+  std::vector<int32_t> ids_before, ids_after;  // From the post-processor.
+  std::vector<Decoder> decoders;
+};
+
+// An InputError names the section at fault, but not the file.
+TokenizerDefinition parse_tokenizer_definition(const LargeJson& file);
+
+}  // namespace shoal::text

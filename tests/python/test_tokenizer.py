@@ -1,0 +1,297 @@
+"""Shoal's tokenizer against the `tokenizers` library, loading the same file."""
+
+import itertools
+import json
+import random
+import subprocess
+import unicodedata
+
+import pytest
+from conftest import driver, hub_model
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import pre_tokenizers as pre
+
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+
+ADDED = [
+    AddedToken("<s>", special=True),
+    AddedToken("</s>", special=True),
+    AddedToken("<s><s>x", special=True),
+    AddedToken("<left>", lstrip=True, special=True),
+    AddedToken("<right>", rstrip=True, special=True),
+    AddedToken("<both>", lstrip=True, rstrip=True, normalized=True),
+    AddedToken("word", single_word=True, normalized=False),
+    AddedToken("two words", single_word=True, normalized=True),
+    AddedToken("cafe\u0301", normalized=True),
+    AddedToken("\t\t", normalized=False),
+    AddedToken("<日本>", normalized=False),
+]
+
+HARD_TEXTS = [
+    "",
+    " ",
+    "a",
+    " Hello,  world!   ",
+    "The tokens of the text, then the other tokens: 1234567 and 3.14159 or ٣٤٥ ²³ ½ Ⅷ.",
+    "I'm sure they'LL say it'ſ 'K 'tis DON'T ’s",
+    "line\r\n\r\n  indented\n\n\n\t\t\tcode();  \n ",
+    "a\x85b\xa0c\x1cd\u180ee\u2028f\u3000g\u200bh\x0bi\ufeffj",
+    "\x00\x01\x04\x7f\xad nul \ufffd \U0010ffff",
+    "café cafe\u0301 A\u030a \u212b q\u0323\u0307 q\u0307\u0323 \u0958 \u0344 \u0f73 \u0b47\u0b3e",
+    "한국어 \u1112\u1161\u11ab \uac00\u11a8 \uac00\u11a7 \u1100\u0301\u1161",
+    "日本語のテキスト、中文。Привет, мир! مرحبا नमस्ते",
+    "👩‍👩‍👧‍👦 🇫🇷 👍🏽",
+    "▁marker ▁▁ Ġ <0x41> aaaaaaaaaaaaaaaaa",
+    "<s>a</s> b <s><s><s>x<s",
+    "a \u3000<left> \n<right>\xa0 b <both> <both>  <left><right> \t\t c",
+    "word words sword _word word\u200d ⓐword word² 1word (word) two words, two wordsy",
+    "<|im_start|>user\nHi<|im_end|>\n<|endoftext|> <|start_of_role|>x<|end_of_text|>",
+]
+
+# Scripts, marks, spaces, symbols and emoji, all known to the oldest Oniguruma and utf8proc in use.
+BLOCKS = [(0, 0x7F), (0x80, 0x24F), (0x300, 0x52F), (0x591, 0x6FF), (0x900, 0x97F), (0x1100, 0x11FF)]
+BLOCKS += [(0x1DC0, 0x2BFF), (0x3000, 0x30FF), (0x4E00, 0x4E3F), (0xAC00, 0xAC3F), (0x1F300, 0x1F64F)]
+FRAGMENTS = [token.content for token in ADDED] + " ".join(HARD_TEXTS).split(" ")
+FRAGMENTS += [" ", "  ", "\n", "\r\n", "\t", "'s", "the", "12"] * 8
+
+
+def random_texts(seed, count):
+    rng = random.Random(seed)
+
+    def fragment():
+        if rng.random() < 0.6:
+            return rng.choice(FRAGMENTS)
+        first, last = rng.choice(BLOCKS)
+        return "".join(chr(rng.randint(first, last)) for _ in range(rng.randint(1, 4)))
+
+    return ["".join(fragment() for _ in range(rng.randint(1, 14))) for _ in range(count)]
+
+
+def train(pre_tokenizer, decoder, normalizer=None, template=None, alphabet=(), reserved=(), **model):
+    """A small tokenizer, whose alphabet is too small for the test texts unless it is given."""
+    tokenizer = Tokenizer(models.BPE(**model))
+    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.decoder = normalizer, pre_tokenizer, decoder
+    trainer = trainers.BpeTrainer(
+        vocab_size=1200, limit_alphabet=256, initial_alphabet=list(alphabet), show_progress=False
+    )
+    tokenizer.train_from_iterator(HARD_TEXTS * 3 + random_texts(0, 150), trainer)
+    file = json.loads(tokenizer.to_str())
+    for token in reserved:
+        file["model"]["vocab"].setdefault(token, len(file["model"]["vocab"]))
+    tokenizer = Tokenizer.from_str(json.dumps(file))
+    tokenizer.add_tokens(ADDED)
+    if template:
+        ids = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]
+        steps = [processors.ByteLevel(), processors.TemplateProcessing(single=template, special_tokens=ids)]
+        tokenizer.post_processor = processors.Sequence(steps)
+    return json.loads(tokenizer.to_str())
+
+
+def byte_level(*steps, **options):
+    return train(
+        pre.Sequence(list(steps)), decoders.ByteLevel(), alphabet=pre.ByteLevel.alphabet(), **options
+    )
+
+
+def split_by(pattern, **options):
+    to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    return byte_level(pre.Split(Regex(pattern), "isolated"), to_bytes, **options)
+
+
+def sentencepiece(pre_tokenizer, normalizer=None, byte_count=256, fuse_unk=True):
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    reserved = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(byte_count))]
+    options = {"unk_token": "<unk>", "byte_fallback": True, "fuse_unk": fuse_unk, "reserved": reserved}
+    return train(pre_tokenizer, decoders.Sequence(steps), normalizer, "<s> $A", **options)
+
+
+def llama3():
+    file = split_by(LLAMA3_WORDS, template="<s> $A", ignore_merges=True)
+    del file["model"]["merges"][::3]  # Leaves tokens that only ignore_merges can reach.
+    return file
+
+
+def gpt2_as_old_files_spell_it():
+    file = byte_level(pre.ByteLevel(add_prefix_space=False))
+    file["pre_tokenizer"] = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    file["model"] = {
+        "vocab": file["model"]["vocab"],
+        "merges": [" ".join(m) for m in file["model"]["merges"]],
+    }
+    return file
+
+
+def shuffled_merges():
+    file = sentencepiece(pre.Metaspace(split=False))
+    merges = file["model"]["merges"]
+    merges += merges[:50]
+    random.Random(0).shuffle(merges)
+    return file
+
+
+FAMILIES = {
+    "qwen": lambda: split_by(QWEN_WORDS, normalizer=normalizers.NFC()),
+    "llama3": llama3,
+    "gpt2": gpt2_as_old_files_spell_it,
+    "opt": lambda: byte_level(pre.ByteLevel(add_prefix_space=True), template="</s> $A </s> <s>"),
+    "llama2": lambda: sentencepiece(
+        None, normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    ),
+    "mistral": lambda: sentencepiece(pre.Metaspace(prepend_scheme="first", split=False)),
+    "falcon": lambda: byte_level(
+        pre.Punctuation("contiguous"),
+        pre.ByteLevel(add_prefix_space=False),
+        pre.Digits(individual_digits=False),
+        pre.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+    ),
+    "shuffled_merges": shuffled_merges,
+    "fused_unknowns": lambda: sentencepiece(pre.Metaspace(prepend_scheme="never"), byte_count=0),
+    "single_unknowns": lambda: sentencepiece(pre.Metaspace(), byte_count=0, fuse_unk=False),
+    "metaspace_decoder": lambda: train(pre.Metaspace(), decoders.Metaspace(), unk_token="a"),
+    "no_decoder": lambda: train(pre.Digits(individual_digits=True), None, unk_token="a"),
+}
+
+
+def ask_shoal(folder, texts=(), ids=()):
+    request = json.dumps({"texts": texts, "ids": ids})
+    command = [driver("tokenizer_driver"), folder]
+    result = subprocess.run(command, input=request, capture_output=True, encoding="utf-8", timeout=120)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def save(file, folder):
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    return folder
+
+
+def load_reference(folder):
+    """Shoal never trims the spaces off a token's offsets."""
+    text = (folder / "tokenizer.json").read_text(encoding="utf-8")
+    return Tokenizer.from_str(text.replace('"trim_offsets": true', '"trim_offsets": false'))
+
+
+def assert_same_offsets(text, tokens, encoding):
+    byte_at = [0, *itertools.accumulate(len(character.encode()) for character in text)]
+    for (_, begin, end), (first, last), sequence in zip(
+        tokens, encoding.offsets, encoding.sequence_ids, strict=True
+    ):
+        if sequence is None:
+            assert begin == end, text
+        else:
+            assert (begin, end) == (byte_at[first], byte_at[last]), text
+
+
+def assert_matches(folder, texts, has_exact_offsets=lambda text: True):
+    reference = load_reference(folder)
+    size = reference.get_vocab_size()
+    encodings = [reference.encode(text) for text in texts]
+    rng = random.Random(2)
+    id_lists = [encoding.ids for encoding in encodings]
+    id_lists += [[rng.randrange(size + 20) for _ in range(8)] for _ in range(100)]
+    id_lists += [rng.sample(ids, len(ids) // 2) for ids in id_lists[:100]]  # Cuts characters apart.
+    reply = ask_shoal(folder, texts, id_lists)
+
+    for text, encoding, tokens, plain in zip(texts, encodings, reply["tokens"], reply["plain"], strict=True):
+        assert [token[0] for token in tokens] == encoding.ids, text
+        assert plain == reference.encode(text, add_special_tokens=False).ids, text
+        if has_exact_offsets(text):
+            assert_same_offsets(text, tokens, encoding)
+    for ids, text in zip(id_lists, reply["decoded"], strict=True):
+        assert text == reference.decode(ids, skip_special_tokens=False), ids
+    added = reference.get_added_tokens_decoder()
+    assert reply.get("special", []) == sorted(id for id, token in added.items() if token.special)
+    assert reply["size"] == size
+    return reply
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tmp_path):
+    # `tokenizers` maps a composed character to its first part alone, and Shoal to all of them.
+    def has_exact_offsets(text):
+        return family != "qwen" or unicodedata.is_normalized("NFC", text)
+
+    assert_matches(save(FAMILIES[family](), tmp_path), HARD_TEXTS + random_texts(1, 400), has_exact_offsets)
+
+
+@pytest.mark.parametrize(
+    ("name", "end_token"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
+        ("openai-community/gpt2", 50256),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", 0),
+    ],
+)
+def test_published_tokenizer(name, end_token):
+    folder = hub_model(name, ["*.json"])
+    reference = load_reference(folder)
+
+    # Some vocabularies lack a few bytes. Both sides drop those, but `tokenizers` then shifts its offsets.
+    def has_exact_offsets(text):
+        return reference.decode(reference.encode(text).ids, skip_special_tokens=False) == text
+
+    reply = assert_matches(folder, HARD_TEXTS + random_texts(1, 1000), has_exact_offsets)
+    assert reply["end_token"] == end_token
+
+
+@pytest.fixture(scope="module")
+def unsplit():
+    """A tokenizer that learned merges across every kind of boundary, so that each cut shows."""
+    return sentencepiece(None)
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+)
+@pytest.mark.parametrize("pattern", [{"String": " "}, {"Regex": r"[aeo\s]|\d*"}], ids=["string", "regex"])
+def test_split(pattern, behavior, invert, unsplit, tmp_path):
+    split = {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert}
+    assert_matches(save(unsplit | {"pre_tokenizer": split}, tmp_path), HARD_TEXTS + random_texts(1, 30))
+
+
+def test_replace_by_regex(unsplit, tmp_path):
+    steps = [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"[\r\n]"), "")]
+    tokenizer = Tokenizer.from_str(json.dumps(unsplit))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme="first")
+    folder = save(json.loads(tokenizer.to_str()), tmp_path)
+    assert_matches(folder, HARD_TEXTS + random_texts(1, 200), lambda text: "  " not in text)
+
+
+def test_unknown_characters_among_fallback_bytes(tmp_path):
+    folder = save(sentencepiece(pre.Metaspace(), byte_count=0xE0), tmp_path)
+    assert_matches(folder, HARD_TEXTS + random_texts(1, 200), lambda text: False)
+
+
+def test_added_tokens_are_numbered_on_from_the_vocabulary(unsplit, tmp_path):
+    added = [token | {"id": token["id"] + 7} for token in unsplit["added_tokens"]]
+    assert_matches(save(unsplit | {"added_tokens": added}, tmp_path), HARD_TEXTS)
+
+
+def characters(categories):
+    """Those of this Python's tables whose general category starts with one of the given letters."""
+    return [c for c in map(chr, range(0x30000)) if unicodedata.category(c)[0] in categories]
+
+
+def assert_same_ids(file, folder, samples):
+    texts = ["".join(samples[at : at + 20]) for at in range(0, len(samples), 20)]
+    reference = load_reference(save(file, folder))
+    for text, ids in zip(texts, ask_shoal(folder, texts)["plain"], strict=True):
+        assert ids == reference.encode(text, add_special_tokens=False).ids, ascii(text)
+
+
+def test_nfc_of_every_mark_and_composite(unsplit, tmp_path):
+    composites = [c for c in characters("LMNPSZ") if not unicodedata.is_normalized("NFD", c)]
+    samples = [c + unicodedata.normalize("NFD", c) for c in composites]
+    samples += [f"a\u0345{mark}\u0334{mark}\u0301" for mark in characters("M")]
+    assert_same_ids(unsplit | {"normalizer": {"type": "NFC"}}, tmp_path, samples)
+
+
+def test_every_punctuation_mark(unsplit, tmp_path):
+    removal = {"type": "Punctuation", "behavior": "Removed"}
+    assert_same_ids(unsplit | {"pre_tokenizer": removal}, tmp_path, characters("PSM"))
