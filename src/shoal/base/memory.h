@@ -10,14 +10,17 @@ namespace shoal {
 // their pages. 0 for a process that has ended.
 int64_t resident_bytes(pid_t process = ::getpid());
 
-// The highest resident_bytes() of this process so far, including peaks that fell between two calls. It takes
-// over the kernel's high-water mark (VmHWM), so a process should have one.
+// The highest resident_bytes() of this process so far, including peaks that fell between two calls. Those
+// come from the kernel's high-water mark less the mapped files' pages, so they are off by as much as those
+// pages changed between the calls.
 class PeakMemory {
  public:
   int64_t bytes();
 
  private:
   int64_t peak_ = 0;
+  int64_t last_mark_ = 0;
+  int64_t last_file_bytes_ = 0;
 };
 
 }  // namespace shoal

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace shoal {
 
@@ -18,5 +19,8 @@ std::optional<RankInfo> rank_from_environment();
 
 // What the ranks of one job share with no other job: SHOAL_JOB, or else MASTER_ADDR and MASTER_PORT.
 std::string job_from_environment();
+
+// The `text` of the environment variable `name` as a whole number, or an InputError.
+int parse_variable(std::string_view name, std::string_view text, int minimum);
 
 }  // namespace shoal
