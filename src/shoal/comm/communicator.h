@@ -46,7 +46,7 @@ class Communicator {
   virtual void barrier(std::string_view what) = 0;
 };
 
-// A group of one, on any device: each call is a local copy or nothing.
+// A group of one: each call is a local copy or nothing.
 std::shared_ptr<Communicator> single_rank();
 
 }  // namespace shoal::comm

@@ -1,0 +1,33 @@
+#include "shoal/comm/call.h"
+
+#include "shoal/base/error.h"
+
+namespace shoal::comm {
+namespace {
+
+std::string describe(const Signature& call) {
+  const std::string values = concat(" of ", call.count, " ", call.type, " values");
+  switch (call.operation) {
+    case Operation::AllReduce:
+      return concat("all-reduce (", call.reduction == Reduction::Sum ? "sum" : "max", ")", values);
+    case Operation::AllGather:
+      return concat("all-gather", values);
+    case Operation::ReduceScatter:
+      return concat("reduce-scatter", values);
+    case Operation::AllToAll:
+      return concat("all-to-all of ", call.type, " values");
+    case Operation::Broadcast:
+      return concat("broadcast from rank ", call.root, values);
+    case Operation::Barrier:
+      break;
+  }
+  return "barrier";
+}
+
+}  // namespace
+
+std::string describe(const Call& call) {
+  return concat(describe(call.signature), " for \"", call.what, "\"");
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "shoal/comm/reduction.h"
+
+namespace shoal::comm {
+
+enum class Operation : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Barrier };
+
+// The arguments of a collective on which all ranks must agree. Plain data, so that it can be sent.
+struct Signature {
+  Operation operation = Operation::Barrier;
+  c10::ScalarType type = c10::kByte;
+  Reduction reduction = Reduction::Sum;
+  int root = 0;
+  int64_t count = 0;  // The elements of the whole tensor.
+
+  bool operator==(const Signature&) const = default;
+};
+
+struct Call {
+  Signature signature;
+  std::string_view what;
+
+  int64_t element_bytes() const { return static_cast<int64_t>(c10::elementSize(signature.type)); }
+  int64_t bytes() const { return signature.count * element_bytes(); }
+};
+
+// As in: all-reduce (sum) of 3 Float values for "the loss".
+std::string describe(const Call& call);
+
+}  // namespace shoal::comm
