@@ -30,3 +30,8 @@ foreach(layer IN LISTS layers)
     shoal_test_program(${name} ${layer} ${driver})
   endforeach()
 endforeach()
+
+# These start their own ranks.
+foreach(driver act_as_ranks time_collectives)
+  target_link_libraries(${driver} PRIVATE shoal::launch)
+endforeach()

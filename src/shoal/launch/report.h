@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "shoal/base/file.h"
+
+// How a rank tells the launcher why it failed: it writes to a nameless file that it inherited. Unlike a pipe,
+// that never blocks and can be read after the rank has gone.
+namespace shoal::launch {
+
+using Clock = std::chrono::steady_clock;
+
+struct Failure {
+  std::string message;
+  int exit_code = 1;
+  bool lost_peer = false;  // It only follows from another rank's end.
+  Clock::time_point time = Clock::now();
+};
+
+// The launcher's side, one for each rank.
+class ReportFile {
+ public:
+  ReportFile();
+
+  int descriptor() const { return file_.get(); }
+
+  // "NAME=VALUE", which leads a child of this process to the file.
+  std::string environment_entry() const;
+
+  std::optional<Failure> read() const;
+
+ private:
+  Descriptor file_;
+};
+
+// Whether run_local_ranks started this very process.
+bool has_launcher();
+
+// False if there is no launcher to take it.
+bool send_to_launcher(const Failure& failure);
+
+}  // namespace shoal::launch
