@@ -16,4 +16,8 @@ enum class Needs {
 // each file, and all get the same snapshot.
 fs::path resolve_model(const std::string& folder_or_name, Needs needs);
 
+// Whether a file, named relative to a model's folder, belongs to its tokenizer, chat templates or generation
+// settings: those that are downloaded with a model, and that an export should carry along.
+bool is_companion_file(const std::string& name);
+
 }  // namespace shoal::hub

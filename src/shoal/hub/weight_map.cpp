@@ -45,8 +45,8 @@ void reject_missing_weights(const std::string& source, const std::string& stem,
   const std::string problem = concat(source, " has no ", stem, ".safetensors and no index of its shards");
   const auto other = std::find_if(files.begin(), files.end(), holds_weights);
   require(other != files.end(), problem, "; name a model that has weights");
-  require(!other->starts_with("adapter_model."), problem, ", but has the adapter ", *other,
-          "; name the model that it adapts");
+  require(stem == "adapter_model" || !other->starts_with("adapter_model."), problem, ", but has the adapter ",
+          *other, "; name the model that it adapts");
   require(!other->ends_with(".safetensors"), problem, ", but has ", *other,
           "; add the index that lists it, or rename it if it is the whole model");
   require(!other->ends_with(".gguf"), problem, ", but has ", *other,

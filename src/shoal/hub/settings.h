@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/base/file.h"
+
+namespace shoal::hub {
+
+// How to reach the hub and where its files are kept.
+struct Settings {
+  std::string endpoint;  // Without a final slash.
+  std::optional<std::string> token;
+  fs::path cache;
+  std::optional<std::string> ca_bundle;  // A file or a folder.
+  std::optional<std::string> ca_folder;
+  long stall_seconds;  // How long a server may send nothing.
+  bool offline;
+  bool show_progress;
+};
+
+// Reads the environment variables that huggingface_hub and its HTTP clients read.
+Settings settings_from_environment();
+
+}  // namespace shoal::hub
