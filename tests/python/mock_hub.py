@@ -1,0 +1,131 @@
+"""A model hub and its CDN on two loopback ports, redirecting as the real ones do."""
+
+import hashlib
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote, urlsplit
+
+NAME = "owner/model"
+
+
+@dataclass
+class Seen:
+    server: str
+    method: str
+    path: str
+    token: str | None
+    first_byte: int
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: dict
+    body: bytes = b""
+    cut_at: int | None = None  # The connection closes after this much of the body...
+    stall: bool = False  # ...or goes silent.
+
+
+def etag_of(contents):
+    return hashlib.sha256(contents).hexdigest()
+
+
+class MockHub:
+    def __init__(self, tls=None):
+        self.commits = {}
+        self.revisions = {}
+        self.seen = []
+        self.tamper = lambda request, answer: None  # May change an answer, or return another.
+        self.closing = threading.Event()
+        self.servers = []
+        self.url = self._serve("hub", self._hub_answer, tls)
+        self.cdn = self._serve("cdn", self._cdn_answer, tls)
+
+    def push(self, files, revision="main"):
+        commit = f"{len(self.commits) + 0xABC:040x}"
+        self.commits[commit] = files
+        self.revisions |= {revision: commit, commit: commit}
+        return commit
+
+    def downloads(self):
+        return [request for request in self.seen if request.server == "cdn" and request.method == "GET"]
+
+    def close(self):
+        self.closing.set()
+        for server in self.servers:
+            server.shutdown()
+            server.server_close()
+
+    def _hub_answer(self, request):
+        if request.path.startswith("/api/models/"):
+            name, _, revision = request.path.removeprefix("/api/models/").partition("/revision/")
+            return self._listing(name, unquote(revision or "main"))
+        route, _, rest = request.path.partition("/resolve/")
+        revision, _, file = unquote(rest).partition("/")
+        commit = self.revisions[revision]
+        contents = self.commits[commit].get(file)
+        headers = {"X-Repo-Commit": commit}
+        if contents is None:
+            return Answer(404, headers | {"X-Error-Code": "EntryNotFound"})
+        etag = f'"{etag_of(contents)}"'
+        if file.endswith(".safetensors"):
+            headers |= {"X-Linked-Etag": etag, "X-Linked-Size": len(contents)}
+            return Answer(302, headers | {"Location": f"{self.cdn}/{commit}/{quote(file)}"}, b"Found")
+        if route != "/cached":
+            return Answer(
+                307, headers | {"X-Linked-Etag": etag, "Location": f"/cached/resolve/{rest}"}, b"Moved"
+            )
+        return Answer(200, headers | {"ETag": f"W/{etag}"}, contents)
+
+    def _listing(self, name, revision):
+        if name != NAME:
+            return Answer(401, {"X-Error-Code": "RepoNotFound"})
+        if revision not in self.revisions:
+            return Answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = self.revisions[revision]
+        siblings = [{"rfilename": file} for file in self.commits[commit]]
+        return Answer(200, {}, json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode())
+
+    def _cdn_answer(self, request):
+        _, commit, file = unquote(request.path).split("/", 2)
+        contents, first = self.commits[commit][file], request.first_byte
+        if first == 0:
+            return Answer(200, {"ETag": '"cdn"'}, contents)
+        return Answer(
+            206, {"Content-Range": f"bytes {first}-{len(contents) - 1}/{len(contents)}"}, contents[first:]
+        )
+
+    def _serve(self, label, answer_for, tls):
+        hub = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                first_byte = int(self.headers.get("Range", "bytes=0-")[6:-1])
+                path = urlsplit(self.path).path
+                request = Seen(label, self.command, path, self.headers["Authorization"], first_byte)
+                hub.seen.append(request)
+                answer = answer_for(request)
+                answer = hub.tamper(request, answer) or answer
+                self.send_response(answer.status)
+                for name, value in ({"Content-Length": len(answer.body)} | answer.headers).items():
+                    if value is not None:
+                        self.send_header(name, value)
+                self.end_headers()
+                if self.command == "GET":
+                    self.wfile.write(answer.body[: answer.cut_at])
+                if answer.stall:
+                    hub.closing.wait()
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        self.servers.append(server)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        return f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
