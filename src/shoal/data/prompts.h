@@ -16,7 +16,7 @@ struct PromptOptions {
 };
 
 // The ids that generation feeds the model for each row of `prompt`, `messages` or `input_ids`.
-// The file may be a pipe.
+// A prompt may have no ids. The file may be a pipe.
 std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options);
 
 }  // namespace shoal::data

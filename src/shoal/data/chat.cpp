@@ -1,0 +1,186 @@
+#include "shoal/data/chat.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <utility>
+
+#include "shoal/base/error.h"
+#include "shoal/base/strings.h"
+#include "shoal/data/fields.h"
+
+namespace shoal::data {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kRoles = {{
+    {"system", "system"},
+    {"developer", "developer"},
+    {"user", "user"},
+    {"human", "user"},
+    {"assistant", "assistant"},
+    {"gpt", "assistant"},
+    {"model", "assistant"},
+    {"function_call", "assistant"},
+    {"tool", "tool"},
+    {"observation", "tool"},
+    {"function", "tool"},
+    {"ipython", "ipython"},
+}};
+
+// Most templates print any role, so a misspelled "assistant" would silently go untrained.
+std::string_view standard_role(const std::string& spelling) {
+  for (const auto& [known, role] : kRoles) {
+    if (known == spelling) return role;
+  }
+  reject("the role ", excerpt(spelling), R"( is unknown; use "system", "user", "assistant" or "tool")");
+}
+
+// Tools, calls and arguments are often stored as JSON inside a string.
+Json unpacked(const Json& value, std::string_view name) {
+  if (!value.is_string()) return value;
+  const auto& text = value.get_ref<const std::string&>();
+  return text.empty() ? Json::object() : parse_json(text, concat("the string in \"", name, '"'));
+}
+
+Json as_function(Json description) { return {{"type", "function"}, {"function", std::move(description)}}; }
+
+// A tool's description, or a call, from inside its wrapper if it has one.
+const Json& function_of(const Json& entry) {
+  const Json* inner = find_field(entry, "function");
+  return inner != nullptr ? *inner : entry;
+}
+
+Json read_tools(const Json& row) {
+  const Json* field = find_field(row, "tools");
+  if (field == nullptr) return nullptr;
+  Json tools = unpacked(*field, "tools");
+  if (tools.empty()) return nullptr;
+  if (!tools.is_array() || !std::all_of(tools.begin(), tools.end(), std::mem_fn(&Json::is_object)))
+    reject("\"tools\" must be a list of objects, not ", excerpt(tools));
+  return tools;
+}
+
+Json read_call(Json call) {
+  if (find_field(call, "function") == nullptr) call = as_function(std::move(call));
+  Json& function = call["function"];
+  if (find_field(function, "name") == nullptr)
+    reject("a tool call needs a \"name\", but is ", excerpt(function));
+  const Json* arguments = find_field(function, "arguments");
+  function["arguments"] = arguments != nullptr ? unpacked(*arguments, "arguments") : Json::object();
+  return call;
+}
+
+// One call or a list of them.
+Json read_calls(const Json& calls) {
+  Json list = Json::array();
+  if (calls.is_array()) {
+    for (const Json& call : calls) list.push_back(read_call(call));
+  } else if (!calls.empty()) {
+    list.push_back(read_call(calls));
+  }
+  return list;
+}
+
+std::string read_content(const Json& message, std::string_view name) {
+  const Json* content = find_field(message, name);
+  if (content == nullptr && find_field(message, "tool_calls") != nullptr) return "";
+  if (content == nullptr || !content->is_array()) return string_field(message, name);
+  std::string text;
+  for (const Json& part : *content) {
+    if (find_field(part, "text") == nullptr) reject("only text can be used, not ", excerpt(part));
+    text += string_field(part, "text");
+  }
+  return text;
+}
+
+// Other fields, such as reasoning_content and tool_call_id, reach the template as they are. Null ones do not,
+// because templates ask `"tool_calls" in message`.
+Json read_message(const Json& given) {
+  if (!given.is_object()) reject("expected an object with \"role\" and \"content\", not ", excerpt(given));
+  const bool share_gpt = find_field(given, "from") != nullptr;
+  const char* role_field = share_gpt ? "from" : "role";
+  const char* content_field = share_gpt ? "value" : "content";
+  const std::string spelling = to_lower(string_field(given, role_field));
+
+  Json message = {{"role", standard_role(spelling)}, {"content", read_content(given, content_field)}};
+  Json calls;
+  if (spelling == "function_call")
+    calls = read_calls(unpacked(std::exchange(message["content"], ""), content_field));
+  for (const auto& [name, value] : given.items()) {
+    if (value.is_null() || name == role_field || name == content_field) continue;
+    if (name == "tool_calls") {
+      calls = read_calls(unpacked(value, name));
+    } else {
+      message.emplace(name, Json(value));
+    }
+  }
+  if (!calls.empty()) message["tool_calls"] = std::move(calls);
+  return message;
+}
+
+bool has_weight(const Json& message) {
+  const Json* weight = find_field(message, "weight");
+  if (weight == nullptr) return true;
+  if (*weight != 0 && *weight != 1) reject("\"weight\" must be 0 or 1, not ", excerpt(*weight));
+  return *weight == 1;
+}
+
+bool lacks_a_name(std::string_view rendered, const Json& entries) {
+  return std::any_of(entries.begin(), entries.end(), [&](const Json& entry) {
+    const Json* name = find_field(function_of(entry), "name");
+    return name != nullptr && name->is_string() &&
+           rendered.find(name->get_ref<const std::string&>()) == std::string_view::npos;
+  });
+}
+
+}  // namespace
+
+Chat::Chat(const Json& row) {
+  conversation_.tools = read_tools(row);
+  if (const Json* extras = find_field(row, "chat_template_kwargs")) {
+    if (!extras->is_object()) reject("\"chat_template_kwargs\" must be an object, not ", excerpt(*extras));
+    conversation_.extras = *extras;
+  }
+  const std::string system = optional_string_field(row, "system");
+  if (!system.empty()) add_turn("system", system, false);
+}
+
+void Chat::add_turn(std::string_view role, const std::string& content, bool train) {
+  add({{"role", role}, {"content", content}}, train);
+}
+
+void Chat::add_messages(const Json& row, std::string_view field, bool train) {
+  const Json& messages = list_field(row, field);
+  for (size_t index = 0; index < messages.size(); ++index) {
+    try {
+      add(read_message(messages[index]), has_weight(messages[index]) && train);
+    } catch (const InputError& error) {
+      reject("message ", index + 1, " of \"", field, "\": ", error.what());
+    }
+  }
+}
+
+void Chat::wrap_bare_tools() {
+  for (Json& tool : conversation_.tools) {
+    if (find_field(tool, "function") == nullptr) tool = as_function(std::move(tool));
+  }
+}
+
+bool Chat::loses_tools(std::string_view rendered) const {
+  const Json& messages = conversation_.messages;
+  return lacks_a_name(rendered, conversation_.tools) ||
+         std::any_of(messages.begin(), messages.end(), [&](const Json& message) {
+           const Json* calls = find_field(message, "tool_calls");
+           return calls != nullptr && lacks_a_name(rendered, *calls);
+         });
+}
+
+void Chat::add(Json message, bool train) {
+  Json& messages = conversation_.messages;
+  // Some files give the system prompt both as a field and as the first message.
+  if (message["role"] == "system" && messages.size() == 1 && messages.front() == message) return;
+  if (message["role"] == "assistant") trained_turns_.push_back(train);
+  messages.push_back(std::move(message));
+}
+
+}  // namespace shoal::data

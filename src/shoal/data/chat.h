@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/base/json.h"
+#include "shoal/text/chat_template.h"
+
+namespace shoal::data {
+
+// A conversation in the form that chat templates expect, built from any of the forms that files use.
+class Chat {
+ public:
+  // Starts from what a row gives beside its turns: `system`, `tools` and `chat_template_kwargs`.
+  explicit Chat(const Json& row);
+
+  // `train` says whether the loss falls on the turn, if it is the assistant's.
+  void add_turn(std::string_view role, const std::string& content, bool train);
+
+  // The messages in the row's `field`, spelled with `role` and `content` or with ShareGPT's `from` and
+  // `value`.
+  void add_messages(const Json& row, std::string_view field, bool train);
+
+  // Puts bare function descriptions, as ShareGPT files list them, into {"type": "function", "function": ...}.
+  void wrap_bare_tools();
+
+  const text::Conversation& conversation() const { return conversation_; }
+
+  // One for each of the assistant's turns.
+  const std::vector<bool>& trained_turns() const { return trained_turns_; }
+
+  // Whether a rendering lacks the name of a tool or a call, as it does if the template knows no tools.
+  bool loses_tools(std::string_view rendered) const;
+
+ private:
+  void add(Json message, bool train);
+
+  text::Conversation conversation_{.messages = Json::array()};
+  std::vector<bool> trained_turns_;
+};
+
+}  // namespace shoal::data

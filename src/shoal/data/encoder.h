@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "shoal/data/formats.h"
+#include "shoal/data/sample.h"
+#include "shoal/text/chat_template.h"
+#include "shoal/text/tokenizer.h"
+
+namespace shoal::data {
+
+// Turns rows into a model's tokens. The tokenizer and the template load on first use, since rows of ids need
+// neither. Threads may share an encoder.
+class Encoder {
+ public:
+  struct Encoded {
+    Sample sample;
+    bool lost_tools = false;  // The template left out the row's tools or its calls to them.
+  };
+
+  // A `template_file` replaces the model's own template, and is read at once.
+  Encoder(fs::path model_folder, const std::optional<fs::path>& template_file);
+
+  // The whole row, however long.
+  Encoded encode(const Example& example) const;
+
+  const text::Tokenizer& tokenizer() const;
+  const text::ChatTemplate& chat_template() const;
+
+ private:
+  Encoded encode(const PlainText& plain) const;
+  Encoded encode(const Chat& chat) const;
+
+  fs::path model_folder_;
+  mutable std::mutex loading_;
+  mutable std::optional<text::Tokenizer> tokenizer_;
+  mutable std::optional<text::ChatTemplate> chat_template_;
+};
+
+// `kind` is "token id" or "label".
+void require_in_vocabulary(int32_t id, int64_t vocabulary_size, std::string_view kind);
+
+}  // namespace shoal::data

@@ -1,0 +1,70 @@
+#include "shoal/data/fields.h"
+
+#include <limits>
+
+#include "shoal/base/error.h"
+#include "shoal/base/strings.h"
+
+namespace shoal::data {
+namespace {
+
+const Json& required_field(const Json& object, std::string_view name) {
+  const Json* value = find_field(object, name);
+  if (value == nullptr) reject('"', name, "\" is missing or null");
+  return *value;
+}
+
+bool fits_32_bits(const Json& value) {
+  if (!value.is_number_integer()) return false;
+  const auto number = value.get<double>();
+  return number >= std::numeric_limits<int32_t>::min() && number <= std::numeric_limits<int32_t>::max();
+}
+
+}  // namespace
+
+const Json* find_field(const Json& object, std::string_view name) {
+  const auto found = object.find(name);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+const std::string& string_field(const Json& object, std::string_view name) {
+  const Json& value = required_field(object, name);
+  if (!value.is_string()) reject('"', name, "\" must be a string, not ", excerpt(value));
+  return value.get_ref<const std::string&>();
+}
+
+std::string optional_string_field(const Json& object, std::string_view name) {
+  return find_field(object, name) != nullptr ? string_field(object, name) : "";
+}
+
+const Json& list_field(const Json& object, std::string_view name) {
+  const Json& value = required_field(object, name);
+  if (!value.is_array()) reject('"', name, "\" must be a list, not ", excerpt(value));
+  return value;
+}
+
+std::vector<int32_t> integers_field(const Json& object, std::string_view name) {
+  std::vector<int32_t> integers;
+  for (const Json& item : list_field(object, name)) {
+    if (!fits_32_bits(item)) reject('"', name, "\" must hold 32-bit integers, not ", excerpt(item));
+    integers.push_back(item.get<int32_t>());
+  }
+  return integers;
+}
+
+std::string excerpt(const Json& value) {
+  constexpr size_t kLongest = 60;
+  // Escaped to ASCII, so that the cut splits no character.
+  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+}
+
+std::string field_names(const Json& object) {
+  constexpr size_t kMost = 20;
+  std::vector<std::string> names;
+  for (auto field = object.begin(); field != object.end() && names.size() < kMost; ++field)
+    names.push_back(excerpt(field.key()) + (field->is_null() ? " (null)" : ""));
+  return names.empty() ? "no fields" : join(names) + (object.size() > kMost ? ", ..." : "");
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/base/json.h"
+
+namespace shoal::data {
+
+// Typed reading of a row or a message. A null field counts as absent, since a table saved as JSON gives every
+// row every column. A missing field or a wrong type is an InputError.
+
+const Json* find_field(const Json& object, std::string_view name);
+
+const std::string& string_field(const Json& object, std::string_view name);
+
+// Empty if absent.
+std::string optional_string_field(const Json& object, std::string_view name);
+
+const Json& list_field(const Json& object, std::string_view name);
+
+std::vector<int32_t> integers_field(const Json& object, std::string_view name);
+
+// A value for a message, cut short if need be.
+std::string excerpt(const Json& value);
+
+// The names of the fields, quoted, for a message.
+std::string field_names(const Json& object);
+
+}  // namespace shoal::data

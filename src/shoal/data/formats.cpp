@@ -1,0 +1,174 @@
+#include "shoal/data/formats.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "shoal/base/error.h"
+#include "shoal/base/strings.h"
+#include "shoal/data/fields.h"
+
+namespace shoal::data {
+namespace {
+
+using Content = decltype(Example::content);
+
+constexpr std::array<std::string_view, 13> kMappableFields = {
+    "text",        "prompt", "completion", "messages", "conversations", "tools", "system",
+    "instruction", "input",  "output",     "history",  "input_ids",     "labels"};
+
+// One value for each of the `length` ids, or nothing if the row lacks the field.
+std::optional<std::vector<int32_t>> per_token_field(const Json& row, std::string_view name, size_t length) {
+  if (find_field(row, name) == nullptr) return std::nullopt;
+  std::vector<int32_t> values = integers_field(row, name);
+  require(values.size() == length, '"', name, "\" has ", values.size(), " values but \"input_ids\" has ",
+          length, "; give one for each id");
+  return values;
+}
+
+Content read_input_ids(const Json& row) {
+  const std::vector<int32_t> ids = integers_field(row, "input_ids");
+  const auto labels = per_token_field(row, "labels", ids.size());
+  const auto attention = per_token_field(row, "attention_mask", ids.size());
+  const auto completion = per_token_field(row, "completion_mask", ids.size());
+  const auto assistant = per_token_field(row, "assistant_masks", ids.size());
+
+  Sample sample;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    const auto is_masked = [at](const auto& mask) { return mask && (*mask)[at] == 0; };
+    if (is_masked(attention)) continue;  // Padding: batches are ragged, so nothing else would hide it.
+    const int32_t label = labels ? (*labels)[at] : ids[at];
+    sample.ids.push_back(ids[at]);
+    sample.labels.push_back(is_masked(completion) || is_masked(assistant) ? kIgnoredLabel : label);
+  }
+  return sample;
+}
+
+Content read_messages(const Json& row) {
+  Chat chat(row);
+  chat.add_messages(row, "messages", true);
+  return chat;
+}
+
+Content read_share_gpt(const Json& row) {
+  Chat chat(row);
+  chat.add_messages(row, "conversations", true);
+  chat.wrap_bare_tools();
+  return chat;
+}
+
+Content read_completion(const Json& row) {
+  if (!row.at("prompt").is_array() && !row.at("completion").is_array()) {
+    const std::string& prompt = string_field(row, "prompt");
+    return PlainText{prompt + string_field(row, "completion"), prompt.size()};
+  }
+  Chat chat(row);
+  const auto add = [&](const char* field, std::string_view role, bool train) {
+    if (row.at(field).is_array()) {
+      chat.add_messages(row, field, train);
+    } else {
+      chat.add_turn(role, string_field(row, field), train);
+    }
+  };
+  add("prompt", "user", false);
+  add("completion", "assistant", true);
+  return chat;
+}
+
+Content read_alpaca(const Json& row) {
+  Chat chat(row);
+  if (find_field(row, "history") != nullptr) {
+    for (const Json& pair : list_field(row, "history")) {
+      if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string())
+        reject("\"history\" must hold [instruction, reply] pairs of strings, not ", excerpt(pair));
+      chat.add_turn("user", pair[0].get<std::string>(), false);
+      chat.add_turn("assistant", pair[1].get<std::string>(), true);
+    }
+  }
+  const std::string input = optional_string_field(row, "input");
+  chat.add_turn("user", string_field(row, "instruction") + (input.empty() ? "" : "\n" + input), false);
+  chat.add_turn("assistant", string_field(row, "output"), true);
+  return chat;
+}
+
+Content read_text(const Json& row) { return PlainText{string_field(row, "text")}; }
+
+struct Format {
+  std::string_view name;
+  std::array<std::string_view, 2> fields;  // Those that identify it; one is given twice.
+  Content (*read)(const Json& row);
+};
+
+// Most specific first: published data often carries a ready-made `text` or `prompt` beside its real fields.
+constexpr std::array kFormats = {
+    Format{"input_ids", {"input_ids", "input_ids"}, read_input_ids},
+    Format{"messages", {"messages", "messages"}, read_messages},
+    Format{"ShareGPT", {"conversations", "conversations"}, read_share_gpt},
+    Format{"prompt/completion", {"prompt", "completion"}, read_completion},
+    Format{"Alpaca", {"instruction", "output"}, read_alpaca},
+    Format{"text", {"text", "text"}, read_text},
+};
+
+}  // namespace
+
+RowFormats::RowFormats(const std::map<std::string, std::string>& columns)
+    : columns_(columns.begin(), columns.end()) {
+  for (const auto& [field, column] : columns_) {
+    require(std::ranges::count(kMappableFields, field) > 0, "--columns ", field, "=", column,
+            ": the name before = must be one of ", join(kMappableFields),
+            ", and the name after it is the one in your file");
+  }
+}
+
+Example RowFormats::read(Json row) const {
+  const uint32_t columns = rename_columns(row);
+  const auto is_present = [&](std::string_view field) { return find_field(row, field) != nullptr; };
+  const auto was_mapped = [&](std::string_view field) { return is_renamed(field, columns); };
+  // A format that --columns points at wins over one that the row merely fits.
+  for (const bool only_mapped : {true, false}) {
+    for (size_t index = 0; index < kFormats.size(); ++index) {
+      const Format& format = kFormats[index];
+      if (std::ranges::all_of(format.fields, is_present) &&
+          (!only_mapped || std::ranges::any_of(format.fields, was_mapped)))
+        return {.content = format.read(row), .format = 1U << index, .columns = columns};
+    }
+  }
+  reject("the row has ", field_names(row),
+         R"(, but needs "text", "prompt" and "completion", "messages", "conversations", "instruction" and )"
+         R"("output", or "input_ids"; map other names with --columns, as in --columns text=body)");
+}
+
+void RowFormats::require_all_used(uint32_t columns) const {
+  for (const auto& [field, column] : columns_)
+    require(is_renamed(field, columns), "--columns ", field, "=", column, ": no row has \"", column, '"');
+}
+
+std::string RowFormats::names(uint32_t formats) {
+  std::vector<std::string_view> names;
+  for (size_t index = 0; index < kFormats.size(); ++index) {
+    if ((formats >> index & 1) != 0) names.push_back(kFormats[index].name);
+  }
+  return join(names);
+}
+
+// All at once, so that two names may swap.
+uint32_t RowFormats::rename_columns(Json& row) const {
+  uint32_t applied = 0;
+  Json renamed = Json::object();
+  for (size_t index = 0; index < columns_.size(); ++index) {
+    const auto& [field, column] = columns_[index];
+    if (!row.contains(column)) continue;
+    renamed[field] = row[column];
+    applied |= 1U << index;
+  }
+  for (const auto& mapping : columns_) row.erase(mapping.second);
+  row.update(renamed);
+  return applied;
+}
+
+bool RowFormats::is_renamed(std::string_view field, uint32_t columns) const {
+  const auto mapping = std::ranges::find_if(columns_, [&](const auto& each) { return each.first == field; });
+  return mapping != columns_.end() && (columns >> (mapping - columns_.begin()) & 1) != 0;
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,57 @@
+#include "shoal/data/prompts.h"
+
+#include "shoal/base/error.h"
+#include "shoal/base/parallel.h"
+#include "shoal/data/chat.h"
+#include "shoal/data/encoder.h"
+#include "shoal/data/fields.h"
+#include "shoal/data/row_file.h"
+
+namespace shoal::data {
+namespace {
+
+std::vector<int32_t> encode_chat(const Chat& chat, const Encoder& encoder) {
+  require(!chat.conversation().messages.empty(), "the conversation has no messages");
+  const std::string text =
+      encoder.chat_template().render(chat.conversation(), /*add_generation_prompt=*/true);
+  return encoder.tokenizer().encode(text, /*add_special_tokens=*/false);
+}
+
+std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat) {
+  if (find_field(row, "input_ids") != nullptr) return integers_field(row, "input_ids");
+  const char* field = find_field(row, "messages") != nullptr ? "messages" : "prompt";
+  const Json* prompt = find_field(row, field);
+  if (prompt == nullptr)
+    reject("the row has ", field_names(row), R"(, but needs "prompt", "messages" or "input_ids")");
+
+  const bool is_one_text = field == std::string_view("prompt") && !prompt->is_array();
+  if (is_one_text && !as_chat)
+    return encoder.tokenizer().encode(string_field(row, field), /*add_special_tokens=*/true);
+  Chat chat(row);
+  if (is_one_text) {
+    chat.add_turn("user", string_field(row, field), /*train=*/false);
+  } else {
+    chat.add_messages(row, field, /*train=*/false);
+  }
+  return encode_chat(chat, encoder);
+}
+
+}  // namespace
+
+std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options) {
+  const RowFile rows(file);
+  const Encoder encoder(options.model_folder, options.chat_template);
+  std::vector<std::vector<int32_t>> prompts(rows.size());
+  parallel_for(rows.size(), [&](int64_t index) {
+    prompts[index] = rows.with_row(index, [&](const Json& row) {
+      std::vector<int32_t> ids = encode_prompt(row, encoder, options.chat);
+      if (options.vocabulary_size) {
+        for (const int32_t id : ids) require_in_vocabulary(id, *options.vocabulary_size, "token id");
+      }
+      return ids;
+    });
+  });
+  return prompts;
+}
+
+}  // namespace shoal::data

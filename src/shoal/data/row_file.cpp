@@ -1,0 +1,55 @@
+#include "shoal/data/row_file.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shoal/data/foreign_files.h"
+
+namespace shoal::data {
+namespace {
+
+constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kSniffedBytes = 256;
+
+}  // namespace
+
+RowFile::RowFile(fs::path path) : path_(std::move(path)) {
+  std::error_code ignored;
+  if (fs::is_fifo(path_, ignored)) {
+    piped_ = read_file(path_);
+  } else {
+    file_.emplace(path_, File::Mode::Read);
+  }
+  const int64_t bytes = file_ ? file_->size() : std::ssize(piped_);
+
+  const std::string start = read(0, std::min(bytes, kSniffedBytes));
+  refuse_foreign_file(path_, start);
+  encoding_ = detect_encoding(start).encoding;
+
+  RowSplitter splitter(path_, encoding_);
+  for (int64_t offset = 0; offset < bytes; offset += kPieceBytes)
+    splitter.feed(read(offset, std::min(kPieceBytes, bytes - offset)));
+  rows_ = splitter.finish();
+  require(!rows_.empty(), path_, " has no rows");
+}
+
+std::string RowFile::location(int64_t row) const {
+  const uint32_t line = rows_[row].line;
+  // An array is often written on one line, which alone would say nothing.
+  const bool shares_line =
+      (row > 0 && rows_[row - 1].line == line) || (row + 1 < size() && rows_[row + 1].line == line);
+  return concat(path_, " line ", line, shares_line ? concat(", row ", row + 1) : "");
+}
+
+std::string RowFile::read(int64_t offset, int64_t bytes) const {
+  if (!file_) return piped_.substr(offset, bytes);
+  std::string contents(bytes, '\0');
+  file_->read_at(offset, std::as_writable_bytes(std::span(contents)));
+  return contents;
+}
+
+Json RowFile::parse(int64_t row) const {
+  return parse_json(to_utf8(read(rows_[row].offset, rows_[row].bytes), encoding_), "the row");
+}
+
+}  // namespace shoal::data

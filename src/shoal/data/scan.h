@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "shoal/data/dataset.h"
+
+namespace shoal::data {
+
+// What checking one row shows. Only int64_t members, because it travels between ranks as an array of them.
+struct Finding {
+  int64_t is_bad = 0;
+  int64_t uncut_tokens = 0;
+  int64_t supervised_tokens = 0;
+  int64_t hash = 0;
+  int64_t format = 0;
+  int64_t columns = 0;
+  int64_t lost_tools = 0;
+};
+
+// Spreads inspect(row) over the ranks and their threads, and calls record(row, finding) for every row, in
+// order, on every rank. If `inspect` rejects rows, every rank throws the InputError of the first.
+void scan_rows(int64_t rows, const ScanShare& share, const std::function<Finding(int64_t)>& inspect,
+               const std::function<void(int64_t, const Finding&)>& record);
+
+}  // namespace shoal::data
