@@ -1,0 +1,1 @@
+"""Measures Shoal beside its peers, on the same cores in the same run."""

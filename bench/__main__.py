@@ -1,0 +1,61 @@
+"""python -m bench [WORKLOAD...]"""
+
+import argparse
+import signal
+import sys
+
+from bench import machine, report
+from bench.processes import BenchError
+from bench.sides import BUILD, Setup
+from bench.workloads import optimizer, train
+
+WORKLOADS = {"train": train.run, "optimizer": optimizer.run}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./run bench", description="Measures Shoal beside its peers.")
+    known = ", ".join(WORKLOADS)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {known} (default: all)")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub name")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that warms up")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run the sides whose name has this text")
+    arguments = parser.parse_args()
+    for name in arguments.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"there is no workload '{name}'; choose from {known}")
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    return arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    setup = Setup(arguments.model, arguments.steps, arguments.only)
+    hardware = machine.describe()
+    print(f"{hardware}\n", flush=True)
+    measured = []
+    for name in arguments.workloads or WORKLOADS:
+        tables = [table for table in WORKLOADS[name](setup) if table.rows]
+        for table in tables:
+            print(report.markdown(table), flush=True)
+        if tables:
+            report.write_json(BUILD / "bench-results" / f"{name}.json", hardware, tables)
+        measured += tables
+    if not measured:
+        raise BenchError(f"--only '{arguments.only}' matches no side; try shoal, deepspeed or torch")
+    if faults := [fault for table in measured for fault in table.faults]:
+        raise BenchError("the sides did not do the same work:\n" + "\n".join(faults))
+
+
+def main() -> None:
+    # As an exception, so that the sides' processes and scratch folders are cleaned up on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(parse_arguments())
+    except BenchError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
+
+
+if __name__ == "__main__":
+    main()

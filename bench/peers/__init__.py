@@ -1,0 +1,1 @@
+"""Programs that run in the peers' environment. Each writes its result to a JSON file."""

@@ -1,0 +1,79 @@
+"""SCRATCH ENGINE MODEL DATA CONFIG: one rank of a peer that trains transformers' model, a row a step."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+Step = Callable[[torch.Tensor], torch.Tensor]  # Trains on a row and returns its loss.
+
+
+def fused_adamw(model: torch.nn.Module, config: dict[str, Any]) -> torch.optim.Optimizer:
+    """On a CPU this is faster than DeepSpeed's own, so both engines get it."""
+    return torch.optim.AdamW(model.parameters(), fused=True, **config["optimizer"]["params"])
+
+
+def deepspeed_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    import deepspeed  # Here, so that FSDP2's memory does not include it.
+
+    engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model, config), config=config)
+
+    def step(row: torch.Tensor) -> torch.Tensor:
+        loss = engine(input_ids=row, labels=row, use_cache=False).loss
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh)
+    optimizer = fused_adamw(model, config)
+
+    def step(row: torch.Tensor) -> torch.Tensor:
+        loss = model(input_ids=row, labels=row, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"])
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+ENGINES = {"deepspeed": deepspeed_step, "fsdp2": fsdp2_step}
+
+
+def main(scratch: str, engine: str, folder: str, data: str, config: str) -> None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # A file, since torch's TCP store would listen on every interface.
+    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    step = ENGINES[engine](model, json.loads(Path(config).read_text()))
+    seconds, losses = [], []
+    for line in Path(data).read_text().splitlines()[rank::ranks]:
+        row = torch.tensor([json.loads(line)["input_ids"]])
+        start = time.perf_counter()
+        loss = step(row).detach()
+        dist.all_reduce(loss)  # Also makes the time that of the slowest rank.
+        seconds.append(time.perf_counter() - start)
+        losses.append(loss.item() / ranks)
+    if rank == 0:
+        Path(scratch, "result.json").write_text(json.dumps({"seconds": seconds, "loss": losses}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

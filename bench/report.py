@@ -1,0 +1,61 @@
+"""Measurements, and how they are shown."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Row:
+    side: str
+    seconds: Sequence[float]  # Of each timed step.
+    peak_memory_bytes: int
+    is_peer: bool
+    losses: Sequence[float] = ()
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Sides that did the same work."""
+
+    title: str
+    rows: Sequence[Row]
+    tokens_per_step: int | None = None
+    faults: Sequence[str] = field(default_factory=list)  # Signs that they did not.
+
+
+def cells(table: Table, row: Row) -> dict[str, str]:
+    shown = {
+        "Side": row.side,
+        "Median step, s": f"{row.median:#.3g}",
+        "Spread, s": f"{min(row.seconds):#.3g} to {max(row.seconds):#.3g}",
+    }
+    if table.tokens_per_step:
+        shown["Tokens/s"] = f"{table.tokens_per_step / row.median:,.1f}"
+    shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
+    if peers := [peer for peer in table.rows if peer.is_peer]:
+        fastest = min(peer.median for peer in peers)
+        smallest = min(peer.peak_memory_bytes for peer in peers)
+        shown["Speed / fastest peer"] = f"{fastest / row.median:.2f}x"
+        shown["Memory / smallest peer"] = f"{row.peak_memory_bytes / smallest:.2f}x"
+    return shown
+
+
+def markdown(table: Table) -> str:
+    body = [cells(table, row) for row in table.rows]
+    header = list(body[0])
+    lines = [header, ["---", *["---:"] * (len(header) - 1)], *(list(row.values()) for row in body)]
+    return f"### {table.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def write_json(path: Path, hardware: str, tables: Sequence[Table]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results = {"hardware": hardware, "tables": [dataclasses.asdict(table) for table in tables]}
+    path.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,0 +1,1 @@
+"""One module per workload, each with `run(setup) -> list[Table]`."""

@@ -1,0 +1,95 @@
+"""A whole training step on two ranks: `shoal train` beside DeepSpeed and FSDP2."""
+
+import itertools
+import json
+import math
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench import processes
+from bench.report import Row, Table
+from bench.sides import Setup, run_peer, shoal_program
+
+RANKS = 2
+ROW_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    engine: str
+    stage: int = 3
+    bf16: bool = False
+
+
+SIDES = [
+    Side("Shoal, fp32", "shoal"),
+    Side("Shoal, bf16", "shoal", bf16=True),
+    Side("DeepSpeed, fp32", "deepspeed"),
+    Side("DeepSpeed, fp32, stage 2", "deepspeed", stage=2),
+    Side("torch FSDP2, fp32", "fsdp2"),
+]
+
+
+def write_rows(path: Path, setup: Setup) -> None:
+    """Random tokens: one row for each rank at each step."""
+    vocabulary = range(json.loads((setup.model_folder / "config.json").read_text())["vocab_size"])
+    generator = random.Random(0)
+    rows = ({"input_ids": generator.choices(vocabulary, k=ROW_TOKENS)} for _ in range(RANKS * setup.steps))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_config(path: Path, side: Side) -> None:
+    """The one statement of the job, which every engine reads."""
+    adamw = {"lr": 1e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": adamw},
+        "zero_optimization": {"stage": side.stage},
+        "bf16": {"enabled": side.bf16},
+    }
+    path.write_text(json.dumps(config))
+
+
+def run_shoal(setup: Setup, data: Path, config: Path) -> tuple[dict[str, list[float]], int]:
+    output = data.with_name("output")
+    paths = ["--model", setup.model_folder, "--data", data, "--config", config, "--output", output]
+    options = ["--ranks", RANKS, "--steps", setup.steps, "--seq-len", ROW_TOKENS, "--no-shuffle"]
+    finished = processes.run(processes.Command([shoal_program("shoal"), "train", *paths, *options]))
+    metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return {
+        name: [line[name] for line in metrics] for name in ("seconds", "loss")
+    }, finished.peak_memory_bytes
+
+
+def measure(setup: Setup, side: Side) -> Row:
+    is_peer = side.engine != "shoal"
+    with tempfile.TemporaryDirectory(prefix="shoal-bench-") as scratch:
+        data, config = Path(scratch, "rows.jsonl"), Path(scratch, "ds_config.json")
+        write_rows(data, setup)
+        write_config(config, side)
+        if is_peer:
+            steps, memory = run_peer("train", side.engine, setup.model_folder, data, config, ranks=RANKS)
+        else:
+            steps, memory = run_shoal(setup, data, config)
+    return Row(side.name, steps["seconds"][1:], memory, is_peer, steps["loss"])
+
+
+def disagreements(rows: dict[Side, Row]) -> list[str]:
+    """The pairs of sides whose losses differ by more than their precision explains."""
+    faults = []
+    for one, other in itertools.combinations(rows, 2):
+        tolerance = 2e-2 if one.bf16 or other.bf16 else 1e-3
+        ours, theirs = rows[one].losses, rows[other].losses
+        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, theirs, strict=True)):
+            faults.append(f"{one.name} has the losses {ours}, but {other.name} has {theirs}")
+    return faults
+
+
+def run(setup: Setup) -> list[Table]:
+    rows = {side: measure(setup, side) for side in SIDES if setup.begin(side.name)}
+    title = f"Training {setup.model}: stage 3, {RANKS} ranks, one row of {ROW_TOKENS} tokens each"
+    return [Table(title, list(rows.values()), RANKS * ROW_TOKENS, disagreements(rows))]

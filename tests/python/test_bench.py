@@ -1,0 +1,67 @@
+"""The benchmark's own instruments. The peers are too large to install here."""
+
+import sys
+
+import pytest
+
+from bench import processes, report
+from bench.processes import BenchError, Command
+from bench.report import Row, Table
+from bench.workloads.train import Side, disagreements
+
+MIB = 2**20
+
+
+def python(source):
+    return Command([sys.executable, "-c", source])
+
+
+def test_memory_is_the_largest_ranks_with_shared_pages_and_without_files(tmp_path):
+    (tmp_path / "weights").write_bytes(b"x" * 64 * MIB)
+    finished = processes.run(
+        python(f"""
+import mmap, os, time
+if os.fork() == 0:
+    private, shared = b"x" * 64 * {MIB}, mmap.mmap(-1, 64 * {MIB})
+    shared.write(private)
+    with open({str(tmp_path / "weights")!r}) as file:
+        mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    mapped.find(b"y")
+    time.sleep(1)
+else:
+    smaller = b"x" * 64 * {MIB}
+    os.wait()
+""")
+    )
+    assert 128 * MIB < finished.peak_memory_bytes < 160 * MIB
+
+
+def test_a_failing_rank_ends_the_others_and_is_quoted(tmp_path):
+    link = tmp_path / "waiter"
+    waiter = python(f"import os, signal; os.symlink(f'/proc/{{os.getpid()}}', {str(link)!r}); signal.pause()")
+    failure = python(f"import os\nwhile not os.path.exists({str(link)!r}): pass\nexit('out of ' + 'luck')")
+    with pytest.raises(BenchError, match="out of luck"):
+        processes.run(waiter, failure)
+    assert link.is_symlink() and not link.exists()
+
+
+def test_ratios_are_to_the_best_peer_in_each_column():
+    rows = [
+        Row("ours", [1.0, 9.0, 2.0], 50 * MIB, is_peer=False),
+        Row("fast", [3.0], 400 * MIB, is_peer=True),
+        Row("small", [8.0], 200 * MIB, is_peer=True),
+    ]
+    text = report.markdown(Table("title", rows, tokens_per_step=100))
+    assert "| ours | 2.00 | 1.00 to 9.00 | 50.0 | 50 | 1.50x | 0.25x |" in text
+
+
+@pytest.mark.parametrize(
+    ("loss", "bf16", "agrees"),
+    [(2.001, False, True), (2.01, False, False), (2.01, True, True), (2.1, True, False)],
+)
+def test_losses_must_agree_as_far_as_their_precision_allows(loss, bf16, agrees):
+    rows = {
+        Side("ours", "shoal", bf16=bf16): Row("ours", [1.0], 1, is_peer=False, losses=[3.0, loss]),
+        Side("theirs", "fsdp2"): Row("theirs", [1.0], 1, is_peer=True, losses=[3.0, 2.0]),
+    }
+    assert (not disagreements(rows)) == agrees
