@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/config/keys.h"
+#include "shoal/config/sourced.h"
+
+namespace shoal::config {
+
+using Pair = std::array<double, 2>;
+
+// A config file, checked against the table of keys. It tracks which keys have been read, so that none
+// goes by in silence. Paths are dotted and use current spellings.
+class ConfigFile {
+ public:
+  // No path is an empty config. Rejects every unsupported feature in one error.
+  ConfigFile(const std::optional<fs::path>& path, bool strict);
+
+  // Whether the file has this key, or any key that is applied inside this section.
+  bool has(std::string_view path) const;
+  bool is_auto(std::string_view path) const;
+
+  // Nothing if the key is missing, null or "auto". T is bool, int64_t, double, Pair or std::string.
+  template <typename T>
+  Given<T> read(std::string_view path, Range range = {});
+
+  // Reports a key, or the unread keys of a section, as having no effect.
+  void dismiss(std::string_view path, std::string_view reason);
+
+  // Warns about the unread keys of a section, which `owner` has no use for.
+  void warn_unread(std::string_view section, std::string_view owner);
+
+  void warn(std::string_view message);
+
+  // Logs the keys that have no effect. In strict mode, rejects if there were warnings.
+  void finish() const;
+
+ private:
+  struct Entry {
+    std::string path;
+    std::string spelled;  // The path as the file has it.
+    Json value;
+    bool read = false;
+  };
+
+  void visit_section(const Json& members, const std::string& section, const std::string& spelled);
+  void visit(const Key& key, const Json& value, const std::string& spelled);
+  void keep(const std::string& path, const Json& value, const std::string& spelled);
+  void note(std::string_view spelled, std::string_view reason);
+
+  std::string name_;
+  bool strict_;
+  std::vector<Entry> entries_;                              // The keys that are applied.
+  std::map<std::string, std::vector<std::string>> unused_;  // Spelled paths, by why they have no effect.
+  std::vector<std::string> refusals_;
+  std::vector<std::string> strict_errors_;
+};
+
+}  // namespace shoal::config
