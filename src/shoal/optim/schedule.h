@@ -24,15 +24,14 @@ class Schedule {
   Values at(int64_t steps_applied) const;
 
  private:
-  double rate(int64_t step) const;
+  double rate(int64_t step, double optimizer_rate, double scale) const;
   double transformers_factor(int64_t step) const;
   double warmup_factor(int64_t counter) const;
-  double warmup_decay_factor(int64_t counter) const;
   double warmup_cosine_factor(int64_t counter) const;
+  bool is_warming(int64_t counter) const { return warmup_steps_ > 0 && counter < warmup_steps_; }
 
   config::ScheduleSettings settings_;
   Values base_;
-  double max_lr_;
   int64_t total_steps_;
   int64_t warmup_steps_;
 };

@@ -1,0 +1,34 @@
+#include "shoal/optim/loss_scale.h"
+
+#include <algorithm>
+
+namespace shoal::optim {
+
+LossScaler::LossScaler(const config::LossScaleSettings& settings)
+    : settings_(settings), state_{.scale = settings.initial_scale, .hysteresis_left = settings.hysteresis} {}
+
+void LossScaler::update(bool overflowed) {
+  if (!settings_.dynamic) return;
+  if (overflowed) {
+    if (state_.hysteresis_left > 1) {
+      --state_.hysteresis_left;
+    } else {
+      state_.scale = std::max(state_.scale / 2, settings_.min_scale);
+    }
+    state_.clean_steps = 0;
+    return;
+  }
+  // As in DeepSpeed, the step that doubles the scale is the first after a whole window.
+  const bool window_passed = state_.clean_steps > 0 && state_.clean_steps % settings_.window == 0;
+  if (window_passed) state_.scale *= 2;
+  if (window_passed || settings_.consecutive_hysteresis) state_.hysteresis_left = settings_.hysteresis;
+  ++state_.clean_steps;
+}
+
+bool LossScaler::at_floor() const { return !settings_.dynamic || state_.scale <= settings_.min_scale; }
+
+void LossScaler::restore(const State& state) {
+  if (settings_.dynamic) state_ = state;
+}
+
+}  // namespace shoal::optim
