@@ -35,7 +35,7 @@ std::string_view standard_role(const std::string& spelling) {
   reject("the role ", excerpt(spelling), R"( is unknown; use "system", "user", "assistant" or "tool")");
 }
 
-// Tools, calls and arguments are often stored as JSON inside a string.
+// Tools and calls are often stored as JSON inside a string.
 Json unpacked(const Json& value, std::string_view name) {
   if (!value.is_string()) return value;
   const auto& text = value.get_ref<const std::string&>();
@@ -43,12 +43,6 @@ Json unpacked(const Json& value, std::string_view name) {
 }
 
 Json as_function(Json description) { return {{"type", "function"}, {"function", std::move(description)}}; }
-
-// A tool's description, or a call, from inside its wrapper if it has one.
-const Json& function_of(const Json& entry) {
-  const Json* inner = find_field(entry, "function");
-  return inner != nullptr ? *inner : entry;
-}
 
 Json read_tools(const Json& row) {
   const Json* field = find_field(row, "tools");
@@ -60,30 +54,20 @@ Json read_tools(const Json& row) {
   return tools;
 }
 
-Json read_call(Json call) {
-  if (find_field(call, "function") == nullptr) call = as_function(std::move(call));
-  Json& function = call["function"];
-  if (find_field(function, "name") == nullptr)
-    reject("a tool call needs a \"name\", but is ", excerpt(function));
-  const Json* arguments = find_field(function, "arguments");
-  function["arguments"] = arguments != nullptr ? unpacked(*arguments, "arguments") : Json::object();
-  return call;
-}
-
-// One call or a list of them.
-Json read_calls(const Json& calls) {
-  Json list = Json::array();
-  if (calls.is_array()) {
-    for (const Json& call : calls) list.push_back(read_call(call));
-  } else if (!calls.empty()) {
-    list.push_back(read_call(calls));
+// The value of ShareGPT's function_call turn: one call or a list of them.
+Json read_calls(const Json& value) {
+  Json calls = value.is_array() ? value : Json::array({value});
+  for (Json& call : calls) {
+    if (find_field(call, "name") == nullptr)
+      reject("a function call needs a \"name\", but is ", excerpt(call));
+    call = as_function(std::move(call));
   }
-  return list;
+  return calls;
 }
 
-std::string read_content(const Json& message, std::string_view name) {
+Json read_content(const Json& message, std::string_view name) {
   const Json* content = find_field(message, name);
-  if (content == nullptr && find_field(message, "tool_calls") != nullptr) return "";
+  if (content == nullptr && find_field(message, "tool_calls") != nullptr) return nullptr;
   if (content == nullptr || !content->is_array()) return string_field(message, name);
   std::string text;
   for (const Json& part : *content) {
@@ -93,8 +77,7 @@ std::string read_content(const Json& message, std::string_view name) {
   return text;
 }
 
-// Other fields, such as reasoning_content and tool_call_id, reach the template as they are. Null ones do not,
-// because templates ask `"tool_calls" in message`.
+// Other fields, such as tool_calls and reasoning_content, reach the template as they are.
 Json read_message(const Json& given) {
   if (!given.is_object()) reject("expected an object with \"role\" and \"content\", not ", excerpt(given));
   const bool share_gpt = find_field(given, "from") != nullptr;
@@ -103,18 +86,12 @@ Json read_message(const Json& given) {
   const std::string spelling = to_lower(string_field(given, role_field));
 
   Json message = {{"role", standard_role(spelling)}, {"content", read_content(given, content_field)}};
-  Json calls;
   if (spelling == "function_call")
-    calls = read_calls(unpacked(std::exchange(message["content"], ""), content_field));
+    message["tool_calls"] = read_calls(unpacked(std::exchange(message["content"], ""), content_field));
   for (const auto& [name, value] : given.items()) {
-    if (value.is_null() || name == role_field || name == content_field) continue;
-    if (name == "tool_calls") {
-      calls = read_calls(unpacked(value, name));
-    } else {
-      message.emplace(name, Json(value));
-    }
+    // Tables pad messages with empty fields, but templates ask `"tool_calls" in message`.
+    if (!value.empty() && name != role_field && name != content_field) message.emplace(name, Json(value));
   }
-  if (!calls.empty()) message["tool_calls"] = std::move(calls);
   return message;
 }
 
@@ -123,14 +100,6 @@ bool has_weight(const Json& message) {
   if (weight == nullptr) return true;
   if (*weight != 0 && *weight != 1) reject("\"weight\" must be 0 or 1, not ", excerpt(*weight));
   return *weight == 1;
-}
-
-bool lacks_a_name(std::string_view rendered, const Json& entries) {
-  return std::any_of(entries.begin(), entries.end(), [&](const Json& entry) {
-    const Json* name = find_field(function_of(entry), "name");
-    return name != nullptr && name->is_string() &&
-           rendered.find(name->get_ref<const std::string&>()) == std::string_view::npos;
-  });
 }
 
 }  // namespace
@@ -164,15 +133,6 @@ void Chat::wrap_bare_tools() {
   for (Json& tool : conversation_.tools) {
     if (find_field(tool, "function") == nullptr) tool = as_function(std::move(tool));
   }
-}
-
-bool Chat::loses_tools(std::string_view rendered) const {
-  const Json& messages = conversation_.messages;
-  return lacks_a_name(rendered, conversation_.tools) ||
-         std::any_of(messages.begin(), messages.end(), [&](const Json& message) {
-           const Json* calls = find_field(message, "tool_calls");
-           return calls != nullptr && lacks_a_name(rendered, *calls);
-         });
 }
 
 void Chat::add(Json message, bool train) {

@@ -30,9 +30,6 @@ class Chat {
   // One for each of the assistant's turns.
   const std::vector<bool>& trained_turns() const { return trained_turns_; }
 
-  // Whether a rendering lacks the name of a tool or a call, as it does if the template knows no tools.
-  bool loses_tools(std::string_view rendered) const;
-
  private:
   void add(Json message, bool train);
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "shoal/base/log.h"
 #include "shoal/base/random.h"
 #include "shoal/base/strings.h"
 #include "shoal/data/encoder.h"
@@ -67,12 +66,11 @@ struct Tally {
   int64_t truncated_rows = 0;
   int64_t fully_masked_rows = 0;
   std::vector<int64_t> drops;  // For each dropped row, the number of kept rows before it.
-  std::optional<int64_t> first_to_lose_tools;
   uint32_t formats = 0;
   uint32_t columns = 0;
   RandomKey hash{0};
 
-  void add(int64_t stored_row, const Finding& finding, int64_t seq_len) {
+  void add(const Finding& finding, int64_t seq_len) {
     columns |= finding.columns;
     if (finding.uncut_tokens == 0) {
       drops.push_back(rows);
@@ -84,7 +82,6 @@ struct Tally {
     longest_row = std::max(longest_row, finding.uncut_tokens);
     truncated_rows += finding.uncut_tokens > seq_len ? 1 : 0;
     fully_masked_rows += finding.supervised_tokens == 0 ? 1 : 0;
-    if (finding.lost_tools != 0 && !first_to_lose_tools) first_to_lose_tools = stored_row;
     formats |= finding.format;
     hash = hash.with(finding.hash);
   }
@@ -107,7 +104,7 @@ struct Dataset::State {
   }
 
   Row tokenize(const Example& example) const {
-    auto [sample, lost_tools] = encoder.encode(example);
+    Sample sample = encoder.encode(example);
     for (const int32_t id : sample.ids) require_in_vocabulary(id, options.vocabulary_size, "token id");
     for (const int32_t label : sample.labels) {
       if (label != kIgnoredLabel) require_in_vocabulary(label, options.vocabulary_size, "label");
@@ -118,8 +115,7 @@ struct Dataset::State {
     const Finding finding{.uncut_tokens = uncut_tokens,
                           .supervised_tokens = supervised_tokens(sample),
                           .format = example.format,
-                          .columns = example.columns,
-                          .lost_tools = lost_tools ? 1 : 0};
+                          .columns = example.columns};
     return {std::move(sample), finding};
   }
 
@@ -149,7 +145,7 @@ Dataset::Dataset(DataOptions options, const ScanShare& share)
   require(seq_len >= 2, "--seq-len is ", seq_len, ", but it takes 2 tokens to predict one");
   scan_rows(
       state.files.size(), share, [&](int64_t row) { return state.inspect(row); },
-      [&](int64_t row, const Finding& finding) { tally.add(row, finding, seq_len); });
+      [&](const Finding& finding) { tally.add(finding, seq_len); });
 
   state.formats.require_all_used(tally.columns);
   require(tally.supervised_tokens > 0, "no token of ", join(state.options.files), " would be trained (",
@@ -157,11 +153,6 @@ Dataset::Dataset(DataOptions options, const ScanShare& share)
           tally.truncated_rows > 0
               ? "raise --seq-len so that the answers fit"
               : "rows need an assistant turn, or a label after the first that is not -100");
-  if (tally.first_to_lose_tools) {
-    log_warning("the chat template leaves out tools or tool calls, first at ",
-                state.files.location(*tally.first_to_lose_tools),
-                "; to train on them, give a template that renders them with --chat-template");
-  }
 }
 
 Dataset::Dataset(Dataset&&) noexcept = default;

@@ -1,5 +1,6 @@
 #include "shoal/data/encoder.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -20,10 +21,10 @@ Encoder::Encoder(fs::path model_folder, const std::optional<fs::path>& template_
   if (template_file) chat_template_ = text::ChatTemplate::from_file(*template_file, model_folder_);
 }
 
-Encoder::Encoded Encoder::encode(const Example& example) const {
+Sample Encoder::encode(const Example& example) const {
   if (const auto* plain = std::get_if<PlainText>(&example.content)) return encode(*plain);
   if (const auto* chat = std::get_if<Chat>(&example.content)) return encode(*chat);
-  return {std::get<Sample>(example.content)};
+  return std::get<Sample>(example.content);
 }
 
 const text::Tokenizer& Encoder::tokenizer() const {
@@ -42,7 +43,7 @@ const text::ChatTemplate& Encoder::chat_template() const {
 
 // Prompt and completion are tokenized as one text, which is how the model meets them in use. A token that
 // straddles the two is trained: it is the first that the model has to produce.
-Encoder::Encoded Encoder::encode(const PlainText& plain) const {
+Sample Encoder::encode(const PlainText& plain) const {
   const std::optional<int32_t> end_token = tokenizer().end_token();
   require(end_token.has_value(), "the model in ", model_folder_,
           " names no end token to append; set \"eos_token\" in its tokenizer_config.json");
@@ -54,23 +55,27 @@ Encoder::Encoded Encoder::encode(const PlainText& plain) const {
   }
   if (sample.ids.empty() || sample.ids.back() != *end_token) append(sample, *end_token, true);
   sample.labels.back() = *end_token;
-  return {std::move(sample)};
+  return sample;
 }
 
-Encoder::Encoded Encoder::encode(const Chat& chat) const {
+Sample Encoder::encode(const Chat& chat) const {
   if (chat.conversation().messages.empty()) return {};
   const auto [text, spans] = chat_template().render_marked(chat.conversation());
   const std::vector<bool>& trained = chat.trained_turns();
-  require(spans.size() == trained.size(), "the chat template marks ", spans.size(),
-          " assistant turns, but the row has ", trained.size());
+  // A template's own generation blocks need not match the turns, which matters only if some are left out.
+  const bool train_all = std::ranges::count(trained, false) == 0;
+  require(train_all || spans.size() == trained.size(), "only some of the ", trained.size(),
+          " assistant turns are to be trained, but the chat template has ", spans.size(),
+          " generation blocks for them; give it one for each turn");
 
   Sample sample;
   size_t turn = 0;
   for (const auto& token : tokenizer().encode_with_offsets(text, /*add_special_tokens=*/false)) {
     while (turn < spans.size() && spans[turn].second <= token.begin) ++turn;
-    append(sample, token.id, turn < spans.size() && token.end > spans[turn].first && trained[turn]);
+    append(sample, token.id,
+           turn < spans.size() && token.end > spans[turn].first && (train_all || trained[turn]));
   }
-  return {std::move(sample), chat.loses_tools(text)};
+  return sample;
 }
 
 void require_in_vocabulary(int32_t id, int64_t vocabulary_size, std::string_view kind) {

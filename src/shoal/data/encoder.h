@@ -16,23 +16,18 @@ namespace shoal::data {
 // neither. Threads may share an encoder.
 class Encoder {
  public:
-  struct Encoded {
-    Sample sample;
-    bool lost_tools = false;  // The template left out the row's tools or its calls to them.
-  };
-
   // A `template_file` replaces the model's own template, and is read at once.
   Encoder(fs::path model_folder, const std::optional<fs::path>& template_file);
 
   // The whole row, however long.
-  Encoded encode(const Example& example) const;
+  Sample encode(const Example& example) const;
 
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
 
  private:
-  Encoded encode(const PlainText& plain) const;
-  Encoded encode(const Chat& chat) const;
+  Sample encode(const PlainText& plain) const;
+  Sample encode(const Chat& chat) const;
 
   fs::path model_folder_;
   mutable std::mutex loading_;
