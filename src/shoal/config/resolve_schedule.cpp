@@ -74,7 +74,9 @@ class ScheduleResolver {
     const Given<int64_t> steps = file_.read<int64_t>(key, kSteps);
     if (steps && ratio_flag_) conflict(*steps, *ratio_flag_);
     if (ratio_flag_ || file_.is_auto(key)) {
-      schedule_.warmup_ratio = resolver_.show("warmup_ratio", resolver_.or_default(ratio_flag_, key, 0.0));
+      Sourced<double> ratio = resolver_.or_default(ratio_flag_, key, 0.0);
+      ratio.source += ", but at least 2 steps";
+      schedule_.warmup_ratio = resolver_.show("warmup_ratio", ratio);
     } else {
       schedule_.warmup_steps =
           resolver_.show("warmup_num_steps", resolver_.or_default<int64_t>(steps, key, 1000));
