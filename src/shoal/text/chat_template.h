@@ -38,7 +38,8 @@ class ChatTemplate {
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
 
   // render(conversation, false), and what the model would generate in each assistant turn: from after the
-  // role header up to and including the end-of-turn token.
+  // role header up to and including the end-of-turn token. A template with {% generation %} blocks gets
+  // exactly those as its spans.
   Marked render_marked(const Conversation& conversation) const;
 
  private:

@@ -1,0 +1,223 @@
+#include "shoal/text/jinja/lexer.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "shoal/base/encoding.h"
+#include "shoal/text/jinja/budget.h"
+#include "shoal/text/jinja/unicode.h"
+
+namespace shoal::text::jinja {
+namespace {
+
+using Kind = Token::Kind;
+constexpr size_t kNowhere = std::string_view::npos;
+
+bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
+bool is_name_start(char byte) { return byte == '_' || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z'); }
+
+// Every line ending becomes "\n", and the final one is dropped.
+std::string normalize(std::string_view source, int& line) {
+  std::string text;
+  for (line = 1; !source.empty();) {
+    const std::string_view character = source.starts_with("\r\n") ? "\r\n" : first_character(source);
+    source.remove_prefix(character.size());
+    const bool ends_line = character == "\n" || character == "\r" || character == "\r\n";
+    require(ends_line || code_point_of(character) >= 0, "the text is not UTF-8; save the file as UTF-8");
+    text += ends_line ? "\n" : character;
+    if (ends_line) ++line;
+  }
+  if (text.ends_with('\n')) text.pop_back();
+  line = 1;
+  return text;
+}
+
+class Lexer {
+ public:
+  Lexer(std::string_view source, int& line) : source_(normalize(source, line)), rest_(source_), line_(line) {}
+
+  std::vector<Token> run() && {
+    while (!rest_.empty()) {
+      read_text();
+      if (!rest_.empty()) read_tag();
+    }
+    emit(Kind::End, "the end of the template");
+    return std::move(tokens_);
+  }
+
+ private:
+  char peek(size_t ahead = 0) const { return ahead < rest_.size() ? rest_[ahead] : '\0'; }
+  void emit(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
+  void skip_space() { take(rest_.size() - trim_left(rest_).size()); }
+
+  std::string_view take(size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    line_ += static_cast<int>(std::ranges::count(taken, '\n'));
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  bool accept(std::string_view text) {
+    if (!rest_.starts_with(text)) return false;
+    take(text.size());
+    return true;
+  }
+
+  void read_text() {
+    size_t end = rest_.find('{');
+    while (end != kNowhere && peek(end + 1) != '{' && peek(end + 1) != '%' && peek(end + 1) != '#') {
+      end = rest_.find('{', end + 1);
+    }
+    std::string_view text = rest_.substr(0, end);
+    if (end != kNowhere && peek(end + 2) == '-') {
+      text = trim_right(text);
+    } else if (end != kNowhere && peek(end + 1) != '{' && peek(end + 2) != '+') {
+      text = without_indentation(text);
+    }
+    if (!text.empty()) emit(Kind::Text, text);
+    take(end);
+  }
+
+  std::string_view without_indentation(std::string_view text) const {
+    const size_t line_start = text.rfind('\n') + 1;
+    const size_t offset = source_.size() - rest_.size();
+    const bool starts_line = line_start > 0 || offset == 0 || source_[offset - 1] == '\n';
+    return starts_line && trim_left(text.substr(line_start)).empty() ? text.substr(0, line_start) : text;
+  }
+
+  void read_tag() {
+    const std::string_view opener = take(2);
+    if (peek() == '-' || peek() == '+') take(1);
+    if (opener == "{#") return skip_comment();
+    const bool is_block = opener == "{%";
+    const int first_line = line_;
+    emit(is_block ? Kind::BlockOpen : Kind::OutputOpen, opener);
+    open_braces_ = 0;
+    for (skip_space(); open_braces_ > 0 || !accept_close(is_block ? "%}" : "}}"); skip_space()) {
+      if (rest_.empty()) {
+        line_ = first_line;
+        reject("'", opener, "' is never closed");
+      }
+      read_token();
+      // What follows it is not Jinja, so it must be refused before the parser gets its turn.
+      if (tokens_.back().text == "raw" && tokens_.end()[-2].kind == Kind::BlockOpen) {
+        unsupported("the statement 'raw'");
+      }
+    }
+  }
+
+  void skip_comment() {
+    const size_t end = rest_.find("#}");
+    require(end != kNowhere, "'{#' is never closed");
+    const char sign = end > 0 ? rest_[end - 1] : '\0';
+    take(end + 2);
+    trim_after_tag(sign);
+  }
+
+  bool accept_close(std::string_view closer) {
+    const bool is_block = closer == "%}";
+    const char sign = peek() == '-' || (is_block && peek() == '+') ? peek() : '\0';
+    if (!rest_.substr(sign ? 1 : 0).starts_with(closer)) return false;
+    emit(Kind::Close, closer);
+    take(sign ? 3 : 2);
+    if (is_block || sign) trim_after_tag(sign);
+    return true;
+  }
+
+  void trim_after_tag(char sign) {
+    if (sign == '-') skip_space();
+    if (sign != '+') accept("\n");
+  }
+
+  void read_token() {
+    if (peek() == '\'' || peek() == '"') return read_string();
+    if (is_digit(peek())) return read_number();
+    if (is_name_start(peek())) {
+      size_t size = 1;
+      while (is_name_start(peek(size)) || is_digit(peek(size))) ++size;
+      return emit(Kind::Name, take(size));
+    }
+    for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
+      if (accept(pair)) return emit(Kind::Symbol, pair);
+    }
+    if (std::string_view("+-*/%~<>=.,:|()[]{}").find(peek()) == kNowhere) {
+      reject("unexpected character '", first_character(rest_), "'");
+    }
+    if (peek() == '{') ++open_braces_;
+    if (peek() == '}') --open_braces_;
+    emit(Kind::Symbol, take(1));
+  }
+
+  void read_number() {
+    const auto after_digits = [&](size_t at) {
+      while (is_digit(peek(at)) || (peek(at) == '_' && is_digit(peek(at + 1)))) ++at;
+      return at;
+    };
+    const size_t whole = after_digits(0);
+    size_t size = whole;
+    if (tokens_.back().text != ".") {  // `rows.0.1` is two indices.
+      if (peek(size) == '.' && is_digit(peek(size + 1))) size = after_digits(size + 1);
+      const size_t exponent = size + (peek(size + 1) == '+' || peek(size + 1) == '-' ? 2 : 1);
+      if ((peek(size) | 0x20) == 'e' && is_digit(peek(exponent))) size = after_digits(exponent);
+    }
+    emit(size == whole ? Kind::Integer : Kind::Real, take(size));
+    std::erase(tokens_.back().text, '_');
+  }
+
+  void read_string() {
+    const int first_line = line_;
+    const std::string_view quote = take(1);
+    std::string value;
+    while (!accept(quote)) {
+      if (rest_.empty()) {
+        line_ = first_line;
+        reject("a string is never closed");
+      }
+      if (accept("\\")) {
+        read_escape(value);
+      } else {
+        value += take(1);
+      }
+    }
+    tokens_.push_back({Kind::String, std::move(value), first_line});
+  }
+
+  void read_escape(std::string& value) {
+    if (const size_t at = std::string_view("\\'\"abfnrtv").find(peek()); at != kNowhere) {
+      value += "\\'\"\a\b\f\n\r\t\v"[at];
+      take(1);
+    } else if (const size_t width = std::string_view("xuU").find(peek()); width != kNowhere) {
+      take(1);
+      read_code_point(value, 16, size_t{2} << width);
+    } else if (peek() >= '0' && peek() <= '7') {
+      const std::string_view digits = rest_.substr(0, 3);
+      read_code_point(value, 8, std::min(digits.size(), digits.find_first_not_of("01234567")));
+    } else if (peek() == 'N') {
+      unsupported("the escape '\\N'");
+    } else if (!accept("\n")) {
+      value += '\\';
+    }
+  }
+
+  void read_code_point(std::string& value, int base, size_t num_digits) {
+    const std::string_view digits = take(num_digits);
+    uint32_t code = 0;
+    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), code, base).ptr;
+    const bool is_character = code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
+    require(end == digits.data() + num_digits && is_character, "the escape '", digits,
+            "' is not a character");
+    append_utf8(value, code);
+  }
+
+  const std::string source_;
+  std::string_view rest_;
+  int& line_;
+  int open_braces_ = 0;  // Inside a mapping, "}}" does not close the tag.
+  std::vector<Token> tokens_;
+};
+
+}  // namespace
+
+std::vector<Token> tokenize(std::string_view source, int& line) { return Lexer(source, line).run(); }
+
+}  // namespace shoal::text::jinja

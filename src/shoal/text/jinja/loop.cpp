@@ -1,0 +1,38 @@
+#include "shoal/text/jinja/loop.h"
+
+namespace shoal::text::jinja {
+
+bool Loop::has_item(size_t index) {
+  while (num_kept_ <= index && num_tested_ < items_.size()) {
+    Value item = std::move(items_[num_tested_++]);
+    if (!filter_ || filter_(item)) items_[num_kept_++] = std::move(item);
+  }
+  return index < num_kept_;
+}
+
+bool Loop::advance() {
+  if (!has_item(num_started_)) return false;
+  ++num_started_;
+  return true;
+}
+
+Value Loop::attribute(std::string_view name) {
+  if (num_started_ == 0) unsupported("using 'loop' after its loop has ended");
+  const auto index = static_cast<int64_t>(num_started_);
+  if (name == "index") return index;
+  if (name == "index0") return index - 1;
+  if (name == "first") return index == 1;
+  if (name == "last") return !has_item(num_started_);
+  if (name == "previtem") return index > 1 ? items_[num_started_ - 2] : Value();
+  if (name == "nextitem") return has_item(num_started_) ? items_[num_started_] : Value();
+  has_item(items_.size());
+  const auto length = static_cast<int64_t>(num_kept_);
+  if (name == "length") return length;
+  if (name == "revindex") return length - index + 1;
+  if (name == "revindex0") return length - index;
+  unsupported("'loop.", name, "'");
+}
+
+void Loop::finish() { *this = Loop({}, nullptr); }
+
+}  // namespace shoal::text::jinja

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/text/jinja/value.h"
+
+namespace shoal::text::jinja {
+
+// Appends Python's str(value). An undefined value prints as nothing.
+void print(const Value& value, std::string& out, Budget& budget);
+std::string to_text(const Value& value, Budget& budget);
+
+// The options of Python's json.dumps.
+struct JsonStyle {
+  bool ensure_ascii = false;
+  bool sort_keys = false;
+  std::optional<std::string> indent;
+  std::string item_separator = ", ";
+  std::string key_separator = ": ";
+};
+
+std::string to_json(const Value& value, const JsonStyle& style, Budget& budget);
+
+}  // namespace shoal::text::jinja
