@@ -269,8 +269,9 @@ def test_unknown_characters_among_fallback_bytes(tmp_path):
 
 
 def test_added_tokens_are_numbered_on_from_the_vocabulary(unsplit, tmp_path):
-    added = [token | {"id": token["id"] + 7} for token in unsplit["added_tokens"]]
-    assert_matches(save(unsplit | {"added_tokens": added}, tmp_path), HARD_TEXTS)
+    first = unsplit["added_tokens"][0]
+    added = [first | {"content": "<far>", "id": 9000}, first, first | {"content": "<taken>", "id": 3}]
+    assert_matches(save(unsplit | {"added_tokens": added}, tmp_path), ["<taken>a<far><s>"])
 
 
 def characters(categories):

@@ -111,13 +111,13 @@ TEST_F(TokenizerTest, EncodesMegabyteRuns) {
 
 TEST_F(TokenizerTest, ThreadsShareOneTokenizer) {
   const Tokenizer tokenizer = load();
-  std::vector<std::future<Ids>> results;
+  std::vector<std::future<Ids>> results(4);
   const auto encode = [&](size_t length) {
     return tokenizer.encode(repeated(repeated("a", length) + "b  b</s>", 5000), false);
   };
-  for (size_t length = 0; length < 4; ++length)
-    results.push_back(std::async(std::launch::async, encode, length));
-  for (size_t length = 0; length < 4; ++length) EXPECT_EQ(results[length].get(), encode(length));
+  for (size_t length = 0; length < results.size(); ++length)
+    results[length] = std::async(std::launch::async, encode, length);
+  for (size_t length = 0; length < results.size(); ++length) EXPECT_EQ(results[length].get(), encode(length));
 }
 
 TEST_F(TokenizerTest, PrefersANamedEndTokenToTheModelsConfig) {
