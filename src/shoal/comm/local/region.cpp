@@ -58,6 +58,7 @@ std::vector<int> lost_ranks(const Seat& seat) {
 struct Region::Slot {
   std::atomic<uint32_t> round;
   std::atomic<uint32_t> sleepers;
+  std::atomic<int> core;  // Where its rank ran when it was last posted.
   Signature signature;
   size_t what_hash;
   alignas(128) std::array<char, 256> what;
@@ -94,6 +95,7 @@ void Region::post(const Call& call) {
   own.what[call.what.copy(own.what.data(), own.what.size() - 1)] = '\0';
   own.what_hash = std::hash<std::string_view>()(call.what);
   own.signature = call.signature;
+  own.core.store(::sched_getcpu(), std::memory_order_relaxed);
   // Sequentially consistent: either a peer sees the round before it sleeps, or this rank sees the sleeper.
   own.round = round_;
   if (own.sleepers > 0) wake_sleepers(own.round);
@@ -102,9 +104,11 @@ void Region::post(const Call& call) {
 void Region::wait_for(Slot& awaited, const Call& call) const {
   const auto is_posted = [&] { return awaited.round == round_; };
   if (is_posted()) return;
+  // Spinning on the core that the peer needs only delays it.
+  const bool may_spin = has_own_core_ && awaited.core != ::sched_getcpu();
   const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
   while (!is_posted() && std::chrono::steady_clock::now() < spin_end) {
-    if (has_own_core_) {
+    if (may_spin) {
       pause_core();
     } else {
       ::sched_yield();
