@@ -144,7 +144,7 @@ class Evaluator {
   }
 
   Flow execute_loop(const Statement& statement) {
-    budget_.spend(sizeof(Loop) / sizeof(Value));
+    budget_.spend(3);  // The Loop is kept until the rendering ends.
     Loop& loop = loops_.emplace_back(iterate(evaluate(*statement.value), budget_), filter_of(statement));
     bool completed_a_pass = false;
     for (Flow flow = Flow::Next; flow != Flow::Break && loop.advance();) {
