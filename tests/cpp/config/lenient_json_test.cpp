@@ -21,8 +21,7 @@ TEST(LenientJson, ReadsWhatPeopleWrite) {
   for (const char* text : {
            R"({"stage": 3, "type": "Adam W", "betas": [0.9, 5e8,], "on": true,})",
            "{stage: 3\ntype: Adam W \nbetas: [.9\n+5E8]\non: true}",
-           "# top\n{stage: 3// one\n, type: Adam W # two\r/* three */ betas: [0.9 5e8] on: true#four\n} // "
-           "end",
+           "#\n{stage: 3// a\n, type: Adam W # b\r/* c */ betas: [0.9 5e8] on: true#d\n} // e",
            "{'stage': 3, 'type': 'Adam W', 'betas': [0.9, 500000000.], 'on': True}",
            "stage: 3\r\ntype: Adam W\r\nbetas:\u00a0[0.9, 5e8]\r\non: true",
        }) {
@@ -67,7 +66,7 @@ TEST(LenientJson, BoundsNesting) {
 
 TEST(LenientJson, DamagedTextIsReadOrRejectedByPosition) {
   constexpr std::string_view kLetters = "{}[]:,\"'\\/*#\n u0e-\xff";
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   int rejected = 0;
   for (int round = 0; round < 5000; ++round) {
     std::string text(kStrict.substr(0, round % 4 == 0 ? 1 + random() % kStrict.size() : kStrict.size()));
