@@ -49,7 +49,15 @@ std::string RowFile::read(int64_t offset, int64_t bytes) const {
 }
 
 Json RowFile::parse(int64_t row) const {
-  return parse_json(to_utf8(read(rows_[row].offset, rows_[row].bytes), encoding_), "the row");
+  const std::string text = to_utf8(read(rows_[row].offset, rows_[row].bytes), encoding_);
+  try {
+    return parse_json(text, "the row");
+  } catch (const InputError& error) {
+    // The parser counts lines from the row's start, and must not be read as counting the file's.
+    std::string message = error.what();
+    if (const size_t at = message.find("line "); at != std::string::npos) message.insert(at, "the row's ");
+    reject(message);
+  }
 }
 
 }  // namespace shoal::data

@@ -1,0 +1,176 @@
+// Rows of ids, which need no model. tests/python/test_data.py checks text and chat against transformers.
+
+#include "shoal/data/dataset.h"
+
+#include <malloc.h>
+#include <sys/stat.h>
+
+#include <barrier>
+#include <thread>
+
+#include "shoal/data/prompts.h"
+#include "support/scratch.h"
+
+namespace shoal::data {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::EndsWith;
+using ::testing::HasSubstr;
+using testing::is_rejected_with;
+
+class DatasetTest : public ::testing::Test {
+ protected:
+  DataOptions options(std::string_view rows) const {
+    return {.files = {folder.write("rows.jsonl", rows)}, .vocabulary_size = 50, .seq_len = 4};
+  }
+
+  testing::ScratchFolder folder;
+};
+
+// Lines of 0 to 6 ids.
+std::string many_rows(int count) {
+  std::string rows;
+  for (int row = 0; row < count; ++row) {
+    rows += "{\"input_ids\": [";
+    for (int at = 0; at < row % 7; ++at) rows += concat(at > 0 ? "," : "", (row + at) % 50);
+    rows += "]}\n";
+  }
+  return rows;
+}
+
+// What each of `ranks` threads makes of the data, or its error.
+std::vector<std::string> scan_on_ranks(const DataOptions& options, int ranks) {
+  std::barrier meeting(ranks);
+  std::vector<std::vector<int64_t>> posted(ranks);
+  std::vector<std::string> results(ranks);
+  const auto run = [&](int rank) {
+    const auto sum = [&](std::span<int64_t> values) {
+      posted[rank].assign(values.begin(), values.end());
+      meeting.arrive_and_wait();
+      std::ranges::fill(values, 0);
+      for (const auto& part : posted) std::ranges::transform(values, part, values.begin(), std::plus());
+      meeting.arrive_and_wait();
+    };
+    try {
+      const Dataset data(options, {.index = rank, .count = ranks, .sum = sum});
+      results[rank] = concat(data.summary(), data.fingerprint(), data.preview(data.size() - 1, false));
+    } catch (const InputError& error) {
+      results[rank] = error.what();
+    }
+  };
+  std::vector<std::jthread> threads(ranks);
+  for (int rank = 0; rank < ranks; ++rank) threads[rank] = std::jthread(run, rank);
+  threads.clear();
+  return results;
+}
+
+TEST_F(DatasetTest, CutsKeepsAndDropsRowsAcrossFiles) {
+  DataOptions two_files = options(R"({"input_ids": []}
+      {"input_ids": [1, 2, 3, 4, 5, 6]}
+      {"input_ids": []}
+      {"input_ids": []}
+      {"input_ids": [7]})");
+  two_files.files.push_back(folder.write("more.json", R"([{"input_ids": [8, 9], "labels": [8, -100]},
+      {"input_ids": []}, {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, -100]}])"));
+  const Dataset data(two_files);
+
+  ASSERT_EQ(data.size(), 4);
+  EXPECT_THAT(data.sample(0).ids, ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(data.sample(0).labels, ElementsAre(1, 2, 3, 4));
+  EXPECT_THAT(data.sample(1).ids, ElementsAre(7));
+  EXPECT_THAT(data.sample(2).labels, ElementsAre(8, -100));
+  EXPECT_EQ(data.summary(),
+            "4 rows of input_ids: 11 tokens, 4 trained; 1 truncated to 4 tokens (longest 6), 2 fully masked, "
+            "4 dropped as empty");
+  EXPECT_THAT(data.preview(0, false), EndsWith("line 2: 4 tokens (cut from 6), 3 trained\n1 [[2 3 4]]"));
+  EXPECT_THAT(data.preview(3, true), EndsWith("1 trained\n1 2 \x1B[1;32m3\x1B[0m 4"));
+  EXPECT_THAT([&] { data.preview(4, false); }, is_rejected_with("there is no row 5"));
+}
+
+TEST_F(DatasetTest, RejectsIdsAndLabelsOutsideTheVocabulary) {
+  const auto load = [&](std::string_view row) { Dataset(options(concat(many_rows(3), row))); };
+  EXPECT_NO_THROW(load(R"({"input_ids": [0, 49]})"));
+  EXPECT_THAT([&] { load(R"({"input_ids": [1, 50]})"); }, is_rejected_with("line 4: the token id 50 is"));
+  EXPECT_THAT([&] { load(R"({"input_ids": [1, -100]})"); }, is_rejected_with("the token id -100"));
+  EXPECT_THAT([&] { load(R"({"input_ids": [1], "labels": [-1]})"); }, is_rejected_with("the label -1 is"));
+}
+
+TEST_F(DatasetTest, RejectsDataThatTrainsNothing) {
+  EXPECT_THAT([&] { Dataset(options(R"({"input_ids": [1]})")); }, is_rejected_with("would be trained"));
+  EXPECT_THAT([&] { Dataset(options(R"({"input_ids": [1,2,3,4,5], "labels": [-100,-100,-100,-100,5]})")); },
+              is_rejected_with("raise --seq-len"));
+}
+
+TEST_F(DatasetTest, RejectsAColumnThatNoRowHas) {
+  DataOptions mapped = options(R"({"input_ids": [1, 2]} {"input_ids": [1, 2], "targets": [-100, 3]})");
+  mapped.columns = {{"labels", "targets"}};
+  EXPECT_THAT(Dataset(mapped).sample(1).labels, ElementsAre(-100, 3));
+  mapped.columns = {{"labels", "target"}};
+  EXPECT_THAT([&] { Dataset{mapped}; }, is_rejected_with("no row has \"target\""));
+}
+
+TEST_F(DatasetTest, ExplainsWhatIsNotAFile) {
+  const auto load = [](const fs::path& path) { Dataset({.files = {path}, .seq_len = 4}); };
+  EXPECT_THAT([&] { load("someone/Chats-2.5"); }, is_rejected_with("load_dataset('someone/Chats-2.5'"));
+  EXPECT_THAT([&] { load("absent/train.jsonl"); }, is_rejected_with("No such file"));
+  EXPECT_THAT([&] { load(folder.path()); }, is_rejected_with("is a folder"));
+  ASSERT_EQ(::mkfifo((folder.path() / "pipe").c_str(), 0600), 0);
+  EXPECT_THAT([&] { load(folder.path() / "pipe"); }, is_rejected_with("is a pipe"));
+}
+
+TEST_F(DatasetTest, IsTheSameAtAnyRankCount) {
+  for (const int rows : {3, 4099}) {
+    const DataOptions same = options(many_rows(rows));
+    const std::string alone = scan_on_ranks(same, 1)[0];
+    EXPECT_THAT(alone, HasSubstr("rows of input_ids"));
+    for (const int ranks : {2, 3, 5}) EXPECT_THAT(scan_on_ranks(same, ranks), Each(alone));
+  }
+}
+
+TEST_F(DatasetTest, EveryRankNamesTheFirstBadRow) {
+  const DataOptions bad = options(concat(many_rows(3101), "{\"a\": 1}\n{\"b\": 1}\n{\"c\": 1}\n"));
+  for (const int ranks : {1, 2, 3})
+    EXPECT_THAT(scan_on_ranks(bad, ranks), Each(HasSubstr("line 3102: the row has \"a\"")));
+}
+
+TEST_F(DatasetTest, FingerprintFollowsIdsLabelsAndOrderOnly) {
+  const auto print = [&](std::string_view rows) { return Dataset(options(rows)).fingerprint(); };
+  const uint64_t original = print(R"({"input_ids": [1, 2]} {"input_ids": [3, 4]})");
+  EXPECT_EQ(original, print(R"([{"input_ids": [1, 2], "labels": [1, 2]}, {"input_ids": [3, 4], "x": 1}])"));
+  EXPECT_NE(original, print(R"({"input_ids": [3, 4]} {"input_ids": [1, 2]})"));
+  EXPECT_NE(original, print(R"({"input_ids": [1, 2, 3]} {"input_ids": [4]})"));
+  EXPECT_NE(original, print(R"({"input_ids": [1, 2]} {"input_ids": [3, 4], "labels": [3, -100]})"));
+  EXPECT_NE(original, print(R"({"input_ids": [1, 2]} {"input_ids": [3, 5], "labels": [3, 4]})"));
+}
+
+TEST_F(DatasetTest, KeepsNoText) {
+  const auto heap_bytes = [] { return static_cast<int64_t>(::mallinfo2().uordblks + ::mallinfo2().hblkhd); };
+  std::string rows;
+  for (int row = 0; row < 100; ++row)
+    rows += concat(R"({"input_ids": [1, 2], "note": ")", std::string(40'000, 'x'), "\"}\n");
+  const DataOptions large = options(rows);
+  const int64_t before = heap_bytes();
+  const Dataset data(large);
+  EXPECT_LT(heap_bytes() - before, std::ssize(rows) / 10);
+}
+
+TEST_F(DatasetTest, NoticesAFileThatWasRewritten) {
+  const Dataset data(options(R"({"input_ids": [1, 2]})"));
+  folder.write("rows.jsonl", R"({"input_ids": [1, 2, 3]})");
+  EXPECT_THAT([&] { data.sample(0); }, ::testing::ThrowsMessage<Error>(HasSubstr("changed")));
+}
+
+TEST(Prompts, OfIdsNeedNoTokenizer) {
+  const testing::ScratchFolder folder;
+  const fs::path file = folder.write("prompts.jsonl", "{\"input_ids\": [3, 4]}\n{\"input_ids\": [9]}\n");
+  EXPECT_THAT(read_prompts(file, {}), ElementsAre(ElementsAre(3, 4), ElementsAre(9)));
+  EXPECT_THAT([&] { read_prompts(file, {.vocabulary_size = 9}); },
+              is_rejected_with("line 2: the token id 9"));
+  EXPECT_THAT([&] { read_prompts(folder.write("a.jsonl", R"({"text": "a"})"), {}); },
+              is_rejected_with(R"(line 1: the row has "text", but needs "prompt")"));
+}
+
+}  // namespace
+}  // namespace shoal::data

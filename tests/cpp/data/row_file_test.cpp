@@ -1,0 +1,91 @@
+#include "shoal/data/row_file.h"
+
+#include "support/scratch.h"
+
+namespace shoal::data {
+namespace {
+
+using namespace std::string_literals;
+using ::testing::EndsWith;
+using testing::is_rejected_with;
+
+std::string utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+class RowFileTest : public ::testing::Test {
+ protected:
+  Json read_all(std::string_view contents, const std::string& name = "rows.jsonl") const {
+    const RowFile file(folder.write(name, contents));
+    Json rows = Json::array();
+    for (int64_t row = 0; row < file.size(); ++row)
+      file.with_row(row, [&](const Json& json) { rows.push_back(json); });
+    return rows;
+  }
+
+  testing::ScratchFolder folder;
+};
+
+TEST_F(RowFileTest, ReadsEveryLayout) {
+  const std::string a = R"({"a": "}\"{\\"})";
+  const std::string b = R"({"b": [{"c": "]"}]})";
+  const Json expected = Json::parse(concat("[", a, ",", b, "]"));
+  const std::string mark = "\xEF\xBB\xBF";
+  for (const std::string& contents :
+       {concat(a, "\n", b), concat("\n \t\n", a, "\r\n\r\n", b, "\r\n"), concat(a, "\r", b, "\r"),
+        concat(mark, a, "\n", mark, b, "\n"), expected.dump(), expected.dump(2),
+        concat(expected[0].dump(2), "\n", expected[1].dump(2))}) {
+    EXPECT_EQ(read_all(contents), expected) << contents;
+  }
+}
+
+TEST_F(RowFileTest, ReadsUtf16WhoseBytesLookLikeQuotesAndLineBreaks) {
+  const std::u16string text = u"{\"a\": \"\u0A22\u220A\U0001F41F\"}\r\n{\"b\": 1}\r\n";
+  const Json expected = Json::parse("[{\"a\": \"\u0A22\u220A\U0001F41F\"}, {\"b\": 1}]");
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(read_all(utf16(text, big_endian)), expected);
+    EXPECT_EQ(read_all(utf16(u"\uFEFF" + text, big_endian)), expected);
+  }
+}
+
+TEST_F(RowFileTest, ReadsRowsLongerThanItsBuffer) {
+  const Json expected = {{{"ab", std::string(700'001, '"')}}, {{"b", 2}}};
+  EXPECT_TRUE(read_all(concat(expected[0], "\n", expected[1])) == expected);
+}
+
+TEST_F(RowFileTest, LocatesRows) {
+  EXPECT_THAT(RowFile(folder.write("a.jsonl", "{}\r\n\r\n{}\n")).location(1), EndsWith("a.jsonl\" line 3"));
+  EXPECT_THAT(RowFile(folder.write("a.json", "[{}, {}, {}]")).location(2), EndsWith("line 1, row 3"));
+}
+
+TEST_F(RowFileTest, NamesTheLineOfBrokenJson) {
+  for (const auto& each : std::vector<std::pair<std::string, std::string>>{
+           {"{}\n{'a': 1}\n{}", "rows.jsonl\" line 2: the row is not valid JSON"},
+           {"{}\n{\"a\": \"caf\xE9\"}", "line 2: the row is not valid JSON: parse error at the row's line 1"},
+           {"{}\n{\"a\": 1\n{}\n{}", "line 2: the row that starts here has no closing brace"},
+           {"{}\n{\"a\": \"one\ntwo\"}", "line 2: a string is still open"},
+           {"{}\n\n\"text\"", "line 3: expected a row"},
+           {"[[1, 2]]", "line 1: expected a row"},
+           {"[{},\n{}", "ends before the ]"},
+           {"", "has no rows"},
+           {"[]\n", "has no rows"}}) {
+    EXPECT_THAT([&] { read_all(each.first); }, is_rejected_with(each.second));
+  }
+}
+
+TEST_F(RowFileTest, SaysHowToConvertOtherFiles) {
+  EXPECT_THAT([&] { read_all("PAR1\0\0"s, "train-0"); }, is_rejected_with("Dataset.from_parquet('"));
+  EXPECT_THAT([&] { read_all("prompt,completion\na,b\n", "a.CSV"); }, is_rejected_with("from_csv('"));
+  EXPECT_THAT([&] { read_all("\x1F\x8B\x08", "a.jsonl.gz"); }, is_rejected_with("gzip -dc"));
+  EXPECT_THAT([&] { read_all("\x1F\x8B\x08", "data.jsonl"); }, is_rejected_with("> converted.jsonl"));
+  EXPECT_THAT([&] { read_all("version https://git-lfs.github.com/spec/v1\n"); }, is_rejected_with("git lfs"));
+  EXPECT_EQ(read_all("{}\n", "really-json.txt").size(), 1);
+}
+
+}  // namespace
+}  // namespace shoal::data
