@@ -33,12 +33,19 @@ shoal_layer(model TENSORS PUBLIC shoal::checkpoint)
 shoal_layer(train TENSORS PUBLIC shoal::model shoal::data)
 shoal_layer(launch PUBLIC shoal::base)
 
+# The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
+target_compile_definitions(shoal_kernels PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3|HWY_AVX3_DL)")
+
 file(GLOB cli_sources CONFIGURE_DEPENDS src/shoal/cli/*.cpp)
 add_executable(shoal ${cli_sources})
 target_link_libraries(shoal PRIVATE shoal::train shoal::launch CLI11::CLI11)
+target_precompile_headers(shoal PRIVATE <ATen/ATen.h> <CLI/CLI.hpp>)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
 if(SHOAL_DEVELOPER)
   enable_testing()
   add_subdirectory(tests)
+  add_executable(bench_optimizer bench/native/optimizer.cpp)
+  target_link_libraries(bench_optimizer PRIVATE shoal::model)
 endif()

@@ -10,6 +10,7 @@ extern "C" {
 void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
 int omp_get_max_threads();
 int omp_in_parallel();
+void omp_set_num_threads(int threads);
 }
 
 namespace shoal {
@@ -43,6 +44,8 @@ void claim_tasks(void* argument) {
 }  // namespace
 
 int thread_count() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+
+void keep_loops_on_this_thread() { omp_set_num_threads(1); }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (count <= 1 || thread_count() == 1) {

@@ -11,6 +11,9 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 // The threads that a parallel loop started here would use: 1 inside another loop.
 int thread_count();
 
+// Makes the calling thread's loops serial, LibTorch's too, so that a background thread starts no second pool.
+void keep_loops_on_this_thread();
+
 // Runs task(0) to task(count - 1) on LibTorch's thread pool, handing them out in order as threads come free.
 // If tasks throw, the rest are dropped and the exception of the lowest index is rethrown.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task);

@@ -1,0 +1,55 @@
+// Times the optimizer step alone, in one process, on a model's shapes with random gradients.
+// Usage: bench_optimizer MODEL adamw|muon STEPS
+#include <ATen/ATen.h>
+
+#include <iostream>
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/cores.h"
+#include "shoal/base/stopwatch.h"
+#include "shoal/model/model.h"
+#include "shoal/zero/step.h"
+
+namespace shoal {
+namespace {
+
+Json time_steps(const std::string& name, bool muon, int steps) {
+  accelerator::configure_process(threads_for_rank({}));
+  const model::Model model({.name = name});
+  const optim::Optimizer optimizer({.kind = muon ? config::OptimizerKind::Muon : config::OptimizerKind::AdamW,
+                                    .weight_decay = 0.01,
+                                    .momentum = 0.95});
+  zero::ShardedModel sharded(model.parameters().units(), {}, optimizer, comm::single_rank());
+  sharded.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
+
+  Json times;
+  for (int step = 0; step < steps; ++step) {
+    for (const zero::Piece& piece : sharded.pieces()) {
+      const at::Tensor& gradient = piece.parameter().gradient_sink();
+      if (step == 0 || muon) gradient.normal_(0, 1e-3);  // Muon leaves its update in the gradient's place.
+    }
+    Stopwatch watch;
+    const zero::GradientSurvey survey = zero::survey_gradients(sharded, 1, 1);
+    const double survey_seconds = watch.lap();
+    zero::finish_step(sharded, survey, optimizer,
+                      {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
+    const double update_seconds = watch.lap();
+    times["update_seconds"].push_back(update_seconds);
+    times["step_seconds"].push_back(survey_seconds + update_seconds);
+  }
+  return times;
+}
+
+}  // namespace
+}  // namespace shoal
+
+int main(int argc, char** argv) {
+  try {
+    shoal::require(argc == 4, "usage: bench_optimizer MODEL adamw|muon STEPS");
+    std::cout << shoal::time_steps(argv[1], std::string_view(argv[2]) == "muon", std::stoi(argv[3])) << '\n';
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}

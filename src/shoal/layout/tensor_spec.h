@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <numeric>
+#include <string>
+#include <vector>
+
+namespace shoal::layout {
+
+enum class Role {
+  Embedding,  // A row for each token: the input table or the output head.
+  Matrix,     // A hidden [outputs, inputs] matrix.
+  Vector,     // A norm's weight or a bias.
+};
+
+// How a parameter starts when no file holds it.
+enum class Fill { Normal, Zeros, Ones, UniformByInputs };
+
+// The one description of a parameter, which loading, saving, sharding and the optimizer all read.
+struct TensorSpec {
+  std::string name;  // As in the model's files.
+  std::vector<int64_t> shape;
+  Role role = Role::Matrix;
+  Fill fill = Fill::Normal;
+  bool trainable = true;
+  int64_t heads = 1;  // The rows of a query, key or value matrix fall into this many heads.
+
+  int64_t elements() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+  }
+};
+
+}  // namespace shoal::layout

@@ -1,0 +1,75 @@
+#include "shoal/ops/attention.h"
+
+#include <cmath>
+
+#include "shoal/kernels/cpu/attention.h"
+#include "shoal/ops/autograd.h"
+#include "shoal/ops/raw.h"
+
+namespace shoal::ops {
+namespace {
+
+at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                 const AttentionShape& shape) {
+  Tensors results;
+  for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
+    const int64_t length = shape.offsets[i + 1] - shape.offsets[i];
+    const auto by_head = [&](const at::Tensor& all) {  // [1, query heads, length, head size]
+      const at::Tensor heads = all.narrow(0, shape.offsets[i], length).unflatten(1, {-1, shape.head_size});
+      return heads.to(at::kFloat)
+          .repeat_interleave(queries.size(1) / all.size(1), 1)
+          .transpose(0, 1)
+          .unsqueeze(0);
+    };
+    const at::Tensor visible = at::ones({length, length}, queries.options().dtype(at::kBool))
+                                   .tril()
+                                   .triu(1 - shape.window.value_or(length));
+    const at::Tensor mixed =
+        at::scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values), visible);
+    results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
+  }
+  return at::cat(results).to(queries.scalar_type());
+}
+
+kernels::Attention describe(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                            const AttentionShape& shape) {
+  return {.queries = matrix_of(queries),
+          .keys = matrix_of(keys),
+          .values = matrix_of(values),
+          .offsets = shape.offsets,
+          .head_size = shape.head_size,
+          .window = shape.window.value_or(queries.size(0)),
+          .scale = static_cast<float>(1 / std::sqrt(shape.head_size))};
+}
+
+at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                 const AttentionShape& shape) {
+  const at::TensorOptions fp32 = queries.options().dtype(at::kFloat);
+  const at::Tensor out = at::empty_like(queries);
+  const at::Tensor log_sums = at::empty({queries.size(1) / shape.head_size, queries.size(0)}, fp32);
+  kernels::attend(describe(queries, keys, values, shape), matrix_of(out), log_sums.data_ptr<float>());
+
+  return attach_backward(out, {queries, keys, values}, [=](const at::Tensor& gradient) -> Tensors {
+    const at::Tensor of_queries = at::empty_like(queries);
+    const at::Tensor of_keys = at::zeros_like(queries, fp32);
+    const at::Tensor of_values = at::zeros_like(queries, fp32);
+    kernels::attend_backward(
+        describe(queries, keys, values, shape), matrix_of(out), log_sums.data_ptr<float>(),
+        {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys), matrix_of(of_values)});
+    const auto by_key_head = [&](const at::Tensor& by_query_head) {
+      const at::Tensor groups =
+          by_query_head.unflatten(1, {keys.size(1) / shape.head_size, -1, shape.head_size});
+      return groups.sum(2).flatten(1).to(keys.scalar_type());
+    };
+    return {of_queries, by_key_head(of_keys), by_key_head(of_values)};
+  });
+}
+
+}  // namespace
+
+at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                     const AttentionShape& shape) {
+  return (accelerator::has_cpu_kernels(queries) ? tuned : plain)(queries, keys, values, shape);
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+namespace shoal::ops {
+
+struct AttentionShape {
+  std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
+  int64_t head_size = 0;
+  std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
+};
+
+// Causal attention within each sequence. Tensors are contiguous [tokens, heads x head size]; keys and values
+// may have fewer heads, each shared by neighbouring query heads.
+at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                     const AttentionShape& shape);
+
+}  // namespace shoal::ops

@@ -1,0 +1,56 @@
+#include "shoal/ops/head_loss.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "shoal/base/parallel.h"
+#include "shoal/kernels/cpu/cross_entropy.h"
+#include "shoal/ops/matmul.h"
+#include "shoal/ops/raw.h"
+
+namespace shoal::ops {
+namespace {
+
+// Each chunk reads the whole weight twice and rewrites its gradient; with fewer tokens that traffic shows.
+constexpr int64_t kChunkTokens = 256;
+
+// Returns each row's loss, and replaces the logits with the gradient of scale x that loss.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale) {
+  at::Tensor losses = at::empty({logits.size(0)}, logits.options());
+  if (accelerator::has_cpu_kernels(logits)) {
+    kernels::cross_entropy(matrix_of(logits), targets.data_ptr<int64_t>(), scale, losses.data_ptr<float>());
+    return losses;
+  }
+  const at::Tensor columns = targets.unsqueeze(1);
+  logits.copy_(logits.log_softmax(1));
+  losses = -logits.gather(1, columns).squeeze(1);
+  logits.exp_().scatter_add_(1, columns, at::full_like(columns, -1, logits.options())).mul_(scale);
+  return losses;
+}
+
+}  // namespace
+
+HeadLoss head_loss(const at::Tensor& hidden, Parameter& weight, const at::Tensor& targets,
+                   std::optional<float> gradient_scale) {
+  const at::NoGradGuard no_graph;
+  HeadLoss result{.sum = at::zeros({}, hidden.options().dtype(at::kDouble))};
+  if (gradient_scale) result.hidden_gradient = at::empty_like(hidden);
+  const int64_t tokens = hidden.size(0);
+  if (tokens == 0) return result;
+
+  const int64_t chunk = ceil_div(tokens, ceil_div(tokens, kChunkTokens));
+  const at::Tensor buffer = at::empty({chunk, weight.spec().shape[0]}, hidden.options().dtype(at::kFloat));
+  for (int64_t first = 0; first < tokens; first += chunk) {
+    const int64_t count = std::min(chunk, tokens - first);
+    const at::Tensor inputs = hidden.narrow(0, first, count);
+    const at::Tensor logits = buffer.narrow(0, 0, count);
+    matmul_into(logits, inputs, weight.value().t());
+    result.sum +=
+        cross_entropy(logits, targets.narrow(0, first, count), gradient_scale.value_or(0)).sum(at::kDouble);
+    if (!gradient_scale) continue;
+    matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value());
+    if (weight.trainable()) matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true});
+  }
+  return result;
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace shoal::ops {
+
+struct Product {
+  bool accumulate = false;  // Adds to `out` instead of replacing it.
+  float scale = 1;
+  bool symmetric = false;  // A promise about an fp32 result, which halves the work.
+};
+
+// out = a b, summed in fp32 and with no graph. The dtypes may differ, and a and b may be transposed views.
+void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                 const Product& product = {});
+
+// A new tensor in a's dtype.
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const Product& product = {});
+
+}  // namespace shoal::ops

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "shoal/ops/parameter.h"
+
+namespace shoal::ops {
+
+// Normalises each run of x that is as long as the weight: a whole row, or each head of it.
+at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon);
+
+}  // namespace shoal::ops

@@ -1,0 +1,23 @@
+#include "shoal/ops/swiglu.h"
+
+#include "shoal/kernels/cpu/swiglu.h"
+#include "shoal/ops/autograd.h"
+#include "shoal/ops/raw.h"
+
+namespace shoal::ops {
+
+at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
+  if (!accelerator::has_cpu_kernels(gate)) {
+    return (at::silu(gate.to(at::kFloat)) * up.to(at::kFloat)).to(gate.scalar_type());
+  }
+  const at::Tensor out = at::empty_like(gate);
+  kernels::swiglu(gate.numel(), array_of(gate), array_of(up), array_of(out));
+  return attach_backward(out, {gate, up}, [gate, up](const at::Tensor& gradient) {
+    Tensors results = {at::empty_like(gate), at::empty_like(up)};
+    kernels::swiglu_backward(gate.numel(), array_of(gate), array_of(up), array_of(gradient),
+                             array_of(results[0]), array_of(results[1]));
+    return results;
+  });
+}
+
+}  // namespace shoal::ops

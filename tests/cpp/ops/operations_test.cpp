@@ -1,0 +1,163 @@
+// Each tuned operation against its plain form, or against ATen's own, forward and backward.
+#include <deque>
+
+#include "shoal/ops/attention.h"
+#include "shoal/ops/autograd.h"
+#include "shoal/ops/dropout.h"
+#include "shoal/ops/embedding.h"
+#include "shoal/ops/head_loss.h"
+#include "shoal/ops/linear.h"
+#include "shoal/ops/rms_norm.h"
+#include "shoal/ops/rotary.h"
+#include "shoal/ops/swiglu.h"
+#include "support/kernels.h"
+
+namespace shoal::ops {
+namespace {
+
+using testing::relative_error;
+
+class Operation : public testing::EveryKernel {
+ protected:
+  using Function = std::function<at::Tensor(const Tensors&)>;
+
+  Parameter& parameter(const std::vector<int64_t>& shape) {
+    Parameter& added = parameters_.emplace_back(layout::TensorSpec{.name = "weight", .shape = shape});
+    added.bind(random(shape), at::zeros(shape));
+    return added;
+  }
+
+  // The output, then the gradients of the inputs and parameters. The sinks start at 1, to show that they add.
+  Tensors run(const Function& function, const Tensors& inputs) {
+    Tensors leaves;
+    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
+    for (Parameter& weight : parameters_) weight.gradient_sink().fill_(1);
+    Tensors results = {function(leaves)};
+    at::manual_seed(1);
+    run_backward({results[0]}, {random(results[0].sizes())});
+    for (const at::Tensor& leaf : leaves) results.push_back(leaf.grad());
+    for (Parameter& weight : parameters_) results.push_back(weight.gradient_sink().clone());
+    return results;
+  }
+
+  static void expect_close(const Tensors& actual, const Tensors& expected, double roundings = 1) {
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_LT(relative_error(actual[i], expected[i]), roundings * tolerance()) << "result " << i;
+    }
+  }
+
+  void expect_forms_agree(const Function& function, const Tensors& inputs, double roundings = 1) {
+    const Tensors tuned = run(function, inputs);
+    accelerator::force_plain_forms(true);
+    expect_close(tuned, run(function, inputs), roundings);
+    accelerator::force_plain_forms(false);
+  }
+
+ private:
+  std::deque<Parameter> parameters_;
+};
+
+TEST_P(Operation, Linear) {
+  Parameter& weight = parameter({29, 43});
+  Parameter& bias = parameter({29});
+  const Tensors inputs = {random({17, 43})};
+  const auto ours = [&](const Tensors& x) { return ops::linear(x[0], weight, &bias); };
+  const auto atens = [&](const Tensors& x) {
+    return at::linear(x[0].to(at::kFloat), weight.tracked_fp32(), bias.tracked_fp32()).to(scalar_type());
+  };
+  expect_close(run(ours, inputs), run(atens, inputs));
+  expect_forms_agree(ours, inputs);
+}
+
+TEST_P(Operation, EmbeddingLeavesThePaddingRowAlone) {
+  Parameter& table = parameter({11, 7});
+  const at::Tensor ids = at::tensor({3, 0, 3, 10, 4, 4}, at::kLong);
+  expect_close(
+      run([&](const Tensors&) { return ops::embedding(ids, table, 4); }, {}),
+      run([&](const Tensors&) { return at::embedding(table.tracked_fp32(), ids, 4).to(scalar_type()); }, {}));
+}
+
+TEST_P(Operation, RmsNormOfRowsAndOfHeads) {
+  Parameter& weight = parameter({45});
+  for (const int64_t width : {45, 135}) {
+    expect_forms_agree([&](const Tensors& x) { return ops::rms_norm(x[0], weight, 1e-2F); },
+                       {random({131, width})});
+  }
+}
+
+TEST_P(Operation, Rotary) {
+  const at::Tensor angles = at::randn({37, 19});
+  expect_forms_agree([&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin()}); },
+                     {random({37, 3 * 38})});
+}
+
+TEST_P(Operation, SwigluFarIntoBothTails) {
+  for (const double spread : {1.0, 50.0}) {
+    expect_forms_agree([](const Tensors& x) { return swiglu(x[0], x[1]); },
+                       {random({131, 127}) * spread, random({131, 127})});
+  }
+}
+
+TEST_P(Operation, RaggedAttentionWithSharedHeadsAndWindows) {
+  const Tensors inputs = {random({790, 4 * 10}), random({790, 2 * 10}), random({790, 2 * 10})};
+  for (const std::optional<int64_t> window : {std::optional<int64_t>(), {7}, {530}}) {
+    SCOPED_TRACE(window.value_or(0));
+    const AttentionShape shape{{0, 1, 98, 780, 790}, 10, window};
+    // Backward reads the rounded output, which is a second rounding.
+    expect_forms_agree([&](const Tensors& x) { return attention(x[0], x[1], x[2], shape); }, inputs, 2);
+  }
+}
+
+TEST_P(Operation, HeadLossOverSeveralChunks) {
+  Parameter& weight = parameter({1301, 13});
+  const at::Tensor hidden = random({531, 13});
+  const at::Tensor targets = at::randint(1301, {531}, at::kLong);
+  const at::Tensor wide = hidden.to(at::kDouble).requires_grad_();
+  const at::Tensor wide_weight = weight.value().detach().to(at::kDouble).requires_grad_();
+  const at::Tensor expected =
+      at::cross_entropy_loss(at::linear(wide, wide_weight), targets, {}, at::Reduction::Sum);
+  (expected * 0.25).backward();
+  for (const bool plain : {false, true}) {
+    accelerator::force_plain_forms(plain);
+    weight.gradient_sink().zero_();
+    EXPECT_LT(relative_error(head_loss(hidden, weight, targets, std::nullopt).sum, expected), 1e-6);
+    const HeadLoss loss = head_loss(hidden, weight, targets, 0.25F);
+    expect_close({loss.hidden_gradient, weight.gradient_sink()}, {wide.grad(), wide_weight.grad()});
+  }
+}
+
+// The overflow check looks only at gradients, so no kernel may swallow a NaN on the way there.
+TEST_P(Operation, NanReachesTheResult) {
+  const at::Tensor x = random({9, 20});
+  x[0][3] = std::numeric_limits<double>::quiet_NaN();
+  const auto has_nan = [](const at::Tensor& values) { return values.isnan().any().item<bool>(); };
+  EXPECT_TRUE(has_nan(swiglu(x, random({9, 20}))));
+  EXPECT_TRUE(has_nan(attention(random({9, 20}), x, random({9, 20}), {{0, 9}, 10})));
+  EXPECT_TRUE(has_nan(head_loss(x, parameter({33, 20}), at::zeros({9}, at::kLong), 1.0F).hidden_gradient));
+}
+
+TEST_P(Operation, RecomputingGivesTheSameBits) {
+  Parameter& weight = parameter({9, 9});
+  const Block block = [&](const at::Tensor& x) { return swiglu(ops::linear(x, weight), x); };
+  const Tensors inputs = {random({5, 9})};
+  const Tensors kept = run([&](const Tensors& x) { return block(x[0]); }, inputs);
+  const Tensors again =
+      run([&](const Tensors& x) { return recompute_in_backward(block, x[0], true); }, inputs);
+  for (size_t i = 0; i < kept.size(); ++i) EXPECT_TRUE(again[i].equal(kept[i]));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Operation, Operation::cases(), Operation::case_name);
+
+TEST(Dropout, KeepsTheMeanAndFollowsEachSequencesKey) {
+  const std::vector<RandomKey> keys = {RandomKey(1), RandomKey(2)};
+  const at::Tensor both = ops::dropout(at::ones({300, 200}), 0.3, std::vector<int64_t>{0, 100, 300}, keys);
+  EXPECT_NEAR(both.mean().item<double>(), 1, 0.01);
+  EXPECT_NEAR((both == 0).sum().item<double>() / 60000, 0.3, 0.01);
+  const at::Tensor alone =
+      ops::dropout(at::ones({200, 200}), 0.3, std::vector<int64_t>{0, 200}, std::span(keys).last(1));
+  EXPECT_TRUE(both.narrow(0, 100, 200).equal(alone));
+  EXPECT_FALSE(both.narrow(0, 0, 100).equal(alone.narrow(0, 0, 100)));
+}
+
+}  // namespace
+}  // namespace shoal::ops

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+
+#include <string>
+#include <tuple>
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/error.h"
+#include "shoal/kernels/cpu/instruction_sets.h"
+
+namespace shoal::testing {
+
+// Runs a test on each instruction set of this machine, in each dtype.
+class EveryKernel : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
+ public:
+  static auto cases() {
+    return ::testing::Combine(::testing::ValuesIn(kernels::instruction_sets()),
+                              ::testing::Values(DType::Fp32, DType::Bf16, DType::Fp16));
+  }
+
+  static std::string case_name(const ::testing::TestParamInfo<ParamType>& info) {
+    return concat(std::get<0>(info.param), "_", name_of(std::get<1>(info.param)));
+  }
+
+ protected:
+  void SetUp() override {
+    kernels::force_instruction_set(std::get<0>(GetParam()));
+    accelerator::force_plain_forms(false);
+    at::manual_seed(0);
+  }
+
+  void TearDown() override {
+    kernels::force_instruction_set(kernels::instruction_sets().front());
+    accelerator::force_plain_forms(false);
+  }
+
+  static DType dtype() { return std::get<1>(GetParam()); }
+  static at::ScalarType scalar_type() { return accelerator::scalar_type(dtype()); }
+  static at::Tensor random(at::IntArrayRef shape) { return at::randn(shape).to(scalar_type()); }
+
+  // Relative to the largest value: one rounding to 16 bits, or what a long fp32 sum gathers.
+  static double tolerance() {
+    return dtype() == DType::Fp32 ? 5e-6 : (dtype() == DType::Fp16 ? 0x1p-10 : 0x1p-7);
+  }
+};
+
+inline double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
+  ensure(actual.sizes() == expected.sizes(), "shapes differ: ", actual.sizes(), " and ", expected.sizes());
+  const at::Tensor wide = expected.to(at::kDouble);
+  return (actual.to(at::kDouble) - wide).abs().max().item<double>() /
+         std::max(wide.abs().max().item<double>(), 1e-30);
+}
+
+}  // namespace shoal::testing
