@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "shoal/kernels/common/formulas.h"
+
+namespace shoal::optim {
+
+// Flat fp32 tensors of one length.
+struct Values {
+  at::Tensor master;
+  std::vector<at::Tensor> state;
+};
+
+// Some consecutive elements of one parameter.
+struct Chunk {
+  at::Tensor gradient;  // Overwritten by a formula that yields a direction.
+  Values before;
+  Values after;  // May be `before`. If it is not, `before` stays intact, so the update can be taken back.
+  at::Tensor rounded;  // If defined, also receives the new weights, in its own dtype.
+};
+
+// Gives the same bits wherever a parameter is cut into chunks.
+void apply_formula(const kernels::Formula& formula, float gradient_scale, const Chunk& chunk);
+
+// Of a flat fp32 tensor. Not finite if any value is not.
+double sum_of_squares(const at::Tensor& values);
+
+}  // namespace shoal::optim

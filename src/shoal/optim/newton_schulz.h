@@ -1,0 +1,12 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shoal/config/settings.h"
+
+namespace shoal::optim {
+
+// Five rounds of Muon's polynomial, which bring the singular values of an fp32 matrix near 1.
+at::Tensor newton_schulz(const at::Tensor& matrix, config::NewtonSchulz method);
+
+}  // namespace shoal::optim

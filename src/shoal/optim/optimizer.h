@@ -1,0 +1,61 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/config/settings.h"
+#include "shoal/kernels/common/formulas.h"
+#include "shoal/layout/tensor_spec.h"
+#include "shoal/optim/schedule.h"
+
+namespace shoal::optim {
+
+// What a formula's direction needs of the whole tensor before it is applied.
+enum class Shaping {
+  None,           // The formula has moved the weight itself.
+  Orthogonalize,  // Muon.
+  TrustRatio,     // LAMB.
+};
+
+// How one parameter changes at one step.
+struct Rule {
+  kernels::Formula formula;
+  Shaping shaping = Shaping::None;
+  kernels::Descend descent{};  // Applies the shaped direction.
+};
+
+// The mathematics of every optimizer. It holds no state and knows nothing of ranks.
+class Optimizer {
+ public:
+  explicit Optimizer(const config::OptimizerSettings& settings) : settings_(settings) {}
+
+  // The fp32 values kept for each of the parameter's elements, named as in PyTorch.
+  std::vector<std::string> state_names(const layout::TensorSpec& spec) const;
+
+  // `step` counts this parameter's own updates, from 1.
+  Rule rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const;
+
+  // Replaces a whole flat direction with Muon's update.
+  void orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const;
+
+  // Roughly in proportion to the time that orthogonalize takes.
+  double orthogonalize_cost(const layout::TensorSpec& spec) const;
+
+  double trust_ratio(double weight_norm, double direction_norm) const;
+
+  // Under Muon, a line on which of these trainable tensors get which rule; otherwise empty.
+  std::string describe_split(std::span<const layout::TensorSpec> specs) const;
+
+ private:
+  config::OptimizerKind kind_for(const layout::TensorSpec& spec) const;
+  int64_t muon_blocks(const layout::TensorSpec& spec) const {
+    return settings_.per_head_muon ? spec.heads : 1;
+  }
+
+  config::OptimizerSettings settings_;
+};
+
+}  // namespace shoal::optim

@@ -1,0 +1,97 @@
+#include "shoal/zero/regroup.h"
+
+#include <numeric>
+
+#include "shoal/accelerator/device.h"
+
+namespace shoal::zero {
+namespace {
+
+// Flat tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
+// bytes, so their dtypes may differ.
+class Parcels {
+ public:
+  explicit Parcels(int ranks) : by_rank_(ranks), bytes_(ranks) {}
+
+  void add(int rank, const at::Tensor& tensor) {
+    by_rank_[rank].push_back(tensor.view(at::kByte));
+    bytes_[rank] += static_cast<int64_t>(tensor.nbytes());
+  }
+
+  std::span<const int64_t> bytes() const { return bytes_; }
+
+  at::Tensor make_buffer() const {
+    return at::empty({std::accumulate(bytes_.begin(), bytes_.end(), int64_t{0})},
+                     at::device(accelerator::device()).dtype(at::kByte));
+  }
+
+  // Calls visit(parcel, its place in the buffer).
+  template <typename Visit>
+  void for_each(const at::Tensor& buffer, const Visit& visit) const {
+    int64_t offset = 0;
+    for (const std::vector<at::Tensor>& parcels : by_rank_) {
+      for (const at::Tensor& parcel : parcels) {
+        visit(parcel, buffer.narrow(0, offset, parcel.numel()));
+        offset += parcel.numel();
+      }
+    }
+  }
+
+ private:
+  std::vector<std::vector<at::Tensor>> by_rank_;
+  std::vector<int64_t> bytes_;
+};
+
+enum class Direction { ToWholes, ToPieces };
+
+void exchange(const ShardedModel& model, std::span<const Request> requests,
+              std::span<const at::Tensor> wholes, Direction direction) {
+  comm::Communicator& world = model.world();
+  const layout::Mesh& mesh = model.policy().mesh;
+  const bool collecting = direction == Direction::ToWholes;
+  Parcels sent(world.size()), received(world.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Request& request = requests[i];
+    for (int holder = 0; holder < mesh.size(); ++holder) {
+      if (collecting && mesh.replica_of(holder) != mesh.replica_of(request.rank)) continue;
+      const layout::Range part = request.range.overlap(request.piece->range_of_shard(mesh.shard_of(holder)));
+      if (part.empty()) continue;
+      at::Tensor in_piece, in_whole;
+      if (holder == world.rank()) in_piece = request.piece->acquire(request.field, part);
+      if (request.rank == world.rank())
+        in_whole = wholes[i].narrow(0, part.begin - request.range.begin, part.size());
+      if (in_piece.defined() && in_whole.defined()) {
+        collecting ? in_whole.copy_(in_piece) : in_piece.copy_(in_whole);
+      } else if (in_piece.defined()) {
+        (collecting ? sent : received).add(request.rank, in_piece);
+      } else if (in_whole.defined()) {
+        (collecting ? received : sent).add(holder, in_whole);
+      }
+    }
+  }
+  const at::Tensor outgoing = sent.make_buffer();
+  const at::Tensor incoming = received.make_buffer();
+  sent.for_each(outgoing, [](const at::Tensor& parcel, const at::Tensor& place) { place.copy_(parcel); });
+  world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "regrouping of pieces");
+  received.for_each(incoming, [](const at::Tensor& parcel, const at::Tensor& place) { parcel.copy_(place); });
+}
+
+}  // namespace
+
+std::vector<at::Tensor> collect(const ShardedModel& model, std::span<const Request> requests) {
+  std::vector<at::Tensor> wholes(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Request& request = requests[i];
+    if (request.rank != model.world().rank()) continue;
+    wholes[i] = at::empty({request.range.size()}, accelerator::options(request.piece->dtype(request.field)));
+  }
+  exchange(model, requests, wholes, Direction::ToWholes);
+  return wholes;
+}
+
+void distribute(const ShardedModel& model, std::span<const Request> requests,
+                std::span<const at::Tensor> values) {
+  exchange(model, requests, values, Direction::ToPieces);
+}
+
+}  // namespace shoal::zero

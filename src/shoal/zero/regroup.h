@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "shoal/zero/sharded_model.h"
+
+// Moves values between the ranks' pieces and whole stretches on chosen ranks, with one all-to-all each way.
+// Every rank passes the same requests.
+namespace shoal::zero {
+
+struct Request {
+  const Piece* piece;
+  Field field;
+  layout::Range range;
+  int rank;  // Who works on it.
+};
+
+// A flat tensor for each request: undefined unless the request is this rank's.
+std::vector<at::Tensor> collect(const ShardedModel& model, std::span<const Request> requests);
+
+// The reverse: writes such tensors back to the pieces, in every replica.
+void distribute(const ShardedModel& model, std::span<const Request> requests,
+                std::span<const at::Tensor> values);
+
+}  // namespace shoal::zero

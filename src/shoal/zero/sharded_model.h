@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <span>
+
+#include "shoal/optim/optimizer.h"
+#include "shoal/zero/piece.h"
+
+namespace shoal::zero {
+
+// Parameters that are gathered together, such as those of one transformer block.
+struct UnitSpec {
+  std::string name;
+  std::vector<ops::Parameter*> parameters;
+};
+
+// Owns the memory of a model's parameters, gradients and optimizer state on this rank. It knows tensors, and
+// nothing of what the model computes. The parameters must outlive it.
+class ShardedModel {
+ public:
+  // A list, because pieces and jobs under way point into it. A buffer of trainable parameters, then one of
+  // frozen ones, if it has any.
+  using Unit = std::list<FlatBuffer>;
+
+  // The weights of part of a parameter, flat, in any dtype and on any device.
+  using WeightSource = std::function<at::Tensor(const layout::TensorSpec&, layout::Range)>;
+
+  ShardedModel(std::span<const UnitSpec> units, const Policy& policy, const optim::Optimizer& optimizer,
+               const std::shared_ptr<comm::Communicator>& world);
+
+  const Policy& policy() const { return policy_; }
+  comm::Communicator& world() const { return *world_; }
+  std::span<Unit> units() { return units_; }
+
+  // One for each parameter, in the same order on every rank.
+  std::span<Piece> pieces() { return pieces_; }
+  std::span<const Piece> pieces() const { return pieces_; }
+
+  // Asks only for this rank's pieces, a chunk at a time.
+  void load(const WeightSource& source);
+
+ private:
+  Policy policy_;
+  std::shared_ptr<comm::Communicator> world_;
+  std::vector<Unit> units_;
+  std::vector<Piece> pieces_;
+};
+
+inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
+
+}  // namespace shoal::zero

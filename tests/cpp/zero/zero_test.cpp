@@ -1,0 +1,179 @@
+// The mechanism on a model that is not Shoal's: plain ATen operations, whose gradients arrive in grad().
+#include <gmock/gmock.h>
+
+#include <deque>
+
+#include "shoal/zero/passes.h"
+#include "shoal/zero/regroup.h"
+#include "shoal/zero/step.h"
+#include "support/kernels.h"
+#include "support/ranks.h"
+
+namespace shoal::zero {
+namespace {
+
+using testing::relative_error;
+using World = std::shared_ptr<comm::Communicator>;
+
+constexpr int64_t kWidth = 13;
+constexpr int64_t kRows = 6;
+constexpr double kRate = 0.1;
+constexpr double kDecay = 0.3;
+
+// Unit 0 holds Input, and Unused, which would decay if it were updated. Unit 1 is frozen. Unit 2 runs twice,
+// and only the first row uses its Rare.
+enum Name { Input, Unused, Frozen, Twice, Rare, NameCount };
+
+at::Tensor pattern(int64_t seed, at::IntArrayRef shape) {
+  return (at::arange(shape[0] * shape[1], at::kFloat) * (1.7 + static_cast<double>(seed))).sin().view(shape) *
+         0.4;
+}
+
+at::Tensor first_weight(int name) { return pattern(name, {kWidth, kWidth}); }
+
+using Around = std::function<at::Tensor(size_t unit, const at::Tensor&, const ops::Block&)>;
+
+at::Tensor loss_of_row(int64_t row, const ops::Tensors& weights, const Around& around) {
+  at::Tensor x = pattern(10 + row, {2, kWidth}).mm(weights[Input]);
+  const ops::Block twice = [&](const at::Tensor& in) {
+    const at::Tensor out = in.mm(weights[Twice]).tanh();
+    return row == 0 ? out + in.mm(weights[Rare]) : out;
+  };
+  x = around(2, x, twice);
+  x = around(1, x, [&](const at::Tensor& in) { return in.mm(weights[Frozen]); });
+  return around(2, x, twice).square().sum();
+}
+
+struct Result {
+  ops::Tensors weights;
+  std::vector<double> norms;
+};
+
+Result train_plainly(int steps) {
+  Result result;
+  for (int name = 0; name < NameCount; ++name)
+    result.weights.push_back(first_weight(name).requires_grad_(name != Frozen));
+  for (int step = 0; step < steps; ++step) {
+    for (int64_t row = 0; row < kRows; ++row) {
+      loss_of_row(row, result.weights, [](size_t, const at::Tensor& x, const ops::Block& block) {
+        return block(x);
+      }).backward();
+    }
+    double squares = 0;
+    for (const int name : {Input, Twice, Rare})
+      squares += result.weights[name].grad().square().sum().item<double>();
+    result.norms.push_back(std::sqrt(squares));
+    for (const int name : {Input, Twice, Rare}) {
+      at::Tensor& weight = result.weights[name];
+      const at::Tensor clipped = weight.grad() / std::max(1.0, result.norms.back());
+      weight = (weight * (1 - kRate * kDecay) - kRate * clipped).detach().requires_grad_();
+    }
+  }
+  return result;
+}
+
+struct Sharded {
+  Sharded(int stage, const World& world)
+      : model(make_units(), Policy::for_stage(stage, world->size(), DType::Fp32), optimizer, world) {
+    model.load([](const layout::TensorSpec& spec, layout::Range range) {
+      return first_weight(std::stoi(spec.name)).flatten().slice(0, range.begin, range.end);
+    });
+  }
+
+  std::vector<UnitSpec> make_units() {
+    for (int name = 0; name < NameCount; ++name) {
+      parameters.emplace_back(
+          layout::TensorSpec{.name = concat(name), .shape = {kWidth, kWidth}, .trainable = name != Frozen});
+    }
+    return {{"outer", {&parameters[Input], &parameters[Unused]}},
+            {"frozen", {&parameters[Frozen]}},
+            {"twice", {&parameters[Twice], &parameters[Rare]}}};
+  }
+
+  GradientSurvey step(double loss_scale) {
+    ops::Tensors weights;
+    for (const ops::Parameter& parameter : parameters) weights.push_back(parameter.value());
+    const int ranks = model.world().size();
+    for (int64_t row = model.world().rank(); row < kRows; row += ranks) {
+      passes.enter(0, {});
+      const at::Tensor loss =
+          loss_of_row(row, weights, [&](size_t unit, const at::Tensor& x, const ops::Block& block) {
+            return passes.leave(unit, {block(passes.enter(unit, {x})[0])})[0];
+          });
+      passes.backward(passes.leave(0, {loss}), {at::full({}, row == 0 ? loss_scale : 8.0)},
+                      row + ranks >= kRows);
+    }
+    const GradientSurvey survey = survey_gradients(model, 8, 1);
+    finish_step(model, survey, optimizer, {.lr = kRate});
+    return survey;
+  }
+
+  // A collective that gives this rank a whole weight.
+  at::Tensor weight(int name) const {
+    std::vector<Request> requests;
+    for (int rank = 0; rank < model.world().size(); ++rank) {
+      requests.push_back({&model.pieces()[name], kWeight, {0, kWidth * kWidth}, rank});
+    }
+    return collect(model, requests)[model.world().rank()].view({kWidth, kWidth});
+  }
+
+  std::deque<ops::Parameter> parameters;
+  optim::Optimizer optimizer{{.kind = config::OptimizerKind::Sgd, .weight_decay = kDecay}};
+  ShardedModel model;
+  Passes passes{model, true};
+};
+
+class EveryLayout : public ::testing::TestWithParam<std::tuple<int, int>> {
+ protected:
+  static void on_each_rank(const std::function<void(Sharded&)>& body) {
+    testing::run_ranks(std::get<1>(GetParam()), [&](const World& world) {
+      Sharded sharded(std::get<0>(GetParam()), world);
+      body(sharded);
+    });
+  }
+};
+
+TEST_P(EveryLayout, MatchesOnePlainProcessAroundASkippedStep) {
+  const Result expected = train_plainly(3);
+  ASSERT_GT(expected.norms[0], 1) << "clipping must bite";
+  on_each_rank([&](Sharded& sharded) {
+    for (const double norm : expected.norms) {
+      // An infinity on the first rank alone.
+      EXPECT_TRUE(sharded.step(std::numeric_limits<double>::infinity()).non_finite.has_value());
+      EXPECT_NEAR(sharded.step(8).norm / norm, 1, 1e-5);
+    }
+    for (int name = 0; name < NameCount; ++name) {
+      EXPECT_LT(relative_error(sharded.weight(name), expected.weights[name]), 1e-5) << name;
+    }
+    EXPECT_EQ(sharded.model.pieces()[Rare].steps, 3);
+    EXPECT_EQ(sharded.model.pieces()[Unused].steps, 0);
+  });
+}
+
+TEST_P(EveryLayout, DistributesAStretchToEveryReplica) {
+  on_each_rank([](Sharded& sharded) {
+    const std::vector<Request> requests = {
+        {&sharded.model.pieces()[Twice], kWeight, {3, 160}, sharded.model.world().size() - 1}};
+    const std::vector<at::Tensor> values = collect(sharded.model, requests);
+    if (values[0].defined()) values[0].neg_();
+    distribute(sharded.model, requests, values);
+    const at::Tensor expected = first_weight(Twice);
+    expected.view(-1).slice(0, 3, 160).neg_();
+    EXPECT_TRUE(sharded.weight(Twice).equal(expected));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(StagesAndRanks, EveryLayout,
+                         ::testing::Combine(::testing::Range(0, 4), ::testing::Range(1, 4)));
+
+TEST(StageThree, ReadingAReleasedWeightIsAnErrorThatNamesItsUnit) {
+  testing::run_ranks(2, [](const World& world) {
+    Sharded sharded(3, world);
+    sharded.step(8);
+    EXPECT_THAT([&] { sharded.parameters[Twice].value().sum(); },
+                ::testing::ThrowsMessage<c10::Error>(::testing::HasSubstr("weights of twice")));
+  });
+}
+
+}  // namespace
+}  // namespace shoal::zero
