@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/base/json.h"
+#include "shoal/checkpoint/checksum.h"
+#include "shoal/comm/communicator.h"
+
+// docs/checkpoints.md specifies the format.
+namespace shoal::checkpoint {
+
+inline constexpr int kFormatVersion = 1;
+inline constexpr const char* kManifestName = "manifest.json";
+
+// Lists every file of the folder beside `state`. Files without a record yet are read to make one.
+void write_manifest(const fs::path& folder, const Json& state, std::vector<FileRecord> known);
+
+struct Inspection {
+  std::optional<std::string> damage;  // Names the file and what is wrong with it.
+  Json state;                         // Only if there is no damage.
+};
+
+// Checks every byte of a checkpoint, with the files dealt to the ranks. Collective, with the same result on
+// all. A whole checkpoint of a later format is an InputError.
+Inspection inspect(const fs::path& folder, comm::Communicator& world);
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/checkpoint/checksum.h"
+#include "shoal/zero/sharded_model.h"
+
+namespace shoal::checkpoint {
+
+struct SavedTensor {
+  std::string name;
+  const zero::Piece* piece;
+  zero::Field field;
+  DType dtype;
+};
+
+// STEM.safetensors, or numbered files of at most `max_file_bytes` with an index.
+struct TensorSet {
+  std::string stem;
+  std::vector<SavedTensor> tensors;
+  int64_t max_file_bytes;
+};
+
+// Writes whole tensors from their pieces. The files are dealt to the ranks, which collect and write them a
+// chunk at a time. Collective; when it returns, every file is on the disk, and every rank has the records of
+// all.
+std::vector<FileRecord> write_tensors(const zero::ShardedModel& model, const fs::path& folder,
+                                      std::span<const TensorSet> sets);
+
+}  // namespace shoal::checkpoint

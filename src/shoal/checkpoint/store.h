@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "shoal/base/json.h"
+#include "shoal/checkpoint/checksum.h"
+#include "shoal/comm/communicator.h"
+
+namespace shoal::checkpoint {
+
+// A folder of checkpoints named step-N, on a file system that all ranks share. Its methods are collective.
+class Store {
+ public:
+  struct Found {
+    fs::path folder;
+    Json state;
+  };
+
+  // Writes a checkpoint's files into the given folder, and returns the records that it already has of them.
+  using Writer = std::function<std::vector<FileRecord>(const fs::path&)>;
+
+  Store(fs::path root, comm::Communicator& world) : root_(std::move(root)), world_(world) {}
+
+  // The checkpoint appears only when whole and on the disk. After that, all but the last `keep` up to it go.
+  fs::path save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep) const;
+
+  // Warns of each newer one that it passes over. Having none is an InputError.
+  Found newest_whole() const;
+
+ private:
+  std::vector<int64_t> steps_newest_first() const;
+  fs::path folder_of(int64_t step) const;
+
+  fs::path root_;
+  comm::Communicator& world_;
+};
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,48 @@
+#include "shoal/checkpoint/tensor_file.h"
+
+#include <fcntl.h>
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/error.h"
+
+namespace shoal::checkpoint {
+
+at::Tensor read_range(const hub::WeightFiles& files, const std::string& name, layout::Range range) {
+  const hub::StoredTensor* stored = files.find(name);
+  ensure(stored != nullptr, "no file holds ", name);
+  at::Tensor values = at::empty({range.size()}, accelerator::scalar_type(stored->dtype));
+  files.read(name, range.begin, {static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
+  return values;
+}
+
+TensorFileWriter::TensorFileWriter(const fs::path& folder, const hub::PlannedFile& plan)
+    : file_(folder / plan.name, File::Mode::Replace) {
+  const std::string header = hub::safetensors_header(plan.tensors, {{"format", "pt"}});
+  write(std::as_bytes(std::span(header)));
+}
+
+void TensorFileWriter::append(const at::Tensor& values, DType dtype) {
+  const at::Tensor stored = values.to(at::kCPU, accelerator::scalar_type(dtype)).contiguous();
+  write({static_cast<const std::byte*>(stored.data_ptr()), stored.nbytes()});
+}
+
+FileRecord TensorFileWriter::finish() {
+  file_.sync();
+  return {file_.path().filename(), file_.size(), checksum_.value()};
+}
+
+void TensorFileWriter::write(std::span<const std::byte> bytes) {
+  checksum_.add(bytes);
+  file_.write(bytes);
+  // A hint to start the disk now, so that it works while the next chunk is collected. finish() reports
+  // errors.
+  ::sync_file_range(file_.descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
+void write_index_if_sharded(const fs::path& folder, const std::string& stem,
+                            std::span<const hub::PlannedFile> plan) {
+  if (plan.size() > 1)
+    write_file_atomically(folder / hub::weight_index_name(stem), hub::weight_index_text(plan));
+}
+
+}  // namespace shoal::checkpoint

@@ -1,0 +1,54 @@
+#include "shoal/cli/flags.h"
+
+#include <charconv>
+#include <limits>
+
+namespace shoal::cli {
+
+CLI::Validator at_least(int64_t least) {
+  const auto check = [least](const std::string& text) {
+    constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= kMost)
+      return std::string();
+    return concat("\"", text, "\" is not a whole number from ", least, " to ", kMost);
+  };
+  return {check, ""};
+}
+
+CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<fs::path>& paths,
+                       const std::string& help) {
+  const auto set = [&paths](const std::vector<std::string>& texts) {
+    paths.assign(texts.begin(), texts.end());
+  };
+  return command.add_option_function<std::vector<std::string>>(name, set, help)->type_name("PATH");
+}
+
+void add_model_flag(CLI::App& command, std::string& model) {
+  command.add_option("--model", model, "A Hugging Face model: a folder or a hub name")
+      ->required()
+      ->type_name("MODEL");
+}
+
+void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows) {
+  const auto add_columns = [&rows](const std::vector<std::string>& pairs) {
+    for (const std::string& pair : pairs) {
+      const size_t sign = pair.find('=');
+      require(sign != std::string::npos, "--columns has \"", pair,
+              "\"; write FIELD=NAME_IN_FILE, as in text=body");
+      rows.columns[pair.substr(0, sign)] = pair.substr(sign + 1);
+    }
+  };
+  add_paths(command, "--data", files, "JSON Lines or a JSON array; repeatable")->required();
+  command.add_option("--seq-len", rows.seq_len, "Rows are cut to this many tokens")
+      ->check(at_least(2))
+      ->capture_default_str();
+  command
+      .add_option_function<std::vector<std::string>>("--columns", add_columns, "The data's own field names")
+      ->delimiter(',')
+      ->type_name("FIELD=NAME,...");
+  add_path(command, "--chat-template", rows.chat_template, "A Jinja template to use instead of the model's");
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "shoal/train/options.h"
+
+// What several commands share.
+namespace shoal::cli {
+
+// Accepts whole numbers from `least` up, with a plain message.
+CLI::Validator at_least(int64_t least);
+
+// For a path or an optional one. CLI11's own conversion would end a path at its first space.
+template <typename Path>
+CLI::Option* add_path(CLI::App& command, const std::string& name, Path& path, const std::string& help) {
+  const auto set = [&path, name](const std::string& text) {
+    require(!text.empty(), name, " is empty; give a path");
+    path = text;
+  };
+  return command.add_option_function<std::string>(name, set, help)->type_name("PATH");
+}
+
+// For a flag that may be repeated.
+CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<fs::path>& paths,
+                       const std::string& help);
+
+void add_model_flag(CLI::App& command, std::string& model);
+void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows);
+
+}  // namespace shoal::cli

@@ -1,0 +1,68 @@
+// The commands that show what the model would be fed.
+#include <unistd.h>
+
+#include <iostream>
+
+#include "shoal/cli/commands.h"
+#include "shoal/cli/flags.h"
+#include "shoal/data/dataset.h"
+#include "shoal/data/prompts.h"
+#include "shoal/hub/resolve.h"
+
+namespace shoal::cli {
+namespace {
+
+struct PreviewCommand {
+  std::string model;
+  std::vector<fs::path> files;
+  train::RowOptions rows;
+  int64_t count = 3;
+};
+
+struct TokenizeCommand {
+  std::string model;
+  fs::path prompts;
+  data::PromptOptions options;
+};
+
+void preview(const PreviewCommand& command) {
+  const fs::path folder = hub::resolve_model(command.model, hub::Needs::Metadata);
+  const data::Dataset rows(
+      train::data_options(command.files, command.rows, folder, model::read_model_config(folder)));
+  for (int64_t row = 0; row < std::min(command.count, rows.size()); ++row) {
+    std::cout << rows.preview(row, ::isatty(STDOUT_FILENO) != 0) << "\n\n";
+  }
+  std::cout << rows.summary() << '\n';
+}
+
+void tokenize(TokenizeCommand& command) {
+  command.options.model_folder = hub::resolve_model(command.model, hub::Needs::Metadata);
+  for (const auto& ids : data::read_prompts(command.prompts, command.options))
+    std::cout << Json(ids).dump() << '\n';
+}
+
+}  // namespace
+
+void add_preview(CLI::App& app) {
+  const auto command = std::make_shared<PreviewCommand>();
+  CLI::App& flags = *app.add_subcommand("preview", "Check training data, and show which tokens are trained");
+  add_model_flag(flags, command->model);
+  add_data_flags(flags, command->files, command->rows);
+  flags.add_option("--rows", command->count, "How many rows to show")
+      ->check(at_least(0))
+      ->capture_default_str();
+  flags.callback([command] { preview(*command); });
+}
+
+void add_tokenize(CLI::App& app) {
+  const auto command = std::make_shared<TokenizeCommand>();
+  CLI::App& flags = *app.add_subcommand("tokenize", "Print each prompt's token ids as a JSON array");
+  add_model_flag(flags, command->model);
+  add_path(flags, "--prompts", command->prompts, "JSON Lines of prompt, messages or input_ids")->required();
+  flags.add_flag("--chat", command->options.chat, "Take each prompt as a user's turn");
+  add_path(flags, "--chat-template", command->options.chat_template,
+           "A Jinja template to use instead of the model's");
+  flags.callback([command] { tokenize(*command); });
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/model/save.h"
+
+namespace shoal::model {
+
+struct ExportOptions {
+  std::string source;  // A checkpoint, an adapter or a model: a folder or a hub name.
+  fs::path destination;
+  std::optional<std::string> base;  // An adapter's base model, if not the one that it names.
+  std::optional<DType> dtype;  // By default a checkpoint's training dtype, or else that of the base weights.
+  int64_t max_file_bytes = kMaxWeightFileBytes;
+  bool overwrite = false;
+};
+
+// Writes a model folder, with any adapter merged in. It streams, so its memory does not grow with the model.
+void export_model(const ExportOptions& options);
+
+}  // namespace shoal::model

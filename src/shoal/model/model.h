@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/hub/weights.h"
+#include "shoal/model/decoder.h"
+
+namespace shoal::model {
+
+struct ModelOptions {
+  std::string name;  // A folder or a hub name.
+  Tuning tuning;
+  std::optional<fs::path> adapter;  // A PEFT folder to start from. Its settings replace the tuning's LoRA.
+  bool random_weights = false;
+  uint64_t seed = 0;
+};
+
+// A decoder and where its weights come from. The constructor downloads what it must and checks every tensor's
+// name and shape, but reads no values.
+class Model {
+ public:
+  explicit Model(const ModelOptions& options);
+
+  const fs::path& folder() const { return folder_; }
+  const ModelConfig& config() const { return config_; }
+  const Decoder& decoder() const { return decoder_; }
+  const ParameterTable& parameters() const { return decoder_.parameters(); }
+
+  // What to write beside the adapter's tensors, if there is one.
+  std::optional<AdapterConfig> adapter_config() const;
+
+  // Of the base model's tensor names and shapes and the first values of each, as first opened. It tells
+  // models apart without reading them whole.
+  uint64_t fingerprint() const { return fingerprint_; }
+
+  // From now on the tensors in this folder, a save of the same model or adapter, take the place of the first
+  // ones.
+  void overlay(const fs::path& saved);
+
+  // Part of a parameter's starting value, flat, in its stored dtype.
+  at::Tensor read(const layout::TensorSpec& spec, layout::Range range) const;
+
+ private:
+  struct Stored {
+    const hub::WeightFiles* files;  // Null for a parameter that starts from its fill.
+    std::string name;
+  };
+
+  Stored locate(const layout::TensorSpec& spec) const;
+  void check(const hub::WeightFiles& files, const fs::path& folder) const;
+
+  std::string name_;
+  fs::path folder_;
+  std::optional<hub::WeightFiles> base_;
+  std::optional<hub::WeightFiles> adapter_;
+  ModelConfig config_;
+  Decoder decoder_;
+  RandomKey fill_key_;
+  uint64_t fingerprint_ = 0;
+};
+
+}  // namespace shoal::model

@@ -1,0 +1,149 @@
+#include "shoal/model/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "shoal/accelerator/device.h"
+
+namespace shoal::model {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+struct Unscaled {
+  double theta;
+  double head_size;
+  double max_length;
+  double original_length;  // That of pretraining, before the context was extended.
+
+  double frequency(int64_t pair) const {
+    return std::pow(theta, -2.0 * static_cast<double>(pair) / head_size);
+  }
+};
+
+// One object with all of RoPE's keys, wherever the file keeps them.
+Fields gather_parameters(const Fields& config) {
+  const char* key = config.has("rope_scaling") && !config.json()["rope_scaling"].empty() ? "rope_scaling"
+                                                                                         : "rope_parameters";
+  Json merged =
+      Fields(config.get<Json>(key, Json::object()), concat(config.source(), ": \"", key, "\"")).json();
+  if (std::any_of(merged.begin(), merged.end(), [](const Json& value) { return value.is_object(); })) {
+    config.refuse(key, "RoPE settings that differ by layer type are not supported");
+  }
+  for (const char* shared : {"rope_theta", "partial_rotary_factor"}) {
+    if (!merged.contains(shared) && config.has(shared)) merged[shared] = config.json()[shared];
+  }
+  const char* original = "original_max_position_embeddings";
+  if (config.has(original)) merged[original] = config.json()[original];
+  return {merged, config.source() + " (RoPE)"};
+}
+
+double positive(const Fields& rope, const std::string& key, std::optional<double> fallback = std::nullopt) {
+  const double value = fallback ? rope.get(key, *fallback) : rope.get<double>(key);
+  if (value <= 0) rope.refuse(key, "it must be above 0");
+  return value;
+}
+
+Rope::Scaling dynamic(const Fields& rope, const Unscaled& base) {
+  return {[base, factor = positive(rope, "factor")](int64_t pair, int64_t length) {
+    const double stretch = factor * std::max(1.0, static_cast<double>(length) / base.max_length) - factor + 1;
+    Unscaled stretched = base;
+    stretched.theta *= std::pow(stretch, base.head_size / (base.head_size - 2));
+    return stretched.frequency(pair);
+  }};
+}
+
+Rope::Scaling llama3(const Fields& rope, const Unscaled& base) {
+  const double factor = positive(rope, "factor");
+  const double low = positive(rope, "low_freq_factor");
+  const double high = positive(rope, "high_freq_factor");
+  return {[=](int64_t pair, int64_t /*length*/) {
+    const double turns = base.original_length * base.frequency(pair) / kTurn;
+    const double kept = turns <= low ? 0 : (turns >= high ? 1 : (turns - low) / (high - low));
+    return base.frequency(pair) * std::lerp(1 / factor, 1.0, kept);
+  }};
+}
+
+Rope::Scaling yarn(const Fields& rope, const Unscaled& base) {
+  const double factor = positive(rope, "factor", base.max_length / base.original_length);
+  const auto pair_that_turns = [&](double times) {
+    return base.head_size * std::log(base.original_length / (kTurn * times)) / (2 * std::log(base.theta));
+  };
+  const double fast = pair_that_turns(positive(rope, "beta_fast", 32));
+  const double slow = pair_that_turns(positive(rope, "beta_slow", 1));
+  const bool truncate = rope.get("truncate", true);
+  const double first = std::max(truncate ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(truncate ? std::ceil(slow) : slow, base.head_size - 1);
+  const double ramp = last == first ? 0.001 : last - first;
+
+  const auto growth = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  const double own = rope.get("mscale", 0.0);
+  const double all = rope.get("mscale_all_dim", 0.0);
+  return {[=](int64_t pair, int64_t /*length*/) {
+            const double slowed = std::clamp((static_cast<double>(pair) - first) / ramp, 0.0, 1.0);
+            return base.frequency(pair) * std::lerp(1.0, 1 / factor, slowed);
+          },
+          rope.get("attention_factor", own != 0 && all != 0 ? growth(own) / growth(all) : growth(1))};
+}
+
+Rope::Scaling longrope(const Fields& rope, const Unscaled& base) {
+  const auto divisors = [&](const std::string& key) {
+    auto values = rope.get<std::vector<double>>(key);
+    if (2 * values.size() != static_cast<size_t>(base.head_size)) {
+      rope.refuse(key, concat("it must have ", base.head_size / 2, " numbers, half the head size"));
+    }
+    return values;
+  };
+  const double factor = positive(rope, "factor", base.max_length / base.original_length);
+  return {
+      [base, near = divisors("short_factor"), far = divisors("long_factor")](int64_t pair, int64_t length) {
+        return base.frequency(pair) / (static_cast<double>(length) > base.original_length ? far : near)[pair];
+      },
+      rope.get("attention_factor",
+               std::sqrt(1 + std::log(std::max(factor, 1.0)) / std::log(base.original_length)))};
+}
+
+Rope::Scaling read_scaling(const Fields& config, int64_t head_size) {
+  const Fields rope = gather_parameters(config);
+  if (rope.get("partial_rotary_factor", 1.0) != 1)
+    rope.refuse("partial_rotary_factor", "only 1 is supported");
+  const double max_length = positive(config, "max_position_embeddings", 2048);
+  const Unscaled base{positive(rope, "rope_theta", 1e4), static_cast<double>(head_size), max_length,
+                      positive(rope, "original_max_position_embeddings", max_length)};
+  const char* key = rope.has("rope_type") ? "rope_type" : "type";
+  const auto type = rope.get<std::string>(key, "default");
+  if (type == "default" || type == "linear") {
+    const double factor = type == "linear" ? positive(rope, "factor") : 1;
+    return {[=](int64_t pair, int64_t /*length*/) { return base.frequency(pair) / factor; }};
+  }
+  if (type == "dynamic") return dynamic(rope, base);
+  if (type == "llama3") return llama3(rope, base);
+  if (type == "yarn") return yarn(rope, base);
+  if (type == "longrope") return longrope(rope, base);
+  rope.refuse(key, "the supported types are default, linear, dynamic, llama3, yarn and longrope");
+}
+
+}  // namespace
+
+Rope::Rope(const Fields& config, int64_t head_size)
+    : pairs_(head_size / 2), scaling_(read_scaling(config, head_size)) {}
+
+ops::Rotation Rope::rotation(std::span<const int64_t> offsets) const {
+  const at::Tensor angles = at::empty({offsets.back(), pairs_}, at::kFloat);
+  auto cells = angles.accessor<float, 2>();
+  for (size_t i = 0; i + 1 < offsets.size(); ++i) {
+    const int64_t length = offsets[i + 1] - offsets[i];
+    for (int64_t pair = 0; pair < pairs_; ++pair) {
+      // The product is taken in fp32, as in the training of these models.
+      const auto frequency = static_cast<float>(scaling_.frequency(pair, length));
+      for (int64_t position = 0; position < length; ++position) {
+        cells[offsets[i] + position][pair] = static_cast<float>(position) * frequency;
+      }
+    }
+  }
+  const at::Tensor placed = angles.to(accelerator::device());
+  return {placed.cos() * scaling_.amplitude, placed.sin() * scaling_.amplitude};
+}
+
+}  // namespace shoal::model

@@ -1,0 +1,99 @@
+#include "shoal/model/save.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+namespace shoal::model {
+namespace {
+
+constexpr std::array kCompanions = {"generation_config.json",
+                                    "tokenizer.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "added_tokens.json",
+                                    "tokenizer.model",
+                                    "vocab.json",
+                                    "merges.txt",
+                                    "chat_template.jinja",
+                                    "additional_chat_templates"};
+
+bool is_model_file(const fs::path& path) {
+  const std::string name = path.filename();
+  const bool weights =
+      name.starts_with("model.") || name.starts_with("model-") || name.starts_with(kAdapterStem);
+  return name == "config.json" || name == kAdapterConfig ||
+         (weights && (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")));
+}
+
+// Contents, not links: the hub's cache is made of those.
+void copy_contents(const fs::path& from, const fs::path& to) {
+  if (fs::is_regular_file(from)) write_file_atomically(to, read_file(from));
+}
+
+}  // namespace
+
+checkpoint::TensorSet weight_tensors(const Model& model, const zero::ShardedModel& sharded,
+                                     zero::Field field) {
+  const std::optional<AdapterConfig> adapter = model.adapter_config();
+  // PEFT reads no sharded adapters.
+  checkpoint::TensorSet set{
+      .stem = adapter ? kAdapterStem : "model",
+      .max_file_bytes = adapter ? std::numeric_limits<int64_t>::max() : kMaxWeightFileBytes};
+  for (const zero::Piece& piece : sharded.pieces()) {
+    const std::string& name = piece.spec().name;
+    if (adapter && !model.parameters().in_adapter(name)) continue;
+    const zero::Field own = piece.spec().trainable ? field : zero::kWeight;
+    set.tensors.push_back({adapter ? kAdapterPrefix + name : name, &piece, own, piece.dtype(own)});
+    // PEFT looks for a tied pair under both names.
+    if (adapter && adapter->keeps_tie && name == kEmbeddingName) {
+      set.tensors.push_back({concat(kAdapterPrefix, kHeadName), &piece, own, piece.dtype(own)});
+    }
+  }
+  return set;
+}
+
+void write_model_config(const Model& model, const fs::path& folder, DType dtype) {
+  Json config = read_json_file(model.folder() / "config.json");
+  const char* name = dtype == DType::Fp32 ? "float32" : (dtype == DType::Fp16 ? "float16" : "bfloat16");
+  if (config.contains("torch_dtype")) config["torch_dtype"] = name;
+  config["dtype"] = name;
+  config["tie_word_embeddings"] = model.config().tied;
+  write_file_atomically(folder / "config.json", config.dump(2) + "\n");
+}
+
+void copy_companions(const fs::path& source, const fs::path& folder) {
+  for (const char* name : kCompanions) {
+    copy_contents(source / name, folder / name);
+    if (!fs::is_directory(source / name)) continue;
+    fs::create_directory(folder / name);
+    for (const fs::path& file : fs::directory_iterator(source / name))
+      copy_contents(file, folder / name / file.filename());
+  }
+}
+
+void prepare_destination(const fs::path& folder, const std::vector<fs::path>& sources) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create the folder ", folder, ": ", error.message());
+  if (::access(folder.c_str(), W_OK) != 0) reject("cannot write to ", folder, ": ", errno_text());
+  for (const fs::path& source : sources) {
+    require(!fs::equivalent(source, folder), folder,
+            " is where the weights come from; write to another folder");
+  }
+}
+
+bool holds_model_files(const fs::path& folder) {
+  return fs::is_directory(folder) && std::any_of(fs::directory_iterator(folder), {}, is_model_file);
+}
+
+void remove_model_files(const fs::path& folder) {
+  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
+    if (is_model_file(file)) fs::remove(file);
+  }
+  for (const char* name : kCompanions) fs::remove_all(folder / name);
+}
+
+}  // namespace shoal::model

@@ -1,0 +1,137 @@
+#include "shoal/train/learner.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <array>
+#include <numeric>
+
+#include "shoal/base/log.h"
+#include "shoal/base/stopwatch.h"
+#include "shoal/comm/numbers.h"
+#include "shoal/zero/step.h"
+
+namespace shoal::train {
+namespace {
+
+constexpr size_t kRoot = model::Decoder::kRootUnit;
+constexpr comm::Reduction kSum = comm::Reduction::Sum;
+
+}  // namespace
+
+Learner::Learner(const model::Model& model, const config::TrainSettings& settings,
+                 bool activation_checkpointing, const std::shared_ptr<comm::Communicator>& world)
+    : decoder_(model.decoder()),
+      micro_batch_(settings.micro_batch),
+      max_grad_norm_(settings.max_grad_norm),
+      activation_checkpointing_(activation_checkpointing),
+      optimizer_(settings.optimizer),
+      sharded_(model.parameters().units(),
+               zero::Policy::for_stage(settings.zero_stage, world->size(), settings.dtype), optimizer_,
+               world),
+      passes_(sharded_, settings.prefetch) {
+  std::vector<layout::TensorSpec> trainable = model.parameters().specs();
+  std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
+  if (const std::string split = optimizer_.describe_split(trainable); !split.empty()) log_info(split);
+  sharded_.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
+}
+
+StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
+                          const optim::Schedule::Values& rates, double loss_scale) {
+  const std::vector<MicroBatch> batches = read_share(data, rows, noise);
+  std::array<int64_t, 2> counts{};
+  for (const MicroBatch& batch : batches) {
+    counts[0] += batch.tokens;
+    counts[1] += batch.targets.numel();
+  }
+  // Every token weighs the same, whichever rank and micro-batch it fell to.
+  comm::all_reduce_numbers<int64_t>(sharded_.world(), counts, kSum, "token count");
+  StepOutcome outcome{.tokens = counts[0], .supervised_tokens = counts[1]};
+  if (outcome.supervised_tokens == 0) return outcome;
+
+  const auto supervised = static_cast<double>(outcome.supervised_tokens);
+  std::vector<at::Tensor> losses;
+  losses.reserve(batches.size());
+  for (const MicroBatch& batch : batches) {
+    losses.push_back(accumulate(batch, static_cast<float>(loss_scale / supervised), &batch == &batches.back(),
+                                outcome.phases));
+  }
+  Stopwatch watch;
+  outcome.loss =
+      comm::all_reduce_number(sharded_.world(), at::stack(losses).sum().item<double>(), kSum, "loss") /
+      supervised;
+  outcome.phases.communication += watch.lap();
+
+  const zero::GradientSurvey survey = zero::survey_gradients(sharded_, loss_scale, max_grad_norm_);
+  zero::finish_step(sharded_, survey, optimizer_, rates);
+  outcome.phases.optimizer = watch.lap();
+  outcome.non_finite = survey.non_finite;
+  if (!survey.non_finite) outcome.gradient_norm = survey.norm;
+  return outcome;
+}
+
+double Learner::evaluate(const data::Dataset& data) {
+  const at::NoGradGuard no_graph;
+  const int64_t rows_per_pass = micro_batch_ * sharded_.world().size();
+  std::array<double, 2> sums{};  // Of losses, and of supervised tokens.
+  for (int64_t first = 0; first < data.size(); first += rows_per_pass) {
+    std::vector<int64_t> rows(std::min(rows_per_pass, data.size() - first));
+    std::iota(rows.begin(), rows.end(), first);
+    const MicroBatch batch = read_share(data, rows, std::nullopt).front();
+    passes_.enter(kRoot, {});
+    sums[0] +=
+        decoder_.head().loss(final_states(batch.inputs), batch.targets, std::nullopt).sum.item<double>();
+    sums[1] += static_cast<double>(batch.targets.numel());
+    passes_.leave(kRoot, {});
+  }
+  passes_.take_waited_seconds();
+  comm::all_reduce_numbers<double>(sharded_.world(), sums, kSum, "evaluation loss");
+  return sums[0] / sums[1];
+}
+
+std::vector<MicroBatch> Learner::read_share(const data::Dataset& data, std::span<const int64_t> rows,
+                                            std::optional<RandomKey> noise) const {
+  const comm::Communicator& world = sharded_.world();
+  std::vector<MicroBatch> batches;
+  for (const layout::Range share :
+       share_of_step(std::ssize(rows), micro_batch_, world.rank(), world.size())) {
+    std::vector<data::Sample> samples;
+    std::vector<RandomKey> keys;
+    for (const int64_t row : rows.subspan(share.begin, share.size())) {
+      samples.push_back(data.sample(row));
+      if (noise) keys.push_back(noise->with(row));
+    }
+    batches.push_back(make_micro_batch(samples, std::move(keys)));
+  }
+  return batches;
+}
+
+at::Tensor Learner::final_states(const model::Batch& batch) {
+  return decoder_.final_states(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
+    const at::Tensor entered = passes_.enter(unit, {input})[0];
+    // Inside the unit, so that running the block again reuses the gather that backward needs anyway.
+    const at::Tensor output =
+        activation_checkpointing_
+            ? ops::recompute_in_backward(block, entered, zero::trains(sharded_.units()[unit]))
+            : block(entered);
+    return passes_.leave(unit, {output})[0];
+  });
+}
+
+at::Tensor Learner::accumulate(const MicroBatch& batch, float gradient_scale, bool last,
+                               PhaseSeconds& phases) {
+  Stopwatch watch;
+  const auto end_phase = [&](double& seconds) {
+    const double waited = passes_.take_waited_seconds();
+    phases.communication += waited;
+    seconds += watch.lap() - waited;
+  };
+  passes_.enter(kRoot, {});
+  const at::Tensor states = final_states(batch.inputs);
+  end_phase(phases.forward);
+  const ops::HeadLoss loss = decoder_.head().loss(states, batch.targets, gradient_scale);
+  passes_.backward(passes_.leave(kRoot, {states}), {loss.hidden_gradient}, last);
+  end_phase(phases.backward);
+  return loss.sum;
+}
+
+}  // namespace shoal::train

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "shoal/config/settings.h"
+#include "shoal/data/dataset.h"
+#include "shoal/model/model.h"
+#include "shoal/train/batch.h"
+#include "shoal/zero/passes.h"
+
+namespace shoal::train {
+
+// On this rank. Communication is the time spent waiting for it, and is part of none of the others.
+struct PhaseSeconds {
+  double forward = 0;
+  double backward = 0;
+  double communication = 0;
+  double optimizer = 0;
+};
+
+struct StepOutcome {
+  std::optional<double> loss;             // None if no token was supervised.
+  std::optional<double> gradient_norm;    // Before clipping. None if the step was skipped.
+  std::optional<std::string> non_finite;  // A parameter whose gradient made the step be skipped.
+  int64_t tokens = 0;
+  int64_t supervised_tokens = 0;
+  PhaseSeconds phases;
+};
+
+// A model in training on this rank: it turns rows into updates. Its methods are collective, and take the rows
+// of all ranks.
+class Learner {
+ public:
+  // Reads this rank's pieces of the model, which must outlive it.
+  Learner(const model::Model& model, const config::TrainSettings& settings, bool activation_checkpointing,
+          const std::shared_ptr<comm::Communicator>& world);
+
+  zero::ShardedModel& sharded() { return sharded_; }
+
+  StepOutcome step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
+                   const optim::Schedule::Values& rates, double loss_scale);
+
+  // The mean loss over the supervised tokens.
+  double evaluate(const data::Dataset& data);
+
+ private:
+  std::vector<MicroBatch> read_share(const data::Dataset& data, std::span<const int64_t> rows,
+                                     std::optional<RandomKey> noise) const;
+  at::Tensor final_states(const model::Batch& batch);
+  at::Tensor accumulate(const MicroBatch& batch, float gradient_scale, bool last, PhaseSeconds& phases);
+
+  const model::Decoder& decoder_;
+  int64_t micro_batch_;
+  double max_grad_norm_;
+  bool activation_checkpointing_;
+  optim::Optimizer optimizer_;
+  zero::ShardedModel sharded_;
+  zero::Passes passes_;
+};
+
+}  // namespace shoal::train

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/config/resolve.h"
+#include "shoal/data/dataset.h"
+#include "shoal/model/model.h"
+
+namespace shoal::train {
+
+// How the rows of any data file are read.
+struct RowOptions {
+  int64_t seq_len = 2048;
+  std::optional<fs::path> chat_template;
+  std::map<std::string, std::string> columns;
+};
+
+inline data::DataOptions data_options(const std::vector<fs::path>& files, const RowOptions& rows,
+                                      const fs::path& model_folder, const model::ModelConfig& model) {
+  return {files, model_folder, model.vocabulary_size, rows.seq_len, rows.chat_template, rows.columns};
+}
+
+// A run, as the flags of `shoal train` describe it. The model's seed also drives shuffling and dropout.
+struct TrainOptions {
+  model::ModelOptions model;
+  config::TrainFlags flags;
+
+  std::vector<fs::path> data;
+  std::vector<fs::path> eval_data;
+  RowOptions rows;
+  bool shuffle = true;
+
+  std::optional<int64_t> steps;  // Wins over epochs.
+  int64_t epochs = 1;
+  std::optional<int64_t> eval_every;
+  bool activation_checkpointing = false;
+
+  fs::path output;
+  bool overwrite = false;
+  bool resume = false;
+  std::optional<int64_t> save_every;
+  std::optional<int64_t> keep_last;
+};
+
+}  // namespace shoal::train

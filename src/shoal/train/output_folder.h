@@ -1,0 +1,37 @@
+#pragma once
+
+#include "shoal/checkpoint/store.h"
+#include "shoal/train/options.h"
+
+namespace shoal::train {
+
+// Where a run's results go. It guards an earlier run's, and keeps a second run out. Its methods are
+// collective.
+class OutputFolder {
+ public:
+  // Only checks, so that a run that is refused later for another reason has changed nothing.
+  OutputFolder(const TrainOptions& options, comm::Communicator& world);
+
+  // Creates and locks the folder, and with --overwrite removes the earlier run's files.
+  void claim(const model::Model& model);
+
+  checkpoint::Store::Found newest_checkpoint() const { return store_.newest_whole(); }
+
+  // A model or adapter folder with the masters as its weights, plus the optimizer's state and `state`.
+  fs::path save_checkpoint(const model::Model& model, const zero::ShardedModel& sharded, int64_t step,
+                           const Json& state) const;
+
+  // Makes the folder itself a model or adapter folder, in the training dtype.
+  void save_result(const model::Model& model, const zero::ShardedModel& sharded) const;
+
+ private:
+  void lock();
+  void write_descriptions(const model::Model& model, DType dtype, const fs::path& folder) const;
+
+  const TrainOptions& options_;
+  comm::Communicator& world_;
+  checkpoint::Store store_;
+  Descriptor lock_;
+};
+
+}  // namespace shoal::train

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "shoal/base/json.h"
+#include "shoal/data/order.h"
+#include "shoal/optim/loss_scale.h"
+
+namespace shoal::train {
+
+// How far a run has come. With the weights and the optimizer's state, it is all that the next step depends
+// on: the schedule and every random number are functions of it.
+struct Progress {
+  int64_t step = 0;           // Skipped ones included.
+  int64_t applied_steps = 0;  // What the schedule counts.
+  int64_t samples = 0;
+  int64_t hopeless_skips = 0;  // In a row, with no lower loss scale left to try.
+  data::BatchOrder::Position position;
+  optim::LossScaler::State loss_scale;
+};
+
+Json to_json(const Progress& progress);
+Progress progress_from_json(const Json& json);
+
+}  // namespace shoal::train

@@ -1,0 +1,96 @@
+#include "shoal/train/recipe.h"
+
+#include <array>
+
+#include "shoal/base/log.h"
+
+namespace shoal::train {
+namespace {
+
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+// Checkpoints hold these names, so they must outlive any change to the enumerations.
+template <typename Enumeration, size_t kCount>
+const char* named(Enumeration value, const std::array<const char*, kCount>& names) {
+  return names.at(static_cast<size_t>(value));
+}
+
+Json describe(const config::OptimizerSettings& optimizer) {
+  return {{"optimizer",
+           named(optimizer.kind, std::array{"AdamW", "Adam", "Lion", "Adagrad", "SGD", "Lamb", "Muon"})},
+          {"lr", optimizer.lr},
+          {"betas", {optimizer.beta1, optimizer.beta2}},
+          {"eps", optimizer.eps},
+          {"weight_decay", optimizer.weight_decay},
+          {"decay_spares_vectors", optimizer.decay_spares_vectors},
+          {"bias_correction", optimizer.bias_correction},
+          {"momentum", optimizer.momentum},
+          {"dampening", optimizer.dampening},
+          {"nesterov", optimizer.nesterov},
+          {"trust_bounds", {optimizer.min_coeff, optimizer.max_coeff}},
+          {"eps_inside_sqrt", optimizer.eps_inside_sqrt},
+          {"muon_lr", optimizer.muon_lr},
+          {"ns_method", named(optimizer.ns_method, std::array{"gram", "standard"})},
+          {"per_head_muon", optimizer.per_head_muon}};
+}
+
+Json describe(const config::ScheduleSettings& schedule) {
+  const config::OneCycleSettings& cycle = schedule.cycle;
+  return {{"schedule",
+           named(schedule.kind, std::array{"constant", "linear", "cosine", "WarmupLR", "WarmupDecayLR",
+                                           "WarmupCosineLR", "OneCycle", "LRRangeTest"})},
+          {"total_num_steps", or_null(schedule.total_steps)},
+          {"warmup_num_steps", or_null(schedule.warmup_steps)},
+          {"warmup_ratio", schedule.warmup_ratio},
+          {"warmup_type", named(schedule.warmup_type, std::array{"log", "linear"})},
+          {"schedule_bounds",
+           {schedule.min_lr, or_null(schedule.max_lr), schedule.warmup_min_ratio, schedule.cos_min_ratio}},
+          {"one_cycle",
+           {cycle.first_steps, cycle.second_steps, cycle.first_stairs, cycle.second_stairs, cycle.decay_steps,
+            cycle.decay_lr_rate, cycle.cycle_momentum, cycle.min_momentum, cycle.max_momentum,
+            cycle.decay_momentum_rate}},
+          {"range_test",
+           {schedule.range_test.step_size, schedule.range_test.step_rate, schedule.range_test.staircase}}};
+}
+
+Json describe(const model::Lora& lora) {
+  return {{"lora_rank", lora.rank},
+          {"lora_scale", lora.scale()},
+          {"lora_dropout", lora.dropout},
+          {"lora_targets", lora.targets},
+          {"lora_train_full", lora.trained_whole}};
+}
+
+}  // namespace
+
+Json describe_recipe(const TrainOptions& options, const config::TrainSettings& settings,
+                     const model::Model& model, const data::Dataset& data) {
+  const config::LossScaleSettings& scale = settings.loss_scale;
+  Json recipe = {{"model", concat(std::hex, model.fingerprint())},
+                 {"data", concat(data.size(), " rows, ", std::hex, data.fingerprint())},
+                 {"seq_len", options.rows.seq_len},
+                 {"shuffle", options.shuffle},
+                 {"seed", options.model.seed},
+                 {"freeze", options.model.tuning.freeze},
+                 {"dtype", name_of(settings.dtype)},
+                 {"gradient_clipping", settings.max_grad_norm},
+                 {"loss_scaling",
+                  {scale.dynamic, scale.initial_scale, scale.min_scale, scale.window, scale.hysteresis,
+                   scale.consecutive_hysteresis}}};
+  recipe.update(describe(settings.optimizer));
+  recipe.update(describe(settings.schedule));
+  if (model.parameters().lora()) recipe.update(describe(*model.parameters().lora()));
+  return recipe;
+}
+
+void compare_recipes(const Json& saved, const Json& current) {
+  for (const auto& [name, value] : current.items()) {
+    if (!saved.contains(name) || saved[name] == value) continue;
+    log_warning(name, " has changed since the checkpoint, from ", saved[name].dump(), " to ", value.dump());
+  }
+}
+
+}  // namespace shoal::train

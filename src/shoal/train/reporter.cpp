@@ -1,0 +1,117 @@
+#include "shoal/train/reporter.h"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <iomanip>
+
+#include "shoal/base/log.h"
+#include "shoal/base/strings.h"
+
+namespace shoal::train {
+namespace {
+
+// A step's loss and norm may be absent.
+Json or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
+
+std::array<std::pair<const char*, double>, 4> by_name(const PhaseSeconds& phases) {
+  return {{{"forward", phases.forward},
+           {"backward", phases.backward},
+           {"communication", phases.communication},
+           {"optimizer", phases.optimizer}}};
+}
+
+File open_metrics(const fs::path& path, int64_t steps_done) {
+  File file(path, File::Mode::Append);
+  std::ifstream lines(path);
+  uintmax_t kept_bytes = 0;
+  for (std::string line; std::getline(lines, line) && !lines.eof(); kept_bytes += line.size() + 1) {
+    const Json metrics = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!metrics.is_object() || !(metrics.value("step", Json()) <= steps_done)) break;
+  }
+  fs::resize_file(path, kept_bytes);
+  return file;
+}
+
+}  // namespace
+
+Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t steps_done,
+                   int64_t total_steps)
+    : settings_(settings),
+      total_steps_(total_steps),
+      metrics_(open_metrics(output / kMetricsFile, steps_done)),
+      monitors_(settings, output) {}
+
+void Reporter::report(const Progress& progress, const StepReport& step) {
+  metrics_.write(metrics_line(progress, step).dump() + "\n");
+  print_progress(progress, step);
+  feed_monitors(progress, step);
+}
+
+Json Reporter::metrics_line(const Progress& progress, const StepReport& step) const {
+  Json line = {{"step", progress.step},
+               {"loss", or_null(step.outcome.loss)},
+               {"grad_norm", or_null(step.outcome.gradient_norm)},
+               {"lr", step.rates.lr},
+               {"tokens", step.outcome.tokens},
+               {"supervised_tokens", step.outcome.supervised_tokens},
+               {"seconds", step.seconds},
+               {"skipped", !step.outcome.gradient_norm},
+               {"peak_memory_bytes", step.peak_memory_bytes}};
+  if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
+  if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
+  if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
+  if (settings_.wall_clock_breakdown) {
+    for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
+  }
+  return line;
+}
+
+void Reporter::print_progress(const Progress& progress, const StepReport& step) {
+  // A plain mean at first, then one that follows the last steps.
+  mean_seconds_ +=
+      (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
+  seconds_since_print_ += step.seconds;
+  // Stock configs print every 2,000 steps, which on a CPU would be hours of silence.
+  const bool due = settings_.steps_per_print == 0
+                       ? seconds_since_print_ >= 1
+                       : progress.step % settings_.steps_per_print == 0 || seconds_since_print_ >= 60;
+  if (!due && steps_timed_ > 1 && progress.step < total_steps_ && !step.eval_loss) return;
+  seconds_since_print_ = 0;
+
+  const StepOutcome& outcome = step.outcome;
+  const auto figure = [](std::optional<double> value) {
+    return value ? concat(std::fixed, std::setprecision(4), *value) : "-";
+  };
+  std::string line =
+      concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss), "  grad norm ",
+             figure(outcome.gradient_norm), "  lr ", std::scientific, std::setprecision(2), step.rates.lr,
+             "  ", std::llround(static_cast<double>(outcome.tokens) / step.seconds), " tokens/s  memory ",
+             format_bytes(step.peak_memory_bytes), "  ",
+             format_duration(mean_seconds_ * static_cast<double>(total_steps_ - progress.step)), " left");
+  if (step.eval_loss) line += "  eval loss " + figure(step.eval_loss);
+  if (settings_.wall_clock_breakdown) {
+    line += "\n";
+    for (const auto& [name, seconds] : by_name(outcome.phases))
+      line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
+  }
+  log_line(line);
+}
+
+void Reporter::feed_monitors(const Progress& progress, const StepReport& step) {
+  const auto record = [&](std::string_view tag, std::optional<double> value) {
+    if (value) monitors_.record(concat("Train/Samples/", tag), *value, progress.samples);
+  };
+  record("train_loss", step.outcome.loss);
+  record("lr", step.rates.lr);
+  record("grad_norm", step.outcome.gradient_norm);
+  record("eval_loss", step.eval_loss);
+  if (settings_.dtype == DType::Fp16) record("loss_scale", step.loss_scale);
+  if (settings_.wall_clock_breakdown) {
+    for (const auto& [name, seconds] : by_name(step.outcome.phases))
+      record(concat("elapsed_time_ms_", name), 1e3 * seconds);
+  }
+  monitors_.flush();
+}
+
+}  // namespace shoal::train

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "shoal/train/learner.h"
+#include "shoal/train/monitor.h"
+#include "shoal/train/progress.h"
+
+namespace shoal::train {
+
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
+
+struct StepReport {
+  StepOutcome outcome;
+  optim::Schedule::Values rates{};
+  double loss_scale = 1;
+  double seconds = 0;  // Without evaluation and saving.
+  int64_t peak_memory_bytes = 0;
+  std::optional<double> eval_loss;
+};
+
+// Writes metrics.jsonl, the progress line and the config's monitors. Only one rank has one.
+class Reporter {
+ public:
+  // Drops the lines of metrics.jsonl after `steps_done`, since those steps will be taken again.
+  Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t steps_done,
+           int64_t total_steps);
+
+  void report(const Progress& progress, const StepReport& step);
+
+  // Before a checkpoint, which must never be ahead of the file.
+  void sync() { metrics_.sync(); }
+
+ private:
+  Json metrics_line(const Progress& progress, const StepReport& step) const;
+  void print_progress(const Progress& progress, const StepReport& step);
+  void feed_monitors(const Progress& progress, const StepReport& step);
+
+  config::TrainSettings settings_;
+  int64_t total_steps_;
+  File metrics_;
+  Monitors monitors_;
+  int64_t steps_timed_ = 0;
+  double mean_seconds_ = 0;
+  double seconds_since_print_ = 0;
+};
+
+}  // namespace shoal::train

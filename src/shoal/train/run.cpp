@@ -1,0 +1,180 @@
+#include "shoal/train/run.h"
+
+#include <array>
+
+#include "shoal/base/log.h"
+#include "shoal/base/memory.h"
+#include "shoal/base/parallel.h"
+#include "shoal/base/stopwatch.h"
+#include "shoal/base/strings.h"
+#include "shoal/checkpoint/optimizer_state.h"
+#include "shoal/comm/numbers.h"
+#include "shoal/train/recipe.h"
+
+namespace shoal::train {
+namespace {
+
+constexpr int64_t kMaxHopelessSkips = 5;
+
+config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
+  const config::Resolved resolved = config::resolve_settings(flags, ranks);
+  log_line(resolved.description);
+  return resolved.settings;
+}
+
+std::string describe(const model::Model& model) {
+  int64_t all = 0, trainable = 0;
+  for (const layout::TensorSpec& spec : model.parameters().specs()) {
+    all += spec.elements();
+    if (spec.trainable) trainable += spec.elements();
+  }
+  return concat("Model: ", model.config().model_type, ", ", all, " parameters, ", trainable,
+                " of them trainable");
+}
+
+}  // namespace
+
+Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
+    : options_(std::move(options)),
+      world_(world),
+      settings_(resolve(options_.flags, world->size())),
+      output_(options_, *world),
+      model_(options_.model),
+      data_(read_rows(options_.data, "Data")),
+      recipe_(describe_recipe(options_, settings_, model_, data_)),
+      rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size()),
+      scaler_(settings_.loss_scale) {
+  if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
+  log_line(describe(model_));
+  std::optional<checkpoint::Store::Found> found;
+  if (options_.resume) {
+    found = output_.newest_checkpoint();
+    log_info("Resuming from ", found->folder);
+    model_.overlay(found->folder);
+    restore_progress(found->state);
+  }
+  output_.claim(model_);
+  learner_.emplace(model_, settings_, options_.activation_checkpointing, world);
+  if (found) restore_optimizer(*found);
+}
+
+data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::string_view label) const {
+  const auto sum = [this](std::span<int64_t> findings) {
+    comm::all_reduce_numbers(*world_, findings, comm::Reduction::Sum, "checking the data");
+  };
+  data::Dataset rows(data_options(files, options_.rows, model_.folder(), model_.config()),
+                     {world_->rank(), world_->size(), sum});
+  log_info(label, ": ", rows.summary());
+  return rows;
+}
+
+void Run::restore_progress(const Json& state) {
+  compare_recipes(state.at("settings"), recipe_);
+  progress_ = progress_from_json(state.at("progress"));
+  if (state["settings"].at("dtype") == recipe_["dtype"]) scaler_.restore(progress_.loss_scale);
+  const auto [epoch, row] = progress_.position;
+  progress_.position = {epoch + row / data_.size(), row % data_.size()};  // The data may have become shorter.
+
+  const Json& batch = state.at("batch");
+  const int64_t saved_rows = batch.at("rows_per_step");
+  if (saved_rows == rows_per_step_) return;
+  if (batch.at("micro_batch") == settings_.micro_batch && batch.at("grad_accum") == settings_.grad_accum) {
+    log_info("Only the rank count has changed, so accumulation adjusts to keep ", saved_rows, " rows a step");
+    rows_per_step_ = saved_rows;
+  } else {
+    log_warning("the batch has changed since the checkpoint, from ", saved_rows, " to ", rows_per_step_,
+                " rows a step");
+  }
+}
+
+void Run::restore_optimizer(const checkpoint::Store::Found& found) {
+  // Another rule's state may have the same names, but not the same meaning.
+  const bool same_rule = found.state["settings"].at("optimizer") == recipe_["optimizer"];
+  checkpoint::load_optimizer_state(learner_->sharded(), found.folder,
+                                   same_rule ? found.state.at("update_counts") : Json::object());
+}
+
+int64_t Run::count_total_steps() const {
+  if (options_.steps) return *options_.steps;
+  const auto [epoch, row] = progress_.position;
+  if (epoch >= options_.epochs) return progress_.step;
+  return progress_.step + ceil_div(data_.size() - row, rows_per_step_) +
+         (options_.epochs - epoch - 1) * ceil_div(data_.size(), rows_per_step_);
+}
+
+void Run::train(const std::function<bool()>& stop_requested) {
+  const int64_t total_steps = count_total_steps();
+  if (progress_.step > total_steps)
+    log_warning("the checkpoint is of step ", progress_.step, ", already past --steps");
+  const optim::Schedule schedule(settings_.schedule, settings_.optimizer, total_steps);
+  data::BatchOrder order(data_.size(), rows_per_step_,
+                         options_.shuffle ? std::optional(options_.model.seed) : std::nullopt);
+  if (world_->rank() == 0) reporter_.emplace(options_.output, settings_, progress_.step, total_steps);
+  log_info("Training to step ", total_steps, " at ", rows_per_step_, " rows a step; ranks: ", world_->size(),
+           ", threads a rank: ", thread_count());
+
+  PeakMemory memory;
+  while (progress_.step < total_steps) {
+    StepReport step = take_step(order, schedule);
+    const bool last = progress_.step == total_steps;
+    if (eval_data_ && (last || is_due(options_.eval_every))) step.eval_loss = learner_->evaluate(*eval_data_);
+    std::array<int64_t, 2> largest = {memory.bytes(), stop_requested() ? 1 : 0};
+    comm::all_reduce_numbers<int64_t>(*world_, largest, comm::Reduction::Max, "end of a step");
+    step.peak_memory_bytes = largest[0];
+    if (reporter_) reporter_->report(progress_, step);
+
+    ensure(progress_.hopeless_skips < kMaxHopelessSkips, progress_.hopeless_skips,
+           " steps in a row had a non-finite gradient, the last in ", step.outcome.non_finite.value_or(""),
+           ", and there is no lower loss scale to try. Lower the learning rate, ",
+           settings_.dtype == DType::Fp16 ? "train in bf16, " : "", "or check the weights for NaN");
+    const bool stopping = largest[1] != 0 && !last;
+    if (stopping || is_due(options_.save_every) || (last && (options_.save_every || options_.resume)))
+      save_checkpoint();
+    if (stopping) return log_info("Stopped after step ", progress_.step, "; add --resume to continue");
+  }
+  output_.save_result(model_, learner_->sharded());
+  log_info("Wrote the ", model_.adapter_config() ? "adapter" : "model", " to ", options_.output);
+}
+
+StepReport Run::take_step(data::BatchOrder& order, const optim::Schedule& schedule) {
+  Stopwatch watch;
+  const std::vector<int64_t> rows = order.next(progress_.position);
+  StepReport step{.rates = schedule.at(progress_.applied_steps), .loss_scale = scaler_.scale()};
+  const RandomKey noise = RandomKey(options_.model.seed).with("dropout").with(progress_.step);
+  step.outcome = learner_->step(data_, rows, noise, step.rates, step.loss_scale);
+  step.seconds = watch.lap();
+  ++progress_.step;
+  progress_.samples += std::ssize(rows);
+  note_outcome(step.outcome);
+  return step;
+}
+
+void Run::note_outcome(const StepOutcome& outcome) {
+  if (outcome.supervised_tokens == 0)
+    return log_warning("skipping step ", progress_.step, ": none of its tokens is supervised");
+  if (outcome.non_finite) {
+    log_warning("skipping step ", progress_.step, ": the gradient of ", *outcome.non_finite, " is not finite",
+                settings_.dtype == DType::Fp16 ? concat(" at loss scale ", scaler_.scale()) : "");
+  } else {
+    ++progress_.applied_steps;
+  }
+  progress_.hopeless_skips = outcome.non_finite && scaler_.at_floor() ? progress_.hopeless_skips + 1 : 0;
+  scaler_.update(outcome.non_finite.has_value());
+}
+
+void Run::save_checkpoint() {
+  Stopwatch watch;
+  if (reporter_) reporter_->sync();
+  progress_.loss_scale = scaler_.state();
+  const Json batch = {{"rows_per_step", rows_per_step_},
+                      {"micro_batch", settings_.micro_batch},
+                      {"grad_accum", settings_.grad_accum}};
+  const Json state = {{"progress", to_json(progress_)},
+                      {"batch", batch},
+                      {"settings", recipe_},
+                      {"update_counts", checkpoint::update_counts(learner_->sharded())}};
+  const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state);
+  log_info("Saved ", folder, " in ", format_duration(watch.lap()));
+}
+
+}  // namespace shoal::train

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "shoal/train/output_folder.h"
+#include "shoal/train/reporter.h"
+
+namespace shoal::train {
+
+// One training run. Every rank makes one from the same options.
+class Run {
+ public:
+  // Checks all input, then loads the model or the newest checkpoint.
+  Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world);
+
+  // Leaves a model or adapter in the output folder. If `stop_requested` turns true on any rank, all finish
+  // the step, save a checkpoint and return instead.
+  void train(const std::function<bool()>& stop_requested);
+
+ private:
+  data::Dataset read_rows(const std::vector<fs::path>& files, std::string_view label) const;
+  void restore_progress(const Json& state);
+  void restore_optimizer(const checkpoint::Store::Found& found);
+  int64_t count_total_steps() const;
+  StepReport take_step(data::BatchOrder& order, const optim::Schedule& schedule);
+  void note_outcome(const StepOutcome& outcome);
+  void save_checkpoint();
+
+  bool is_due(std::optional<int64_t> every) const { return every && progress_.step % *every == 0; }
+
+  TrainOptions options_;
+  std::shared_ptr<comm::Communicator> world_;
+  config::TrainSettings settings_;
+  OutputFolder output_;
+  model::Model model_;
+  data::Dataset data_;
+  std::optional<data::Dataset> eval_data_;
+  Json recipe_;
+  int64_t rows_per_step_;
+  Progress progress_;
+  optim::LossScaler scaler_;
+  std::optional<Learner> learner_;  // Made last, so that bad input is refused before any weight is read.
+  std::optional<Reporter> reporter_;
+};
+
+}  // namespace shoal::train
