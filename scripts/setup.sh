@@ -1,0 +1,79 @@
+# shellcheck shell=bash disable=SC2154
+# The set-up behind ./run, which sets $root. Everything here is silent when there is nothing to do, and
+# writes only to standard error. With SHOAL_PYTHON set, nothing is installed.
+
+llvm_version=22
+python=${SHOAL_PYTHON:-$root/.venv/bin/python}
+
+say() { echo "run: $*" >&2; }
+
+# Shows a command's output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1 </dev/null) && return
+  echo "$output" >&2
+  say "failed: $*"
+  exit 1
+}
+
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+may_use_apt() { [[ -z ${SHOAL_PYTHON:-} ]] && command -v apt-get >/dev/null; }
+
+is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+
+install_system() {
+  may_use_apt || return 0
+  local package missing=()
+  for package in "$@"; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  quietly as_root apt-get update
+  quietly as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+# Clang is quicker with LibTorch's headers, and clang-tidy can reuse what it precompiles. g++ works too.
+choose_compiler() {
+  [[ -z ${CXX:-} ]] || return 0
+  if may_use_apt && ! is_installed "lld-$llvm_version"; then
+    apt-cache show "clang-$llvm_version" >/dev/null 2>&1 || quietly as_root apt-get update
+    if apt-cache show "clang-$llvm_version" >/dev/null 2>&1; then
+      install_system "clang-$llvm_version" "lld-$llvm_version"
+    fi
+  fi
+  if command -v "clang++-$llvm_version" >/dev/null; then export CXX=clang++-$llvm_version; fi
+}
+
+# A copy of the requirements file marks it as installed.
+install_python() {
+  [[ -z ${SHOAL_PYTHON:-} ]] || return 0
+  [[ -x $root/.venv/bin/pip ]] || quietly python3 -m venv --clear "$root/.venv"
+  cmp -s "$root/$1" "$root/.venv/$1" && return
+  say "installing $1 into .venv"
+  quietly "$python" -m pip install -r "$root/$1"
+  echo "$root/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/shoal.pth"
+  cp "$root/$1" "$root/.venv/$1"
+}
+
+configure() {
+  [[ -f $root/build/build.ninja ]] && grep -qxF "SHOAL_PYTHON:FILEPATH=$python" "$root/build/CMakeCache.txt" && return
+  choose_compiler
+  local output
+  output=$(cmake -S "$root" --preset release "-DSHOAL_PYTHON:FILEPATH=$python" 2>&1) && return
+  echo "$output" >&2
+  say "configuring failed. Shoal needs these packages, under their Debian names: ${packages[*]}"
+  exit 1
+}
+
+# set_up TARGET...
+set_up() {
+  local packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libcurl4-openssl-dev libgmock-dev
+    libgtest-dev libhwy-dev libonig-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
+  {
+    flock 9 # Ranks that another launcher starts may all get here at once.
+    install_system "${packages[@]}"
+    install_python requirements.txt
+    configure
+    ninja -C "$root/build" -j "$(nproc)" "$@" | sed -u -E '/^ninja: (Entering|no work)|Re-checking globbed/d' >&2
+  } 9<"$root/run"
+}

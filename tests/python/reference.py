@@ -1,0 +1,173 @@
+"""The answer that every layout must give: transformers in fp32, in one process, one row at a time."""
+
+import fnmatch
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from reference_rules import Lamb, Lion, Muon
+from tiny_models import MASKED, ragged_rows
+
+
+def optimizer(kind, **params):
+    """The `optimizer` section of a config."""
+    return {"type": kind, "params": params}
+
+
+# Adam divides by a gradient's size, so a smaller eps would turn rounding errors into whole steps.
+ADAMW = optimizer("AdamW", lr=2e-3, betas=[0.8, 0.97], eps=1e-6, weight_decay=0.1)
+MUON = optimizer(
+    "Muon", muon_lr=1e-2, adam_lr=2e-3, momentum=0.9, betas=[0.8, 0.97], eps=1e-6, weight_decay=0.1
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that decides the result of training. The layout is no part of it."""
+
+    model: Path
+    optimizer: dict = field(default_factory=lambda: ADAMW)
+    rows: list = field(default_factory=lambda: ragged_rows(24))
+    batch: int = 6  # Suits 1, 2 and 3 ranks.
+    steps: int = 10
+    clipping: float = 0.5
+    freeze: Sequence[str] = ()
+    adapter: Path | None = None
+    eval_rows: Sequence[dict] = ()
+    matrix_decay: float | None = None  # Decay that spares vectors, in place of the optimizer's.
+
+    def __hash__(self):
+        return hash(repr(self))
+
+
+@dataclass
+class Trajectory:
+    start: dict
+    weights: dict = field(default_factory=dict)
+    losses: list = field(default_factory=list)
+    grad_norms: list = field(default_factory=list)
+    eval_losses: list = field(default_factory=list)  # After each step.
+
+
+def load(folder, adapter=None):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
+
+
+def saved_weights(model):
+    """A copy of the tensors that belong in the model's or the adapter's file, under their names there."""
+    if isinstance(model, peft.PeftModel):
+        tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    else:
+        tensors = dict(model.named_parameters())
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def mean_loss(model, rows):
+    """The loss per supervised token of all the rows together."""
+    decoder = model.get_decoder()
+    total, count = 0, 0
+    for row in rows:
+        # Dynamic RoPE remembers the longest row that it has seen; a row's loss must depend on that row only.
+        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config)
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        targets = torch.tensor(row.get("labels", row["input_ids"])[1:])
+        total += torch.nn.functional.cross_entropy(logits, targets, ignore_index=MASKED, reduction="sum")
+        count += int((targets != MASKED).sum())
+    return total / count
+
+
+def muon_and_adamw(groups, params, head_size):
+    def block_rows(group):
+        per_head = params.get("per_head_muon") and fnmatch.fnmatchcase(group["name"], "*.[qkv]_proj.weight")
+        return head_size if per_head else len(group["params"][0])
+
+    def is_hidden_matrix(group):
+        return group["params"][0].ndim == 2 and not ("embed" in group["name"] or "lm_head" in group["name"])
+
+    hidden = [group | {"block_rows": block_rows(group)} for group in groups if is_hidden_matrix(group)]
+    others = [group for group in groups if not is_hidden_matrix(group)]
+    rules = []
+    if hidden:
+        rules.append(Muon(hidden, lr=params["muon_lr"], momentum=params["momentum"]))
+    if others:
+        rules.append(torch.optim.AdamW(others, params["adam_lr"], params["betas"], params["eps"]))
+    return rules
+
+
+RULES = {
+    "AdamW": torch.optim.AdamW,
+    "Adam": lambda groups, adam_w_mode, **params: torch.optim.Adam(
+        groups, decoupled_weight_decay=adam_w_mode, **params
+    ),
+    "Adagrad": torch.optim.Adagrad,
+    "SGD": torch.optim.SGD,
+    "Lion": Lion,
+    "Lamb": Lamb,
+}
+
+
+def update_rules(job, model):
+    """The job's optimizers, with one group per trained tensor."""
+    kind, params = job.optimizer["type"], job.optimizer["params"]
+
+    def decay(weight):
+        if job.matrix_decay is None:
+            return params.get("weight_decay", 0.0)
+        return job.matrix_decay if weight.ndim == 2 else 0.0
+
+    groups = [
+        {"name": name, "params": [weight], "weight_decay": decay(weight)}
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    ]
+    if kind == "Muon":
+        return muon_and_adamw(groups, params, model.get_decoder().layers[0].self_attn.head_dim)
+    return [RULES[kind](groups, **params)]
+
+
+def clip(model, limit):
+    """Scales the gradients down to `limit`, unless that is 0, and returns the norm that they had."""
+    gradients = [weight.grad for weight in model.parameters() if weight.requires_grad]
+    norm = float(torch.cat([gradient.flatten() for gradient in gradients]).double().norm())
+    if limit:
+        for gradient in gradients:
+            gradient /= max(1, (norm + 1e-6) / limit)
+    return norm
+
+
+def batches(job):
+    epoch = [job.rows[first : first + job.batch] for first in range(0, len(job.rows), job.batch)]
+    return itertools.islice(itertools.cycle(epoch), job.steps)
+
+
+@functools.cache
+def train(job, lr_factors=None):
+    """Runs `job`. Step n multiplies each group's learning rate by `lr_factors[n]`."""
+    model = load(job.model, job.adapter)
+    for name, weight in model.named_parameters():
+        if any(fnmatch.fnmatchcase(name, glob) for glob in job.freeze):
+            weight.requires_grad_(False)
+    rules = update_rules(job, model)
+    base_rates = [(group, group["lr"]) for rule in rules for group in rule.param_groups]
+    result = Trajectory(start=saved_weights(model))
+    for step, rows in enumerate(batches(job)):
+        for group, rate in base_rates:
+            group["lr"] = rate * (lr_factors[step] if lr_factors else 1)
+        model.zero_grad()
+        loss = mean_loss(model, rows)
+        loss.backward()
+        result.losses.append(loss.item())
+        result.grad_norms.append(clip(model, job.clipping))
+        for rule in rules:
+            rule.step()
+        if job.eval_rows:
+            with torch.no_grad():
+                result.eval_losses.append(mean_loss(model, job.eval_rows).item())
+    result.weights = saved_weights(model)
+    return result
