@@ -3,6 +3,9 @@
 # Without contraction, a*b+c rounds the same way on every compiler and instruction set.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 
+# Programs get it too, since a precompiled header is accepted only under the flags that made it.
+add_compile_options(-fPIC)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})

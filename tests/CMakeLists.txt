@@ -3,17 +3,9 @@ find_package(GTest REQUIRED)
 # Each folder of tests/cpp tests the layer of the same name, as one program. Each file in its drivers/
 # folder is a small program through which a Python test reaches that layer.
 function(shoal_test_program target layer)
-  add_executable(${target} ${ARGN})
-  target_link_libraries(${target} PRIVATE shoal::${layer})
+  shoal_program(${target} ${layer} ${ARGN})
   target_include_directories(${target} PRIVATE cpp)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
-  get_target_property(header shoal_${layer} PRECOMPILE_HEADERS_REUSE_FROM)
-  if(header)
-    # Clang accepts a precompiled header only under the position-independence flag that made it.
-    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-    target_compile_options(${target} PRIVATE -fPIC)
-    target_precompile_headers(${target} REUSE_FROM ${header})
-  endif()
 endfunction()
 
 file(GLOB layers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cpp cpp/*)

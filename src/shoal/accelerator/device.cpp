@@ -1,10 +1,10 @@
 #include "shoal/accelerator/device.h"
 
 #include <ATen/Parallel.h>
-#include <malloc.h>
 
 #include <atomic>
 
+#include "shoal/accelerator/host_arena.h"
 #include "shoal/base/strings.h"
 
 namespace shoal::accelerator {
@@ -55,8 +55,7 @@ void configure_process(int threads) {
   device();
   plain_forms_forced();
   at::set_num_threads(threads);
-  ::mallopt(M_MMAP_MAX, 0);
-  ::mallopt(M_TRIM_THRESHOLD, -1);
+  use_host_arena();
 }
 
 }  // namespace shoal::accelerator

@@ -22,8 +22,7 @@ bool has_cpu_kernels(const at::Tensor& tensor);
 // Overrides SHOAL_KERNELS, so that a test can compare the two forms.
 void force_plain_forms(bool forced);
 
-// Sets the thread count, and has the C library keep freed memory for reuse, since touching a fresh page costs
-// more than filling it. Both affect the whole process, so only a program calls this.
+// Sets the thread count and the CPU allocator. Both affect the whole process, so only a program calls this.
 void configure_process(int threads);
 
 }  // namespace shoal::accelerator

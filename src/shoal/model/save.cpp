@@ -3,22 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
+
+#include "shoal/hub/resolve.h"
 
 namespace shoal::model {
 namespace {
-
-constexpr std::array kCompanions = {"generation_config.json",
-                                    "tokenizer.json",
-                                    "tokenizer_config.json",
-                                    "special_tokens_map.json",
-                                    "added_tokens.json",
-                                    "tokenizer.model",
-                                    "vocab.json",
-                                    "merges.txt",
-                                    "chat_template.jinja",
-                                    "additional_chat_templates"};
 
 bool is_model_file(const fs::path& path) {
   const std::string name = path.filename();
@@ -28,9 +18,16 @@ bool is_model_file(const fs::path& path) {
          (weights && (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json")));
 }
 
-// Contents, not links: the hub's cache is made of those.
-void copy_contents(const fs::path& from, const fs::path& to) {
-  if (fs::is_regular_file(from)) write_file_atomically(to, read_file(from));
+// Relative to the folder. Chat templates may lie one level down.
+std::vector<fs::path> companions_in(const fs::path& folder) {
+  std::vector<fs::path> names;
+  for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied), end;
+       entry != end; ++entry) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    fs::path name = entry->path().lexically_relative(folder);
+    if (hub::is_companion_file(name) && entry->is_regular_file()) names.push_back(std::move(name));
+  }
+  return names;
 }
 
 }  // namespace
@@ -65,12 +62,10 @@ void write_model_config(const Model& model, const fs::path& folder, DType dtype)
 }
 
 void copy_companions(const fs::path& source, const fs::path& folder) {
-  for (const char* name : kCompanions) {
-    copy_contents(source / name, folder / name);
-    if (!fs::is_directory(source / name)) continue;
-    fs::create_directory(folder / name);
-    for (const fs::path& file : fs::directory_iterator(source / name))
-      copy_contents(file, folder / name / file.filename());
+  for (const fs::path& name : companions_in(source)) {
+    fs::create_directories((folder / name).parent_path());
+    write_file_atomically(folder / name,
+                          read_file(source / name));  // The contents: the hub's cache holds links.
   }
 }
 
@@ -93,7 +88,7 @@ void remove_model_files(const fs::path& folder) {
   for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
     if (is_model_file(file)) fs::remove(file);
   }
-  for (const char* name : kCompanions) fs::remove_all(folder / name);
+  for (const fs::path& name : companions_in(folder)) fs::remove(folder / name);
 }
 
 }  // namespace shoal::model

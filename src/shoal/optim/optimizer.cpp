@@ -155,7 +155,7 @@ std::string Optimizer::describe_split(std::span<const layout::TensorSpec> specs)
     return concat(tensors, " tensors, ", elements, " values");
   };
   return concat("Muon updates the hidden matrices (", tally(OptimizerKind::Muon),
-                "); AdamW updates embeddings, the output head and vectors (", tally(OptimizerKind::AdamW),
+                ")\nAdamW updates embeddings, the output head and vectors (", tally(OptimizerKind::AdamW),
                 ")");
 }
 

@@ -46,7 +46,7 @@ class Optimizer {
 
   double trust_ratio(double weight_norm, double direction_norm) const;
 
-  // Under Muon, a line on which of these trainable tensors get which rule; otherwise empty.
+  // Under Muon, two lines on which of these trainable tensors get which rule; otherwise empty.
   std::string describe_split(std::span<const layout::TensorSpec> specs) const;
 
  private:

@@ -1,12 +1,12 @@
 #include "shoal/train/run.h"
 
 #include <array>
+#include <iomanip>
 
 #include "shoal/base/log.h"
 #include "shoal/base/memory.h"
 #include "shoal/base/parallel.h"
 #include "shoal/base/stopwatch.h"
-#include "shoal/base/strings.h"
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/train/recipe.h"
@@ -32,6 +32,8 @@ std::string describe(const model::Model& model) {
                 " of them trainable");
 }
 
+std::string in_seconds(double seconds) { return concat(std::fixed, std::setprecision(2), seconds, " s"); }
+
 }  // namespace
 
 Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
@@ -46,16 +48,18 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       scaler_(settings_.loss_scale) {
   if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
+  Stopwatch watch;
   std::optional<checkpoint::Store::Found> found;
   if (options_.resume) {
     found = output_.newest_checkpoint();
-    log_info("Resuming from ", found->folder);
     model_.overlay(found->folder);
     restore_progress(found->state);
   }
   output_.claim(model_);
   learner_.emplace(model_, settings_, options_.activation_checkpointing, world);
-  if (found) restore_optimizer(*found);
+  if (!found) return;
+  restore_optimizer(*found);
+  log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));
 }
 
 data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::string_view label) const {
@@ -174,7 +178,7 @@ void Run::save_checkpoint() {
                       {"settings", recipe_},
                       {"update_counts", checkpoint::update_counts(learner_->sharded())}};
   const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state);
-  log_info("Saved ", folder, " in ", format_duration(watch.lap()));
+  log_info("Saved ", folder, " in ", in_seconds(watch.lap()));
 }
 
 }  // namespace shoal::train

@@ -1,0 +1,69 @@
+#include "shoal/accelerator/host_arena.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+
+#include "shoal/accelerator/extents.h"
+#include "shoal/base/parallel.h"
+
+namespace shoal::accelerator {
+namespace {
+
+constexpr size_t kSmallestTensor = 1 << 16;
+constexpr int64_t kCacheLine = 64;
+
+class HostArena final : public c10::Allocator {
+ public:
+  // Never destroyed, since tensors may be freed while the process exits.
+  static HostArena& instance() {
+    static auto* arena = new HostArena;
+    return *arena;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes >= kSmallestTensor && bytes <= capacity_) {
+      const std::scoped_lock lock(mutex_);
+      const size_t start = extents_.take(round_up(static_cast<int64_t>(bytes), kCacheLine));
+      if (extents_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
+      extents_.give_back(start);
+    }
+    return c10::GetDefaultCPUAllocator()->allocate(bytes);
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  // Addresses for all of the machine's memory, which cost nothing until touched. If the system refuses them,
+  // the capacity is 0 and LibTorch's allocator does the work.
+  HostArena() {
+    const auto wanted = static_cast<size_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+    void* base =
+        ::mmap(nullptr, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED) return;
+    ::madvise(base, wanted, MADV_HUGEPAGE);
+    base_ = static_cast<std::byte*>(base);
+    capacity_ = wanted;
+  }
+
+  static void release(void* address) {
+    HostArena& arena = instance();
+    const std::scoped_lock lock(arena.mutex_);
+    arena.extents_.give_back(static_cast<std::byte*>(address) - arena.base_);
+  }
+
+  std::byte* base_ = nullptr;
+  size_t capacity_ = 0;
+  std::mutex mutex_;
+  Extents extents_;
+};
+
+}  // namespace
+
+void use_host_arena() { c10::SetCPUAllocator(&HostArena::instance(), /*priority=*/1); }
+
+}  // namespace shoal::accelerator

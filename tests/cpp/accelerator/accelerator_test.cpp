@@ -1,0 +1,52 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "shoal/accelerator/extents.h"
+#include "shoal/accelerator/side_stream.h"
+#include "shoal/base/error.h"
+#include "shoal/base/random.h"
+
+namespace shoal::accelerator {
+namespace {
+
+TEST(Extents, NeverOverlapAndAllComeBack) {
+  Extents extents;
+  std::vector<std::pair<size_t, size_t>> live;  // Start and end.
+  const RandomKey key(5);
+  for (uint64_t turn = 0; turn < 5000 || !live.empty(); ++turn) {
+    if (live.empty() || (turn < 5000 && key.uniform(2 * turn) < 0.52)) {
+      const size_t size = 1 + key.bits(2 * turn + 1) % 100;
+      const size_t start = extents.take(size);
+      for (const auto& [begin, end] : live) ASSERT_TRUE(end <= start || start + size <= begin);
+      ASSERT_LE(start + size, extents.top());
+      live.emplace_back(start, start + size);
+    } else {
+      std::swap(live[key.bits(2 * turn + 1) % live.size()], live.back());
+      extents.give_back(live.back().first);
+      live.pop_back();
+    }
+  }
+  EXPECT_EQ(extents.top(), 0);
+}
+
+TEST(Extents, UseTheSmallestHoleThatFits) {
+  Extents extents;
+  for (const size_t size : {50, 1, 20, 1, 5, 1}) extents.take(size);
+  for (const size_t start : {0, 51, 72}) extents.give_back(start);
+  EXPECT_EQ(extents.take(10), 51);
+}
+
+TEST(SideStream, RunsInOrderAndStopsAtTheFirstFailure) {
+  std::vector<int> done;
+  SideStream stream;
+  stream.submit([&] { done.push_back(1); });
+  stream.submit([&] { done.push_back(2); });
+  stream.submit([] { reject("the first failure"); });
+  EXPECT_THROW(stream.submit([&] { done.push_back(3); }).get(), InputError);
+  EXPECT_THAT(done, ::testing::ElementsAre(1, 2));
+}
+
+}  // namespace
+}  // namespace shoal::accelerator
