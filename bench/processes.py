@@ -31,6 +31,7 @@ class Command:
 @dataclass(frozen=True)
 class Finished:
     stdout: str  # Of the first command.
+    stderr: str
     peak_memory_bytes: int  # Of the largest process.
 
 
@@ -98,4 +99,6 @@ def run(*commands: Command) -> Finished:
         while running := [process for process in processes if process.is_running()]:
             peak = max(peak, *(largest_memory(process.handle.pid) for process in running))
             time.sleep(SAMPLE_SECONDS)
-        return Finished(processes[0].stdout.read_text(), peak)
+        return Finished(
+            processes[0].stdout.read_text(), processes[0].stderr.read_text(errors="replace"), peak
+        )

@@ -29,6 +29,7 @@ class Table:
     rows: Sequence[Row]
     tokens_per_step: int | None = None
     faults: Sequence[str] = field(default_factory=list)  # Signs that they did not.
+    bytes_per_step: int | None = None
 
 
 def cells(table: Table, row: Row) -> dict[str, str]:
@@ -39,6 +40,8 @@ def cells(table: Table, row: Row) -> dict[str, str]:
     }
     if table.tokens_per_step:
         shown["Tokens/s"] = f"{table.tokens_per_step / row.median:,.1f}"
+    if table.bytes_per_step:
+        shown["MiB/s"] = f"{table.bytes_per_step / 2**20 / row.median:,.0f}"
     shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
     if peers := [peer for peer in table.rows if peer.is_peer]:
         fastest = min(peer.median for peer in peers)
