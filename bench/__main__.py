@@ -7,9 +7,9 @@ import sys
 from bench import machine, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
-from bench.workloads import optimizer, train
+from bench.workloads import checkpoint, optimizer, train
 
-WORKLOADS = {"train": train.run, "optimizer": optimizer.run}
+WORKLOADS = {"train": train.run, "optimizer": optimizer.run, "checkpoint": checkpoint.run}
 
 
 def parse_arguments() -> argparse.Namespace:
