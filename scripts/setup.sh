@@ -35,8 +35,8 @@ install_system() {
 # Clang is quicker with LibTorch's headers, and clang-tidy can reuse what it precompiles. g++ works too.
 choose_compiler() {
   [[ -z ${CXX:-} ]] || return 0
-  if may_use_apt && ! is_installed "lld-$llvm_version"; then
-    apt-cache show "clang-$llvm_version" >/dev/null 2>&1 || quietly as_root apt-get update
+  if may_use_apt && ! is_installed "lld-$llvm_version" && { ((EUID == 0)) || sudo -n true 2>/dev/null; }; then
+    apt-cache show "clang-$llvm_version" >/dev/null 2>&1 || as_root apt-get update >/dev/null 2>&1 || true
     if apt-cache show "clang-$llvm_version" >/dev/null 2>&1; then
       install_system "clang-$llvm_version" "lld-$llvm_version"
     fi
@@ -47,9 +47,10 @@ choose_compiler() {
 # A copy of the requirements file marks it as installed.
 install_python() {
   [[ -z ${SHOAL_PYTHON:-} ]] || return 0
-  [[ -x $root/.venv/bin/pip ]] || quietly python3 -m venv --clear "$root/.venv"
+  [[ -x $python ]] || quietly python3 -m venv "$root/.venv"
   cmp -s "$root/$1" "$root/.venv/$1" && return
   say "installing $1 into .venv"
+  "$python" -m pip --version >/dev/null 2>&1 || quietly "$python" -m ensurepip
   quietly "$python" -m pip install -r "$root/$1"
   echo "$root/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/shoal.pth"
   cp "$root/$1" "$root/.venv/$1"

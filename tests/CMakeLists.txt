@@ -23,7 +23,5 @@ foreach(layer IN LISTS layers)
   endforeach()
 endforeach()
 
-# These start their own ranks.
-foreach(driver act_as_ranks time_collectives)
-  target_link_libraries(${driver} PRIVATE shoal::launch)
-endforeach()
+# It starts its own ranks.
+target_link_libraries(act_as_ranks PRIVATE shoal::launch)

@@ -26,7 +26,7 @@ from runs import (
     train_arguments,
 )
 from safetensors.torch import load_file
-from tiny_models import ragged_rows, read_weights, tiny_model
+from tiny_models import copy_with_config, ragged_rows, read_weights, tiny_model
 
 BF16 = {"bf16": {"enabled": True}}
 # The first steps overflow, and the scale doubles again within the run.
@@ -97,9 +97,44 @@ def test_any_layout_resumes_any_other(tmp_path, rule, first, second):
 def test_accumulation_adjusts_when_only_the_ranks_change(tmp_path):
     job = shuffled()
     stopped = stop_after_five(tmp_path, job, Layout(3, 2))
-    resumed = resume(tmp_path, replace(job, batch=9), Layout(3, 3), stopped)  # Still 3 rows a rank.
+    derived = {"train_batch_size": "auto"}  # Still 3 rows a rank.
+    resumed = resume(tmp_path, replace(job, batch=9), Layout(3, 3), stopped, config=derived)
     unbroken = train(tmp_path, job, ONE_PROCESS, shuffle=True)
     assert_matches(resumed, unbroken.trajectory(read_weights(job.model)))
+
+
+def test_a_batch_size_that_is_stated_is_obeyed(tmp_path):
+    stopped = stop_after_five(tmp_path, shuffled(), Layout(3, 2))
+    stderr = resume(tmp_path, replace(shuffled(), batch=9), Layout(3, 3), stopped).stderr
+    assert "batch has changed" in stderr and "at 9 rows a step" in stderr
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint(tmp_path):
+    stopped = stop_after_five(tmp_path, shuffled(), SHARDED, "--keep-last", 1)
+    wild = replace(shuffled(optimizer("AdamW", lr=1e30)), steps=7)
+    assert "diverged" in resume(tmp_path, wild, SHARDED, stopped, "--keep-last", 1, exit_code=1).stderr
+    assert steps_saved(stopped) == ["step-5"]
+
+
+def test_a_run_removes_only_its_own_files_and_only_once_it_starts(tmp_path):
+    job = replace(shuffled(), steps=5)
+    stopped = stop_after_five(tmp_path, job, ONE_PROCESS)
+    out = stopped.output
+    mine = [out / "model-best.safetensors", out / "checkpoints" / "step-2-best"]
+    for path in (*mine, out / "tokenizer.json"):
+        path.write_text("{}")
+    resume(tmp_path, job, ONE_PROCESS, stopped)
+    assert (out / "tokenizer.json").exists()
+
+    before = sorted(out.rglob("*"))
+    unwritable = {"csv_monitor": {"enabled": True, "output_path": str(mine[0])}}
+    train(tmp_path, job, ONE_PROCESS, "--overwrite", output=out, config=unwritable, exit_code=2)
+    own = replace(job, model=out / "checkpoints" / "step-2")
+    assert "own input" in train(tmp_path, own, ONE_PROCESS, "--overwrite", output=out, exit_code=2).stderr
+    assert sorted(out.rglob("*")) == before
+
+    train(tmp_path, job, ONE_PROCESS, "--overwrite", output=out)
+    assert steps_saved(stopped) == ["step-2-best"] and mine[0].exists()
 
 
 def test_a_checkpoint_is_a_model_folder_with_torchs_optimizer_state(tmp_path):
@@ -137,6 +172,8 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, name, damage):
     losses, newest = stopped.column("loss"), stopped.output / "checkpoints" / "step-5"
     DAMAGE[damage](newest / name)
     assert name in shoal("export", newest, tmp_path / "exported", exit_code=2)
+    if name == "optimizer.safetensors":
+        assert name in train(tmp_path, replace(job, model=newest), ONE_PROCESS, exit_code=2).stderr
     resumed = resume(tmp_path, replace(job, steps=5), SHARDED, stopped)
     assert f"step-5/{name}" in resumed.stderr and 'step-4"' in resumed.stderr
     assert resumed.column("loss") == losses
@@ -180,9 +217,10 @@ def test_keep_last_and_resuming_a_finished_run(tmp_path):
 
 def test_changed_data_and_settings_get_warnings(tmp_path):
     stopped = stop_after_five(tmp_path, shuffled(), SHARDED)
-    changed = replace(shuffled(optimizer("Lion", lr=1e-4)), rows=ragged_rows(4, seed=3), batch=2, steps=6)
+    model = copy_with_config(tiny_model("llama_tied"), tmp_path / "model", rms_norm_eps=0.1)
+    changed = Job(model, optimizer("Lion", lr=1e-4), rows=ragged_rows(4, seed=3), batch=2, steps=6)
     stderr = resume(tmp_path, changed, SHARDED, stopped, "--seed", 7).stderr
-    for name in ("data", "optimizer", "lr", "seed", "batch"):
+    for name in ("model", "data", "optimizer", "lr", "seed", "batch"):
         assert f"{name} has changed" in stderr
     assert "no optimizer state" in stderr
 

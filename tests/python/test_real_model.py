@@ -1,11 +1,15 @@
 """A model from the hub, as its authors saved it."""
 
+import json
+
 import pytest
 import reference
 import tokenizers
-from conftest import hub_model
+import transformers
+from conftest import ROOT, hub_model
 from reference import Job
-from runs import Layout, assert_same_metrics, train
+from runs import Layout, assert_same_metrics, shoal, train
+from tiny_models import write_rows
 
 TEXTS = [
     "Herring swim in shoals, and turn as one when a seal comes near.",
@@ -24,3 +28,19 @@ def test_first_step_of_smollm2_matches_transformers(tmp_path, smollm2):
     job = Job(smollm2, rows=rows, batch=2, steps=1)
     uncached = reference.train.__wrapped__  # The cache would hold a gigabyte until the tests end.
     assert_same_metrics(train(tmp_path, job, Layout(3, 2)), uncached(job))
+
+
+@pytest.mark.parametrize("flags", [["--lr", 3e-4], ["--lr", 2e-3, "--lora-rank", 16]], ids=["full", "lora"])
+def test_smollm2_repeats_the_answers_it_was_taught(tmp_path, smollm2, flags):
+    rows = [json.loads(line) for line in (ROOT / "examples" / "chat.jsonl").read_text().splitlines()[:2]]
+    data, output = write_rows(tmp_path / "chat.jsonl", rows), tmp_path / "out"
+    layout = ["--ranks", 2, "--zero-stage", 3, "--steps", 12]
+    shoal("train", "--model", smollm2, "--data", data, "--output", output, *layout, *flags)
+    model = reference.load(smollm2, output) if "--lora-rank" in flags else reference.load(output)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(output)
+    for *question, answer in (row["messages"] for row in rows):
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+        reply = model.generate(**prompt, max_new_tokens=30, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
+        assert tokenizer.decode(reply) == answer["content"] + tokenizer.eos_token

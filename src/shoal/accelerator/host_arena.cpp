@@ -14,6 +14,8 @@ namespace {
 
 constexpr size_t kSmallestTensor = 1 << 16;
 constexpr int64_t kCacheLine = 64;
+// Arrays that lie a power of two apart compete for the same cache sets, which made an update 3 times slower.
+constexpr int64_t kStagger = 17 * kCacheLine;
 
 class HostArena final : public c10::Allocator {
  public:
@@ -26,7 +28,7 @@ class HostArena final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes >= kSmallestTensor && bytes <= capacity_) {
       const std::scoped_lock lock(mutex_);
-      const size_t start = extents_.take(round_up(static_cast<int64_t>(bytes), kCacheLine));
+      const size_t start = extents_.take(round_up(static_cast<int64_t>(bytes), kCacheLine) + kStagger);
       if (extents_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
       extents_.give_back(start);
     }

@@ -48,8 +48,9 @@ void append_utf8(std::string& text, char32_t code_point) {
   }
   const int continuations = code_point < 0x800 ? 1 : (code_point < 0x10000 ? 2 : 3);
   text += static_cast<char>((0xFF80 >> continuations) | (code_point >> (6 * continuations)));
-  for (int i = continuations - 1; i >= 0; --i)
+  for (int i = continuations - 1; i >= 0; --i) {
     text += static_cast<char>(0x80 | ((code_point >> (6 * i)) & 0x3F));
+  }
 }
 
 }  // namespace shoal

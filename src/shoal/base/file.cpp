@@ -1,6 +1,7 @@
 #include "shoal/base/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -103,6 +104,14 @@ void write_file_atomically(const fs::path& path, std::string_view contents) {
     fs::remove(partial, ignored);
     throw;
   }
+}
+
+Descriptor lock_folder(const fs::path& folder) {
+  Descriptor lock(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // A file system that has no locks goes without.
+  const bool taken = ::flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  require(!taken, "another run is writing to ", folder, "; stop it, or name another folder");
+  return lock;
 }
 
 void sync_directory(const fs::path& folder) {

@@ -99,4 +99,19 @@ Inspection inspect(const fs::path& folder, comm::Communicator& world) {
   return {std::nullopt, manifest.at("state")};
 }
 
+bool is_checkpoint(const fs::path& folder) {
+  const fs::path path = fs::weakly_canonical(folder);
+  if (path.parent_path().filename() == "checkpoints" && path.filename().string().starts_with("step-")) {
+    return true;
+  }
+  return fs::is_regular_file(path / kManifestName) && read_file(path / kManifestName).starts_with(kOpening);
+}
+
+std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world) {
+  if (!is_checkpoint(folder)) return std::nullopt;
+  Inspection inspection = inspect(folder, world);
+  if (inspection.damage) reject("the checkpoint is damaged: ", *inspection.damage, "; use another");
+  return std::move(inspection.state);
+}
+
 }  // namespace shoal::checkpoint

@@ -26,4 +26,11 @@ struct Inspection {
 // all. A whole checkpoint of a later format is an InputError.
 Inspection inspect(const fs::path& folder, comm::Communicator& world);
 
+// By its manifest or, should that be damaged, by its name and place.
+bool is_checkpoint(const fs::path& folder);
+
+// For a folder that the user named as a model: a checkpoint's state, and an InputError if it is damaged.
+// Collective.
+std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world);
+
 }  // namespace shoal::checkpoint

@@ -25,8 +25,9 @@ struct ChunkJob {
 std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
   if (set.tensors.empty()) return {};
   std::vector<hub::StoredTensor> stored;
-  for (const SavedTensor& tensor : set.tensors)
+  for (const SavedTensor& tensor : set.tensors) {
     stored.push_back({tensor.name, tensor.piece->spec().shape, tensor.dtype});
+  }
   return hub::plan_weight_files(stored, set.max_file_bytes, set.stem);
 }
 
@@ -34,8 +35,9 @@ std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
 std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files, int ranks) {
   std::vector<double> bytes(files.size());
   for (size_t file = 0; file < files.size(); ++file) {
-    for (const hub::StoredTensor& tensor : files[file].plan.tensors)
+    for (const hub::StoredTensor& tensor : files[file].plan.tensors) {
       bytes[file] += static_cast<double>(tensor.bytes());
+    }
   }
   const std::vector<int> writers = layout::balance(bytes, ranks);
   std::vector<std::vector<ChunkJob>> queues(ranks);

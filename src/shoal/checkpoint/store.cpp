@@ -14,8 +14,7 @@ constexpr std::string_view kPrefix = "step-";
 
 }  // namespace
 
-fs::path Store::save(int64_t step, const Json& state, const Writer& write,
-                     std::optional<int64_t> keep) const {
+fs::path Store::save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep) {
   Staging staging(root_, world_);
   const std::vector<FileRecord> records = write(staging.path());
   if (world_.rank() == 0) {
@@ -23,28 +22,34 @@ fs::path Store::save(int64_t step, const Json& state, const Writer& write,
     sync_directory(root_.parent_path());  // The root itself may be new.
   }
   staging.publish_as(folder_of(step).filename());
+  damaged_.erase(step);
   if (keep && world_.rank() == 0) {
-    // Any later ones are damaged, or the run would have resumed from them. They must not push out whole ones.
     int64_t kept = 0;
     for (const int64_t other : steps_newest_first()) {
-      if (other <= step && ++kept > *keep) Staging::discard(folder_of(other));
+      if (kept == *keep) {
+        Staging::discard(folder_of(other));
+      } else if (other <= step && !damaged_.contains(other)) {
+        ++kept;
+      }
     }
   }
   return folder_of(step);
 }
 
-Store::Found Store::newest_whole() const {
-  const std::vector<int64_t> steps = steps_newest_first();
-  require(
-      !steps.empty(), "there is no checkpoint in ", root_,
-      " to resume from; to start afresh, replace --resume with --overwrite. --save-every makes checkpoints");
-  for (const int64_t step : steps) {
+std::optional<Store::Found> Store::newest_whole() {
+  for (const int64_t step : steps_newest_first()) {
     Inspection inspection = inspect(folder_of(step), world_);
-    if (!inspection.damage) return {folder_of(step), std::move(inspection.state)};
+    if (!inspection.damage) return Found{folder_of(step), std::move(inspection.state)};
     log_warning("passing over the checkpoint of step ", step, ": ", *inspection.damage);
+    damaged_.insert(step);
   }
-  reject("every checkpoint in ", root_,
-         " is damaged; restore one from a copy, or replace --resume with --overwrite");
+  return std::nullopt;
+}
+
+std::vector<fs::path> Store::folders() const {
+  std::vector<fs::path> all;
+  for (const int64_t step : steps_newest_first()) all.push_back(folder_of(step));
+  return all;
 }
 
 std::vector<int64_t> Store::steps_newest_first() const {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "shoal/base/json.h"
@@ -23,11 +24,15 @@ class Store {
 
   Store(fs::path root, comm::Communicator& world) : root_(std::move(root)), world_(world) {}
 
-  // The checkpoint appears only when whole and on the disk. After that, all but the last `keep` up to it go.
-  fs::path save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep) const;
+  // The checkpoint appears only when whole and on the disk. After that, those older than the last `keep`
+  // whole ones go.
+  fs::path save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep);
 
-  // Warns of each newer one that it passes over. Having none is an InputError.
-  Found newest_whole() const;
+  // Warns of each newer one that it passes over.
+  std::optional<Found> newest_whole();
+
+  // Whole or not. This one is not collective.
+  std::vector<fs::path> folders() const;
 
  private:
   std::vector<int64_t> steps_newest_first() const;
@@ -35,6 +40,7 @@ class Store {
 
   fs::path root_;
   comm::Communicator& world_;
+  std::set<int64_t> damaged_;
 };
 
 }  // namespace shoal::checkpoint

@@ -41,8 +41,9 @@ void TensorFileWriter::write(std::span<const std::byte> bytes) {
 
 void write_index_if_sharded(const fs::path& folder, const std::string& stem,
                             std::span<const hub::PlannedFile> plan) {
-  if (plan.size() > 1)
+  if (plan.size() > 1) {
     write_file_atomically(folder / hub::weight_index_name(stem), hub::weight_index_text(plan));
+  }
 }
 
 }  // namespace shoal::checkpoint

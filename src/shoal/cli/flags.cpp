@@ -10,8 +10,9 @@ CLI::Validator at_least(int64_t least) {
     constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
     int64_t value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= kMost)
+    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= kMost) {
       return std::string();
+    }
     return concat("\"", text, "\" is not a whole number from ", least, " to ", kMost);
   };
   return {check, ""};

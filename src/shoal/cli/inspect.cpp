@@ -37,8 +37,9 @@ void preview(const PreviewCommand& command) {
 
 void tokenize(TokenizeCommand& command) {
   command.options.model_folder = hub::resolve_model(command.model, hub::Needs::Metadata);
-  for (const auto& ids : data::read_prompts(command.prompts, command.options))
+  for (const auto& ids : data::read_prompts(command.prompts, command.options)) {
     std::cout << Json(ids).dump() << '\n';
+  }
 }
 
 }  // namespace

@@ -12,8 +12,9 @@ namespace {
 std::vector<std::string> for_parser(const std::vector<std::string>& arguments) {
   std::vector<std::string> reversed(arguments.rbegin(), arguments.rend() - 1);
   for (std::string& argument : reversed) {
-    if (argument.starts_with("--"))
+    if (argument.starts_with("--")) {
       std::replace(argument.begin(), std::find(argument.begin(), argument.end(), '='), '_', '-');
+    }
   }
   return reversed;
 }

@@ -107,8 +107,9 @@ std::optional<model::Lora> settle_lora(const TrainCommand& command) {
 void run(TrainCommand& command, const std::vector<std::string>& arguments) {
   command.options.model.tuning.lora = settle_lora(command);
   const std::optional<RankInfo> launched = rank_from_environment();
-  if (!launched && command.ranks.value_or(1) > 1)
+  if (!launched && command.ranks.value_or(1) > 1) {
     throw CLI::RuntimeError(launch::run_local_ranks(*command.ranks, arguments));
+  }
   const RankInfo rank = launched.value_or(RankInfo());
   require(command.ranks.value_or(rank.world_size) == rank.world_size, "--ranks is ",
           command.ranks.value_or(0), ", but the launcher's WORLD_SIZE is ", rank.world_size,

@@ -31,8 +31,9 @@ void fold(std::byte* out, std::span<const std::byte* const> sources, int64_t cou
     for (int64_t i = 0; i < length; ++i) results[i] = totals[i];
   };
   int64_t begin = 0;
-  for (; begin + kBlock <= count; begin += kBlock)
+  for (; begin + kBlock <= count; begin += kBlock) {
     fold_block(begin, std::integral_constant<int64_t, kBlock>());
+  }
   fold_block(begin, count - begin);
 }
 

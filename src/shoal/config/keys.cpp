@@ -246,8 +246,9 @@ std::string homes_of(std::string_view name) {
 std::optional<std::string> nearest_name(std::string_view name, std::optional<std::string_view> section) {
   std::vector<std::string> names;
   for (const Key& key : all_keys()) {
-    if (key.treatment != Treatment::Foreign && (!section || key.section == *section))
+    if (key.treatment != Treatment::Foreign && (!section || key.section == *section)) {
       names.push_back(key.name);
+    }
   }
   return closest_match(name, names);
 }

@@ -68,6 +68,7 @@ void resolve_batch(Resolver& resolver, int ranks, TrainSettings& settings) {
   const Sourced<int64_t> product{
       settings.micro_batch * settings.grad_accum * ranks,
       concat("micro_batch x grad_accum x ", ranks, ranks == 1 ? " rank" : " ranks")};
+  settings.global_batch_given = total.has_value();
   resolver.show("global_batch", total.value_or(product));
 }
 

@@ -99,7 +99,8 @@ struct TrainSettings {
   DType dtype = DType::Bf16;
   int64_t micro_batch = 1;
   int64_t grad_accum = 1;
-  double max_grad_norm = 1;  // 0 turns clipping off.
+  bool global_batch_given = false;  // By train_batch_size, rather than derived from the rank count.
+  double max_grad_norm = 1;         // 0 turns clipping off.
   OptimizerSettings optimizer;
   ScheduleSettings schedule;
   LossScaleSettings loss_scale;

@@ -11,8 +11,9 @@ namespace shoal::config {
 void Range::check(double value, std::string_view source) const {
   if (value >= low && (below_high ? value < high : value <= high)) return;
   std::string rule = concat(std::isfinite(value) ? "" : "a finite number, ", "at least ", number_text(low));
-  if (high < kNotNegative.high)
+  if (high < kNotNegative.high) {
     rule += concat(below_high ? " and below " : " and at most ", number_text(high));
+  }
   reject(source, " is ", number_text(value), ", but must be ", rule);
 }
 

@@ -49,8 +49,9 @@ Json read_tools(const Json& row) {
   if (field == nullptr) return nullptr;
   Json tools = unpacked(*field, "tools");
   if (tools.empty()) return nullptr;
-  if (!tools.is_array() || !std::all_of(tools.begin(), tools.end(), std::mem_fn(&Json::is_object)))
+  if (!tools.is_array() || !std::all_of(tools.begin(), tools.end(), std::mem_fn(&Json::is_object))) {
     reject("\"tools\" must be a list of objects, not ", excerpt(tools));
+  }
   return tools;
 }
 
@@ -58,8 +59,9 @@ Json read_tools(const Json& row) {
 Json read_calls(const Json& value) {
   Json calls = value.is_array() ? value : Json::array({value});
   for (Json& call : calls) {
-    if (find_field(call, "name") == nullptr)
+    if (find_field(call, "name") == nullptr) {
       reject("a function call needs a \"name\", but is ", excerpt(call));
+    }
     call = as_function(std::move(call));
   }
   return calls;
@@ -86,8 +88,9 @@ Json read_message(const Json& given) {
   const std::string spelling = to_lower(string_field(given, role_field));
 
   Json message = {{"role", standard_role(spelling)}, {"content", read_content(given, content_field)}};
-  if (spelling == "function_call")
+  if (spelling == "function_call") {
     message["tool_calls"] = read_calls(unpacked(std::exchange(message["content"], ""), content_field));
+  }
   for (const auto& [name, value] : given.items()) {
     // Tables pad messages with empty fields, but templates ask `"tool_calls" in message`.
     if (!value.empty() && name != role_field && name != content_field) message.emplace(name, Json(value));

@@ -21,8 +21,9 @@ std::string counted(int64_t count, std::string_view noun) {
 
 uint64_t hash_of(const Sample& sample) {
   RandomKey hash(sample.ids.size());
-  for (size_t at = 0; at < sample.ids.size(); ++at)
+  for (size_t at = 0; at < sample.ids.size(); ++at) {
     hash = hash.with(static_cast<uint64_t>(sample.ids[at]) << 32 | static_cast<uint32_t>(sample.labels[at]));
+  }
   return hash.bits(0);
 }
 

@@ -62,8 +62,9 @@ std::string excerpt(const Json& value) {
 std::string field_names(const Json& object) {
   constexpr size_t kMost = 20;
   std::vector<std::string> names;
-  for (auto field = object.begin(); field != object.end() && names.size() < kMost; ++field)
+  for (auto field = object.begin(); field != object.end() && names.size() < kMost; ++field) {
     names.push_back(excerpt(field.key()) + (field->is_null() ? " (null)" : ""));
+  }
   return names.empty() ? "no fields" : join(names) + (object.size() > kMost ? ", ..." : "");
 }
 

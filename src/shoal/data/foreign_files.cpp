@@ -73,18 +73,20 @@ void refuse_hub_name(const fs::path& path) {
 
 void refuse_foreign_file(const fs::path& path, std::string_view start) {
   for (const Wrapper& wrapper : kWrappers) {
-    if (start.starts_with(wrapper.magic))
+    if (start.starts_with(wrapper.magic)) {
       reject(path, " is ", wrapper.name, "; convert it first:\n  ", wrapper.command, " ", path, " > ",
              output_name(path));
+    }
   }
   require(!start.starts_with("version https://git-lfs"), path,
           " is a Git LFS pointer; fetch the data with `git lfs pull`");
   if (starts_like_json(start)) return;
   const std::string extension = to_lower(path.extension().string());
   for (const Table& table : kTables) {
-    if (extension == table.extension || (!table.magic.empty() && start.starts_with(table.magic)))
+    if (extension == table.extension || (!table.magic.empty() && start.starts_with(table.magic))) {
       reject(path, " is ", table.name, "; convert it to JSON Lines ",
              conversion(concat("Dataset.", table.reader), path, table.arguments));
+    }
   }
 }
 

@@ -79,8 +79,9 @@ Content read_alpaca(const Json& row) {
   Chat chat(row);
   if (find_field(row, "history") != nullptr) {
     for (const Json& pair : list_field(row, "history")) {
-      if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string())
+      if (!pair.is_array() || pair.size() != 2 || !pair[0].is_string() || !pair[1].is_string()) {
         reject("\"history\" must hold [instruction, reply] pairs of strings, not ", excerpt(pair));
+      }
       chat.add_turn("user", pair[0].get<std::string>(), false);
       chat.add_turn("assistant", pair[1].get<std::string>(), true);
     }
@@ -139,8 +140,9 @@ Example RowFormats::read(Json row) const {
 }
 
 void RowFormats::require_all_used(uint32_t columns) const {
-  for (const auto& [field, column] : columns_)
+  for (const auto& [field, column] : columns_) {
     require(is_renamed(field, columns), "--columns ", field, "=", column, ": no row has \"", column, '"');
+  }
 }
 
 std::string RowFormats::names(uint32_t formats) {

@@ -39,8 +39,9 @@ void BatchOrder::shuffle(int64_t epoch) {
   const RandomKey key = RandomKey(*shuffle_seed_).with("row order").with(epoch);
   permutation_.resize(rows_);
   std::iota(permutation_.begin(), permutation_.end(), 0);
-  for (int64_t last = rows_ - 1; last > 0; --last)
+  for (int64_t last = rows_ - 1; last > 0; --last) {
     std::swap(permutation_[last], permutation_[key.bits(last) % (last + 1)]);
+  }
   shuffled_epoch_ = epoch;
 }
 

@@ -21,12 +21,14 @@ std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool
   if (find_field(row, "input_ids") != nullptr) return integers_field(row, "input_ids");
   const char* field = find_field(row, "messages") != nullptr ? "messages" : "prompt";
   const Json* prompt = find_field(row, field);
-  if (prompt == nullptr)
+  if (prompt == nullptr) {
     reject("the row has ", field_names(row), R"(, but needs "prompt", "messages" or "input_ids")");
+  }
 
   const bool is_one_text = field == std::string_view("prompt") && !prompt->is_array();
-  if (is_one_text && !as_chat)
+  if (is_one_text && !as_chat) {
     return encoder.tokenizer().encode(string_field(row, field), /*add_special_tokens=*/true);
+  }
   Chat chat(row);
   if (is_one_text) {
     chat.add_turn("user", string_field(row, field), /*train=*/false);

@@ -27,8 +27,9 @@ RowFile::RowFile(fs::path path) : path_(std::move(path)) {
   encoding_ = detect_encoding(start).encoding;
 
   RowSplitter splitter(path_, encoding_);
-  for (int64_t offset = 0; offset < bytes; offset += kPieceBytes)
+  for (int64_t offset = 0; offset < bytes; offset += kPieceBytes) {
     splitter.feed(read(offset, std::min(kPieceBytes, bytes - offset)));
+  }
   rows_ = splitter.finish();
   require(!rows_.empty(), path_, " has no rows");
 }

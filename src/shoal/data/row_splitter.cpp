@@ -44,8 +44,9 @@ void RowSplitter::feed(std::string_view bytes) {
 }
 
 std::vector<RowExtent> RowSplitter::finish() {
-  if (place_ != Place::BetweenRows)
+  if (place_ != Place::BetweenRows) {
     reject(path_, " line ", rows_.back().line, ": the row that starts here has no closing brace");
+  }
   require(!in_array_, path_, " ends before the ] that closes its array; it may have been cut short");
   rows_.shrink_to_fit();
   return std::move(rows_);
@@ -71,8 +72,9 @@ void RowSplitter::in_row(char32_t unit) {
   } else if (unit == '}' && --open_braces_ == 0) {
     RowExtent& row = rows_.back();
     const int64_t bytes = offset_ + unit_bytes_ - row.offset;
-    if (bytes > std::numeric_limits<uint32_t>::max())
+    if (bytes > std::numeric_limits<uint32_t>::max()) {
       reject(path_, " line ", row.line, ": the row is over 4 GiB; split it into several");
+    }
     row.bytes = bytes;
     place_ = Place::BetweenRows;
   }

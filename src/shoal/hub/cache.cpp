@@ -23,8 +23,9 @@ constexpr auto kAgreementTime = 15s;
 constexpr const char* kRemedy = "; set HF_HOME to a folder that can hold the download";
 
 std::string folder_name(std::string repository) {
-  if (const size_t slash = repository.find('/'); slash != std::string::npos)
+  if (const size_t slash = repository.find('/'); slash != std::string::npos) {
     repository.replace(slash, 1, "--");
+  }
   return "models--" + repository;
 }
 

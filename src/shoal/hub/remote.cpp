@@ -117,8 +117,9 @@ void Remote::download(const RemoteFile& file, const fs::path& partial) {
   if (File(partial, File::Mode::Append).size() > file.size) fs::resize_file(partial, 0);
   int64_t furthest = fs::file_size(partial);
   std::optional<Progress> progress;
-  if (settings_.show_progress && file.size >= kMinBytesForProgress)
+  if (settings_.show_progress && file.size >= kMinBytesForProgress) {
     progress.emplace(file.name, furthest, file.size);
+  }
   const auto report = [&](int64_t done) {
     if (progress) progress->update(done);
   };

@@ -47,8 +47,9 @@ Names weights_among(const Names& files, const fs::path& snapshot) {
     if (contains(files, single)) chosen.emplace_back(single);
   }
   if (is_sharded(files)) {
-    for (const auto& [shard, tensors] : read_weight_map(snapshot / weight_index_name()))
+    for (const auto& [shard, tensors] : read_weight_map(snapshot / weight_index_name())) {
       chosen.push_back(shard);
+    }
   }
   return chosen;
 }

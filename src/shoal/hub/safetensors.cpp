@@ -65,8 +65,9 @@ std::string read_header(const File& file) {
   if (std::ssize(start) < kLengthBytes) reject_truncated(file, kLengthBytes);
   uint64_t length = 0;
   start.copy(reinterpret_cast<char*>(&length), kLengthBytes);
-  if (length == 0 || length > kMaxHeaderBytes)
+  if (length == 0 || length > kMaxHeaderBytes) {
     reject_damaged(file, "it does not start with a header's length");
+  }
   if (std::cmp_greater(kLengthBytes + length, file.size())) reject_truncated(file, kLengthBytes + length);
   return read_bytes(file, kLengthBytes, length);
 }

@@ -15,16 +15,6 @@ namespace {
 
 using Specs = std::map<std::string, layout::TensorSpec>;
 
-// A checkpoint's training dtype, after checking its every byte. Nothing for another kind of folder.
-std::optional<DType> check_if_checkpoint(const fs::path& source, comm::Communicator& world) {
-  const bool in_store = fs::canonical(source).parent_path().filename() == "checkpoints" &&
-                        fs::canonical(source).filename().string().starts_with("step-");
-  if (!in_store && !fs::exists(source / checkpoint::kManifestName)) return std::nullopt;
-  const checkpoint::Inspection inspection = checkpoint::inspect(source, world);
-  if (inspection.damage) reject("the checkpoint is damaged: ", *inspection.damage, "; export another");
-  return dtype_named(inspection.state.at("settings").at("dtype").get<std::string>());
-}
-
 ModelOptions describe_source(const fs::path& source, const std::optional<std::string>& base) {
   if (!is_adapter(source)) {
     require(!base, "--base is for adapters, and ", source, " is not one; drop it");
@@ -91,21 +81,24 @@ DType stored_dtype(const Model& model) {
 
 void export_model(const ExportOptions& options) {
   const fs::path& destination = options.destination;
-  require(options.overwrite || !holds_model_files(destination), destination,
-          " already holds a model; name another folder, or pass --overwrite");
+  require(options.overwrite || model_files(destination).empty(), destination,
+          " already holds a model or a part of one; name another folder, or pass --overwrite");
   const auto world = comm::single_rank();
   const fs::path source = hub::resolve_model(options.source, hub::Needs::Weights);
-  const std::optional<DType> training_dtype = check_if_checkpoint(source, *world);
+  const std::optional<Json> state = checkpoint::verify_if_checkpoint(source, *world);
   const Model model(describe_source(source, options.base));
+  if (is_adapter(source)) checkpoint::verify_if_checkpoint(model.folder(), *world);
   prepare_destination(destination, {source, model.folder()});
+  const Descriptor lock = lock_folder(destination);
+  const std::optional<DType> training_dtype =
+      state ? dtype_named(state->at("settings").at("dtype").get<std::string>()) : std::nullopt;
   const DType dtype = options.dtype.value_or(training_dtype.value_or(stored_dtype(model)));
 
   checkpoint::Staging staging(destination, *world);
   write_weights(model, staging.path(), dtype, options.max_file_bytes);
   write_model_config(model, staging.path(), dtype);
-  copy_companions(model.folder(), staging.path());
-  if (is_adapter(source)) copy_companions(source, staging.path());  // It may have its own chat template.
-  if (holds_model_files(destination)) remove_model_files(destination);
+  write_companions(staging.path(), model.companions());
+  for (const fs::path& file : model_files(destination)) fs::remove(file);
   staging.publish_files("config.json");
   log_info("Wrote the model in ", name_of(dtype), " to ", destination);
 }

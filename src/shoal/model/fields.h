@@ -28,8 +28,9 @@ class Fields {
     if (!has(key)) return std::nullopt;
     const Json& value = object_[key];
     try {
-      if (!std::is_same_v<Value, int64_t> || value.get<double>() == value.get<int64_t>())
+      if (!std::is_same_v<Value, int64_t> || value.get<double>() == value.get<int64_t>()) {
         return value.get<Value>();
+      }
     } catch (const Json::type_error&) {
       refuse(key, "that is not the kind of value it takes");
     }

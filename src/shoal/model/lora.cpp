@@ -17,8 +17,9 @@ void refuse_variants(const Fields& config) {
         "alpha_pattern", "exclude_modules", "layers_to_transform", "layer_replication", "target_parameters",
         "trainable_token_indices", "alora_invocation_tokens", "arrow_config", "velora_config",
         "monteclora_config", "kasa_config"}) {
-    if (is_set(config.get<Json>(key, nullptr)))
+    if (is_set(config.get<Json>(key, nullptr))) {
       config.refuse(key, "only plain LoRA is supported; merge it with PEFT");
+    }
   }
   // Some ways to start an adapter, such as PiSSA, also change the base weights each time it is loaded.
   const auto start = config.get<Json>("init_lora_weights", true);

@@ -77,7 +77,13 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 }
 
 uint64_t sample_checksum(const Model& model) {
+  LargeJson config = model.config().json;  // Sorts the keys.
+  for (const char* incidental : {"dtype", "torch_dtype", "transformers_version", "_name_or_path"}) {
+    config.erase(incidental);
+  }
+  const std::string settings = config.dump();
   checkpoint::Checksum checksum;
+  checksum.add(std::as_bytes(std::span(settings)));
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
     if (is_lora_factor(spec.name)) continue;
     const std::string heading = spec.name + join(spec.shape);
@@ -96,12 +102,15 @@ Model::Model(const ModelOptions& options)
       base_(open_base(folder_, options.random_weights)),
       config_(read_config(folder_, base_)),
       decoder_(config_, settle_tuning(options)),
+      companions_(read_companions(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
   if (base_) check(*base_, folder_);
   fingerprint_ = sample_checksum(*this);
-  if (options.adapter) overlay(*options.adapter);
+  if (!options.adapter) return;
+  overlay(*options.adapter);
+  for (auto& [name, contents] : read_companions(*options.adapter)) companions_[name] = std::move(contents);
 }
 
 std::optional<AdapterConfig> Model::adapter_config() const {

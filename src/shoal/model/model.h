@@ -5,6 +5,7 @@
 
 #include "shoal/hub/weights.h"
 #include "shoal/model/decoder.h"
+#include "shoal/model/folder.h"
 
 namespace shoal::model {
 
@@ -27,11 +28,15 @@ class Model {
   const Decoder& decoder() const { return decoder_; }
   const ParameterTable& parameters() const { return decoder_.parameters(); }
 
+  // The adapter's where it has its own. Held in memory, so that a long run does not depend on its inputs'
+  // folders.
+  const Companions& companions() const { return companions_; }
+
   // What to write beside the adapter's tensors, if there is one.
   std::optional<AdapterConfig> adapter_config() const;
 
-  // Of the base model's tensor names and shapes and the first values of each, as first opened. It tells
-  // models apart without reading them whole.
+  // Of the base model's config, its tensor names and shapes and the first values of each, as first opened. It
+  // tells models apart without reading them whole.
   uint64_t fingerprint() const { return fingerprint_; }
 
   // From now on the tensors in this folder, a save of the same model or adapter, take the place of the first
@@ -56,6 +61,7 @@ class Model {
   std::optional<hub::WeightFiles> adapter_;
   ModelConfig config_;
   Decoder decoder_;
+  Companions companions_;
   RandomKey fill_key_;
   uint64_t fingerprint_ = 0;
 };

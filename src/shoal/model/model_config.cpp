@@ -24,8 +24,9 @@ void refuse_missing_features(const Fields& config) {
   const auto activation = config.get<std::string>("hidden_act", "silu");
   if (activation != "silu" && activation != "swish") config.refuse("hidden_act", "only silu is supported");
   for (const std::string& name : config.get<std::vector<std::string>>("architectures", {})) {
-    if (!name.ends_with("ForCausalLM"))
+    if (!name.ends_with("ForCausalLM")) {
       config.refuse("architectures", "only causal language models are supported");
+    }
   }
 }
 
@@ -38,8 +39,9 @@ std::vector<std::optional<int64_t>> read_windows(const Fields& config, const Fam
   const bool enabled =
       family.windows != Windows::Never && !turned_off && (!opt_in || config.get("use_sliding_window", false));
   const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && std::ssize(*types) != layers)
+  if (types && std::ssize(*types) != layers) {
     config.refuse("layer_types", concat("the model has ", layers, " layers"));
+  }
   for (int64_t layer = 0; layer < layers; ++layer) {
     bool sliding = !opt_in || layer >= config.get<int64_t>("max_window_layers", 28);
     if (types) {
@@ -72,8 +74,9 @@ ModelConfig read_model_config(const fs::path& folder) {
   check_supported(folder);
   const Fields config(folder / "config.json");
   const Family& family = find_family(config);
-  if (config.get("attention_dropout", 0.0) != 0)
+  if (config.get("attention_dropout", 0.0) != 0) {
     log_warning(config.source(), ": \"attention_dropout\" is not applied");
+  }
 
   const int64_t vocabulary_size = config.size("vocab_size");
   const int64_t hidden_size = config.size("hidden_size");
@@ -92,7 +95,8 @@ ModelConfig read_model_config(const fs::path& folder) {
   const auto is_on = [&](const Switch& option) {
     return option.key.empty() ? option.by_default : config.get(std::string(option.key), option.by_default);
   };
-  return {.model_type = std::string(family.model_type),
+  return {.json = config.json(),
+          .model_type = std::string(family.model_type),
           .vocabulary_size = vocabulary_size,
           .hidden_size = hidden_size,
           .mlp_size = config.size("intermediate_size"),

@@ -9,6 +9,7 @@ namespace shoal::model {
 
 // What the decoder needs of config.json, with the family's differences settled.
 struct ModelConfig {
+  Json json;  // The file as it was read.
   std::string model_type;
   int64_t vocabulary_size;
   int64_t hidden_size;

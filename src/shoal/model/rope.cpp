@@ -106,8 +106,9 @@ Rope::Scaling longrope(const Fields& rope, const Unscaled& base) {
 
 Rope::Scaling read_scaling(const Fields& config, int64_t head_size) {
   const Fields rope = gather_parameters(config);
-  if (rope.get("partial_rotary_factor", 1.0) != 1)
+  if (rope.get("partial_rotary_factor", 1.0) != 1) {
     rope.refuse("partial_rotary_factor", "only 1 is supported");
+  }
   const double max_length = positive(config, "max_position_embeddings", 2048);
   const Unscaled base{positive(rope, "rope_theta", 1e4), static_cast<double>(head_size), max_length,
                       positive(rope, "original_max_position_embeddings", max_length)};

@@ -47,8 +47,9 @@ void apply_formula(const kernels::Formula& formula, float gradient_scale, const 
 }
 
 double sum_of_squares(const at::Tensor& values) {
-  if (accelerator::has_cpu_kernels(values))
+  if (accelerator::has_cpu_kernels(values)) {
     return kernels::sum_of_squares(values.data_ptr<float>(), values.numel());
+  }
   return values.square().sum(at::kDouble).item<double>();
 }
 

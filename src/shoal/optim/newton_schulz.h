@@ -6,7 +6,7 @@
 
 namespace shoal::optim {
 
-// Five rounds of Muon's polynomial, which bring the singular values of an fp32 matrix near 1.
-at::Tensor newton_schulz(const at::Tensor& matrix, config::NewtonSchulz method);
+// Five rounds of Muon's polynomial, which bring the singular values of an fp32 matrix near `scale`.
+at::Tensor newton_schulz(const at::Tensor& matrix, config::NewtonSchulz method, float scale = 1);
 
 }  // namespace shoal::optim

@@ -127,8 +127,7 @@ Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now
 void Optimizer::orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const {
   for (at::Tensor& block : direction.view({muon_blocks(spec), -1, spec.shape[1]}).unbind()) {
     const double aspect = static_cast<double>(block.size(0)) / static_cast<double>(block.size(1));
-    at::mul_out(block, newton_schulz(block, settings_.ns_method),
-                at::scalar_tensor(std::sqrt(std::max(1.0, aspect))));
+    block.copy_(newton_schulz(block, settings_.ns_method, single(std::sqrt(std::max(1.0, aspect)))));
   }
 }
 

@@ -113,8 +113,9 @@ struct ChatTemplate::Loaded {
     if (extras.is_object()) variables = chat::value_of(extras).mapping()->entries;
     variables.emplace_back("tools", chat::value_of(conversation.tools));
     variables.emplace_back("documents", Value::None{});
-    for (const auto& [name, token] : special_tokens)
+    for (const auto& [name, token] : special_tokens) {
       variables.emplace_back(Value::borrow(name), Value::borrow(token));
+    }
     return variables;
   }
 

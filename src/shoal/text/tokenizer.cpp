@@ -163,8 +163,9 @@ std::vector<Tokenizer::Token> Tokenizer::encode_with_offsets(std::string_view te
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   std::vector<std::string> tokens;
   for (const int32_t id : ids) {
-    if (const auto found = stages_->spellings.find(id); found != stages_->spellings.end())
+    if (const auto found = stages_->spellings.find(id); found != stages_->spellings.end()) {
       tokens.push_back(found->second);
+    }
   }
   for (const Decoder& decoder : stages_->decoders) decoder(tokens);
   std::string text;

@@ -1,85 +1,110 @@
 #include "shoal/train/output_folder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-
+#include <algorithm>
 #include <array>
-#include <cerrno>
 
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/checkpoint/staging.h"
 #include "shoal/model/save.h"
-#include "shoal/train/reporter.h"
 
 namespace shoal::train {
 namespace {
 
-constexpr const char* kCheckpoints = "checkpoints";
-
-bool holds_a_run(const fs::path& folder) {
-  const auto is_filled = [&](const char* name) {
-    return fs::exists(folder / name) && !fs::is_empty(folder / name);
-  };
-  return model::holds_model_files(folder) || is_filled(kMetricsFile) || is_filled(kCheckpoints);
+bool is_within(const fs::path& path, const fs::path& outer) {
+  const fs::path relative = fs::weakly_canonical(path).lexically_relative(fs::weakly_canonical(outer));
+  return !relative.empty() && *relative.begin() != "..";
 }
 
-bool is_inside(const fs::path& path, const fs::path& folder) {
-  const fs::path relative = fs::weakly_canonical(path).lexically_relative(fs::weakly_canonical(folder));
-  return !relative.empty() && *relative.begin() != "..";
+std::vector<fs::path> weight_sources(const TrainOptions& options, const model::Model& model) {
+  std::vector<fs::path> sources = {model.folder()};
+  if (options.model.adapter) sources.push_back(*options.model.adapter);
+  return sources;
 }
 
 }  // namespace
 
 OutputFolder::OutputFolder(const TrainOptions& options, comm::Communicator& world)
-    : options_(options), world_(world), store_(options.output / kCheckpoints, world) {
-  if (world.rank() == 0 && fs::is_directory(options.output)) {
-    lock();
-    require(options.resume || options.overwrite || !holds_a_run(options.output), options.output,
-            " already holds a run or a model; pass --resume to continue it, --overwrite to replace it, or "
-            "another --output");
-  }
+    : options_(options), world_(world), store_(options.output / kCheckpointsFolder, world) {
+  if (world.rank() == 0 && fs::is_directory(options.output)) lock_and_check();
   world.barrier("checking the output folder");
 }
 
-void OutputFolder::lock() {
-  if (lock_) return;
-  lock_ = Descriptor(::open(options_.output.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // A file system that has no locks goes without.
-  const bool taken = ::flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-  require(!taken, "another run is writing to ", options_.output, "; stop it, or pass another --output");
+void OutputFolder::lock_and_check() {
+  const fs::path& output = options_.output;
+  lock_ = lock_folder(output);
+  if (options_.resume || options_.overwrite) return;
+  std::vector<fs::path> found = model::model_files(output);
+  for (const fs::path& folder : store_.folders()) found.push_back(folder);
+  if (fs::exists(output / kMetricsFile) && !fs::is_empty(output / kMetricsFile)) {
+    found.push_back(output / kMetricsFile);
+  }
+  if (found.empty()) return;
+  reject(output, " already holds ", found.back().lexically_relative(output),
+         "; pass --resume to continue that run, --overwrite to replace it, or another --output");
 }
 
 void OutputFolder::claim(const model::Model& model) {
   if (world_.rank() == 0) {
-    const fs::path& output = options_.output;
-    std::vector<fs::path> sources = {model.folder()};
-    if (options_.model.adapter) sources.push_back(*options_.model.adapter);
-    model::prepare_destination(output, sources);
-    lock();
-    if (options_.overwrite && holds_a_run(output)) {
-      for (const fs::path& source : sources) {
-        require(!is_inside(source, output / kCheckpoints), "--overwrite would remove ", source,
-                "; pass another --output");
-      }
-      if (fs::exists(output / kCheckpoints)) checkpoint::Staging::discard(output / kCheckpoints);
-      model::remove_model_files(output);
-      fs::remove(output / kMetricsFile);
+    model::prepare_destination(options_.output, weight_sources(options_, model));
+    if (!lock_) lock_and_check();  // Another run may have made the folder meanwhile.
+    protect_inputs(model);
+    companions_ = model.companions();
+    // The result must be prompted the way it was trained.
+    if (options_.rows.chat_template) {
+      companions_[model::kChatTemplate] = read_text_file(*options_.rows.chat_template);
     }
-    for (const fs::path& parent : {output, output / kCheckpoints})
+    for (const fs::path& parent : {options_.output, options_.output / kCheckpointsFolder}) {
       checkpoint::Staging::clear_leftovers(parent);
+    }
   }
   world_.barrier("claiming the output folder");
 }
 
+void OutputFolder::protect_inputs(const model::Model& model) const {
+  std::vector<fs::path> doomed = options_.overwrite ? model::model_files(options_.output)
+                                                    : model::weight_and_config_files(options_.output);
+  if (options_.overwrite || options_.keep_last) {
+    for (const fs::path& folder : store_.folders()) doomed.push_back(folder);
+  }
+  std::vector<fs::path> inputs = weight_sources(options_, model);
+  for (const auto& file : {options_.flags.config, options_.rows.chat_template}) {
+    if (file) inputs.push_back(*file);
+  }
+  for (const fs::path& input : inputs) {
+    require(std::none_of(doomed.begin(), doomed.end(),
+                         [&](const fs::path& path) { return is_within(input, path); }),
+            "this run would remove its own input ", input, "; copy that elsewhere, or pass another --output");
+  }
+}
+
+void OutputFolder::clear_earlier_run() {
+  if (options_.overwrite && world_.rank() == 0) {
+    for (const fs::path& folder : store_.folders()) checkpoint::Staging::discard(folder);
+    for (const fs::path& file : model::model_files(options_.output)) fs::remove(file);
+  }
+  world_.barrier("clearing the output folder");
+}
+
+checkpoint::Store::Found OutputFolder::newest_checkpoint() {
+  if (auto found = store_.newest_whole()) return std::move(*found);
+  const fs::path& output = options_.output;
+  require(model::weight_and_config_files(output).empty(), output,
+          " holds a finished run but no checkpoint that is whole. To train its result further, name it as "
+          "--model or "
+          "--adapter, with another --output. --save-every makes checkpoints");
+  reject("there is no checkpoint in ", output,
+         " that is whole; to start afresh, replace --resume with --overwrite");
+}
+
 fs::path OutputFolder::save_checkpoint(const model::Model& model, const zero::ShardedModel& sharded,
-                                       int64_t step, const Json& state) const {
+                                       int64_t step, const Json& state, bool prune) {
   const auto write = [&](const fs::path& folder) {
     write_descriptions(model, sharded.policy().dtype, folder);
     return checkpoint::write_tensors(sharded, folder,
                                      std::array{model::weight_tensors(model, sharded, zero::kMaster),
                                                 checkpoint::optimizer_tensors(sharded)});
   };
-  return store_.save(step, state, write, options_.keep_last);
+  return store_.save(step, state, write, prune ? options_.keep_last : std::nullopt);
 }
 
 void OutputFolder::save_result(const model::Model& model, const zero::ShardedModel& sharded) const {
@@ -87,9 +112,10 @@ void OutputFolder::save_result(const model::Model& model, const zero::ShardedMod
   write_descriptions(model, sharded.policy().dtype, staging.path());
   checkpoint::write_tensors(sharded, staging.path(),
                             std::array{model::weight_tensors(model, sharded, zero::kWeight)});
-  // A resumed run replaces its earlier result, whose files may have had other names.
-  if (world_.rank() == 0 && model::holds_model_files(options_.output))
-    model::remove_model_files(options_.output);
+  if (world_.rank() == 0) {
+    // A resumed run replaces its earlier result, whose shards may have had other names.
+    for (const fs::path& file : model::weight_and_config_files(options_.output)) fs::remove(file);
+  }
   staging.publish_files(model.adapter_config() ? model::kAdapterConfig : "config.json");
 }
 
@@ -100,11 +126,7 @@ void OutputFolder::write_descriptions(const model::Model& model, DType dtype, co
   } else {
     model::write_model_config(model, folder, dtype);
   }
-  model::copy_companions(model.folder(), folder);
-  // The model must be prompted the way it was trained.
-  if (const auto& custom = options_.rows.chat_template) {
-    write_file_atomically(folder / "chat_template.jinja", read_text_file(*custom));
-  }
+  model::write_companions(folder, companions_);
 }
 
 }  // namespace shoal::train

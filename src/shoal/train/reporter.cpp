@@ -7,6 +7,7 @@
 
 #include "shoal/base/log.h"
 #include "shoal/base/strings.h"
+#include "shoal/train/output_folder.h"
 
 namespace shoal::train {
 namespace {
@@ -39,8 +40,8 @@ Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings
                    int64_t total_steps)
     : settings_(settings),
       total_steps_(total_steps),
-      metrics_(open_metrics(output / kMetricsFile, steps_done)),
-      monitors_(settings, output) {}
+      monitors_(settings, output),
+      metrics_(open_metrics(output / kMetricsFile, steps_done)) {}
 
 void Reporter::report(const Progress& progress, const StepReport& step) {
   metrics_.write(metrics_line(progress, step).dump() + "\n");
@@ -92,8 +93,9 @@ void Reporter::print_progress(const Progress& progress, const StepReport& step) 
   if (step.eval_loss) line += "  eval loss " + figure(step.eval_loss);
   if (settings_.wall_clock_breakdown) {
     line += "\n";
-    for (const auto& [name, seconds] : by_name(outcome.phases))
+    for (const auto& [name, seconds] : by_name(outcome.phases)) {
       line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
+    }
   }
   log_line(line);
 }
@@ -108,8 +110,9 @@ void Reporter::feed_monitors(const Progress& progress, const StepReport& step) {
   record("eval_loss", step.eval_loss);
   if (settings_.dtype == DType::Fp16) record("loss_scale", step.loss_scale);
   if (settings_.wall_clock_breakdown) {
-    for (const auto& [name, seconds] : by_name(step.outcome.phases))
+    for (const auto& [name, seconds] : by_name(step.outcome.phases)) {
       record(concat("elapsed_time_ms_", name), 1e3 * seconds);
+    }
   }
   monitors_.flush();
 }

@@ -8,8 +8,6 @@
 
 namespace shoal::train {
 
-inline constexpr const char* kMetricsFile = "metrics.jsonl";
-
 struct StepReport {
   StepOutcome outcome;
   optim::Schedule::Values rates{};
@@ -38,8 +36,8 @@ class Reporter {
 
   config::TrainSettings settings_;
   int64_t total_steps_;
+  Monitors monitors_;  // First, so that a bad path for one is refused before the metrics are cut.
   File metrics_;
-  Monitors monitors_;
   int64_t steps_timed_ = 0;
   double mean_seconds_ = 0;
   double seconds_since_print_ = 0;

@@ -7,9 +7,11 @@
 #include "shoal/base/memory.h"
 #include "shoal/base/parallel.h"
 #include "shoal/base/stopwatch.h"
+#include "shoal/checkpoint/manifest.h"
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/train/recipe.h"
+#include "shoal/zero/step.h"
 
 namespace shoal::train {
 namespace {
@@ -32,6 +34,16 @@ std::string describe(const model::Model& model) {
                 " of them trainable");
 }
 
+// An adapter goes on with the chat template that it was trained with.
+RowOptions row_options(const TrainOptions& options, const model::Model& model) {
+  RowOptions rows = options.rows;
+  if (rows.chat_template || !options.model.adapter) return rows;
+  const fs::path own = *options.model.adapter / model::kChatTemplate;
+  const fs::path base = model.folder() / model::kChatTemplate;
+  if (fs::exists(own) && !(fs::exists(base) && read_file(base) == read_file(own))) rows.chat_template = own;
+  return rows;
+}
+
 std::string in_seconds(double seconds) { return concat(std::fixed, std::setprecision(2), seconds, " s"); }
 
 }  // namespace
@@ -48,6 +60,8 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       scaler_(settings_.loss_scale) {
   if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
+  checkpoint::verify_if_checkpoint(model_.folder(), *world);
+  if (options_.model.adapter) checkpoint::verify_if_checkpoint(*options_.model.adapter, *world);
   Stopwatch watch;
   std::optional<checkpoint::Store::Found> found;
   if (options_.resume) {
@@ -66,7 +80,7 @@ data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::string_vie
   const auto sum = [this](std::span<int64_t> findings) {
     comm::all_reduce_numbers(*world_, findings, comm::Reduction::Sum, "checking the data");
   };
-  data::Dataset rows(data_options(files, options_.rows, model_.folder(), model_.config()),
+  data::Dataset rows(data_options(files, row_options(options_, model_), model_.folder(), model_.config()),
                      {world_->rank(), world_->size(), sum});
   log_info(label, ": ", rows.summary());
   return rows;
@@ -82,7 +96,8 @@ void Run::restore_progress(const Json& state) {
   const Json& batch = state.at("batch");
   const int64_t saved_rows = batch.at("rows_per_step");
   if (saved_rows == rows_per_step_) return;
-  if (batch.at("micro_batch") == settings_.micro_batch && batch.at("grad_accum") == settings_.grad_accum) {
+  if (!settings_.global_batch_given && batch.at("micro_batch") == settings_.micro_batch &&
+      batch.at("grad_accum") == settings_.grad_accum) {
     log_info("Only the rank count has changed, so accumulation adjusts to keep ", saved_rows, " rows a step");
     rows_per_step_ = saved_rows;
   } else {
@@ -108,15 +123,18 @@ int64_t Run::count_total_steps() const {
 
 void Run::train(const std::function<bool()>& stop_requested) {
   const int64_t total_steps = count_total_steps();
-  if (progress_.step > total_steps)
+  if (progress_.step > total_steps) {
     log_warning("the checkpoint is of step ", progress_.step, ", already past --steps");
+  }
   const optim::Schedule schedule(settings_.schedule, settings_.optimizer, total_steps);
   data::BatchOrder order(data_.size(), rows_per_step_,
                          options_.shuffle ? std::optional(options_.model.seed) : std::nullopt);
   if (world_->rank() == 0) reporter_.emplace(options_.output, settings_, progress_.step, total_steps);
+  output_.clear_earlier_run();
   log_info("Training to step ", total_steps, " at ", rows_per_step_, " rows a step; ranks: ", world_->size(),
            ", threads a rank: ", thread_count());
 
+  if (eval_data_ && progress_.step >= total_steps) log_info("eval loss ", learner_->evaluate(*eval_data_));
   PeakMemory memory;
   while (progress_.step < total_steps) {
     StepReport step = take_step(order, schedule);
@@ -132,10 +150,12 @@ void Run::train(const std::function<bool()>& stop_requested) {
            ", and there is no lower loss scale to try. Lower the learning rate, ",
            settings_.dtype == DType::Fp16 ? "train in bf16, " : "", "or check the weights for NaN");
     const bool stopping = largest[1] != 0 && !last;
-    if (stopping || is_due(options_.save_every) || (last && (options_.save_every || options_.resume)))
+    if (stopping || is_due(options_.save_every) || (last && (options_.save_every || options_.resume))) {
       save_checkpoint();
+    }
     if (stopping) return log_info("Stopped after step ", progress_.step, "; add --resume to continue");
   }
+  refuse_diverged_weights();
   output_.save_result(model_, learner_->sharded());
   log_info("Wrote the ", model_.adapter_config() ? "adapter" : "model", " to ", options_.output);
 }
@@ -154,8 +174,9 @@ StepReport Run::take_step(data::BatchOrder& order, const optim::Schedule& schedu
 }
 
 void Run::note_outcome(const StepOutcome& outcome) {
-  if (outcome.supervised_tokens == 0)
+  if (outcome.supervised_tokens == 0) {
     return log_warning("skipping step ", progress_.step, ": none of its tokens is supervised");
+  }
   if (outcome.non_finite) {
     log_warning("skipping step ", progress_.step, ": the gradient of ", *outcome.non_finite, " is not finite",
                 settings_.dtype == DType::Fp16 ? concat(" at loss scale ", scaler_.scale()) : "");
@@ -166,8 +187,15 @@ void Run::note_outcome(const StepOutcome& outcome) {
   scaler_.update(outcome.non_finite.has_value());
 }
 
+void Run::refuse_diverged_weights() {
+  const std::optional<std::string> name = zero::find_diverged(learner_->sharded());
+  ensure(!name, "training has diverged: ", name.value_or(""), " is not finite, so step ", progress_.step,
+         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+}
+
 void Run::save_checkpoint() {
   Stopwatch watch;
+  refuse_diverged_weights();
   if (reporter_) reporter_->sync();
   progress_.loss_scale = scaler_.state();
   const Json batch = {{"rows_per_step", rows_per_step_},
@@ -177,7 +205,9 @@ void Run::save_checkpoint() {
                       {"batch", batch},
                       {"settings", recipe_},
                       {"update_counts", checkpoint::update_counts(learner_->sharded())}};
-  const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state);
+  // While steps are being skipped, the older checkpoints may be the only ones that can still train.
+  const bool prune = progress_.hopeless_skips == 0;
+  const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state, prune);
   log_info("Saved ", folder, " in ", in_seconds(watch.lap()));
 }
 

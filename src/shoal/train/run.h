@@ -25,6 +25,7 @@ class Run {
   int64_t count_total_steps() const;
   StepReport take_step(data::BatchOrder& order, const optim::Schedule& schedule);
   void note_outcome(const StepOutcome& outcome);
+  void refuse_diverged_weights();
   void save_checkpoint();
 
   bool is_due(std::optional<int64_t> every) const { return every && progress_.step % *every == 0; }

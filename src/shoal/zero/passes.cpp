@@ -92,8 +92,9 @@ void Passes::begin_backward(size_t unit) {
 
 void Passes::end_backward(size_t unit) {
   // A unit that was called twice is reduced once, after its earlier call.
-  if (std::find(awaiting_backward_.begin(), awaiting_backward_.end(), unit) != awaiting_backward_.end())
+  if (std::find(awaiting_backward_.begin(), awaiting_backward_.end(), unit) != awaiting_backward_.end()) {
     return;
+  }
   release(unit);
   finish_reductions();  // One unit in flight at most, which bounds the whole gradients alive.
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch_);

@@ -24,8 +24,9 @@ DType Piece::dtype(Field field) const {
 at::Tensor Piece::acquire(Field field, layout::Range part) const {
   ensure(range_.overlap(part) == part, "this rank does not hold that part of ", spec().name);
   if (field.kind == Field::Kind::Gradient) return buffer_->gradient_part(index_, part);
-  if (field.kind == Field::Kind::State)
+  if (field.kind == Field::Kind::State) {
     return state_.at(field.state).narrow(0, part.begin - range_.begin, part.size());
+  }
   if (field.kind == Field::Kind::Master && master_.defined()) {
     return master_.narrow(0, part.begin - range_.begin, part.size());
   }

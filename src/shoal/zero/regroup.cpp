@@ -58,8 +58,9 @@ void exchange(const ShardedModel& model, std::span<const Request> requests,
       if (part.empty()) continue;
       at::Tensor in_piece, in_whole;
       if (holder == world.rank()) in_piece = request.piece->acquire(request.field, part);
-      if (request.rank == world.rank())
+      if (request.rank == world.rank()) {
         in_whole = wholes[i].narrow(0, part.begin - request.range.begin, part.size());
+      }
       if (in_piece.defined() && in_whole.defined()) {
         collecting ? in_whole.copy_(in_piece) : in_piece.copy_(in_whole);
       } else if (in_piece.defined()) {

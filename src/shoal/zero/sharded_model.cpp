@@ -27,8 +27,9 @@ ShardedModel::ShardedModel(std::span<const UnitSpec> units, const Policy& policy
 
 void ShardedModel::load(const WeightSource& source) {
   for (const Piece& piece : pieces_) {
-    for (const layout::Range chunk : layout::chunks_of(piece.range()))
+    for (const layout::Range chunk : layout::chunks_of(piece.range())) {
       piece.assign(chunk, source(piece.spec(), chunk));
+    }
   }
   for (Unit& unit : units_) {
     for (FlatBuffer& buffer : unit) buffer.mark_stale();

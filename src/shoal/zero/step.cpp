@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "shoal/base/parallel.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/layout/balance.h"
 #include "shoal/optim/elementwise.h"
@@ -33,8 +34,9 @@ double share_of_squares(const ShardedModel& model, const Piece& piece, Field fie
 void apply(const Piece& piece, const kernels::Formula& formula, float gradient_scale) {
   for (const layout::Range chunk : layout::chunks_of(piece.range())) {
     optim::Values values{.master = piece.acquire(kMaster, chunk)};
-    for (size_t i = 0; i < piece.state_names().size(); ++i)
+    for (size_t i = 0; i < piece.state_names().size(); ++i) {
       values.state.push_back(piece.acquire(state_field(i), chunk));
+    }
     const at::Tensor rounded =
         piece.dtype(kWeight) == DType::Fp32 ? at::Tensor() : piece.acquire(kWeight, chunk);
     optim::apply_formula(formula, gradient_scale, {piece.acquire(kGradient, chunk), values, values, rounded});
@@ -46,8 +48,9 @@ void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer
   if (pending.empty()) return;
   std::vector<double> squares;
   for (const Pending& item : pending) {
-    for (const Field field : {kMaster, kGradient})
+    for (const Field field : {kMaster, kGradient}) {
       squares.push_back(share_of_squares(model, *item.piece, field));
+    }
   }
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "trust ratios");
   for (size_t i = 0; i < pending.size(); ++i) {
@@ -67,9 +70,17 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
     requests.push_back({window[i].piece, kGradient, {0, window[i].piece->spec().elements()}, ranks[i]});
   }
   const std::vector<at::Tensor> matrices = collect(model, requests);
+  std::vector<size_t> mine;
   for (size_t i = 0; i < window.size(); ++i) {
-    if (matrices[i].defined()) optimizer.orthogonalize(window[i].piece->spec(), matrices[i]);
+    if (matrices[i].defined()) mine.push_back(i);
   }
+  const auto work = [&](int64_t i) {
+    optimizer.orthogonalize(window[mine[i]].piece->spec(), matrices[mine[i]]);
+  };
+  // A matrix to a thread beats sharing each small product, for as long as every thread gets one.
+  const int64_t side_by_side = std::ssize(mine) / thread_count() * thread_count();
+  parallel_for(side_by_side, work);
+  for (int64_t i = side_by_side; i < std::ssize(mine); ++i) work(i);
   distribute(model, requests, matrices);
 }
 
@@ -141,6 +152,18 @@ void finish_step(ShardedModel& model, const GradientSurvey& survey, const optim:
       if (buffer.trainable() && !survey.non_finite) buffer.mark_stale();
     }
   }
+}
+
+std::optional<std::string> find_diverged(const ShardedModel& model) {
+  std::vector<double> squares;
+  for (const Piece& piece : model.pieces()) {
+    squares.push_back(piece.spec().trainable ? share_of_squares(model, piece, kMaster) : 0);
+  }
+  comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "checking the weights");
+  for (size_t i = 0; i < squares.size(); ++i) {
+    if (!std::isfinite(squares[i])) return model.pieces()[i].spec().name;
+  }
+  return std::nullopt;
 }
 
 }  // namespace shoal::zero

@@ -26,4 +26,7 @@ GradientSurvey survey_gradients(ShardedModel& model, double loss_scale, double m
 void finish_step(ShardedModel& model, const GradientSurvey& survey, const optim::Optimizer& optimizer,
                  const optim::Schedule::Values& now);
 
+// The name of a trainable parameter with a weight that is not finite, or too large to square. Collective.
+std::optional<std::string> find_diverged(const ShardedModel& model);
+
 }  // namespace shoal::zero

@@ -168,8 +168,9 @@ TEST_P(Contract, BackToBackCallsDoNotMix) {
   on_each_rank([&](Communicator& group) {
     const at::Tensor values = at::empty({3001}, at::kLong);
     for (int64_t turn = 0; turn < 200; ++turn) {
-      if (RandomKey(group.rank()).uniform(turn) < 0.1)
+      if (RandomKey(group.rank()).uniform(turn) < 0.1) {
         std::this_thread::sleep_for(std::chrono::microseconds(100));
+      }
       group.all_reduce(values.fill_(turn + group.rank()), Reduction::Sum, "turn");
       ASSERT_TRUE(values.eq(turn * size() + size() * (size() - 1) / 2).all().item<bool>());
     }

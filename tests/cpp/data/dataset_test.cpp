@@ -131,8 +131,9 @@ TEST_F(DatasetTest, IsTheSameAtAnyRankCount) {
 
 TEST_F(DatasetTest, EveryRankNamesTheFirstBadRow) {
   const DataOptions bad = options(concat(many_rows(3101), "{\"a\": 1}\n{\"b\": 1}\n{\"c\": 1}\n"));
-  for (const int ranks : {1, 2, 3})
+  for (const int ranks : {1, 2, 3}) {
     EXPECT_THAT(scan_on_ranks(bad, ranks), Each(HasSubstr("line 3102: the row has \"a\"")));
+  }
 }
 
 TEST_F(DatasetTest, FingerprintFollowsIdsLabelsAndOrderOnly) {
@@ -148,8 +149,9 @@ TEST_F(DatasetTest, FingerprintFollowsIdsLabelsAndOrderOnly) {
 TEST_F(DatasetTest, KeepsNoText) {
   const auto heap_bytes = [] { return static_cast<int64_t>(::mallinfo2().uordblks + ::mallinfo2().hblkhd); };
   std::string rows;
-  for (int row = 0; row < 100; ++row)
+  for (int row = 0; row < 100; ++row) {
     rows += concat(R"({"input_ids": [1, 2], "note": ")", std::string(40'000, 'x'), "\"}\n");
+  }
   const DataOptions large = options(rows);
   const int64_t before = heap_bytes();
   const Dataset data(large);

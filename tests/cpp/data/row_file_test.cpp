@@ -23,8 +23,9 @@ class RowFileTest : public ::testing::Test {
   Json read_all(std::string_view contents, const std::string& name = "rows.jsonl") const {
     const RowFile file(folder.write(name, contents));
     Json rows = Json::array();
-    for (int64_t row = 0; row < file.size(); ++row)
+    for (int64_t row = 0; row < file.size(); ++row) {
       file.with_row(row, [&](const Json& json) { rows.push_back(json); });
+    }
     return rows;
   }
 

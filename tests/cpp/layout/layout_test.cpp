@@ -11,8 +11,9 @@ TEST(FlatLayout, PiecesTileEveryTensorAndStayInTheirSlices) {
   for (const int slices : {1, 2, 3, 7, 1024}) {
     std::vector<int64_t> sizes;
     const RandomKey key(slices);
-    for (int i = 0; i < 20; ++i)
+    for (int i = 0; i < 20; ++i) {
       sizes.push_back(1 + static_cast<int64_t>(key.bits(i) % (int64_t{1} << (2 * i))));
+    }
     const FlatLayout layout(sizes, slices);
     int64_t previous_end = 0;
     for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {

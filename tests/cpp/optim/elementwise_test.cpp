@@ -97,8 +97,9 @@ TEST(NewtonSchulz, MatchesThePolynomialOfTheSingularValues) {
     const at::Tensor matrix = at::randn(shape);
     auto [left, values, right] = at::linalg_svd(matrix.to(at::kDouble), false);
     values /= values.norm();
-    for (int round = 0; round < 5; ++round)
+    for (int round = 0; round < 5; ++round) {
       values = 3.4445 * values - 4.7750 * values.pow(3) + 2.0315 * values.pow(5);
+    }
     for (const auto method : {config::NewtonSchulz::Gram, config::NewtonSchulz::Standard}) {
       EXPECT_LT(relative_error(newton_schulz(matrix, method), (left * values).mm(right)), 1e-4);
     }

@@ -73,8 +73,9 @@ TEST_F(TokenizerTest, RefusesWhatItLacksOrCannotReadByName) {
       {R"({"post_processor": {"type": "TemplateProcessing", "single": []}})", "exactly once"},
       {R"({"decoder": {"type": "CTC"}})", R"(in "decoder", "CTC")"},
   };
-  for (const auto& refusal : cases)
+  for (const auto& refusal : cases) {
     EXPECT_THAT([&] { load(refusal.first); }, is_rejected_with(refusal.second));
+  }
 }
 
 TEST_F(TokenizerTest, RefusesInvalidUtf8) {
@@ -115,8 +116,9 @@ TEST_F(TokenizerTest, ThreadsShareOneTokenizer) {
   const auto encode = [&](size_t length) {
     return tokenizer.encode(repeated(repeated("a", length) + "b  b</s>", 5000), false);
   };
-  for (size_t length = 0; length < results.size(); ++length)
+  for (size_t length = 0; length < results.size(); ++length) {
     results[length] = std::async(std::launch::async, encode, length);
+  }
   for (size_t length = 0; length < results.size(); ++length) EXPECT_EQ(results[length].get(), encode(length));
 }
 

@@ -51,8 +51,9 @@ struct Result {
 
 Result train_plainly(int steps) {
   Result result;
-  for (int name = 0; name < NameCount; ++name)
+  for (int name = 0; name < NameCount; ++name) {
     result.weights.push_back(first_weight(name).requires_grad_(name != Frozen));
+  }
   for (int step = 0; step < steps; ++step) {
     for (int64_t row = 0; row < kRows; ++row) {
       loss_of_row(row, result.weights, [](size_t, const at::Tensor& x, const ops::Block& block) {
@@ -60,8 +61,9 @@ Result train_plainly(int steps) {
       }).backward();
     }
     double squares = 0;
-    for (const int name : {Input, Twice, Rare})
+    for (const int name : {Input, Twice, Rare}) {
       squares += result.weights[name].grad().square().sum().item<double>();
+    }
     result.norms.push_back(std::sqrt(squares));
     for (const int name : {Input, Twice, Rare}) {
       at::Tensor& weight = result.weights[name];

@@ -48,8 +48,9 @@ class Host {
     // All seats are reserved before any is given out, or a quick guest would take the rest for lost.
     std::vector<Descriptor> seats(meeting_.size);
     for (int rank = 0; rank < meeting_.size; ++rank) seats[rank] = reserve_seat(memory, rank);
-    for (const auto& [socket, rank] : ranks_)
+    for (const auto& [socket, rank] : ranks_) {
       send_message(sockets_[socket], {"seat", std::move(seats[rank])});
+    }
     return std::move(seats[0]);
   }
 

@@ -17,8 +17,9 @@ struct flock lock_of(int rank) {
 
 bool Seat::is_taken(int other_rank) const {
   struct flock lock = lock_of(other_rank);
-  if (::fcntl(memory.get(), F_OFD_GETLK, &lock) != 0)
+  if (::fcntl(memory.get(), F_OFD_GETLK, &lock) != 0) {
     fail("cannot watch rank ", other_rank, ": ", errno_text());
+  }
   return lock.l_type != F_UNLCK;
 }
 

@@ -21,7 +21,7 @@ namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
 // Scores exist one block at a time: forward keeps a running softmax, and backward computes them again.
-constexpr int64_t kQueryBlock = 96;
+constexpr int64_t kQueryBlock = 48;
 constexpr int64_t kKeyBlock = 512;
 
 struct Span {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/scratch.h"
@@ -29,6 +30,15 @@ constexpr int64_t kBlockColumns = 192;
 constexpr int64_t kTileRows = 768;
 constexpr int64_t kTileColumns = 1536;
 constexpr int64_t kLineFloats = 16;
+
+struct Job {
+  bool accumulate;
+  float scale;
+  // Row r is needed only up to column r + this, when the rest is to be mirrored.
+  int64_t reach = std::numeric_limits<int32_t>::max();
+
+  Job at(int64_t row, int64_t column) const { return {accumulate, scale, reach + row - column}; }
+};
 
 // Strips of kStripRows rows. They keep the source's orientation, so packing never transposes.
 struct PackedStrips {
@@ -66,8 +76,8 @@ PackedStrips pack_strips(const Matrix& a, Scratch& scratch) {
   return {packed, kStripRows * depth, 1, kStripRows};
 }
 
-// Writes the columns of b, whose own elements are contiguous, across one panel.
-void transpose_into_panel(const Matrix b, float* HWY_RESTRICT panel) {
+// Copies b, whose columns are contiguous, to fp32 rows that are `stride` apart.
+HWY_INLINE void transpose_into(const Matrix b, float* rows, int64_t stride) {
   int64_t done_columns = 0;
   int64_t done_depth = 0;
 #if HWY_TARGET != HWY_SCALAR
@@ -85,17 +95,17 @@ void transpose_into_panel(const Matrix b, float* HWY_RESTRICT panel) {
       const auto low_odd = hn::InterleaveLower(d, c1, c3);
       const auto high_even = hn::InterleaveUpper(d, c0, c2);
       const auto high_odd = hn::InterleaveUpper(d, c1, c3);
-      float* to = panel + k * kPanelColumns + column;
-      hn::Store(hn::InterleaveLower(d, low_even, low_odd), d, to);
-      hn::Store(hn::InterleaveUpper(d, low_even, low_odd), d, to + kPanelColumns);
-      hn::Store(hn::InterleaveLower(d, high_even, high_odd), d, to + 2 * kPanelColumns);
-      hn::Store(hn::InterleaveUpper(d, high_even, high_odd), d, to + 3 * kPanelColumns);
+      float* to = rows + k * stride + column;
+      hn::StoreU(hn::InterleaveLower(d, low_even, low_odd), d, to);
+      hn::StoreU(hn::InterleaveUpper(d, low_even, low_odd), d, to + stride);
+      hn::StoreU(hn::InterleaveLower(d, high_even, high_odd), d, to + 2 * stride);
+      hn::StoreU(hn::InterleaveUpper(d, high_even, high_odd), d, to + 3 * stride);
     }
   }
 #endif
   for (int64_t column = 0; column < b.columns; ++column) {
     for (int64_t k = column < done_columns ? done_depth : 0; k < b.rows; ++k) {
-      panel[k * kPanelColumns + column] = hn::GetLane(load(Single(), b.at(k, column), 0));
+      rows[k * stride + column] = hn::GetLane(load(Single(), b.at(k, column), 0));
     }
   }
 }
@@ -108,8 +118,8 @@ const float* pack_panels(const Matrix b, Scratch& scratch) {
   if (whole < b.columns) std::fill_n(packed + whole * depth, kPanelColumns * depth, 0.0F);
   if (b.column_stride != 1) {
     for (int64_t column = 0; column < b.columns; column += kPanelColumns) {
-      transpose_into_panel(b.block(0, column, depth, std::min(kPanelColumns, b.columns - column)),
-                           packed + column * depth);
+      transpose_into(b.block(0, column, depth, std::min(kPanelColumns, b.columns - column)),
+                     packed + column * depth, kPanelColumns);
     }
     return packed;
   }
@@ -128,7 +138,7 @@ const float* pack_panels(const Matrix b, Scratch& scratch) {
 
 // One strip times one panel, into a whole patch of kStripRows x kPanelColumns.
 HWY_INLINE void multiply_patch(const float* strip, const PackedStrips& layout, const float* panel,
-                               int64_t depth, float* out, int64_t out_stride, bool accumulate, float scale) {
+                               int64_t depth, float* out, int64_t out_stride, const Job& job) {
   const Wide d;
   Vector sums[kStripRows][kPanelVectors];
 #pragma GCC unroll 8
@@ -155,8 +165,9 @@ HWY_INLINE void multiply_patch(const float* strip, const PackedStrips& layout, c
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kPanelVectors; ++v) {
       float* to = out + row * out_stride + v * kLanes;
-      hn::StoreU(hn::MulAdd(sums[row][v], hn::Set(d, scale), accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d,
-                 to);
+      hn::StoreU(
+          hn::MulAdd(sums[row][v], hn::Set(d, job.scale), job.accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d,
+          to);
     }
   }
 }
@@ -167,48 +178,47 @@ void copy_matrix(const Matrix& from, const Matrix& to) {
 
 // Kept out of line so that the inner loop has the registers to itself.
 HWY_NOINLINE void multiply_block(const PackedStrips strips, const float* panels, int64_t depth,
-                                 const Matrix out, bool accumulate, float scale) {
+                                 const Matrix out, const Job job) {
   HWY_ALIGN float edge[kStripRows * kPanelColumns] = {};
   const float* strip = strips.values;
   for (int64_t row = 0; row < out.rows; row += kStripRows, strip += strips.strip_stride) {
     const int64_t height = std::min(kStripRows, out.rows - row);
-    for (int64_t column = 0; column < out.columns; column += kPanelColumns) {
+    const int64_t columns = std::min(out.columns, row + height + job.reach);
+    for (int64_t column = 0; column < columns; column += kPanelColumns) {
       const int64_t width = std::min(kPanelColumns, out.columns - column);
       const float* panel = panels + column * depth;
       if (height == kStripRows && width == kPanelColumns) {
-        multiply_patch(strip, strips, panel, depth, row_of(out, row) + column, out.row_stride, accumulate,
-                       scale);
+        multiply_patch(strip, strips, panel, depth, row_of(out, row) + column, out.row_stride, job);
         continue;
       }
       const Matrix target = out.block(row, column, height, width);
       const Matrix patch{{edge}, height, width, kPanelColumns};
-      if (accumulate) copy_matrix(target, patch);
-      multiply_patch(strip, strips, panel, depth, edge, kPanelColumns, accumulate, scale);
+      if (job.accumulate) copy_matrix(target, patch);
+      multiply_patch(strip, strips, panel, depth, edge, kPanelColumns, job);
       copy_matrix(patch, target);
     }
   }
 }
 
-void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
+void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, Job job) {
   thread_local Scratch strip_scratch, panel_scratch, sum_scratch;
   const bool narrow = out.values.dtype != DType::Fp32;
   const Matrix sums = narrow ? sum_scratch.matrix(out.rows, out.columns) : out;
-  if (narrow && accumulate) copy_matrix(out, sums);
+  if (narrow && job.accumulate) copy_matrix(out, sums);
   const int64_t step = round_up(ceil_div(a.columns, ceil_div(a.columns, kBlockDepth)), 8);
-  for (int64_t k = 0; k < a.columns; k += step) {
+  for (int64_t k = 0; k < a.columns; k += step, job.accumulate = true) {
     const int64_t depth = std::min(step, a.columns - k);
     const PackedStrips strips = pack_strips(a.block(0, k, a.rows, depth), strip_scratch);
-    for (int64_t column = 0; column < out.columns; column += kBlockColumns) {
+    for (int64_t column = 0; column < std::min(out.columns, out.rows + job.reach); column += kBlockColumns) {
       const int64_t width = std::min(kBlockColumns, out.columns - column);
       const float* panels = pack_panels(b.block(k, column, depth, width), panel_scratch);
-      multiply_block(strips, panels, depth, sums.block(0, column, out.rows, width), accumulate || k > 0,
-                     scale);
+      multiply_block(strips, panels, depth, sums.block(0, column, out.rows, width), job.at(0, column));
     }
   }
   if (narrow) copy_matrix(sums, out);
 }
 
-// As few tiles as keep the threads evenly busy, since each tile packs its operands again.
+// As few tiles as keep that many threads evenly busy, since each tile packs its operands again.
 std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t threads) {
   constexpr int64_t kSmallestSide = 64;
   int64_t down = ceil_div(rows, kTileRows);
@@ -220,17 +230,40 @@ std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t th
   return {round_up(ceil_div(rows, down), kStripRows), round_up(ceil_div(columns, across), kPanelColumns)};
 }
 
-void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
-  const auto shape = tile_shape(out.rows, out.columns, thread_count());
+void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const Job& job, int64_t threads) {
+  const auto shape = tile_shape(out.rows, out.columns, threads);
   const int64_t across = ceil_div(out.columns, shape.second);
   parallel_for(ceil_div(out.rows, shape.first) * across, [&](int64_t tile) {
     const int64_t row = tile / across * shape.first;
     const int64_t column = tile % across * shape.second;
     const int64_t height = std::min(shape.first, out.rows - row);
     const int64_t width = std::min(shape.second, out.columns - column);
+    if (column >= row + height + job.reach) return;
     multiply_tile(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
-                  out.block(row, column, height, width), accumulate, scale);
+                  out.block(row, column, height, width), job.at(row, column));
   });
+}
+
+void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
+  multiply_tiles(a, b, out, {accumulate, scale}, thread_count());
+}
+
+// Copies what lies below the diagonal in these columns to the rows of the same numbers.
+void mirror(const Matrix& out, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; ++row) {
+    for (int64_t column = row + 1; column < end; ++column) {
+      row_of(out, row)[column] = row_of(out, column)[row];
+    }
+  }
+  if (end == out.rows) return;
+  transpose_into(out.block(end, begin, out.rows - end, end - begin).transposed(), row_of(out, begin) + end,
+                 out.row_stride);
+}
+
+void gemm_symmetric(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
+  // The tiles' work is unequal, so it takes more of them to keep several threads busy.
+  multiply_tiles(a, b, out, {accumulate, scale, 0}, thread_count() == 1 ? 1 : 4 * thread_count());
+  parallel_blocks(out.rows, kLineFloats, [&](int64_t begin, int64_t end) { mirror(out, begin, end); });
 }
 
 }  // namespace
@@ -241,6 +274,7 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::kernels {
 
 HWY_EXPORT(gemm);
+HWY_EXPORT(gemm_symmetric);
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
   if (out.rows == 0 || out.columns == 0) return;
@@ -251,20 +285,8 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, 
 }
 
 void gemm_symmetric(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
-  constexpr int64_t kBandRows = 96;
-  const int64_t bands = ceil_div(out.rows, kBandRows);
-  parallel_for(bands, [&](int64_t task) {
-    const int64_t first = (bands - 1 - task) * kBandRows;  // The longest band first.
-    const int64_t end = std::min(out.rows, first + kBandRows);
-    gemm(a.block(first, 0, end - first, a.columns), b.block(0, 0, b.rows, end),
-         out.block(first, 0, end - first, end), accumulate, scale);
-    float* values = row_of(out, 0);
-    for (int64_t column = 0; column < end; ++column) {
-      for (int64_t row = std::max(first, column + 1); row < end; ++row) {
-        values[column * out.row_stride + row] = values[row * out.row_stride + column];
-      }
-    }
-  });
+  if (out.rows == 0 || a.columns == 0) return gemm(a, b, out, accumulate, scale);
+  HWY_DYNAMIC_DISPATCH(gemm_symmetric)(a, b, out, accumulate, scale);
 }
 
 }  // namespace shoal::kernels

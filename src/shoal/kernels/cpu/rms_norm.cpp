@@ -51,8 +51,9 @@ void backward_row(Array x, Array weight, int64_t width, float epsilon, Array out
 
 void rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) {
   parallel_blocks(x.rows, kBlockRows, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row)
+    for (int64_t row = begin; row < end; ++row) {
       forward_row(x.at(row), weight, x.columns, epsilon, out.at(row));
+    }
   });
 }
 

@@ -17,7 +17,9 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBlock = 1 << 16;
+constexpr int64_t kSmallestShare = 1 << 12;
+constexpr int64_t kPrefetchDistance = 256;
+constexpr int64_t kSumBlock = 1 << 14;
 
 // What formulas-inl.h asks of its value type. There is no fused multiply-add, so every CPU gives the same
 // bits.
@@ -49,6 +51,10 @@ HWY_FLATTEN void update_block(const Kind formula, float gradient_scale, const Up
                               int64_t begin, int64_t end) {
   for_each_vector(end - begin, [&](auto d, int64_t offset) HWY_ATTR {
     const int64_t i = begin + offset;
+    const int64_t ahead = std::min(i + kPrefetchDistance, end);
+    __builtin_prefetch(arrays.before.master + ahead);
+    __builtin_prefetch(arrays.gradient + ahead);
+    for (int s = 0; s < Kind::kStates; ++s) __builtin_prefetch(arrays.before.state[s] + ahead);
     auto weight = hn::LoadU(d, arrays.before.master + i);
     auto gradient = hn::LoadU(d, arrays.gradient + i) * gradient_scale;
     decltype(weight) state[kMaxStates];
@@ -65,7 +71,9 @@ HWY_FLATTEN void update_block(const Kind formula, float gradient_scale, const Up
 }
 
 void update(const Formula& formula, float gradient_scale, const UpdateArrays& arrays) {
-  parallel_blocks(arrays.count, kBlock, [&](int64_t begin, int64_t end) {
+  // One long run for each thread, which suits the prefetcher. The results do not depend on the cuts.
+  const int64_t share = std::max(kSmallestShare, round_up(ceil_div(arrays.count, thread_count()), kLanes));
+  parallel_blocks(arrays.count, share, [&](int64_t begin, int64_t end) {
     std::visit([&](const auto& kind) { update_block(kind, gradient_scale, arrays, begin, end); }, formula);
   });
 }
@@ -83,9 +91,9 @@ double block_squares(const float* values, int64_t count) {
 }
 
 double sum_of_squares(const float* values, int64_t count) {
-  std::vector<double> sums(ceil_div(count, kBlock));
-  parallel_blocks(count, kBlock, [&](int64_t begin, int64_t end) {
-    sums[begin / kBlock] = block_squares(values + begin, end - begin);
+  std::vector<double> sums(ceil_div(count, kSumBlock));
+  parallel_blocks(count, kSumBlock, [&](int64_t begin, int64_t end) {
+    sums[begin / kSumBlock] = block_squares(values + begin, end - begin);
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }

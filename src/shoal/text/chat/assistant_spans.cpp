@@ -197,8 +197,9 @@ class SpanFinder {
   // Repeats the search with every text replaced, which shows whose text each span holds.
   void check_with_stand_ins() {
     Items replaced;
-    for (const Value& message : messages_)
+    for (const Value& message : messages_) {
       replaced.push_back(with_stand_ins(message, stand_in(replaced.size())));
+    }
     const Rendering rendering = render_(replaced, false);
     const std::vector<Turn> turns = generated_parts(replaced, rendering);
     for (const auto& [index, span] : turns) {
@@ -215,8 +216,9 @@ class SpanFinder {
       size_t owner = 0;
       std::from_chars(&text[std::min(at + kStandInEdge.size() + 1, text.size())], text.data() + text.size(),
                       owner);
-      if (owner >= messages_.size() || !std::string_view(text).substr(at).starts_with(stand_in(owner)))
+      if (owner >= messages_.size() || !std::string_view(text).substr(at).starts_with(stand_in(owner))) {
         continue;
+      }
       const auto turn = std::ranges::upper_bound(turns, at, {}, [](const Turn& t) { return t.span.second; });
       if (turn != turns.end() && turn->span.first <= at) {
         require(turn->index == owner, "it prints messages[", owner, "] inside the turn of messages[",

@@ -44,8 +44,9 @@ size_t role_header_size(std::string_view prompt) {
   std::string_view previous;
   for (size_t at = 0; at < prompt.size(); at += previous.size()) {
     const std::string_view piece = first_piece(prompt.substr(at));
-    if (mentions(piece, {"think", "thought"}))
+    if (mentions(piece, {"think", "thought"})) {
       return !is_tag(piece) && is_tag(previous) ? at - previous.size() : at;
+    }
     previous = piece;
   }
   return prompt.size();

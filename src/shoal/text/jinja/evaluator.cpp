@@ -66,8 +66,9 @@ class Evaluator {
   void assign(const Target& target, Value value) {
     if (!target.attribute.empty()) {
       const Value& owner = look_up(target.slots[0]);
-      if (!owner.is<Namespace*>())
+      if (!owner.is<Namespace*>()) {
         reject("cannot set an attribute of ", owner.describe(), ", only of a namespace");
+      }
       set_entry((*owner.get<Namespace*>())->entries, Value::borrow(target.attribute), std::move(value),
                 budget_);
     } else if (target.unpacks) {
@@ -270,8 +271,9 @@ class Evaluator {
     Value found = item_of(object, key, budget_);
     const bool is_absent = found.is<Value::Undefined>();
     if ((is_dot || is_absent) && key.string() && has_method(object, *key.string())) return Value::Method{};
-    if (is_absent && (is_dot || naming.kind == Expression::Kind::String))
+    if (is_absent && (is_dot || naming.kind == Expression::Kind::String)) {
       return Value::Undefined{&naming.text};
+    }
     return found;
   }
 

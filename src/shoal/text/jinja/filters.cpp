@@ -198,8 +198,9 @@ Value unique(Call& call) {
 }
 
 Value reverse(Call& call) {
-  if (call.subject.string())
+  if (call.subject.string()) {
     return slice_of(call.subject, Value::None{}, Value::None{}, int64_t{-1}, call.budget);
+  }
   Items reversed = iterate(call.subject, call.budget);
   std::ranges::reverse(reversed);
   const bool was_generator = call.subject.sequence() && call.subject.sequence()->flavor == Flavor::Generator;

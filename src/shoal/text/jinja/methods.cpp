@@ -29,10 +29,12 @@ Value strip(Call& call) {
     return find_text(call[0].as_string(), character) != kNowhere;
   };
   std::string_view text = call.subject.as_string();
-  while (Left && !text.empty() && strips(first_character(text)))
+  while (Left && !text.empty() && strips(first_character(text))) {
     text.remove_prefix(first_character(text).size());
-  while (Right && !text.empty() && strips(last_character(text)))
+  }
+  while (Right && !text.empty() && strips(last_character(text))) {
     text.remove_suffix(last_character(text).size());
+  }
   return text.size() == call.subject.extent() ? call.subject : paid(text, call.budget);
 }
 

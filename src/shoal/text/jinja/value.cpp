@@ -115,8 +115,9 @@ bool equal(const Value& left, const Value& right, Budget& budget) {
   }
   if (left.is_integral() && right.is_integral()) return left.as_integer() == right.as_integer();
   if (left.is_number() && right.is_number()) return left.as_real() == right.as_real();
-  if (left.sequence() && right.sequence())
+  if (left.sequence() && right.sequence()) {
     return equal_sequences(*left.sequence(), *right.sequence(), budget);
+  }
   if (left.mapping() && right.mapping()) return equal_mappings(*left.mapping(), *right.mapping(), budget);
   if (left.is<Namespace*>() && right.is<Namespace*>()) {
     return *left.get<Namespace*>() == *right.get<Namespace*>();
@@ -133,8 +134,9 @@ bool less(const Value& left, const Value& right, Budget& budget) {
     budget.scan(std::min(left.extent(), right.extent()));
     return *left.string() < *right.string();  // UTF-8 sorts as its code points do.
   }
-  if (!left.sequence() || !right.sequence())
+  if (!left.sequence() || !right.sequence()) {
     reject("cannot order ", left.describe(), " and ", right.describe());
+  }
   const auto before = [&](const Value& a, const Value& b) {
     return !equal(a, b, budget) && less(a, b, budget);
   };

@@ -13,8 +13,9 @@ bool touches_word(std::string_view text, Range range) {
 }
 
 size_t skip_spaces_backward(std::string_view text, size_t at, size_t limit) {
-  while (at > limit && is_space(character_before(text, at).code_point))
+  while (at > limit && is_space(character_before(text, at).code_point)) {
     at -= character_before(text, at).length;
+  }
   return std::max(at, limit);
 }
 

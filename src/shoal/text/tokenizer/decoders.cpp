@@ -79,8 +79,9 @@ Decoder strip_decoder(std::string padding, size_t leading, size_t trailing) {
 
 Decoder metaspace_decoder(std::string marker, bool has_prefix) {
   return [pattern = literal_pattern(std::move(marker)), has_prefix](Tokens& tokens) {
-    for (size_t i = 0; i < tokens.size(); ++i)
+    for (size_t i = 0; i < tokens.size(); ++i) {
       tokens[i] = replaced(tokens[i], pattern, i == 0 && has_prefix ? "" : " ");
+    }
   };
 }
 

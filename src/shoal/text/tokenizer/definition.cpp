@@ -23,9 +23,10 @@ bool has(const LargeJson& object, const std::string& key) {
 const LargeJson& field(const LargeJson& object, const std::string& key, Kind kind) {
   require(has(object, key), "\"", key, "\" is missing");
   const LargeJson& value = object[key];
-  if (value.type() != kind)
+  if (value.type() != kind) {
     reject("\"", key, "\" must be of type ", LargeJson(kind).type_name(), ", not ",
            value.dump().substr(0, 40));
+  }
   return value;
 }
 
@@ -45,8 +46,9 @@ bool flag(const LargeJson& object, const std::string& key, bool if_absent = fals
 }
 
 int32_t as_id(const LargeJson& value, const std::string& token) {
-  if (!value.is_number_unsigned() || value.get<uint64_t>() >= std::numeric_limits<int32_t>::max())
+  if (!value.is_number_unsigned() || value.get<uint64_t>() >= std::numeric_limits<int32_t>::max()) {
     reject("the token \"", token, "\" has the invalid id ", value);
+  }
   return value;
 }
 
@@ -98,15 +100,17 @@ void add_pre_tokenizer(const LargeJson& component, TokenizerDefinition& out) {
   std::vector<Step>& steps = out.pre_tokenizer;
   if (type == "ByteLevel") {
     if (flag(component, "add_prefix_space")) steps.push_back(prefix_step(" ", Prefix::IfMissing));
-    if (flag(component, "use_regex", true))
+    if (flag(component, "use_regex", true)) {
       steps.push_back(split_step(regex_pattern(kByteLevelWords), Delimiters::Isolated));
+    }
     steps.push_back(byte_alphabet_step());
   } else if (type == "Metaspace") {
     const std::string marker = character_of(component, "replacement");
     steps.push_back(replace_step(literal_pattern(" "), marker));
     if (const auto when = metaspace_prefix(component)) steps.push_back(prefix_step(marker, *when));
-    if (flag(component, "split", true))
+    if (flag(component, "split", true)) {
       steps.push_back(split_step(literal_pattern(marker), Delimiters::MergedWithNext));
+    }
   } else if (type == "Split") {
     steps.push_back(split_step(pattern_of(component), delimiters_of(component), flag(component, "invert")));
   } else if (type == "Punctuation") {
@@ -126,8 +130,9 @@ Decoder read_decoder(const LargeJson& component) {
   if (type == "ByteFallback") return byte_fallback_decoder();
   if (type == "Fuse") return join_decoder("");
   if (type == "Replace") return replace_decoder(pattern_of(component), text_of(component, "content"));
-  if (type == "Metaspace")
+  if (type == "Metaspace") {
     return metaspace_decoder(character_of(component, "replacement"), metaspace_prefix(component).has_value());
+  }
   if (type == "Strip") {
     return strip_decoder(character_of(component, "content"), field(component, "start", Kind::number_unsigned),
                          field(component, "stop", Kind::number_unsigned));
@@ -152,19 +157,22 @@ void add_post_processor(const LargeJson& component, TokenizerDefinition& out) {
     }
     const std::string name = text_of(field(item, "SpecialToken", Kind::object), "id");
     const LargeJson& token = field(field(component, "special_tokens", Kind::object), name, Kind::object);
-    for (const LargeJson& id : field(token, "ids", Kind::array))
+    for (const LargeJson& id : field(token, "ids", Kind::array)) {
       (texts == 0 ? out.ids_before : out.ids_after).push_back(as_id(id, name));
+    }
   }
   require(texts == 1, "the \"single\" template must hold the text exactly once");
 }
 
 std::pair<std::string, std::string> read_merge(const LargeJson& merge) {
-  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string())
+  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
     return {merge[0].get<std::string>(), merge[1].get<std::string>()};
+  }
   const std::string line = merge.is_string() ? merge.get<std::string>() : "";
   const size_t space = line.find(' ');
-  if (space == std::string::npos || space != line.rfind(' '))
+  if (space == std::string::npos || space != line.rfind(' ')) {
     reject("the merge ", merge, " is not a pair of tokens");
+  }
   return {line.substr(0, space), line.substr(space + 1)};
 }
 
@@ -173,8 +181,9 @@ void require_plain_bpe(const LargeJson& model) {
   // Old files name no type, and only BPE has merges.
   require(has(model, "merges"), "\"merges\" is missing, and Shoal has only BPE");
   require(!has(model, "dropout") || model["dropout"] == 0, "\"dropout\" is not supported; set it to null");
-  for (const std::string key : {"continuing_subword_prefix", "end_of_word_suffix"})
+  for (const std::string key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     require(!has(model, key) || text_of(model, key).empty(), "\"", key, "\" is not supported");
+  }
 }
 
 void set_model(const LargeJson& model, TokenizerDefinition& out) {
@@ -183,8 +192,9 @@ void set_model(const LargeJson& model, TokenizerDefinition& out) {
                       .byte_fallback = flag(model, "byte_fallback"),
                       .ignore_merges = flag(model, "ignore_merges")};
   if (has(model, "unk_token")) bpe.unknown_token = text_of(model, "unk_token");
-  for (const auto& entry : field(model, "vocab", Kind::object).items())
+  for (const auto& entry : field(model, "vocab", Kind::object).items()) {
     bpe.vocabulary.emplace_back(entry.key(), as_id(entry.value(), entry.key()));
+  }
   for (const LargeJson& merge : field(model, "merges", Kind::array)) {
     const bool is_header = merge.is_string() && merge.get_ref<const std::string&>().starts_with("#version");
     if (!is_header) bpe.merges.push_back(read_merge(merge));
@@ -199,8 +209,9 @@ void add_token(const LargeJson& entry, TokenizerDefinition& out) {
                          .rstrip = flag(entry, "rstrip"),
                          .single_word = flag(entry, "single_word")};
   const bool special = flag(entry, "special");
-  if (!content.empty())
+  if (!content.empty()) {
     out.additions.push_back({content, token, special, flag(entry, "normalized", !special)});
+  }
 }
 
 // A top-level key of the file. It holds one item, an array of them, or a Sequence that lists them at

@@ -29,8 +29,9 @@ std::shared_ptr<OnigRegexType> compile(const std::string& expression) {
   OnigErrorInfo details{};
   const int code = onig_new(&regex, bytes_of(expression), bytes_of(expression) + expression.size(),
                             ONIG_OPTION_NONE, ONIG_ENCODING_UTF8, ONIG_SYNTAX_ONIGURUMA, &details);
-  if (code != ONIG_NORMAL)
+  if (code != ONIG_NORMAL) {
     reject("the pattern \"", expression, "\" is not valid: ", error_text(code, &details));
+  }
   return {regex, onig_free};
 }
 

@@ -9,8 +9,9 @@ namespace shoal::text {
 namespace {
 
 void require_short_enough(size_t bytes) {
-  if (bytes > std::numeric_limits<int32_t>::max())
+  if (bytes > std::numeric_limits<int32_t>::max()) {
     reject("cannot tokenize ", format_bytes(bytes), " of text at once; split it into shorter texts");
+  }
 }
 
 }  // namespace

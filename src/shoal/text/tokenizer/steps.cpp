@@ -23,8 +23,9 @@ void write_nfc(TracedView piece, TracedText& out) {
 
 void write_in_byte_alphabet(TracedView piece, TracedText& out) {
   const ByteAlphabet& alphabet = byte_alphabet();
-  for (size_t at = 0; at < piece.text.size(); ++at)
+  for (size_t at = 0; at < piece.text.size(); ++at) {
     out.append(alphabet[static_cast<unsigned char>(piece.text[at])], piece.origins[at]);
+  }
 }
 
 bool stay_together(Delimiters delimiters, bool left_is_delimiter, bool right_is_delimiter) {

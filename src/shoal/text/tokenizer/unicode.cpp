@@ -53,8 +53,9 @@ bool has_category(char32_t code_point, utf8proc_category_t first, utf8proc_categ
 
 bool may_combine_backward(char32_t code_point) {
   if (code_point < 0x300) return false;
-  if (has_category(code_point, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME))
+  if (has_category(code_point, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_ME)) {
     return !is_among(code_point, kLaterCombining);
+  }
   return is_among(code_point, kHangulVowelsAndFinals);
 }
 
@@ -140,8 +141,9 @@ bool is_number(char32_t code_point) {
 
 bool is_punctuation(char32_t code_point) {
   if (code_point < 0x80) return is_among(code_point, kAsciiPunctuation);
-  if (has_category(code_point, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO))
+  if (has_category(code_point, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO)) {
     return !is_among(code_point, kLaterPunctuation);
+  }
   return is_among(code_point, kFormerPunctuation);
 }
 

@@ -85,8 +85,9 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> arguments(argv, argv + argc);
     const int ranks = std::stoi(arguments.at(1));
-    if (ranks != 1 && !shoal::rank_from_environment())
+    if (ranks != 1 && !shoal::rank_from_environment()) {
       return shoal::launch::run_local_ranks(ranks, arguments);
+    }
     return shoal::play(arguments.at(2));
   } catch (const std::exception& error) {
     return shoal::launch::report_failure(error);

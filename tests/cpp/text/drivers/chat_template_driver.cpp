@@ -19,8 +19,9 @@ Json answer(Json request) {
                                : ChatTemplate::of_model(model);
   if (!chat) return nullptr;
   const shoal::text::Conversation conversation{request["messages"], request["tools"], request["extras"]};
-  if (request.contains("prompt"))
+  if (request.contains("prompt")) {
     return {{"text", chat->render(conversation, request["prompt"].get<bool>())}};
+  }
   const ChatTemplate::Marked marked = chat->render_marked(conversation);
   return {{"text", marked.text}, {"spans", marked.assistant_spans}};
 }

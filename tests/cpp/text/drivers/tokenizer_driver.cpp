@@ -20,12 +20,14 @@ Json answer(const fs::path& folder, const Json& request) {
   for (const std::string text : request["texts"]) {
     reply["plain"].push_back(tokenizer.encode(text, false));
     Json tokens = Json::array();
-    for (const auto& token : tokenizer.encode_with_offsets(text, true))
+    for (const auto& token : tokenizer.encode_with_offsets(text, true)) {
       tokens.push_back({token.id, token.begin, token.end});
+    }
     reply["tokens"].push_back(std::move(tokens));
   }
-  for (const Json& ids : request["ids"])
+  for (const Json& ids : request["ids"]) {
     reply["decoded"].push_back(tokenizer.decode(ids.get<std::vector<int32_t>>()));
+  }
   return reply;
 }
 

@@ -1,0 +1,77 @@
+#include "shoal/model/folder.h"
+
+#include <fnmatch.h>
+#include <unistd.h>
+
+#include "shoal/base/error.h"
+#include "shoal/checkpoint/manifest.h"
+#include "shoal/hub/resolve.h"
+#include "shoal/model/lora.h"
+
+namespace shoal::model {
+namespace {
+
+bool is_weights_or_config(const std::string& name) {
+  for (const char* stem : {"model", kAdapterStem}) {
+    for (const char* ending :
+         {".safetensors", ".safetensors.index.json", "-[0-9]*-of-[0-9]*[0-9].safetensors"}) {
+      if (::fnmatch(concat(stem, ending).c_str(), name.c_str(), 0) == 0) return true;
+    }
+  }
+  return name == "config.json" || name == kAdapterConfig;
+}
+
+// Looks one level down too, where further chat templates lie.
+std::vector<fs::path> files_named(const fs::path& folder, bool (*accepts)(const std::string&)) {
+  std::vector<fs::path> files;
+  if (!fs::is_directory(folder)) return files;
+  for (fs::recursive_directory_iterator entry(folder, fs::directory_options::skip_permission_denied), end;
+       entry != end; ++entry) {
+    if (entry.depth() > 0) entry.disable_recursion_pending();
+    if (accepts(entry->path().lexically_relative(folder)) && entry->is_regular_file()) {
+      files.push_back(*entry);
+    }
+  }
+  return files;
+}
+
+}  // namespace
+
+Companions read_companions(const fs::path& folder) {
+  Companions companions;
+  for (const fs::path& file : files_named(folder, hub::is_companion_file)) {
+    companions[file.lexically_relative(folder)] = read_file(file);
+  }
+  return companions;
+}
+
+void write_companions(const fs::path& folder, const Companions& companions) {
+  for (const auto& [name, contents] : companions) {
+    fs::create_directories((folder / name).parent_path());
+    write_file_atomically(folder / name, contents);
+  }
+}
+
+std::vector<fs::path> weight_and_config_files(const fs::path& folder) {
+  return files_named(folder, is_weights_or_config);
+}
+
+std::vector<fs::path> model_files(const fs::path& folder) {
+  return files_named(folder, [](const std::string& name) {
+    return is_weights_or_config(name) || hub::is_companion_file(name);
+  });
+}
+
+void prepare_destination(const fs::path& folder, const std::vector<fs::path>& sources) {
+  require(!checkpoint::is_checkpoint(folder), folder, " is a checkpoint; write to another folder");
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create the folder ", folder, ": ", error.message());
+  if (::access(folder.c_str(), W_OK) != 0) reject("cannot write to ", folder, ": ", errno_text());
+  for (const fs::path& source : sources) {
+    require(!fs::equivalent(source, folder), folder,
+            " is where the weights come from; write to another folder");
+  }
+}
+
+}  // namespace shoal::model
