@@ -17,14 +17,15 @@ def parse_arguments() -> argparse.Namespace:
     known = ", ".join(WORKLOADS)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {known} (default: all)")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub name")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps a round, after one that warms up")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets, against drift")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the sides whose name has this text")
     arguments = parser.parse_args()
     for name in arguments.workloads:
         if name not in WORKLOADS:
             parser.error(f"there is no workload '{name}'; choose from {known}")
-    if arguments.steps < 1:
-        parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    if min(arguments.steps, arguments.rounds) < 1:
+        parser.error("--steps and --rounds must be at least 1")
     return arguments
 
 
@@ -34,7 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{hardware}\n", flush=True)
     measured = []
     for name in arguments.workloads or WORKLOADS:
-        tables = [table for table in WORKLOADS[name](setup) if table.rows]
+        rounds = [WORKLOADS[name](setup) for _ in range(arguments.rounds)]
+        tables = [report.pooled(runs) for runs in zip(*rounds, strict=True) if runs[0].rows]
         for table in tables:
             print(report.markdown(table), flush=True)
         if tables:

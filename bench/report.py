@@ -32,6 +32,21 @@ class Table:
     bytes_per_step: int | None = None
 
 
+def pooled(rounds: Sequence[Table]) -> Table:
+    """One table from several runs of it: each side's times together, and its largest memory."""
+    rows = [
+        dataclasses.replace(
+            runs[0],
+            seconds=[seconds for run in runs for seconds in run.seconds],
+            peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
+        )
+        for runs in zip(*(table.rows for table in rounds), strict=True)
+    ]
+    return dataclasses.replace(
+        rounds[0], rows=rows, faults=[fault for table in rounds for fault in table.faults]
+    )
+
+
 def cells(table: Table, row: Row) -> dict[str, str]:
     shown = {
         "Side": row.side,

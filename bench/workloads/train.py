@@ -28,8 +28,9 @@ SIDES = [
     Side("Shoal, fp32", "shoal"),
     Side("Shoal, bf16", "shoal", bf16=True),
     Side("DeepSpeed, fp32", "deepspeed"),
-    Side("DeepSpeed, fp32, stage 2", "deepspeed", stage=2),
     Side("torch FSDP2, fp32", "fsdp2"),
+    Side("Shoal, fp32, stage 2", "shoal", stage=2),
+    Side("DeepSpeed, fp32, stage 2", "deepspeed", stage=2),
 ]
 
 
@@ -82,14 +83,19 @@ def disagreements(rows: dict[Side, Row]) -> list[str]:
     """The pairs of sides whose losses differ by more than their precision explains."""
     faults = []
     for one, other in itertools.combinations(rows, 2):
-        tolerance = 2e-2 if one.bf16 or other.bf16 else 1e-3
-        ours, theirs = rows[one].losses, rows[other].losses
-        if not all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(ours, theirs, strict=True)):
+        # In bf16 an update below half a weight's last bit is late to show, so only the first loss is alike.
+        steps = 1 if one.bf16 or other.bf16 else None
+        ours, theirs = rows[one].losses[:steps], rows[other].losses[:steps]
+        if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(ours, theirs, strict=True)):
             faults.append(f"{one.name} has the losses {ours}, but {other.name} has {theirs}")
     return faults
 
 
 def run(setup: Setup) -> list[Table]:
     rows = {side: measure(setup, side) for side in SIDES if setup.begin(side.name)}
-    title = f"Training {setup.model}: stage 3, {RANKS} ranks, one row of {ROW_TOKENS} tokens each"
-    return [Table(title, list(rows.values()), RANKS * ROW_TOKENS, disagreements(rows))]
+    tables = []
+    for stage in (3, 2):
+        alike = {side: row for side, row in rows.items() if side.stage == stage}
+        title = f"Training {setup.model}: stage {stage}, {RANKS} ranks, one row of {ROW_TOKENS} tokens each"
+        tables.append(Table(title, list(alike.values()), RANKS * ROW_TOKENS, disagreements(alike)))
+    return tables

@@ -55,13 +55,25 @@ def test_ratios_are_to_the_best_peer_in_each_column():
     assert "| ours | 2.00 | 1.00 to 9.00 | 50.0 | 50 | 1.50x | 0.25x |" in text
 
 
+def test_rounds_are_pooled_side_by_side():
+    first = Table("title", [Row("ours", [1.0], 5, False), Row("theirs", [3.0], 9, True)])
+    second = Table("title", [Row("ours", [2.0], 7, False), Row("theirs", [4.0], 8, True)], faults=["odd"])
+    rows = [Row("ours", [1.0, 2.0], 7, False), Row("theirs", [3.0, 4.0], 9, True)]
+    assert report.pooled([first, second]) == Table("title", rows, faults=["odd"])
+
+
 @pytest.mark.parametrize(
-    ("loss", "bf16", "agrees"),
-    [(2.001, False, True), (2.01, False, False), (2.01, True, True), (2.1, True, False)],
+    ("losses", "bf16", "agrees"),
+    [
+        ([3.0, 2.001], False, True),
+        ([3.0, 2.01], False, False),
+        ([3.0, 2.1], True, True),
+        ([3.01, 2.0], True, False),
+    ],
 )
-def test_losses_must_agree_as_far_as_their_precision_allows(loss, bf16, agrees):
+def test_losses_must_agree_as_far_as_their_precision_allows(losses, bf16, agrees):
     rows = {
-        Side("ours", "shoal", bf16=bf16): Row("ours", [1.0], 1, is_peer=False, losses=[3.0, loss]),
+        Side("ours", "shoal", bf16=bf16): Row("ours", [1.0], 1, is_peer=False, losses=losses),
         Side("theirs", "fsdp2"): Row("theirs", [1.0], 1, is_peer=True, losses=[3.0, 2.0]),
     }
     assert (not disagreements(rows)) == agrees
