@@ -40,6 +40,7 @@ int run(const std::vector<std::string>& arguments) {
   app.get_formatter()->column_width(36);
   add_train(app, arguments);
   add_export(app);
+  add_import(app);
   add_preview(app);
   add_tokenize(app);
   try {

@@ -1,0 +1,24 @@
+#include "shoal/train/import.h"
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/cores.h"
+#include "shoal/cli/commands.h"
+#include "shoal/cli/flags.h"
+
+namespace shoal::cli {
+
+void add_import(CLI::App& app) {
+  const auto options = std::make_shared<train::ImportOptions>();
+  CLI::App& flags = *app.add_subcommand("import", "Turn a DeepSpeed ZeRO checkpoint into one to resume");
+  add_path(flags, "source", options->source, "DeepSpeed's or Trainer's checkpoint folder")->required();
+  add_model_flag(flags, options->model);
+  add_path(flags, "--output", options->output, "A new folder, which `shoal train --resume` continues")
+      ->required();
+  flags.add_option("--tag", options->tag, "Which save to take; by default the latest")->type_name("TAG");
+  flags.callback([options] {
+    accelerator::configure_process(threads_for_rank({}));
+    train::import_deepspeed(*options);
+  });
+}
+
+}  // namespace shoal::cli

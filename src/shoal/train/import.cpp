@@ -1,0 +1,156 @@
+#include "shoal/train/import.h"
+
+#include <map>
+
+#include "shoal/base/log.h"
+#include "shoal/base/strings.h"
+#include "shoal/checkpoint/deepspeed/reader.h"
+#include "shoal/checkpoint/tensor_file.h"
+#include "shoal/hub/resolve.h"
+#include "shoal/model/save.h"
+#include "shoal/train/output_folder.h"
+#include "shoal/train/progress.h"
+
+namespace shoal::train {
+namespace {
+
+namespace deepspeed = checkpoint::deepspeed;
+using deepspeed::Parameter;
+using deepspeed::ZeroCheckpoint;
+
+// The tensors of one stem, and where each one's values lie.
+struct Copies {
+  std::vector<hub::StoredTensor> tensors;
+  std::map<std::string, const deepspeed::Extents*> sources;
+
+  void add(const hub::StoredTensor& tensor, const deepspeed::Extents& source) {
+    tensors.push_back(tensor);
+    sources[tensor.name] = &source;
+  }
+};
+
+void check_against_model(const ZeroCheckpoint& found, const fs::path& model_folder) {
+  model::check_supported(model_folder);
+  const model::Decoder decoder(model::read_model_config(model_folder), {});
+  std::map<std::string, std::vector<int64_t>> wanted;
+  for (const layout::TensorSpec& spec : decoder.parameters().specs()) wanted[spec.name] = spec.shape;
+  constexpr const char* kRemedy = "; give the model that it was trained from as --model";
+  for (const Parameter& parameter : found.parameters) {
+    const auto place = wanted.extract(parameter.name);
+    require(!place.empty(), found.folder, " holds ", parameter.name, ", for which the model has no place",
+            kRemedy);
+    require(place.mapped() == parameter.shape.sizes, found.folder, ": ", parameter.name, " has shape [",
+            join(parameter.shape.sizes), "], but the model's config calls for [", join(place.mapped()), "]",
+            kRemedy);
+  }
+  if (wanted.empty()) return;
+  reject(found.folder, " has no tensor ", wanted.begin()->first, kRemedy,
+         ", and save without exclude_frozen_parameters");
+}
+
+const char* optimizer_name(const ZeroCheckpoint& found) { return found.decoupled_decay ? "AdamW" : "Adam"; }
+
+Json describe_state(const ZeroCheckpoint& found) {
+  const Progress progress{
+      .step = found.steps,
+      .applied_steps = found.steps - found.skipped_steps,
+      .samples = found.samples,
+      .position = {.epoch = 0, .row = found.samples},  // Resuming wraps it around the data.
+      .loss_scale = found.loss_scale};
+  const int64_t rows = found.samples / found.steps;
+  Json counts = Json::object();
+  for (const Parameter& parameter : found.parameters) {
+    if (!parameter.moments.empty()) counts[parameter.name] = parameter.updates;
+  }
+  return {{"progress", to_json(progress)},
+          {"batch",
+           {{"rows_per_step", rows},
+            {"micro_batch", found.micro_batch},
+            {"grad_accum", rows / found.ranks / found.micro_batch}}},
+          {"settings",
+           {{"dtype", name_of(found.dtype)},
+            {"optimizer", optimizer_name(found)},
+            {"betas", found.betas},
+            {"eps", found.eps}}},
+          {"update_counts", counts}};
+}
+
+void write_copies(const Copies& copies, const fs::path& folder, const std::string& stem,
+                  std::vector<checkpoint::FileRecord>& records) {
+  if (copies.tensors.empty()) return;
+  const std::vector<hub::PlannedFile> plan =
+      hub::plan_weight_files(copies.tensors, model::kMaxWeightFileBytes, stem);
+  for (const hub::PlannedFile& file : plan) {
+    checkpoint::TensorFileWriter writer(folder, file);
+    for (const hub::StoredTensor& tensor : file.tensors) {
+      for (const deepspeed::Extent& extent : *copies.sources.at(tensor.name)) {
+        for (const layout::Range chunk : layout::chunks_of({0, extent.range.size()})) {
+          writer.append(extent.part(chunk).read(), tensor.dtype);
+        }
+      }
+    }
+    records.push_back(writer.finish());
+  }
+  checkpoint::write_index_if_sharded(folder, stem, plan);
+}
+
+std::vector<checkpoint::FileRecord> write_files(const ZeroCheckpoint& found, const fs::path& model_folder,
+                                                const fs::path& folder) {
+  Copies weights, moments;
+  for (const Parameter& parameter : found.parameters) {
+    const std::vector<int64_t>& shape = parameter.shape.sizes;
+    weights.add({parameter.name, shape, parameter.trainable ? DType::Fp32 : found.dtype}, parameter.values);
+    for (size_t i = 0; i < parameter.moments.size(); ++i) {
+      moments.add({parameter.name + "." + deepspeed::kMomentNames[i], shape, DType::Fp32},
+                  parameter.moments[i]);
+    }
+  }
+  std::vector<checkpoint::FileRecord> records;
+  write_copies(weights, folder, "model", records);
+  write_copies(moments, folder, "optimizer", records);
+  // With the original config the folder opens as a model, whose config then gets the training dtype.
+  write_file_atomically(folder / "config.json", read_file(model_folder / "config.json"));
+  model::write_model_config(model::Model({.name = folder}), folder, found.dtype);
+  model::write_companions(folder, model::read_companions(model_folder));
+  return records;
+}
+
+// The flags of `shoal train` decide these from here on, so the user has to know them.
+void report_settings(const ZeroCheckpoint& found) {
+  log_info("It was trained in ", name_of(found.dtype), " with ", optimizer_name(found), ", at ",
+           found.samples / found.steps, " rows a step");
+  for (size_t i = 0; i < found.groups.size(); ++i) {
+    log_info("Parameter group ", i, ": last lr ", found.groups[i].lr, ", weight decay ",
+             found.groups[i].weight_decay);
+  }
+  std::vector<std::string> frozen;
+  for (const Parameter& parameter : found.parameters) {
+    if (!parameter.trainable) frozen.push_back(parameter.name);
+  }
+  if (!frozen.empty()) {
+    log_info("Frozen tensors: ", frozen.size(), ", such as ", frozen.front(), "; --freeze keeps them so");
+  }
+}
+
+}  // namespace
+
+void import_deepspeed(const ImportOptions& options) {
+  require(!fs::is_directory(options.output) || fs::is_empty(options.output), options.output,
+          " is not empty; name a new folder as --output");
+  const ZeroCheckpoint found = deepspeed::read_checkpoint(options.source, options.tag);
+  const fs::path model_folder = hub::resolve_model(options.model, hub::Needs::Metadata);
+  check_against_model(found, model_folder);
+  log_info("Importing ", found.folder, ": step ", found.steps, ", from ", found.ranks, " ranks");
+  deepspeed::verify(found);
+
+  model::prepare_destination(options.output, {});
+  const Descriptor lock = lock_folder(options.output);
+  const auto world = comm::single_rank();
+  const auto write = [&](const fs::path& folder) { return write_files(found, model_folder, folder); };
+  const fs::path saved = checkpoint::Store(options.output / kCheckpointsFolder, *world)
+                             .save(found.steps, describe_state(found), write, std::nullopt);
+  report_settings(found);
+  log_info("Wrote ", saved, "; continue it with `shoal train`, the same --output and --resume");
+}
+
+}  // namespace shoal::train

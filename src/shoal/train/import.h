@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/base/file.h"
+
+namespace shoal::train {
+
+struct ImportOptions {
+  fs::path source;  // DeepSpeed's save directory, or one tag's folder.
+  std::optional<std::string> tag;
+  std::string model;  // A folder or a hub name. Its weights are not needed.
+  fs::path output;
+};
+
+// Makes an output folder whose one checkpoint continues a DeepSpeed run. Bad input is refused before anything
+// is written. It streams, so its memory does not grow with the tensors.
+void import_deepspeed(const ImportOptions& options);
+
+}  // namespace shoal::train
