@@ -96,7 +96,7 @@ void export_model(const ExportOptions& options) {
 
   checkpoint::Staging staging(destination, *world);
   write_weights(model, staging.path(), dtype, options.max_file_bytes);
-  write_model_config(model, staging.path(), dtype);
+  write_model_config(model.config(), staging.path(), dtype);
   write_companions(staging.path(), model.companions());
   for (const fs::path& file : model_files(destination)) fs::remove(file);
   staging.publish_files("config.json");

@@ -24,12 +24,12 @@ checkpoint::TensorSet weight_tensors(const Model& model, const zero::ShardedMode
   return set;
 }
 
-void write_model_config(const Model& model, const fs::path& folder, DType dtype) {
-  Json config = model.config().json;
+void write_model_config(const ModelConfig& model, const fs::path& folder, DType dtype) {
+  Json config = model.json;
   const char* name = dtype == DType::Fp32 ? "float32" : (dtype == DType::Fp16 ? "float16" : "bfloat16");
   if (config.contains("torch_dtype")) config["torch_dtype"] = name;
   config["dtype"] = name;
-  config["tie_word_embeddings"] = model.config().tied;
+  config["tie_word_embeddings"] = model.tied;
   write_file_atomically(folder / "config.json", config.dump(2) + "\n");
 }
 

@@ -13,6 +13,6 @@ checkpoint::TensorSet weight_tensors(const Model& model, const zero::ShardedMode
                                      zero::Field field);
 
 // config.json, which names `dtype`.
-void write_model_config(const Model& model, const fs::path& folder, DType dtype);
+void write_model_config(const ModelConfig& model, const fs::path& folder, DType dtype);
 
 }  // namespace shoal::model

@@ -108,9 +108,7 @@ std::vector<checkpoint::FileRecord> write_files(const ZeroCheckpoint& found, con
   std::vector<checkpoint::FileRecord> records;
   write_copies(weights, folder, "model", records);
   write_copies(moments, folder, "optimizer", records);
-  // With the original config the folder opens as a model, whose config then gets the training dtype.
-  write_file_atomically(folder / "config.json", read_file(model_folder / "config.json"));
-  model::write_model_config(model::Model({.name = folder}), folder, found.dtype);
+  model::write_model_config(model::read_model_config(model_folder), folder, found.dtype);
   model::write_companions(folder, model::read_companions(model_folder));
   return records;
 }

@@ -124,7 +124,7 @@ void OutputFolder::write_descriptions(const model::Model& model, DType dtype, co
   if (const auto adapter = model.adapter_config()) {
     model::write_adapter_config(folder, *adapter);
   } else {
-    model::write_model_config(model, folder, dtype);
+    model::write_model_config(model.config(), folder, dtype);
   }
   model::write_companions(folder, companions_);
 }
