@@ -25,6 +25,7 @@ struct ChunkJob {
 std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
   if (set.tensors.empty()) return {};
   std::vector<hub::StoredTensor> stored;
+  stored.reserve(set.tensors.size());
   for (const SavedTensor& tensor : set.tensors) {
     stored.push_back({tensor.name, tensor.piece->spec().shape, tensor.dtype});
   }

@@ -66,6 +66,7 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
   for (const Pending& item : window) costs.push_back(optimizer.orthogonalize_cost(item.piece->spec()));
   const std::vector<int> ranks = layout::balance(costs, model.world().size());
   std::vector<Request> requests;
+  requests.reserve(window.size());
   for (size_t i = 0; i < window.size(); ++i) {
     requests.push_back({window[i].piece, kGradient, {0, window[i].piece->spec().elements()}, ranks[i]});
   }

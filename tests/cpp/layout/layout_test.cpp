@@ -9,10 +9,10 @@ namespace {
 
 TEST(FlatLayout, PiecesTileEveryTensorAndStayInTheirSlices) {
   for (const int slices : {1, 2, 3, 7, 1024}) {
-    std::vector<int64_t> sizes;
+    std::vector<int64_t> sizes(20);
     const RandomKey key(slices);
     for (int i = 0; i < 20; ++i) {
-      sizes.push_back(1 + static_cast<int64_t>(key.bits(i) % (int64_t{1} << (2 * i))));
+      sizes[i] = 1 + static_cast<int64_t>(key.bits(i) % (int64_t{1} << (2 * i)));
     }
     const FlatLayout layout(sizes, slices);
     int64_t previous_end = 0;

@@ -113,6 +113,7 @@ struct Sharded {
   // A collective that gives this rank a whole weight.
   at::Tensor weight(int name) const {
     std::vector<Request> requests;
+    requests.reserve(model.world().size());
     for (int rank = 0; rank < model.world().size(); ++rank) {
       requests.push_back({&model.pieces()[name], kWeight, {0, kWidth * kWidth}, rank});
     }
