@@ -2,7 +2,7 @@
 
 Usage: kill_and_resume.py KILLS [SEED]
 
-Every step saves a checkpoint, and a step of the tiny model is short, so most kills land inside a save.
+Every step saves a checkpoint, so that many kills land inside a save.
 """
 
 import contextlib

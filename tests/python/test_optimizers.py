@@ -1,7 +1,6 @@
 """Each update rule, sharded, against its plain form in one process; and fp16's loss scaling."""
 
 import math
-import re
 from dataclasses import replace
 
 import pytest
@@ -68,7 +67,7 @@ def test_the_split_between_muon_and_adamw_is_printed_once(tmp_path):
     stderr = train(tmp_path, Job(tiny_model("mistral"), MUON, steps=1), SHARDED).stderr
     # Seven matrices in each of two blocks; the embedding, the head and five norms.
     for rule, tensors in (("Muon", 14), ("AdamW", 7)):
-        lines = [line for line in stderr.splitlines() if rule in line and re.search(rf" {tensors} ", line)]
+        lines = [line for line in stderr.splitlines() if rule in line and f"({tensors} tensors" in line]
         assert len(lines) == 1, stderr
 
 
