@@ -8,10 +8,8 @@
 namespace shoal::checkpoint {
 namespace {
 
-constexpr const char* kStem = "optimizer";
-
 std::string stored_name(const zero::Piece& piece, size_t state) {
-  return piece.spec().name + "." + piece.state_names()[state];
+  return state_tensor_name(piece.spec().name, piece.state_names()[state]);
 }
 
 bool holds_state_of(const std::optional<hub::WeightFiles>& files, const zero::Piece& piece) {
@@ -25,7 +23,7 @@ bool holds_state_of(const std::optional<hub::WeightFiles>& files, const zero::Pi
 }  // namespace
 
 TensorSet optimizer_tensors(const zero::ShardedModel& model) {
-  TensorSet set{.stem = kStem};
+  TensorSet set{.stem = kOptimizerStem};
   int64_t bytes = 0;
   for (const zero::Piece& piece : model.pieces()) {
     for (size_t i = 0; i < piece.state_names().size(); ++i) {
@@ -49,9 +47,9 @@ Json update_counts(const zero::ShardedModel& model) {
 
 void load_optimizer_state(zero::ShardedModel& model, const fs::path& folder, const Json& counts) {
   std::optional<hub::WeightFiles> files;  // Plain SGD saves none.
-  if (fs::exists(folder / concat(kStem, ".safetensors")) ||
-      fs::exists(folder / hub::weight_index_name(kStem))) {
-    files.emplace(folder, kStem);
+  if (fs::exists(folder / concat(kOptimizerStem, ".safetensors")) ||
+      fs::exists(folder / hub::weight_index_name(kOptimizerStem))) {
+    files.emplace(folder, kOptimizerStem);
   }
   std::vector<std::string> afresh;
   for (zero::Piece& piece : model.pieces()) {

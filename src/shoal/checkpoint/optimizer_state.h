@@ -5,7 +5,13 @@
 
 namespace shoal::checkpoint {
 
-// Every trainable parameter's state, as tensors named PARAMETER.STATE.
+inline constexpr const char* kOptimizerStem = "optimizer";
+
+inline std::string state_tensor_name(const std::string& parameter, const std::string& state) {
+  return parameter + "." + state;
+}
+
+// Every trainable parameter's state, under those names.
 TensorSet optimizer_tensors(const zero::ShardedModel& model);
 
 // From each trainable parameter's name to the number of its updates.

@@ -60,19 +60,21 @@ std::optional<int64_t> read_padding_id(const Fields& config, int64_t vocabulary_
   return id && *id < 0 ? *id + vocabulary_size : id;
 }
 
-}  // namespace
-
-void check_supported(const fs::path& folder) {
+Fields read_supported(const fs::path& folder) {
   require(fs::exists(folder / "config.json"), folder,
           " has no config.json; name a Hugging Face model folder");
-  const Fields config(folder / "config.json");
+  Fields config(folder / "config.json");
   find_family(config);
   refuse_missing_features(config);
+  return config;
 }
 
+}  // namespace
+
+void check_supported(const fs::path& folder) { read_supported(folder); }
+
 ModelConfig read_model_config(const fs::path& folder) {
-  check_supported(folder);
-  const Fields config(folder / "config.json");
+  const Fields config = read_supported(folder);
   const Family& family = find_family(config);
   if (config.get("attention_dropout", 0.0) != 0) {
     log_warning(config.source(), ": \"attention_dropout\" is not applied");

@@ -5,6 +5,7 @@
 #include "shoal/base/log.h"
 #include "shoal/base/strings.h"
 #include "shoal/checkpoint/deepspeed/reader.h"
+#include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/checkpoint/tensor_file.h"
 #include "shoal/hub/resolve.h"
 #include "shoal/model/save.h"
@@ -29,9 +30,8 @@ struct Copies {
   }
 };
 
-void check_against_model(const ZeroCheckpoint& found, const fs::path& model_folder) {
-  model::check_supported(model_folder);
-  const model::Decoder decoder(model::read_model_config(model_folder), {});
+void check_against_model(const ZeroCheckpoint& found, const model::ModelConfig& config) {
+  const model::Decoder decoder(config, {});
   std::map<std::string, std::vector<int64_t>> wanted;
   for (const layout::TensorSpec& spec : decoder.parameters().specs()) wanted[spec.name] = spec.shape;
   constexpr const char* kRemedy = "; give the model that it was trained from as --model";
@@ -94,21 +94,22 @@ void write_copies(const Copies& copies, const fs::path& folder, const std::strin
   checkpoint::write_index_if_sharded(folder, stem, plan);
 }
 
-std::vector<checkpoint::FileRecord> write_files(const ZeroCheckpoint& found, const fs::path& model_folder,
-                                                const fs::path& folder) {
+std::vector<checkpoint::FileRecord> write_files(const ZeroCheckpoint& found, const model::ModelConfig& config,
+                                                const fs::path& model_folder, const fs::path& folder) {
   Copies weights, moments;
   for (const Parameter& parameter : found.parameters) {
     const std::vector<int64_t>& shape = parameter.shape.sizes;
     weights.add({parameter.name, shape, parameter.trainable ? DType::Fp32 : found.dtype}, parameter.values);
     for (size_t i = 0; i < parameter.moments.size(); ++i) {
-      moments.add({parameter.name + "." + deepspeed::kMomentNames[i], shape, DType::Fp32},
-                  parameter.moments[i]);
+      moments.add(
+          {checkpoint::state_tensor_name(parameter.name, deepspeed::kMomentNames[i]), shape, DType::Fp32},
+          parameter.moments[i]);
     }
   }
   std::vector<checkpoint::FileRecord> records;
   write_copies(weights, folder, "model", records);
-  write_copies(moments, folder, "optimizer", records);
-  model::write_model_config(model::read_model_config(model_folder), folder, found.dtype);
+  write_copies(moments, folder, checkpoint::kOptimizerStem, records);
+  model::write_model_config(config, folder, found.dtype);
   model::write_companions(folder, model::read_companions(model_folder));
   return records;
 }
@@ -137,14 +138,15 @@ void import_deepspeed(const ImportOptions& options) {
           " is not empty; name a new folder as --output");
   const ZeroCheckpoint found = deepspeed::read_checkpoint(options.source, options.tag);
   const fs::path model_folder = hub::resolve_model(options.model, hub::Needs::Metadata);
-  check_against_model(found, model_folder);
+  const model::ModelConfig config = model::read_model_config(model_folder);
+  check_against_model(found, config);
   log_info("Importing ", found.folder, ": step ", found.steps, ", from ", found.ranks, " ranks");
   deepspeed::verify(found);
 
   model::prepare_destination(options.output, {});
   const Descriptor lock = lock_folder(options.output);
   const auto world = comm::single_rank();
-  const auto write = [&](const fs::path& folder) { return write_files(found, model_folder, folder); };
+  const auto write = [&](const fs::path& folder) { return write_files(found, config, model_folder, folder); };
   const fs::path saved = checkpoint::Store(options.output / kCheckpointsFolder, *world)
                              .save(found.steps, describe_state(found), write, std::nullopt);
   report_settings(found);
