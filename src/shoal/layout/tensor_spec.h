@@ -6,11 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "shoal/layout/split.h"
+
 namespace shoal::layout {
 
 enum class Role {
   Embedding,  // A row for each token: the input table or the output head.
-  Matrix,     // A hidden [outputs, inputs] matrix.
+  Matrix,     // A hidden [outputs, inputs] matrix, or a stack of them: [experts, outputs, inputs].
   Vector,     // A norm's weight or a bias.
 };
 
@@ -19,12 +21,20 @@ enum class Fill { Normal, Zeros, Ones, UniformByInputs };
 
 // The one description of a parameter, which loading, saving, sharding and the optimizer all read.
 struct TensorSpec {
-  std::string name;  // As in the model's files.
-  std::vector<int64_t> shape;
+  std::string name;            // As in the model's files.
+  std::vector<int64_t> shape;  // Of this rank's share, if it is split.
   Role role = Role::Matrix;
   Fill fill = Fill::Normal;
   bool trainable = true;
-  int64_t heads = 1;  // The rows of a query, key or value matrix fall into this many heads.
+  int64_t heads = 1;        // The rows of a query, key or value matrix fall into this many heads.
+  bool transposed = false;  // A matrix that is stored as [inputs, outputs].
+  Split split;
+
+  std::vector<int64_t> whole_shape() const {
+    std::vector<int64_t> whole = shape;
+    if (split.cuts()) whole[split.axis] = split.extent;
+    return whole;
+  }
 
   int64_t elements() const {
     return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());

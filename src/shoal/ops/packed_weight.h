@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shoal/base/dtype.h"
+
+namespace shoal::ops {
+
+// A matrix [outputs, inputs] for generation, held once, in the order that this device's products read it.
+// Activations are fp32, and on the CPU a row's result does not depend on the other rows or the thread count.
+class PackedWeight {
+ public:
+  PackedWeight(int64_t outputs, int64_t inputs, DType dtype);
+
+  int64_t outputs() const { return outputs_; }
+  int64_t inputs() const { return inputs_; }
+
+  // Fills the rows from `first` on with [count, inputs] values of any dtype; a transposed view will do.
+  void set_rows(int64_t first, const at::Tensor& values);
+
+  // The rows that `ids` name, so that a tied embedding needs no copy of its own.
+  at::Tensor rows(const at::Tensor& ids) const;
+
+ private:
+  int64_t outputs_, inputs_;
+};
+
+// x [tokens, inputs] times the weight's transpose, plus an fp32 bias unless it is undefined.
+at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias = {});
+
+// SiLU(gate x) * (up x), where the weight's rows are the gate's and then the up matrix's.
+at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up);
+
+}  // namespace shoal::ops

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace shoal::ops {
+
+// Where each token goes. Both are contiguous [tokens, experts per token].
+struct Routing {
+  at::Tensor experts;  // int64
+  at::Tensor weights;  // fp32
+};
+
+}  // namespace shoal::ops
