@@ -39,6 +39,10 @@ struct TensorSpec {
   int64_t elements() const {
     return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
   }
+
+  int64_t whole_elements() const {
+    return split.cuts() ? elements() / shape[split.axis] * split.extent : elements();
+  }
 };
 
 }  // namespace shoal::layout
