@@ -1,10 +1,8 @@
 """python -m bench [WORKLOAD...]"""
 
 import argparse
-import signal
-import sys
 
-from bench import machine, report
+from bench import machine, processes, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
 from bench.workloads import checkpoint, optimizer, train
@@ -48,16 +46,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise BenchError("the sides did not do the same work:\n" + "\n".join(faults))
 
 
-def main() -> None:
-    # As an exception, so that the sides' processes and scratch folders are cleaned up on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        run(parse_arguments())
-    except BenchError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("interrupted")
-
-
 if __name__ == "__main__":
-    main()
+    with processes.as_program():
+        run(parse_arguments())

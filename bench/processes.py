@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +20,19 @@ SAMPLE_SECONDS = 0.02
 
 class BenchError(Exception):
     """A failure whose message is all that the user needs."""
+
+
+@contextlib.contextmanager
+def as_program() -> Iterator[None]:
+    """Ends the program with one message when it fails or is stopped."""
+    # As an exception, so that the sides' processes and scratch folders are cleaned up on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except BenchError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("interrupted")
 
 
 @dataclass(frozen=True)

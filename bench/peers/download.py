@@ -7,9 +7,12 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 
+def fetch(name: str) -> str:
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+
+
 def main(scratch: str, name: str) -> None:
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
-    Path(scratch, "result.json").write_text(json.dumps({"folder": folder}))
+    Path(scratch, "result.json").write_text(json.dumps({"folder": fetch(name)}))
 
 
 if __name__ == "__main__":
