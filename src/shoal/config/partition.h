@@ -20,7 +20,8 @@ struct PartitionRules {
   std::vector<LayerRule> layers;  // The first that matches decides.
   std::string preset;             // Whose rules follow those.
   bool strict = false;            // A linear layer that no rule matches is an error.
-  bool split_head = true;         // Also decides for an embedding that is tied to it.
+  bool warnings_are_errors = false;
+  bool split_head = true;  // Also decides for an embedding that is tied to it.
   bool split_embedding = true;
   std::string source;  // The keys that gave the layers and the preset.
 };
