@@ -5,16 +5,21 @@ import argparse
 from bench import machine, processes, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
-from bench.workloads import checkpoint, optimizer, train
+from bench.workloads import checkpoint, generate, optimizer, train
 
-WORKLOADS = {"train": train.run, "optimizer": optimizer.run, "checkpoint": checkpoint.run}
+WORKLOADS = {
+    "train": train.run,
+    "optimizer": optimizer.run,
+    "checkpoint": checkpoint.run,
+    "generate": generate.run,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./run bench", description="Measures Shoal beside its peers.")
     known = ", ".join(WORKLOADS)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {known} (default: all)")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or hub name")
+    parser.add_argument("--model", help="a folder or hub name, instead of the workloads' own models")
     parser.add_argument("--steps", type=int, default=2, help="timed steps a round, after one that warms up")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets, against drift")
     parser.add_argument("--only", default="", metavar="TEXT", help="run the sides whose name has this text")
@@ -28,12 +33,14 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    setup = Setup(arguments.model, arguments.steps, arguments.only)
+    setups = [
+        Setup(arguments.model, arguments.steps, arguments.only, turn) for turn in range(arguments.rounds)
+    ]
     hardware = machine.describe()
     print(f"{hardware}\n", flush=True)
     measured = []
     for name in arguments.workloads or WORKLOADS:
-        rounds = [WORKLOADS[name](setup) for _ in range(arguments.rounds)]
+        rounds = [WORKLOADS[name](setup) for setup in setups]
         tables = [report.pooled(runs) for runs in zip(*rounds, strict=True) if runs[0].rows]
         for table in tables:
             print(report.markdown(table), flush=True)

@@ -15,6 +15,8 @@ class Row:
     peak_memory_bytes: int
     is_peer: bool
     losses: Sequence[float] = ()
+    baseline: str | None = None  # The one side to compare with, in a table that has no common peers.
+    memory_limit_bytes: int | None = None
 
     @property
     def median(self) -> float:
@@ -34,13 +36,17 @@ class Table:
 
 def pooled(rounds: Sequence[Table]) -> Table:
     """One table from several runs of it: each side's times together, and its largest memory."""
+    by_side: dict[str, list[Row]] = {}
+    for table in rounds:
+        for row in table.rows:
+            by_side.setdefault(row.side, []).append(row)
     rows = [
         dataclasses.replace(
             runs[0],
             seconds=[seconds for run in runs for seconds in run.seconds],
             peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
         )
-        for runs in zip(*(table.rows for table in rounds), strict=True)
+        for runs in by_side.values()
     ]
     return dataclasses.replace(
         rounds[0], rows=rows, faults=[fault for table in rounds for fault in table.faults]
@@ -58,6 +64,11 @@ def cells(table: Table, row: Row) -> dict[str, str]:
     if table.bytes_per_step:
         shown["MiB/s"] = f"{table.bytes_per_step / 2**20 / row.median:,.0f}"
     shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
+    if any(other.memory_limit_bytes for other in table.rows):
+        shown["Limit, MiB"] = f"{row.memory_limit_bytes / 2**20:,.0f}" if row.memory_limit_bytes else ""
+    if baselines := {other.side: other for other in table.rows if other.side == other.baseline}:
+        baseline = baselines.get(row.baseline or "")
+        shown["Speed / baseline"] = f"{baseline.median / row.median:.2f}x" if baseline else ""
     if peers := [peer for peer in table.rows if peer.is_peer]:
         fastest = min(peer.median for peer in peers)
         smallest = min(peer.peak_memory_bytes for peer in peers)

@@ -15,6 +15,7 @@ from bench.processes import BenchError, Command
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("SHOAL_BUILD", ROOT / "build")).absolute()
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def progress(message: str) -> None:
@@ -63,7 +64,9 @@ def peer_settings() -> dict[str, str]:
     return settings
 
 
-def run_peer(program: str, *arguments: object, ranks: int = 1) -> tuple[dict[str, Any], int]:
+def run_peer(
+    program: str, *arguments: object, ranks: int = 1, settings: dict[str, str] | None = None
+) -> tuple[dict[str, Any], int]:
     """Runs `bench.peers.PROGRAM SCRATCH ARGUMENTS...` on each rank; returns its result and peak memory."""
 
     def command(rank: int, scratch: str) -> Command:
@@ -72,7 +75,7 @@ def run_peer(program: str, *arguments: object, ranks: int = 1) -> tuple[dict[str
         place["OMP_NUM_THREADS"] = len(cores)
         return Command(
             [peer_python(), "-m", f"bench.peers.{program}", scratch, *arguments],
-            peer_settings() | {name: str(value) for name, value in place.items()},
+            peer_settings() | (settings or {}) | {name: str(value) for name, value in place.items()},
             frozenset[int]().union(*cores),
         )
 
@@ -85,22 +88,32 @@ def run_peer(program: str, *arguments: object, ranks: int = 1) -> tuple[dict[str
         return json.loads(Path(scratch, "result.json").read_text()), finished.peak_memory_bytes
 
 
-@dataclass
+@functools.cache
+def model_folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    return Path(run_peer("download", name)[0]["folder"])
+
+
+@dataclass(frozen=True)
 class Setup:
-    model: str
+    named_model: str | None
     timed_steps: int
     only: str
+    round: int = 0
+
+    @property
+    def model(self) -> str:
+        return self.named_model or DEFAULT_MODEL
 
     @property
     def steps(self) -> int:
         """The first step warms up, and its time is dropped."""
         return self.timed_steps + 1
 
-    @functools.cached_property
+    @property
     def model_folder(self) -> Path:
-        if Path(self.model).is_dir():
-            return Path(self.model).absolute()
-        return Path(run_peer("download", self.model)[0]["folder"])
+        return model_folder(self.model)
 
     def begin(self, side: str) -> bool:
         """Announces `side` if it is to run, and says whether it is."""

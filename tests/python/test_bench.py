@@ -5,8 +5,10 @@ import sys
 import pytest
 
 from bench import processes, report
+from bench.generation import Reply
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
+from bench.workloads import generate
 from bench.workloads.train import Side, disagreements
 
 MIB = 2**20
@@ -53,6 +55,39 @@ def test_ratios_are_to_the_best_peer_in_each_column():
     ]
     text = report.markdown(Table("title", rows, tokens_per_step=100))
     assert "| ours | 2.00 | 1.00 to 9.00 | 50.0 | 50 | 1.50x | 0.25x |" in text
+
+
+def test_a_row_is_compared_with_its_own_baseline():
+    rows = [
+        Row("ours, small", [1.0], 5 * MIB, False, baseline="theirs, small", memory_limit_bytes=7 * MIB),
+        Row("theirs, small", [2.0], 6 * MIB, False, baseline="theirs, small"),
+        Row("ours, large", [4.0], 8 * MIB, False, baseline="theirs, large", memory_limit_bytes=9 * MIB),
+        Row("theirs, large", [5.0], 9 * MIB, False, baseline="theirs, large"),
+    ]
+    text = report.markdown(Table("title", rows))
+    assert "| ours, small | 1.00 | 1.00 to 1.00 | 5 | 7 | 2.00x |" in text
+    assert "| ours, large | 4.00 | 4.00 to 4.00 | 8 | 9 | 1.25x |" in text
+
+
+def test_a_side_may_sit_out_a_round():
+    first = Table("title", [Row("slow", [9.0], 5, True), Row("ours", [1.0], 5, False)])
+    rows = report.pooled([first, Table("title", [Row("ours", [2.0], 5, False)])]).rows
+    assert [row.seconds for row in rows] == [[9.0], [1.0, 2.0]]
+
+
+@pytest.mark.parametrize(
+    ("reply", "agrees"),
+    [
+        (Reply([1, 2, 3], [-1.01, -2.01, -3.01]), True),
+        (Reply([1, 2, 3], [-1.0, -2.1, -3.1]), False),
+        (Reply([7, 8, 9], [-1.01, -5.0, -5.0]), True),  # A near-tie, after which the contexts differ.
+        (Reply([7, 2, 3], [-1.5, -2.0, -3.0]), False),
+    ],
+)
+def test_generating_sides_must_agree_until_their_tokens_part(reply, agrees):
+    replies = {"ours": Reply([1, 2, 3], [-1.0, -2.0, -3.0]), "theirs": reply}
+    results = {side: generate.Result(1.0, [reply], 1) for side, reply in replies.items()}
+    assert (not list(generate.disagreements(results))) == agrees
 
 
 def test_rounds_are_pooled_side_by_side():
