@@ -31,6 +31,7 @@ shoal_layer(zero TENSORS PUBLIC shoal::comm shoal::optim)
 shoal_layer(checkpoint TENSORS PUBLIC shoal::zero shoal::hub PRIVATE PkgConfig::xxhash)
 shoal_layer(model TENSORS PUBLIC shoal::checkpoint shoal::tensor_parallel)
 shoal_layer(train TENSORS PUBLIC shoal::model shoal::data)
+shoal_layer(infer TENSORS PUBLIC shoal::model shoal::data)
 shoal_layer(launch PUBLIC shoal::base)
 
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
@@ -39,7 +40,7 @@ target_compile_definitions(shoal_kernels PRIVATE
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/shoal/cli/*.cpp)
 shoal_program(shoal train ${cli_sources})
-target_link_libraries(shoal PRIVATE shoal::launch CLI11::CLI11)
+target_link_libraries(shoal PRIVATE shoal::infer shoal::launch CLI11::CLI11)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
 if(SHOAL_DEVELOPER)

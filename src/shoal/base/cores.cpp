@@ -6,6 +6,7 @@
 #include <array>
 #include <fstream>
 
+#include "shoal/base/cgroup.h"
 #include "shoal/base/error.h"
 #include "shoal/base/strings.h"
 
@@ -34,20 +35,9 @@ std::optional<double> quota_of_group(const fs::path& folder) {
 
 std::optional<double> cpu_quota(const fs::path& root) {
   std::optional<double> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  std::string id;
-  std::string controllers;  // Empty in version 2.
-  std::string name;
-  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
-         std::getline(groups, name)) {
-    if (!controllers.empty() && concat(",", controllers, ",").find(",cpu,") == std::string::npos) continue;
-    const fs::path mount = root / (controllers.empty() ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
-    // A container may see its group under the host's name, yet mounted at the top: the walk ends there too.
-    for (fs::path group = fs::path(name).relative_path();; group = group.parent_path()) {
-      const std::optional<double> quota = quota_of_group(mount / group);
-      if (quota && (!tightest || *quota < *tightest)) tightest = quota;
-      if (group.empty()) break;
-    }
+  for (const fs::path& folder : cgroup_folders("cpu", root)) {
+    const std::optional<double> quota = quota_of_group(folder);
+    if (quota && (!tightest || *quota < *tightest)) tightest = quota;
   }
   return tightest;
 }

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <optional>
 #include <string>
 
+#include "shoal/base/cgroup.h"
 #include "shoal/base/error.h"
 
 namespace shoal {
@@ -28,7 +30,37 @@ Usage read_usage(pid_t process) {
   return usage;
 }
 
+// From a file of lines that each start with a name and a number.
+std::optional<int64_t> number_named(std::string_view name, const fs::path& path) {
+  std::ifstream file(path);
+  for (std::string key, rest; file >> key && std::getline(file, rest);) {
+    if (key == name) return std::strtoll(rest.c_str(), nullptr, 10);
+  }
+  return std::nullopt;
+}
+
+// Cached files count against the limit too, but the kernel drops them when it must.
+std::optional<int64_t> room_in_group(const fs::path& folder) {
+  int64_t limit = 0;
+  if (std::ifstream(folder / "memory.max") >> limit) {
+    return limit - number_named("anon", folder / "memory.stat").value_or(0);
+  }
+  if (std::ifstream(folder / "memory.limit_in_bytes") >> limit) {
+    return limit - number_named("total_rss", folder / "memory.stat").value_or(0);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+int64_t available_bytes(const fs::path& root) {
+  const std::optional<int64_t> kibibytes = number_named("MemAvailable:", root / "proc/meminfo");
+  int64_t bytes = kibibytes ? *kibibytes * 1024 : ::sysconf(_SC_AVPHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  for (const fs::path& folder : cgroup_folders("memory", root)) {
+    bytes = std::min(bytes, room_in_group(folder).value_or(bytes));
+  }
+  return std::max<int64_t>(bytes, 0);
+}
 
 int64_t resident_bytes(pid_t process) { return read_usage(process).resident; }
 

@@ -2,7 +2,6 @@
 
 #include "shoal/accelerator/device.h"
 #include "shoal/base/cores.h"
-#include "shoal/base/strings.h"
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
 
@@ -10,16 +9,11 @@ namespace shoal::cli {
 
 void add_export(CLI::App& app) {
   const auto options = std::make_shared<model::ExportOptions>();
-  const auto set_dtype = [options](const std::string& name) {
-    options->dtype = dtype_named(to_lower(name));
-    require(options->dtype.has_value(), "--dtype is \"", name, "\"; use fp32, bf16 or fp16");
-  };
   CLI::App& flags = *app.add_subcommand("export", "Turn a checkpoint or a LoRA adapter into a model folder");
   flags.add_option("source", options->source, "A checkpoint, an adapter or a model")->required();
   add_path(flags, "destination", options->destination, "The folder to write")->required();
-  flags.add_option_function<std::string>("--dtype", set_dtype, "fp32, bf16 or fp16; by default the source's");
-  flags.add_option("--base", options->base, "An adapter's base model, if not the one that it names")
-      ->type_name("MODEL");
+  add_dtype_flag(flags, options->dtype);
+  add_base_flag(flags, options->base);
   flags.add_option("--max-shard-size", options->max_file_bytes, "The largest weight file; by default 5GB")
       ->transform(CLI::AsSizeValue(true).description(""))
       ->type_name("SIZE");

@@ -3,6 +3,10 @@
 #include <charconv>
 #include <limits>
 
+#include "shoal/base/log.h"
+#include "shoal/base/strings.h"
+#include "shoal/launch/local.h"
+
 namespace shoal::cli {
 
 CLI::Validator at_least(int64_t least) {
@@ -32,6 +36,19 @@ void add_model_flag(CLI::App& command, std::string& model) {
       ->type_name("MODEL");
 }
 
+void add_base_flag(CLI::App& command, std::optional<std::string>& base) {
+  command.add_option("--base", base, "An adapter's base model, if not the one that it names")
+      ->type_name("MODEL");
+}
+
+void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype) {
+  const auto set = [&dtype](const std::string& name) {
+    dtype = dtype_named(to_lower(name));
+    require(dtype.has_value(), "--dtype is \"", name, "\"; use fp32, bf16 or fp16");
+  };
+  command.add_option_function<std::string>("--dtype", set, "fp32, bf16 or fp16; by default as stored");
+}
+
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows) {
   const auto add_columns = [&rows](const std::vector<std::string>& pairs) {
     for (const std::string& pair : pairs) {
@@ -50,6 +67,17 @@ void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowO
       ->delimiter(',')
       ->type_name("FIELD=NAME,...");
   add_path(command, "--chat-template", rows.chat_template, "A Jinja template to use instead of the model's");
+}
+
+RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
+                             const std::vector<std::string>& arguments) {
+  const std::optional<RankInfo> launched = rank_from_environment();
+  if (!launched && count.value_or(1) > 1) throw CLI::RuntimeError(launch::run_local_ranks(*count, arguments));
+  const RankInfo rank = launched.value_or(RankInfo());
+  require(count.value_or(rank.world_size) == rank.world_size, flag, " is ", count.value_or(0),
+          ", but the launcher's WORLD_SIZE is ", rank.world_size, "; drop ", flag);
+  mute_log(rank.rank != 0);
+  return rank;
 }
 
 }  // namespace shoal::cli

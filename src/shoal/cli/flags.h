@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "shoal/base/rank_environment.h"
 #include "shoal/train/options.h"
 
 // What several commands share.
@@ -25,6 +26,13 @@ CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<f
                        const std::string& help);
 
 void add_model_flag(CLI::App& command, std::string& model);
+void add_base_flag(CLI::App& command, std::optional<std::string>& base);
+void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype);
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows);
+
+// This process's place among the ranks, whose number `flag` may have given as `count`. If they have yet to be
+// started, it runs them instead, and ends the command with their exit code.
+RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
+                             const std::vector<std::string>& arguments);
 
 }  // namespace shoal::cli

@@ -1,10 +1,8 @@
 #include "shoal/accelerator/device.h"
 #include "shoal/base/cores.h"
-#include "shoal/base/log.h"
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
 #include "shoal/comm/world.h"
-#include "shoal/launch/local.h"
 #include "shoal/launch/stop.h"
 #include "shoal/train/run.h"
 
@@ -106,15 +104,7 @@ std::optional<model::Lora> settle_lora(const TrainCommand& command) {
 
 void run(TrainCommand& command, const std::vector<std::string>& arguments) {
   command.options.model.tuning.lora = settle_lora(command);
-  const std::optional<RankInfo> launched = rank_from_environment();
-  if (!launched && command.ranks.value_or(1) > 1) {
-    throw CLI::RuntimeError(launch::run_local_ranks(*command.ranks, arguments));
-  }
-  const RankInfo rank = launched.value_or(RankInfo());
-  require(command.ranks.value_or(rank.world_size) == rank.world_size, "--ranks is ",
-          command.ranks.value_or(0), ", but the launcher's WORLD_SIZE is ", rank.world_size,
-          "; drop --ranks");
-  mute_log(rank.rank != 0);
+  const RankInfo rank = start_or_join_ranks("--ranks", command.ranks, arguments);
   accelerator::configure_process(threads_for_rank(rank));
   train::Run run(command.options, comm::join_world());
   // Only now: until training starts there is nothing to save, so a signal may end the process at once.

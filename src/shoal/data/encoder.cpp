@@ -78,7 +78,7 @@ Sample Encoder::encode(const Chat& chat) const {
   return sample;
 }
 
-void require_in_vocabulary(int32_t id, int64_t vocabulary_size, std::string_view kind) {
+void require_in_vocabulary(int64_t id, int64_t vocabulary_size, std::string_view kind) {
   require(id >= 0 && id < vocabulary_size, "the ", kind, " ", id, " is outside the model's vocabulary, 0 to ",
           vocabulary_size - 1, id < 0 ? "; only labels can be negative, and only -100" : "");
 }

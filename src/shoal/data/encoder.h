@@ -35,7 +35,7 @@ class Encoder {
   mutable std::optional<text::ChatTemplate> chat_template_;
 };
 
-// `kind` is "token id" or "label".
-void require_in_vocabulary(int32_t id, int64_t vocabulary_size, std::string_view kind);
+// `kind` is a phrase such as "token id".
+void require_in_vocabulary(int64_t id, int64_t vocabulary_size, std::string_view kind);
 
 }  // namespace shoal::data

@@ -3,7 +3,6 @@
 #include "shoal/base/error.h"
 #include "shoal/base/parallel.h"
 #include "shoal/data/chat.h"
-#include "shoal/data/encoder.h"
 #include "shoal/data/fields.h"
 #include "shoal/data/row_file.h"
 
@@ -16,6 +15,8 @@ std::vector<int32_t> encode_chat(const Chat& chat, const Encoder& encoder) {
       encoder.chat_template().render(chat.conversation(), /*add_generation_prompt=*/true);
   return encoder.tokenizer().encode(text, /*add_special_tokens=*/false);
 }
+
+}  // namespace
 
 std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat) {
   if (find_field(row, "input_ids") != nullptr) return integers_field(row, "input_ids");
@@ -38,20 +39,13 @@ std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool
   return encode_chat(chat, encoder);
 }
 
-}  // namespace
-
 std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options) {
   const RowFile rows(file);
   const Encoder encoder(options.model_folder, options.chat_template);
   std::vector<std::vector<int32_t>> prompts(rows.size());
   parallel_for(rows.size(), [&](int64_t index) {
-    prompts[index] = rows.with_row(index, [&](const Json& row) {
-      std::vector<int32_t> ids = encode_prompt(row, encoder, options.chat);
-      if (options.vocabulary_size) {
-        for (const int32_t id : ids) require_in_vocabulary(id, *options.vocabulary_size, "token id");
-      }
-      return ids;
-    });
+    prompts[index] =
+        rows.with_row(index, [&](const Json& row) { return encode_prompt(row, encoder, options.chat); });
   });
   return prompts;
 }

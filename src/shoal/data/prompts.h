@@ -5,18 +5,21 @@
 #include <vector>
 
 #include "shoal/base/file.h"
+#include "shoal/data/encoder.h"
 
 namespace shoal::data {
 
 struct PromptOptions {
-  fs::path model_folder;                   // Its tokenizer and chat template load only when a row needs them.
-  std::optional<int64_t> vocabulary_size;  // If given, an id outside it is an error.
+  fs::path model_folder;  // Its tokenizer and chat template load only when a row needs them.
   std::optional<fs::path> chat_template;
   bool chat = false;  // A `prompt` string is a user's turn, not plain text.
 };
 
-// The ids that generation feeds the model for each row of `prompt`, `messages` or `input_ids`.
-// A prompt may have no ids. The file may be a pipe.
+// The ids that generation feeds the model for a row of `prompt`, `messages` or `input_ids`. There may be
+// none.
+std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat);
+
+// The same for each row of a file, which may be a pipe.
 std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options);
 
 }  // namespace shoal::data

@@ -8,7 +8,9 @@
 #include "shoal/base/json.h"
 #include "shoal/base/log.h"
 #include "shoal/text/special_tokens.h"
+#include "shoal/text/tokenizer/byte_spelling.h"
 #include "shoal/text/tokenizer/definition.h"
+#include "shoal/text/tokenizer/unicode.h"
 
 namespace shoal::text {
 
@@ -18,6 +20,7 @@ struct Tokenizer::Stages {
   void add_tokens(const TokenizerDefinition& definition);
   std::string normalized(std::string_view text) const;
   std::optional<int32_t> find(const std::string& token) const;
+  std::vector<std::string> spell(std::span<const int32_t> ids) const;
   std::optional<int32_t> read_end_token(const fs::path& model_folder) const;
 
   // Calls `emit(id, range of the text)` for each token.
@@ -32,6 +35,7 @@ struct Tokenizer::Stages {
   Bpe model;
   std::vector<int32_t> ids_before, ids_after;
   std::vector<Decoder> decoders;
+  bool decodes_byte_alphabet, decodes_byte_fallback;
 
   std::unordered_map<int32_t, std::string> spellings;
   std::unordered_map<std::string, int32_t> added_ids;
@@ -46,7 +50,9 @@ Tokenizer::Stages::Stages(TokenizerDefinition definition)
       model(definition.model),
       ids_before(std::move(definition.ids_before)),
       ids_after(std::move(definition.ids_after)),
-      decoders(std::move(definition.decoders)) {
+      decoders(std::move(definition.decoders)),
+      decodes_byte_alphabet(definition.decodes_byte_alphabet),
+      decodes_byte_fallback(definition.decodes_byte_fallback) {
   for (const auto& [token, id] : definition.model.vocabulary) spellings[id] = token;
   add_tokens(definition);
   for (const auto& [id, token] : spellings) size = std::max(size, int64_t{id} + 1);
@@ -81,6 +87,14 @@ std::string Tokenizer::Stages::normalized(std::string_view text) const {
 std::optional<int32_t> Tokenizer::Stages::find(const std::string& token) const {
   const auto added = added_ids.find(token);
   return added != added_ids.end() ? added->second : model.find(token);
+}
+
+std::vector<std::string> Tokenizer::Stages::spell(std::span<const int32_t> ids) const {
+  std::vector<std::string> tokens;
+  for (const int32_t id : ids) {
+    if (const auto found = spellings.find(id); found != spellings.end()) tokens.push_back(found->second);
+  }
+  return tokens;
 }
 
 std::optional<int32_t> Tokenizer::Stages::read_end_token(const fs::path& model_folder) const {
@@ -161,17 +175,20 @@ std::vector<Tokenizer::Token> Tokenizer::encode_with_offsets(std::string_view te
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
-  std::vector<std::string> tokens;
-  for (const int32_t id : ids) {
-    if (const auto found = stages_->spellings.find(id); found != stages_->spellings.end()) {
-      tokens.push_back(found->second);
-    }
-  }
+  std::vector<std::string> tokens = stages_->spell(ids);
   for (const Decoder& decoder : stages_->decoders) decoder(tokens);
   std::string text;
   for (const std::string& token : tokens) text += token;
   return text;
 }
+
+bool Tokenizer::is_settled(std::span<const int32_t> ids) const {
+  const std::vector<std::string> tokens = stages_->spell(ids);
+  if (stages_->decodes_byte_fallback && !tokens.empty() && from_fallback_token(tokens.back())) return false;
+  return !stages_->decodes_byte_alphabet || !ends_inside_character(bytes_of_alphabet_tokens(tokens));
+}
+
+bool Tokenizer::has_token(int32_t id) const { return stages_->spellings.contains(id); }
 
 std::optional<int32_t> Tokenizer::end_token() const { return stages_->end_token; }
 

@@ -34,6 +34,12 @@ class Tokenizer {
   // Always valid UTF-8. Special tokens are kept, and unknown ids give nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
+  // Whether no later token can change the text of these, by completing a character or spoiling a run of
+  // bytes.
+  bool is_settled(std::span<const int32_t> ids) const;
+
+  bool has_token(int32_t id) const;
+
   // The eos_token of tokenizer_config.json or special_tokens_map.json, else the eos_token_id of config.json.
   std::optional<int32_t> end_token() const;
 

@@ -12,14 +12,19 @@ namespace {
 
 using testing::ScratchFolder;
 
-std::optional<double> quota_given(std::initializer_list<std::pair<std::string, std::string>> files) {
+using Files = std::initializer_list<std::pair<std::string, std::string>>;
+
+template <typename Result>
+Result answer_given(Result (*ask)(const fs::path&), Files files) {
   const ScratchFolder root;
   for (const auto& [name, contents] : files) {
     fs::create_directories((root.path() / name).parent_path());
     root.write(name, contents);
   }
-  return cpu_quota(root.path());
+  return ask(root.path());
 }
+
+std::optional<double> quota_given(Files files) { return answer_given(cpu_quota, files); }
 
 TEST(CpuQuota, IsTheTightestOnTheWayUp) {
   EXPECT_EQ(quota_given({{"proc/self/cgroup", "0::/a/b/c\n"},
@@ -45,6 +50,22 @@ TEST(CpuQuota, MayBeAbsent) {
                          {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"},
                          {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"}}),
             std::nullopt);
+}
+
+TEST(AvailableMemory, IsTheLeastThatTheHostAndTheContainerLeave) {
+  const std::pair<std::string, std::string> host = {"proc/meminfo", "MemFree: 1 kB\nMemAvailable:   9 kB\n"};
+  EXPECT_EQ(answer_given(available_bytes, {host}), 9 * 1024);
+  EXPECT_EQ(answer_given(available_bytes, {host,
+                                           {"proc/self/cgroup", "0::/a/b\n"},
+                                           {"sys/fs/cgroup/a/b/memory.max", "max\n"},
+                                           {"sys/fs/cgroup/a/memory.max", "5000\n"},
+                                           {"sys/fs/cgroup/a/memory.stat", "file 900\nanon 300\n"}}),
+            4700);
+  EXPECT_EQ(answer_given(available_bytes, {host,
+                                           {"proc/self/cgroup", "3:memory:/docker/1f\n"},
+                                           {"sys/fs/cgroup/memory/memory.limit_in_bytes", "6000\n"},
+                                           {"sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 100\n"}}),
+            5900);
 }
 
 TEST(Cores, FollowTheAffinityMask) {

@@ -168,8 +168,6 @@ TEST(Prompts, OfIdsNeedNoTokenizer) {
   const testing::ScratchFolder folder;
   const fs::path file = folder.write("prompts.jsonl", "{\"input_ids\": [3, 4]}\n{\"input_ids\": [9]}\n");
   EXPECT_THAT(read_prompts(file, {}), ElementsAre(ElementsAre(3, 4), ElementsAre(9)));
-  EXPECT_THAT([&] { read_prompts(file, {.vocabulary_size = 9}); },
-              is_rejected_with("line 2: the token id 9"));
   EXPECT_THAT([&] { read_prompts(folder.write("a.jsonl", R"({"text": "a"})"), {}); },
               is_rejected_with(R"(line 1: the row has "text", but needs "prompt")"));
 }

@@ -30,12 +30,14 @@ void append_byte_run(const std::string& bytes, Tokens& out) {
 
 }  // namespace
 
+std::string bytes_of_alphabet_tokens(const Tokens& tokens) {
+  std::string bytes;
+  for (const std::string& token : tokens) bytes += from_byte_alphabet(token).value_or(token);
+  return bytes;
+}
+
 Decoder byte_alphabet_decoder() {
-  return [](Tokens& tokens) {
-    std::string bytes;
-    for (const std::string& token : tokens) bytes += from_byte_alphabet(token).value_or(token);
-    tokens = {replace_invalid_utf8(bytes)};
-  };
+  return [](Tokens& tokens) { tokens = {replace_invalid_utf8(bytes_of_alphabet_tokens(tokens))}; };
 }
 
 Decoder byte_fallback_decoder() {

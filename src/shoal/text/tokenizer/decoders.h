@@ -11,6 +11,9 @@ namespace shoal::text {
 // Takes tokens a step closer to text, which is whatever the last decoder leaves, joined.
 using Decoder = std::function<void(std::vector<std::string>& tokens)>;
 
+// A token from outside the byte alphabet stands for itself.
+std::string bytes_of_alphabet_tokens(const std::vector<std::string>& tokens);
+
 Decoder byte_alphabet_decoder();
 Decoder byte_fallback_decoder();
 Decoder join_decoder(std::string separator);

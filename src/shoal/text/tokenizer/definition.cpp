@@ -142,6 +142,8 @@ Decoder read_decoder(const LargeJson& component) {
 
 void add_decoder(const LargeJson& component, TokenizerDefinition& out) {
   out.decoders.push_back(read_decoder(component));
+  out.decodes_byte_alphabet |= text_of(component, "type") == "ByteLevel";
+  out.decodes_byte_fallback |= text_of(component, "type") == "ByteFallback";
 }
 
 void add_post_processor(const LargeJson& component, TokenizerDefinition& out) {

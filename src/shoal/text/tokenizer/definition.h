@@ -26,6 +26,7 @@ struct TokenizerDefinition {
   Bpe::Definition model;
   std::vector<int32_t> ids_before, ids_after;  // From the post-processor.
   std::vector<Decoder> decoders;
+  bool decodes_byte_alphabet = false, decodes_byte_fallback = false;
 };
 
 // An InputError names the section at fault, but not the file.

@@ -41,6 +41,8 @@ constexpr CodePoints kControlSpaces[] = {{0x09, 0x0D}, {0x85, 0x85}};
 constexpr CodePoints kAsciiPunctuation[] = {{'!', '/'}, {':', '@'}, {'[', '`'}, {'{', '~'}};
 constexpr CodePoints kHangulVowelsAndFinals[] = {{0x1161, 0x1175}, {0x11A8, 0x11C2}};
 
+bool is_lead_byte(unsigned char byte) { return byte >= 0xC2 && byte <= 0xF4; }
+
 bool is_among(char32_t code_point, std::span<const CodePoints> sorted) {
   const auto range = std::ranges::lower_bound(sorted, code_point, {}, &CodePoints::last);
   return range != sorted.end() && range->first <= code_point;
@@ -90,7 +92,7 @@ std::vector<int32_t> decompose(std::string_view text) {
 
 Character multibyte_character_at(std::string_view text, size_t at) {
   const auto lead = static_cast<unsigned char>(text[at]);
-  if (lead < 0xC2 || lead > 0xF4) return {kReplacement, 1, false};
+  if (!is_lead_byte(lead)) return {kReplacement, 1, false};
   const size_t length = lead < 0xE0 ? 2 : (lead < 0xF0 ? 3 : 4);
   // The second byte's bounds rule out overlong forms, surrogates and values past U+10FFFF.
   unsigned low = lead == 0xE0 ? 0xA0 : (lead == 0xF0 ? 0x90 : 0x80);
@@ -117,6 +119,12 @@ size_t find_invalid_utf8(std::string_view text) {
     at += next.length;
   }
   return std::string_view::npos;
+}
+
+bool ends_inside_character(std::string_view bytes) {
+  size_t last = 0;
+  for (size_t at = 0; at < bytes.size(); at += character_at(bytes, at).length) last = at;
+  return !bytes.empty() && is_lead_byte(bytes[last]) && !character_at(bytes, last).valid;
 }
 
 std::string replace_invalid_utf8(std::string_view bytes) {

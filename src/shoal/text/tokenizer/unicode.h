@@ -24,6 +24,9 @@ Character character_before(std::string_view text, size_t end);
 // The position of the first byte that is not part of a UTF-8 character, or npos.
 size_t find_invalid_utf8(std::string_view text);
 
+// Whether the last bytes begin a character that more bytes could complete.
+bool ends_inside_character(std::string_view bytes);
+
 std::string replace_invalid_utf8(std::string_view bytes);
 
 // Classes of characters, as the `tokenizers` library draws them.

@@ -1,0 +1,69 @@
+#include "shoal/infer/limits.h"
+
+#include <algorithm>
+
+#include "shoal/base/log.h"
+#include "shoal/base/parallel.h"
+#include "shoal/base/strings.h"
+
+namespace shoal::infer {
+namespace {
+
+using layout::kBlockTokens;
+
+constexpr int64_t kMiB = 1 << 20;
+constexpr int64_t kLogitBytes = 48 * kMiB;
+constexpr int64_t kSpareBytes = 32 * kMiB;
+constexpr int64_t kWorkingBytes = 300 * kMiB;
+constexpr int64_t kMostSequences = 256;
+
+// A stated speed and not a measured one, so that the same command always runs the same passes.
+constexpr double kMultipliesPerThreadSecond = 30e9;
+constexpr double kStepSeconds = 0.5;
+
+// With fewer tokens for each weight, a product waits for memory. Beyond a full pass it gains little, while
+// the activations keep growing.
+constexpr int64_t kTokensPerWeight = 64;
+constexpr int64_t kFullPass = 512;
+
+// A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
+int64_t smallest_efficient_pass(const model::PredictorFacts& model) {
+  const int64_t weights = model.weight_bytes / bytes_of(model.dtype);
+  return std::clamp(kTokensPerWeight * weights / model.multiplies_per_token, kTokensPerWeight, 2 * kFullPass);
+}
+
+int64_t affordable_cache_tokens(const model::PredictorFacts& model, const Resources& rank,
+                                int64_t sequences) {
+  constexpr int64_t kLeast = 4096;
+  constexpr double kShareOfFreeMemory = 0.8;
+  const int64_t free_bytes = rank.memory_bytes - model.weight_bytes - kWorkingBytes;
+  const auto tokens = static_cast<int64_t>(kShareOfFreeMemory * free_bytes / model.cache_bytes_per_token);
+  return std::clamp(tokens, kLeast, sequences * std::max(model.max_positions, kLeast));
+}
+
+}  // namespace
+
+Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank) {
+  if (model.weight_bytes > rank.memory_bytes) {
+    log_warning("the weights take ", format_bytes(model.weight_bytes), " in ", name_of(model.dtype),
+                ", but only ", format_bytes(rank.memory_bytes), " of memory is available");
+  }
+  const int64_t smallest = smallest_efficient_pass(model);
+  const int64_t largest = std::max(smallest, kFullPass);
+  const auto timely = static_cast<int64_t>(kStepSeconds * kMultipliesPerThreadSecond * rank.threads /
+                                           model.multiplies_per_token);
+  const int64_t budget = choices.batch_tokens.value_or(std::clamp(timely, smallest, largest));
+
+  const int64_t logit_rows = kLogitBytes / (model.vocabulary_size * bytes_of(DType::Fp32));
+  const int64_t sequences = std::clamp<int64_t>(logit_rows, 1, std::min(budget, kMostSequences));
+  const int64_t cache_tokens = choices.cache_tokens.value_or(affordable_cache_tokens(model, rank, sequences));
+  return {.cache_blocks = ceil_div(cache_tokens, kBlockTokens),
+          .spare_blocks = kSpareBytes / (kBlockTokens * model.cache_bytes_per_token),
+          .sequences = sequences,
+          .budget = budget,
+          .prompt_budget = choices.batch_tokens.value_or(largest),
+          .rope_changes_after = model.rope_changes_after,
+          .rope_change_restarts = model.rope_change_restarts};
+}
+
+}  // namespace shoal::infer

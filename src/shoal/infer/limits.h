@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "shoal/model/predictor.h"
+
+namespace shoal::infer {
+
+// What the scheduler works within.
+struct Limits {
+  int64_t cache_blocks;
+  int64_t spare_blocks;   // Kept for their prefixes when nobody uses them; see BlockAllocator.
+  int64_t sequences;      // Running at once. At most `budget`, so that every decode joins every pass.
+  int64_t budget;         // The tokens of a pass that decodes wait for.
+  int64_t prompt_budget;  // The tokens of a pass without decodes, which can be longer.
+  std::optional<int64_t> rope_changes_after;  // As in model::PredictorFacts.
+  bool rope_change_restarts = false;
+};
+
+// What the user chose. The rest follows from the model and the machine.
+struct LimitChoices {
+  std::optional<int64_t> cache_tokens;  // Rounded up to whole blocks.
+  std::optional<int64_t> batch_tokens;
+};
+
+// What one rank has, before its weights are loaded.
+struct Resources {
+  int threads;
+  int64_t memory_bytes;
+};
+
+Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank);
+
+}  // namespace shoal::infer

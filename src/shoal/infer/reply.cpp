@@ -1,0 +1,113 @@
+#include "shoal/infer/reply.h"
+
+#include <algorithm>
+#include <random>
+
+#include "shoal/base/error.h"
+#include "shoal/data/encoder.h"
+
+namespace shoal::infer {
+namespace {
+
+constexpr int64_t kTransformersTopK = 50;
+
+Sampling settle_sampling(const GenerationOptions& asked, const GenerationOptions& all) {
+  // Asking for a filter asks for sampling, whereas a model's file must say so.
+  const bool samples = asked.do_sample.value_or(asked.has_filters() || all.do_sample.value_or(false));
+  return {.repetition_penalty = static_cast<float>(all.repetition_penalty.value_or(1)),
+          .temperature = samples ? static_cast<float>(all.temperature.value_or(1)) : 0,
+          .top_k = all.top_k.value_or(kTransformersTopK),
+          .top_p = all.top_p.value_or(1),
+          .min_p = all.min_p.value_or(0)};
+}
+
+// The prompt is part of the key, so that prompts with one seed draw independently wherever they stand in a
+// file.
+RandomKey key_for(const Request& request, std::optional<int64_t> seed) {
+  RandomKey key = RandomKey(seed ? *seed : std::random_device()()).with(request.sample);
+  for (const int32_t token : request.prompt) key = key.with(token);
+  return key;
+}
+
+std::optional<int64_t> new_token_limit(const GenerationOptions& options, int64_t prompt) {
+  if (options.max_new_tokens || !options.max_length) return options.max_new_tokens;
+  require(*options.max_length > prompt, "the prompt has ", prompt, " tokens, but max_length is ",
+          *options.max_length, "; give --max-new-tokens");
+  return *options.max_length - prompt;
+}
+
+// A length that the request names must fit. Any other is cut to what the cache and the model's context hold.
+int64_t settle_max_tokens(const Request& request, const ReplyContext& context) {
+  const model::PredictorFacts& model = context.model;
+  const int64_t prompt = std::ssize(request.prompt);
+  const std::optional<int64_t> asked = new_token_limit(request.options, prompt);
+  const int64_t needed = prompt + asked.value_or(1) - 1;  // The last token is never fed back.
+  const auto demand = [&] {
+    return concat("the prompt's ", prompt, " tokens", asked ? concat(" and ", *asked, " new ones") : "",
+                  " need ");
+  };
+  if (needed > model.max_positions && (model.positions_end || !asked)) {
+    reject(demand(), needed, " positions, but the model has ", model.max_positions, "; shorten the prompt",
+           !asked ? (model.positions_end ? "" : ", or give --max-new-tokens to go beyond them")
+                  : " or lower --max-new-tokens");
+  }
+  if (needed > context.cache_tokens) {
+    reject(demand(), "a KV cache of ", needed, " tokens, but it holds ", context.cache_tokens,
+           "; raise --kv-cache-tokens", asked ? " or lower --max-new-tokens" : "");
+  }
+  if (asked) return *asked;
+  const int64_t room = std::min(model.max_positions, context.cache_tokens + 1) - prompt;
+  return std::clamp<int64_t>(room, 1,
+                             new_token_limit(context.defaults, prompt).value_or(context.cache_tokens));
+}
+
+void check_ids(const Request& request, int64_t vocabulary_size) {
+  require(!request.prompt.empty(), "the prompt has no tokens; the model needs at least one to continue");
+  for (const int32_t id : request.prompt) data::require_in_vocabulary(id, vocabulary_size, "token id");
+  for (const int64_t id : request.options.eos_token_id.value_or(std::vector<int64_t>())) {
+    data::require_in_vocabulary(id, vocabulary_size, "end token");
+  }
+}
+
+}  // namespace
+
+Reply::Reply(const Request& request, const ReplyContext& context)
+    : key_(key_for(request, request.options.seed ? request.options.seed : context.defaults.seed)) {
+  const int64_t vocabulary_size = context.model.vocabulary_size;
+  check_ids(request, vocabulary_size);
+  const GenerationOptions all = overlay(request.options, context.defaults);
+  sampling_ = settle_sampling(request.options, all);
+  max_tokens_ = settle_max_tokens(request, context);
+  min_tokens_ = all.min_new_tokens.value_or(all.min_length.value_or(0) - std::ssize(request.prompt));
+
+  if (all.eos_token_id && !all.ignore_eos.value_or(false)) end_tokens_ = *all.eos_token_id;
+  // Small models often keep their config class's end token, which they cannot produce.
+  std::erase_if(end_tokens_, [&](int64_t id) { return id < 0 || id >= vocabulary_size; });
+
+  std::vector<std::string> stop_strings = all.stop_strings.value_or(std::vector<std::string>());
+  require(context.tokenizer || stop_strings.empty(), "stop strings need a tokenizer, and the model in ",
+          context.model.text_folder, " has none that Shoal can read; use --eos-token-id");
+  if (context.tokenizer) {
+    text_.emplace(text::Detokenizer(*context.tokenizer, request.prompt), std::move(stop_strings));
+  }
+}
+
+Output Reply::next(std::span<const float> logits, std::span<const int32_t> history) {
+  Draw draw{.history = history, .uniform = key_.uniform(generated_)};
+  if (generated_ < min_tokens_) draw.banned = end_tokens_;
+  const auto [token, logprob] = choose_token(logits, sampling_, draw);
+  ++generated_;
+
+  Output output{.token = token, .logprob = logprob};
+  const bool is_end = std::ranges::find(end_tokens_, token) != end_tokens_.end();
+  if (text_ && !is_end) output.text = text_->push(token);
+  if (is_end || (text_ && text_->has_stopped())) {
+    output.finish = Finish::Stop;
+  } else if (generated_ == max_tokens_) {
+    output.finish = Finish::Length;
+  }
+  if (text_ && output.finish) output.text += text_->rest();
+  return output;
+}
+
+}  // namespace shoal::infer
