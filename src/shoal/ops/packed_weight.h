@@ -2,7 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+
 #include "shoal/base/dtype.h"
+#include "shoal/kernels/cpu/packed_matrix.h"
 
 namespace shoal::ops {
 
@@ -18,11 +21,17 @@ class PackedWeight {
   // Fills the rows from `first` on with [count, inputs] values of any dtype; a transposed view will do.
   void set_rows(int64_t first, const at::Tensor& values);
 
-  // The rows that `ids` name, so that a tied embedding needs no copy of its own.
+  // The rows that `ids` name, in fp32, so that a tied embedding needs no copy of its own.
   at::Tensor rows(const at::Tensor& ids) const;
+
+  // For the operations: the kernels' format, or else the matrix as the plain forms take it.
+  const std::optional<kernels::PackedMatrix>& packed() const { return packed_; }
+  at::Tensor plain() const;
 
  private:
   int64_t outputs_, inputs_;
+  at::Tensor storage_;
+  std::optional<kernels::PackedMatrix> packed_;  // Points into the storage.
 };
 
 // x [tokens, inputs] times the weight's transpose, plus an fp32 bias unless it is undefined.

@@ -21,6 +21,13 @@ struct KvShape {
 class KvCache {
  public:
   KvCache(const KvShape& shape, int64_t blocks);
+
+  // [blocks, layers, key heads, 2, kBlockTokens x head size], with a head's keys as kernels::KvLayer has
+  // them.
+  const at::Tensor& storage() const { return storage_; }
+
+ private:
+  at::Tensor storage_;
 };
 
 struct PagedAttention {

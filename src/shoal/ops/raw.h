@@ -26,4 +26,9 @@ inline kernels::Matrix matrix_of(const at::Tensor& tensor) {
           column_stride};
 }
 
+// The matrix itself if its rows are contiguous, or else a copy.
+inline at::Tensor with_contiguous_rows(const at::Tensor& matrix) {
+  return matrix.stride(1) == 1 ? matrix : matrix.contiguous();
+}
+
 }  // namespace shoal::ops

@@ -14,17 +14,13 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/kernels/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/kernels/cpu/simd-inl.h"
+#include "shoal/kernels/cpu/patch-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr bool kHas32Registers = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3 : HWY_ARCH_ARM_A64;
-constexpr int64_t kStripRows = 6;
-constexpr int64_t kPanelVectors = kHas32Registers ? 4 : 2;
-constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 constexpr int64_t kBlockDepth = 320;
 constexpr int64_t kBlockColumns = 192;
 constexpr int64_t kTileRows = 768;
@@ -76,40 +72,6 @@ PackedStrips pack_strips(const Matrix& a, Scratch& scratch) {
   return {packed, kStripRows * depth, 1, kStripRows};
 }
 
-// Copies b, whose columns are contiguous, to fp32 rows that are `stride` apart.
-HWY_INLINE void transpose_into(const Matrix b, float* rows, int64_t stride) {
-  int64_t done_columns = 0;
-  int64_t done_depth = 0;
-#if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> d;
-  done_columns = b.columns / 4 * 4;
-  done_depth = b.rows / 4 * 4;
-  for (int64_t k = 0; k < done_depth; k += 4) {
-    for (int64_t column = 0; column < done_columns; column += 4) {
-      const int64_t source = column * b.column_stride + k;
-      const auto c0 = load(d, b.values, source);
-      const auto c1 = load(d, b.values, source + b.column_stride);
-      const auto c2 = load(d, b.values, source + 2 * b.column_stride);
-      const auto c3 = load(d, b.values, source + 3 * b.column_stride);
-      const auto low_even = hn::InterleaveLower(d, c0, c2);
-      const auto low_odd = hn::InterleaveLower(d, c1, c3);
-      const auto high_even = hn::InterleaveUpper(d, c0, c2);
-      const auto high_odd = hn::InterleaveUpper(d, c1, c3);
-      float* to = rows + k * stride + column;
-      hn::StoreU(hn::InterleaveLower(d, low_even, low_odd), d, to);
-      hn::StoreU(hn::InterleaveUpper(d, low_even, low_odd), d, to + stride);
-      hn::StoreU(hn::InterleaveLower(d, high_even, high_odd), d, to + 2 * stride);
-      hn::StoreU(hn::InterleaveUpper(d, high_even, high_odd), d, to + 3 * stride);
-    }
-  }
-#endif
-  for (int64_t column = 0; column < b.columns; ++column) {
-    for (int64_t k = column < done_columns ? done_depth : 0; k < b.rows; ++k) {
-      rows[k * stride + column] = hn::GetLane(load(Single(), b.at(k, column), 0));
-    }
-  }
-}
-
 // Panels of [depth, kPanelColumns]; the last is padded with zeros.
 const float* pack_panels(const Matrix b, Scratch& scratch) {
   const int64_t depth = b.rows;
@@ -140,36 +102,19 @@ const float* pack_panels(const Matrix b, Scratch& scratch) {
 HWY_INLINE void multiply_patch(const float* strip, const PackedStrips& layout, const float* panel,
                                int64_t depth, float* out, int64_t out_stride, const Job& job) {
   const Wide d;
-  Vector sums[kStripRows][kPanelVectors];
-#pragma GCC unroll 8
-  for (int64_t row = 0; row < kStripRows; ++row) {
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < kPanelVectors; ++v) {
-      sums[row][v] = hn::Zero(d);
-      __builtin_prefetch(out + row * out_stride + (v + 1) * kLanes - 1, 1);
-    }
-  }
+  Patch<kStripRows, kPanelVectors> patch;
+  patch.for_each([&](int64_t row, int64_t column, Vector)
+                     HWY_ATTR { __builtin_prefetch(out + row * out_stride + column + kLanes - 1, 1); });
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, strip += layout.depth_stride, panel += kPanelColumns) {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kStripRows; ++row) {
-      const Vector left = hn::Set(d, strip[row * layout.row_stride]);
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kPanelVectors; ++v) {
-        sums[row][v] = hn::MulAdd(left, hn::Load(d, panel + v * kLanes), sums[row][v]);
-      }
-    }
+    patch.add([&](int64_t row) { return strip[row * layout.row_stride]; },
+              [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
   }
-#pragma GCC unroll 8
-  for (int64_t row = 0; row < kStripRows; ++row) {
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < kPanelVectors; ++v) {
-      float* to = out + row * out_stride + v * kLanes;
-      hn::StoreU(
-          hn::MulAdd(sums[row][v], hn::Set(d, job.scale), job.accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d,
-          to);
-    }
-  }
+  patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+    float* to = out + row * out_stride + column;
+    hn::StoreU(hn::MulAdd(sum, hn::Set(d, job.scale), job.accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d,
+               to);
+  });
 }
 
 void copy_matrix(const Matrix& from, const Matrix& to) {

@@ -156,6 +156,19 @@ HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -60.0F)), hn::Mul(series, scale));
 }
 
+template <typename D>
+HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
+  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
+}
+
+// out = SiLU(gate) * up.
+HWY_INLINE void gate_into(int64_t count, Array gate, Array up, Array out) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    const auto x = load(d, gate, i);
+    store(hn::Mul(hn::Mul(x, sigmoid(d, x)), load(d, up, i)), d, out, i);
+  });
+}
+
 // Replaces each value v with e^(v - shift), and returns their sum.
 HWY_INLINE float exponentiate(float* values, int64_t count, float shift) {
   return sum_over(count, [&](auto d, int64_t i) HWY_ATTR {

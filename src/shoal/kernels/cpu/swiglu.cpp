@@ -15,18 +15,6 @@ namespace {
 
 constexpr int64_t kBlock = 1 << 14;
 
-template <typename D>
-HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
-  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
-}
-
-void forward_block(int64_t count, Array gate, Array up, Array out) {
-  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    const auto x = load(d, gate, i);
-    store(hn::Mul(hn::Mul(x, sigmoid(d, x)), load(d, up, i)), d, out, i);
-  });
-}
-
 void backward_block(int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,
                     Array up_gradient) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
@@ -42,7 +30,7 @@ void backward_block(int64_t count, Array gate, Array up, Array out_gradient, Arr
 
 void swiglu(int64_t count, Array gate, Array up, Array out) {
   parallel_blocks(count, kBlock,
-                  [&](int64_t at, int64_t end) { forward_block(end - at, gate + at, up + at, out + at); });
+                  [&](int64_t at, int64_t end) { gate_into(end - at, gate + at, up + at, out + at); });
 }
 
 void swiglu_backward(int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,

@@ -1,0 +1,182 @@
+#include "shoal/kernels/cpu/packed_matrix.h"
+
+#include <algorithm>
+
+#include "shoal/base/error.h"
+#include "shoal/base/parallel.h"
+#include "shoal/kernels/cpu/scratch.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "shoal/kernels/cpu/packed_matrix.cpp"
+#include <hwy/foreach_target.h>
+#include "shoal/kernels/cpu/patch-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+namespace {
+
+// The inputs are summed in blocks of at most this many, and then the blocks in order.
+constexpr int64_t kBlockDepth = 640;
+// The tokens whose block of inputs stays in the L2 cache while the panels pass by.
+constexpr int64_t kBandTokens = 96;
+
+int64_t panel_width() { return kPanelColumns; }
+
+// `rows` lie within one panel, and `to` is the first one's place in it.
+void pack_panel(const Matrix& rows, Array to) {
+  constexpr int64_t kSteps = 64;
+  HWY_ALIGN float lines[kSteps * kPanelColumns];
+  for (int64_t first = 0; first < rows.columns; first += kSteps) {
+    Matrix part = rows.block(0, first, rows.rows, std::min(kSteps, rows.columns - first)).transposed();
+    if (part.column_stride != 1) {
+      transpose_into(part, lines, kPanelColumns);
+      part = {{lines}, part.rows, part.columns, kPanelColumns};
+    }
+    for (int64_t k = 0; k < part.rows; ++k) {
+      convert(part.at(k), to + (first + k) * kPanelColumns, part.columns);
+    }
+  }
+}
+
+void unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
+  const Array from = matrix.panel(output) + output % kPanelColumns;
+  for (int64_t k = 0; k < matrix.inputs; ++k) to[k] = hn::GetLane(load(Single(), from, k * kPanelColumns));
+}
+
+// One block of one panel, which every strip of a band multiplies in turn.
+struct Block {
+  void* weights;
+  int64_t first_input, depth;
+  // The strips share the fetching of the next block, so that memory and arithmetic overlap throughout.
+  const std::byte* ahead;
+  int64_t ahead_step;
+};
+
+template <DType kDType, int64_t kRows>
+HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, Block& block, float* sums,
+                                 int64_t sums_stride) {
+  constexpr int64_t kSteps = 4;
+  constexpr int64_t kLines = ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
+  const Wide d;
+  const float* rows[kRows];
+  for (int64_t row = 0; row < kRows; ++row) rows[row] = x.row(first_row + row) + block.first_input;
+  Array weights{block.weights, kDType};
+  const std::byte* ahead = block.ahead;
+  const int64_t ahead_step = block.ahead_step;
+  const int64_t depth = block.depth;
+
+  Patch<kRows, kPanelVectors> patch;
+  int64_t k = 0;
+  for (; k + kSteps <= depth; k += kSteps, weights = weights + kSteps * kPanelColumns) {
+#pragma GCC unroll 16
+    for (int64_t line = 0; line < kLines; ++line, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 4
+    for (int64_t step = 0; step < kSteps; ++step) {
+      patch.add([&](int64_t row) { return rows[row][k + step]; },
+                [&](int64_t column) HWY_ATTR { return load(d, weights, step * kPanelColumns + column); });
+    }
+  }
+  for (; k < depth; ++k, weights = weights + kPanelColumns) {
+    patch.add([&](int64_t row) { return rows[row][k]; },
+              [&](int64_t column) HWY_ATTR { return load(d, weights, column); });
+  }
+  block.ahead = ahead;
+  const bool continues = block.first_input > 0;
+  patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+    float* to = sums + row * sums_stride + column;
+    hn::StoreU(continues ? hn::Add(hn::LoadU(d, to), sum) : sum, d, to);
+  });
+}
+
+template <DType kDType>
+void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                   Array upcoming) {
+  const Strips strips(x.count);
+  const int64_t step = round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kBlockDepth)), 16);
+  const int64_t ahead_step = ceil_div(kLineBytes, strips.count());
+  for (int64_t input = 0; input < matrix.inputs; input += step) {
+    for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
+      const Array weights = matrix.panel(first + column, input);
+      Array next = upcoming.data == nullptr ? weights : upcoming;
+      if (input + step < matrix.inputs) next = matrix.panel(first, input + step);
+      if (column + kPanelColumns < sums.columns) next = weights + matrix.inputs * kPanelColumns;
+      Block block{weights.data, input, std::min(step, matrix.inputs - input),
+                  static_cast<const std::byte*>(next.data), ahead_step};
+      for (int64_t strip = 0; strip < strips.count(); ++strip) {
+        const int64_t row = strips.first_row(strip);
+        with_height(strips.height(strip), [&](auto height) HWY_ATTR {
+          multiply_patch<kDType, height()>(x, row, block, row_of(sums, row) + column, sums.row_stride);
+        });
+      }
+    }
+  }
+}
+
+void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
+  for (int64_t row = 0; row < x.count; row += band) {
+    const int64_t height = std::min(band, x.count - row);
+    with_dtype(matrix.values.dtype, [&](auto dtype) HWY_ATTR {
+      multiply_band<dtype()>(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
+                             row + band < x.count ? matrix.panel(first) : upcoming);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::kernels {
+
+HWY_EXPORT(panel_width);
+HWY_EXPORT(pack_panel);
+HWY_EXPORT(unpack_row);
+HWY_EXPORT(multiply_panels);
+
+namespace {
+
+void check_format(const PackedMatrix& matrix) {
+  ensure(matrix.panel_width == panel_width(), "the weights were packed for another instruction set");
+}
+
+}  // namespace
+
+int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(panel_width)(); }
+
+void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
+  check_format(matrix);
+  const int64_t width = matrix.panel_width;
+  const int64_t skipped = first % width;
+  // A task takes enough for a huge page or so: threads that touch a fresh one together wait for each other.
+  const int64_t task_rows =
+      round_up(std::min(ceil_div(1 << 20, matrix.inputs), ceil_div(rows.rows + 1, thread_count())), width);
+  parallel_blocks(skipped + rows.rows, task_rows, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; panel += width) {
+      const int64_t row = std::max(panel, skipped) - skipped;
+      const int64_t count = std::min(panel + width, end) - skipped - row;
+      HWY_DYNAMIC_DISPATCH(pack_panel)(rows.block(row, 0, count, rows.columns),
+                                       matrix.panel(first + row) + (first + row) % width);
+    }
+  });
+}
+
+void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const Matrix& out) {
+  check_format(matrix);
+  parallel_blocks(std::ssize(ids), 8, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) HWY_DYNAMIC_DISPATCH(unpack_row)(matrix, ids[i], row_of(out, i));
+  });
+}
+
+void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  check_format(matrix);
+  HWY_DYNAMIC_DISPATCH(multiply_panels)(x, matrix, first, sums, upcoming);
+}
+
+}  // namespace shoal::kernels
+#endif

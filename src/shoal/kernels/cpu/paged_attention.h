@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+
+#include "shoal/kernels/common/array.h"
+#include "shoal/layout/paging.h"
+
+namespace shoal::kernels {
+
+// One layer of the KV cache. In a block, each key head has its keys as [head_size, kBlockTokens], so that a
+// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_size].
+struct KvLayer {
+  // Whole vectors are loaded, so this much after the last block must be readable.
+  static constexpr int64_t kSlackBytes = 256;
+
+  Array first_block;
+  int64_t block_stride;
+  int64_t key_heads, head_size;
+
+  Array keys(int64_t block, int64_t head) const {
+    return first_block + (block * block_stride + 2 * head * head_size * layout::kBlockTokens);
+  }
+  Array values(int64_t block, int64_t head) const {
+    return keys(block, head) + head_size * layout::kBlockTokens;
+  }
+};
+
+// Matrices are fp32, with contiguous rows.
+struct PagedAttention {
+  Matrix queries;       // [tokens, heads x head_size]
+  Matrix keys, values;  // [tokens, key heads x head_size]; neighbouring heads share one.
+  KvLayer cache;
+  std::span<const layout::PagedChunk> chunks;
+  int64_t window;  // A query sees this many keys, its own included.
+  float scale;
+  Matrix key_bias;  // [heads, positions], or empty.
+};
+
+// Stores all keys and values, then attends to the cache. `out` is shaped like the queries.
+void attend_paged(const PagedAttention& attention, const Matrix& out);
+
+}  // namespace shoal::kernels

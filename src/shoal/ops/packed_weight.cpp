@@ -1,0 +1,91 @@
+#include "shoal/ops/packed_weight.h"
+
+#include "shoal/base/parallel.h"
+#include "shoal/kernels/cpu/packed_products.h"
+#include "shoal/ops/raw.h"
+
+namespace shoal::ops {
+namespace {
+
+bool kernels_can_read(const at::Tensor& values) {
+  const at::ScalarType type = values.scalar_type();
+  return values.is_cpu() && (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
+         (values.stride(0) == 1 || values.stride(1) == 1);
+}
+
+void check_input(const at::Tensor& x, const PackedWeight& weight) {
+  ensure(x.dim() == 2 && x.size(1) == weight.inputs() && x.scalar_type() == at::kFloat, "a weight with ",
+         weight.inputs(), " inputs cannot take ", x.scalar_type(), " ", x.sizes());
+}
+
+}  // namespace
+
+PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, DType dtype)
+    : outputs_(outputs), inputs_(inputs) {
+  storage_ = at::empty({0}, accelerator::options(dtype));
+  if (!accelerator::has_cpu_kernels(storage_) || outputs * inputs == 0) {
+    storage_ = storage_.new_empty({outputs, inputs});
+    return;
+  }
+  const int64_t width = kernels::panel_width();
+  storage_ = storage_.new_empty({ceil_div(outputs, width), inputs, width});
+  if (outputs % width != 0) storage_.select(0, -1).zero_();
+  packed_ = {array_of(storage_), outputs, inputs, width};
+}
+
+void PackedWeight::set_rows(int64_t first, const at::Tensor& values) {
+  ensure(values.dim() == 2 && values.size(1) == inputs_ && first >= 0 && first + values.size(0) <= outputs_,
+         "cannot put ", values.sizes(), " at row ", first, " of [", outputs_, ", ", inputs_, "]");
+  if (!packed_) {
+    storage_.narrow(0, first, values.size(0)).copy_(values.detach());
+  } else if (values.numel() > 0) {
+    const at::Tensor rows = kernels_can_read(values) ? values : values.to(storage_.options()).contiguous();
+    kernels::pack_rows(matrix_of(rows), first, *packed_);
+  }
+}
+
+at::Tensor PackedWeight::rows(const at::Tensor& ids) const {
+  if (!packed_) return storage_.index_select(0, ids).to(at::kFloat);
+  const at::Tensor listed = ids.to(at::kLong).contiguous();
+  const std::span<const int64_t> wanted(listed.const_data_ptr<int64_t>(), listed.numel());
+  for (const int64_t id : wanted) {
+    ensure(id >= 0 && id < outputs_, "there is no row ", id, " among ", outputs_);
+  }
+  at::Tensor out = at::empty({listed.numel(), inputs_}, at::kFloat);
+  kernels::unpack_rows(*packed_, wanted, matrix_of(out));
+  return out;
+}
+
+at::Tensor PackedWeight::plain() const {
+  ensure(!packed_, "a packed weight has no plain form");
+  return storage_.to(at::kFloat);
+}
+
+at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias) {
+  check_input(x, weight);
+  ensure(!bias.defined() || bias.numel() == weight.outputs(), "the bias does not match the weight's outputs");
+  if (!weight.packed()) return at::linear(x, weight.plain(), bias);
+  const at::Tensor rows = with_contiguous_rows(x);
+  const at::Tensor biases = bias.defined() ? bias.contiguous() : bias;
+  at::Tensor out = at::empty({x.size(0), weight.outputs()}, x.options());
+  kernels::linear(matrix_of(rows), *weight.packed(),
+                  bias.defined() ? biases.const_data_ptr<float>() : nullptr, matrix_of(out));
+  return out;
+}
+
+at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up) {
+  check_input(x, gate_up);
+  ensure(gate_up.outputs() % 2 == 0, "a gate and an up matrix cannot have ", gate_up.outputs(),
+         " rows together");
+  const int64_t width = gate_up.outputs() / 2;
+  if (!gate_up.packed()) {
+    const at::Tensor both = linear(x, gate_up);
+    return at::silu(both.narrow(1, 0, width)) * both.narrow(1, width, width);
+  }
+  const at::Tensor rows = with_contiguous_rows(x);
+  at::Tensor out = at::empty({x.size(0), width}, x.options());
+  kernels::gated_linear(matrix_of(rows), *gate_up.packed(), matrix_of(out));
+  return out;
+}
+
+}  // namespace shoal::ops
