@@ -12,6 +12,7 @@ import torch
 import transformers
 from reference_rules import Lamb, Lion, Muon
 from tiny_models import MASKED, ragged_rows
+from transformers.core_model_loading import revert_weight_conversion
 
 
 def optimizer(kind, **params):
@@ -55,7 +56,9 @@ class Trajectory:
 
 
 def load(folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model
 
 
@@ -64,7 +67,7 @@ def saved_weights(model):
     if isinstance(model, peft.PeftModel):
         tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     else:
-        tensors = dict(model.named_parameters())
+        tensors = revert_weight_conversion(model, dict(model.named_parameters()))
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
@@ -74,27 +77,40 @@ def mean_loss(model, rows):
     total, count = 0, 0
     for row in rows:
         # Dynamic RoPE remembers the longest row that it has seen; a row's loss must depend on that row only.
-        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config)
-        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1]
+        if hasattr(decoder, "rotary_emb"):
+            decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config)
+        outputs = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False)
         targets = torch.tensor(row.get("labels", row["input_ids"])[1:])
-        total += torch.nn.functional.cross_entropy(logits, targets, ignore_index=MASKED, reduction="sum")
-        count += int((targets != MASKED).sum())
+        total += torch.nn.functional.cross_entropy(
+            outputs.logits[0, :-1], targets, ignore_index=MASKED, reduction="sum"
+        )
+        supervised = int((targets != MASKED).sum())
+        if outputs.get("aux_loss") is not None:
+            total += model.config.router_aux_loss_coef * outputs.aux_loss * supervised
+        count += supervised
     return total / count
 
 
-def muon_and_adamw(groups, params, head_size):
+def muon_and_adamw(groups, params, config):
     def block_rows(group):
-        per_head = params.get("per_head_muon") and fnmatch.fnmatchcase(group["name"], "*.[qkv]_proj.weight")
-        return head_size if per_head else len(group["params"][0])
+        """Each matrix of the files is orthogonalised alone. Only Granite's fuse an expert's gate and up."""
+        name, weight = group["name"], group["params"][0]
+        if params.get("per_head_muon") and fnmatch.fnmatchcase(name, "*.[qkv]_proj.weight"):
+            return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if name.endswith("experts.gate_up_proj") and config.model_type != "granitemoe":
+            return weight.shape[1] // 2
+        return weight.shape[-1 if transposed else -2]
 
     def is_hidden_matrix(group):
-        return group["params"][0].ndim == 2 and not ("embed" in group["name"] or "lm_head" in group["name"])
+        is_table = any(word in group["name"] for word in ("embed", "lm_head", "wte", "wpe"))
+        return group["params"][0].ndim > 1 and not is_table
 
+    transposed = config.model_type == "gpt2"
     hidden = [group | {"block_rows": block_rows(group)} for group in groups if is_hidden_matrix(group)]
     others = [group for group in groups if not is_hidden_matrix(group)]
     rules = []
     if hidden:
-        rules.append(Muon(hidden, lr=params["muon_lr"], momentum=params["momentum"]))
+        rules.append(Muon(hidden, lr=params["muon_lr"], momentum=params["momentum"], transposed=transposed))
     if others:
         rules.append(torch.optim.AdamW(others, params["adam_lr"], params["betas"], params["eps"]))
     return rules
@@ -119,7 +135,7 @@ def update_rules(job, model):
     def decay(weight):
         if job.matrix_decay is None:
             return params.get("weight_decay", 0.0)
-        return job.matrix_decay if weight.ndim == 2 else 0.0
+        return job.matrix_decay if weight.ndim > 1 else 0.0
 
     groups = [
         {"name": name, "params": [weight], "weight_decay": decay(weight)}
@@ -127,7 +143,7 @@ def update_rules(job, model):
         if weight.requires_grad
     ]
     if kind == "Muon":
-        return muon_and_adamw(groups, params, model.get_decoder().layers[0].self_attn.head_dim)
+        return muon_and_adamw(groups, params, model.config)
     return [RULES[kind](groups, **params)]
 
 

@@ -53,9 +53,12 @@ def orthogonalised(matrix):
 class Muon(Rule):
     """A group's `block_rows` is how many rows are orthogonalised together: a head's, or all."""
 
-    def update(self, weight, gradient, state, *, lr, momentum, weight_decay, block_rows, **_):
+    def update(self, weight, gradient, state, *, lr, momentum, weight_decay, block_rows, transposed, **_):
         state["mean"] = momentum * state["mean"] + (1 - momentum) * gradient
         nesterov = momentum * state["mean"] + (1 - momentum) * gradient
-        direction = torch.cat([orthogonalised(block) for block in nesterov.split(block_rows)])
-        scale = max(1, block_rows / weight.shape[1]) ** 0.5
+        if transposed:
+            weight, nesterov = weight.T, nesterov.T
+        blocks = nesterov.flatten(0, -2).split(block_rows)
+        direction = torch.cat([orthogonalised(block) for block in blocks]).view(weight.shape)
+        scale = max(1, block_rows / weight.shape[-1]) ** 0.5
         weight.copy_(weight * (1 - lr * weight_decay) - lr * scale * direction)

@@ -26,7 +26,7 @@ from runs import (
 )
 from safetensors.torch import save_file
 from tiny_models import (
-    FAMILIES,
+    LLAMA_LIKE,
     MASKED,
     copy_with_config,
     ragged_rows,
@@ -84,14 +84,14 @@ def test_tied_llama_matches_in_every_layout(tmp_path, layout):
 
 
 @on(EVERY_LAYOUT)
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama_tied"])
+@pytest.mark.parametrize("family", [family for family in LLAMA_LIKE if family != "llama_tied"])
 def test_family_matches(tmp_path, family, layout):
     job = Job(tiny_model(family))
     assert min(reference.train(job).grad_norms) > job.clipping
     check(tmp_path, job, layout)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", LLAMA_LIKE)
 def test_plain_kernels_match(tmp_path, family):
     check(tmp_path, Job(tiny_model(family)), SHARDED, env={"SHOAL_KERNELS": "plain"})
 

@@ -25,7 +25,7 @@ def sizes(hidden, heads, kv_heads, intermediate):
     }
 
 
-FAMILIES = {
+LLAMA_LIKE = {
     "llama_tied": {"model_type": "llama", **sizes(60, 6, 2, 83), "tie_word_embeddings": True},
     "llama_biased": {
         "model_type": "llama",
@@ -38,6 +38,87 @@ FAMILIES = {
     "qwen2": {"model_type": "qwen2", **sizes(54, 3, 1, 37), "num_hidden_layers": 3, "rms_norm_eps": 1e-2},
     "qwen3": {"model_type": "qwen3", **sizes(38, 4, 2, 61), "head_dim": 18, "tie_word_embeddings": True},
 }
+
+GRANITE_SCALES = {
+    "embedding_multiplier": 1.7,
+    "attention_multiplier": 0.45,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.3,
+}
+# The coefficient is large, so that a mistake in the auxiliary loss shows.
+BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
+MIXTURES = {
+    "qwen2_moe": {
+        "model_type": "qwen2_moe",
+        **sizes(44, 4, 4, 53),
+        "head_dim": 10,
+        **BALANCED,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19,
+        "shared_expert_intermediate_size": 35,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        **sizes(38, 4, 2, 61),
+        "head_dim": 14,
+        "decoder_sparse_step": 2,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 21,
+        "norm_topk_prob": True,
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        **sizes(36, 6, 2, 23),
+        **BALANCED,
+        "num_local_experts": 5,
+        "sliding_window": 20,
+    },
+    "granitemoe": {
+        "model_type": "granitemoe",
+        **sizes(36, 6, 3, 27),
+        **BALANCED,
+        **GRANITE_SCALES,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": True,
+        "pad_token_id": 0,
+    },
+}
+FALCON = {"model_type": "falcon", "hidden_size": 60, "num_attention_heads": 6}
+OPT = {"model_type": "opt", "hidden_size": 45, "num_attention_heads": 5, "ffn_dim": 67}
+OTHER_DENSE = {
+    "granite": {"model_type": "granite", **sizes(60, 6, 2, 47), **GRANITE_SCALES, "mlp_bias": True},
+    "phi3": {
+        "model_type": "phi3",
+        **sizes(52, 4, 2, 43),
+        "sliding_window": 18,
+        "pad_token_id": 3,
+        "eos_token_id": 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.8},
+    },
+    "phi": {"model_type": "phi", **sizes(60, 5, 5, 77), "qk_layernorm": True},
+    "gpt2": {
+        "model_type": "gpt2",
+        "hidden_size": 44,
+        "num_attention_heads": 4,
+        "scale_attn_by_inverse_layer_idx": True,
+        "bos_token_id": 2,
+        "eos_token_id": 2,
+        "pad_token_id": 2,
+    },
+    "opt": OPT,
+    "opt_norm_after": {**OPT, "do_layer_norm_before": False, "word_embed_proj_dim": 29},
+    "falcon": FALCON,
+    "falcon_grouped": {**FALCON, "new_decoder_architecture": True, "num_kv_heads": 3},
+    "falcon_alibi": {**FALCON, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+}
+FAMILIES = LLAMA_LIKE | MIXTURES | OTHER_DENSE
 
 _store = tempfile.TemporaryDirectory(prefix="shoal-tiny-models-")
 
@@ -69,12 +150,14 @@ def tiny_model(folder, family, dtype=torch.float32, max_shard_size="1GB", **over
         "max_position_embeddings": 128,
         "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
     }
+    if FAMILIES[family]["model_type"] in ("gpt2", "opt"):
+        del settings["rope_parameters"]
     config = transformers.AutoConfig.for_model(**settings | FAMILIES[family] | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config)
     # transformers starts with unit norms, zero biases and uniform attention, which would hide mistakes.
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2:
-            torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
         else:
             torch.nn.init.normal_(parameter, mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)

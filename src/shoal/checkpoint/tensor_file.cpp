@@ -8,10 +8,22 @@
 namespace shoal::checkpoint {
 
 at::Tensor read_range(const hub::WeightFiles& files, const std::string& name, layout::Range range) {
+  return read_runs(files, name, {&range, 1});
+}
+
+at::Tensor read_runs(const hub::WeightFiles& files, const std::string& name,
+                     std::span<const layout::Range> runs) {
   const hub::StoredTensor* stored = files.find(name);
   ensure(stored != nullptr, "no file holds ", name);
-  at::Tensor values = at::empty({range.size()}, accelerator::scalar_type(stored->dtype));
-  files.read(name, range.begin, {static_cast<std::byte*>(values.data_ptr()), values.nbytes()});
+  int64_t count = 0;
+  for (const layout::Range run : runs) count += run.size();
+  at::Tensor values = at::empty({count}, accelerator::scalar_type(stored->dtype));
+  std::span rest(static_cast<std::byte*>(values.data_ptr()), values.nbytes());
+  for (const layout::Range run : runs) {
+    const size_t bytes = run.size() * bytes_of(stored->dtype);
+    files.read(name, run.begin, rest.first(bytes));
+    rest = rest.subspan(bytes);
+  }
   return values;
 }
 

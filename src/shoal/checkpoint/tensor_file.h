@@ -11,6 +11,10 @@ namespace shoal::checkpoint {
 // Part of a stored tensor: flat, on the host, in its stored dtype.
 at::Tensor read_range(const hub::WeightFiles& files, const std::string& name, layout::Range range);
 
+// The same for several ranges, end to end.
+at::Tensor read_runs(const hub::WeightFiles& files, const std::string& name,
+                     std::span<const layout::Range> runs);
+
 // Streams one safetensors file.
 class TensorFileWriter {
  public:

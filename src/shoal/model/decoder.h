@@ -1,63 +1,68 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <vector>
 
-#include "shoal/model/layers.h"
+#include "shoal/model/block.h"
+#include "shoal/model/id_table.h"
 
 namespace shoal::model {
 
 // Sequences end to end, with no padding.
 struct Batch {
-  at::Tensor ids;                // [tokens]
-  std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
-  std::vector<RandomKey> noise;  // Each sequence's key for dropout; none in evaluation.
-  at::Tensor wanted;             // The tokens whose final states are needed.
+  at::Tensor ids;                    // [tokens]
+  std::vector<int64_t> offsets;      // Each sequence's first token, then the token count.
+  std::vector<RandomKey> noise;      // Each sequence's key for dropout; none in evaluation.
+  at::Tensor wanted;                 // The tokens whose final states are needed.
+  const History* history = nullptr;  // Without one, each sequence starts here.
 };
 
-// The mathematics of every family. It holds no values, and knows nothing of ranks.
+// The mathematics of every family, for training and for generation. Until it is packed it holds no values.
 class Decoder {
  public:
-  // The embedding, the last norm and the head. Each block is a unit after it.
+  // The embeddings, the last norm and the head. Each block is a unit after it.
   static constexpr size_t kRootUnit = 0;
 
   // Runs one block, with whatever the caller needs to do around it.
   using BlockRunner =
       std::function<at::Tensor(size_t unit, const ops::Block& block, const at::Tensor& input)>;
 
-  Decoder(const ModelConfig& config, Tuning tuning);
+  struct Forward {
+    at::Tensor states;  // What the head takes: a row for each wanted token.
+    std::shared_ptr<RouterBalance> balance;
+  };
+
+  // The config must outlive it.
+  Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
   const ParameterTable& parameters() const { return table_; }
-  const Head& head() const { return head_; }
 
-  // What the head takes: [wanted tokens, hidden size].
-  at::Tensor final_states(const Batch& batch, const BlockRunner& run) const;
+  Forward forward(const Batch& batch, const BlockRunner& run) const;
+
+  // See ops::head_loss. The sum includes the routers' auxiliary loss.
+  ops::HeadLoss loss(const Forward& forward, const at::Tensor& targets,
+                     std::optional<float> gradient_scale) const;
+
+  // Gives it weights for generation, in which activations are fp32.
+  void pack(const Packing& packing);
+  ops::KvShape cache_shape(DType dtype) const;
+  at::Tensor logits(const Batch& batch) const;
 
  private:
-  class Block {
-   public:
-    Block(ParameterTable& table, const std::string& module, const ModelConfig& config,
-          std::optional<int64_t> window);
-    at::Tensor operator()(const at::Tensor& input, const Sequences& sequences) const;
+  at::Tensor embed(const Batch& batch, std::span<const Stretch> stretches, const Sequences& sequences) const;
+  const IdTable& head() const { return head_ ? *head_ : embedding_; }
 
-   private:
-    Norm attention_norm_;
-    Projection queries_keys_values_;
-    Attention attention_;
-    Projection attention_output_;
-    Norm mlp_norm_;
-    Projection gate_up_;
-    Projection down_;
-  };
-
-  Rope rope_;
+  const ModelConfig& config_;
   ParameterTable table_;
-  Embedding embedding_;
-  Norm final_norm_;
-  Head head_;
-  std::vector<Block> blocks_;
+  IdTable embedding_;
+  std::optional<IdTable> positions_;
+  std::optional<Projection> widening_, narrowing_;  // Between the embedding's width and the blocks'.
+  std::optional<Norm> final_norm_;
+  std::optional<IdTable> head_;  // None if it is tied.
+  std::deque<Block> blocks_;
 };
 
 }  // namespace shoal::model

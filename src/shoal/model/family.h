@@ -1,51 +1,71 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <optional>
-#include <string_view>
+#include <span>
+#include <string>
+
+#include "shoal/model/model_config.h"
 
 namespace shoal::model {
 
 // An option that a config key may set. Without a key, it is always the default.
 struct Switch {
-  std::string_view key;
+  std::string key;
   bool by_default = false;
 };
 
 enum class Windows {
   Never,
-  EveryLayer,  // If "sliding_window" is not null.
-  OptIn,       // If "use_sliding_window", from layer "max_window_layers" on.
+  EveryLayer,        // If there is a "sliding_window".
+  OptIn,             // The same, and only if "use_sliding_window"...
+  OptInLaterLayers,  // ...from layer "max_window_layers" on.
+  OptInEvenLayers,   // ...in every other layer before that one.
 };
 
-// How one model_type differs from the common decoder. The defaults are those of transformers' config classes.
+// A family's spelling of config.json.
+struct Keys {
+  std::string hidden_size = "hidden_size";
+  std::string layers = "num_hidden_layers";
+  std::string query_heads = "num_attention_heads";
+  std::string key_heads = "num_key_value_heads";
+  std::string mlp_size = "intermediate_size";
+  std::string expert_size;  // Empty in a family without experts.
+  std::string max_positions = "max_position_embeddings";
+  std::string activation = "hidden_act";
+  std::string norm_epsilon = "rms_norm_eps";
+  std::string initializer_range = "initializer_range";
+};
+
+// For keys that the file lacks: those of transformers' config classes.
+struct Defaults {
+  std::optional<int64_t> key_heads;  // Else as many as query heads.
+  std::optional<int64_t> head_size;  // Else the hidden size over the heads.
+  int64_t max_positions = 2048;
+  std::optional<int64_t> window;
+  std::string activation = "silu";
+  float norm_epsilon = 1e-6F;
+  bool tied = false;
+  std::optional<int64_t> padding_id;
+};
+
+// How one model_type differs from the common decoder, which is Llama's.
 struct Family {
-  std::string_view model_type;
-  Switch qkv_bias, output_bias, mlp_bias;
-  bool head_norms = false;  // An RMSNorm on each query and key head, before RoPE.
+  std::string model_type;
+  Names names;
+  Keys keys;
+  Defaults defaults;
+  Structure structure;
+  RopeTraits rope;
   Windows windows = Windows::Never;
-  std::optional<int64_t> default_key_heads;  // Else as many as query heads.
-  std::optional<int64_t> default_head_size;  // Else the hidden size over the heads.
+  Switch qkv_bias, output_bias, mlp_bias, head_norms;
+  Switch renormalize_routing = {.by_default = true};
+  bool shared_expert = false;
+  bool trains_padding = false;  // The padding token's embedding gets a gradient like any other.
+
+  // Reads the keys that this family alone has.
+  void (*refine)(const Fields& file, ModelConfig& config) = nullptr;
 };
 
-inline constexpr std::array kFamilies = {
-    Family{.model_type = "llama",
-           .qkv_bias = {"attention_bias"},
-           .output_bias = {"attention_bias"},
-           .mlp_bias = {"mlp_bias"}},
-    Family{.model_type = "mistral", .windows = Windows::EveryLayer, .default_key_heads = 8},
-    Family{.model_type = "qwen2",
-           .qkv_bias = {.by_default = true},
-           .windows = Windows::OptIn,
-           .default_key_heads = 32},
-    Family{.model_type = "qwen3",
-           .qkv_bias = {"attention_bias"},
-           .output_bias = {"attention_bias"},
-           .head_norms = true,
-           .windows = Windows::OptIn,
-           .default_key_heads = 32,
-           .default_head_size = 128},
-};
+std::span<const Family> families();
 
 }  // namespace shoal::model

@@ -1,9 +1,8 @@
 #include "shoal/model/layers.h"
 
+#include "shoal/base/parallel.h"
 #include "shoal/ops/attention.h"
-#include "shoal/ops/dropout.h"
-#include "shoal/ops/embedding.h"
-#include "shoal/ops/linear.h"
+#include "shoal/ops/layer_norm.h"
 #include "shoal/ops/rms_norm.h"
 
 namespace shoal::model {
@@ -12,83 +11,105 @@ namespace {
 using layout::Fill;
 using layout::Role;
 
-layout::TensorSpec token_table(const char* name, const ModelConfig& config) {
-  return {.name = name, .shape = {config.vocabulary_size, config.hidden_size}, .role = Role::Embedding};
+std::vector<Projection::Part> attention_inputs(const std::string& module, const ModelConfig& config) {
+  const int64_t key_width = config.key_heads * config.head_size;
+  std::vector<Projection::Part> parts =
+      parts_named(module, config.names.queries_keys_values,
+                  {config.query_heads * config.head_size, key_width, key_width});
+  for (Projection::Part& part : parts) part.heads = part.outputs / config.head_size;
+  return parts;
 }
 
 }  // namespace
 
-Projection::Projection(ParameterTable& table, const std::vector<Part>& parts, int64_t inputs, bool bias)
-    : lora_(table.lora()) {
-  for (const auto& [module, outputs, heads] : parts) {
-    Weights weights{&table.add({.name = module + ".weight", .shape = {outputs, inputs}, .heads = heads})};
-    if (bias) weights.bias = &table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros});
-    if (table.adapts(module)) {
-      weights.lora_down =
-          &table.add({module + kLoraDown, {lora_->rank, inputs}, Role::Matrix, Fill::UniformByInputs});
-      weights.lora_up = &table.add({module + kLoraUp, {outputs, lora_->rank}, Role::Matrix, Fill::Zeros});
-    }
-    parts_.push_back(weights);
-  }
+Norm::Norm(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t width)
+    : weight_(table.add({module + ".weight", {width}, Role::Vector, Fill::Ones})),
+      bias_(config.structure.layer_norms ? &table.add({module + ".bias", {width}, Role::Vector, Fill::Zeros})
+                                         : nullptr),
+      epsilon_(config.norm_epsilon) {}
+
+at::Tensor Norm::operator()(const at::Tensor& x) const {
+  return bias_ == nullptr ? ops::rms_norm(x, weight_, epsilon_)
+                          : ops::layer_norm(x, weight_, *bias_, epsilon_);
 }
 
-ops::Tensors Projection::operator()(const at::Tensor& x, const Sequences& sequences) const {
-  ops::Tensors outputs;
-  for (const Weights& part : parts_) {
-    at::Tensor output = ops::linear(x, *part.weight, part.bias);
-    if (part.lora_down != nullptr) output = output.add(adapter_output(part, x, sequences), lora_->scale());
-    outputs.push_back(output);
-  }
-  return outputs;
+std::optional<Norm> norm_if(bool wanted, ParameterTable& table, const std::string& module,
+                            const ModelConfig& config, int64_t width) {
+  if (!wanted) return std::nullopt;
+  return Norm(table, module, config, width);
 }
-
-at::Tensor Projection::adapter_output(const Weights& part, const at::Tensor& x,
-                                      const Sequences& sequences) const {
-  at::Tensor input = x;
-  if (lora_->dropout > 0 && !sequences.noise.empty()) {
-    std::vector<RandomKey> keys = sequences.noise;
-    for (RandomKey& key : keys) key = key.with(part.weight->spec().name);
-    input = ops::dropout(x, lora_->dropout, sequences.offsets, keys);
-  }
-  return ops::linear(ops::linear(input, *part.lora_down), *part.lora_up);
-}
-
-Norm::Norm(ParameterTable& table, const std::string& module, int64_t width, float epsilon)
-    : weight_(table.add({module + ".weight", {width}, Role::Vector, Fill::Ones})), epsilon_(epsilon) {}
-
-at::Tensor Norm::operator()(const at::Tensor& x) const { return ops::rms_norm(x, weight_, epsilon_); }
 
 Attention::Attention(ParameterTable& table, const std::string& module, const ModelConfig& config,
-                     std::optional<int64_t> window)
-    : head_size_(config.head_size), window_(window) {
-  if (!config.head_norms) return;
-  query_norm_.emplace(table, module + ".q_norm", head_size_, config.norm_epsilon);
-  key_norm_.emplace(table, module + ".k_norm", head_size_, config.norm_epsilon);
+                     int64_t layer)
+    : queries_keys_values_(table, attention_inputs(module, config),
+                           {config.hidden_size, config.qkv_bias, config.structure.transposed}),
+      query_norm_(
+          norm_if(config.head_norms, table, module + config.names.query_norm, config, config.head_size)),
+      key_norm_(norm_if(config.head_norms, table, module + config.names.key_norm, config, config.head_size)),
+      output_(table, {{module + config.names.attention_output, config.hidden_size}},
+              {config.query_heads * config.head_size, config.output_bias, config.structure.transposed}),
+      layer_(layer),
+      settings_(config.layers[layer]),
+      interleaved_(config.structure.interleaved_qkv),
+      head_size_(config.head_size),
+      query_heads_{output_.inputs().begin / head_size_, output_.inputs().end / head_size_},
+      key_heads_(ceil_div(query_heads_.size(), config.query_heads / config.key_heads)) {}
+
+void Attention::pack(const Packing& packing) {
+  queries_keys_values_.pack(packing);
+  output_.pack(packing);
 }
 
-at::Tensor Attention::operator()(const ops::Tensors& projected, const Sequences& sequences) const {
+at::Tensor Attention::operator()(const at::Tensor& x, const Sequences& sequences) const {
+  ops::Tensors projected = queries_keys_values_(x, sequences);
+  if (projected.size() == 1) projected = unfuse(projected[0]);
   const auto place = [&](const at::Tensor& heads, const std::optional<Norm>& norm) {
-    return ops::rotate(norm ? (*norm)(heads) : heads, sequences.rotation);
+    const at::Tensor normed = norm ? (*norm)(heads) : heads;
+    return sequences.rotation ? ops::rotate(normed, *sequences.rotation) : normed;
   };
   const at::Tensor queries = place(projected[0], query_norm_);
   const at::Tensor keys = place(projected[1], key_norm_);
-  return ops::attention(queries, keys, projected[2], {sequences.offsets, head_size_, window_});
+  const at::Tensor key_bias = sequences.key_bias.defined()
+                                  ? sequences.key_bias.narrow(0, query_heads_.begin, query_heads_.size())
+                                  : at::Tensor();
+  const History* history = sequences.history;
+  const at::Tensor mixed =
+      history == nullptr
+          ? ops::attention(
+                queries, keys, projected[2],
+                {sequences.offsets, head_size_, settings_.attention_scale, settings_.window, key_bias})
+          : ops::paged_attention(
+                queries, keys, projected[2], history->cache,
+                {layer_, history->chunks, settings_.attention_scale, settings_.window, key_bias});
+  return output_(mixed, sequences)[0];
 }
 
-Embedding::Embedding(ParameterTable& table, const ModelConfig& config)
-    : table_(table.add(token_table(kEmbeddingName, config), config.tied ? kHeadName : "")),
-      padding_id_(config.padding_id) {}
-
-at::Tensor Embedding::operator()(const at::Tensor& ids) const {
-  return ops::embedding(ids, table_, padding_id_);
+ops::Tensors Attention::unfuse(const at::Tensor& fused) const {
+  const int64_t groups = interleaved_ ? key_heads_ : 1;
+  const int64_t key_width = key_heads_ / groups * head_size_;
+  ops::Tensors parts =
+      fused.unflatten(1, {groups, -1})
+          .split_with_sizes({query_heads_.size() / groups * head_size_, key_width, key_width}, 2);
+  for (at::Tensor& part : parts) part = groups == 1 ? part.squeeze(1) : part.contiguous().flatten(1);
+  return parts;
 }
 
-Head::Head(ParameterTable& table, const ModelConfig& config, const Embedding& embedding)
-    : weight_(config.tied ? embedding.table_ : table.add(token_table(kHeadName, config))) {}
+Mlp::Mlp(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t size)
+    : up_(table,
+          parts_named(module, config.names.mlp.up, std::vector(config.structure.gated_mlp ? 2 : 1, size)),
+          {config.hidden_size, config.mlp_bias, config.structure.transposed}),
+      down_(table, {{module + config.names.mlp.down, config.hidden_size}},
+            {size, config.mlp_bias, config.structure.transposed}),
+      activation_(config.structure.gated_mlp ? std::nullopt : std::optional(config.activation)) {}
 
-ops::HeadLoss Head::loss(const at::Tensor& hidden, const at::Tensor& targets,
-                         std::optional<float> gradient_scale) const {
-  return ops::head_loss(hidden, weight_, targets, gradient_scale);
+void Mlp::pack(const Packing& packing) {
+  up_.pack(packing);
+  down_.pack(packing);
+}
+
+at::Tensor Mlp::operator()(const at::Tensor& x, const Sequences& sequences) const {
+  return down_(activation_ ? ops::activate(up_(x, sequences)[0], *activation_) : up_.gated(x, sequences),
+               sequences)[0];
 }
 
 }  // namespace shoal::model

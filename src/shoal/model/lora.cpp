@@ -12,11 +12,10 @@ bool is_set(const Json& value) { return value.is_boolean() ? value.get<bool>() :
 void refuse_variants(const Fields& config) {
   if (config.get<std::string>("peft_type") != "LORA") config.refuse("peft_type", "only LORA is supported");
   if (config.get<std::string>("bias", "none") != "none") config.refuse("bias", "only none is supported");
-  for (const char* key :
-       {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "rank_pattern",
-        "alpha_pattern", "exclude_modules", "layers_to_transform", "layer_replication", "target_parameters",
-        "trainable_token_indices", "alora_invocation_tokens", "arrow_config", "velora_config",
-        "monteclora_config", "kasa_config"}) {
+  for (const char* key : {"use_dora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern",
+                          "alpha_pattern", "exclude_modules", "layers_to_transform", "layer_replication",
+                          "target_parameters", "trainable_token_indices", "alora_invocation_tokens",
+                          "arrow_config", "velora_config", "monteclora_config", "kasa_config"}) {
     if (is_set(config.get<Json>(key, nullptr))) {
       config.refuse(key, "only plain LoRA is supported; merge it with PEFT");
     }

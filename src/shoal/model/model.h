@@ -9,12 +9,19 @@
 
 namespace shoal::model {
 
+// The ranks that share the model's layers, and the user's rules for cutting them.
+struct Parallelism {
+  std::shared_ptr<comm::Communicator> group = comm::single_rank();
+  config::PartitionRules rules;
+};
+
 struct ModelOptions {
   std::string name;  // A folder or a hub name.
   Tuning tuning;
   std::optional<fs::path> adapter;  // A PEFT folder to start from. Its settings replace the tuning's LoRA.
   bool random_weights = false;
   uint64_t seed = 0;
+  Parallelism parallelism;
 };
 
 // A decoder and where its weights come from. The constructor downloads what it must and checks every tensor's
@@ -27,6 +34,8 @@ class Model {
   const ModelConfig& config() const { return config_; }
   const Decoder& decoder() const { return decoder_; }
   const ParameterTable& parameters() const { return decoder_.parameters(); }
+
+  const tensor_parallel::Plan& plan() const { return parameters().plan(); }
 
   // The adapter's where it has its own. Held in memory, so that a long run does not depend on its inputs'
   // folders.
@@ -43,8 +52,14 @@ class Model {
   // ones.
   void overlay(const fs::path& saved);
 
-  // Part of a parameter's starting value, flat, in its stored dtype.
+  // Part of the starting value of this rank's share of a parameter: flat, in its stored dtype.
   at::Tensor read(const layout::TensorSpec& spec, layout::Range range) const;
+
+  // Some of its stored_rows, with the adapter merged in.
+  at::Tensor read_merged(const layout::TensorSpec& spec, layout::Range rows) const;
+
+  // Gives the decoder those merged weights, for generation.
+  void pack(DType dtype);
 
  private:
   struct Stored {
@@ -52,6 +67,8 @@ class Model {
     std::string name;
   };
 
+  at::Tensor read_runs(const layout::TensorSpec& spec, std::span<const layout::Range> runs) const;
+  uint64_t sample_checksum() const;
   Stored locate(const layout::TensorSpec& spec) const;
   void check(const hub::WeightFiles& files, const fs::path& folder) const;
 

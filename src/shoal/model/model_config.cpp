@@ -1,72 +1,162 @@
 #include "shoal/model/model_config.h"
 
-#include "shoal/base/log.h"
+#include <algorithm>
+#include <cmath>
+#include <map>
+
 #include "shoal/base/strings.h"
 #include "shoal/model/family.h"
 
 namespace shoal::model {
 namespace {
 
-const Family& find_family(const Fields& config) {
-  const auto model_type = config.get<std::string>("model_type");
+const Family& find_family(const Fields& file) {
+  const auto model_type = file.get<std::string>("model_type");
   std::vector<std::string_view> known;
-  for (const Family& family : kFamilies) {
+  for (const Family& family : families()) {
     if (family.model_type == model_type) return family;
     known.push_back(family.model_type);
   }
-  config.refuse("model_type", "the supported families are " + join(known));
+  file.refuse("model_type", "the supported families are " + join(known));
 }
 
-void refuse_missing_features(const Fields& config) {
-  if (config.has("quantization_config")) {
-    config.refuse("quantization_config", "quantized models are not supported; use the unquantized model");
+ops::Activation read_activation(const Fields& file, const Family& family) {
+  using enum ops::Activation;
+  const std::map<std::string, ops::Activation> known = {{"silu", Silu},
+                                                        {"swish", Silu},
+                                                        {"gelu", Gelu},
+                                                        {"gelu_new", GeluTanh},
+                                                        {"gelu_pytorch_tanh", GeluTanh},
+                                                        {"relu", Relu}};
+  const auto found = known.find(file.get(family.keys.activation, family.defaults.activation));
+  if (family.structure.gated_mlp && (found == known.end() || found->second != Silu)) {
+    file.refuse(family.keys.activation, "only silu is supported in this family");
   }
-  const auto activation = config.get<std::string>("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") config.refuse("hidden_act", "only silu is supported");
-  for (const std::string& name : config.get<std::vector<std::string>>("architectures", {})) {
-    if (!name.ends_with("ForCausalLM")) {
-      config.refuse("architectures", "only causal language models are supported");
-    }
+  if (found == known.end()) {
+    file.refuse(family.keys.activation, "only silu, gelu, gelu_new and relu are supported");
   }
-}
-
-std::vector<std::optional<int64_t>> read_windows(const Fields& config, const Family& family) {
-  const int64_t layers = config.size("num_hidden_layers");
-  std::vector<std::optional<int64_t>> windows(layers);
-  const bool opt_in = family.windows == Windows::OptIn;
-  // Here alone, null is not the same as absent: it turns windows off.
-  const bool turned_off = config.json().contains("sliding_window") && !config.has("sliding_window");
-  const bool enabled =
-      family.windows != Windows::Never && !turned_off && (!opt_in || config.get("use_sliding_window", false));
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && std::ssize(*types) != layers) {
-    config.refuse("layer_types", concat("the model has ", layers, " layers"));
-  }
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    bool sliding = !opt_in || layer >= config.get<int64_t>("max_window_layers", 28);
-    if (types) {
-      sliding = (*types)[layer] == "sliding_attention";
-      if (!sliding && (*types)[layer] != "full_attention") {
-        config.refuse("layer_types", "only full_attention and sliding_attention are supported");
-      }
-    }
-    if (enabled && sliding) windows[layer] = config.size("sliding_window", 4096);
-  }
-  return windows;
-}
-
-std::optional<int64_t> read_padding_id(const Fields& config, int64_t vocabulary_size) {
-  const auto id = config.find<int64_t>("pad_token_id");
-  return id && *id < 0 ? *id + vocabulary_size : id;
+  return found->second;
 }
 
 Fields read_supported(const fs::path& folder) {
   require(fs::exists(folder / "config.json"), folder,
           " has no config.json; name a Hugging Face model folder");
-  Fields config(folder / "config.json");
-  find_family(config);
-  refuse_missing_features(config);
-  return config;
+  Fields file(folder / "config.json");
+  read_activation(file, find_family(file));
+  if (file.has("quantization_config")) {
+    file.refuse("quantization_config", "quantized models are not supported; use the unquantized model");
+  }
+  for (const std::string& name : file.get<std::vector<std::string>>("architectures", {})) {
+    if (!name.ends_with("ForCausalLM") && !name.ends_with("LMHeadModel")) {
+      file.refuse("architectures", "only causal language models are supported");
+    }
+  }
+  return file;
+}
+
+// For the few keys whose null turns the default off.
+bool is_null(const Fields& file, const std::string& key) {
+  return file.json().contains(key) && !file.has(key);
+}
+
+bool is_on(const Fields& file, const Switch& option) {
+  return option.key.empty() ? option.by_default : file.get(option.key, option.by_default);
+}
+
+bool slides_by_default(const Fields& file, Windows windows, int64_t layer) {
+  const auto boundary = file.get<int64_t>("max_window_layers", 28);
+  if (windows == Windows::OptInLaterLayers) return layer >= boundary;
+  return windows != Windows::OptInEvenLayers || (layer % 2 == 0 && layer < boundary);
+}
+
+void read_windows(const Fields& file, const Family& family, std::vector<LayerConfig>& layers) {
+  const auto types = file.find<std::vector<std::string>>("layer_types");
+  if (types && types->size() != layers.size()) {
+    file.refuse("layer_types", concat("the model has ", layers.size(), " layers"));
+  }
+  const bool has_size =
+      file.has("sliding_window") || (family.defaults.window && !is_null(file, "sliding_window"));
+  const bool enabled = family.windows != Windows::Never && has_size &&
+                       (family.windows == Windows::EveryLayer || file.get("use_sliding_window", false));
+  for (int64_t i = 0; i < std::ssize(layers); ++i) {
+    const bool sliding =
+        types ? (*types)[i] == "sliding_attention" : slides_by_default(file, family.windows, i);
+    if (types && !sliding && (*types)[i] != "full_attention") {
+      file.refuse("layer_types", "only full_attention and sliding_attention are supported");
+    }
+    if (enabled && sliding) layers[i].window = file.size("sliding_window", family.defaults.window);
+  }
+}
+
+void read_experts(const Fields& file, const Family& family, ModelConfig& config) {
+  const char* count_key = file.has("num_experts") ? "num_experts" : "num_local_experts";
+  if (family.keys.expert_size.empty() || file.get<int64_t>(count_key) == 0) return;
+  config.experts = {.count = file.size(count_key),
+                    .per_token = file.size("num_experts_per_tok"),
+                    .size = file.size(family.keys.expert_size),
+                    .shared_size = family.shared_expert ? file.size("shared_expert_intermediate_size") : 0,
+                    .renormalize = is_on(file, family.renormalize_routing),
+                    .balance_weight = file.get("output_router_logits", false)
+                                          ? file.get("router_aux_loss_coef", 0.001)
+                                          : 0};
+  if (config.experts.per_token > config.experts.count) {
+    file.refuse("num_experts_per_tok", concat("the model has ", config.experts.count, " experts"));
+  }
+  const auto dense = file.get<std::vector<int64_t>>("mlp_only_layers", {});
+  for (int64_t i = 0; i < std::ssize(config.layers); ++i) {
+    config.layers[i].sparse =
+        (i + 1) % file.size("decoder_sparse_step", 1) == 0 && std::ranges::count(dense, i) == 0;
+  }
+}
+
+std::optional<int64_t> read_padding_id(const Fields& file, const Family& family, int64_t vocabulary_size) {
+  if (family.trains_padding || is_null(file, "pad_token_id")) return std::nullopt;
+  const auto id = file.has("pad_token_id") ? file.find<int64_t>("pad_token_id") : family.defaults.padding_id;
+  return id && *id < 0 ? *id + vocabulary_size : id;
+}
+
+std::vector<std::string> find_dropouts(const Fields& file) {
+  std::vector<std::string> keys = {"attention_dropout", "attn_pdrop", "dropout",     "embd_pdrop",
+                                   "hidden_dropout",    "layerdrop",  "resid_pdrop", "router_jitter_noise"};
+  std::erase_if(keys, [&](const std::string& key) { return file.get(key, 0.0) == 0; });
+  return keys;
+}
+
+ModelConfig read_common(const Fields& file, const Family& family) {
+  const Keys& keys = family.keys;
+  const Defaults& defaults = family.defaults;
+  const int64_t vocabulary_size = file.size("vocab_size");
+  const int64_t hidden_size = file.size(keys.hidden_size);
+  const int64_t query_heads = file.size(keys.query_heads);
+  const int64_t head_size = file.size("head_dim", defaults.head_size.value_or(hidden_size / query_heads));
+  require(head_size > 0, file.source(), ": \"", keys.query_heads, "\" exceeds \"", keys.hidden_size, "\"");
+  const LayerConfig layer{.attention_scale = static_cast<float>(1 / std::sqrt(head_size))};
+  return {.json = file.json(),
+          .model_type = family.model_type,
+          .names = family.names,
+          .structure = family.structure,
+          .vocabulary_size = vocabulary_size,
+          .max_positions = file.size(keys.max_positions, defaults.max_positions),
+          .hidden_size = hidden_size,
+          .embedding_size = hidden_size,
+          .mlp_size = file.size(keys.mlp_size,
+                                family.structure.gated_mlp ? std::nullopt : std::optional(4 * hidden_size)),
+          .query_heads = query_heads,
+          .key_heads = file.size(keys.key_heads, is_null(file, keys.key_heads)
+                                                     ? query_heads
+                                                     : defaults.key_heads.value_or(query_heads)),
+          .head_size = head_size,
+          .layers = std::vector(file.size(keys.layers), layer),
+          .activation = read_activation(file, family),
+          .qkv_bias = is_on(file, family.qkv_bias),
+          .output_bias = is_on(file, family.output_bias),
+          .mlp_bias = is_on(file, family.mlp_bias),
+          .head_norms = is_on(file, family.head_norms),
+          .tied = file.get("tie_word_embeddings", defaults.tied),
+          .norm_epsilon = file.get(keys.norm_epsilon, defaults.norm_epsilon),
+          .padding_id = read_padding_id(file, family, vocabulary_size),
+          .initializer_range = file.get(keys.initializer_range, 0.02),
+          .unapplied_dropouts = find_dropouts(file)};
 }
 
 }  // namespace
@@ -74,47 +164,18 @@ Fields read_supported(const fs::path& folder) {
 void check_supported(const fs::path& folder) { read_supported(folder); }
 
 ModelConfig read_model_config(const fs::path& folder) {
-  const Fields config = read_supported(folder);
-  const Family& family = find_family(config);
-  if (config.get("attention_dropout", 0.0) != 0) {
-    log_warning(config.source(), ": \"attention_dropout\" is not applied");
+  const Fields file = read_supported(folder);
+  const Family& family = find_family(file);
+  ModelConfig config = read_common(file, family);
+  read_windows(file, family, config.layers);
+  read_experts(file, family, config);
+  if (family.refine != nullptr) family.refine(file, config);
+  require(config.query_heads % config.key_heads == 0, file.source(), ": \"", family.keys.key_heads, "\" (",
+          config.key_heads, ") must divide \"", family.keys.query_heads, "\" (", config.query_heads, ")");
+  if (config.structure.positions == Positions::Rotary) {
+    config.rope.emplace(file, config.head_size, config.max_positions, family.rope);
   }
-
-  const int64_t vocabulary_size = config.size("vocab_size");
-  const int64_t hidden_size = config.size("hidden_size");
-  const int64_t query_heads = config.size("num_attention_heads");
-  const char* key_heads_key = "num_key_value_heads";
-  const int64_t key_heads = config.size(key_heads_key, config.json().contains(key_heads_key)
-                                                           ? query_heads
-                                                           : family.default_key_heads.value_or(query_heads));
-  const int64_t head_size =
-      config.size("head_dim", family.default_head_size.value_or(hidden_size / query_heads));
-  require(query_heads % key_heads == 0, config.source(), ": \"", key_heads_key, "\" (", key_heads,
-          ") must divide \"num_attention_heads\" (", query_heads, ")");
-  require(head_size > 0 && head_size % 2 == 0, config.source(), ": the head size is ", head_size,
-          ", but RoPE needs an even one; set \"head_dim\"");
-
-  const auto is_on = [&](const Switch& option) {
-    return option.key.empty() ? option.by_default : config.get(std::string(option.key), option.by_default);
-  };
-  return {.json = config.json(),
-          .model_type = std::string(family.model_type),
-          .vocabulary_size = vocabulary_size,
-          .hidden_size = hidden_size,
-          .mlp_size = config.size("intermediate_size"),
-          .query_heads = query_heads,
-          .key_heads = key_heads,
-          .head_size = head_size,
-          .windows = read_windows(config, family),
-          .qkv_bias = is_on(family.qkv_bias),
-          .output_bias = is_on(family.output_bias),
-          .mlp_bias = is_on(family.mlp_bias),
-          .head_norms = family.head_norms,
-          .tied = config.get("tie_word_embeddings", false),
-          .norm_epsilon = config.get("rms_norm_eps", 1e-6F),
-          .padding_id = read_padding_id(config, vocabulary_size),
-          .initializer_range = config.get("initializer_range", 0.02),
-          .rope = Rope(config, head_size)};
+  return config;
 }
 
 }  // namespace shoal::model

@@ -33,9 +33,15 @@ ops::Parameter& ParameterTable::add(layout::TensorSpec spec, const std::string& 
   }
   if (adapter) adapter_names_.insert(spec.name);
   spec.trainable = !frozen && (adapter || !lora());
-  ops::Parameter& parameter = parameters_.emplace_back(std::move(spec));
+  ops::Parameter& parameter = parameters_.emplace_back(plan_.apply(std::move(spec), group_.ranks().rank()));
   units_.back().parameters.push_back(&parameter);
+  by_name_[parameter.spec().name] = &parameter.spec();
   return parameter;
+}
+
+const layout::TensorSpec* ParameterTable::find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : found->second;
 }
 
 bool ParameterTable::adapts(const std::string& module) {

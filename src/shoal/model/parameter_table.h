@@ -1,18 +1,18 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "shoal/model/lora.h"
+#include "shoal/model/tensor_group.h"
+#include "shoal/tensor_parallel/plan.h"
 #include "shoal/zero/sharded_model.h"
 
 namespace shoal::model {
-
-inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
-inline constexpr const char* kHeadName = "lm_head.weight";
 
 // Which parameters a run trains.
 struct Tuning {
@@ -20,18 +20,26 @@ struct Tuning {
   std::optional<Lora> lora;         // Freezes the base model, but for the modules that it trains whole.
 };
 
+// Which share of each tensor this rank has.
+struct Splitting {
+  std::shared_ptr<comm::Communicator> group = comm::single_rank();
+  tensor_parallel::Plan plan;
+};
+
 // Owns a model's parameters, grouped into units, and decides which are trainable. They have no values until a
 // ShardedModel binds them.
 class ParameterTable {
  public:
-  ParameterTable(Tuning tuning, std::string first_unit) : tuning_(std::move(tuning)) {
+  ParameterTable(Tuning tuning, Splitting splitting, std::string first_unit)
+      : tuning_(std::move(tuning)), group_(std::move(splitting.group)), plan_(std::move(splitting.plan)) {
     begin_unit(std::move(first_unit));
   }
 
   // Later parameters join this unit.
   void begin_unit(std::string name) { units_.push_back({std::move(name)}); }
 
-  // `alias` is a tied parameter's other name, which also selects it.
+  // Takes the spec of a whole tensor, and keeps that of this rank's share. `alias` is a tied parameter's
+  // other name, which also selects it.
   ops::Parameter& add(layout::TensorSpec spec, const std::string& alias = "");
 
   // Whether this linear layer gets LoRA factors.
@@ -42,8 +50,13 @@ class ParameterTable {
   void check_selection() const;
 
   const std::optional<Lora>& lora() const { return tuning_.lora; }
+  const TensorGroup& group() const { return group_; }
+  const tensor_parallel::Plan& plan() const { return plan_; }
   std::span<const zero::UnitSpec> units() const { return units_; }
   std::vector<layout::TensorSpec> specs() const;
+
+  // Null if there is none of that name.
+  const layout::TensorSpec* find(const std::string& name) const;
 
   // Whether the parameter belongs in the adapter rather than the base model.
   bool in_adapter(const std::string& name) const { return adapter_names_.contains(name); }
@@ -53,7 +66,10 @@ class ParameterTable {
   bool is_frozen(const std::string& name);
 
   Tuning tuning_;
+  TensorGroup group_;
+  tensor_parallel::Plan plan_;
   std::deque<ops::Parameter> parameters_;
+  std::map<std::string, const layout::TensorSpec*> by_name_;
   std::vector<zero::UnitSpec> units_;
   std::set<std::string> adapter_names_;
   std::set<std::string> used_globs_, used_targets_, used_whole_;

@@ -17,7 +17,7 @@ checkpoint::TensorSet weight_tensors(const Model& model, const zero::ShardedMode
     const zero::Field own = piece.spec().trainable ? field : zero::kWeight;
     set.tensors.push_back({adapter ? kAdapterPrefix + name : name, &piece, own, piece.dtype(own)});
     // PEFT looks for a tied pair under both names.
-    if (adapter && adapter->keeps_tie && name == kEmbeddingName) {
+    if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
       set.tensors.push_back({concat(kAdapterPrefix, kHeadName), &piece, own, piece.dtype(own)});
     }
   }

@@ -1,6 +1,6 @@
 #include "shoal/ops/attention.h"
 
-#include <cmath>
+#include <limits>
 
 #include "shoal/kernels/cpu/attention.h"
 #include "shoal/ops/autograd.h"
@@ -24,8 +24,14 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
     const at::Tensor visible = at::ones({length, length}, queries.options().dtype(at::kBool))
                                    .tril()
                                    .triu(1 - shape.window.value_or(length));
+    const at::Tensor mask = shape.key_bias.defined()
+                                ? at::where(visible, shape.key_bias.narrow(1, 0, length).unsqueeze(1),
+                                            -std::numeric_limits<float>::infinity())
+                                      .unsqueeze(0)
+                                : visible;
     const at::Tensor mixed =
-        at::scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values), visible);
+        at::scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values), mask,
+                                         /*dropout_p=*/0, /*is_causal=*/false, shape.scale);
     results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
   }
   return at::cat(results).to(queries.scalar_type());
@@ -39,7 +45,7 @@ kernels::Attention describe(const at::Tensor& queries, const at::Tensor& keys, c
           .offsets = shape.offsets,
           .head_size = shape.head_size,
           .window = shape.window.value_or(queries.size(0)),
-          .scale = static_cast<float>(1 / std::sqrt(shape.head_size))};
+          .scale = shape.scale};
 }
 
 at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
@@ -69,7 +75,10 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
 
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape) {
-  return (accelerator::has_cpu_kernels(queries) ? tuned : plain)(queries, keys, values, shape);
+  if (!accelerator::has_cpu_kernels(queries) || shape.key_bias.defined()) {
+    return plain(queries, keys, values, shape);
+  }
+  return tuned(queries.contiguous(), keys.contiguous(), values.contiguous(), shape);
 }
 
 }  // namespace shoal::ops

@@ -44,6 +44,7 @@ struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
 }  // namespace
 
 Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward) {
+  if (!at::GradMode::is_enabled()) return outputs;
   return ShoalOperation::apply(Step{outputs, backward}, at::TensorList(inputs));
 }
 

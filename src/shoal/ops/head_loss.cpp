@@ -27,11 +27,27 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, fl
   return losses;
 }
 
+// The same, where `logits` are only this holder's columns.
+at::Tensor cross_entropy_of_part(const at::Tensor& logits, const at::Tensor& targets, float scale,
+                                 const OutputLayer& layer) {
+  const at::Tensor places = (targets - layer.first_id).unsqueeze(1);
+  const at::Tensor columns = places.clamp(0, logits.size(1) - 1);
+  const at::Tensor is_here = (columns == places).to(at::kFloat);
+  const at::Tensor peaks = logits.amax(1, /*keepdim=*/true);
+  layer.max_of_parts(peaks);
+  const at::Tensor picked = logits.sub_(peaks).gather(1, columns) * is_here;
+  const at::Tensor sums = at::stack({logits.exp_().sum(1, /*keepdim=*/true), picked});
+  layer.sum_parts(sums);
+  logits.mul_(scale / sums[0]).scatter_add_(1, columns, is_here * -scale);
+  return sums[0].log() - sums[1];
+}
+
 }  // namespace
 
-HeadLoss head_loss(const at::Tensor& hidden, Parameter& weight, const at::Tensor& targets,
+HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at::Tensor& targets,
                    std::optional<float> gradient_scale) {
   const at::NoGradGuard no_graph;
+  Parameter& weight = layer.weight;
   HeadLoss result{.sum = at::zeros({}, hidden.options().dtype(at::kDouble))};
   if (gradient_scale) result.hidden_gradient = at::empty_like(hidden);
   const int64_t tokens = hidden.size(0);
@@ -44,11 +60,16 @@ HeadLoss head_loss(const at::Tensor& hidden, Parameter& weight, const at::Tensor
     const at::Tensor inputs = hidden.narrow(0, first, count);
     const at::Tensor logits = buffer.narrow(0, 0, count);
     matmul_into(logits, inputs, weight.value().t());
-    result.sum +=
-        cross_entropy(logits, targets.narrow(0, first, count), gradient_scale.value_or(0)).sum(at::kDouble);
+    if (layer.bias != nullptr) logits.add_(layer.bias->value());
+    const at::Tensor wanted = targets.narrow(0, first, count);
+    const float scale = gradient_scale.value_or(0);
+    result.sum += (layer.sum_parts ? cross_entropy_of_part(logits, wanted, scale, layer)
+                                   : cross_entropy(logits, wanted, scale))
+                      .sum(at::kDouble);
     if (!gradient_scale) continue;
     matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value());
     if (weight.trainable()) matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true});
+    if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
   }
   return result;
 }

@@ -4,12 +4,12 @@
 
 namespace shoal::ops {
 
-// Each token's angles: fp32, [tokens, head size / 2].
 struct Rotation {
-  at::Tensor cos, sin;
+  at::Tensor cos, sin;  // Each token's angles: fp32, [tokens, pairs].
+  int64_t head_size;    // At least twice the pairs. The rest of each head is left as it is.
 };
 
-// RoPE on x [tokens, heads x head size], pairing element i of each head with element i + head size / 2.
+// RoPE on x [tokens, heads x head size], pairing element i of each head with element i + pairs.
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation);
 
 }  // namespace shoal::ops

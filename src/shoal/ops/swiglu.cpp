@@ -6,10 +6,9 @@
 
 namespace shoal::ops {
 
-at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  if (!accelerator::has_cpu_kernels(gate)) {
-    return (at::silu(gate.to(at::kFloat)) * up.to(at::kFloat)).to(gate.scalar_type());
-  }
+namespace {
+
+at::Tensor tuned(const at::Tensor& gate, const at::Tensor& up) {
   const at::Tensor out = at::empty_like(gate);
   kernels::swiglu(gate.numel(), array_of(gate), array_of(up), array_of(out));
   return attach_backward(out, {gate, up}, [gate, up](const at::Tensor& gradient) {
@@ -18,6 +17,13 @@ at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
                              array_of(results[0]), array_of(results[1]));
     return results;
   });
+}
+
+}  // namespace
+
+at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
+  if (accelerator::has_cpu_kernels(gate)) return tuned(gate.contiguous(), up.contiguous());
+  return (at::silu(gate.to(at::kFloat)) * up.to(at::kFloat)).to(gate.scalar_type());
 }
 
 }  // namespace shoal::ops

@@ -4,7 +4,7 @@
 
 namespace shoal::ops {
 
-// SiLU(gate) * up, for two contiguous tensors of one shape.
+// SiLU(gate) * up, for two tensors of one shape.
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 
 }  // namespace shoal::ops

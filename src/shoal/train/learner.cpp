@@ -78,8 +78,7 @@ double Learner::evaluate(const data::Dataset& data) {
     std::iota(rows.begin(), rows.end(), first);
     const MicroBatch batch = read_share(data, rows, std::nullopt).front();
     passes_.enter(kRoot, {});
-    sums[0] +=
-        decoder_.head().loss(final_states(batch.inputs), batch.targets, std::nullopt).sum.item<double>();
+    sums[0] += decoder_.loss(forward(batch.inputs), batch.targets, std::nullopt).sum.item<double>();
     sums[1] += static_cast<double>(batch.targets.numel());
     passes_.leave(kRoot, {});
   }
@@ -105,8 +104,8 @@ std::vector<MicroBatch> Learner::read_share(const data::Dataset& data, std::span
   return batches;
 }
 
-at::Tensor Learner::final_states(const model::Batch& batch) {
-  return decoder_.final_states(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
+model::Decoder::Forward Learner::forward(const model::Batch& batch) {
+  return decoder_.forward(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
     const at::Tensor entered = passes_.enter(unit, {input})[0];
     // Inside the unit, so that running the block again reuses the gather that backward needs anyway.
     const at::Tensor output =
@@ -126,10 +125,10 @@ at::Tensor Learner::accumulate(const MicroBatch& batch, float gradient_scale, bo
     seconds += watch.lap() - waited;
   };
   passes_.enter(kRoot, {});
-  const at::Tensor states = final_states(batch.inputs);
+  const model::Decoder::Forward pass = forward(batch.inputs);
   end_phase(phases.forward);
-  const ops::HeadLoss loss = decoder_.head().loss(states, batch.targets, gradient_scale);
-  passes_.backward(passes_.leave(kRoot, {states}), {loss.hidden_gradient}, last);
+  const ops::HeadLoss loss = decoder_.loss(pass, batch.targets, gradient_scale);
+  passes_.backward(passes_.leave(kRoot, {pass.states}), {loss.hidden_gradient}, last);
   end_phase(phases.backward);
   return loss.sum;
 }

@@ -48,7 +48,7 @@ class Learner {
  private:
   std::vector<MicroBatch> read_share(const data::Dataset& data, std::span<const int64_t> rows,
                                      std::optional<RandomKey> noise) const;
-  at::Tensor final_states(const model::Batch& batch);
+  model::Decoder::Forward forward(const model::Batch& batch);
   at::Tensor accumulate(const MicroBatch& batch, float gradient_scale, bool last, PhaseSeconds& phases);
 
   const model::Decoder& decoder_;

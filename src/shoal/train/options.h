@@ -20,7 +20,14 @@ struct RowOptions {
 
 inline data::DataOptions data_options(const std::vector<fs::path>& files, const RowOptions& rows,
                                       const fs::path& model_folder, const model::ModelConfig& model) {
-  return {files, model_folder, model.vocabulary_size, rows.seq_len, rows.chat_template, rows.columns};
+  // A table of learned positions has no row for a later token.
+  const bool bounded = model.structure.positions == model::Positions::Learned;
+  return {files,
+          model_folder,
+          model.vocabulary_size,
+          bounded ? std::min(rows.seq_len, model.max_positions) : rows.seq_len,
+          rows.chat_template,
+          rows.columns};
 }
 
 // A run, as the flags of `shoal train` describe it. The model's seed also drives shuffling and dropout.

@@ -60,6 +60,9 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       scaler_(settings_.loss_scale) {
   if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
+  for (const std::string& key : model_.config().unapplied_dropouts) {
+    log_warning(model_.folder() / "config.json", ": \"", key, "\" is not applied");
+  }
   checkpoint::verify_if_checkpoint(model_.folder(), *world);
   if (options_.model.adapter) checkpoint::verify_if_checkpoint(*options_.model.adapter, *world);
   Stopwatch watch;

@@ -87,8 +87,11 @@ TEST_P(Operation, RmsNormOfRowsAndOfHeads) {
 
 TEST_P(Operation, Rotary) {
   const at::Tensor angles = at::randn({37, 19});
-  expect_forms_agree([&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin()}); },
-                     {random({37, 3 * 38})});
+  for (const int64_t head_size : {38, 45}) {
+    expect_forms_agree(
+        [&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin(), head_size}); },
+        {random({37, 3 * head_size})});
+  }
 }
 
 TEST_P(Operation, SwigluFarIntoBothTails) {
@@ -102,7 +105,7 @@ TEST_P(Operation, RaggedAttentionWithSharedHeadsAndWindows) {
   const Tensors inputs = {random({790, 4 * 10}), random({790, 2 * 10}), random({790, 2 * 10})};
   for (const std::optional<int64_t> window : {std::optional<int64_t>(), {7}, {530}}) {
     SCOPED_TRACE(window.value_or(0));
-    const AttentionShape shape{{0, 1, 98, 780, 790}, 10, window};
+    const AttentionShape shape{{0, 1, 98, 780, 790}, 10, 0.3F, window};
     // Backward reads the rounded output, which is a second rounding.
     expect_forms_agree([&](const Tensors& x) { return attention(x[0], x[1], x[2], shape); }, inputs, 2);
   }
@@ -120,8 +123,8 @@ TEST_P(Operation, HeadLossOverSeveralChunks) {
   for (const bool plain : {false, true}) {
     accelerator::force_plain_forms(plain);
     weight.gradient_sink().zero_();
-    EXPECT_LT(relative_error(head_loss(hidden, weight, targets, std::nullopt).sum, expected), 1e-6);
-    const HeadLoss loss = head_loss(hidden, weight, targets, 0.25F);
+    EXPECT_LT(relative_error(head_loss(hidden, {weight}, targets, std::nullopt).sum, expected), 1e-6);
+    const HeadLoss loss = head_loss(hidden, {weight}, targets, 0.25F);
     expect_close({loss.hidden_gradient, weight.gradient_sink()}, {wide.grad(), wide_weight.grad()});
   }
 }
@@ -133,7 +136,7 @@ TEST_P(Operation, NanReachesTheResult) {
   const auto has_nan = [](const at::Tensor& values) { return values.isnan().any().item<bool>(); };
   EXPECT_TRUE(has_nan(swiglu(x, random({9, 20}))));
   EXPECT_TRUE(has_nan(attention(random({9, 20}), x, random({9, 20}), {{0, 9}, 10})));
-  EXPECT_TRUE(has_nan(head_loss(x, parameter({33, 20}), at::zeros({9}, at::kLong), 1.0F).hidden_gradient));
+  EXPECT_TRUE(has_nan(head_loss(x, {parameter({33, 20})}, at::zeros({9}, at::kLong), 1.0F).hidden_gradient));
 }
 
 TEST_P(Operation, RecomputingGivesTheSameBits) {
@@ -150,11 +153,12 @@ INSTANTIATE_TEST_SUITE_P(, Operation, Operation::cases(), Operation::case_name);
 
 TEST(Dropout, KeepsTheMeanAndFollowsEachSequencesKey) {
   const std::vector<RandomKey> keys = {RandomKey(1), RandomKey(2)};
-  const at::Tensor both = ops::dropout(at::ones({300, 200}), 0.3, std::vector<int64_t>{0, 100, 300}, keys);
+  const at::Tensor both =
+      ops::dropout(at::ones({300, 200}), 0.3, std::vector<int64_t>{0, 100, 300}, keys, 0, 200);
   EXPECT_NEAR(both.mean().item<double>(), 1, 0.01);
   EXPECT_NEAR((both == 0).sum().item<double>() / 60000, 0.3, 0.01);
   const at::Tensor alone =
-      ops::dropout(at::ones({200, 200}), 0.3, std::vector<int64_t>{0, 200}, std::span(keys).last(1));
+      ops::dropout(at::ones({200, 200}), 0.3, std::vector<int64_t>{0, 200}, std::span(keys).last(1), 0, 200);
   EXPECT_TRUE(both.narrow(0, 100, 200).equal(alone));
   EXPECT_FALSE(both.narrow(0, 0, 100).equal(alone.narrow(0, 0, 100)));
 }

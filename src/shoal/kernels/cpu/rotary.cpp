@@ -24,12 +24,15 @@ void rotate_head(Array x, Array cos, Array sin, float turn, int64_t half, Array 
   });
 }
 
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, bool reverse, const Matrix& out) {
+void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+            const Matrix& out) {
   parallel_blocks(x.rows, 32, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
-      for (int64_t column = 0; column < x.columns; column += 2 * cos.columns) {
+      for (int64_t column = 0; column < x.columns; column += head_size) {
         rotate_head(x.at(token, column), cos.at(token), sin.at(token), reverse ? -1 : 1, cos.columns,
                     out.at(token, column));
+        const int64_t turned = 2 * cos.columns;
+        convert(x.at(token, column + turned), out.at(token, column + turned), head_size - turned);
       }
     }
   });
@@ -44,8 +47,9 @@ namespace shoal::kernels {
 
 HWY_EXPORT(rotate);
 
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, bool reverse, const Matrix& out) {
-  HWY_DYNAMIC_DISPATCH(rotate)(x, cos, sin, reverse, out);
+void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+            const Matrix& out) {
+  HWY_DYNAMIC_DISPATCH(rotate)(x, cos, sin, head_size, reverse, out);
 }
 
 }  // namespace shoal::kernels

@@ -4,8 +4,9 @@
 
 namespace shoal::kernels {
 
-// Rotates element i of each head with element i + head size / 2. x and out are [tokens, heads x head size];
-// cos and sin are [tokens, head size / 2]. `reverse` turns the other way, which is the backward pass.
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, bool reverse, const Matrix& out);
+// Rotates element i of each head with element i + pairs, and copies the rest. x and out are [tokens, heads x
+// head_size]; cos and sin are [tokens, pairs]. `reverse` turns the other way, which is the backward pass.
+void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+            const Matrix& out);
 
 }  // namespace shoal::kernels

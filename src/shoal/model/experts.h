@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "shoal/model/layers.h"
+#include "shoal/ops/packed_experts.h"
+
+namespace shoal::model {
+
+// A mixture of experts in place of a block's MLP. Under tensor parallelism each rank has a slice of every
+// expert.
+class Experts {
+ public:
+  Experts(ParameterTable& table, const std::string& block, const ModelConfig& config, int64_t layer);
+
+  void pack(const Packing& packing);
+  at::Tensor operator()(const at::Tensor& x, const Sequences& sequences) const;
+
+ private:
+  struct Expert {
+    std::vector<ops::Parameter*> gate_up;  // Two matrices, or one that holds both.
+    ops::Parameter* down;
+    int64_t slab = 0;  // Its place, if those are stacks.
+  };
+
+  struct Shared {
+    Mlp mlp;
+    Projection gate;
+  };
+
+  void add_experts(ParameterTable& table, const std::string& module, const ModelConfig& config);
+  ops::Routing route(const at::Tensor& x, const Sequences& sequences) const;
+  at::Tensor mix_differentiably(const at::Tensor& x, const ops::Routing& routing) const;
+
+  const TensorGroup& group_;
+  ExpertConfig settings_;
+  int64_t layer_;
+  Projection router_;
+  std::vector<Expert> experts_;
+  std::vector<ops::PackedExpert> packed_;
+  std::optional<Shared> shared_;
+};
+
+}  // namespace shoal::model

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+
+#include "shoal/layout/tensor_spec.h"
+#include "shoal/ops/packed_weight.h"
+
+namespace shoal::model {
+
+// The rows of a matrix as its file has them; those of a stack run on from one matrix to the next.
+inline int64_t stored_rows(const layout::TensorSpec& spec) { return spec.elements() / spec.shape.back(); }
+
+// The pieces in which to read some of those rows.
+inline std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, layout::Range rows) {
+  const int64_t step = std::max<int64_t>(1, layout::kChunkElements / spec.shape.back());
+  std::vector<layout::Range> chunks;
+  for (int64_t row = rows.begin; row < rows.end; row += step) {
+    chunks.push_back({row, std::min(rows.end, row + step)});
+  }
+  return chunks;
+}
+
+// Where layers get their weights for generation.
+struct Packing {
+  DType dtype;
+  std::function<at::Tensor(const layout::TensorSpec&, layout::Range rows)> read_rows;
+
+  // The outputs of these matrices, one after another. If they are stacks, `slab` picks a matrix of each.
+  ops::PackedWeight pack(const std::vector<const layout::TensorSpec*>& matrices, int64_t slab = 0) const;
+};
+
+}  // namespace shoal::model

@@ -1,0 +1,169 @@
+#include "shoal/model/predictor.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <array>
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/log.h"
+#include "shoal/comm/numbers.h"
+#include "shoal/model/finished.h"
+
+namespace shoal::model {
+namespace {
+
+// What rank 0 tells the others: numbers, of which the first says what to do.
+using Order = std::vector<int64_t>;
+enum Command : int64_t { Stop, Load, Predict };
+
+void append(Order& order, const auto& values) {
+  order.push_back(std::ssize(values));
+  order.insert(order.end(), values.begin(), values.end());
+}
+
+Order encode(const Pass& pass) {
+  Order order = {Predict};
+  for (const auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) append(order, *values);
+  for (const layout::PagedChunk& chunk : pass.chunks) {
+    order.insert(order.end(), {chunk.cached, chunk.count});
+    append(order, chunk.blocks);
+  }
+  return order;
+}
+
+Pass decode(const Order& order) {
+  auto next = order.begin() + 1;
+  const auto take = [&](auto& values) {
+    const int64_t count = *next++;
+    values.assign(next, next + count);
+    next += count;
+  };
+  Pass pass;
+  for (auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) take(*values);
+  while (next != order.end()) {
+    pass.chunks.push_back({next[0], next[1]});
+    next += 2;
+    take(pass.chunks.back().blocks);
+  }
+  return pass;
+}
+
+// Returns rank 0's order on every rank.
+Order share(comm::Communicator& world, Order order) {
+  if (world.size() == 1) return order;
+  constexpr const char* kWhat = "the next pass";
+  world.barrier(kWhat);
+  int64_t size = std::ssize(order);
+  world.broadcast(at::from_blob(&size, {1}, at::kLong), 0, kWhat);
+  order.resize(size);
+  world.broadcast(at::from_blob(order.data(), {size}, at::kLong), 0, kWhat);
+  return order;
+}
+
+PredictorFacts gather_facts(const Finished& finished, comm::Communicator& world) {
+  const Model& model = finished.model;
+  const ModelConfig& config = model.config();
+  int64_t elements = 0, multiplies = 0;
+  for (const layout::TensorSpec& spec : model.parameters().specs()) {
+    if (is_lora_factor(spec.name)) continue;
+    elements += spec.elements();
+    if (spec.role != layout::Role::Matrix) continue;
+    const bool routed =
+        config.experts.count > 0 && spec.name.find(config.names.experts.module) != std::string::npos;
+    multiplies +=
+        routed ? spec.elements() * config.experts.per_token / config.experts.count : spec.elements();
+  }
+  std::array<int64_t, 3> largest = {elements * bytes_of(finished.dtype), multiplies,
+                                    model.decoder().cache_shape(finished.dtype).bytes_per_token()};
+  comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
+  return {.folder = model.folder(),
+          .text_folder = fs::exists(finished.folder / "tokenizer.json") ? finished.folder : model.folder(),
+          .dtype = finished.dtype,
+          .vocabulary_size = config.vocabulary_size,
+          .max_positions = config.max_positions,
+          .positions_end = config.structure.positions == Positions::Learned,
+          .weight_bytes = largest[0],
+          .multiplies_per_token = largest[1],
+          .cache_bytes_per_token = largest[2],
+          .rope_changes_after = config.rope ? config.rope->scaling().changes_after : std::nullopt,
+          .rope_change_restarts = config.rope && config.rope->scaling().restarts};
+}
+
+}  // namespace
+
+class Predictor::State {
+ public:
+  State(const PredictorOptions& options, std::shared_ptr<comm::Communicator> ranks)
+      : world(std::move(ranks)),
+        finished({options.name, options.base, options.dtype}, world),
+        facts(gather_facts(finished, *world)) {}
+
+  void load(int64_t cache_blocks) {
+    finished.model.pack(finished.dtype);
+    cache.emplace(finished.model.decoder().cache_shape(finished.dtype), cache_blocks);
+    world->barrier("loading the weights");
+  }
+
+  at::Tensor logits(const Pass& pass) {
+    ensure(cache.has_value(), "the predictor has not been loaded");
+    const at::NoGradGuard no_graph;
+    const auto on_device = [](const std::vector<int64_t>& values) {
+      return at::tensor(values, at::kLong).to(accelerator::device());
+    };
+    const History history{*cache, pass.chunks, pass.lengths};
+    Batch batch{
+        .ids = on_device(pass.ids), .offsets = {0}, .wanted = on_device(pass.wanted), .history = &history};
+    for (const layout::PagedChunk& chunk : pass.chunks) {
+      batch.offsets.push_back(batch.offsets.back() + chunk.count);
+    }
+    return finished.model.decoder().logits(batch).cpu();
+  }
+
+  std::shared_ptr<comm::Communicator> world;
+  Finished finished;
+  PredictorFacts facts;
+  std::optional<ops::KvCache> cache;
+  bool in_step =
+      true;  // False after an error in the middle of an order, when the ranks cannot be told to stop.
+};
+
+Predictor::Predictor(const PredictorOptions& options, std::shared_ptr<comm::Communicator> world)
+    : state_(std::make_unique<State>(options, std::move(world))) {}
+
+Predictor::~Predictor() {
+  if (state_->world->rank() != 0 || !state_->in_step) return;
+  try {
+    share(*state_->world, {Stop});
+  } catch (const std::exception& error) {
+    log_warning("could not stop the other ranks: ", error.what());
+  }
+}
+
+const PredictorFacts& Predictor::facts() const { return state_->facts; }
+
+void Predictor::load(int64_t cache_blocks) {
+  state_->in_step = false;
+  share(*state_->world, {Load, cache_blocks});
+  state_->load(cache_blocks);
+  state_->in_step = true;
+}
+
+at::Tensor Predictor::logits(const Pass& pass) {
+  state_->in_step = false;
+  share(*state_->world, encode(pass));
+  at::Tensor logits = state_->logits(pass);
+  state_->in_step = true;
+  return logits;
+}
+
+void Predictor::follow() {
+  for (Order order; (order = share(*state_->world, {})).front() != Stop;) {
+    if (order.front() == Predict) {
+      state_->logits(decode(order));
+    } else {
+      state_->load(order[1]);
+    }
+  }
+}
+
+}  // namespace shoal::model

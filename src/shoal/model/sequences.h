@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shoal/base/random.h"
+#include "shoal/model/router_balance.h"
+#include "shoal/ops/paged_attention.h"
+#include "shoal/ops/rotary.h"
+
+namespace shoal::model {
+
+// In generation, where the sequences' earlier tokens are, and where these ones go.
+struct History {
+  ops::KvCache& cache;
+  std::span<const layout::PagedChunk> chunks;
+  std::span<const int64_t> lengths;  // Of each sequence, as far as it is known.
+};
+
+// What every layer may need to know of the sequences in a pass.
+struct Sequences {
+  std::vector<int64_t> offsets;  // Each one's first token, then the token count.
+  std::vector<RandomKey> noise;  // Each one's key for dropout; none in evaluation.
+  const History* history = nullptr;
+  std::optional<ops::Rotation> rotation;
+  at::Tensor key_bias;                     // ALiBi: [all query heads, positions].
+  std::shared_ptr<RouterBalance> balance;  // If the model has that loss.
+};
+
+}  // namespace shoal::model

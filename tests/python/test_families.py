@@ -1,0 +1,210 @@
+"""Every family trains and generates as transformers does."""
+
+import json
+import random
+
+import pytest
+import reference
+import torch
+from reference import Job
+from runs import ONE_PROCESS, SHARDED, Layout, assert_matches, shoal, train
+from safetensors.torch import save_file
+from tiny_models import (
+    FAMILIES,
+    MIXTURES,
+    OTHER_DENSE,
+    VOCABULARY,
+    copy_with_config,
+    ragged_rows,
+    read_weights,
+    tiny_adapter,
+    tiny_model,
+)
+
+from bench.generation import generate
+from bench.parity.compare import compare
+
+# Shorter and longer than a cache block and than every window.
+PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (1, 7, 33, 70)]
+CHUNKED = ("--max-batch-tokens", 13)
+PLAIN = {"SHOAL_KERNELS": "plain"}
+
+
+def short_job(model, **options):
+    return Job(model, **{"steps": 3} | options)
+
+
+def check_training(scratch, job, layout, *flags, **options):
+    run = train(scratch, job, layout, *flags, **options)
+    assert_matches(run, reference.train(job))
+    return run
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generation_matches(family):
+    assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe", "phi", "gpt2"])
+def test_generation_matches_in_16_bits(family, dtype):
+    assert not compare(tiny_model(family), PROMPTS, 20, dtype).faults
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "phi3", "falcon_alibi"])
+def test_the_plain_forms_generate_the_same(family, monkeypatch):
+    monkeypatch.setenv("SHOAL_KERNELS", "plain")
+    assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
+
+
+@pytest.mark.parametrize("family", ["qwen3", *MIXTURES, *OTHER_DENSE])
+def test_a_reply_has_the_same_bits_alone_and_in_any_batch(family):
+    model, half = tiny_model(family), ("--dtype", "fp16")
+    together = generate(model, PROMPTS, 20, *half, *CHUNKED, "--threads", 2)
+    alone = generate(model, PROMPTS[2:3], 20, *half, "--threads", 1)
+    assert together.replies[2] == alone.replies[0]
+
+
+def test_phi3_starts_again_when_a_sequence_outgrows_its_short_rope():
+    factors = {"short_factor": [1.0, 1.1, 1.3, 1.6, 2.0], "long_factor": [1.2, 1.9, 2.7, 3.5, 4.4]}
+    rope = {"rope_type": "longrope", "rope_theta": 300.0, "partial_rotary_factor": 0.8, **factors}
+    folder = tiny_model(
+        "phi3", rope_parameters=rope, original_max_position_embeddings=40, sliding_window=None
+    )
+    model = reference.load(folder)
+    # The second prompt starts like the first, but is long from the start.
+    prompts = [PROMPTS[2], PROMPTS[2] + PROMPTS[2]]
+    for prompt, reply in zip(prompts, generate(folder, prompts, 16, *CHUNKED).replies, strict=True):
+        ids = list(prompt)
+        for token, logprob in zip(reply.token_ids, reply.logprobs, strict=True):
+            with torch.no_grad():
+                wanted = model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(0)
+            assert (token, logprob) == (wanted.argmax(), pytest.approx(wanted.max().item(), abs=1e-4))
+            ids.append(token)
+
+
+@pytest.mark.parametrize("family", [*MIXTURES, *OTHER_DENSE])
+def test_training_matches(tmp_path, family):
+    check_training(tmp_path, short_job(tiny_model(family)), SHARDED)
+
+
+@pytest.mark.parametrize(
+    ("layout", "flags", "env"),
+    [(ONE_PROCESS, [], PLAIN), (Layout(1, 2), [], {}), (Layout(3, 3), ["--activation-checkpointing"], {})],
+    ids=["plain", "stage1", "stage3-recomputing"],
+)
+def test_no_layout_changes_the_auxiliary_loss(tmp_path, layout, flags, env):
+    job = short_job(tiny_model("qwen2_moe"), eval_rows=ragged_rows(5, seed=1))
+    run = check_training(tmp_path, job, layout, *flags, env=env)
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(reference.train(job).eval_losses[-1], rel=1e-4)
+
+
+def test_idle_experts_are_still_updated_and_stall_nothing(tmp_path):
+    # Two tokens choose at most 4 of the 16 experts, and two of the ranks get no row.
+    job = short_job(tiny_model("mixtral", num_local_experts=16), rows=[{"input_ids": [5, 9]}], batch=3)
+    run = check_training(tmp_path, job, Layout(3, 3))
+    start = reference.train(job).start
+    assert all(not torch.equal(run.weights[name], start[name]) for name in start if ".experts." in name)
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe", "gpt2"])
+def test_muon_sees_each_stored_matrix(tmp_path, family):
+    check_training(tmp_path, short_job(tiny_model(family), optimizer=reference.MUON), SHARDED)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("gpt2", "all-linear"),
+        ("phi3", "all-linear"),
+        ("qwen2_moe", ["q_proj", "o_proj", "shared_expert_gate"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_trains_merges_and_generates(tmp_path, family, targets):
+    base = tiny_model(family)
+    job = short_job(base, adapter=tiny_adapter(base, target_modules=targets))
+    run = check_training(tmp_path, job, SHARDED)
+    shoal("export", run.output, tmp_path / "merged")
+    merged = reference.saved_weights(reference.load(base, run.output).merge_and_unload())
+    torch.testing.assert_close(read_weights(tmp_path / "merged"), merged)
+    assert generate(run.output, PROMPTS, 5).replies == generate(tmp_path / "merged", PROMPTS, 5).replies
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral", "granitemoe"])
+def test_experts_saved_as_transformers_holds_them(tmp_path, family):
+    reference.load(tiny_model(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("experts.gate_up_proj") for name in read_weights(tmp_path))
+    assert generate(tmp_path, PROMPTS, 5).replies == generate(tiny_model(family), PROMPTS, 5).replies
+
+
+def test_old_files_without_the_root_module_open_quietly(tmp_path):
+    model = copy_with_config(
+        tiny_model("gpt2"), tmp_path / "model", resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
+    )
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in read_weights(model).items()}
+    save_file(bare | {"h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool)}, model / "model.safetensors")
+    run = train(tmp_path, short_job(model), ONE_PROCESS)
+    assert_matches(run, reference.train(short_job(tiny_model("gpt2"))))
+    assert "warning" not in run.stderr
+
+
+def test_dropout_is_reported_in_training_only(tmp_path):
+    model = tiny_model("gpt2")
+    assert '"resid_pdrop" is not applied' in train(tmp_path, Job(model, steps=1), ONE_PROCESS).stderr
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"input_ids": [1, 2]}))
+    assert "pdrop" not in shoal(
+        "generate", "--model", model, "--prompts", tmp_path / "prompts.jsonl", "--json", "--max-new-tokens", 1
+    )
+
+
+def test_rows_are_cut_where_learned_positions_end(tmp_path):
+    model = tiny_model("opt", max_position_embeddings=50)
+    cut = [{key: values[:50] for key, values in row.items()} for row in ragged_rows(24)]
+    run = train(tmp_path, short_job(model), ONE_PROCESS)
+    assert_matches(run, reference.train(short_job(model, rows=cut)))
+    assert "to 50 tokens" in run.stderr
+
+
+@pytest.mark.parametrize("family", [*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon"])
+def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
+    optional = [
+        "rope_parameters",
+        "partial_rotary_factor",
+        "sliding_window",
+        "layer_types",
+        "hidden_act",
+        "activation",
+        "activation_function",
+        "rms_norm_eps",
+        "layer_norm_eps",
+        "layer_norm_epsilon",
+        "norm_topk_prob",
+        "qkv_bias",
+        "enable_bias",
+        "n_inner",
+        "ffn_hidden_size",
+        "multi_query",
+        "parallel_attn",
+    ]
+    optional += ["tie_word_embeddings"] * (family != "granitemoe")
+    overrides = {"hidden_size": 48} if family == "phi3" else {}
+    model = copy_with_config(tiny_model(family, **overrides), tmp_path / "model", without=optional)
+    assert not compare(model, PROMPTS[2:], 4, "fp32").faults
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("mixtral", {"num_experts_per_tok": 6}),
+        ("gpt2", {"add_cross_attention": True}),
+        ("gpt2", {"activation_function": "mish"}),
+        ("opt", {"layer_norm_elementwise_affine": False}),
+        ("falcon_grouped", {"parallel_attn": False}),
+        ("granite", {"logits_scaling": 0}),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else value,
+)
+def test_what_a_family_lacks_is_refused_by_name(tmp_path, family, change):
+    model = copy_with_config(tiny_model(family), tmp_path / "model", **change)
+    assert next(iter(change)) in train(tmp_path, Job(model), ONE_PROCESS, exit_code=2).stderr
