@@ -1,6 +1,7 @@
 #include "shoal/accelerator/host_arena.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -32,8 +33,12 @@ class HostArena final : public c10::Allocator {
       if (extents_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
       extents_.give_back(start);
     }
-    return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    void* outside = c10::alloc_cpu(bytes);
+    return {outside, outside, release, c10::kCPU};
   }
+
+  // oneDNN keeps bare pointers, so one function must be able to free them all.
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -54,8 +59,10 @@ class HostArena final : public c10::Allocator {
 
   static void release(void* address) {
     HostArena& arena = instance();
+    const size_t start = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena.base_);
+    if (start >= arena.capacity_) return c10::free_cpu(address);
     const std::scoped_lock lock(arena.mutex_);
-    arena.extents_.give_back(static_cast<std::byte*>(address) - arena.base_);
+    arena.extents_.give_back(start);
   }
 
   std::byte* base_ = nullptr;
