@@ -10,6 +10,7 @@ namespace shoal::cli {
 
 // `arguments` is the whole command line, with which --ranks starts the program again.
 void add_train(CLI::App& app, const std::vector<std::string>& arguments);
+void add_generate(CLI::App& app, const std::vector<std::string>& arguments);
 void add_export(CLI::App& app);
 void add_import(CLI::App& app);
 void add_preview(CLI::App& app);

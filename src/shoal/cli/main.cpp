@@ -39,6 +39,7 @@ int run(const std::vector<std::string>& arguments) {
   app.require_subcommand(1);
   app.get_formatter()->column_width(36);
   add_train(app, arguments);
+  add_generate(app, arguments);
   add_export(app);
   add_import(app);
   add_preview(app);

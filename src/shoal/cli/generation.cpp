@@ -1,0 +1,171 @@
+#include "shoal/cli/generation.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <iomanip>
+#include <iostream>
+
+#include "shoal/base/log.h"
+#include "shoal/base/memory.h"
+#include "shoal/cli/reply_printer.h"
+#include "shoal/data/prompts.h"
+#include "shoal/data/row_file.h"
+#include "shoal/launch/stop.h"
+#include "shoal/text/tokenizer/unicode.h"
+
+namespace shoal::cli {
+namespace {
+
+// Rows of ids need no tokenizer, so a missing or unsupported one fails only when a prompt has text.
+std::optional<text::Tokenizer> usable_tokenizer(const data::Encoder& encoder, const fs::path& folder) {
+  if (!fs::exists(folder / "tokenizer.json")) return std::nullopt;
+  try {
+    return encoder.tokenizer();
+  } catch (const InputError& error) {
+    log_warning("replies will have no text: ", error.what());
+    return std::nullopt;
+  }
+}
+
+// Nothing at the end of the input or after a signal. The stop signals restart a read, hence the polling.
+std::optional<std::string> read_line() {
+  constexpr int kPollMilliseconds = 100;
+  std::string line;
+  while (!launch::stop_requested()) {
+    pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+    if (::poll(&input, 1, kPollMilliseconds) <= 0) continue;
+    char letter = 0;
+    const bool has_ended = ::read(STDIN_FILENO, &letter, 1) <= 0;
+    if (has_ended && line.empty()) break;
+    if (has_ended || letter == '\n') return line;
+    if (letter != '\r') line += letter;
+  }
+  return std::nullopt;
+}
+
+Json turn(std::string_view role, const std::string& content) {
+  return {{"role", role}, {"content", content}};
+}
+
+std::string count_and_rate(int64_t count, int64_t timed_count, double seconds) {
+  if (timed_count == 0) return concat(count, " tokens");
+  return concat(count, " tokens at ", std::fixed, std::setprecision(1), timed_count / seconds, " tokens/s");
+}
+
+class Generation {
+ public:
+  Generation(const GenerateCommand& command, model::Predictor& predictor, const infer::Resources& rank)
+      : command_(command),
+        model_(predictor.facts()),
+        encoder_(model_.text_folder, command.chat_template),
+        tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
+        engine_(predictor, infer::choose_limits(model_, command.limits, rank), tokenizer_),
+        printer_(command.json ? ReplyPrinter::Form::Json
+                              : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {}
+
+  void answer_prompts() {
+    if (command_.prompt) {
+      add({{"prompt", *command_.prompt}});
+    } else {
+      const data::RowFile rows(*command_.prompts);
+      for (int64_t index = 0; index < rows.size(); ++index) {
+        rows.with_row(index, [&](const Json& row) { add(row); });
+      }
+    }
+    start();
+    while (!engine_.is_idle() && !must_stop()) step();
+  }
+
+  // Each turn finds the earlier ones in the cache, as a shared prefix.
+  void hold_conversation() {
+    encoder_.chat_template();  // Both fail now if they are missing, and not after the first question.
+    encoder_.tokenizer();
+    start();
+    Json messages = Json::array();
+    while (!must_stop()) {
+      if (::isatty(STDIN_FILENO) != 0) std::cerr << "> " << std::flush;
+      const std::optional<std::string> line = read_line();
+      if (!line) break;
+      if (line->empty()) continue;
+      require(text::find_invalid_utf8(*line) == std::string::npos, "standard input is not UTF-8; convert it");
+      messages.push_back(turn("user", *line));
+      add({{"messages", messages}});
+      std::string reply;
+      while (!engine_.is_idle() && !must_stop()) reply += step();
+      messages.push_back(turn("assistant", reply));
+    }
+  }
+
+  void report() {
+    printer_.end_line();
+    const infer::Statistics& seen = engine_.statistics();
+    log_info("prompts: ", count_and_rate(seen.prompt_tokens, seen.prompt_tokens, seen.prompt_seconds),
+             seen.shared_tokens > 0 ? concat(" and ", seen.shared_tokens, " from the cache") : "",
+             "; generated: ", count_and_rate(seen.generated_tokens, seen.decode_tokens, seen.decode_seconds),
+             "; pre-emptions: ", seen.preemptions);
+    if (!stats_file_) return;
+    const Json stats = {{"load_seconds", seen.load_seconds},         {"prompt_tokens", seen.prompt_tokens},
+                        {"prompt_seconds", seen.prompt_seconds},     {"decode_tokens", seen.decode_tokens},
+                        {"decode_seconds", seen.decode_seconds},     {"passes", seen.passes},
+                        {"preemptions", seen.preemptions},           {"shared_tokens", seen.shared_tokens},
+                        {"peak_cache_bytes", seen.peak_cache_bytes}, {"weight_bytes", model_.weight_bytes},
+                        {"peak_memory_bytes", memory_.bytes()}};
+    stats_file_->write(stats.dump() + "\n");
+  }
+
+ private:
+  bool must_stop() const { return launch::stop_requested() || printer_.is_closed(); }
+
+  void add(Json row) {
+    if (command_.system && !row.contains("system")) row["system"] = *command_.system;
+    infer::Request request{.prompt = data::encode_prompt(row, encoder_, command_.chat),
+                           .options = infer::overlay(infer::read_options(row, "the row"), command_.options)};
+    // A prompt that is repeated under one seed asks for another sample.
+    request.sample = repeats_[{request.options.seed, request.prompt}]++;
+    const int64_t length = std::ssize(request.prompt);
+    printer_.expect(engine_.add(std::move(request)), length);
+  }
+
+  void start() {
+    if (command_.stats) stats_file_.emplace(*command_.stats, File::Mode::Replace);
+    engine_.load();
+    memory_.bytes();
+    launch::catch_stop_signals();
+  }
+
+  // Returns the new text.
+  std::string step() {
+    std::string text;
+    for (const infer::Event& event : engine_.step()) {
+      printer_.print(event);
+      text += event.output.text;
+    }
+    return text;
+  }
+
+  const GenerateCommand& command_;
+  const model::PredictorFacts& model_;
+  data::Encoder encoder_;
+  std::optional<text::Tokenizer> tokenizer_;
+  infer::Engine engine_;
+  ReplyPrinter printer_;
+  std::map<std::pair<std::optional<int64_t>, std::vector<int32_t>>, int64_t> repeats_;
+  std::optional<File> stats_file_;
+  PeakMemory memory_;
+};
+
+}  // namespace
+
+void run_generation(const GenerateCommand& command, model::Predictor& predictor,
+                    const infer::Resources& rank) {
+  Generation generation(command, predictor, rank);
+  if (command.prompt || command.prompts) {
+    generation.answer_prompts();
+  } else {
+    generation.hold_conversation();
+  }
+  generation.report();
+}
+
+}  // namespace shoal::cli

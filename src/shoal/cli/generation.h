@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/infer/limits.h"
+#include "shoal/infer/options.h"
+
+namespace shoal::cli {
+
+// What the flags of `shoal generate` say. With neither kind of prompt, it holds a conversation.
+struct GenerateCommand {
+  model::PredictorOptions model;
+  std::optional<std::string> prompt;
+  std::optional<fs::path> prompts;
+  bool chat = false;
+  std::optional<std::string> system;
+  std::optional<fs::path> chat_template;
+  infer::GenerationOptions options;
+  infer::LimitChoices limits;
+  std::optional<int> ranks;
+  std::optional<int> threads;
+  bool json = false;
+  std::optional<fs::path> stats;
+};
+
+// Rank 0's part: reads the prompts, and prints replies until all are done, the reader goes or a signal comes.
+void run_generation(const GenerateCommand& command, model::Predictor& predictor,
+                    const infer::Resources& rank);
+
+}  // namespace shoal::cli

@@ -1,0 +1,63 @@
+#include "shoal/cli/reply_printer.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include "shoal/base/error.h"
+
+namespace shoal::cli {
+
+ReplyPrinter::ReplyPrinter(Form form) : form_(form) { std::signal(SIGPIPE, SIG_IGN); }
+
+void ReplyPrinter::expect(infer::RequestId request, int64_t prompt_length) {
+  pending_[request] = {.prompt_length = prompt_length};
+}
+
+// In ASCII, since many readers also end a line at characters such as U+2028.
+std::string ReplyPrinter::json_of(const Pending& reply) {
+  return Json{{"generated_text", reply.text},
+              {"prompt_length", reply.prompt_length},
+              {"generated_length", reply.tokens.size()},
+              {"finish_reason", name_of(*reply.finish)},
+              {"token_ids", reply.tokens},
+              {"logprobs", reply.logprobs}}
+      .dump(-1, ' ', /*ensure_ascii=*/true);
+}
+
+void ReplyPrinter::print(const infer::Event& event) {
+  const infer::Output& output = event.output;
+  Pending& reply = pending_.at(event.request);
+  reply.text += form_ == Form::Ids ? concat(reply.tokens.empty() ? "" : " ", output.token) : output.text;
+  reply.tokens.push_back(output.token);
+  reply.logprobs.push_back(output.logprob);
+  reply.finish = output.finish;
+
+  for (; !pending_.empty(); pending_.erase(pending_.begin())) {
+    Pending& first = pending_.begin()->second;
+    if (form_ != Form::Json) write(std::exchange(first.text, ""));
+    if (!first.finish) return;
+    write(form_ == Form::Json ? json_of(first) + "\n" : "\n");
+  }
+}
+
+void ReplyPrinter::end_line() {
+  if (in_line_) write("\n");
+}
+
+void ReplyPrinter::write(std::string_view text) {
+  if (!text.empty()) in_line_ = text.back() != '\n';
+  while (!text.empty() && !closed_) {
+    if (const ssize_t written = ::write(STDOUT_FILENO, text.data(), text.size()); written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EPIPE) {
+      closed_ = true;
+    } else if (errno != EINTR) {
+      fail("cannot write to standard output: ", errno_text());
+    }
+  }
+}
+
+}  // namespace shoal::cli
