@@ -2,28 +2,9 @@
 
 #include <span>
 
-#include "shoal/kernels/common/array.h"
-#include "shoal/layout/paging.h"
+#include "shoal/kernels/common/kv_layer.h"
 
 namespace shoal::kernels {
-
-// One layer of the KV cache. In a block, each key head has its keys as [head_size, kBlockTokens], so that a
-// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_size].
-struct KvLayer {
-  // Whole vectors are loaded, so this much after the last block must be readable.
-  static constexpr int64_t kSlackBytes = 256;
-
-  Array first_block;
-  int64_t block_stride;
-  int64_t key_heads, head_size;
-
-  Array keys(int64_t block, int64_t head) const {
-    return first_block + (block * block_stride + 2 * head * head_size * layout::kBlockTokens);
-  }
-  Array values(int64_t block, int64_t head) const {
-    return keys(block, head) + head_size * layout::kBlockTokens;
-  }
-};
 
 // Matrices are fp32, with contiguous rows.
 struct PagedAttention {
