@@ -32,7 +32,7 @@ shoal_layer(checkpoint TENSORS PUBLIC shoal::zero shoal::hub PRIVATE PkgConfig::
 shoal_layer(model TENSORS PUBLIC shoal::checkpoint shoal::tensor_parallel)
 shoal_layer(train TENSORS PUBLIC shoal::model shoal::data)
 shoal_layer(infer TENSORS PUBLIC shoal::model shoal::data)
-shoal_layer(launch PUBLIC shoal::base)
+shoal_layer(launch PUBLIC shoal::base PRIVATE PkgConfig::hwloc)
 
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
 target_compile_definitions(shoal_kernels PRIVATE

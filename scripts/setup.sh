@@ -32,6 +32,19 @@ install_system() {
   quietly as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
 }
 
+# For the tests' own hosts. Installing the package would start a server for this machine, so it is only unpacked.
+unpack_ssh_server() {
+  local folder=$root/build/openssh-server
+  may_use_apt && [[ ! -x $folder/usr/sbin/sshd && ! -x /usr/sbin/sshd ]] || return 0
+  install_system libwrap0
+  say "unpacking openssh-server into build/"
+  mkdir -p "$folder"
+  quietly as_root apt-get update
+  quietly env -C "$folder" apt-get download openssh-server
+  quietly dpkg-deb --extract "$folder"/*.deb "$folder"
+  rm "$folder"/*.deb
+}
+
 # Clang is quicker with LibTorch's headers, and clang-tidy can reuse what it precompiles. g++ works too.
 choose_compiler() {
   [[ -z ${CXX:-} ]] || return 0
@@ -69,7 +82,7 @@ configure() {
 # set_up TARGET...
 set_up() {
   local packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libcurl4-openssl-dev libgmock-dev
-    libgtest-dev libhwy-dev libonig-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
+    libgtest-dev libhwloc-dev libhwy-dev libonig-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
   {
     flock 9 # Ranks that another launcher starts may all get here at once.
     install_system "${packages[@]}"

@@ -1,6 +1,7 @@
 #include "shoal/base/cores.h"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -13,10 +14,16 @@
 namespace shoal {
 namespace {
 
-int affinity_cores() {
+// 0 for a process that cannot be asked.
+int affinity_cores(pid_t process) {
   std::array<cpu_set_t, 8> mask{};  // 8,192 cores, the most that Linux can be built for.
-  if (::sched_getaffinity(0, sizeof(mask), mask.data()) != 0) fail("cannot read the CPU set: ", errno_text());
+  ::sched_getaffinity(process, sizeof(mask), mask.data());
   return CPU_COUNT_S(sizeof(mask), mask.data());
+}
+
+// Rounded down: threads that overrun the quota are all paused together.
+int within_quota(double cores) {
+  return std::max(1, static_cast<int>(std::min(cpu_quota().value_or(cores), cores)));
 }
 
 // Without a limit, version 2 says "max" and version 1 says -1.
@@ -42,17 +49,22 @@ std::optional<double> cpu_quota(const fs::path& root) {
   return tightest;
 }
 
-int allowed_cores() {
-  const double cores = affinity_cores();
-  // Rounded down: threads that overrun the quota are all paused together.
-  return static_cast<int>(std::clamp(cpu_quota().value_or(cores), 1.0, cores));
+int allowed_cores() { return within_quota(affinity_cores(0)); }
+
+int cores_of_all_ranks() {
+  // The parent is the launcher, which binds its ranks and not itself. Slurm's may have the whole node.
+  int cores = affinity_cores(::getppid());
+  if (const std::optional<std::string> granted = environment("SLURM_CPUS_ON_NODE")) {
+    cores = std::min(cores, parse_variable("SLURM_CPUS_ON_NODE", *granted, 1));
+  }
+  return within_quota(std::max(cores, affinity_cores(0)));
 }
 
 int threads_for_rank(const RankInfo& rank) {
   if (const std::optional<std::string> levels = environment("OMP_NUM_THREADS")) {
     return parse_variable("OMP_NUM_THREADS", levels->substr(0, levels->find(',')), 1);
   }
-  return std::max(1, allowed_cores() / rank.local_size);
+  return std::clamp(cores_of_all_ranks() / rank.local_size, 1, allowed_cores());
 }
 
 }  // namespace shoal

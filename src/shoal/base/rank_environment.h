@@ -13,11 +13,11 @@ struct RankInfo {
   int local_size = 1;
 };
 
-// From RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE; nothing outside a launcher. Without the last two,
-// all ranks are taken to be on this host.
+// From RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE, or else from the variables of mpirun or srun;
+// nothing outside a launcher. Without the local two, all ranks are taken to be on this host.
 std::optional<RankInfo> rank_from_environment();
 
-// What the ranks of one job share with no other job: SHOAL_JOB, or else MASTER_ADDR and MASTER_PORT.
+// What the ranks of one job share with no other job: SHOAL_JOB, or else their launcher's name for it.
 std::string job_from_environment();
 
 // The `text` of the environment variable `name` as a whole number, or an InputError.

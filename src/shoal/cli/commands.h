@@ -13,6 +13,8 @@ void add_train(CLI::App& app, const std::vector<std::string>& arguments);
 void add_generate(CLI::App& app, const std::vector<std::string>& arguments);
 void add_export(CLI::App& app);
 void add_import(CLI::App& app);
+// `program` is what follows the flags, and is filled before the callback runs.
+void add_launch(CLI::App& app, const std::vector<std::string>& program);
 void add_preview(CLI::App& app);
 void add_tokenize(CLI::App& app);
 

@@ -1,4 +1,7 @@
+#include <sched.h>
+
 #include <algorithm>
+#include <array>
 #include <iostream>
 
 #include "shoal/base/strings.h"
@@ -8,15 +11,44 @@
 namespace shoal::cli {
 namespace {
 
-// Flags are defined with dashes, and accept underscores too. CLI11 takes the arguments last first.
-std::vector<std::string> for_parser(const std::vector<std::string>& arguments) {
-  std::vector<std::string> reversed(arguments.rbegin(), arguments.rend() - 1);
-  for (std::string& argument : reversed) {
-    if (argument.starts_with("--")) {
-      std::replace(argument.begin(), std::find(argument.begin(), argument.end(), '='), '_', '-');
+// With OMP_PROC_BIND or OMP_PLACES set, loading the OpenMP runtime confines the first thread to one core, and
+// with it every rank and thread that it starts. So its CPUs are noted before any library is set up.
+std::array<cpu_set_t, 8> cpus_at_start;
+void note_cpus() { ::sched_getaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
+void restore_cpus() { ::sched_setaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
+[[gnu::used, gnu::section(".preinit_array")]] void (*const before_libraries)() = note_cpus;
+
+struct CommandLine {
+  std::vector<std::string> own;      // Last first, as CLI11 takes them.
+  std::vector<std::string> program;  // What `launch` is to start, untouched.
+};
+
+bool takes_value(const CLI::App& command, const std::string& flag) {
+  const CLI::Option* option = command.get_option_no_throw(flag);
+  return option != nullptr && option->get_items_expected_min() > 0;
+}
+
+// Flags are defined with dashes, and accept underscores too.
+CommandLine prepare(const CLI::App& app, const std::vector<std::string>& arguments) {
+  const std::vector<const CLI::App*> named = app.get_subcommands(
+      [&](const CLI::App* command) { return arguments.size() > 1 && command->check_name(arguments[1]); });
+  const CLI::App& command = named.empty() ? app : *named.front();
+  CommandLine line;
+  for (auto next = arguments.begin() + 1; next != arguments.end(); ++next) {
+    if (command.get_name() == "launch" && !line.own.empty() && (*next == "--" || !next->starts_with('-'))) {
+      line.program.assign(*next == "--" ? next + 1 : next, arguments.end());
+      break;
+    }
+    std::string& word = line.own.emplace_back(*next);
+    if (word.starts_with("--")) {
+      std::replace(word.begin(), std::find(word.begin(), word.end(), '='), '_', '-');
+    }
+    if (word.starts_with('-') && takes_value(command, word) && next + 1 != arguments.end()) {
+      line.own.push_back(*++next);
     }
   }
-  return reversed;
+  std::reverse(line.own.begin(), line.own.end());
+  return line;
 }
 
 // Checked before the parser's own rules, since a misspelt flag is the cause when a required one seems
@@ -38,15 +70,17 @@ int run(const std::vector<std::string>& arguments) {
   app.set_version_flag("--version", SHOAL_VERSION);
   app.require_subcommand(1);
   app.get_formatter()->column_width(36);
+  CommandLine line;
   add_train(app, arguments);
   add_generate(app, arguments);
   add_export(app);
   add_import(app);
+  add_launch(app, line.program);
   add_preview(app);
   add_tokenize(app);
   try {
-    std::vector<std::string> reversed = for_parser(arguments);
-    app.parse(reversed);
+    line = prepare(app, arguments);
+    app.parse(line.own);
   } catch (const CLI::RuntimeError& ranks_ended) {
     return ranks_ended.get_exit_code();
   } catch (const CLI::Success& help) {
@@ -63,6 +97,7 @@ int run(const std::vector<std::string>& arguments) {
 }  // namespace shoal::cli
 
 int main(int argc, char** argv) {
+  shoal::cli::restore_cpus();
   try {
     return shoal::cli::run({argv, argv + argc});
   } catch (const std::exception& error) {

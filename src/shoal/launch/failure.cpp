@@ -1,15 +1,12 @@
 #include "shoal/launch/failure.h"
 
-#include "shoal/base/error.h"
 #include "shoal/base/log.h"
 #include "shoal/launch/report.h"
 
 namespace shoal::launch {
 
 int report_failure(const std::exception& error) {
-  const Failure failure{.message = error.what(),
-                        .exit_code = dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1,
-                        .lost_peer = dynamic_cast<const PeerLost*>(&error) != nullptr};
+  const Failure failure = failure_from(error);
   if (!send_to_launcher(failure)) {
     mute_log(false);  // This may be the only rank that knows the cause.
     log_line(concat("error: ", failure.message));

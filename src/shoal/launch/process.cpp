@@ -2,49 +2,49 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cerrno>
-#include <csignal>
-#include <string_view>
+#include <fstream>
 
 #include "shoal/base/error.h"
-#include "shoal/base/memory.h"
+#include "shoal/launch/failure.h"
 #include "shoal/launch/signals.h"
+#include "shoal/launch/text.h"
+#include "shoal/launch/topology.h"
 
 namespace shoal::launch {
 namespace {
 
-// As shells report a program that they could not run.
-constexpr int kCannotRun = 127;
+void arrange_signals(Role role, pid_t parent) {
+  // A starter has remote ranks to end and files to remove.
+  ::prctl(PR_SET_PDEATHSIG, role == Role::Starter ? SIGTERM : SIGKILL);
+  if (::getppid() != parent) ::_exit(1);  // The parent died before that took effect.
+  // Out of the terminal's reach: Ctrl-C would end ssh and mpirun before their ranks have saved.
+  if (role != Role::Rank) ::setsid();
+  for (const int signal : kStopSignals) std::signal(signal, SIG_DFL);
+  // Slurm sends it to every process of the job.
+  if (role == Role::AgentsRank) std::signal(kRelayedStop, SIG_IGN);
+}
 
-std::vector<std::string> environment_with(const std::vector<std::string>& variables) {
-  std::vector<std::string> entries = variables;
-  for (char** inherited = environ; *inherited != nullptr; ++inherited) {
-    const std::string_view entry = *inherited;
-    const std::string_view key = entry.substr(0, entry.find('=') + 1);
-    const auto replaces = [&](const std::string& variable) { return variable.starts_with(key); };
-    if (std::none_of(variables.begin(), variables.end(), replaces)) entries.emplace_back(entry);
+[[noreturn]] void become(const Command& command, int input) {
+  if (input >= 0) ::dup2(input, STDIN_FILENO);
+  if (!command.log.empty()) {
+    const File log(command.log, File::Mode::Append);
+    for (const int output : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(log.descriptor(), output);
   }
-  return entries;
+  if (command.placement) bind_to(*command.placement);
+  std::vector<char*> argv(command.arguments.size() + 1, nullptr);
+  for (size_t i = 0; i < command.arguments.size(); ++i) {
+    argv[i] = const_cast<char*>(command.arguments[i].c_str());
+  }
+  ::execvp(argv[0], argv.data());
+  reject(command.name, " cannot run \"", argv[0], "\": ", errno_text());
 }
 
-std::vector<char*> null_terminated(const std::vector<std::string>& texts) {
-  std::vector<char*> pointers(texts.size() + 1, nullptr);
-  for (size_t i = 0; i < texts.size(); ++i) pointers[i] = const_cast<char*>(texts[i].c_str());
-  return pointers;
-}
+}  // namespace
 
-pid_t start(const Command& command) {
-  const std::vector<std::string> variables = environment_with(command.variables);
-  const std::vector<char*> argv = null_terminated(command.arguments);
-  const std::vector<char*> envp = null_terminated(variables);
+pid_t start_process(const Command& command, int report, int input) {
   const pid_t parent = ::getpid();
-  // If SIGCHLD was inherited as ignored, the kernel would discard the child's status.
-  std::signal(SIGCHLD, SIG_DFL);
-
   // Held back until the child has dropped this process's handlers, which would swallow them.
   sigset_t all;
   sigset_t usual;
@@ -52,40 +52,41 @@ pid_t start(const Command& command) {
   ::pthread_sigmask(SIG_SETMASK, &all, &usual);
   const pid_t child = ::fork();
   if (child == 0) {
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (::getppid() != parent) ::_exit(kCannotRun);  // The parent died before that took effect.
-    for (const int signal : kStopSignals) std::signal(signal, SIG_DFL);
-    ::pthread_sigmask(SIG_SETMASK, &usual, nullptr);
-    ::fcntl(command.inherited_descriptor, F_SETFD, 0);
-    ::execve(command.program.c_str(), argv.data(), envp.data());
-    ::_exit(kCannotRun);
+    try {
+      arrange_signals(command.role, parent);
+      ::pthread_sigmask(SIG_SETMASK, &usual, nullptr);
+      ::fcntl(report, F_SETFD, 0);
+      set_own_variables(command.variables);
+      become(command, input);
+    } catch (const std::exception& error) {
+      ::_exit(report_failure(error));
+    }
   }
   ::pthread_sigmask(SIG_SETMASK, &usual, nullptr);
-  if (child < 0) fail("cannot start ", command.program, ": ", errno_text());
+  if (child < 0) fail("cannot start ", command.name, ": ", errno_text());
   return child;
 }
 
-}  // namespace
-
-Process::Process(const Command& command) : id_(start(command)) {}
-
-Process::~Process() {
-  signal(SIGKILL);
-  while (!status_ && ::waitpid(id_, nullptr, 0) < 0 && errno == EINTR) {
+std::optional<fs::path> find_program(const std::string& name, const Variables& variables) {
+  const std::string folders =
+      name.find('/') == std::string::npos ? value_of(variables, "PATH").value_or("") : "";
+  for (const std::string_view folder : split(folders, ':')) {
+    const fs::path path = fs::current_path() / folder / name;
+    if (::access(path.c_str(), X_OK) == 0 && fs::is_regular_file(path)) return path;
   }
+  return std::nullopt;
 }
 
-void Process::poll() {
-  if (status_) return;
-  if (int status = 0; ::waitpid(id_, &status, WNOHANG) == id_) {
-    status_ = status;
-  } else if (const int64_t bytes = resident_bytes(id_); bytes > 0) {
-    resident_bytes_ = bytes;
-  }
-}
+fs::path own_program() { return fs::read_symlink("/proc/self/exe"); }
 
-void Process::signal(int number) const {
-  if (!status_) ::kill(id_, number);
+std::optional<pid_t> parent_of(pid_t process) {
+  // "PID (NAME) STATE PARENT ...", where the name may hold anything.
+  std::string status;
+  std::getline(std::ifstream(concat("/proc/", process, "/stat")), status, '\0');
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  char state = 0;
+  if (pid_t parent = 0; fields >> state >> parent) return parent;
+  return std::nullopt;
 }
 
 }  // namespace shoal::launch

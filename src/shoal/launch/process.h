@@ -2,45 +2,38 @@
 
 #include <sys/types.h>
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "shoal/base/file.h"
+#include "shoal/launch/binding.h"
+#include "shoal/launch/variables.h"
 
 namespace shoal::launch {
 
+enum class Role {
+  Rank,
+  AgentsRank,  // Signals reach it through the agent alone.
+  Ssh,         // Carries one host's agent.
+  Starter,     // mpirun or srun, which carries an agent for each rank.
+};
+
 struct Command {
-  fs::path program;
-  std::vector<std::string> arguments;  // From argv[0].
-  std::vector<std::string> variables;  // "NAME=VALUE", laid over this process's environment.
-  int inherited_descriptor = -1;
+  std::string name;  // For errors: "rank 3".
+  Role role = Role::Rank;
+  std::vector<std::string> arguments;  // The first is the program.
+  Variables variables;                 // Laid over this process's environment.
+  std::optional<Placement> placement;
+  fs::path log;          // Takes its output, if not empty.
+  std::string greeting;  // For Role::Ssh: what its lifeline starts with.
 };
 
-// A child that outlives neither this object nor the thread that made it, even if that is killed.
-class Process {
- public:
-  explicit Process(const Command& command);
-  Process(const Process&) = delete;
-  Process& operator=(const Process&) = delete;
-  ~Process();
+// Starts a child that outlives this thread by no more than it takes to clean up. It inherits the descriptor
+// `report`, and reads `input` as its standard input unless that is -1.
+pid_t start_process(const Command& command, int report, int input);
 
-  // Looks whether it has ended, and notes its memory if not.
-  void poll();
+// The absolute path that a shell would run for `name`.
+std::optional<fs::path> find_program(const std::string& name, const Variables& variables);
 
-  // Does nothing once it has ended.
-  void signal(int number) const;
+fs::path own_program();
 
-  // As waitpid gives it; nothing while it runs.
-  std::optional<int> status() const { return status_; }
-
-  int64_t last_resident_bytes() const { return resident_bytes_; }
-
- private:
-  pid_t id_;
-  std::optional<int> status_;
-  int64_t resident_bytes_ = 0;
-};
+// Nothing once it has gone.
+std::optional<pid_t> parent_of(pid_t process);
 
 }  // namespace shoal::launch

@@ -24,12 +24,18 @@ std::optional<int> inherited_descriptor() {
 
 }  // namespace
 
+Failure failure_from(const std::exception& error) {
+  return {.message = error.what(),
+          .exit_code = dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : 1,
+          .lost_peer = dynamic_cast<const PeerLost*>(&error) != nullptr};
+}
+
 ReportFile::ReportFile() : file_(::memfd_create("shoal-report", MFD_CLOEXEC)) {
   if (!file_) fail("cannot start a rank: ", errno_text());
 }
 
-std::string ReportFile::environment_entry() const {
-  return concat(kVariable, "=", ::getpid(), " ", descriptor());
+std::pair<std::string, std::string> ReportFile::variable() const {
+  return {kVariable, concat(::getpid(), " ", descriptor())};
 }
 
 std::optional<Failure> ReportFile::read() const {

@@ -13,11 +13,15 @@ namespace shoal::launch {
 using Clock = std::chrono::steady_clock;
 
 struct Failure {
-  std::string message;
+  std::string message;  // Empty if there is nothing to say.
   int exit_code = 1;
   bool lost_peer = false;  // It only follows from another rank's end.
   Clock::time_point time = Clock::now();
 };
+
+inline constexpr int kBadInput = 2;  // The exit code after an InputError.
+
+Failure failure_from(const std::exception& error);
 
 // The launcher's side, one for each rank.
 class ReportFile {
@@ -26,8 +30,8 @@ class ReportFile {
 
   int descriptor() const { return file_.get(); }
 
-  // "NAME=VALUE", which leads a child of this process to the file.
-  std::string environment_entry() const;
+  // The variable, with its value, that leads a child of this process to the file.
+  std::pair<std::string, std::string> variable() const;
 
   std::optional<Failure> read() const;
 
@@ -35,7 +39,7 @@ class ReportFile {
   Descriptor file_;
 };
 
-// Whether run_local_ranks started this very process.
+// Whether our launcher started this very process.
 bool has_launcher();
 
 // False if there is no launcher to take it.

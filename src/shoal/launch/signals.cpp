@@ -1,7 +1,13 @@
 #include "shoal/launch/signals.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <chrono>
+#include <cstring>
+
+#include "shoal/base/error.h"
+#include "shoal/base/file.h"
 
 namespace shoal::launch {
 namespace {
@@ -11,17 +17,25 @@ using Clock = std::chrono::steady_clock;
 // `timeout` and its like signal a process and then its group. An echo that soon is the same request.
 constexpr std::chrono::milliseconds kEchoTime(50);
 
-std::atomic<OnRepeat> repeat_action = OnRepeat::Note;
-std::atomic<int> first_signal = 0;
-std::atomic<Clock::time_point> first_time = Clock::time_point();
-std::atomic<bool> repeated = false;
+struct Notes {
+  std::atomic<int> first_signal = 0;
+  std::atomic<Clock::time_point> first_time = Clock::time_point();
+  std::atomic<bool> from_terminal = false;
+  std::atomic<bool> repeated = false;
+};
 
-void on_signal(int signal) {
+Notes own_notes;
+std::atomic<Notes*> notes = &own_notes;
+std::atomic<OnRepeat> repeat_action = OnRepeat::Note;
+
+void on_stop_signal(int signal, siginfo_t* details, void*) {
+  Notes& noted = *notes;
   const Clock::time_point now = Clock::now();
-  if (Clock::time_point earlier; first_time.compare_exchange_strong(earlier, now)) {
-    first_signal = signal;
+  if (Clock::time_point earlier; noted.first_time.compare_exchange_strong(earlier, now)) {
+    noted.from_terminal = details->si_code == SI_KERNEL;
+    note_stop(signal);
   } else if (now - earlier > kEchoTime) {
-    repeated = true;
+    noted.repeated = true;
     if (repeat_action == OnRepeat::Die) {
       std::signal(signal, SIG_DFL);
       std::raise(signal);
@@ -29,18 +43,41 @@ void on_signal(int signal) {
   }
 }
 
+void catch_signal(int signal, void (*handler)(int, siginfo_t*, void*)) {
+  struct sigaction action{};
+  action.sa_sigaction = handler;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  ::sigaction(signal, &action, nullptr);
+}
+
 }  // namespace
+
+std::string signal_name(int signal) { return concat("signal ", signal, " (", ::strsignal(signal), ")"); }
 
 void note_stop_signals(OnRepeat on_repeat) {
   repeat_action = on_repeat;
-  struct sigaction action{};
-  action.sa_handler = on_signal;
-  action.sa_flags = SA_RESTART;
-  for (const int signal : kStopSignals) ::sigaction(signal, &action, nullptr);
+  for (const int signal : kStopSignals) catch_signal(signal, on_stop_signal);
 }
 
-int stop_signal() { return first_signal; }
+void note_relayed_stops() {
+  catch_signal(kRelayedStop, [](int, siginfo_t*, void*) { note_stop(SIGTERM); });
+}
 
-bool stop_signal_repeated() { return repeated; }
+void share_stop_signals() {
+  void* page = ::mmap(nullptr, sizeof(Notes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) fail("cannot map shared memory: ", errno_text());
+  notes = new (page) Notes;
+}
+
+void note_stop(int signal) {
+  int none = 0;
+  notes.load()->first_signal.compare_exchange_strong(none, signal);
+}
+
+int stop_signal() { return notes.load()->first_signal; }
+
+bool stop_signal_came_from_terminal() { return notes.load()->from_terminal; }
+
+bool stop_signal_repeated() { return notes.load()->repeated; }
 
 }  // namespace shoal::launch

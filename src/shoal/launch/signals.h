@@ -1,21 +1,39 @@
 #pragma once
 
 #include <csignal>
+#include <string>
 
 namespace shoal::launch {
 
 inline constexpr int kStopSignals[] = {SIGINT, SIGTERM};
 
+// mpirun and srun answer a stop signal by killing the job, but pass this one on. An agent takes it for
+// SIGTERM.
+inline constexpr int kRelayedStop = SIGUSR2;
+
 // As shells report a process that a signal ended.
 constexpr int exit_code_for(int signal) { return 128 + signal; }
+
+// "signal 9 (Killed)".
+std::string signal_name(int signal);
 
 enum class OnRepeat { Note, Die };
 
 // Catches the stop signals from now on.
 void note_stop_signals(OnRepeat on_repeat);
+void note_relayed_stops();
+
+// From now on, this process and its forks see what any of them notes.
+void share_stop_signals();
+
+// For a request that came by another road. It never counts as a repeat.
+void note_stop(int signal);
 
 // The first one caught, or 0.
 int stop_signal();
+
+// The terminal sends its signals to the whole process group.
+bool stop_signal_came_from_terminal();
 
 bool stop_signal_repeated();
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+
+#include "shoal/launch/process.h"
+#include "shoal/launch/report.h"
+
+namespace shoal::launch {
+
+// In a keeper: starts the commands and passes a stop signal on to them. Returns the first real failure, when
+// all have ended or those that are left should be ended. That is also when the launcher has gone, a stop
+// signal is repeated, or `is_wanted` says no.
+std::optional<Failure> run_and_watch(
+    const std::vector<Command>& commands, const std::function<bool()>& is_wanted = [] { return true; });
+
+}  // namespace shoal::launch
