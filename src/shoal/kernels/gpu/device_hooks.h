@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+
+namespace shoal::kernels {
+
+// What the GPU kernels need from whoever owns the device's streams and memory. Any of these may throw.
+struct DeviceHooks {
+  // The calling thread's current stream: a cudaStream_t, or a pointer to an in-order sycl::queue. The
+  // stream's device must be the thread's current one.
+  void* (*current_stream)();
+
+  // Scratch memory on the device, aligned to 16 bytes. It is released while the kernels that use it are still
+  // queued, so until they have run only later work on the same stream may get it. The raw_alloc and
+  // raw_delete of LibTorch's caching allocators behave so.
+  void* (*allocate)(size_t bytes);
+  void (*release)(void* memory);
+};
+
+}  // namespace shoal::kernels
