@@ -18,6 +18,10 @@ std::string describe(const Signature& call) {
       return concat("all-to-all of ", call.type, " values");
     case Operation::Broadcast:
       return concat("broadcast from rank ", call.root, values);
+    case Operation::Await:
+      return concat("wait on rank ", call.root);
+    case Operation::Split:
+      return "split";
     case Operation::Barrier:
       break;
   }

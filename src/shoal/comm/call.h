@@ -10,7 +10,16 @@
 
 namespace shoal::comm {
 
-enum class Operation : uint8_t { AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Barrier };
+enum class Operation : uint8_t {
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  AllToAll,
+  Broadcast,
+  Barrier,
+  Await,
+  Split
+};
 
 // The arguments of a collective on which all ranks must agree. Plain data, so that it can be sent.
 struct Signature {

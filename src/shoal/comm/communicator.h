@@ -44,6 +44,15 @@ class Communicator {
   virtual void broadcast(const at::Tensor& values, int root, std::string_view what) = 0;
 
   virtual void barrier(std::string_view what) = 0;
+
+  // A barrier to which `root` may come any time late, as when it waits for a user. The others sleep until
+  // then, with no stall timeout, but still notice a lost rank.
+  virtual void await(int root, std::string_view what) = 0;
+
+  // The ranks that give the same `color` form a new group, in their present order. It may outlive this one,
+  // and the two may be used from different threads at once. Errors go on naming ranks by their number in the
+  // whole job.
+  virtual std::shared_ptr<Communicator> split(int color, std::string_view what) = 0;
 };
 
 // A group of one: each call is a local copy or nothing.

@@ -25,6 +25,7 @@ class SingleRank final : public Transport {
 
   void broadcast(const Call&, std::byte*) override {}
   void barrier(const Call&) override {}
+  std::unique_ptr<Transport> split(const Call&, int) override { return std::make_unique<SingleRank>(); }
 };
 
 }  // namespace

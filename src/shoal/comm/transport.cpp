@@ -83,13 +83,27 @@ class HostCommunicator final : public Communicator {
 
   void broadcast(const at::Tensor& values, int root, std::string_view what) override {
     const Call call = call_on(values, {.operation = Operation::Broadcast, .root = root}, what);
-    check(root >= 0 && root < size(), call, "the last rank is ", size() - 1);
+    check_root(call);
     transport_->broadcast(call, memory_of(values, call));
   }
 
   void barrier(std::string_view what) override { transport_->barrier({.what = what}); }
 
+  void await(int root, std::string_view what) override {
+    const Call call{{.operation = Operation::Await, .root = root}, what};
+    check_root(call);
+    transport_->barrier(call);
+  }
+
+  std::shared_ptr<Communicator> split(int color, std::string_view what) override {
+    return communicator_over(transport_->split({{.operation = Operation::Split}, what}, color));
+  }
+
  private:
+  void check_root(const Call& call) const {
+    check(call.signature.root >= 0 && call.signature.root < size(), call, "the last rank is ", size() - 1);
+  }
+
   std::byte* memory_of_part(const at::Tensor& part, const at::Tensor& whole, const Call& call) const {
     std::byte* memory = memory_of(part, call);
     check(part.numel() * size() == whole.numel(), call, "that is not ", size(), " parts of ", part.numel());

@@ -25,7 +25,8 @@ class Transport {
   virtual void all_to_all(const Call& call, std::byte* received, std::span<const int64_t> receive_counts,
                           const std::byte* sent, std::span<const int64_t> send_counts) = 0;
   virtual void broadcast(const Call& call, std::byte* values) = 0;
-  virtual void barrier(const Call& call) = 0;
+  virtual void barrier(const Call& call) = 0;  // Or an await, as the call says.
+  virtual std::unique_ptr<Transport> split(const Call& call, int color) = 0;
 };
 
 // Checks the tensors of each call and hands their memory to `transport`.

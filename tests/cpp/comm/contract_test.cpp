@@ -177,6 +177,16 @@ TEST_P(Contract, BackToBackCallsDoNotMix) {
   });
 }
 
+TEST_P(Contract, SplitGroupsTheRanksOfEachColorInOrder) {
+  on_each_rank([&](Communicator& group) {
+    const std::shared_ptr<Communicator> half = group.split(-(group.rank() % 2), "halves")->split(7, "again");
+    const at::Tensor members = at::empty({half->size()}, at::kLong);
+    half->await(0, "the user");
+    half->all_gather(members, at::full({1}, group.rank(), at::kLong), "members");
+    EXPECT_TRUE(members.equal(at::arange(group.rank() % 2, size(), 2)));
+  });
+}
+
 TEST_P(Contract, BadArgumentsAreRefusedWithThePurpose) {
   on_each_rank([&](Communicator& group) {
     const auto refused = [](const char* problem) {

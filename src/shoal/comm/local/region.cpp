@@ -71,7 +71,7 @@ int64_t Region::bytes_for(int ranks) { return 2 * ranks * static_cast<int64_t>(s
 
 Region::Region(Seat seat) : seat_(std::move(seat)), has_own_core_(seat_.size <= cores_of_all_ranks()) {
   void* memory =
-      ::mmap(nullptr, bytes_for(size()), PROT_READ | PROT_WRITE, MAP_SHARED, seat_.memory.get(), 0);
+      ::mmap(nullptr, bytes_for(size()), PROT_READ | PROT_WRITE, MAP_SHARED, seat_.memory.get(), seat_.start);
   if (memory == MAP_FAILED) fail("cannot map shared memory: ", errno_text());
   slots_ = static_cast<Slot*>(memory);
 }

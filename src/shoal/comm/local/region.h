@@ -24,6 +24,7 @@ class Region {
   Region& operator=(const Region&) = delete;
   ~Region();
 
+  const Seat& seat() const { return seat_; }
   int rank() const { return seat_.rank; }
   int size() const { return seat_.size; }
 

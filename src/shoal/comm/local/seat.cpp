@@ -1,22 +1,31 @@
 #include "shoal/comm/local/seat.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cerrno>
+
 #include "shoal/base/error.h"
+#include "shoal/base/parallel.h"
 
 namespace shoal::comm {
 namespace {
 
-struct flock lock_of(int rank) {
-  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+struct flock lock_on(int64_t byte) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+}
+
+// A duplicate would share its locks with the original.
+Descriptor open_anew(const Descriptor& memory) {
+  return Descriptor(::open(concat("/proc/self/fd/", memory.get()).c_str(), O_RDWR | O_CLOEXEC));
 }
 
 }  // namespace
 
 bool Seat::is_taken(int other_rank) const {
-  struct flock lock = lock_of(other_rank);
+  struct flock lock = lock_on(start + other_rank);
   if (::fcntl(memory.get(), F_OFD_GETLK, &lock) != 0) {
     fail("cannot watch rank ", other_rank, ": ", errno_text());
   }
@@ -29,12 +38,22 @@ Descriptor create_memory(int64_t bytes) {
   return memory;
 }
 
-Descriptor reserve_seat(const Descriptor& memory, int rank) {
-  // Opened anew, since a duplicate would share its locks with the original.
-  Descriptor seat(::open(concat("/proc/self/fd/", memory.get()).c_str(), O_RDWR | O_CLOEXEC));
-  const struct flock lock = lock_of(rank);
+int64_t extend_memory(const Descriptor& memory, int64_t bytes) {
+  // Other groups may be extending it too. The turn ends when `own` is closed.
+  const Descriptor own = open_anew(memory);
+  while (!own || ::flock(own.get(), LOCK_EX) != 0) {
+    ensure(errno == EINTR, "cannot lock shared memory: ", errno_text());
+  }
+  const int64_t start = round_up(::lseek(own.get(), 0, SEEK_END), ::sysconf(_SC_PAGESIZE));
+  if (::ftruncate(own.get(), start + bytes) != 0) fail("cannot extend shared memory: ", errno_text());
+  return start;
+}
+
+Descriptor reserve_seat(const Descriptor& memory, int64_t byte) {
+  Descriptor seat = open_anew(memory);
+  const struct flock lock = lock_on(byte);
   if (!seat || ::fcntl(seat.get(), F_OFD_SETLK, &lock) != 0) {
-    fail("cannot share memory with rank ", rank, ": ", errno_text());
+    fail("cannot share memory with another rank: ", errno_text());
   }
   return seat;
 }

@@ -125,6 +125,26 @@ class SharedMemory final : public Transport {
 
   void barrier(const Call& call) override { region_.exchange(call); }
 
+  std::unique_ptr<Transport> split(const Call& call, int color) override {
+    const auto tell = [&](int64_t number) {
+      *reinterpret_cast<int64_t*>(region_.outbox()) = number;
+      region_.exchange(call);
+    };
+    const auto told_by = [&](int peer) { return *reinterpret_cast<const int64_t*>(region_.inbox(peer)); };
+    tell(color);
+    std::vector<int> members;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (told_by(peer) == color) members.push_back(peer);
+    }
+    Seat seat{.rank = static_cast<int>(std::find(members.begin(), members.end(), rank()) - members.begin()),
+              .size = static_cast<int>(members.size())};
+    tell(seat.rank == 0 ? extend_memory(region_.seat().memory, Region::bytes_for(seat.size)) : 0);
+    seat.start = told_by(members[0]);
+    seat.memory = reserve_seat(region_.seat().memory, seat.start + seat.rank);
+    region_.exchange(call);  // A rank that has not yet taken its seat would be taken for lost.
+    return std::make_unique<SharedMemory>(std::move(seat));
+  }
+
  private:
   // Finds the same piece in each rank's part of a whole.
   struct InEachPart {
