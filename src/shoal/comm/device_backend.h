@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -9,11 +10,13 @@
 
 namespace shoal::comm {
 
-// A vendor's module exports this if it has collectives of its own. The group and its subgroups take only
-// tensors on `device`. They queue their work on the current stream, but barrier and await block. They need
-// not notice calls that do not match, and their sums may go in any order that is the same for all ranks.
+// A vendor's module exports `DeviceBackend* shoal_device_backend()` if it has collectives of its own.
 inline constexpr const char* kDeviceBackendSymbol = "shoal_device_backend";
 
+// The group and its subgroups take only tensors on `device`. They queue their work on the current stream, but
+// barrier, await and split block. They need not notice calls that do not match, and their sums may go in any
+// order that is the same for all ranks. Calls on different groups must come in one order on all ranks, or the
+// devices may wait for each other. Dropping the last group waits for the other ranks to drop theirs.
 class DeviceBackend {
  public:
   struct Timeouts {
@@ -21,10 +24,15 @@ class DeviceBackend {
     std::optional<std::chrono::seconds> stall;
   };
 
+  // Connects all ranks as for a job on CPUs. It is how they agree on a port: on one host always, and on
+  // several if MASTER_ADDR and MASTER_PORT are not set.
+  using JoinOnHosts = std::function<std::shared_ptr<Communicator>()>;
+
   virtual ~DeviceBackend() = default;
   virtual std::string name() const = 0;
   virtual std::shared_ptr<Communicator> join(const RankInfo& rank, at::Device device,
-                                             const Timeouts& timeouts) const = 0;
+                                             const Timeouts& timeouts,
+                                             const JoinOnHosts& join_on_hosts) const = 0;
 };
 
 }  // namespace shoal::comm
