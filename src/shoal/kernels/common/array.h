@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "shoal/base/dtype.h"
+#include "shoal/kernels/common/portable.h"
 
 namespace shoal::kernels {
 
@@ -13,7 +14,7 @@ struct Array {
   void* data = nullptr;
   DType dtype = DType::Fp32;
 
-  Array operator+(int64_t elements) const {
+  SHOAL_HOST_DEVICE Array operator+(int64_t elements) const {
     return {static_cast<std::byte*>(data) + elements * bytes_of(dtype), dtype};
   }
 };
@@ -26,7 +27,7 @@ struct Matrix {
   int64_t row_stride = columns;
   int64_t column_stride = 1;
 
-  Array at(int64_t row, int64_t column = 0) const {
+  SHOAL_HOST_DEVICE Array at(int64_t row, int64_t column = 0) const {
     return values + (row * row_stride + column * column_stride);
   }
 

@@ -2,6 +2,8 @@
 
 #include <variant>
 
+#include "shoal/kernels/common/portable.h"
+
 namespace shoal::kernels {
 
 // The coefficients of each elementwise update, for one parameter at one step. formulas-inl.h has their

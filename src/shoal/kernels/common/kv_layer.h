@@ -15,10 +15,10 @@ struct KvLayer {
   int64_t block_stride;
   int64_t key_heads, head_size;
 
-  Array keys(int64_t block, int64_t head) const {
+  SHOAL_HOST_DEVICE Array keys(int64_t block, int64_t head) const {
     return first_block + (block * block_stride + 2 * head * head_size * layout::kBlockTokens);
   }
-  Array values(int64_t block, int64_t head) const {
+  SHOAL_HOST_DEVICE Array values(int64_t block, int64_t head) const {
     return keys(block, head) + head_size * layout::kBlockTokens;
   }
 };

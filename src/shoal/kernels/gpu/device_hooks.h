@@ -4,7 +4,7 @@
 
 namespace shoal::kernels {
 
-// What the GPU kernels need from whoever owns the device's streams and memory. Any of these may throw.
+// What the GPU kernels need from whoever owns the device's streams and memory.
 struct DeviceHooks {
   // The calling thread's current stream: a cudaStream_t, or a pointer to an in-order sycl::queue. The
   // stream's device must be the thread's current one.
@@ -14,7 +14,7 @@ struct DeviceHooks {
   // queued, so until they have run only later work on the same stream may get it. The raw_alloc and
   // raw_delete of LibTorch's caching allocators behave so.
   void* (*allocate)(size_t bytes);
-  void (*release)(void* memory);
+  void (*release)(void* memory);  // Must not throw.
 };
 
 }  // namespace shoal::kernels
