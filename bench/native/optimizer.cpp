@@ -19,7 +19,8 @@ Json time_steps(const std::string& name, bool muon, int steps) {
   const optim::Optimizer optimizer({.kind = muon ? config::OptimizerKind::Muon : config::OptimizerKind::AdamW,
                                     .weight_decay = 0.01,
                                     .momentum = 0.95});
-  zero::ShardedModel sharded(model.parameters().units(), {}, optimizer, comm::single_rank());
+  zero::ShardedModel sharded(model.parameters().units(), {}, optimizer,
+                             zero::Groups::of({}, comm::single_rank()));
   sharded.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
 
   Json times;

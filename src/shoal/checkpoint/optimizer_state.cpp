@@ -4,6 +4,7 @@
 
 #include "shoal/base/log.h"
 #include "shoal/checkpoint/tensor_file.h"
+#include "shoal/layout/shares.h"
 
 namespace shoal::checkpoint {
 namespace {
@@ -15,7 +16,7 @@ std::string stored_name(const zero::Piece& piece, size_t state) {
 bool holds_state_of(const std::optional<hub::WeightFiles>& files, const zero::Piece& piece) {
   for (size_t i = 0; i < piece.state_names().size(); ++i) {
     const hub::StoredTensor* stored = files ? files->find(stored_name(piece, i)) : nullptr;
-    if (stored == nullptr || stored->shape != piece.spec().shape) return false;
+    if (stored == nullptr || stored->shape != piece.spec().whole_shape()) return false;
   }
   return true;
 }
@@ -28,7 +29,7 @@ TensorSet optimizer_tensors(const zero::ShardedModel& model) {
   for (const zero::Piece& piece : model.pieces()) {
     for (size_t i = 0; i < piece.state_names().size(); ++i) {
       set.tensors.push_back({stored_name(piece, i), &piece, zero::state_field(i), DType::Fp32});
-      bytes += piece.spec().elements() * bytes_of(DType::Fp32);
+      bytes += piece.spec().whole_elements() * bytes_of(DType::Fp32);
     }
   }
   // Enough files to share the writing and checking evenly among the ranks.
@@ -61,7 +62,8 @@ void load_optimizer_state(zero::ShardedModel& model, const fs::path& folder, con
     piece.steps = counts[piece.spec().name];
     for (size_t i = 0; i < piece.state_names().size(); ++i) {
       for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-        piece.acquire(zero::state_field(i), chunk).copy_(read_range(*files, stored_name(piece, i), chunk));
+        piece.acquire(zero::state_field(i), chunk)
+            .copy_(read_runs(*files, stored_name(piece, i), layout::whole_runs(piece.spec(), chunk)));
       }
     }
   }

@@ -27,7 +27,7 @@ std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
   std::vector<hub::StoredTensor> stored;
   stored.reserve(set.tensors.size());
   for (const SavedTensor& tensor : set.tensors) {
-    stored.push_back({tensor.name, tensor.piece->spec().shape, tensor.dtype});
+    stored.push_back({tensor.name, tensor.piece->spec().whole_shape(), tensor.dtype});
   }
   return hub::plan_weight_files(stored, set.max_file_bytes, set.stem);
 }
@@ -44,7 +44,7 @@ std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files
   std::vector<std::vector<ChunkJob>> queues(ranks);
   for (size_t file = 0; file < files.size(); ++file) {
     for (const SavedTensor& tensor : files[file].tensors) {
-      for (const layout::Range chunk : layout::chunks_of({0, tensor.piece->spec().elements()})) {
+      for (const layout::Range chunk : layout::chunks_of({0, tensor.piece->spec().whole_elements()})) {
         queues[writers[file]].push_back({file, &tensor, chunk});
       }
     }

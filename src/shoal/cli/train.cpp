@@ -42,6 +42,9 @@ void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
            "A DeepSpeed config; flags fill what is missing or \"auto\"");
   group.add_flag("--strict-config", flags.strict, "Make the config's warnings errors");
   group.add_option("--zero-stage", flags.zero_stage, "0 to 3");
+  group
+      .add_option("--tensor-parallel", flags.tensor_parallel, "Split each layer among this many of the ranks")
+      ->check(at_least(1));
   group.add_option("--dtype", flags.dtype, "fp32, bf16 or fp16");
   group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass");
   group.add_option("--grad-accum", flags.grad_accum, "Passes in each step");

@@ -53,12 +53,29 @@ bool is_harmless(const Key& key, const Json& value) {
   return is_unset(value) || std::ranges::count(key.harmless, plain_text(value)) > 0;
 }
 
-bool is_comment(std::string_view name) {
-  return name.starts_with('_') || name.starts_with('#') || name.starts_with("//") || name == "comment";
-}
-
 bool is_within(std::string_view path, std::string_view section) {
   return path == section || path.starts_with(concat(section, "."));
+}
+
+// "a.x", "a.y" and "b" become "a.{x, y}, b".
+std::string abbreviate(const std::vector<std::string>& paths) {
+  std::map<std::string, std::vector<std::string>> by_section;
+  for (const std::string& path : paths) {
+    const size_t name_start = path.rfind('.') + 1;
+    by_section[path.substr(0, name_start)].push_back(path.substr(name_start));
+  }
+  std::vector<std::string> parts;
+  for (const auto& [prefix, names] : by_section) {
+    const bool braces = !prefix.empty() && names.size() > 1;
+    parts.push_back(concat(prefix, braces ? "{" : "", join(names), braces ? "}" : ""));
+  }
+  return join(parts);
+}
+
+}  // namespace
+
+bool is_comment(std::string_view name) {
+  return name.starts_with('_') || name.starts_with('#') || name.starts_with("//") || name == "comment";
 }
 
 template <typename T>
@@ -66,7 +83,9 @@ T convert(const Json& value, const std::string& source, Range range) {
   const auto expect = [&](bool holds, std::string_view what) {
     require(holds, source, " is ", json_text(value), ", but must be ", what);
   };
-  if constexpr (std::is_same_v<T, bool>) {
+  if constexpr (std::is_same_v<T, Json>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, bool>) {
     expect(as_bool(value).has_value(), "true or false");
     return *as_bool(value);
   } else if constexpr (std::is_same_v<T, std::string>) {
@@ -89,22 +108,8 @@ T convert(const Json& value, const std::string& source, Range range) {
   }
 }
 
-// "a.x", "a.y" and "b" become "a.{x, y}, b".
-std::string abbreviate(const std::vector<std::string>& paths) {
-  std::map<std::string, std::vector<std::string>> by_section;
-  for (const std::string& path : paths) {
-    const size_t name_start = path.rfind('.') + 1;
-    by_section[path.substr(0, name_start)].push_back(path.substr(name_start));
-  }
-  std::vector<std::string> parts;
-  for (const auto& [prefix, names] : by_section) {
-    const bool braces = !prefix.empty() && names.size() > 1;
-    parts.push_back(concat(prefix, braces ? "{" : "", join(names), braces ? "}" : ""));
-  }
-  return join(parts);
-}
-
-}  // namespace
+template bool convert(const Json&, const std::string&, Range);
+template std::string convert(const Json&, const std::string&, Range);
 
 ConfigFile::ConfigFile(const std::optional<fs::path>& path, bool strict) : strict_(strict) {
   if (!path) return;
@@ -175,7 +180,8 @@ void ConfigFile::keep(const std::string& path, const Json& value, const std::str
 }
 
 void ConfigFile::note(std::string_view spelled, std::string_view reason) {
-  unused_[std::string(reason)].emplace_back(spelled);
+  std::vector<std::string>& paths = unused_[std::string(reason)];
+  if (std::ranges::find(paths, spelled) == paths.end()) paths.emplace_back(spelled);
 }
 
 bool ConfigFile::has(std::string_view path) const {
@@ -200,6 +206,7 @@ Given<T> ConfigFile::read(std::string_view path, Range range) {
 template Given<bool> ConfigFile::read(std::string_view, Range);
 template Given<int64_t> ConfigFile::read(std::string_view, Range);
 template Given<double> ConfigFile::read(std::string_view, Range);
+template Given<Json> ConfigFile::read(std::string_view, Range);
 template Given<Pair> ConfigFile::read(std::string_view, Range);
 template Given<std::string> ConfigFile::read(std::string_view, Range);
 

@@ -13,6 +13,13 @@ namespace shoal::config {
 
 using Pair = std::array<double, 2>;
 
+// Reads a value as leniently as DeepSpeed does, or rejects it in the name of `source`.
+template <typename T>
+T convert(const Json& value, const std::string& source, Range range = {});
+
+// Whether a key's name marks it as a comment.
+bool is_comment(std::string_view name);
+
 // A config file, checked against the table of keys. It tracks which keys have been read, so that none
 // goes by in silence. Paths are dotted and use current spellings.
 class ConfigFile {
@@ -24,12 +31,15 @@ class ConfigFile {
   bool has(std::string_view path) const;
   bool is_auto(std::string_view path) const;
 
-  // Nothing if the key is missing, null or "auto". T is bool, int64_t, double, Pair or std::string.
+  // Nothing if the key is missing, null or "auto". T is bool, int64_t, double, Pair, std::string or Json.
   template <typename T>
   Given<T> read(std::string_view path, Range range = {});
 
   // Reports a key, or the unread keys of a section, as having no effect.
   void dismiss(std::string_view path, std::string_view reason);
+
+  // The same for something inside a value, which the table of keys does not reach.
+  void note(std::string_view spelled, std::string_view reason);
 
   // Warns about the unread keys of a section, which `owner` has no use for.
   void warn_unread(std::string_view section, std::string_view owner);
@@ -50,7 +60,6 @@ class ConfigFile {
   void visit_section(const Json& members, const std::string& section, const std::string& spelled);
   void visit(const Key& key, const Json& value, const std::string& spelled);
   void keep(const std::string& path, const Json& value, const std::string& spelled);
-  void note(std::string_view spelled, std::string_view reason);
 
   std::string name_;
   bool strict_;

@@ -189,15 +189,16 @@ void add_zero(Rows zero) {
 }
 
 void add_tensor_parallel(Rows parallel) {
-  constexpr std::string_view kOff = "tensor parallelism is off";
-  constexpr std::string_view kRemedy = "remove it, and use ZeRO stage 3 to share the model among ranks";
-  parallel.unsupported({"autotp_size"}, kRemedy, {"0", "1"}, kOff)
-      .no_effect({"partition_config", "preset_model", "tp_overlap_comm", "keep_module_on_host", "dtype",
-                  "vocab_parallel_lm_head", "vocab_parallel_embedding", "vocab_parallel_ce_backend"},
-                 kOff);
+  parallel.applied({"autotp_size", "preset_model", "vocab_parallel_lm_head", "vocab_parallel_embedding"})
+      .no_effect({"tp_overlap_comm", "keep_module_on_host", "vocab_parallel_ce_backend"}, kTuningHint)
+      .no_effect({"dtype"}, kPythonOnly);
+  parallel.section("partition_config")
+      .applied({"layer_specs", "use_default_specs", "strict_mode"})
+      .no_effect({"tp_size", "embedding_partition_dim", "lm_head_patterns"}, kKnownLayouts);
   parallel.section("tp")
-      .unsupported({"tp_size"}, kRemedy, {"0", "1"}, kOff)
-      .no_effect({"tp_grain_size"}, kOff);
+      .applied({"tp_size"})
+      .no_effect({"tp_grain_size"}, kTuningHint)
+      .no_effect({"mpu", "tp_group"}, kPythonOnly);
 }
 
 std::vector<Key> build_table() {

@@ -31,6 +31,8 @@ struct Key {
 // Reasons that the resolvers give too.
 inline constexpr std::string_view kTurnedOff = "turned off";
 inline constexpr std::string_view kTuningHint = "speed and memory hints that Shoal does not need";
+inline constexpr std::string_view kKnownLayouts =
+    "Shoal works out the shares, the axes and the sums of gradients itself";
 
 // Every key that Shoal knows.
 const std::vector<Key>& all_keys();

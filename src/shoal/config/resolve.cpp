@@ -69,13 +69,14 @@ std::string Resolver::description() const {
   return join(lines, "\n");
 }
 
-Resolved resolve_settings(const TrainFlags& flags, int data_parallel_ranks) {
-  ensure(data_parallel_ranks >= 1, "cannot train on ", data_parallel_ranks, " ranks");
+Resolved resolve_settings(const TrainFlags& flags, int ranks) {
+  ensure(ranks >= 1, "cannot train on ", ranks, " ranks");
   Resolver resolver(flags);
   TrainSettings settings;
   resolve_zero(resolver, settings);
   resolve_precision(resolver, settings);
-  resolve_batch(resolver, data_parallel_ranks, settings);
+  resolve_tensor_parallel(resolver, ranks, settings);
+  resolve_batch(resolver, ranks / settings.tensor_parallel, settings);
   settings.max_grad_norm =
       resolver.show("max_grad_norm", resolver.choose("gradient_clipping", 1.0, kNotNegative,
                                                      from_flag("--max-grad-norm", flags.max_grad_norm)));

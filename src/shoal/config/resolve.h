@@ -12,6 +12,7 @@ namespace shoal::config {
 struct TrainFlags {
   std::optional<fs::path> config;
   std::optional<int> zero_stage;
+  std::optional<int> tensor_parallel;
   std::optional<int64_t> micro_batch;
   std::optional<int64_t> grad_accum;
   std::optional<std::string> optimizer;
@@ -31,7 +32,7 @@ struct Resolved {
 
 // Reads the config file, if there is one, and fills what it leaves missing or "auto" from the flags and
 // the defaults. Logs warnings and the keys that have no effect. A bad value, an unsupported feature or
-// a flag that contradicts the file is an InputError.
-Resolved resolve_settings(const TrainFlags& flags, int data_parallel_ranks);
+// a flag that contradicts the file is an InputError. `ranks` includes the tensor-parallel ones.
+Resolved resolve_settings(const TrainFlags& flags, int ranks);
 
 }  // namespace shoal::config

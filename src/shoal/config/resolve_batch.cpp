@@ -25,9 +25,8 @@ std::string list_splits(int64_t total, int ranks) {
 }
 
 [[noreturn]] void reject_batch(const Sourced<int64_t>& total, const Given<int64_t>& micro,
-                               const Given<int64_t>& accum, int ranks) {
+                               const Given<int64_t>& accum, int ranks, std::string factors) {
   int64_t unit = ranks;
-  std::string factors = concat(ranks, ranks == 1 ? " rank" : " ranks");
   for (const auto& [name, factor] : {std::pair("micro-batch", micro), std::pair("accumulation", accum)}) {
     if (!factor) continue;
     unit *= factor->value;
@@ -43,9 +42,12 @@ std::string list_splits(int64_t total, int ranks) {
 }  // namespace
 
 // train_batch_size = micro-batch x accumulation x ranks, and any two of the three give the other.
-void resolve_batch(Resolver& resolver, int ranks, TrainSettings& settings) {
+void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& settings) {
   ConfigFile& file = resolver.file();
   const TrainFlags& flags = resolver.flags();
+  const int ranks = data_parallel_ranks;
+  const std::string counted_ranks =
+      concat(ranks, settings.tensor_parallel > 1 ? " data-parallel" : "", ranks == 1 ? " rank" : " ranks");
   const Given<int64_t> total = file.read<int64_t>("train_batch_size", kRows);
   auto micro =
       agree(file.read<int64_t>(kMicroKey, kRows), from_flag("--micro-batch", flags.micro_batch, kRows));
@@ -54,7 +56,7 @@ void resolve_batch(Resolver& resolver, int ranks, TrainSettings& settings) {
   if (total) {
     const int64_t unit = ranks * (micro ? micro->value : 1) * (accum ? accum->value : 1);
     if (micro && accum ? total->value != unit : total->value % unit != 0) {
-      reject_batch(*total, micro, accum, ranks);
+      reject_batch(*total, micro, accum, ranks, counted_ranks);
     }
     const Sourced<int64_t> rest{total->value / unit, "derived from train_batch_size"};
     if (!micro) {
@@ -65,9 +67,8 @@ void resolve_batch(Resolver& resolver, int ranks, TrainSettings& settings) {
   }
   settings.micro_batch = resolver.show("micro_batch", resolver.or_default<int64_t>(micro, kMicroKey, 1));
   settings.grad_accum = resolver.show("grad_accum", resolver.or_default<int64_t>(accum, kAccumKey, 1));
-  const Sourced<int64_t> product{
-      settings.micro_batch * settings.grad_accum * ranks,
-      concat("micro_batch x grad_accum x ", ranks, ranks == 1 ? " rank" : " ranks")};
+  const Sourced<int64_t> product{settings.micro_batch * settings.grad_accum * ranks,
+                                 concat("micro_batch x grad_accum x ", counted_ranks)};
   settings.global_batch_given = total.has_value();
   resolver.show("global_batch", total.value_or(product));
 }

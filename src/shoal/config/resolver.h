@@ -59,7 +59,8 @@ class Resolver {
 };
 
 // The parts of resolve_settings, a file each. The schedule needs the optimizer to be resolved first.
-void resolve_batch(Resolver& resolver, int ranks, TrainSettings& settings);
+void resolve_tensor_parallel(Resolver& resolver, int ranks, TrainSettings& settings);
+void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& settings);
 void resolve_precision(Resolver& resolver, TrainSettings& settings);
 OptimizerSettings resolve_optimizer(Resolver& resolver);
 ScheduleSettings resolve_schedule(Resolver& resolver, const OptimizerSettings& optimizer);

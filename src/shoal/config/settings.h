@@ -6,6 +6,7 @@
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
+#include "shoal/config/partition.h"
 
 namespace shoal::config {
 
@@ -96,6 +97,8 @@ struct MonitorSettings {
 // What the config file, the flags and the defaults come to. Every value has been checked.
 struct TrainSettings {
   int zero_stage = 2;
+  int tensor_parallel = 1;  // Divides the number of ranks.
+  PartitionRules partition;
   DType dtype = DType::Bf16;
   int64_t micro_batch = 1;
   int64_t grad_accum = 1;

@@ -124,17 +124,33 @@ Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now
   fail("unknown optimizer");
 }
 
+Optimizer::Blocks Optimizer::muon_blocks(const layout::TensorSpec& spec) const {
+  const std::vector<int64_t> shape = spec.whole_shape();
+  const int64_t rows = shape[shape.size() - 2], columns = shape.back();
+  const int64_t heads = settings_.per_head_muon ? spec.heads : 1;
+  return {.matrices = spec.whole_elements() / (rows * columns),
+          .heads = heads,
+          .outputs = (spec.transposed ? columns : rows) / heads,
+          .inputs = spec.transposed ? rows : columns};
+}
+
 void Optimizer::orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const {
-  for (at::Tensor& block : direction.view({muon_blocks(spec), -1, spec.shape[1]}).unbind()) {
-    const double aspect = static_cast<double>(block.size(0)) / static_cast<double>(block.size(1));
-    block.copy_(newton_schulz(block, settings_.ns_method, single(std::sqrt(std::max(1.0, aspect)))));
+  const Blocks blocks = muon_blocks(spec);
+  const double aspect = static_cast<double>(blocks.outputs) / static_cast<double>(blocks.inputs);
+  const float scale = single(std::sqrt(std::max(1.0, aspect)));
+  // The iteration commutes with transposing, so each matrix stays as it is stored.
+  for (const at::Tensor& matrix : direction.view({blocks.matrices, -1, spec.whole_shape().back()}).unbind()) {
+    for (const at::Tensor& block : matrix.chunk(blocks.heads, spec.transposed ? 1 : 0)) {
+      block.copy_(newton_schulz(block.contiguous(), settings_.ns_method, scale));
+    }
   }
 }
 
 double Optimizer::orthogonalize_cost(const layout::TensorSpec& spec) const {
-  const auto side = static_cast<double>(std::min(spec.shape[0] / muon_blocks(spec), spec.shape[1]));
-  return side *
-         (static_cast<double>(spec.elements()) + 2 * side * side * static_cast<double>(muon_blocks(spec)));
+  const Blocks blocks = muon_blocks(spec);
+  const auto side = static_cast<double>(std::min(blocks.outputs, blocks.inputs));
+  return side * (static_cast<double>(spec.whole_elements()) +
+                 2 * side * side * static_cast<double>(blocks.matrices * blocks.heads));
 }
 
 double Optimizer::trust_ratio(double weight_norm, double direction_norm) const {
@@ -149,7 +165,7 @@ std::string Optimizer::describe_split(std::span<const layout::TensorSpec> specs)
     for (const layout::TensorSpec& spec : specs) {
       if (kind_for(spec) != kind) continue;
       ++tensors;
-      elements += spec.elements();
+      elements += spec.whole_elements();
     }
     return concat(tensors, " tensors, ", elements, " values");
   };

@@ -38,7 +38,7 @@ class Optimizer {
   // `step` counts this parameter's own updates, from 1.
   Rule rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const;
 
-  // Replaces a whole flat direction with Muon's update.
+  // Replaces the flat direction of a whole tensor, not of a rank's share, with Muon's update.
   void orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const;
 
   // Roughly in proportion to the time that orthogonalize takes.
@@ -50,10 +50,14 @@ class Optimizer {
   std::string describe_split(std::span<const layout::TensorSpec> specs) const;
 
  private:
+  // Muon takes each head of each matrix of a stack on its own.
+  struct Blocks {
+    int64_t matrices, heads;
+    int64_t outputs, inputs;  // Of one block.
+  };
+
   config::OptimizerKind kind_for(const layout::TensorSpec& spec) const;
-  int64_t muon_blocks(const layout::TensorSpec& spec) const {
-    return settings_.per_head_muon ? spec.heads : 1;
-  }
+  Blocks muon_blocks(const layout::TensorSpec& spec) const;
 
   config::OptimizerSettings settings_;
 };

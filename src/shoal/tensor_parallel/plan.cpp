@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "shoal/base/strings.h"
+#include "shoal/layout/shares.h"
 #include "shoal/tensor_parallel/deal.h"
 #include "shoal/tensor_parallel/wishes.h"
 
@@ -19,12 +20,6 @@ using layout::Style;
 using Group = std::vector<const Layer*>;
 
 bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
-
-int64_t size_of(const Share& share) {
-  int64_t size = 0;
-  for (const Range& range : share) size += range.size();
-  return size;
-}
 
 // The size of the axis that a layer's job cuts.
 int64_t inner_width(const Layer& layer) { return layer.job == Job::Close ? layer.inputs : layer.outputs; }
@@ -115,8 +110,8 @@ std::string describe_split(const Split& split) {
   if (!split.cuts()) return std::string(style);
   std::vector<int64_t> sizes;
   sizes.reserve(split.shares.size());
-  for (const Share& share : split.shares) sizes.push_back(size_of(share));
-  const bool copies = std::accumulate(sizes.begin(), sizes.end(), int64_t{0}) > split.extent;
+  for (const Share& share : split.shares) sizes.push_back(layout::count_below(share, split.extent));
+  const bool copies = !layout::copied_ranges(split).empty();
   return concat(style, ", ", split.extent, " as ", join(sizes, " + "),
                 copies ? " (key heads are copied)" : "");
 }
@@ -166,7 +161,7 @@ layout::TensorSpec Plan::apply(layout::TensorSpec whole, int rank) const {
                                           : output_axis(whole);
   ensure(whole.shape.at(axis) == split.extent, whole.name, " does not have the shape of its layer");
   whole.split = {split.style, axis, split.extent, split.shares, rank};
-  whole.shape[axis] = size_of(split.shares.at(rank));
+  whole.shape[axis] = layout::count_below(split.shares.at(rank), split.extent);
   return whole;
 }
 

@@ -14,25 +14,33 @@ namespace shoal::train {
 namespace {
 
 constexpr size_t kRoot = model::Decoder::kRootUnit;
-constexpr comm::Reduction kSum = comm::Reduction::Sum;
 
 }  // namespace
 
+zero::Policy policy_for(const config::TrainSettings& settings, int ranks) {
+  return zero::Policy::for_stage(settings.zero_stage, ranks, settings.dtype, settings.tensor_parallel);
+}
+
 Learner::Learner(const model::Model& model, const config::TrainSettings& settings,
-                 bool activation_checkpointing, const std::shared_ptr<comm::Communicator>& world)
+                 bool activation_checkpointing, const zero::Groups& groups)
     : decoder_(model.decoder()),
       micro_batch_(settings.micro_batch),
       max_grad_norm_(settings.max_grad_norm),
       activation_checkpointing_(activation_checkpointing),
       optimizer_(settings.optimizer),
-      sharded_(model.parameters().units(),
-               zero::Policy::for_stage(settings.zero_stage, world->size(), settings.dtype), optimizer_,
-               world),
+      sharded_(model.parameters().units(), policy_for(settings, groups.world->size()), optimizer_, groups),
       passes_(sharded_, settings.prefetch) {
   std::vector<layout::TensorSpec> trainable = model.parameters().specs();
   std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
   if (const std::string split = optimizer_.describe_split(trainable); !split.empty()) log_info(split);
   sharded_.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
+}
+
+template <typename Number>
+void Learner::sum_over_rows(std::span<Number> numbers, std::string_view what) const {
+  comm::Communicator& world = sharded_.world();
+  if (sharded_.policy().mesh.tensor_rank_of(world.rank()) != 0) std::ranges::fill(numbers, 0);
+  comm::all_reduce_numbers(world, numbers, comm::Reduction::Sum, what);
 }
 
 StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
@@ -44,7 +52,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
     counts[1] += batch.targets.numel();
   }
   // Every token weighs the same, whichever rank and micro-batch it fell to.
-  comm::all_reduce_numbers<int64_t>(sharded_.world(), counts, kSum, "token count");
+  sum_over_rows<int64_t>(counts, "token count");
   StepOutcome outcome{.tokens = counts[0], .supervised_tokens = counts[1]};
   if (outcome.supervised_tokens == 0) return outcome;
 
@@ -56,9 +64,9 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
                                 outcome.phases));
   }
   Stopwatch watch;
-  outcome.loss =
-      comm::all_reduce_number(sharded_.world(), at::stack(losses).sum().item<double>(), kSum, "loss") /
-      supervised;
+  auto loss = at::stack(losses).sum().item<double>();
+  sum_over_rows<double>({&loss, 1}, "loss");
+  outcome.loss = loss / supervised;
   outcome.phases.communication += watch.lap();
 
   const zero::GradientSurvey survey = zero::survey_gradients(sharded_, loss_scale, max_grad_norm_);
@@ -71,7 +79,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
 
 double Learner::evaluate(const data::Dataset& data) {
   const at::NoGradGuard no_graph;
-  const int64_t rows_per_pass = micro_batch_ * sharded_.world().size();
+  const int64_t rows_per_pass = micro_batch_ * sharded_.policy().mesh.data_ranks();
   std::array<double, 2> sums{};  // Of losses, and of supervised tokens.
   for (int64_t first = 0; first < data.size(); first += rows_per_pass) {
     std::vector<int64_t> rows(std::min(rows_per_pass, data.size() - first));
@@ -83,16 +91,16 @@ double Learner::evaluate(const data::Dataset& data) {
     passes_.leave(kRoot, {});
   }
   passes_.take_waited_seconds();
-  comm::all_reduce_numbers<double>(sharded_.world(), sums, kSum, "evaluation loss");
+  sum_over_rows<double>(sums, "evaluation loss");
   return sums[0] / sums[1];
 }
 
 std::vector<MicroBatch> Learner::read_share(const data::Dataset& data, std::span<const int64_t> rows,
                                             std::optional<RandomKey> noise) const {
-  const comm::Communicator& world = sharded_.world();
+  const layout::Mesh& mesh = sharded_.policy().mesh;
   std::vector<MicroBatch> batches;
-  for (const layout::Range share :
-       share_of_step(std::ssize(rows), micro_batch_, world.rank(), world.size())) {
+  for (const layout::Range share : share_of_step(
+           std::ssize(rows), micro_batch_, mesh.data_rank_of(sharded_.world().rank()), mesh.data_ranks())) {
     std::vector<data::Sample> samples;
     std::vector<RandomKey> keys;
     for (const int64_t row : rows.subspan(share.begin, share.size())) {

@@ -29,13 +29,15 @@ struct StepOutcome {
   PhaseSeconds phases;
 };
 
+zero::Policy policy_for(const config::TrainSettings& settings, int ranks);
+
 // A model in training on this rank: it turns rows into updates. Its methods are collective, and take the rows
 // of all ranks.
 class Learner {
  public:
   // Reads this rank's pieces of the model, which must outlive it.
   Learner(const model::Model& model, const config::TrainSettings& settings, bool activation_checkpointing,
-          const std::shared_ptr<comm::Communicator>& world);
+          const zero::Groups& groups);
 
   zero::ShardedModel& sharded() { return sharded_; }
 
@@ -49,6 +51,9 @@ class Learner {
   std::vector<MicroBatch> read_share(const data::Dataset& data, std::span<const int64_t> rows,
                                      std::optional<RandomKey> noise) const;
   model::Decoder::Forward forward(const model::Batch& batch);
+  // Sums numbers that are equal throughout each tensor-parallel group, counting each group once.
+  template <typename Number>
+  void sum_over_rows(std::span<Number> numbers, std::string_view what) const;
   at::Tensor accumulate(const MicroBatch& batch, float gradient_scale, bool last, PhaseSeconds& phases);
 
   const model::Decoder& decoder_;

@@ -27,8 +27,8 @@ config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
 std::string describe(const model::Model& model) {
   int64_t all = 0, trainable = 0;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
-    all += spec.elements();
-    if (spec.trainable) trainable += spec.elements();
+    all += spec.whole_elements();
+    if (spec.trainable) trainable += spec.whole_elements();
   }
   return concat("Model: ", model.config().model_type, ", ", all, " parameters, ", trainable,
                 " of them trainable");
@@ -52,12 +52,15 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     : options_(std::move(options)),
       world_(world),
       settings_(resolve(options_.flags, world->size())),
+      groups_(zero::Groups::of(policy_for(settings_, world->size()).mesh, world)),
       output_(options_, *world),
       model_(options_.model),
       data_(read_rows(options_.data, "Data")),
       recipe_(describe_recipe(options_, settings_, model_, data_)),
-      rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size()),
+      rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
+                     settings_.tensor_parallel),
       scaler_(settings_.loss_scale) {
+  require(settings_.tensor_parallel == 1, "the model's layers cannot be split yet");
   if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
   for (const std::string& key : model_.config().unapplied_dropouts) {
@@ -73,7 +76,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     restore_progress(found->state);
   }
   output_.claim(model_);
-  learner_.emplace(model_, settings_, options_.activation_checkpointing, world);
+  learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_);
   if (!found) return;
   restore_optimizer(*found);
   log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));

@@ -33,6 +33,7 @@ class Run {
   TrainOptions options_;
   std::shared_ptr<comm::Communicator> world_;
   config::TrainSettings settings_;
+  zero::Groups groups_;
   OutputFolder output_;
   model::Model model_;
   data::Dataset data_;

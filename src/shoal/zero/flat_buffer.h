@@ -6,6 +6,7 @@
 #include "shoal/accelerator/side_stream.h"
 #include "shoal/layout/flat_layout.h"
 #include "shoal/ops/parameter.h"
+#include "shoal/zero/copies.h"
 #include "shoal/zero/policy.h"
 #include "shoal/zero/releasable.h"
 
@@ -18,7 +19,8 @@ class FlatBuffer {
   // Binds the parameters. Weights start as zeros.
   FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups);
 
-  const layout::FlatLayout& layout() const { return layout_; }
+  // The elements of its share of a parameter that any rank of the world stores.
+  layout::Range piece_of(size_t parameter, int rank) const;
   bool trainable() const { return parameters_.front()->trainable(); }
 
   // Part of this rank's piece of a parameter. A gradient's is valid from the last reduction to the next
@@ -38,7 +40,8 @@ class FlatBuffer {
   void open_gradients();
 
   // Sums the whole gradients over the ranks into the slice, unless the policy lets that wait for the last
-  // micro-batch.
+  // micro-batch. The sum over the tensor-parallel ranks comes first, on the calling thread, which owns their
+  // group.
   void start_reduce(accelerator::SideStream& stream, bool last_micro_batch);
   void finish_reduce();
 
@@ -46,6 +49,7 @@ class FlatBuffer {
   void discard_gradients();
 
  private:
+  const layout::FlatLayout& layout() const { return layouts_[groups_.tensor->rank()]; }
   at::Tensor own_slice(const at::Tensor& whole) const;
   at::Tensor part_of(const at::Tensor& slice, size_t parameter, layout::Range range) const;
 
@@ -53,7 +57,7 @@ class FlatBuffer {
   std::vector<ops::Parameter*> parameters_;
   Policy policy_;
   Groups groups_;
-  layout::FlatLayout layout_;
+  std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
 
   // Where the policy keeps the whole, the slice is a view of it.
   Releasable weights_;
@@ -63,6 +67,7 @@ class FlatBuffer {
 
   Releasable gradients_;
   at::Tensor gradient_slice_;
+  CopiedGradients copies_;
   bool whole_has_sums_ = false;
   bool slice_has_sums_ = false;
   accelerator::SideStream::Event reduced_;

@@ -14,7 +14,7 @@ namespace shoal::zero {
 //
 // A pass starts when the outermost unit is entered. It ends when that unit is left with gradients off, or
 // else with backward(). The outermost unit stays whole throughout, with its gradient sinks open. During a
-// pass the side stream owns the communicator; between passes it is idle.
+// pass the side stream owns the data-parallel communicators; between passes it is idle.
 class Passes {
  public:
   Passes(ShardedModel& model, bool prefetch);

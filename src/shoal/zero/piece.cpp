@@ -5,12 +5,12 @@
 
 namespace shoal::zero {
 
-Piece::Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int shard,
+Piece::Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
              std::vector<std::string> state_names)
     : parameter_(&parameter),
       buffer_(&buffer),
       index_(index_in_buffer),
-      range_(range_of_shard(shard)),
+      range_(range_on(rank)),
       state_names_(std::move(state_names)) {
   const auto zeros = [&] { return at::zeros({range_.size()}, accelerator::options(DType::Fp32)); };
   if (parameter.trainable() && dtype(kWeight) != DType::Fp32) master_ = zeros();

@@ -23,15 +23,16 @@ constexpr Field state_field(size_t index) { return {Field::Kind::State, index}; 
 // The elements of one parameter that this rank stores and updates; possibly none.
 class Piece {
  public:
-  Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int shard,
+  Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
         std::vector<std::string> state_names);
 
   ops::Parameter& parameter() const { return *parameter_; }
   const layout::TensorSpec& spec() const { return parameter_->spec(); }
   const std::vector<std::string>& state_names() const { return state_names_; }
 
+  // Ranges are of the flat share that a rank has under tensor parallelism.
   layout::Range range() const { return range_; }
-  layout::Range range_of_shard(int shard) const { return buffer_->layout().piece(index_, shard); }
+  layout::Range range_on(int rank) const { return buffer_->piece_of(index_, rank); }
 
   DType dtype(Field field) const;
 

@@ -15,20 +15,31 @@ struct Policy {
   bool keep_weights = true;    // Whole weights stay between uses.
   DType dtype = DType::Fp32;   // Of the weights in use. Masters, gradients and optimizer state are fp32.
 
-  static Policy for_stage(int stage, int ranks, DType dtype) {
-    const int shards = stage == 0 ? 1 : ranks;
+  // `ranks` includes the tensor-parallel ones.
+  static Policy for_stage(int stage, int ranks, DType dtype, int tensor_ranks = 1) {
+    const int shards = stage == 0 ? 1 : ranks / tensor_ranks;
     // A lone shard's slice is the whole, so dropping the whole would only add a copy.
-    return {{ranks / shards, shards}, stage < 2 || shards == 1, stage < 3 || shards == 1, dtype};
+    return {{ranks / tensor_ranks / shards, shards, tensor_ranks},
+            stage < 2 || shards == 1,
+            stage < 3 || shards == 1,
+            dtype};
   }
 };
 
 // This rank's communicators: everyone, and its neighbours along each axis of the mesh.
 struct Groups {
-  std::shared_ptr<comm::Communicator> world, shards, replicas;
+  std::shared_ptr<comm::Communicator> world, shards, replicas, tensor;
 
+  // Collective.
   static Groups of(const layout::Mesh& mesh, const std::shared_ptr<comm::Communicator>& world) {
-    return {world, mesh.shards > 1 ? world : comm::single_rank(),
-            mesh.replicas > 1 ? world : comm::single_rank()};
+    const auto group = [&](int size, int color, std::string_view what) {
+      if (size == 1) return comm::single_rank();
+      return size == world->size() ? world : world->split(color, what);
+    };
+    const int tensor_rank = mesh.tensor_rank_of(world->rank());
+    // The data-parallel ranks are all shards or all replicas.
+    return {world, group(mesh.shards, tensor_rank, "shards"), group(mesh.replicas, tensor_rank, "replicas"),
+            group(mesh.tensor_ranks, mesh.data_rank_of(world->rank()), "tensor-parallel groups")};
   }
 };
 

@@ -3,11 +3,12 @@
 #include <numeric>
 
 #include "shoal/accelerator/device.h"
+#include "shoal/layout/shares.h"
 
 namespace shoal::zero {
 namespace {
 
-// Flat tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
+// Tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
 // bytes, so their dtypes may differ.
 class Parcels {
  public:
@@ -31,7 +32,7 @@ class Parcels {
     int64_t offset = 0;
     for (const std::vector<at::Tensor>& parcels : by_rank_) {
       for (const at::Tensor& parcel : parcels) {
-        visit(parcel, buffer.narrow(0, offset, parcel.numel()));
+        visit(parcel, buffer.narrow(0, offset, parcel.numel()).view_as(parcel));
         offset += parcel.numel();
       }
     }
@@ -44,29 +45,52 @@ class Parcels {
 
 enum class Direction { ToWholes, ToPieces };
 
+// Every holder takes part in distributing, but collecting needs only the nearest copy.
+bool is_needed(const layout::Mesh& mesh, const Request& request, int holder) {
+  return mesh.replica_of(holder) == mesh.replica_of(request.rank) &&
+         (request.piece->spec().split.cuts() ||
+          mesh.tensor_rank_of(holder) == mesh.tensor_rank_of(request.rank));
+}
+
+// One side of the stripes, in a flat tensor that starts at element `first` of that side.
+at::Tensor view_of(const at::Tensor& flat, int64_t first, const layout::Stripes& stripes,
+                   layout::Stripes::Side side) {
+  if (!flat.defined()) return {};
+  return flat.as_strided({stripes.count, stripes.length}, {side.stride, 1},
+                         flat.storage_offset() + side.begin - first);
+}
+
 void exchange(const ShardedModel& model, std::span<const Request> requests,
               std::span<const at::Tensor> wholes, Direction direction) {
   comm::Communicator& world = model.world();
   const layout::Mesh& mesh = model.policy().mesh;
   const bool collecting = direction == Direction::ToWholes;
   Parcels sent(world.size()), received(world.size());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    const Request& request = requests[i];
-    for (int holder = 0; holder < mesh.size(); ++holder) {
-      if (collecting && mesh.replica_of(holder) != mesh.replica_of(request.rank)) continue;
-      const layout::Range part = request.range.overlap(request.piece->range_of_shard(mesh.shard_of(holder)));
-      if (part.empty()) continue;
-      at::Tensor in_piece, in_whole;
-      if (holder == world.rank()) in_piece = request.piece->acquire(request.field, part);
-      if (request.rank == world.rank()) {
-        in_whole = wholes[i].narrow(0, part.begin - request.range.begin, part.size());
-      }
+  const auto move = [&](const Request& request, const at::Tensor& whole, int holder) {
+    const layout::TensorSpec& spec = request.piece->spec();
+    const int tensor_rank = mesh.tensor_rank_of(holder);
+    const layout::Range part =
+        request.piece->range_on(holder).overlap(layout::share_within(spec, tensor_rank, request.range));
+    if (part.empty()) return;
+    const at::Tensor piece =
+        holder == world.rank() ? request.piece->acquire(request.field, part) : at::Tensor();
+    for (const layout::Stripes& stripes : layout::stripes_of(spec, tensor_rank, part)) {
+      const at::Tensor in_piece = view_of(piece, part.begin, stripes, stripes.share);
+      const at::Tensor in_whole = view_of(whole, request.range.begin, stripes, stripes.whole);
       if (in_piece.defined() && in_whole.defined()) {
         collecting ? in_whole.copy_(in_piece) : in_piece.copy_(in_whole);
       } else if (in_piece.defined()) {
         (collecting ? sent : received).add(request.rank, in_piece);
-      } else if (in_whole.defined()) {
+      } else {
         (collecting ? received : sent).add(holder, in_whole);
+      }
+    }
+  };
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const bool mine = requests[i].rank == world.rank();
+    for (int holder = 0; holder < mesh.size(); ++holder) {
+      if ((mine || holder == world.rank()) && (!collecting || is_needed(mesh, requests[i], holder))) {
+        move(requests[i], mine ? wholes[i] : at::Tensor(), holder);
       }
     }
   }

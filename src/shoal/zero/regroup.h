@@ -12,14 +12,14 @@ namespace shoal::zero {
 struct Request {
   const Piece* piece;
   Field field;
-  layout::Range range;
-  int rank;  // Who works on it.
+  layout::Range range;  // Of the whole tensor.
+  int rank;             // Who works on it.
 };
 
 // A flat tensor for each request: undefined unless the request is this rank's.
 std::vector<at::Tensor> collect(const ShardedModel& model, std::span<const Request> requests);
 
-// The reverse: writes such tensors back to the pieces, in every replica.
+// The reverse: writes such tensors back to the pieces, on every rank that holds them.
 void distribute(const ShardedModel& model, std::span<const Request> requests,
                 std::span<const at::Tensor> values);
 

@@ -5,10 +5,8 @@
 namespace shoal::zero {
 
 ShardedModel::ShardedModel(std::span<const UnitSpec> units, const Policy& policy,
-                           const optim::Optimizer& optimizer,
-                           const std::shared_ptr<comm::Communicator>& world)
-    : policy_(policy), world_(world), units_(units.size()) {
-  const Groups groups = Groups::of(policy.mesh, world);
+                           const optim::Optimizer& optimizer, const Groups& groups)
+    : policy_(policy), world_(groups.world), units_(units.size()) {
   for (size_t unit = 0; unit < units.size(); ++unit) {
     for (const bool trainable : {true, false}) {
       std::vector<ops::Parameter*> members = units[unit].parameters;
@@ -18,7 +16,7 @@ ShardedModel::ShardedModel(std::span<const UnitSpec> units, const Policy& policy
                                                      members, policy, groups);
       for (size_t i = 0; i < members.size(); ++i) {
         pieces_.emplace_back(
-            *members[i], buffer, i, groups.shards->rank(),
+            *members[i], buffer, i, world_->rank(),
             trainable ? optimizer.state_names(members[i]->spec()) : std::vector<std::string>());
       }
     }

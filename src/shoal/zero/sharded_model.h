@@ -27,7 +27,7 @@ class ShardedModel {
   using WeightSource = std::function<at::Tensor(const layout::TensorSpec&, layout::Range)>;
 
   ShardedModel(std::span<const UnitSpec> units, const Policy& policy, const optim::Optimizer& optimizer,
-               const std::shared_ptr<comm::Communicator>& world);
+               const Groups& groups);
 
   const Policy& policy() const { return policy_; }
   comm::Communicator& world() const { return *world_; }

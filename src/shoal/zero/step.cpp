@@ -5,6 +5,7 @@
 #include "shoal/base/parallel.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/layout/balance.h"
+#include "shoal/layout/shares.h"
 #include "shoal/optim/elementwise.h"
 #include "shoal/zero/regroup.h"
 
@@ -20,13 +21,16 @@ struct Pending {
   kernels::Descend descent;
 };
 
-// This rank's share of a whole tensor's sum of squares. Replicas hold the same values, so only the first
-// counts.
+// This rank's share of a whole tensor's sum of squares. An element counts on the first rank that holds it.
 double share_of_squares(const ShardedModel& model, const Piece& piece, Field field) {
-  if (model.policy().mesh.replica_of(model.world().rank()) != 0) return 0;
+  const layout::Mesh& mesh = model.policy().mesh;
+  const int rank = model.world().rank();
+  if (mesh.replica_of(rank) != 0) return 0;
   double sum = 0;
-  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-    sum += optim::sum_of_squares(piece.acquire(field, chunk));
+  for (const layout::Range run : layout::first_held(piece.spec(), mesh.tensor_rank_of(rank), piece.range())) {
+    for (const layout::Range chunk : layout::chunks_of(run)) {
+      sum += optim::sum_of_squares(piece.acquire(field, chunk));
+    }
   }
   return sum;
 }
@@ -68,7 +72,7 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
   std::vector<Request> requests;
   requests.reserve(window.size());
   for (size_t i = 0; i < window.size(); ++i) {
-    requests.push_back({window[i].piece, kGradient, {0, window[i].piece->spec().elements()}, ranks[i]});
+    requests.push_back({window[i].piece, kGradient, {0, window[i].piece->spec().whole_elements()}, ranks[i]});
   }
   const std::vector<at::Tensor> matrices = collect(model, requests);
   std::vector<size_t> mine;
@@ -95,7 +99,8 @@ void orthogonalize(const ShardedModel& model, const optim::Optimizer& optimizer,
   std::sort(pending.begin(), pending.end(),
             [&](const Pending& a, const Pending& b) { return order(a) < order(b); });
   for (std::span<const Pending> rest = pending; !rest.empty();) {
-    const int64_t per_rank = std::max<int64_t>(1, kWindowElements / rest.front().piece->spec().elements());
+    const int64_t per_rank =
+        std::max<int64_t>(1, kWindowElements / rest.front().piece->spec().whole_elements());
     const size_t count = std::min<size_t>(rest.size(), per_rank * model.world().size());
     orthogonalize_window(model, optimizer, rest.first(count));
     rest = rest.subspan(count);

@@ -68,10 +68,10 @@ TEST(Keys, WithNoEffectShareOneNote) {
 }
 
 TEST(Keys, UnsupportedFeaturesAreRefusedTogether) {
-  EXPECT_THAT(rejection(R"({wandb: {enabled: "true"}, tensor_parallel: {autotp_size: 2}, fp8: {enabled: true},
+  EXPECT_THAT(rejection(R"({wandb: {enabled: "true"}, sequence_parallel_size: 2, fp8: {enabled: true},
       compression_training: {weight_quantization: {shared_parameters: {enabled: true}}},
       zero_optimization: {zenflow: {topk_ratio: 0.1}, offload_param: {device: "nvme"}}})"),
-              AllOf(HasSubstr("wandb is not supported; disable it"), HasSubstr("autotp_size = 2 is not"),
+              AllOf(HasSubstr("wandb is not supported; disable it"), HasSubstr("parallel_size = 2 is not"),
                     HasSubstr("fp8 is not"), HasSubstr("compression_training is not"),
                     HasSubstr("zero_optimization.zenflow is not"), HasSubstr("device = \"nvme\" is not")));
   EXPECT_THAT(rejection("{optimizer: {type: OneBitAdam}}"), HasSubstr("1-bit optimizers are not supported"));

@@ -267,5 +267,58 @@ TEST(Scheduler, EachReadsItsOwnParameters) {
   EXPECT_THAT(rejection("{scheduler: {params: {warmup_num_steps: 5}}}"), HasSubstr("has params but no type"));
 }
 
+TEST(TensorParallel, LeavesTheOtherRanksToTheBatch) {
+  const Outcome outcome =
+      resolve("{train_batch_size: 12, tensor_parallel: {autotp_size: 2, tp: {tp_size: 1}}}", {}, 6);
+  EXPECT_EQ(outcome.tensor_parallel, 2);
+  EXPECT_EQ(outcome.micro_batch, 4);
+  EXPECT_EQ(resolve("{tensor_parallel: {tensor_parallel: {tp_size: 3}}}", {}, 6).tensor_parallel, 3);
+  EXPECT_EQ(resolve("{tensor_parallel: {autotp_size: 0}}", {.tensor_parallel = 3}, 6).tensor_parallel, 3);
+  EXPECT_THAT(rejection("{train_batch_size: 4}", {.tensor_parallel = 2}, 6),
+              HasSubstr("3 data-parallel ranks"));
+  EXPECT_THAT(rejection("{}", {.tensor_parallel = 4}, 6), HasSubstr("as with --ranks 8"));
+  EXPECT_THAT(rejection("{tensor_parallel: {autotp_size: 2}}", {.tensor_parallel = 3}, 6),
+              HasSubstr("but --tensor-parallel is 3"));
+  EXPECT_THAT(resolve("{tensor_parallel: {preset_model: llama}}").log,
+              HasSubstr("preset_model: tensor parallelism is off"));
+}
+
+std::string with_rules(std::string_view rules) {
+  return concat("{tensor_parallel: {autotp_size: 2, preset_model: Llama, vocab_parallel_lm_head: false,",
+                "partition_config: {layer_specs: ", rules, "}}}");
+}
+
+TEST(TensorParallel, ReadsRules) {
+  const Outcome outcome = resolve(with_rules(R"([{patterns: ["a", "b"], shape: [2, -1], model_types: ["phi"]},
+      {patterns: ["c"], partition_type: ROW, pattern: 1}, {patterns: ["d"], gather_output: "true", shape: null},
+      {patterns: ["e"], partition_type: skip}])"),
+                                  {}, 2);
+  const PartitionRules& rules = outcome.partition;
+  const auto has_type = [](PartitionType type) { return ::testing::Field(&LayerRule::type, type); };
+  ASSERT_THAT(rules.layers,
+              ::testing::ElementsAre(has_type(PartitionType::Column), has_type(PartitionType::Row),
+                                     has_type(PartitionType::GatheredColumn), has_type(PartitionType::Skip)));
+  EXPECT_THAT(rules.layers[0].patterns, ::testing::ElementsAre("a", "b"));
+  EXPECT_THAT(rules.layers[0].model_types, ::testing::ElementsAre("phi"));
+  EXPECT_EQ(rules.preset, "llama");
+  EXPECT_TRUE(!rules.split_head && rules.split_embedding);
+  EXPECT_THAT(outcome.log, HasSubstr("layer_specs[1]: unknown key \"pattern\""));
+  EXPECT_THAT(outcome.log, HasSubstr("layer_specs.shape: Shoal works out"));
+  EXPECT_EQ(resolve(with_rules("[], use_default_specs: false"), {}, 2).partition.preset, "");
+}
+
+TEST(TensorParallel, RefusesBadRules) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"{}", "layer_specs must be a list of rules"},
+      {"[3]", "layer_specs[0] must be a section"},
+      {"[{}]", "has no patterns"},
+      {R"([{patterns: "a"}])", "layer_specs[0].patterns must be a list of texts"},
+      {R"([{patterns: ["a"], partition_type: diagonal}])", "column, row"},
+      {R"([{patterns: ["a"], partition_type: row, gather_output: true}])", "gather_output needs"}};
+  for (const auto& [rules, message] : cases) {
+    EXPECT_THAT(rejection(with_rules(rules), {}, 2), HasSubstr(message));
+  }
+}
+
 }  // namespace
 }  // namespace shoal::config

@@ -3,6 +3,7 @@
 #include "shoal/base/random.h"
 #include "shoal/layout/balance.h"
 #include "shoal/layout/flat_layout.h"
+#include "shoal/layout/shares.h"
 
 namespace shoal::layout {
 namespace {
@@ -34,6 +35,80 @@ TEST(FlatLayout, PiecesTileEveryTensorAndStayInTheirSlices) {
     }
     EXPECT_LE(layout.size() - previous_end, (slices + 1) * FlatLayout::kAlignment);
   }
+}
+
+// A [3, 7, 2] tensor, or a [3, 2, 7] one, and so on, whose axis of 7 is cut. The ranks hold some of it in
+// common.
+TensorSpec cut_spec(int axis, int rank) {
+  TensorSpec spec{
+      .shape = {3, 2},
+      .split = {Style::Column, axis, 7, {{{0, 2}, {5, 7}}, {{2, 3}, {5, 6}}, {{3, 5}}, {{0, 7}}}, rank}};
+  spec.shape.insert(spec.shape.begin() + axis, count_below(spec.split.own(), 7));
+  return spec;
+}
+
+// The flat index in the whole tensor of each element of the share.
+std::vector<int64_t> held_elements(const TensorSpec& spec) {
+  const int64_t inner = std::array{6, 2, 1}[spec.split.axis];
+  std::vector<int64_t> held;
+  for (int64_t i = 0; i < spec.whole_elements(); ++i) {
+    for (const Range& range : spec.split.own()) {
+      if (i / inner % 7 >= range.begin && i / inner % 7 < range.end) held.push_back(i);
+    }
+  }
+  return held;
+}
+
+std::vector<int64_t> elements_of(const std::vector<Range>& runs) {
+  std::vector<int64_t> elements;
+  for (const Range& run : runs) {
+    EXPECT_TRUE(!run.empty() && (elements.empty() || elements.back() + 1 < run.begin));
+    for (int64_t i = run.begin; i < run.end; ++i) elements.push_back(i);
+  }
+  return elements;
+}
+
+TEST(Shares, MapEveryRangeToTheWholeTensorAndBack) {
+  for (int which = 0; which < 12; ++which) {
+    const int rank = which % 4;
+    const TensorSpec spec = cut_spec(which / 4, rank), other = cut_spec(which / 4, 3 - rank);
+    const std::vector<int64_t> held = held_elements(spec);
+    ASSERT_EQ(held.size(), spec.elements());
+    for (int64_t begin = 0; begin < spec.elements(); ++begin) {
+      for (int64_t end = begin + 1; end <= spec.elements(); ++end) {
+        const std::vector<int64_t> expected(held.begin() + begin, held.begin() + end);
+        ASSERT_EQ(elements_of(whole_runs(spec, {begin, end})), expected);
+        ASSERT_EQ(share_within(other, rank, {begin == 0 ? 0 : held[begin - 1] + 1, expected.back() + 1}),
+                  (Range{begin, end}));
+        std::vector<int64_t> striped(end - begin, -1);
+        const std::vector<Stripes> all = stripes_of(other, rank, {begin, end});
+        ASSERT_LE(all.size(), 6);
+        for (const auto& [count, length, share, whole] : all) {
+          for (int64_t i = 0; i < count * length; ++i) {
+            striped.at(share.begin + i / length * share.stride + i % length - begin) =
+                whole.begin + i / length * whole.stride + i % length;
+          }
+        }
+        ASSERT_EQ(striped, expected);
+      }
+    }
+  }
+}
+
+TEST(Shares, GiveEachElementOneFirstHolder) {
+  for (int axis = 0; axis < 3; ++axis) {
+    std::vector<int> holders(42);
+    for (int rank = 0; rank < 4; ++rank) {
+      const TensorSpec spec = cut_spec(axis, rank);
+      for (const Range part : {Range{0, 5}, Range{5, spec.elements()}}) {
+        for (const int64_t i : elements_of(first_held(spec, rank, part))) ++holders[held_elements(spec)[i]];
+      }
+    }
+    EXPECT_THAT(holders, ::testing::Each(1));
+  }
+  Split split = cut_spec(0, 0).split;
+  split.shares.pop_back();
+  EXPECT_THAT(copied_ranges(split), ::testing::ElementsAre(Range{5, 6}));
 }
 
 TEST(Chunks, CoverARangeInBoundedParts) {

@@ -3,6 +3,8 @@
 
 #include <deque>
 
+#include "shoal/layout/shares.h"
+#include "shoal/optim/newton_schulz.h"
 #include "shoal/zero/passes.h"
 #include "shoal/zero/regroup.h"
 #include "shoal/zero/step.h"
@@ -76,7 +78,10 @@ Result train_plainly(int steps) {
 
 struct Sharded {
   Sharded(int stage, const World& world)
-      : model(make_units(), Policy::for_stage(stage, world->size(), DType::Fp32), optimizer, world) {
+      : Sharded(Policy::for_stage(stage, world->size(), DType::Fp32), world) {}
+
+  Sharded(const Policy& policy, const World& world)
+      : model(make_units(), policy, optimizer, Groups::of(policy.mesh, world)) {
     model.load([](const layout::TensorSpec& spec, layout::Range range) {
       return first_weight(std::stoi(spec.name)).flatten().slice(0, range.begin, range.end);
     });
@@ -168,6 +173,107 @@ TEST_P(EveryLayout, DistributesAStretchToEveryReplica) {
 
 INSTANTIATE_TEST_SUITE_P(StagesAndRanks, EveryLayout,
                          ::testing::Combine(::testing::Range(0, 4), ::testing::Range(1, 4)));
+
+// Three tensor-parallel ranks' shares of a whole matrix, of a transposed one with two heads of which some
+// outputs are copied, and of a stack that is cut by its inputs.
+layout::TensorSpec split_spec(int which, int rank) {
+  using layout::Style;
+  layout::TensorSpec spec = std::array<layout::TensorSpec, 3>{
+      {{.shape = {11, 7}},
+       {.shape = {5, 26},
+        .heads = 2,
+        .transposed = true,
+        .split =
+            {Style::Column, 1, 26, {{{0, 9}, {20, 23}}, {{9, 14}, {23, 26}}, {{14, 20}, {23, 26}}}, rank}},
+       {.shape = {3, 17, 10}, .split = {Style::Row, 2, 10, {{{0, 4}}, {{4, 9}}, {{9, 10}}}, rank}}}}[which];
+  spec.name = concat(which);
+  if (spec.split.cuts()) {
+    spec.shape[spec.split.axis] = layout::count_below(spec.split.own(), spec.split.extent);
+  }
+  return spec;
+}
+
+at::Tensor whole_values(const layout::TensorSpec& spec, int64_t seed) {
+  return pattern(seed, {spec.whole_elements(), 1}).mul(9).square().sin().view(spec.whole_shape());
+}
+
+at::Tensor share_of(const layout::TensorSpec& spec, const at::Tensor& whole) {
+  if (!spec.split.cuts()) return whole;
+  ops::Tensors parts;
+  for (const layout::Range& range : spec.split.own()) {
+    parts.push_back(whole.slice(spec.split.axis, range.begin, range.end));
+  }
+  return at::cat(parts, spec.split.axis);
+}
+
+// What a rank contributes to the gradient: nothing where it holds nothing.
+at::Tensor partial_gradient(int which, int rank) {
+  const layout::TensorSpec spec = split_spec(which, rank % 3);
+  const at::Tensor held =
+      share_of(spec, at::arange(spec.whole_elements()).view(spec.whole_shape())).flatten();
+  return whole_values(spec, 1 + rank) *
+         at::zeros({spec.whole_elements()}).index_fill_(0, held, 1).view(spec.whole_shape());
+}
+
+// Muon's first update, for a unit rate.
+at::Tensor plain_muon(int which, const at::Tensor& gradient) {
+  const at::Tensor blocks = which == 1 ? gradient.t().reshape({2, 13, 5})
+                                       : gradient.view({-1, gradient.size(-2), gradient.size(-1)});
+  const float scale = std::sqrt(static_cast<float>(blocks.size(1)) / static_cast<float>(blocks.size(2)));
+  ops::Tensors updates;
+  for (const at::Tensor& block : blocks.unbind()) {
+    updates.push_back(optim::newton_schulz(block, config::NewtonSchulz::Gram, scale));
+  }
+  return which == 1 ? at::cat(updates).t() : at::cat(updates).view_as(gradient);
+}
+
+TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
+  for (const auto& [stage, ranks] : {std::pair(0, 6), std::pair(1, 3), std::pair(3, 6)}) {
+    testing::run_ranks(ranks, [stage = stage](const World& world) {
+      std::deque<ops::Parameter> parameters;
+      UnitSpec unit{"all"};
+      for (int which = 0; which < 3; ++which) {
+        unit.parameters.push_back(&parameters.emplace_back(split_spec(which, world->rank() % 3)));
+      }
+      const optim::Optimizer muon(
+          {.kind = config::OptimizerKind::Muon, .momentum = 0.9, .per_head_muon = true});
+      const Policy policy = Policy::for_stage(stage, world->size(), DType::Fp32, 3);
+      ShardedModel model({&unit, 1}, policy, muon, Groups::of(policy.mesh, world));
+      model.load([](const layout::TensorSpec& spec, layout::Range range) {
+        return share_of(spec, whole_values(spec, 0)).flatten().slice(0, range.begin, range.end);
+      });
+      Passes passes(model, true);
+      passes.enter(0, {});
+      at::Tensor loss = at::zeros({});
+      for (int which = 0; which < 3; ++which) {
+        const ops::Parameter& parameter = parameters[which];
+        loss = loss +
+               (parameter.value() * share_of(parameter.spec(), partial_gradient(which, world->rank()))).sum();
+      }
+      passes.backward(passes.leave(0, {loss}), {at::ones({})}, true);
+      const GradientSurvey survey = survey_gradients(model, 1, 0);
+      finish_step(model, survey, muon, {.muon_lr = 1});
+
+      passes.enter(0, {});
+      double squares = 0;
+      for (int which = 0; which < 3; ++which) {
+        const layout::TensorSpec& spec = parameters[which].spec();
+        at::Tensor gradient = at::zeros(spec.whole_shape());
+        for (int rank = 0; rank < world->size(); ++rank) gradient += partial_gradient(which, rank);
+        squares += gradient.square().sum().item<double>();
+        const at::Tensor expected = whole_values(spec, 0) - plain_muon(which, gradient);
+        EXPECT_LT(relative_error(parameters[which].value().detach(), share_of(spec, expected)), 1e-4)
+            << which;
+        const Request stretch{&model.pieces()[which], kWeight, {3, spec.whole_elements() - 2}, 1};
+        const at::Tensor collected = collect(model, {&stretch, 1})[0];
+        if (collected.defined()) {
+          EXPECT_LT(relative_error(collected, expected.flatten().slice(0, 3, -2)), 1e-4) << which;
+        }
+      }
+      EXPECT_NEAR(survey.norm / std::sqrt(squares), 1, 1e-6);
+    });
+  }
+}
 
 TEST(StageThree, ReadingAReleasedWeightIsAnErrorThatNamesItsUnit) {
   testing::run_ranks(2, [](const World& world) {
