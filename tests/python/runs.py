@@ -20,18 +20,20 @@ class Layout:
     stage: int
     ranks: int
     accumulate: bool = False
+    tensor: int = 1  # Counted in `ranks`.
 
     def __str__(self):
         return f"stage{self.stage}-ranks{self.ranks}" + "-accumulating" * self.accumulate
 
     def config(self, batch):
-        rank_rows = batch // self.ranks
+        rank_rows = batch * self.tensor // self.ranks
         micro_batches = min(rank_rows, 3) if self.accumulate else 1
         return {
             "train_batch_size": batch,
             "train_micro_batch_size_per_gpu": rank_rows // micro_batches,
             "gradient_accumulation_steps": micro_batches,
             "zero_optimization": {"stage": self.stage},
+            **({"tensor_parallel": {"autotp_size": self.tensor}} if self.tensor > 1 else {}),
         }
 
 

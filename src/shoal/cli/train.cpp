@@ -107,6 +107,7 @@ std::optional<model::Lora> settle_lora(const TrainCommand& command) {
 
 void run(TrainCommand& command, const std::vector<std::string>& arguments) {
   command.options.model.tuning.lora = settle_lora(command);
+  if (!command.ranks && !rank_from_environment()) command.ranks = command.options.flags.tensor_parallel;
   const RankInfo rank = start_or_join_ranks("--ranks", command.ranks, arguments);
   accelerator::configure_process(threads_for_rank(rank));
   train::Run run(command.options, comm::join_world());
@@ -124,12 +125,16 @@ void add_train(CLI::App& app, const std::vector<std::string>& arguments) {
   add_model_flag(flags, options.model.name);
   add_path(flags, "--output", options.output, "The folder for the model, metrics and checkpoints")
       ->required();
-  flags.add_option("--ranks", command->ranks, "Start this many ranks on this host")->check(at_least(1));
+  flags
+      .add_option("--ranks", command->ranks,
+                  "Start this many ranks on this host, tensor-parallel ones included")
+      ->check(at_least(1));
   flags.option_defaults()->group("Data");
   add_data_flags(flags, options.data, options.rows);
   add_length_flags(flags, options);
   flags.option_defaults()->group("Settings");
   add_settings_flags(flags, options.flags);
+  flags.add_flag("--print-plan", options.print_plan, "Show how tensor parallelism cuts each layer");
   flags.option_defaults()->group("What is trained");
   add_tuning_flags(flags, *command);
   flags.option_defaults()->group("Checkpoints");

@@ -46,7 +46,7 @@ class Plan {
   // follows its layer, and need not have been among the tensors.
   layout::TensorSpec apply(layout::TensorSpec whole, int rank) const;
 
-  // Where the rules came from, as in "transformers' plan for llama".
+  // Where the rules came from, as in "transformers' plan for llama". Empty on one rank.
   const std::string& source() const { return source_; }
 
   // The source, then a line for each kind of layer, without a final newline.

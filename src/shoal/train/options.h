@@ -44,6 +44,7 @@ struct TrainOptions {
   int64_t epochs = 1;
   std::optional<int64_t> eval_every;
   bool activation_checkpointing = false;
+  bool print_plan = false;
 
   fs::path output;
   bool overwrite = false;

@@ -24,6 +24,19 @@ config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
   return resolved.settings;
 }
 
+model::ModelOptions split_among(model::ModelOptions options, const zero::Groups& groups,
+                                const config::TrainSettings& settings) {
+  options.parallelism = {groups.tensor, settings.partition};
+  return options;
+}
+
+void log_plan(const tensor_parallel::Plan& plan, bool in_full) {
+  if (in_full) return log_line(plan.describe());
+  if (!plan.source().empty()) {
+    log_info("Tensor-parallel plan: from ", plan.source(), "; --print-plan shows it");
+  }
+}
+
 std::string describe(const model::Model& model) {
   int64_t all = 0, trainable = 0;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
@@ -54,15 +67,15 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       settings_(resolve(options_.flags, world->size())),
       groups_(zero::Groups::of(policy_for(settings_, world->size()).mesh, world)),
       output_(options_, *world),
-      model_(options_.model),
+      model_(split_among(options_.model, groups_, settings_)),
       data_(read_rows(options_.data, "Data")),
       recipe_(describe_recipe(options_, settings_, model_, data_)),
       rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
                      settings_.tensor_parallel),
       scaler_(settings_.loss_scale) {
-  require(settings_.tensor_parallel == 1, "the model's layers cannot be split yet");
   if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
+  log_plan(model_.plan(), options_.print_plan);
   for (const std::string& key : model_.config().unapplied_dropouts) {
     log_warning(model_.folder() / "config.json", ": \"", key, "\" is not applied");
   }
