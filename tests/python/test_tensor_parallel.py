@@ -178,7 +178,7 @@ WHOLE_VOCABULARY = {"vocab_parallel_lm_head": False, "vocab_parallel_embedding":
         ({}, "base_model_tp_plan in config.json", "o_proj (2) slicing row, 42 as 24 + 18"),
         ({"preset_model": "llama", **WHOLE_VOCABULARY}, "preset_model", "lm_head whole"),
         (MIXED, "layer_specs", "down_proj (2) gathered column, 39 as 16 + 23"),
-        (rules(q_proj="row", v_proj="column", gate_proj="row"), "layer_specs", "q_proj (2) slicing row"),
+        (rules(q_proj="row", v_proj="column", gate_proj="row"), "layer_specs", "q_proj (2) gathered column"),
     ],
     ids=["own", "preset", "mixed", "rows-first"],
 )

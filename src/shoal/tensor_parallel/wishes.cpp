@@ -175,15 +175,25 @@ Source choose_source(const Request& request) {
   return {"the names of the layers", {{by_job, "the list of well-known layer names"}}};
 }
 
+struct Grant {
+  Style style;
+  std::string_view reason;  // Why a rule that asks for something else is not followed, if that is news.
+};
+
 // What a layer gets when it is asked for a style, or for none.
-Style grant(const Layer& layer, std::optional<Style> asked, const config::PartitionRules& rules) {
-  if (layer.job == Job::Fixed) return Style::Whole;
+Grant grant(const Layer& layer, std::optional<Style> asked, const config::PartitionRules& rules) {
+  if (layer.job == Job::Fixed) return {Style::Whole, "norms, routers and position tables stay whole"};
   if (!layer.is_linear()) {
     const bool allowed = layer.job == Job::Head ? rules.split_head : rules.split_embedding;
-    return allowed && asked != Style::Whole ? Style::Vocabulary : Style::Whole;
+    return {allowed && asked != Style::Whole ? Style::Vocabulary : Style::Whole};
   }
-  if (layer.in_expert && layer.job != Job::Unknown) return layer.natural_style();
-  return asked == Style::Vocabulary ? Style::Column : asked.value_or(Style::Whole);
+  if (layer.in_expert && layer.job != Job::Unknown) {
+    return {layer.natural_style(), "experts are always split by their width"};
+  }
+  if (layer.natural_style() == Style::Column && (asked == Style::Row || asked == Style::SlicingRow)) {
+    return {Style::GatheredColumn, "the first layers of a block are cut by their outputs"};
+  }
+  return {asked == Style::Vocabulary ? Style::Column : asked.value_or(Style::Whole)};
 }
 
 // Applies a source's rules, and keeps track of those that have no effect.
@@ -203,16 +213,13 @@ class Matcher {
       first = &rule;
       asked = style;
     }
-    const Style granted = grant(layer, asked, settings_);
+    const auto [granted, reason] = grant(layer, asked, settings_);
     if (first == nullptr) {
       require(!settings_.strict || !layer.is_linear() || granted != Style::Whole, "no rule of ", source_.name,
               " matches ", layer.weight, ", and strict_mode is on; add one, with partition_type \"skip\" to ",
               "leave the layer whole");
-    } else if (granted != asked && (layer.job == Job::Fixed || layer.in_expert) &&
-               !std::exchange(first->overruled, true)) {
-      warn(concat(first->name, " does not decide for ", layer.weight, ": ",
-                  layer.job == Job::Fixed ? "norms, routers and position tables stay whole"
-                                          : "experts are always split by their width"));
+    } else if (granted != asked && !reason.empty() && !std::exchange(first->overruled, true)) {
+      warn(concat(first->name, " does not decide for ", layer.weight, ": ", reason));
     }
     return granted;
   }

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "shoal/base/error.h"
+#include "shoal/base/log.h"
 
 namespace shoal::tensor_parallel {
 namespace {
@@ -252,6 +252,7 @@ TEST(Plan, DoesNotPairLayersThatItDoesNotUnderstand) {
 TEST(Plan, AnyMixOfRulesCanBeComputed) {
   std::mt19937 random(7);
   int pairs = 0;
+  mute_log(true);
   for (int trial = 0; trial < 300; ++trial) {
     Sketch sketch = llama(2 + trial % 3);
     for (const char* name : {"q", "k", "v", "o", "gate", "up", "down"}) {
@@ -272,6 +273,7 @@ TEST(Plan, AnyMixOfRulesCanBeComputed) {
       if (split.cuts() && split.style != Style::Column) expect_tiling(split);
     }
   }
+  mute_log(false);
   EXPECT_GT(pairs, 100);
   EXPECT_LT(pairs, 500);
 }
@@ -322,6 +324,7 @@ TEST(Plan, WarnsAboutRulesThatHaveNoEffect) {
   EXPECT_THAT(llama(2).rule(".*norm", PartitionType::Column).warnings(), HasSubstr("stay whole"));
   EXPECT_THAT(llama(2).add_mlp("a.experts.0.", 8).rule(".*experts", PartitionType::Skip).warnings(),
               HasSubstr("always split"));
+  EXPECT_THAT(llama(2).rule(".*q_proj", PartitionType::Row).warnings(), HasSubstr("cut by their outputs"));
   Sketch other = llama(2);
   other.request.rules.preset = "bloom";
   EXPECT_THAT(other.warnings(), HasSubstr("the preset \"bloom\" matches no layer"));
