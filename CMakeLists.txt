@@ -24,7 +24,7 @@ shoal_layer(hub PUBLIC shoal::base PRIVATE CURL::libcurl)
 shoal_layer(accelerator TENSORS PUBLIC shoal::base)
 shoal_layer(data PUBLIC shoal::text)
 shoal_layer(tensor_parallel PUBLIC shoal::layout shoal::config PRIVATE shoal::text)
-shoal_layer(comm TENSORS PUBLIC shoal::accelerator)
+shoal_layer(comm TENSORS PUBLIC shoal::accelerator PRIVATE ${CMAKE_DL_LIBS})
 shoal_layer(ops TENSORS PUBLIC shoal::accelerator shoal::layout shoal::kernels)
 shoal_layer(optim TENSORS PUBLIC shoal::ops shoal::config)
 shoal_layer(zero TENSORS PUBLIC shoal::comm shoal::optim)
@@ -37,6 +37,16 @@ shoal_layer(launch PUBLIC shoal::base PRIVATE PkgConfig::hwloc)
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
 target_compile_definitions(shoal_kernels PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3|HWY_AVX3_DL)")
+
+# Programs look for it beside themselves when a job spans hosts.
+if(mpi_FOUND)
+  add_library(shoal-mpi MODULE src/shoal/comm/remote/module/mpi.cpp)
+  target_include_directories(shoal-mpi PRIVATE src)
+  target_compile_definitions(shoal-mpi PRIVATE OMPI_SKIP_MPICXX)
+  target_link_libraries(shoal-mpi PRIVATE PkgConfig::mpi)
+  set_target_properties(shoal-mpi PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  add_dependencies(shoal_comm shoal-mpi)
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/shoal/cli/*.cpp)
 shoal_program(shoal train ${cli_sources})

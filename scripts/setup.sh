@@ -69,8 +69,15 @@ install_python() {
   cp "$root/$1" "$root/.venv/$1"
 }
 
+# Open MPI is optional, so it may have come since.
+is_configured() {
+  local cache=$root/build/CMakeCache.txt
+  [[ -f $root/build/build.ninja ]] && grep -qxF "SHOAL_PYTHON:FILEPATH=$python" "$cache" &&
+    { grep -qxF mpi_FOUND:INTERNAL=1 "$cache" || ! pkg-config --exists ompi-c; }
+}
+
 configure() {
-  [[ -f $root/build/build.ninja ]] && grep -qxF "SHOAL_PYTHON:FILEPATH=$python" "$root/build/CMakeCache.txt" && return
+  is_configured && return
   choose_compiler
   local output
   output=$(cmake -S "$root" --preset release "-DSHOAL_PYTHON:FILEPATH=$python" 2>&1) && return

@@ -25,3 +25,6 @@ endforeach()
 
 # It starts its own ranks.
 target_link_libraries(act_as_ranks PRIVATE shoal::launch)
+
+# The test programs look for the MPI module beside themselves too.
+file(CREATE_LINK ../bin/shoal-mpi.so ${PROJECT_BINARY_DIR}/tests/shoal-mpi.so SYMBOLIC)

@@ -30,6 +30,12 @@ std::string describe(const Signature& call) {
 
 }  // namespace
 
+Label label_of(const Call& call) {
+  Label label{call.signature, std::hash<std::string_view>()(call.what)};
+  call.what.copy(label.what.data(), label.what.size() - 1);
+  return label;
+}
+
 std::string describe(const Call& call) {
   return concat(describe(call.signature), " for \"", call.what, "\"");
 }

@@ -2,6 +2,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -39,6 +40,17 @@ struct Call {
   int64_t element_bytes() const { return static_cast<int64_t>(c10::elementSize(signature.type)); }
   int64_t bytes() const { return signature.count * element_bytes(); }
 };
+
+// A call as it is shown to other ranks. Plain data, and valid as zeros.
+struct Label {
+  Signature signature;
+  size_t what_hash = 0;
+  std::array<char, 160> what{};  // Cut short if need be.
+
+  Call call() const { return {signature, what.data()}; }
+};
+
+Label label_of(const Call& call);
 
 // As in: all-reduce (sum) of 3 Float values for "the loss".
 std::string describe(const Call& call);

@@ -16,7 +16,8 @@ namespace shoal::comm {
 // Tensors are contiguous and read as flat; the two of one call have the same dtype. `what` names the caller's
 // purpose, as in "weights of model.layers.3". If the ranks differ in it or in any other argument that must
 // agree, each throws an Error that describes both calls. If a rank dies or leaves, those that wait for it
-// throw PeerLost. After either, the group is of no further use.
+// throw PeerLost. If it keeps them waiting beyond a timeout, they throw an Error that names it. After any of
+// these, the group is of no further use.
 //
 // Reductions take fp32, fp64 and int64, and bf16 and fp16, which are summed in fp32 and rounded once. They go
 // in rank order, so every rank gets the same bits on every run.

@@ -1,33 +1,104 @@
 #include "shoal/comm/world.h"
 
+#include <utility>
+#include <vector>
+
+#include "shoal/base/cores.h"
 #include "shoal/base/error.h"
+#include "shoal/base/random.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
-#include "shoal/comm/local/shared_memory.h"
+#include "shoal/comm/collectives.h"
+#include "shoal/comm/local/rendezvous.h"
 
 namespace shoal::comm {
 namespace {
 
-std::chrono::seconds join_timeout() {
-  const std::optional<std::string> text = environment("SHOAL_JOIN_TIMEOUT");
-  return text ? std::chrono::seconds(parse_variable("SHOAL_JOIN_TIMEOUT", *text, 1)) : kDefaultJoinTimeout;
+// Ranks that differ in it share no memory, as if they were on different hosts.
+constexpr const char* kHostGroup = "SHOAL_HOST_GROUP";
+
+std::chrono::seconds seconds_from(const char* variable, int minimum, std::chrono::seconds usual) {
+  const std::optional<std::string> text = environment(variable);
+  return text ? std::chrono::seconds(parse_variable(variable, *text, minimum)) : usual;
+}
+
+std::unique_ptr<Region> meet_in_region(const Meeting& meeting) {
+  return std::make_unique<Region>(meet(meeting, Region::bytes_for(meeting.size)),
+                                  meeting.size <= cores_of_all_ranks());
+}
+
+// Equal for the ranks that can meet: those in one network namespace of one running kernel. Host names do not
+// tell, since containers share them or make them up.
+uint64_t host_identity() {
+  return RandomKey(0)
+      .with(read_file("/proc/sys/kernel/random/boot_id"))
+      .with(fs::read_symlink("/proc/self/ns/net").string())
+      .with(environment(kHostGroup).value_or(""))
+      .bits(0);
+}
+
+// With every peer taken to be on another host.
+Exchange exchange_over(Network& network, const RankInfo& info, const Timeouts& timeouts) {
+  std::vector<Exchange::Member> members(info.world_size);
+  for (int rank = 0; rank < info.world_size; ++rank) {
+    members[rank] = {.name = rank, .tag = Network::kFirstGroupTag};
+  }
+  members[info.rank].seat = 0;
+  auto alone = std::make_unique<Region>(Seat{create_memory(Region::bytes_for(1))}, /*has_own_core=*/false);
+  return {info.rank, std::move(members), std::move(alone), &network, timeouts.stall};
+}
+
+std::shared_ptr<Communicator> join_hosts(const RankInfo& info, const Timeouts& timeouts) {
+  require(environment("PMIX_RANK") || environment("PMI_RANK"), "this job spans several hosts (rank ",
+          info.rank, " of ", info.world_size, " is one of ", info.local_size,
+          " here), and ranks on CPUs cross hosts through MPI; start it with shoal launch, mpirun or srun "
+          "--mpi=pmix");
+  Network& network = Network::join({info.rank, info.world_size}, timeouts);
+  struct Introduction {
+    uint64_t host;
+    int64_t tag;
+  };
+  const Introduction own{host_identity(), network.new_tag()};
+  const std::vector<Introduction> all =
+      exchange_over(network, info, timeouts).gather({.what = "finding the hosts"}, own);
+
+  std::vector<Exchange::Member> members(info.world_size);
+  int seats = 0;
+  for (int rank = 0; rank < info.world_size; ++rank) {
+    members[rank] = {.name = rank, .tag = static_cast<int>(all[rank].tag)};
+    if (all[rank].host == own.host) members[rank].seat = seats++;
+  }
+  std::unique_ptr<Region> region = meet_in_region({concat(job_from_environment(), " on host ", own.host),
+                                                   *members[info.rank].seat, seats, timeouts.join});
+  return communicator_over(collectives_over(std::make_unique<Exchange>(
+      info.rank, std::move(members), std::move(region), &network, timeouts.stall)));
 }
 
 }  // namespace
 
+Timeouts timeouts_from_environment() {
+  const Timeouts usual;
+  return {.join = seconds_from("SHOAL_JOIN_TIMEOUT", 1, usual.join),
+          .stall = seconds_from("SHOAL_STALL_TIMEOUT", 0, usual.stall),
+          .link = seconds_from("SHOAL_LINK_TIMEOUT", 2, usual.link)};
+}
+
 std::shared_ptr<Communicator> join_world() {
   const std::optional<RankInfo> info = rank_from_environment();
   if (!info || info->world_size == 1) return single_rank();
-  require(info->local_size == info->world_size && info->local_rank == info->rank,
-          "a job that spans several hosts is not supported (RANK=", info->rank,
-          ", WORLD_SIZE=", info->world_size, ", LOCAL_RANK=", info->local_rank,
-          ", LOCAL_WORLD_SIZE=", info->local_size, "); start all ranks on one host");
-  return join_local_ranks(job_from_environment(), info->rank, info->world_size, join_timeout());
+  if (info->local_size < info->world_size || info->local_rank != info->rank || environment(kHostGroup)) {
+    return join_hosts(*info, timeouts_from_environment());
+  }
+  return join_local_ranks(job_from_environment(), info->rank, info->world_size, timeouts_from_environment());
 }
 
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
-                                               std::chrono::seconds timeout) {
-  return communicator_over(shared_memory_transport({job, rank, size, timeout}));
+                                               const Timeouts& timeouts) {
+  std::unique_ptr<Region> region = meet_in_region({job, rank, size, timeouts.join});
+  std::vector<Exchange::Member> members(size);
+  for (int peer = 0; peer < size; ++peer) members[peer] = {.name = peer, .seat = peer};
+  return communicator_over(collectives_over(
+      std::make_unique<Exchange>(rank, std::move(members), std::move(region), nullptr, timeouts.stall)));
 }
 
 }  // namespace shoal::comm

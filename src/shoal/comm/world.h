@@ -1,21 +1,22 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <string>
 
 #include "shoal/comm/communicator.h"
+#include "shoal/comm/timeouts.h"
 
 namespace shoal::comm {
 
-inline constexpr std::chrono::seconds kDefaultJoinTimeout(300);
+// From SHOAL_JOIN_TIMEOUT, SHOAL_STALL_TIMEOUT and SHOAL_LINK_TIMEOUT.
+Timeouts timeouts_from_environment();
 
 // All ranks of this job, as the environment describes them, or single_rank() outside a launcher. Waits until
-// every rank has called it, for at most SHOAL_JOIN_TIMEOUT seconds.
+// every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI.
 std::shared_ptr<Communicator> join_world();
 
 // Connects the `size` callers on this host that give the same `job`, be they processes or threads.
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
-                                               std::chrono::seconds timeout = kDefaultJoinTimeout);
+                                               const Timeouts& timeouts = {});
 
 }  // namespace shoal::comm

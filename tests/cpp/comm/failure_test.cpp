@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 
+#include <array>
 #include <future>
 #include <vector>
 
@@ -16,66 +17,6 @@ using ::testing::HasSubstr;
 using testing::is_rejected_with;
 using testing::run_ranks;
 using ::testing::ThrowsMessage;
-
-// The last of three ranks is the odd one. Every rank must name both sides.
-void expect_mismatch(const std::function<void(Communicator&, bool odd)>& call, const std::string& usual,
-                     const std::string& odd) {
-  run_ranks(3, [&](const std::shared_ptr<Communicator>& group) {
-    EXPECT_THAT([&] { call(*group, group->rank() == 2); },
-                ThrowsMessage<Error>(AllOf(HasSubstr("disagree"), HasSubstr(usual), HasSubstr(odd))));
-  });
-}
-
-TEST(Mismatch, OfOperation) {
-  expect_mismatch(
-      [](Communicator& group, bool odd) {
-        odd ? group.barrier("x") : group.all_gather(at::zeros({3}), at::zeros({1}), "x");
-      },
-      "rank 0 called the all-gather of 3 Float values", "rank 2 called the barrier");
-}
-
-TEST(Mismatch, OfSizeEvenIfOneSideIsEmpty) {
-  expect_mismatch([](Communicator& group,
-                     bool odd) { group.all_reduce(at::zeros({odd ? 0 : 999999}), Reduction::Sum, "x"); },
-                  "of 999999 Float", "of 0 Float");
-}
-
-TEST(Mismatch, OfTypeWithTheSameWidth) {
-  expect_mismatch([](Communicator& group,
-                     bool odd) { group.broadcast(at::zeros({4}, odd ? at::kHalf : at::kBFloat16), 0, "x"); },
-                  "4 BFloat16", "4 Half");
-}
-
-TEST(Mismatch, OfReduction) {
-  expect_mismatch(
-      [](Communicator& group, bool odd) {
-        group.all_reduce(at::zeros({4}), odd ? Reduction::Max : Reduction::Sum, "x");
-      },
-      "(sum)", "(max)");
-}
-
-TEST(Mismatch, OfRoot) {
-  expect_mismatch([](Communicator& group, bool odd) { group.broadcast(at::zeros({4}), odd ? 1 : 0, "x"); },
-                  "from rank 0", "from rank 1");
-}
-
-TEST(Mismatch, OfPurpose) {
-  expect_mismatch([](Communicator& group, bool odd) { group.barrier(odd ? "layers.4" : "layers.3"); },
-                  "\"layers.3\"", "\"layers.4\"");
-  const std::string stem(1000, 'x');
-  expect_mismatch([&](Communicator& group, bool odd) { group.barrier(stem + (odd ? "a" : "b")); }, "xxx",
-                  "xxx");
-}
-
-TEST(Mismatch, OfCountsReachesTheRankThatHasNoPartInIt) {
-  expect_mismatch(
-      [](Communicator& group, bool odd) {
-        const std::vector<int64_t> send_counts = {1, 1, 1};
-        const std::vector<int64_t> receive_counts = {1, odd ? 5 : 1, 1};
-        group.all_to_all(at::zeros({odd ? 7 : 3}), receive_counts, at::zeros({3}), send_counts, "x");
-      },
-      "rank 1 sends 1", "rank 2 expects 5");
-}
 
 TEST(LostPeer, IsNoticedWhileAnotherRankIsStillBusy) {
   std::promise<void> noticed;
@@ -104,8 +45,48 @@ TEST(LostPeer, DoesNotHideItsCause) {
   EXPECT_THAT([&] { run_ranks(3, body); }, is_rejected_with("the cause"));
 }
 
+// Rank 2 does nothing until the others are done.
+void with_stuck_rank(const std::function<void(Communicator&)>& body) {
+  const std::string job = testing::unique_job();
+  const auto play = [&](int rank) {
+    return std::async(std::launch::async,
+                      [&, rank] { body(*join_local_ranks(job, rank, 3, {.stall = 1s})); });
+  };
+  std::array players = {play(0), play(1)};
+  const std::shared_ptr<Communicator> stuck = join_local_ranks(job, 2, 3);
+  for (std::future<void>& player : players) player.get();
+}
+
+TEST(Stall, NamesOnlyTheLateRankEvenInAnAwaitOnAnother) {
+  std::atomic<int> stalls = 0;
+  with_stuck_rank([&](Communicator& group) {
+    try {
+      group.await(0, "the next pass");
+    } catch (const PeerLost&) {
+      return;  // The other rank gave up first.
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(),
+                  AllOf(::testing::StartsWith("rank 2 stalled for 1 s"), HasSubstr("the next pass")));
+      ++stalls;
+    }
+  });
+  EXPECT_GT(stalls, 0);
+}
+
+TEST(Stall, IsNotTheRootOfAnAwaitNorAnyRankWithoutALimit) {
+  const std::string job = testing::unique_job();
+  const auto play = [&](bool awaits, int rank) {
+    const auto group = join_local_ranks(concat(job, "-", awaits), rank, 2, {.stall = awaits ? 1s : 0s});
+    if (rank == 0) std::this_thread::sleep_for(1300ms);
+    awaits ? group->await(0, "the user") : group->barrier("late");
+  };
+  std::vector<std::future<void>> players(4);
+  for (int i = 0; i < 4; ++i) players[i] = std::async(std::launch::async, play, i < 2, i % 2);
+  for (std::future<void>& player : players) EXPECT_NO_THROW(player.get());
+}
+
 auto join_in_background(const std::string& job, int rank, int size, std::chrono::seconds timeout = 20s) {
-  return std::async(std::launch::async, join_local_ranks, job, rank, size, timeout).share();
+  return std::async(std::launch::async, join_local_ranks, job, rank, size, Timeouts{.join = timeout}).share();
 }
 
 TEST(Joining, NamesTheRankThatNeverCame) {

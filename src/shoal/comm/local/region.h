@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -8,8 +9,8 @@
 
 namespace shoal::comm {
 
-// The memory that the ranks of one host share, used in rounds. In each, a rank fills outbox(), calls
-// exchange(), and then reads the inbox() of any rank.
+// The memory that a group's ranks on one host share, used in rounds. In each, a rank fills outbox(), posts,
+// waits until all have posted, and then reads the inbox() of any rank. Ranks are numbered by their seats.
 //
 // Every rank has two buffers and uses them in turn, which makes one wait a round enough: by the time that it
 // writes to a buffer again, all have posted the round in between, so all have finished reading.
@@ -19,30 +20,36 @@ class Region {
 
   static int64_t bytes_for(int ranks);
 
-  explicit Region(Seat seat);
+  // `has_own_core` is false where the host has more ranks than cores.
+  Region(Seat seat, bool has_own_core);
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
   ~Region();
 
-  const Seat& seat() const { return seat_; }
-  int rank() const { return seat_.rank; }
   int size() const { return seat_.size; }
+  const Descriptor& file() const { return seat_.memory; }
+  bool has_own_core() const { return has_own_core_; }
 
   std::byte* outbox() const;
+  void post(const Label& label);
 
-  // Posts the outbox and waits for everyone else's. Throws if a rank is lost or is making another call.
-  void exchange(const Call& call);
+  // All three say whether the rank has posted this round: at once, after a moment, or after a sleep.
+  bool has_posted(int rank) const;
+  bool spin_for(int rank) const;
+  bool sleep_for(int rank, std::chrono::milliseconds longest) const;
 
-  // Valid until the next exchange.
+  // From here on, this rank may leave without failing the others' round.
+  void finish_round();
+  bool is_lost(int rank) const;
+
+  // Valid until the next post.
+  const Label& label(int rank) const;
   const std::byte* inbox(int rank) const;
 
  private:
   struct Slot;
 
   Slot& slot(int rank, uint32_t round) const;
-  void post(const Call& call);
-  void wait_for(Slot& awaited, const Call& call) const;
-  void check_agreement() const;
 
   Seat seat_;
   bool has_own_core_;

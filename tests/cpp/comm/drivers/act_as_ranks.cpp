@@ -50,6 +50,8 @@ void train(Communicator& world) {
 void misbehave(std::shared_ptr<Communicator> world, const std::string& scene) {
   if (scene == "mismatch") world->barrier("something else");
   if (scene == "crash") std::raise(SIGUSR1);
+  if (scene == "stall") hang();
+  if (scene == "freeze") std::raise(SIGSTOP);
   if (scene == "exit") ::_exit(7);
   if (scene == "fail-slowly") {
     world.reset();
@@ -66,12 +68,17 @@ int play(const std::string& scene) {
   } else if (scene.starts_with("train")) {
     train(*world);
     if (scene == "train-and-return-signal") return 128 + SIGTERM;
+  } else if (scene == "outlast") {
+    world->barrier("the last step");
+    if (world->rank() == 0) std::this_thread::sleep_for(3s);
   } else if (scene == "all-reject") {
     reject("no such file");
   } else if (world->rank() == 1) {
     misbehave(std::move(world), scene);
   } else if (scene == "fail-while-others-hang") {
     hang();
+  } else if (scene == "freeze") {
+    world->await(1, "the user");
   } else {
     world->barrier("the step");
   }

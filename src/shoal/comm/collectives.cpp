@@ -1,4 +1,4 @@
-#include "shoal/comm/local/shared_memory.h"
+#include "shoal/comm/collectives.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,18 +6,12 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/parallel.h"
-#include "shoal/comm/local/region.h"
 #include "shoal/comm/reduce.h"
 
-// Offsets and lengths are in bytes. A byte is copied into the region once, and is copied or summed straight
-// out of it; a rank's own share does not pass through it.
+// Offsets and lengths are in bytes. A byte is copied into a parcel once, and is copied or summed straight out
+// of it; a rank's own share does not pass through one.
 namespace shoal::comm {
 namespace {
-
-constexpr int64_t kCacheLine = 64;
-
-// An all-to-all needs, for each rank, a lane of one cache line and two counts.
-constexpr int kMaxRanks = Region::kBufferBytes / (2 * kCacheLine);
 
 // Up to here, the second wait of a split all-reduce costs more than every rank reading everything.
 constexpr int64_t kDirectReduceBytes = 16 << 10;
@@ -38,22 +32,23 @@ void for_each_piece(int64_t total, int64_t step, const Visit& visit) {
   for (int64_t offset = 0; offset == 0 || offset < total; offset += step) visit(clip(offset, step, total));
 }
 
-class SharedMemory final : public Transport {
+class Collectives final : public Transport {
  public:
-  explicit SharedMemory(Seat seat) : region_(std::move(seat)), sources_(region_.size()) {}
+  explicit Collectives(std::unique_ptr<Exchange> exchange)
+      : exchange_(std::move(exchange)), sources_(exchange_->size()) {}
 
-  int rank() const override { return region_.rank(); }
-  int size() const override { return region_.size(); }
+  int rank() const override { return exchange_->rank(); }
+  int size() const override { return exchange_->size(); }
 
   void all_reduce(const Call& call, std::byte* values) override {
     // Between two ranks, splitting saves no traffic.
     if (size() <= 2 || call.bytes() <= kDirectReduceBytes) {
-      for_each_piece(call.bytes(), Region::kBufferBytes,
+      for_each_piece(call.bytes(), Exchange::kParcelBytes,
                      [&](Piece piece) { reduce_everywhere(call, values + piece.offset, piece.length); });
       return;
     }
-    for_each_piece(call.bytes(), lane_bytes() * size(), [&](Piece piece) {
-      const int64_t share = round_up(ceil_div(piece.length, size()), kCacheLine);
+    for_each_piece(call.bytes(), exchange_->lane_bytes() * size(), [&](Piece piece) {
+      const int64_t share = round_up(ceil_div(piece.length, size()), Exchange::kCacheLine);
       const auto slice_of = [&](int owner) {
         return clip(piece.offset + owner * share, share, piece.offset + piece.length);
       };
@@ -65,27 +60,24 @@ class SharedMemory final : public Transport {
 
   void all_gather(const Call& call, std::byte* whole, const std::byte* part) override {
     const int64_t part_bytes = call.bytes() / size();
-    for_each_piece(part_bytes, Region::kBufferBytes, [&](Piece piece) {
+    for_each_piece(part_bytes, Exchange::kParcelBytes, [&](Piece piece) {
       gather_slices(call, whole, part + piece.offset, InEachPart{piece, part_bytes});
     });
   }
 
   void reduce_scatter(const Call& call, std::byte* part, const std::byte* whole) override {
     const int64_t part_bytes = call.bytes() / size();
-    for_each_piece(part_bytes, lane_bytes(), [&](Piece piece) {
+    for_each_piece(part_bytes, exchange_->lane_bytes(), [&](Piece piece) {
       reduce_slices(call, part + piece.offset, whole, InEachPart{piece, part_bytes});
     });
   }
 
-  // The first round also carries each rank's counts, from which all learn how many rounds there are.
+  // The first round carries each rank's counts, from which all learn how many more there are.
   void all_to_all(const Call& call, std::byte* received, std::span<const int64_t> receive_counts,
                   const std::byte* sent, std::span<const int64_t> send_counts) override {
-    const int64_t header = round_up(static_cast<int64_t>(2 * send_counts.size_bytes()), kCacheLine);
-    const int64_t lane = lane_bytes(header);
-    std::copy(
-        receive_counts.begin(), receive_counts.end(),
-        std::copy(send_counts.begin(), send_counts.end(), reinterpret_cast<int64_t*>(region_.outbox())));
-    for (int64_t offset = 0, longest = 1; offset < longest; offset += lane) {
+    const int64_t longest = longest_agreed_run(call, send_counts, receive_counts);
+    const int64_t lane = exchange_->lane_bytes();
+    for (int64_t offset = 0; offset < longest; offset += lane) {
       const auto for_each_run = [&](std::span<const int64_t> counts, const auto& visit) {
         int64_t start = 0;
         for (int peer = 0; peer < size(); ++peer) {
@@ -100,49 +92,30 @@ class SharedMemory final : public Transport {
         if (peer == rank()) {
           own = sent + piece.offset;
         } else {
-          copy_bytes(region_.outbox() + header + lane_of(rank(), peer) * lane, sent + piece.offset,
-                     piece.length);
+          exchange_->put_for(peer, sent + piece.offset, piece.length);
         }
       });
-      region_.exchange(call);
-      if (offset == 0) longest = longest_agreed_run(call);
+      exchange_->complete(call);
       for_each_run(receive_counts, [&](int peer, Piece piece) {
-        const std::byte* from =
-            peer == rank() ? own : region_.inbox(peer) + header + lane_of(peer, rank()) * lane;
-        copy_bytes(received + piece.offset, from, piece.length);
+        copy_bytes(received + piece.offset, peer == rank() ? own : exchange_->parcel_for_me(peer),
+                   piece.length);
       });
     }
   }
 
   void broadcast(const Call& call, std::byte* values) override {
     const int root = call.signature.root;
-    for_each_piece(call.bytes(), Region::kBufferBytes, [&](Piece piece) {
-      if (rank() == root) copy_bytes(region_.outbox(), values + piece.offset, piece.length);
-      region_.exchange(call);
-      if (rank() != root) copy_bytes(values + piece.offset, region_.inbox(root), piece.length);
+    for_each_piece(call.bytes(), Exchange::kParcelBytes, [&](Piece piece) {
+      if (rank() == root) exchange_->put_for_all(values + piece.offset, piece.length);
+      exchange_->complete(call);
+      if (rank() != root) copy_bytes(values + piece.offset, exchange_->parcel_for_all(root), piece.length);
     });
   }
 
-  void barrier(const Call& call) override { region_.exchange(call); }
+  void barrier(const Call& call) override { exchange_->complete(call); }
 
   std::unique_ptr<Transport> split(const Call& call, int color) override {
-    const auto tell = [&](int64_t number) {
-      *reinterpret_cast<int64_t*>(region_.outbox()) = number;
-      region_.exchange(call);
-    };
-    const auto told_by = [&](int peer) { return *reinterpret_cast<const int64_t*>(region_.inbox(peer)); };
-    tell(color);
-    std::vector<int> members;
-    for (int peer = 0; peer < size(); ++peer) {
-      if (told_by(peer) == color) members.push_back(peer);
-    }
-    Seat seat{.rank = static_cast<int>(std::find(members.begin(), members.end(), rank()) - members.begin()),
-              .size = static_cast<int>(members.size())};
-    tell(seat.rank == 0 ? extend_memory(region_.seat().memory, Region::bytes_for(seat.size)) : 0);
-    seat.start = told_by(members[0]);
-    seat.memory = reserve_seat(region_.seat().memory, seat.start + seat.rank);
-    region_.exchange(call);  // A rank that has not yet taken its seat would be taken for lost.
-    return std::make_unique<SharedMemory>(std::move(seat));
+    return collectives_over(exchange_->split(call, color));
   }
 
  private:
@@ -154,35 +127,28 @@ class SharedMemory final : public Transport {
     Piece operator()(int owner) const { return {owner * part_bytes + piece.offset, piece.length}; }
   };
 
-  // Where each peer gets other data, a buffer is cut into a lane for each.
-  int64_t lane_bytes(int64_t reserved = 0) const {
-    return (Region::kBufferBytes - reserved) / std::max(1, size() - 1) / kCacheLine * kCacheLine;
-  }
-
-  static int lane_of(int sender, int receiver) { return receiver < sender ? receiver : receiver - 1; }
-
   // One round, in which every rank reduces all of `values`.
   void reduce_everywhere(const Call& call, std::byte* values, int64_t length) {
-    copy_bytes(region_.outbox(), values, length);
-    region_.exchange(call);
-    for (int peer = 0; peer < size(); ++peer) sources_[peer] = peer == rank() ? values : region_.inbox(peer);
+    exchange_->put_for_all(values, length);
+    exchange_->complete(call);
+    for (int peer = 0; peer < size(); ++peer) {
+      sources_[peer] = peer == rank() ? values : exchange_->parcel_for_all(peer);
+    }
     reduce_sources(call, values, length);
   }
 
   // One round, in which each rank r reduces slice_of(r) of every `whole` into its `result`.
   template <typename SliceOf>
   void reduce_slices(const Call& call, std::byte* result, const std::byte* whole, const SliceOf& slice_of) {
-    const int64_t lane = lane_bytes();
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank()) continue;
       const Piece slice = slice_of(peer);
-      copy_bytes(region_.outbox() + lane_of(rank(), peer) * lane, whole + slice.offset, slice.length);
+      exchange_->put_for(peer, whole + slice.offset, slice.length);
     }
-    region_.exchange(call);
+    exchange_->complete(call);
     const Piece own = slice_of(rank());
     for (int peer = 0; peer < size(); ++peer) {
-      sources_[peer] =
-          peer == rank() ? whole + own.offset : region_.inbox(peer) + lane_of(peer, rank()) * lane;
+      sources_[peer] = peer == rank() ? whole + own.offset : exchange_->parcel_for_me(peer);
     }
     reduce_sources(call, result, own.length);
   }
@@ -190,11 +156,11 @@ class SharedMemory final : public Transport {
   // One round, in which the `own` of each rank r goes to slice_of(r) of every `whole`.
   template <typename SliceOf>
   void gather_slices(const Call& call, std::byte* whole, const std::byte* own, const SliceOf& slice_of) {
-    copy_bytes(region_.outbox(), own, slice_of(rank()).length);
-    region_.exchange(call);
+    exchange_->put_for_all(own, slice_of(rank()).length);
+    exchange_->complete(call);
     for (int peer = 0; peer < size(); ++peer) {
       const Piece slice = slice_of(peer);
-      copy_bytes(whole + slice.offset, peer == rank() ? own : region_.inbox(peer), slice.length);
+      copy_bytes(whole + slice.offset, peer == rank() ? own : exchange_->parcel_for_all(peer), slice.length);
     }
   }
 
@@ -204,16 +170,23 @@ class SharedMemory final : public Transport {
   }
 
   // Every rank checks every pair of counts, so that all throw or none does.
-  int64_t longest_agreed_run(const Call& call) const {
-    const auto counts_of = [&](int peer) { return reinterpret_cast<const int64_t*>(region_.inbox(peer)); };
+  int64_t longest_agreed_run(const Call& call, std::span<const int64_t> send_counts,
+                             std::span<const int64_t> receive_counts) {
+    std::vector<int64_t> own(send_counts.begin(), send_counts.end());
+    own.insert(own.end(), receive_counts.begin(), receive_counts.end());
+    exchange_->put_for_all(reinterpret_cast<const std::byte*>(own.data()), std::span(own).size_bytes());
+    exchange_->complete(call);
+    const auto counts_of = [&](int peer) {
+      return peer == rank() ? own.data() : reinterpret_cast<const int64_t*>(exchange_->parcel_for_all(peer));
+    };
     int64_t longest = 0;
     for (int sender = 0; sender < size(); ++sender) {
       for (int receiver = 0; receiver < size(); ++receiver) {
         const int64_t sent = counts_of(sender)[receiver];
         const int64_t expected = counts_of(receiver)[size() + sender];
         if (sent != expected) {
-          fail("the ranks disagree in the ", describe(call), ": rank ", sender, " sends ", sent,
-               ", but rank ", receiver, " expects ", expected);
+          fail("the ranks disagree in the ", describe(call), ": rank ", exchange_->name_of(sender), " sends ",
+               sent, ", but rank ", exchange_->name_of(receiver), " expects ", expected);
         }
         longest = std::max(longest, sent);
       }
@@ -221,15 +194,14 @@ class SharedMemory final : public Transport {
     return longest * call.element_bytes();
   }
 
-  Region region_;
+  std::unique_ptr<Exchange> exchange_;
   std::vector<const std::byte*> sources_;  // One for each rank; kept here so that a call allocates nothing.
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> shared_memory_transport(const Meeting& meeting) {
-  require(meeting.size <= kMaxRanks, meeting.size, " ranks are too many; one host takes at most ", kMaxRanks);
-  return std::make_unique<SharedMemory>(meet(meeting, Region::bytes_for(meeting.size)));
+std::unique_ptr<Transport> collectives_over(std::unique_ptr<Exchange> exchange) {
+  return std::make_unique<Collectives>(std::move(exchange));
 }
 
 }  // namespace shoal::comm
