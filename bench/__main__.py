@@ -5,12 +5,13 @@ import argparse
 from bench import machine, processes, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
-from bench.workloads import checkpoint, generate, optimizer, train
+from bench.workloads import checkpoint, collectives, generate, optimizer, train
 
 WORKLOADS = {
     "train": train.run,
     "optimizer": optimizer.run,
     "checkpoint": checkpoint.run,
+    "collectives": collectives.run,
     "generate": generate.run,
 }
 

@@ -12,7 +12,7 @@ from pathlib import Path
 class Row:
     side: str
     seconds: Sequence[float]  # Of each timed step.
-    peak_memory_bytes: int
+    peak_memory_bytes: int  # Zero where memory is not measured.
     is_peer: bool
     losses: Sequence[float] = ()
     baseline: str | None = None  # The one side to compare with, in a table that has no common peers.
@@ -32,6 +32,7 @@ class Table:
     tokens_per_step: int | None = None
     faults: Sequence[str] = field(default_factory=list)  # Signs that they did not.
     bytes_per_step: int | None = None
+    in_microseconds: bool = False
 
 
 def pooled(rounds: Sequence[Table]) -> Table:
@@ -54,16 +55,21 @@ def pooled(rounds: Sequence[Table]) -> Table:
 
 
 def cells(table: Table, row: Row) -> dict[str, str]:
+    def time(seconds: float) -> str:
+        return f"{seconds * 1e6:,.1f}" if table.in_microseconds else f"{seconds:#.3g}"
+
+    unit = "µs" if table.in_microseconds else "s"
     shown = {
         "Side": row.side,
-        "Median step, s": f"{row.median:#.3g}",
-        "Spread, s": f"{min(row.seconds):#.3g} to {max(row.seconds):#.3g}",
+        f"Median step, {unit}": time(row.median),
+        f"Spread, {unit}": f"{time(min(row.seconds))} to {time(max(row.seconds))}",
     }
     if table.tokens_per_step:
         shown["Tokens/s"] = f"{table.tokens_per_step / row.median:,.1f}"
     if table.bytes_per_step:
         shown["MiB/s"] = f"{table.bytes_per_step / 2**20 / row.median:,.0f}"
-    shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
+    if row.peak_memory_bytes:
+        shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
     if any(other.memory_limit_bytes for other in table.rows):
         shown["Limit, MiB"] = f"{row.memory_limit_bytes / 2**20:,.0f}" if row.memory_limit_bytes else ""
     if baselines := {other.side: other for other in table.rows if other.side == other.baseline}:
@@ -73,7 +79,8 @@ def cells(table: Table, row: Row) -> dict[str, str]:
         fastest = min(peer.median for peer in peers)
         smallest = min(peer.peak_memory_bytes for peer in peers)
         shown["Speed / fastest peer"] = f"{fastest / row.median:.2f}x"
-        shown["Memory / smallest peer"] = f"{row.peak_memory_bytes / smallest:.2f}x"
+        if smallest:
+            shown["Memory / smallest peer"] = f"{row.peak_memory_bytes / smallest:.2f}x"
     return shown
 
 

@@ -5,10 +5,15 @@ find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc>=2)
-pkg_check_modules(mpi QUIET IMPORTED_TARGET ompi-c) # Optional: only jobs on several hosts need it.
 pkg_check_modules(oniguruma REQUIRED IMPORTED_TARGET oniguruma)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+# Optional: only jobs on several hosts need it.
+pkg_check_modules(mpi QUIET IMPORTED_TARGET ompi-c)
+if(mpi_FOUND)
+  target_compile_definitions(PkgConfig::mpi INTERFACE OMPI_SKIP_MPICXX)
+endif()
 
 # LibTorch is linked by path, because find_package(Torch) aborts on a CUDA wheel without a toolkit.
 set(SHOAL_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH "An interpreter that has torch")
