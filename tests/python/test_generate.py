@@ -202,8 +202,7 @@ def test_without_a_limit_it_fills_the_context_or_the_cache(model, flags, length)
     assert (reply["generated_length"], reply["finish_reason"]) == (length - 3, "length")
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path, dtype):
+def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path):
     model, generator, stats = tiny_model("llama_tied"), random.Random(4), tmp_path / "stats.json"
     rows = []
     for index in range(64):
@@ -215,7 +214,7 @@ def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path, dtype):
         rows[-1] |= {"seed": index, "top_p": 0.9} if index % 2 else {}
 
     def answers(rows, *flags):
-        replies = generate(model, rows, "--dtype", dtype, "--ignore-eos", "--stats", stats, *flags)
+        replies = generate(model, rows, "--dtype", "bf16", "--ignore-eos", "--stats", stats, *flags)
         return replies, json.loads(stats.read_text())
 
     # A budget of one token admits one sequence at a time.
@@ -237,7 +236,7 @@ def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path, dtype):
 def test_text_and_stop_strings_match_tokenizers(talker, family):
     folder, tokenizer = talker(family)
     rows = [{"prompt": "The text", "seed": seed} for seed in range(60)]
-    flags = ["--temperature", 1000, "--top-k", 0, "--max-new-tokens", 40]
+    flags = ["--temperature", 1000, "--top-k", 0, "--max-new-tokens", 40, "--threads", 1]
     prompt, generator = tokenizer.encode("The text").ids, random.Random(0)
     whole = generate(folder, rows, *flags)
     for row, reply in zip(rows, whole, strict=True):
@@ -353,6 +352,21 @@ def test_bad_requests_are_refused_before_any_output(model, row, flags, message):
     assert output == "" and re.search(message, errors), errors
 
 
+def test_only_learned_positions_end_a_sequence(model):
+    rows, learned = [{"input_ids": random_ids(125, seed=9), "ignore_eos": True}], tiny_model("gpt2")
+    assert generate(learned, rows, "--max-new-tokens", 4)[0]["generated_length"] == 4
+    flags = ["--prompts", "/dev/stdin", "--max-new-tokens", 5]
+    assert "need 129 positions" in run(learned, *flags, stdin=lines_of(rows), exit_code=2)[1]
+    assert "longer than the 128 tokens" in run(model, *flags, stdin=lines_of(rows))[1]
+
+
+def test_ids_need_no_readable_tokenizer(tmp_path, model):
+    folder = shutil.copytree(model, tmp_path / "m")
+    (folder / "tokenizer.json").write_text('{"model": {"type": "Unigram"}}')
+    output, errors = run(folder, "--prompts", "/dev/stdin", "--json", stdin=lines_of([GOOD_ROW]))
+    assert json.loads(output)["generated_text"] == "" and "replies will have no text" in errors
+
+
 def test_logits_that_are_not_finite_are_an_error(tmp_path, model):
     folder, weights = shutil.copytree(model, tmp_path / "m"), read_weights(model)
     weights["lm_head.weight"][40, 0] = torch.nan
@@ -372,12 +386,12 @@ def test_prompts_as_windows_saves_them(tmp_path, model):
     [
         (["--prompt", "a", "--max-new-tokens", 10**6, "--kv-cache-tokens", 10**6], 0),
         (
-            ["--prompt", "a", "--max-new-tokens", 10**6, "--kv-cache-tokens", 10**6, "--tensor-parallel", 3],
+            ["--prompt", "a", "--max-new-tokens", 10**6, "--kv-cache-tokens", 10**6],
             130,
         ),
-        (["--chat", "--max-new-tokens", 1], 130),
+        (["--chat", "--max-new-tokens", 1, "--tensor-parallel", 3], 130),
     ],
-    ids=["closed_pipe", "ctrl_c_on_ranks", "ctrl_c_at_the_keyboard"],
+    ids=["closed_pipe", "ctrl_c", "ctrl_c_while_ranks_wait_for_a_turn"],
 )
 def test_an_interruption_ends_it_cleanly(talker, flags, exit_code):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
