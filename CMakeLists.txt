@@ -13,6 +13,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
+include(cmake/GpuKernels.cmake)
 
 # One library per folder of src/shoal, lowest first. docs/architecture.md gives the rows.
 shoal_layer(base PUBLIC nlohmann_json::nlohmann_json Threads::Threads PRIVATE torch::openmp)

@@ -15,6 +15,7 @@ function(shoal_layer name)
   cmake_parse_arguments(layer TENSORS "" "PUBLIC;PRIVATE" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/shoal/${name}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/module/[^/]*$") # Loaded at run time, and so built apart.
+  list(FILTER sources EXCLUDE REGEX /shoal/kernels/sycl/) # GpuKernels.cmake has its compiler.
   add_library(shoal_${name} STATIC ${sources})
   add_library(shoal::${name} ALIAS shoal_${name})
   target_include_directories(shoal_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)

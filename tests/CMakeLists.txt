@@ -28,3 +28,8 @@ target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 
 # The test programs look for the MPI module beside themselves too.
 file(CREATE_LINK ../bin/shoal-mpi.so ${PROJECT_BINARY_DIR}/tests/shoal-mpi.so SYMBOLIC)
+
+# What ./run test-sycl has test_ops load.
+if(TARGET shoal_kernels_sycl)
+  shoal_sycl_library(sycl_on_cpu ${CMAKE_CURRENT_SOURCE_DIR}/cpp/support/sycl_on_cpu.cpp shoal_kernels_sycl)
+endif()

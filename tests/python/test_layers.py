@@ -5,7 +5,7 @@ import re
 from conftest import ROOT
 
 SOURCE = ROOT / "src" / "shoal"
-FILES = sorted(path for path in SOURCE.rglob("*") if path.suffix in (".h", ".cpp"))
+FILES = sorted(path for path in SOURCE.rglob("*") if path.suffix in (".h", ".cpp", ".cu"))
 
 
 def documented_rows():

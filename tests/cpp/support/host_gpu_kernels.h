@@ -20,17 +20,19 @@ inline constexpr kernels::DeviceHooks kHostHooks = {
     .allocate = [](size_t bytes) { return poison(::operator new(bytes), bytes); },
     .release = [](void* memory) { ::operator delete(memory); }};
 
-// A work-group of one item.
-struct LoneItem : kernels::gpu::Place {
-  void barrier() const {}
-  float subgroup_sum(float value) const { return value; }
-  float subgroup_max(float value) const { return value; }
-
+struct HostArithmetic {
   static float multiply_add(float a, float b, float c) { return a * b + c; }
   static float from_fp16(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
   static float from_bf16(uint16_t bits) { return c10::BFloat16(bits, c10::BFloat16::from_bits()); }
   static uint16_t to_fp16(float value) { return c10::Half(value).x; }
   static uint16_t to_bf16(float value) { return c10::BFloat16(value).x; }
+};
+
+// A work-group of one item.
+struct LoneItem : kernels::gpu::Place, HostArithmetic {
+  void barrier() const {}
+  float subgroup_sum(float value) const { return value; }
+  float subgroup_max(float value) const { return value; }
 };
 
 struct LoneItemLauncher {
@@ -40,7 +42,7 @@ struct LoneItemLauncher {
   static void launch(void* /*stream*/, const Kernel& kernel, int64_t first_group, int64_t groups) {
     typename Kernel::Local local{};
     for (int64_t index = first_group; index < first_group + groups; ++index) {
-      kernel(LoneItem{{.index = index, .items = 1, .subgroups = 1, .lanes = 1}}, local);
+      kernel(LoneItem{{.index = index, .items = 1, .subgroups = 1, .lanes = 1}, {}}, local);
     }
   }
 };

@@ -165,13 +165,15 @@ struct AttendSpan {
     for (int row = 0; row < kDepth; ++row) {
       stored[row] = row >= begin && row < end ? column[row * stride] : Pair{};
     }
+    Packet<float, 2> pairs[kDepth];
     SHOAL_UNROLL
-    for (int row = 0; row < kDepth; ++row) {
-      const Packet<float, 2> pair = widen<Group, kDType>(stored[row]);
+    for (int row = 0; row < kDepth; ++row) pairs[row] = widen<Group, kDType>(stored[row]);
+    SHOAL_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
       SHOAL_UNROLL
-      for (int head = 0; head < kHeads; ++head) {
-        sums[head][0] = Group::multiply_add(pair[0], factors[head][step][row], sums[head][0]);
-        sums[head][1] = Group::multiply_add(pair[1], factors[head][step][row], sums[head][1]);
+      for (int row = 0; row < kDepth; ++row) {
+        sums[head][0] = Group::multiply_add(pairs[row][0], factors[head][step][row], sums[head][0]);
+        sums[head][1] = Group::multiply_add(pairs[row][1], factors[head][step][row], sums[head][1]);
       }
     }
   }
