@@ -53,6 +53,8 @@ shoal_program(shoal train ${cli_sources})
 target_link_libraries(shoal PRIVATE shoal::infer shoal::launch CLI11::CLI11)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
+include(cmake/Vendors.cmake)
+
 if(SHOAL_DEVELOPER)
   enable_testing()
   add_subdirectory(tests)

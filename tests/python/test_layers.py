@@ -33,5 +33,7 @@ def test_slow_headers_and_openmp_each_have_one_door():
     def users(pattern):
         return [str(file.relative_to(SOURCE)) for file in FILES if re.search(pattern, file.read_text())]
 
-    assert users(r"#include <torch/") == ["ops/autograd.cpp"]
+    assert [file for file in users(r"#include <torch/(?!version)") if not file.startswith("vendors/")] == [
+        "ops/autograd.cpp"
+    ]
     assert users(r"GOMP_|#pragma omp|at::parallel_for") == ["base/parallel.cpp"]
