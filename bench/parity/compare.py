@@ -15,7 +15,7 @@ from bench.parity.verdict import Step, faults_of, steps_of
 class Comparison:
     generated: Generated
     steps: Sequence[Step]  # Of all prompts.
-    faults: Sequence[str]  # None means that Shoal agrees with transformers.
+    faults: Sequence[str]  # Empty if Shoal agrees with transformers.
 
     @property
     def differences(self) -> list[Step]:
@@ -30,7 +30,9 @@ def compare(
     generated = generate(folder, prompts, new_tokens, "--dtype", dtype, *flags)
     oracle = Oracle(folder, dtype)  # Only now, so that the weights are in memory once.
     has_text = any(isinstance(prompt, str) for prompt in prompts)
-    tokenizer = AutoTokenizer.from_pretrained(folder) if has_text else None
+    tokenizer = (
+        AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False) if has_text else None
+    )
     steps, faults = [], []
     for index, (prompt, reply) in enumerate(zip(prompts, generated.replies, strict=True)):
         if len(reply.token_ids) != new_tokens:

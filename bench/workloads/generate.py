@@ -11,6 +11,7 @@ from typing import Any
 
 from bench import llama_cpp
 from bench.generation import Reply, generate
+from bench.processes import BenchError
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder, run_peer
 
@@ -68,6 +69,8 @@ def run_shoal(folder: Path, case: Case) -> Result:
     budget = ["--max-batch-tokens", case.sequences * case.prompt_tokens] if case.decodes else []
     generated = generate(folder, case.prompts(folder), case.decodes + 1, "--dtype", "fp16", *budget)
     stats = generated.stats
+    if stats["decode_tokens"] != case.sequences * case.decodes or stats["shared_tokens"]:
+        raise BenchError(f"{case.title}: Shoal did other work than the peers: {stats}")
     limit = int(stats["weight_bytes"] + stats["peak_cache_bytes"]) + MEMORY_ALLOWANCE
     return Result(case.step_seconds(stats), generated.replies, generated.peak_memory_bytes, limit)
 
