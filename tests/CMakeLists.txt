@@ -26,10 +26,15 @@ endforeach()
 # It starts its own ranks.
 target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 
-# The test programs look for the MPI module beside themselves too.
-file(CREATE_LINK ../bin/shoal-mpi.so ${PROJECT_BINARY_DIR}/tests/shoal-mpi.so SYMBOLIC)
-
 # What ./run test-sycl has test_ops load.
 if(TARGET shoal_kernels_sycl)
   shoal_sycl_library(sycl_on_cpu ${CMAKE_CURRENT_SOURCE_DIR}/cpp/support/sycl_on_cpu.cpp shoal_kernels_sycl)
 endif()
+
+# SHOAL_ACCELERATOR=simulated loads it, as it would a vendor's module.
+file(GLOB simulated_sources CONFIGURE_DEPENDS simulated_device/*.cpp)
+add_library(shoal_simulated MODULE ${simulated_sources})
+target_include_directories(shoal_simulated PRIVATE cpp)
+target_link_libraries(shoal_simulated PRIVATE shoal::base torch::cpu)
+target_precompile_headers(shoal_simulated REUSE_FROM tensor_headers)
+set_target_properties(shoal_simulated PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

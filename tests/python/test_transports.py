@@ -3,13 +3,12 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
-from conftest import driver
+from conftest import BUILD, driver
 
 pytestmark = pytest.mark.skipif(
-    not shutil.which("mpirun") or not Path(driver("shoal-mpi.so")).exists(),
+    not shutil.which("mpirun") or not (BUILD / "lib" / "libshoal_mpi.so").exists(),
     reason="Open MPI is not installed",
 )
 

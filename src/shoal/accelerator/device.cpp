@@ -2,10 +2,14 @@
 
 #include <ATen/Parallel.h>
 
+#include <algorithm>
 #include <atomic>
 
+#include "shoal/accelerator/detection.h"
 #include "shoal/accelerator/host_arena.h"
+#include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
+#include "shoal/kernels/cpu/cpu_kernels.h"
 
 namespace shoal::accelerator {
 namespace {
@@ -19,19 +23,57 @@ std::atomic<bool>& plain_forms_forced() {
   return forced;
 }
 
-at::Device choose_device() {
-  const char* variable = environment("SHOAL_ACCELERATOR") ? "SHOAL_ACCELERATOR" : "DS_ACCELERATOR";
-  const std::string choice = environment(variable).value_or("cpu");
-  require(to_lower(choice) == "cpu", variable, " is \"", choice,
-          "\", but only the CPU is supported; set it to cpu");
-  return at::kCPU;
+struct Gpu {
+  LoadedVendor loaded;
+  at::Device device;
+  Abilities abilities;
+};
+
+Gpu open_gpu(const std::string& kind) {
+  const LoadedVendor loaded = load_vendor(kind);
+  const RankInfo rank = rank_from_environment().value_or(RankInfo());
+  const auto count = static_cast<int>(loaded.devices.size());
+  // A launcher may show each rank only its own device, as Slurm can.
+  require(rank.local_size <= count || (count == 1 && environment("SLURM_LOCALID")), "there are ",
+          rank.local_size, " ranks on this host but ", count, " GPUs. Start one rank for each");
+  const int index = rank.local_rank % count;
+  loaded.vendor.select(index);
+  return {
+      loaded, {loaded.vendor.device_type(), static_cast<at::DeviceIndex>(index)}, loaded.vendor.abilities()};
+}
+
+const std::optional<Gpu>& gpu() {
+  static const std::optional<Gpu> opened = []() -> std::optional<Gpu> {
+    const Choice choice = choose_kind();
+    if (choice.kind == "cpu") return std::nullopt;
+    try {
+      return open_gpu(choice.kind);
+    } catch (const InputError& error) {
+      reject("cannot use ", choice.kind, ", which was chosen because ", choice.reason, ": ", error.what(),
+             ". To run on the CPU instead, set SHOAL_ACCELERATOR=cpu");
+    }
+  }();
+  return opened;
 }
 
 }  // namespace
 
-at::Device device() {
-  static const at::Device chosen = choose_device();
-  return chosen;
+at::Device device() { return gpu() ? gpu()->device : at::kCPU; }
+
+std::string describe_device() {
+  return gpu() ? concat(device(), " (", gpu()->loaded.devices[device().index()], ")") : "cpu";
+}
+
+const Module* vendor_module() { return gpu() ? &gpu()->loaded.module : nullptr; }
+
+std::optional<DeviceMemory> device_memory() {
+  return gpu() ? std::optional(gpu()->loaded.vendor.memory()) : std::nullopt;
+}
+
+void require_support(DType dtype) {
+  if (!gpu() || std::ranges::count(gpu()->abilities.dtypes, dtype) == 1) return;
+  reject(describe_device(), " cannot compute in ", name_of(dtype), "; pass --dtype ",
+         name_of(gpu()->abilities.dtypes.back()));
 }
 
 at::ScalarType scalar_type(DType dtype) {
@@ -47,12 +89,33 @@ DType dtype_of(const at::Tensor& tensor) {
 
 at::TensorOptions options(DType dtype) { return at::device(device()).dtype(scalar_type(dtype)); }
 
+at::Tensor upload(const at::Tensor& values) {
+  if (!gpu()) return values;
+  // The pinned allocator keeps the block from reuse until the copy is done.
+  const at::Tensor pinned = at::empty(values.sizes(), values.options().pinned_memory(true)).copy_(values);
+  return pinned.to(device(), values.scalar_type(), /*non_blocking=*/true);
+}
+
+const kernels::KernelSet* kernels_for(const at::Tensor& tensor) {
+  static const kernels::CpuKernels cpu;
+  if (!tensor.is_cpu()) return gpu_kernels();
+  return plain_forms_forced() ? nullptr : &cpu;
+}
+
+const Abilities* fast_forms_for(const at::Tensor& tensor) {
+  return tensor.is_cpu() || plain_forms_forced() ? nullptr : &gpu()->abilities;
+}
+
+const kernels::GpuKernelSet* gpu_kernels() {
+  return gpu() && !plain_forms_forced() ? &gpu()->loaded.vendor.kernels() : nullptr;
+}
+
 bool has_cpu_kernels(const at::Tensor& tensor) { return tensor.is_cpu() && !plain_forms_forced(); }
 
 void force_plain_forms(bool forced) { plain_forms_forced() = forced; }
 
 void configure_process(int threads) {
-  device();
+  choose_kind();
   plain_forms_forced();
   at::set_num_threads(threads);
   use_host_arena();

@@ -1,21 +1,38 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 namespace shoal::accelerator {
 
 // Runs jobs in order, beside the main computation. On the CPU that is one thread, without a pool of its own.
+// On a GPU it is a stream, on which a job comes after all that was queued before it was submitted.
 class SideStream {
  public:
-  // get() waits for the job and rethrows its failure. Once a job fails, the later ones fail the same way.
-  using Event = std::future<void>;
+  class Event {
+   public:
+    bool valid() const { return submitted_.valid(); }
 
-  SideStream();
+    // Makes the caller's later work come after the job, and rethrows its failure. On a GPU the host does not
+    // wait for the device. Once a job fails, the later ones fail the same way.
+    void get();
+
+   private:
+    friend class SideStream;
+    std::future<void> submitted_;
+    std::shared_ptr<c10::Event> finished_;
+  };
+
+  // Jobs that only queue work on a GPU run on the caller's thread. All ranks then queue their collectives in
+  // one order, without which those of two groups can deadlock.
+  explicit SideStream(bool jobs_only_queue = false);
   SideStream(const SideStream&) = delete;
   SideStream& operator=(const SideStream&) = delete;
 
@@ -31,6 +48,8 @@ class SideStream {
   };
 
   void run_jobs();
+
+  std::optional<c10::Stream> stream_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

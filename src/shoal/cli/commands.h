@@ -17,5 +17,6 @@ void add_import(CLI::App& app);
 void add_launch(CLI::App& app, const std::vector<std::string>& program);
 void add_preview(CLI::App& app);
 void add_tokenize(CLI::App& app);
+void add_report(CLI::App& app);
 
 }  // namespace shoal::cli

@@ -101,8 +101,10 @@ void run(const GenerateCommand& command, const std::vector<std::string>& argumen
   if (command.options.do_sample == false && command.options.has_filters()) {
     log_warning("--temperature, --top-k, --top-p and --min-p have no effect with --greedy");
   }
+  const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
   const infer::Resources resources{.threads = command.threads.value_or(threads_for_rank(rank)),
-                                   .memory_bytes = available_bytes() / rank.local_size};
+                                   .memory_bytes = gpu ? gpu->available : available_bytes() / rank.local_size,
+                                   .on_gpu = gpu.has_value()};
   accelerator::configure_process(resources.threads);
   model::Predictor predictor(command.model, comm::join_world());
   if (rank.rank == 0) {

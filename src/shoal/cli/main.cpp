@@ -78,6 +78,7 @@ int run(const std::vector<std::string>& arguments) {
   add_launch(app, line.program);
   add_preview(app);
   add_tokenize(app);
+  add_report(app);
   try {
     line = prepare(app, arguments);
     app.parse(line.own);

@@ -28,6 +28,9 @@ class Communicator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  // Whether calls on a GPU's tensors return once they are queued on the current stream.
+  virtual bool only_queues() const { return false; }
+
   virtual void all_reduce(const at::Tensor& values, Reduction reduction, std::string_view what) = 0;
 
   // `whole` becomes the parts of all ranks, in order. `part` may be this rank's slice of `whole`.

@@ -5,13 +5,11 @@
 #include <memory>
 #include <optional>
 
+#include "shoal/base/module.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/comm/communicator.h"
 
 namespace shoal::comm {
-
-// A vendor's module exports `DeviceBackend* shoal_device_backend()` if it has collectives of its own.
-inline constexpr const char* kDeviceBackendSymbol = "shoal_device_backend";
 
 // The group and its subgroups take only tensors on `device`. They queue their work on the current stream, but
 // barrier, await and split block. They need not notice calls that do not match, and their sums may go in any
@@ -34,5 +32,12 @@ class DeviceBackend {
                                              const Timeouts& timeouts,
                                              const JoinOnHosts& join_on_hosts) const = 0;
 };
+
+// A vendor's module exports `DeviceBackend* shoal_device_backend()` if it has collectives of its own. Else
+// null.
+inline const DeviceBackend* backend_of(const Module& vendor) {
+  auto* const entry = vendor.find<const DeviceBackend*()>("shoal_device_backend");
+  return entry == nullptr ? nullptr : entry();
+}
 
 }  // namespace shoal::comm

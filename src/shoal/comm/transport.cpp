@@ -8,6 +8,7 @@
 #include "shoal/base/error.h"
 #include "shoal/base/strings.h"
 #include "shoal/comm/reduce.h"
+#include "shoal/comm/staged.h"
 
 namespace shoal::comm {
 namespace {
@@ -96,7 +97,8 @@ class HostCommunicator final : public Communicator {
   }
 
   std::shared_ptr<Communicator> split(int color, std::string_view what) override {
-    return communicator_over(transport_->split({{.operation = Operation::Split}, what}, color));
+    return std::make_shared<HostCommunicator>(
+        transport_->split({{.operation = Operation::Split}, what}, color));
   }
 
  private:
@@ -130,7 +132,7 @@ class HostCommunicator final : public Communicator {
 }  // namespace
 
 std::shared_ptr<Communicator> communicator_over(std::unique_ptr<Transport> transport) {
-  return std::make_shared<HostCommunicator>(std::move(transport));
+  return staged_on(at::kCPU, std::make_shared<HostCommunicator>(std::move(transport)));
 }
 
 void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes) {

@@ -3,13 +3,16 @@
 #include <utility>
 #include <vector>
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/cores.h"
 #include "shoal/base/error.h"
 #include "shoal/base/random.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
 #include "shoal/comm/collectives.h"
+#include "shoal/comm/device_backend.h"
 #include "shoal/comm/local/rendezvous.h"
+#include "shoal/comm/staged.h"
 
 namespace shoal::comm {
 namespace {
@@ -74,6 +77,13 @@ std::shared_ptr<Communicator> join_hosts(const RankInfo& info, const Timeouts& t
       info.rank, std::move(members), std::move(region), &network, timeouts.stall)));
 }
 
+std::shared_ptr<Communicator> join_on_cpus(const RankInfo& info, const Timeouts& timeouts) {
+  if (info.local_size < info.world_size || info.local_rank != info.rank || environment(kHostGroup)) {
+    return join_hosts(info, timeouts);
+  }
+  return join_local_ranks(job_from_environment(), info.rank, info.world_size, timeouts);
+}
+
 }  // namespace
 
 Timeouts timeouts_from_environment() {
@@ -86,10 +96,14 @@ Timeouts timeouts_from_environment() {
 std::shared_ptr<Communicator> join_world() {
   const std::optional<RankInfo> info = rank_from_environment();
   if (!info || info->world_size == 1) return single_rank();
-  if (info->local_size < info->world_size || info->local_rank != info->rank || environment(kHostGroup)) {
-    return join_hosts(*info, timeouts_from_environment());
-  }
-  return join_local_ranks(job_from_environment(), info->rank, info->world_size, timeouts_from_environment());
+  const Timeouts timeouts = timeouts_from_environment();
+  const Module* vendor = accelerator::vendor_module();
+  const DeviceBackend* backend = vendor == nullptr ? nullptr : backend_of(*vendor);
+  if (backend == nullptr) return join_on_cpus(*info, timeouts);
+  const at::Device device = accelerator::device();
+  const auto stall = timeouts.stall.count() == 0 ? std::nullopt : std::optional(timeouts.stall);
+  return staged_on(device, backend->join(*info, device, {timeouts.join, stall},
+                                         [&] { return join_on_cpus(*info, timeouts); }));
 }
 
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,

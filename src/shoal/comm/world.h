@@ -12,7 +12,8 @@ namespace shoal::comm {
 Timeouts timeouts_from_environment();
 
 // All ranks of this job, as the environment describes them, or single_rank() outside a launcher. Waits until
-// every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI.
+// every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI. GPUs use
+// their vendor's collectives if it has any, and else go by way of the host.
 std::shared_ptr<Communicator> join_world();
 
 // Connects the `size` callers on this host that give the same `job`, be they processes or threads.

@@ -26,6 +26,10 @@ constexpr double kStepSeconds = 0.5;
 constexpr int64_t kTokensPerWeight = 64;
 constexpr int64_t kFullPass = 512;
 
+// A GPU needs about this many to be busy, and takes a fraction of a second over them.
+constexpr int64_t kGpuPass = 2048;
+constexpr int64_t kGpuLogitBytes = 256 * kMiB;
+
 // A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
 int64_t smallest_efficient_pass(const model::PredictorFacts& model) {
   const int64_t weights = model.weight_bytes / bytes_of(model.dtype);
@@ -48,13 +52,14 @@ Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& cho
     log_warning("the weights take ", format_bytes(model.weight_bytes), " in ", name_of(model.dtype),
                 ", but only ", format_bytes(rank.memory_bytes), " of memory is available");
   }
-  const int64_t smallest = smallest_efficient_pass(model);
+  const int64_t smallest = rank.on_gpu ? kGpuPass : smallest_efficient_pass(model);
   const int64_t largest = std::max(smallest, kFullPass);
   const auto timely = static_cast<int64_t>(kStepSeconds * kMultipliesPerThreadSecond * rank.threads /
                                            model.multiplies_per_token);
   const int64_t budget = choices.batch_tokens.value_or(std::clamp(timely, smallest, largest));
 
-  const int64_t logit_rows = kLogitBytes / (model.vocabulary_size * bytes_of(DType::Fp32));
+  const int64_t logit_rows =
+      (rank.on_gpu ? kGpuLogitBytes : kLogitBytes) / (model.vocabulary_size * bytes_of(DType::Fp32));
   const int64_t sequences = std::clamp<int64_t>(logit_rows, 1, std::min(budget, kMostSequences));
   const int64_t cache_tokens = choices.cache_tokens.value_or(affordable_cache_tokens(model, rank, sequences));
   return {.cache_blocks = ceil_div(cache_tokens, kBlockTokens),

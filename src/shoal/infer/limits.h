@@ -27,7 +27,8 @@ struct LimitChoices {
 // What one rank has, before its weights are loaded.
 struct Resources {
   int threads;
-  int64_t memory_bytes;
+  int64_t memory_bytes;  // Of its device.
+  bool on_gpu = false;
 };
 
 Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank);

@@ -27,7 +27,7 @@ at::Tensor position_rows(std::span<const Stretch> stretches, int64_t offset) {
       rows.push_back(position + offset);
     }
   }
-  return at::tensor(rows, at::kLong).to(accelerator::device());
+  return accelerator::upload(rows);
 }
 
 // Each head's slope times the key's position. The slopes halve every 8 / n heads, where n is the largest
@@ -45,7 +45,7 @@ at::Tensor alibi(const ModelConfig& config, std::span<const Stretch> stretches) 
   // Falcon was trained with these products rounded to bf16, and then scaled like the scores.
   const at::Tensor rounded =
       at::tensor(slopes, at::kFloat).to(at::kBFloat16).unsqueeze(1) * at::arange(positions, at::kLong);
-  return rounded.to(accelerator::device(), at::kFloat) / std::sqrt(config.head_size);
+  return accelerator::upload(rounded).to(at::kFloat) / std::sqrt(config.head_size);
 }
 
 Sequences describe(const ModelConfig& config, const Batch& batch, std::span<const Stretch> stretches) {

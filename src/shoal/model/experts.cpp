@@ -1,6 +1,6 @@
 #include "shoal/model/experts.h"
 
-#include "shoal/ops/linear.h"
+#include "shoal/ops/expert_groups.h"
 
 namespace shoal::model {
 
@@ -21,30 +21,36 @@ void Experts::add_experts(ParameterTable& table, const std::string& module, cons
   const ExpertNames& names = config.names.experts;
   const int64_t hidden = config.hidden_size;
   if (names.stacked) {
-    ops::Parameter& gate_up =
-        table.add({module + names.each.up[0], {settings_.count, 2 * settings_.size, hidden}});
-    ops::Parameter& down = table.add({module + names.each.down, {settings_.count, hidden, settings_.size}});
-    for (int64_t i = 0; i < settings_.count; ++i) experts_.push_back({{&gate_up}, &down, i});
+    gate_up_ = {{&table.add({module + names.each.up[0], {settings_.count, 2 * settings_.size, hidden}})}};
+    down_ = {&table.add({module + names.each.down, {settings_.count, hidden, settings_.size}})};
     return;
   }
+  gate_up_.resize(2);
   for (int64_t i = 0; i < settings_.count; ++i) {
     const auto add = [&](const std::string& name, int64_t outputs, int64_t inputs) {
       return &table.add({concat(module, i, ".", name, ".weight"), {outputs, inputs}});
     };
-    experts_.push_back(
-        {{add(names.each.up[0], settings_.size, hidden), add(names.each.up[1], settings_.size, hidden)},
-         add(names.each.down, hidden, settings_.size)});
+    for (const int half : {0, 1}) gate_up_[half].push_back(add(names.each.up[half], settings_.size, hidden));
+    down_.push_back(add(names.each.down, hidden, settings_.size));
   }
 }
 
 void Experts::pack(const Packing& packing) {
   router_.pack(packing);
-  for (const Expert& expert : experts_) {
-    std::vector<const layout::TensorSpec*> gate_up;
-    gate_up.reserve(expert.gate_up.size());
-    for (const ops::Parameter* matrix : expert.gate_up) gate_up.push_back(&matrix->spec());
-    packed_.push_back(
-        {packing.pack(gate_up, expert.slab), packing.pack({&expert.down->spec()}, expert.slab)});
+  const std::vector<int64_t>& shape = down_.front()->spec().shape;
+  const int64_t hidden = shape[shape.size() - 2];
+  auto gate_ups = ops::PackedWeight::stack(settings_.count, 2 * shape.back(), hidden, packing.dtype);
+  auto downs = ops::PackedWeight::stack(settings_.count, hidden, shape.back(), packing.dtype);
+  const bool stacked = shape.size() == 3;
+  for (int64_t i = 0; i < settings_.count; ++i) {
+    const int64_t parameter = stacked ? 0 : i;
+    const int64_t slab = stacked ? i : 0;
+    int64_t first = 0;
+    for (const Matrices& matrices : gate_up_) {
+      first = packing.fill(gate_ups[i], first, matrices[parameter]->spec(), slab);
+    }
+    packing.fill(downs[i], 0, down_[parameter]->spec(), slab);
+    packed_.push_back({std::move(gate_ups[i]), std::move(downs[i])});
   }
   if (!shared_) return;
   shared_->mlp.pack(packing);
@@ -54,7 +60,7 @@ void Experts::pack(const Packing& packing) {
 at::Tensor Experts::operator()(const at::Tensor& x, const Sequences& sequences) const {
   const ops::Routing routing = route(x, sequences);
   at::Tensor mixed = packed_.empty() ? mix_differentiably(x, routing) : ops::mix_experts(x, packed_, routing);
-  if (const layout::TensorSpec& down = experts_.front().down->spec(); down.split.cuts()) {
+  if (const layout::TensorSpec& down = down_.front()->spec(); down.split.cuts()) {
     mixed = group_.sum(mixed, down.name);
   }
   if (!shared_) return mixed;
@@ -72,29 +78,12 @@ ops::Routing Experts::route(const at::Tensor& x, const Sequences& sequences) con
   return routing;
 }
 
-// Every expert runs, if only on no tokens. An idle one thus gets a zero gradient, and is updated like the
-// rest.
 at::Tensor Experts::mix_differentiably(const at::Tensor& x, const ops::Routing& routing) const {
-  const at::Tensor choices = routing.experts.flatten();
-  const at::Tensor order = choices.argsort(/*stable=*/true, 0);
-  const at::Tensor counts = choices.bincount({}, settings_.count).cpu();
-  // By way of fp32, in which backward then sums each token's gradients.
-  const ops::Tensors inputs = x.to(at::kFloat)
-                                  .index_select(0, order.floor_divide(settings_.per_token))
-                                  .to(x.scalar_type())
-                                  .split_with_sizes({counts.data_ptr<int64_t>(), experts_.size()});
-  ops::Tensors outputs;
-  for (size_t i = 0; i < experts_.size(); ++i) {
-    const Expert& expert = experts_[i];
-    ops::Tensors gate_up;
-    for (ops::Parameter* matrix : expert.gate_up) {
-      gate_up.push_back(ops::linear(inputs[i], *matrix, nullptr, expert.slab));
-    }
-    outputs.push_back(ops::linear(gate(gate_up), *expert.down, nullptr, expert.slab));
-  }
-  const at::Tensor by_token =
-      at::cat(outputs).index_select(0, order.argsort()).unflatten(0, routing.experts.sizes());
-  return (by_token * routing.weights.unsqueeze(2)).sum(1).to(x.scalar_type());
+  const ops::ExpertGroups groups(routing, settings_.count);
+  const at::Tensor inputs = groups.spread(x);
+  ops::Tensors gate_up;
+  for (const Matrices& matrices : gate_up_) gate_up.push_back(groups.linear(inputs, matrices));
+  return groups.combine(groups.linear(gate(gate_up), down_));
 }
 
 }  // namespace shoal::model

@@ -18,11 +18,8 @@ class Experts {
   at::Tensor operator()(const at::Tensor& x, const Sequences& sequences) const;
 
  private:
-  struct Expert {
-    std::vector<ops::Parameter*> gate_up;  // Two matrices, or one that holds both.
-    ops::Parameter* down;
-    int64_t slab = 0;  // Its place, if those are stacks.
-  };
+  // One matrix of every expert: a parameter for each, or a single stack.
+  using Matrices = std::vector<ops::Parameter*>;
 
   struct Shared {
     Mlp mlp;
@@ -37,7 +34,8 @@ class Experts {
   ExpertConfig settings_;
   int64_t layer_;
   Projection router_;
-  std::vector<Expert> experts_;
+  std::vector<Matrices> gate_up_;  // Two, or one that holds both.
+  Matrices down_;
   std::vector<ops::PackedExpert> packed_;
   std::optional<Shared> shared_;
 };

@@ -73,14 +73,13 @@ at::Tensor Attention::operator()(const at::Tensor& x, const Sequences& sequences
                                   ? sequences.key_bias.narrow(0, query_heads_.begin, query_heads_.size())
                                   : at::Tensor();
   const History* history = sequences.history;
-  const at::Tensor mixed =
-      history == nullptr
-          ? ops::attention(
-                queries, keys, projected[2],
-                {sequences.offsets, head_size_, settings_.attention_scale, settings_.window, key_bias})
-          : ops::paged_attention(
-                queries, keys, projected[2], history->cache,
-                {layer_, history->chunks, settings_.attention_scale, settings_.window, key_bias});
+  const at::Tensor mixed = history == nullptr
+                               ? ops::attention(queries, keys, projected[2],
+                                                {sequences.offsets, head_size_, settings_.attention_scale,
+                                                 settings_.window, key_bias})
+                               : ops::paged_attention(queries, keys, projected[2], history->cache,
+                                                      {layer_, history->chunks, settings_.attention_scale,
+                                                       settings_.window, key_bias, history->on_device});
   return output_(mixed, sequences)[0];
 }
 

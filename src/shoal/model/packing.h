@@ -25,8 +25,12 @@ struct Packing {
   DType dtype;
   std::function<at::Tensor(const layout::TensorSpec&, layout::Range rows)> read_rows;
 
-  // The outputs of these matrices, one after another. If they are stacks, `slab` picks a matrix of each.
-  ops::PackedWeight pack(const std::vector<const layout::TensorSpec*>& matrices, int64_t slab = 0) const;
+  // The outputs of these matrices, one after another.
+  ops::PackedWeight pack(const std::vector<const layout::TensorSpec*>& matrices) const;
+
+  // Puts a matrix, or one `slab` of a stack, at the rows from `first` on. Returns the row after them.
+  int64_t fill(ops::PackedWeight& packed, int64_t first, const layout::TensorSpec& spec,
+               int64_t slab = 0) const;
 };
 
 }  // namespace shoal::model

@@ -8,6 +8,7 @@
 #include "shoal/base/log.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/model/finished.h"
+#include "shoal/ops/device_chunks.h"
 
 namespace shoal::model {
 namespace {
@@ -52,7 +53,7 @@ Pass decode(const Order& order) {
 Order share(comm::Communicator& world, Order order) {
   if (world.size() == 1) return order;
   constexpr const char* kWhat = "the next pass";
-  world.barrier(kWhat);
+  world.await(0, kWhat);
   int64_t size = std::ssize(order);
   world.broadcast(at::from_blob(&size, {1}, at::kLong), 0, kWhat);
   order.resize(size);
@@ -99,6 +100,7 @@ class Predictor::State {
         facts(gather_facts(finished, *world)) {}
 
   void load(int64_t cache_blocks) {
+    accelerator::require_support(finished.dtype);
     finished.model.pack(finished.dtype);
     cache.emplace(finished.model.decoder().cache_shape(finished.dtype), cache_blocks);
     world->barrier("loading the weights");
@@ -107,12 +109,12 @@ class Predictor::State {
   at::Tensor logits(const Pass& pass) {
     ensure(cache.has_value(), "the predictor has not been loaded");
     const at::NoGradGuard no_graph;
-    const auto on_device = [](const std::vector<int64_t>& values) {
-      return at::tensor(values, at::kLong).to(accelerator::device());
-    };
-    const History history{*cache, pass.chunks, pass.lengths};
-    Batch batch{
-        .ids = on_device(pass.ids), .offsets = {0}, .wanted = on_device(pass.wanted), .history = &history};
+    const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(pass.chunks);
+    const History history{*cache, pass.chunks, pass.lengths, on_device ? &*on_device : nullptr};
+    Batch batch{.ids = accelerator::upload(pass.ids),
+                .offsets = {0},
+                .wanted = accelerator::upload(pass.wanted),
+                .history = &history};
     for (const layout::PagedChunk& chunk : pass.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }

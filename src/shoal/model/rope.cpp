@@ -162,7 +162,7 @@ ops::Rotation Rope::rotation(std::span<const Stretch> stretches) const {
     }
   }
   const auto table = [&](const std::vector<float>& values) {
-    return at::tensor(values, at::kFloat).view({-1, pairs_}).to(accelerator::device());
+    return accelerator::upload(values).view({-1, pairs_});
   };
   return {table(cosines), table(sines), head_size_};
 }

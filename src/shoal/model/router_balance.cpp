@@ -1,5 +1,6 @@
 #include "shoal/model/router_balance.h"
 
+#include "shoal/accelerator/device.h"
 #include "shoal/ops/autograd.h"
 
 namespace shoal::model {
@@ -8,8 +9,8 @@ RouterBalance::RouterBalance(const ExpertConfig& experts, std::span<const int64_
                              const at::Tensor& supervised)
     : experts_(experts) {
   const at::Tensor lengths = at::tensor(at::IntArrayRef(offsets.data(), offsets.size()), at::kLong).diff();
-  sequence_of_token_ = at::repeat_interleave(lengths).to(supervised.device());
-  lengths_ = lengths.to(supervised.device(), at::kFloat).unsqueeze(1);
+  sequence_of_token_ = accelerator::upload(at::repeat_interleave(lengths));
+  lengths_ = accelerator::upload(lengths).to(at::kFloat).unsqueeze(1);
   supervised_counts_ =
       at::zeros_like(lengths_).index_add_(0, sequence_of_token_.index_select(0, supervised),
                                           at::ones({supervised.size(0), 1}, lengths_.options()));

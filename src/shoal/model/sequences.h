@@ -16,6 +16,7 @@ struct History {
   ops::KvCache& cache;
   std::span<const layout::PagedChunk> chunks;
   std::span<const int64_t> lengths;  // Of each sequence, as far as it is known.
+  const ops::DeviceChunks* on_device = nullptr;
 };
 
 // What every layer may need to know of the sequences in a pass.

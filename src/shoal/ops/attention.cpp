@@ -4,6 +4,7 @@
 
 #include "shoal/kernels/cpu/attention.h"
 #include "shoal/ops/autograd.h"
+#include "shoal/ops/flash_attention.h"
 #include "shoal/ops/raw.h"
 
 namespace shoal::ops {
@@ -71,10 +72,24 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
   });
 }
 
+at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                 const AttentionShape& shape) {
+  const RaggedOffsets offsets(shape.offsets);
+  const auto heads = [&](const at::Tensor& all) {
+    return all.contiguous().unflatten(1, {-1, shape.head_size});
+  };
+  return flash_attention(heads(queries), heads(keys), heads(values),
+                         {offsets, offsets, shape.scale, shape.window})
+      .flatten(1);
+}
+
 }  // namespace
 
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape) {
+  if (has_flash_attention(queries, shape.head_size) && !shape.key_bias.defined()) {
+    return flash(queries, keys, values, shape);
+  }
   if (!accelerator::has_cpu_kernels(queries) || shape.key_bias.defined()) {
     return plain(queries, keys, values, shape);
   }

@@ -1,6 +1,7 @@
 #include "shoal/ops/autograd.h"
 
 #include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -64,7 +65,13 @@ void run_backward(const Tensors& outputs, const Tensors& gradients) {
     roots.push_back(outputs[i]);
     seeds.push_back(gradients[i]);
   }
-  if (!roots.empty()) torch::autograd::backward(roots, seeds);
+  if (roots.empty()) return;
+  // With a thread for each device, steps on the host and on a GPU would run in no fixed order, and so would
+  // their collectives.
+  const c10::AutogradState before = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  torch::autograd::backward(roots, seeds);
 }
 
 at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains) {

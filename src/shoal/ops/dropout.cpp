@@ -1,5 +1,6 @@
 #include "shoal/ops/dropout.h"
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/parallel.h"
 
 namespace shoal::ops {
@@ -18,7 +19,7 @@ at::Tensor dropout(const at::Tensor& x, double probability, std::span<const int6
       }
     });
   }
-  return x.masked_fill(dropped.to(x.device()), 0) / (1 - probability);
+  return x.masked_fill(accelerator::upload(dropped), 0) / (1 - probability);
 }
 
 }  // namespace shoal::ops

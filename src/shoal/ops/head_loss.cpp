@@ -11,7 +11,9 @@ namespace shoal::ops {
 namespace {
 
 // Each chunk reads the whole weight twice and rewrites its gradient; with fewer tokens that traffic shows.
+// A GPU's own products need more.
 constexpr int64_t kChunkTokens = 256;
+constexpr int64_t kLibraryChunkTokens = 2048;
 
 // Returns each row's loss, and replaces the logits with the gradient of scale x that loss.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale) {
@@ -53,7 +55,8 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
   const int64_t tokens = hidden.size(0);
   if (tokens == 0) return result;
 
-  const int64_t chunk = ceil_div(tokens, ceil_div(tokens, kChunkTokens));
+  const int64_t most = accelerator::fast_forms_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
+  const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most));
   const at::Tensor buffer = at::empty({chunk, weight.spec().shape[0]}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < tokens; first += chunk) {
     const int64_t count = std::min(chunk, tokens - first);

@@ -7,6 +7,28 @@
 
 namespace shoal::ops {
 
+namespace {
+
+// The device library's product, if it has one for these dtypes. It takes the narrower dtype of a and b.
+bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
+  const accelerator::Abilities* abilities = accelerator::fast_forms_for(out);
+  if (abilities == nullptr) return false;
+  const at::ScalarType type = b.scalar_type() == at::kFloat ? a.scalar_type() : b.scalar_type();
+  if (out.scalar_type() == type) {
+    out.addmm_(a.to(type), b.to(type), product.accumulate ? 1 : 0, product.scale);
+  } else if (out.scalar_type() != at::kFloat || !abilities->wide_products || a.numel() == 0) {
+    return false;
+  } else if (product.accumulate) {
+    out.add_(at::mm(a.to(type), b.to(type), at::kFloat), product.scale);
+  } else {
+    at::mm_out(out, a.to(type), b.to(type), at::kFloat);
+    if (product.scale != 1) out.mul_(product.scale);
+  }
+  return true;
+}
+
+}  // namespace
+
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
   ensure(
       a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1) && out.is_contiguous(),
@@ -17,6 +39,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
     return;
   }
   const at::NoGradGuard no_graph;
+  if (try_library_product(out, a, b, product)) return;
   out.copy_(at::addmm(out.to(at::kFloat), a.to(at::kFloat), b.to(at::kFloat), product.accumulate ? 1 : 0,
                       product.scale));
 }

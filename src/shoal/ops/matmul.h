@@ -11,6 +11,7 @@ struct Product {
 };
 
 // out = a b, summed in fp32 and with no graph. The dtypes may differ, and a and b may be transposed views.
+// A GPU rounds an fp32 operand to the dtype of a 16-bit one.
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const Product& product = {});
 

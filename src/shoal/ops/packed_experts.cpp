@@ -3,22 +3,22 @@
 #include <vector>
 
 #include "shoal/kernels/cpu/packed_products.h"
+#include "shoal/ops/expert_groups.h"
 #include "shoal/ops/raw.h"
+#include "shoal/ops/swiglu.h"
 
 namespace shoal::ops {
 namespace {
 
 at::Tensor plain(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
-  const int64_t per_token = routing.experts.size(1);
-  const int64_t outputs = experts[0].down.outputs();
-  const at::Tensor results = at::empty({routing.experts.numel(), outputs}, x.options());
-  for (int64_t i = 0; i < std::ssize(experts); ++i) {
-    const at::Tensor routes = routing.experts.flatten().eq(i).nonzero().squeeze(1);
-    if (routes.numel() == 0) continue;
-    const at::Tensor rows = x.index_select(0, routes.floor_divide(per_token));
-    results.index_copy_(0, routes, linear(gated_linear(rows, experts[i].gate_up), experts[i].down));
+  Tensors gate_ups, downs;
+  for (const PackedExpert& expert : experts) {
+    gate_ups.push_back(expert.gate_up.plain());
+    downs.push_back(expert.down.plain());
   }
-  return (results.view({x.size(0), per_token, outputs}) * routing.weights.unsqueeze(2)).sum(1);
+  const ExpertGroups groups(routing, std::ssize(experts));
+  const Tensors gate_up = groups.multiply(groups.spread(x), gate_ups).chunk(2, 1);
+  return groups.combine(groups.multiply(swiglu(gate_up[0], gate_up[1]), downs));
 }
 
 at::Tensor tuned(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {

@@ -2,7 +2,9 @@
 
 #include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/packed_products.h"
+#include "shoal/ops/matmul.h"
 #include "shoal/ops/raw.h"
+#include "shoal/ops/swiglu.h"
 
 namespace shoal::ops {
 namespace {
@@ -33,6 +35,18 @@ PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, DType dtype)
   packed_ = {array_of(storage_), outputs, inputs, width};
 }
 
+std::vector<PackedWeight> PackedWeight::stack(int64_t count, int64_t outputs, int64_t inputs, DType dtype) {
+  std::vector<PackedWeight> weights;
+  if (accelerator::has_cpu_kernels(at::empty({0}, accelerator::options(dtype)))) {
+    for (int64_t i = 0; i < count; ++i) weights.emplace_back(outputs, inputs, dtype);
+  } else {
+    for (const at::Tensor& slab : at::empty({count, outputs, inputs}, accelerator::options(dtype)).unbind()) {
+      weights.push_back(PackedWeight(slab));
+    }
+  }
+  return weights;
+}
+
 void PackedWeight::set_rows(int64_t first, const at::Tensor& values) {
   ensure(values.dim() == 2 && values.size(1) == inputs_ && first >= 0 && first + values.size(0) <= outputs_,
          "cannot put ", values.sizes(), " at row ", first, " of [", outputs_, ", ", inputs_, "]");
@@ -56,15 +70,18 @@ at::Tensor PackedWeight::rows(const at::Tensor& ids) const {
   return out;
 }
 
-at::Tensor PackedWeight::plain() const {
+const at::Tensor& PackedWeight::plain() const {
   ensure(!packed_, "a packed weight has no plain form");
-  return storage_.to(at::kFloat);
+  return storage_;
 }
 
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias) {
   check_input(x, weight);
   ensure(!bias.defined() || bias.numel() == weight.outputs(), "the bias does not match the weight's outputs");
-  if (!weight.packed()) return at::linear(x, weight.plain(), bias);
+  if (!weight.packed()) {
+    const at::Tensor product = ops::matmul(x, weight.plain().t());
+    return bias.defined() ? product.add_(bias) : product;
+  }
   const at::Tensor rows = with_contiguous_rows(x);
   const at::Tensor biases = bias.defined() ? bias.contiguous() : bias;
   at::Tensor out = at::empty({x.size(0), weight.outputs()}, x.options());
@@ -80,7 +97,7 @@ at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up) {
   const int64_t width = gate_up.outputs() / 2;
   if (!gate_up.packed()) {
     const at::Tensor both = linear(x, gate_up);
-    return at::silu(both.narrow(1, 0, width)) * both.narrow(1, width, width);
+    return swiglu(both.narrow(1, 0, width), both.narrow(1, width, width));
   }
   const at::Tensor rows = with_contiguous_rows(x);
   at::Tensor out = at::empty({x.size(0), width}, x.options());

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <vector>
 
 #include "shoal/base/dtype.h"
 #include "shoal/kernels/cpu/packed_matrix.h"
@@ -15,6 +16,9 @@ class PackedWeight {
  public:
   PackedWeight(int64_t outputs, int64_t inputs, DType dtype);
 
+  // Several of one shape, laid out so that a GPU can multiply by them all at once.
+  static std::vector<PackedWeight> stack(int64_t count, int64_t outputs, int64_t inputs, DType dtype);
+
   int64_t outputs() const { return outputs_; }
   int64_t inputs() const { return inputs_; }
 
@@ -26,9 +30,12 @@ class PackedWeight {
 
   // For the operations: the kernels' format, or else the matrix as the plain forms take it.
   const std::optional<kernels::PackedMatrix>& packed() const { return packed_; }
-  at::Tensor plain() const;
+  const at::Tensor& plain() const;
 
  private:
+  explicit PackedWeight(const at::Tensor& plain)
+      : outputs_(plain.size(0)), inputs_(plain.size(1)), storage_(plain) {}
+
   int64_t outputs_, inputs_;
   at::Tensor storage_;
   std::optional<kernels::PackedMatrix> packed_;  // Points into the storage.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/kernels/cpu/paged_attention.h"
+#include "shoal/ops/device_chunks.h"
 #include "shoal/ops/raw.h"
 
 namespace shoal::ops {
@@ -61,7 +62,7 @@ void check(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& 
 
 // The block and the slot in it of each of a sequence's positions.
 c10::List<std::optional<at::Tensor>> places_of(const layout::PagedChunk& chunk, const at::Tensor& positions) {
-  const at::Tensor table = at::tensor(chunk.blocks).to(positions.options());
+  const at::Tensor table = accelerator::upload(chunk.blocks).to(at::kLong);
   return {table.index_select(0, positions.floor_divide(kBlockTokens)), positions.remainder(kBlockTokens)};
 }
 
@@ -85,18 +86,17 @@ at::Tensor attend_chunk(const at::Tensor& queries, const at::Tensor& keys, const
 at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values, KvCache& cache,
                  const PagedAttention& attention) {
   const int64_t size = head_size_of(cache);
-  const at::Tensor layer = cache.storage().select(1, attention.layer);
-  at::Tensor cached_keys = layer.select(2, 0).unflatten(2, {size, kBlockTokens}).permute({0, 3, 1, 2});
-  at::Tensor cached_values = layer.select(2, 1).unflatten(2, {kBlockTokens, size}).transpose(1, 2);
+  at::Tensor cached_keys = cache.keys(attention.layer);
+  at::Tensor cached_values = cache.values(attention.layer);
   const auto heads = [&](const at::Tensor& all, int64_t first, const layout::PagedChunk& chunk) {
     return all.narrow(0, first, chunk.count).unflatten(1, {-1, size});
   };
   int64_t first = 0;
   for (const layout::PagedChunk& chunk : attention.chunks) {
     const auto places = places_of(
-        chunk, at::arange(chunk.cached, chunk.cached + chunk.count, layer.options().dtype(at::kLong)));
-    cached_keys.index_put_(places, heads(keys, first, chunk).to(layer.scalar_type()));
-    cached_values.index_put_(places, heads(values, first, chunk).to(layer.scalar_type()));
+        chunk, at::arange(chunk.cached, chunk.cached + chunk.count, queries.options().dtype(at::kLong)));
+    cached_keys.index_put_(places, heads(keys, first, chunk).to(cached_keys.scalar_type()));
+    cached_values.index_put_(places, heads(values, first, chunk).to(cached_keys.scalar_type()));
     first += chunk.count;
   }
   at::Tensor out = at::empty(queries.sizes(), queries.options());
@@ -111,15 +111,13 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
 
 at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values, KvCache& cache,
                  const PagedAttention& attention) {
-  const at::Tensor& storage = cache.storage();
   const at::Tensor bias =
       attention.key_bias.defined() ? with_contiguous_rows(attention.key_bias) : at::Tensor();
   at::Tensor out = at::empty(queries.sizes(), queries.options());
   kernels::attend_paged({.queries = matrix_of(queries),
                          .keys = matrix_of(keys),
                          .values = matrix_of(values),
-                         .cache = {array_of(storage) + attention.layer * storage.stride(1), storage.stride(0),
-                                   storage.size(2), head_size_of(cache)},
+                         .cache = cache.layer(attention.layer),
                          .chunks = attention.chunks,
                          .window = attention.window.value_or(std::numeric_limits<int64_t>::max()),
                          .scale = attention.scale,
@@ -137,9 +135,26 @@ KvCache::KvCache(const KvShape& shape, int64_t blocks) {
                                             : at::empty(sizes, accelerator::options(shape.dtype));
 }
 
+kernels::KvLayer KvCache::layer(int64_t index) const {
+  return {array_of(storage_) + index * storage_.stride(1), storage_.stride(0), storage_.size(2),
+          head_size_of(*this)};
+}
+
+at::Tensor KvCache::keys(int64_t layer) const {
+  return storage_.select(1, layer).select(2, 0).unflatten(2, {-1, kBlockTokens}).permute({0, 3, 1, 2});
+}
+
+at::Tensor KvCache::values(int64_t layer) const {
+  return storage_.select(1, layer).select(2, 1).unflatten(2, {kBlockTokens, -1}).transpose(1, 2);
+}
+
 at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                            KvCache& cache, const PagedAttention& attention) {
   check(queries, keys, values, cache, attention);
+  if (attention.on_device != nullptr) {
+    return attention.on_device->attend(with_contiguous_rows(queries), with_contiguous_rows(keys),
+                                       with_contiguous_rows(values), cache, attention);
+  }
   return (accelerator::has_cpu_kernels(queries) ? tuned : plain)(
       with_contiguous_rows(queries), with_contiguous_rows(keys), with_contiguous_rows(values), cache,
       attention);

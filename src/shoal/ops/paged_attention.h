@@ -6,7 +6,7 @@
 #include <span>
 
 #include "shoal/base/dtype.h"
-#include "shoal/layout/paging.h"
+#include "shoal/kernels/common/kv_layer.h"
 
 namespace shoal::ops {
 
@@ -26,9 +26,16 @@ class KvCache {
   // them.
   const at::Tensor& storage() const { return storage_; }
 
+  // One layer, as the kernels take it and as views of [blocks, kBlockTokens, key heads, head size].
+  kernels::KvLayer layer(int64_t index) const;
+  at::Tensor keys(int64_t layer) const;
+  at::Tensor values(int64_t layer) const;
+
  private:
   at::Tensor storage_;
 };
+
+class DeviceChunks;
 
 struct PagedAttention {
   int64_t layer;
@@ -36,6 +43,7 @@ struct PagedAttention {
   float scale;
   std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
   at::Tensor key_bias;            // If defined, fp32 [query heads, positions], added to the scaled scores.
+  const DeviceChunks* on_device = nullptr;  // The same chunks. Without it a GPU takes the plain form.
 };
 
 // Stores the keys and values, rounded, and then attends causally to the cache. Tensors are fp32 [tokens,

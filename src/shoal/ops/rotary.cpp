@@ -1,6 +1,5 @@
 #include "shoal/ops/rotary.h"
 
-#include "shoal/kernels/cpu/rotary.h"
 #include "shoal/ops/autograd.h"
 #include "shoal/ops/raw.h"
 
@@ -21,17 +20,17 @@ at::Tensor plain(const at::Tensor& x, const Rotation& rotation) {
 
 at::Tensor run_kernel(const at::Tensor& x, const Rotation& rotation, bool reverse) {
   at::Tensor out = at::empty(x.sizes(), x.options());
-  kernels::rotate(matrix_of(x), matrix_of(rotation.cos), matrix_of(rotation.sin), rotation.head_size, reverse,
-                  matrix_of(out));
+  accelerator::kernels_for(x)->rotate(matrix_of(x), matrix_of(rotation.cos), matrix_of(rotation.sin),
+                                      rotation.head_size, reverse, matrix_of(out));
   return out;
 }
 
 }  // namespace
 
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation) {
-  if (!accelerator::has_cpu_kernels(x)) return plain(x, rotation);
+  if (accelerator::kernels_for(x) == nullptr) return plain(x, rotation);
   return attach_backward(
-      run_kernel(x.stride(1) == 1 ? x : x.contiguous(), rotation, false), {x},
+      run_kernel(with_contiguous_rows(x), rotation, false), {x},
       [rotation](const at::Tensor& gradient) { return Tensors{run_kernel(gradient, rotation, true)}; });
 }
 

@@ -1,6 +1,5 @@
 #include "shoal/ops/swiglu.h"
 
-#include "shoal/kernels/cpu/swiglu.h"
 #include "shoal/ops/autograd.h"
 #include "shoal/ops/raw.h"
 
@@ -10,11 +9,12 @@ namespace {
 
 at::Tensor tuned(const at::Tensor& gate, const at::Tensor& up) {
   const at::Tensor out = at::empty_like(gate);
-  kernels::swiglu(gate.numel(), array_of(gate), array_of(up), array_of(out));
+  accelerator::kernels_for(gate)->swiglu(gate.numel(), array_of(gate), array_of(up), array_of(out));
   return attach_backward(out, {gate, up}, [gate, up](const at::Tensor& gradient) {
     Tensors results = {at::empty_like(gate), at::empty_like(up)};
-    kernels::swiglu_backward(gate.numel(), array_of(gate), array_of(up), array_of(gradient),
-                             array_of(results[0]), array_of(results[1]));
+    accelerator::kernels_for(gate)->swiglu_backward(gate.numel(), array_of(gate), array_of(up),
+                                                    array_of(gradient), array_of(results[0]),
+                                                    array_of(results[1]));
     return results;
   });
 }
@@ -22,7 +22,7 @@ at::Tensor tuned(const at::Tensor& gate, const at::Tensor& up) {
 }  // namespace
 
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  if (accelerator::has_cpu_kernels(gate)) return tuned(gate.contiguous(), up.contiguous());
+  if (accelerator::kernels_for(gate) != nullptr) return tuned(gate.contiguous(), up.contiguous());
   return (at::silu(gate.to(at::kFloat)) * up.to(at::kFloat)).to(gate.scalar_type());
 }
 

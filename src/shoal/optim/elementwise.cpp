@@ -1,6 +1,5 @@
 #include "shoal/optim/elementwise.h"
 
-#include "shoal/kernels/cpu/update.h"
 #include "shoal/ops/raw.h"
 
 namespace shoal::optim {
@@ -34,23 +33,25 @@ kernels::UpdateValues pointers_to(const Values& values) {
 }  // namespace
 
 void apply_formula(const kernels::Formula& formula, float gradient_scale, const Chunk& chunk) {
-  if (!accelerator::has_cpu_kernels(chunk.gradient)) {
+  const kernels::KernelSet* tuned = accelerator::kernels_for(chunk.gradient);
+  if (tuned == nullptr) {
     std::visit([&](const auto& kind) { apply_plain(kind, gradient_scale, chunk); }, formula);
     return;
   }
-  kernels::update(formula, gradient_scale,
-                  {.count = chunk.gradient.numel(),
-                   .gradient = chunk.gradient.data_ptr<float>(),
-                   .before = pointers_to(chunk.before),
-                   .after = pointers_to(chunk.after),
-                   .rounded = chunk.rounded.defined() ? ops::array_of(chunk.rounded) : kernels::Array()});
+  tuned->update(formula, gradient_scale,
+                {.count = chunk.gradient.numel(),
+                 .gradient = chunk.gradient.data_ptr<float>(),
+                 .before = pointers_to(chunk.before),
+                 .after = pointers_to(chunk.after),
+                 .rounded = chunk.rounded.defined() ? ops::array_of(chunk.rounded) : kernels::Array()});
 }
 
-double sum_of_squares(const at::Tensor& values) {
-  if (accelerator::has_cpu_kernels(values)) {
-    return kernels::sum_of_squares(values.data_ptr<float>(), values.numel());
+void add_squares(const at::Tensor& values, const at::Tensor& sum) {
+  if (const kernels::KernelSet* tuned = accelerator::kernels_for(values)) {
+    tuned->add_squares(values.data_ptr<float>(), values.numel(), sum.data_ptr<double>());
+  } else {
+    sum.add_(values.square().sum(at::kDouble));
   }
-  return values.square().sum(at::kDouble).item<double>();
 }
 
 }  // namespace shoal::optim

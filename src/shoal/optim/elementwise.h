@@ -25,7 +25,8 @@ struct Chunk {
 // Gives the same bits wherever a parameter is cut into chunks.
 void apply_formula(const kernels::Formula& formula, float gradient_scale, const Chunk& chunk);
 
-// Of a flat fp32 tensor. Not finite if any value is not.
-double sum_of_squares(const at::Tensor& values);
+// Adds the squares of a flat fp32 tensor to one fp64 value on the same device, so that nothing waits for it.
+// The sum is not finite if any value is not.
+void add_squares(const at::Tensor& values, const at::Tensor& sum);
 
 }  // namespace shoal::optim

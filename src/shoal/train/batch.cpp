@@ -3,13 +3,6 @@
 #include "shoal/accelerator/device.h"
 
 namespace shoal::train {
-namespace {
-
-at::Tensor on_device(const std::vector<int64_t>& values) {
-  return at::tensor(values, at::kLong).to(accelerator::device());
-}
-
-}  // namespace
 
 std::vector<layout::Range> share_of_step(int64_t rows, int64_t micro_batch, int rank, int ranks) {
   std::vector<layout::Range> shares;
@@ -36,7 +29,9 @@ MicroBatch make_micro_batch(std::span<const data::Sample> samples, std::vector<R
     ids = {0};
     offsets = {0, 1};
   }
-  return {{on_device(ids), offsets, std::move(noise), on_device(wanted)}, on_device(targets), tokens};
+  return {{accelerator::upload(ids), offsets, std::move(noise), accelerator::upload(wanted)},
+          accelerator::upload(targets),
+          tokens};
 }
 
 }  // namespace shoal::train

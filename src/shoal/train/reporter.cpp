@@ -61,6 +61,7 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
                {"peak_memory_bytes", step.peak_memory_bytes}};
   if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
   if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
+  if (step.peak_device_bytes) line["peak_device_bytes"] = *step.peak_device_bytes;
   if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
   if (settings_.wall_clock_breakdown) {
     for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
@@ -88,7 +89,7 @@ void Reporter::print_progress(const Progress& progress, const StepReport& step) 
       concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss), "  grad norm ",
              figure(outcome.gradient_norm), "  lr ", std::scientific, std::setprecision(2), step.rates.lr,
              "  ", std::llround(static_cast<double>(outcome.tokens) / step.seconds), " tokens/s  memory ",
-             format_bytes(step.peak_memory_bytes), "  ",
+             format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
              format_duration(mean_seconds_ * static_cast<double>(total_steps_ - progress.step)), " left");
   if (step.eval_loss) line += "  eval loss " + figure(step.eval_loss);
   if (settings_.wall_clock_breakdown) {

@@ -14,6 +14,7 @@ struct StepReport {
   double loss_scale = 1;
   double seconds = 0;  // Without evaluation and saving.
   int64_t peak_memory_bytes = 0;
+  std::optional<int64_t> peak_device_bytes;
   std::optional<double> eval_loss;
 };
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <iomanip>
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/log.h"
 #include "shoal/base/memory.h"
 #include "shoal/base/parallel.h"
@@ -21,6 +22,7 @@ constexpr int64_t kMaxHopelessSkips = 5;
 config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
   const config::Resolved resolved = config::resolve_settings(flags, ranks);
   log_line(resolved.description);
+  accelerator::require_support(resolved.settings.dtype);
   return resolved.settings;
 }
 
@@ -151,7 +153,7 @@ void Run::train(const std::function<bool()>& stop_requested) {
   if (world_->rank() == 0) reporter_.emplace(options_.output, settings_, progress_.step, total_steps);
   output_.clear_earlier_run();
   log_info("Training to step ", total_steps, " at ", rows_per_step_, " rows a step; ranks: ", world_->size(),
-           ", threads a rank: ", thread_count());
+           ", threads a rank: ", thread_count(), ", device: ", accelerator::describe_device());
 
   if (eval_data_ && progress_.step >= total_steps) log_info("eval loss ", learner_->evaluate(*eval_data_));
   PeakMemory memory;
@@ -159,9 +161,11 @@ void Run::train(const std::function<bool()>& stop_requested) {
     StepReport step = take_step(order, schedule);
     const bool last = progress_.step == total_steps;
     if (eval_data_ && (last || is_due(options_.eval_every))) step.eval_loss = learner_->evaluate(*eval_data_);
-    std::array<int64_t, 2> largest = {memory.bytes(), stop_requested() ? 1 : 0};
+    const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
+    std::array<int64_t, 3> largest = {memory.bytes(), stop_requested() ? 1 : 0, gpu ? gpu->peak : 0};
     comm::all_reduce_numbers<int64_t>(*world_, largest, comm::Reduction::Max, "end of a step");
     step.peak_memory_bytes = largest[0];
+    if (gpu) step.peak_device_bytes = largest[2];
     if (reporter_) reporter_->report(progress_, step);
 
     ensure(progress_.hopeless_skips < kMaxHopelessSkips, progress_.hopeless_skips,

@@ -10,7 +10,10 @@
 namespace shoal::zero {
 
 Passes::Passes(ShardedModel& model, bool prefetch)
-    : model_(model), prefetch_(prefetch), successors_(model.units().size()) {
+    : model_(model),
+      prefetch_(prefetch),
+      successors_(model.units().size()),
+      stream_(model.world().only_queues()) {
   for (size_t unit = 0; unit + 1 < successors_.size(); ++unit) successors_[unit] = unit + 1;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/parallel.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/layout/balance.h"
@@ -21,18 +22,36 @@ struct Pending {
   kernels::Descend descent;
 };
 
-// This rank's share of a whole tensor's sum of squares. An element counts on the first rank that holds it.
-double share_of_squares(const ShardedModel& model, const Piece& piece, Field field) {
+struct Measured {
+  const Piece* piece;
+  Field field;
+};
+
+// This rank's share of each whole tensor's sum of squares, for one wait on the device. An element counts on
+// the first rank that holds it, and a frozen tensor not at all.
+std::vector<double> shares_of_squares(const ShardedModel& model, const std::vector<Measured>& tensors) {
   const layout::Mesh& mesh = model.policy().mesh;
   const int rank = model.world().rank();
-  if (mesh.replica_of(rank) != 0) return 0;
-  double sum = 0;
-  for (const layout::Range run : layout::first_held(piece.spec(), mesh.tensor_rank_of(rank), piece.range())) {
-    for (const layout::Range chunk : layout::chunks_of(run)) {
-      sum += optim::sum_of_squares(piece.acquire(field, chunk));
+  const at::Tensor sums =
+      at::zeros({std::ssize(tensors)}, at::device(accelerator::device()).dtype(at::kDouble));
+  for (int64_t i = 0; i < std::ssize(tensors) && mesh.replica_of(rank) == 0; ++i) {
+    const Piece& piece = *tensors[i].piece;
+    if (!piece.spec().trainable) continue;
+    for (const layout::Range run :
+         layout::first_held(piece.spec(), mesh.tensor_rank_of(rank), piece.range())) {
+      for (const layout::Range chunk : layout::chunks_of(run)) {
+        optim::add_squares(piece.acquire(tensors[i].field, chunk), sums[i]);
+      }
     }
   }
-  return sum;
+  const at::Tensor on_host = sums.cpu();
+  return {on_host.data_ptr<double>(), on_host.data_ptr<double>() + on_host.numel()};
+}
+
+std::vector<double> shares_of_squares(const ShardedModel& model, Field field) {
+  std::vector<Measured> tensors;
+  for (const Piece& piece : model.pieces()) tensors.push_back({&piece, field});
+  return shares_of_squares(model, tensors);
 }
 
 void apply(const Piece& piece, const kernels::Formula& formula, float gradient_scale) {
@@ -50,12 +69,11 @@ void apply(const Piece& piece, const kernels::Formula& formula, float gradient_s
 void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer,
                     std::vector<Pending>& pending) {
   if (pending.empty()) return;
-  std::vector<double> squares;
+  std::vector<Measured> tensors;
   for (const Pending& item : pending) {
-    for (const Field field : {kMaster, kGradient}) {
-      squares.push_back(share_of_squares(model, *item.piece, field));
-    }
+    tensors.insert(tensors.end(), {{item.piece, kMaster}, {item.piece, kGradient}});
   }
+  std::vector<double> squares = shares_of_squares(model, tensors);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "trust ratios");
   for (size_t i = 0; i < pending.size(); ++i) {
     pending[i].descent.rate *=
@@ -83,7 +101,8 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
     optimizer.orthogonalize(window[mine[i]].piece->spec(), matrices[mine[i]]);
   };
   // A matrix to a thread beats sharing each small product, for as long as every thread gets one.
-  const int64_t side_by_side = std::ssize(mine) / thread_count() * thread_count();
+  const int64_t side_by_side =
+      !accelerator::device().is_cpu() ? 0 : std::ssize(mine) / thread_count() * thread_count();
   parallel_for(side_by_side, work);
   for (int64_t i = side_by_side; i < std::ssize(mine); ++i) work(i);
   distribute(model, requests, matrices);
@@ -127,21 +146,18 @@ void update(ShardedModel& model, const GradientSurvey& survey, const optim::Opti
 
 GradientSurvey survey_gradients(ShardedModel& model, double loss_scale, double max_norm) {
   const std::span<Piece> pieces = model.pieces();
-  std::vector<double> findings(2 * pieces.size());  // For each parameter, its users and its sum of squares.
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    if (!pieces[i].spec().trainable) continue;
-    findings[2 * i] = pieces[i].parameter().take_used() ? 1 : 0;
-    findings[2 * i + 1] = share_of_squares(model, pieces[i], kGradient);
-  }
+  // Each parameter's sum of squares, and then each one's users.
+  std::vector<double> findings = shares_of_squares(model, kGradient);
+  for (const Piece& piece : pieces) findings.push_back(piece.parameter().take_used() ? 1 : 0);
   comm::all_reduce_numbers<double>(model.world(), findings, comm::Reduction::Sum, "gradient norm");
 
   GradientSurvey survey;
   double squares = 0;
   for (size_t i = 0; i < pieces.size(); ++i) {
-    if (findings[2 * i] == 0) continue;
+    if (findings[pieces.size() + i] == 0) continue;
     survey.used.push_back(&pieces[i]);
-    squares += findings[2 * i + 1];
-    if (!std::isfinite(findings[2 * i + 1])) survey.non_finite = pieces[i].spec().name;
+    squares += findings[i];
+    if (!std::isfinite(findings[i])) survey.non_finite = pieces[i].spec().name;
   }
   survey.norm = std::sqrt(squares) / loss_scale;
   const double excess = max_norm > 0 ? std::max(1.0, (survey.norm + 1e-6) / max_norm) : 1;
@@ -161,10 +177,7 @@ void finish_step(ShardedModel& model, const GradientSurvey& survey, const optim:
 }
 
 std::optional<std::string> find_diverged(const ShardedModel& model) {
-  std::vector<double> squares;
-  for (const Piece& piece : model.pieces()) {
-    squares.push_back(piece.spec().trainable ? share_of_squares(model, piece, kMaster) : 0);
-  }
+  std::vector<double> squares = shares_of_squares(model, kMaster);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "checking the weights");
   for (size_t i = 0; i < squares.size(); ++i) {
     if (!std::isfinite(squares[i])) return model.pieces()[i].spec().name;

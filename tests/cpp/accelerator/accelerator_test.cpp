@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "shoal/accelerator/detection.h"
 #include "shoal/accelerator/extents.h"
 #include "shoal/accelerator/side_stream.h"
 #include "shoal/base/error.h"
 #include "shoal/base/random.h"
+#include "support/scratch.h"
 
 namespace shoal::accelerator {
 namespace {
@@ -36,6 +38,35 @@ TEST(Extents, UseTheSmallestHoleThatFits) {
   for (const size_t size : {50, 1, 20, 1, 5, 1}) extents.take(size);
   for (const size_t start : {0, 51, 72}) extents.give_back(start);
   EXPECT_EQ(extents.take(10), 51);
+}
+
+TEST(Detection, PrefersAVisibleGpuUnlessToldOtherwise) {
+  for (const char* variable : {"SHOAL_ACCELERATOR", "DS_ACCELERATOR", "CUDA_VISIBLE_DEVICES"}) {
+    ::unsetenv(variable);
+  }
+  const testing::ScratchFolder root;
+  const auto chosen = [&] { return choose_kind(root.path()).kind; };
+  const auto add_intel_gpu = [&](const std::string& node, const std::string& address) {
+    for (const std::string& folder : {concat("dev/dri"), "sys/class/drm/" + node, "pci/" + address}) {
+      fs::create_directories(root.path() / folder);
+    }
+    root.write("dev/dri/" + node, "");
+    root.write("pci/" + address + "/vendor", "0x8086\n");
+    fs::create_symlink(root.path() / "pci" / address, root.path() / "sys/class/drm" / node / "device");
+  };
+  add_intel_gpu("renderD128", "0000:00:02.0");
+  root.write("dev/nvidiactl", "");
+  EXPECT_EQ(chosen(), "cpu");
+  add_intel_gpu("renderD129", "0000:03:00.0");
+  EXPECT_EQ(chosen(), "xpu");
+  root.write("dev/nvidia3", "");
+  EXPECT_EQ(chosen(), "cuda");
+  ::setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  EXPECT_EQ(chosen(), "xpu");
+  ::setenv("DS_ACCELERATOR", "tpu", 1);
+  EXPECT_THAT(chosen, testing::is_rejected_with("DS_ACCELERATOR is \"tpu\""));
+  ::setenv("SHOAL_ACCELERATOR", "CPU", 1);
+  EXPECT_EQ(chosen(), "cpu");
 }
 
 TEST(SideStream, RunsInOrderAndStopsAtTheFirstFailure) {

@@ -83,9 +83,12 @@ TEST_P(Elementwise, RoundsTo16BitsAsATenDoes) {
 
 TEST_P(Elementwise, SumsSquaresAndNoticesOverflow) {
   const at::Tensor values = at::randn({kSize});
-  EXPECT_NEAR(sum_of_squares(values) / values.to(at::kDouble).square().sum().item<double>(), 1, 1e-6);
+  const at::Tensor sum = at::ones({}, at::kDouble);
+  add_squares(values, sum);
+  EXPECT_NEAR((sum.item<double>() - 1) / values.to(at::kDouble).square().sum().item<double>(), 1, 1e-6);
   values[kSize - 1] = std::numeric_limits<double>::infinity();
-  EXPECT_FALSE(std::isfinite(sum_of_squares(values)));
+  add_squares(values, sum);
+  EXPECT_FALSE(std::isfinite(sum.item<double>()));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Elementwise, Elementwise::cases(), Elementwise::case_name);

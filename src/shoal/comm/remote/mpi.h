@@ -11,7 +11,7 @@ namespace shoal::comm {
 // Calls come from one thread at a time; only start() and finish() block, and one thread makes both.
 class Mpi {
  public:
-  static constexpr const char* kModule = "shoal-mpi.so";
+  static constexpr const char* kModule = "mpi";
   static constexpr const char* kSymbol = "shoal_mpi";  // A function that returns an Mpi*.
 
   using Request = int;

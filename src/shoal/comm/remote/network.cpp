@@ -1,7 +1,5 @@
 #include "shoal/comm/remote/network.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
@@ -9,7 +7,7 @@
 #include <utility>
 
 #include "shoal/base/error.h"
-#include "shoal/base/file.h"
+#include "shoal/base/module.h"
 
 namespace shoal::comm {
 namespace {
@@ -32,14 +30,14 @@ constexpr auto kExitGrace = 1s;
 constexpr auto kFinishTime = 3s;
 
 Mpi* load_module() {
-  const fs::path path = fs::read_symlink("/proc/self/exe").parent_path() / Mpi::kModule;
-  require(fs::exists(path), "a job that spans several hosts needs ", path,
+  require(fs::exists(Module::path_of(Mpi::kModule)), "a job that spans several hosts needs ",
+          Module::path_of(Mpi::kModule),
           ", which is built where MPI is installed; install libopenmpi-dev and build again");
-  // Global, because Open MPI's own plug-ins look for its symbols.
-  void* module = ::dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* entry = module != nullptr ? ::dlsym(module, Mpi::kSymbol) : nullptr;
-  if (entry == nullptr) reject("cannot load MPI: ", ::dlerror(), "; install openmpi-bin on every host");
-  return reinterpret_cast<Mpi* (*)()>(entry)();
+  try {
+    return Module(Mpi::kModule).find<Mpi*()>(Mpi::kSymbol)();
+  } catch (const InputError& error) {
+    reject(error.what(), "; install openmpi-bin on every host");
+  }
 }
 
 }  // namespace
