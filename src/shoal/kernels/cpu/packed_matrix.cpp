@@ -45,56 +45,68 @@ void unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
   for (int64_t k = 0; k < matrix.inputs; ++k) to[k] = hn::GetLane(load(Single(), from, k * kPanelColumns));
 }
 
-// One block of one panel, which every strip of a band multiplies in turn.
+int64_t block_depth(const PackedMatrix& matrix) {
+  return round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kBlockDepth)), 16);
+}
+
+// Some inputs of one panel, or of several that are `spacing` outputs apart.
 struct Block {
   void* weights;
   int64_t first_input, depth;
-  // The strips share the fetching of the next block, so that memory and arithmetic overlap throughout.
-  const std::byte* ahead;
-  int64_t ahead_step;
+  int64_t inputs, spacing;
 };
 
-template <DType kDType, int64_t kRows>
-HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, Block& block, float* sums,
-                                 int64_t sums_stride) {
+// Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
+struct Lookahead {
+  const std::byte* address = nullptr;
+  int64_t step = 0;  // A cache line, divided among the strips.
+};
+
+// The one inner loop. Its shape decides the speed, and never a bit of the result.
+template <DType kDType, int64_t kRows, int64_t kPanels>
+HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Block& block, Lookahead& lookahead,
+                                 float* sums, int64_t sums_stride) {
   constexpr int64_t kSteps = 4;
-  constexpr int64_t kLines = ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
+  constexpr int64_t kLines = kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
   const Wide d;
   const float* rows[kRows];
   for (int64_t row = 0; row < kRows; ++row) rows[row] = x.row(first_row + row) + block.first_input;
-  Array weights{block.weights, kDType};
-  const std::byte* ahead = block.ahead;
-  const int64_t ahead_step = block.ahead_step;
   const int64_t depth = block.depth;
+  const int64_t distance = block.spacing * block.inputs;
+  Array weights{block.weights, kDType};
+  Lookahead ahead = lookahead;
 
-  Patch<kRows, kPanelVectors> patch;
+  Patch<kRows, kPanels * kPanelVectors> patch;
+  const auto add = [&](int64_t k, int64_t step) HWY_ATTR {
+    patch.add([&](int64_t row) { return rows[row][k + step]; },
+              [&](int64_t column) HWY_ATTR {
+                return load(d, weights + column / kPanelColumns * distance, step * kPanelColumns + column % kPanelColumns);
+              });
+  };
   int64_t k = 0;
   for (; k + kSteps <= depth; k += kSteps, weights = weights + kSteps * kPanelColumns) {
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLines; ++line, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
+    for (int64_t line = 0; line < kLines; ++line, ahead.address += ahead.step) __builtin_prefetch(ahead.address, 0, 2);
 #pragma GCC unroll 4
-    for (int64_t step = 0; step < kSteps; ++step) {
-      patch.add([&](int64_t row) { return rows[row][k + step]; },
-                [&](int64_t column) HWY_ATTR { return load(d, weights, step * kPanelColumns + column); });
-    }
+    for (int64_t step = 0; step < kSteps; ++step) add(k, step);
   }
-  for (; k < depth; ++k, weights = weights + kPanelColumns) {
-    patch.add([&](int64_t row) { return rows[row][k]; },
-              [&](int64_t column) HWY_ATTR { return load(d, weights, column); });
-  }
-  block.ahead = ahead;
+  for (; k < depth; ++k, weights = weights + kPanelColumns) add(k, 0);
+
+  lookahead = ahead;
   const bool continues = block.first_input > 0;
+  const int64_t spacing = block.spacing;
   patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
-    float* to = sums + row * sums_stride + column;
+    float* to = sums + row * sums_stride + column / kPanelColumns * spacing + column % kPanelColumns;
     hn::StoreU(continues ? hn::Add(hn::LoadU(d, to), sum) : sum, d, to);
   });
 }
 
+// For more tokens than memory can keep up with: every strip multiplies a block while it is in the L1 cache.
 template <DType kDType>
 void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                    Array upcoming) {
   const Strips strips(x.count);
-  const int64_t step = round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kBlockDepth)), 16);
+  const int64_t step = block_depth(matrix);
   const int64_t ahead_step = ceil_div(kLineBytes, strips.count());
   for (int64_t input = 0; input < matrix.inputs; input += step) {
     for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
@@ -102,28 +114,52 @@ void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first
       Array next = upcoming.data == nullptr ? weights : upcoming;
       if (input + step < matrix.inputs) next = matrix.panel(first, input + step);
       if (column + kPanelColumns < sums.columns) next = weights + matrix.inputs * kPanelColumns;
-      Block block{weights.data, input, std::min(step, matrix.inputs - input),
-                  static_cast<const std::byte*>(next.data), ahead_step};
+      const Block block{weights.data, input, std::min(step, matrix.inputs - input), matrix.inputs, 0};
+      Lookahead lookahead{static_cast<const std::byte*>(next.data), ahead_step};
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height(strips.height(strip), [&](auto height) HWY_ATTR {
-          multiply_patch<kDType, height()>(x, row, block, row_of(sums, row) + column, sums.row_stride);
+          multiply_patch<kDType, height(), 1>(x, row, block, lookahead, row_of(sums, row) + column, sums.row_stride);
         });
       }
     }
   }
 }
 
-void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
-                     Array upcoming) {
+// For so few tokens that memory sets the pace. It is quickest when several long runs are read side by side and
+// the hardware prefetches them: a core gets half as much again as from one run, and software prefetches hurt.
+template <DType kDType, int64_t kRows, int64_t kRuns>
+void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
+  const int64_t step = block_depth(matrix);
+  const int64_t run = sums.columns / (kRuns * kPanelColumns) * kPanelColumns;
+  for (int64_t column = 0; column < run; column += kPanelColumns) {
+    for (int64_t input = 0; input < matrix.inputs; input += step) {
+      const Block block{matrix.panel(first + column, input).data, input, std::min(step, matrix.inputs - input), matrix.inputs, run};
+      Lookahead none{static_cast<const std::byte*>(block.weights), 0};
+      multiply_patch<kDType, kRows, kRuns>(x, 0, block, none, row_of(sums, 0) + column, sums.row_stride);
+    }
+  }
+  if constexpr (kRuns > 1) {
+    const int64_t done = kRuns * run;
+    multiply_runs<kDType, kRows, kRuns / 2>(x, matrix, first + done, sums.block(0, done, kRows, sums.columns - done));
+  }
+}
+
+template <DType kDType>
+void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums, Array upcoming) {
+  if (x.count == 1) return multiply_runs<kDType, 1, 4>(x, matrix, first, sums);
+  if (x.count == 2) return multiply_runs<kDType, 2, 2>(x, matrix, first, sums);
   const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
   for (int64_t row = 0; row < x.count; row += band) {
     const int64_t height = std::min(band, x.count - row);
-    with_dtype(matrix.values.dtype, [&](auto dtype) HWY_ATTR {
-      multiply_band<dtype()>(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
-                             row + band < x.count ? matrix.panel(first) : upcoming);
-    });
+    multiply_band<kDType>(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
+                          row + band < x.count ? matrix.panel(first) : upcoming);
   }
+}
+
+void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  with_dtype(matrix.values.dtype, [&](auto dtype) HWY_ATTR { multiply_any<dtype()>(x, matrix, first, sums, upcoming); });
 }
 
 }  // namespace
