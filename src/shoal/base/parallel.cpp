@@ -2,13 +2,20 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <mutex>
+#include <thread>
+#include <utility>
+
+#include "shoal/base/team.h"
 
 // The GNU OpenMP runtime in the torch wheel, called directly: clang's -fopenmp would link a second runtime.
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
 int omp_get_max_threads();
+int omp_get_num_threads();
+int omp_get_thread_num();
 int omp_in_parallel();
 void omp_set_num_threads(int threads);
 }
@@ -41,9 +48,92 @@ void claim_tasks(void* argument) {
   }
 }
 
+// Spins for a few microseconds, and after that lets anything else that wants this core have it.
+template <typename Condition>
+bool poll(const Condition& condition) {
+  constexpr int kSpins = 128;
+  constexpr int kYields = 2048;
+  for (int round = 0; round < kSpins + kYields; ++round) {
+    if (condition()) return true;
+    round < kSpins ? pause_core() : std::this_thread::yield();
+  }
+  return false;
+}
+
+// The pool's threads while keep_threads_ready() holds them. One leads, and the others help with its loops.
+class Team {
+ public:
+  void lead(Loop& loop) {
+    loop_ = &loop;
+    announce();
+    claim_tasks(&loop);
+    loop_ = nullptr;
+    // A helper that is not counted by now finds no loop, so a late one holds nobody up.
+    while (!poll([&] { return helping_ == 0; })) std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+
+  void help() {
+    for (uint32_t seen = 0; !dismissed_;) {
+      if (!poll([&] { return news_ != seen; })) news_.wait(seen);
+      seen = news_;
+      ++helping_;
+      if (Loop* loop = loop_) claim_tasks(loop);
+      --helping_;
+    }
+  }
+
+  void dismiss() {
+    dismissed_ = true;
+    announce();
+  }
+
+ private:
+  void announce() {
+    ++news_;
+    news_.notify_all();
+  }
+
+  alignas(64) std::atomic<uint32_t> news_ = 0;
+  std::atomic<Loop*> loop_ = nullptr;
+  std::atomic<bool> dismissed_ = false;
+  alignas(64) std::atomic<int> helping_ = 0;
+};
+
+// Set on a team's leader, between its loops.
+thread_local Team* idle_team = nullptr;
+
+struct Assembly {
+  const std::function<void()>& body;
+  Team team;
+  std::exception_ptr failure;
+};
+
+void join_team(void* argument) {
+  Assembly& assembly = *static_cast<Assembly*>(argument);
+  if (omp_get_thread_num() != 0) return assembly.team.help();
+  idle_team = &assembly.team;
+  try {
+    assembly.body();
+  } catch (...) {
+    assembly.failure = std::current_exception();
+  }
+  idle_team = nullptr;
+  assembly.team.dismiss();
+}
+
 }  // namespace
 
-int thread_count() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
+void keep_threads_ready(const std::function<void()>& body) {
+  if (omp_in_parallel() != 0 || omp_get_max_threads() == 1) return body();
+  Assembly assembly{.body = body};
+  GOMP_parallel(join_team, &assembly, 0, 0);
+  if (assembly.failure) std::rethrow_exception(assembly.failure);
+}
+
+int thread_count() {
+  if (idle_team != nullptr) return omp_get_num_threads();
+  return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
+}
 
 void keep_loops_on_this_thread() { omp_set_num_threads(1); }
 
@@ -53,8 +143,13 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
     return;
   }
   Loop loop{.task = task, .count = count};
-  // Always the whole team: the runtime ends and restarts threads when the size changes.
-  GOMP_parallel(claim_tasks, &loop, 0, 0);
+  if (Team* team = std::exchange(idle_team, nullptr)) {
+    team->lead(loop);
+    idle_team = team;
+  } else {
+    // Always the whole team: the runtime ends and restarts threads when the size changes.
+    GOMP_parallel(claim_tasks, &loop, 0, 0);
+  }
   if (loop.failure) std::rethrow_exception(loop.failure);
 }
 

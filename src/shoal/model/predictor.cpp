@@ -6,6 +6,7 @@
 
 #include "shoal/accelerator/device.h"
 #include "shoal/base/log.h"
+#include "shoal/base/team.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/model/finished.h"
 #include "shoal/ops/device_chunks.h"
@@ -118,7 +119,11 @@ class Predictor::State {
     for (const layout::PagedChunk& chunk : pass.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }
-    return finished.model.decoder().logits(batch).cpu();
+    at::Tensor logits;
+    const auto predict = [&] { logits = finished.model.decoder().logits(batch); };
+    // The plain forms need the pool for LibTorch's loops.
+    accelerator::has_cpu_kernels(batch.ids) ? keep_threads_ready(predict) : predict();
+    return logits.cpu();
   }
 
   std::shared_ptr<comm::Communicator> world;

@@ -1,12 +1,15 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <latch>
+#include <thread>
 #include <vector>
 
 #include "shoal/base/json.h"
 #include "shoal/base/parallel.h"
 #include "shoal/base/random.h"
 #include "shoal/base/strings.h"
+#include "shoal/base/team.h"
 #include "support/scratch.h"
 
 namespace shoal {
@@ -61,6 +64,32 @@ TEST(Parallel, VisitsEachIndexOnceEvenWhenNested) {
 TEST(Parallel, RethrowsTheEarliestFailure) {
   const auto loop = [] { parallel_for(1000, [](int64_t i) { require(i < 7, "task ", i, "."); }); };
   EXPECT_THAT(loop, is_rejected_with("task 7."));
+}
+
+TEST(Team, FinishesEachLoopBeforeTheNext) {
+  const int threads = thread_count();
+  std::vector<int> visits(7);
+  keep_threads_ready([&] {
+    EXPECT_EQ(thread_count(), threads);
+    for (int round = 1; round <= 2000; ++round) {
+      parallel_for(7, [&](int64_t i) { parallel_for(3, [&](int64_t) { visits[i] += thread_count(); }); });
+      ASSERT_THAT(visits, ::testing::Each(3 * round));
+    }
+  });
+  EXPECT_EQ(thread_count(), threads);
+}
+
+TEST(Team, WakesItsThreadsAfterAPause) {
+  keep_threads_ready([] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    std::latch everyone(thread_count());
+    parallel_for(thread_count(), [&](int64_t) { everyone.arrive_and_wait(); });
+  });
+}
+
+TEST(Team, PassesOnAFailure) {
+  const auto loop = [] { parallel_for(1000, [](int64_t i) { require(i < 7, "task ", i, "."); }); };
+  EXPECT_THAT([&] { keep_threads_ready(loop); }, is_rejected_with("task 7."));
 }
 
 TEST(Random, HasTheMomentsOfItsDistribution) {

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "shoal/base/error.h"
+#include "shoal/base/team.h"
 
 namespace shoal::comm {
 namespace {
@@ -22,14 +23,6 @@ constexpr std::chrono::microseconds kSpinTime(20);
 // A rank with a core of its own stays awake until here, offering the core to other threads. Once one rank
 // sleeps it comes late to the next round, so that the other sleeps too, and so on.
 constexpr std::chrono::microseconds kAwakeTime(200);
-
-void pause_core() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // std::atomic::wait has no time limit and does not work between processes.
 void sleep_while_equal(std::atomic<uint32_t>& word, uint32_t value, std::chrono::nanoseconds longest) {

@@ -20,7 +20,7 @@ namespace {
 // The inputs are summed in blocks of at most this many, and then the blocks in order.
 constexpr int64_t kBlockDepth = 640;
 // The tokens whose block of inputs stays in the L2 cache while the panels pass by.
-constexpr int64_t kBandTokens = 96;
+constexpr int64_t kBandTokens = 48;
 
 int64_t panel_width() { return kPanelColumns; }
 
@@ -64,10 +64,11 @@ struct Lookahead {
 
 // The one inner loop. Its shape decides the speed, and never a bit of the result.
 template <DType kDType, int64_t kRows, int64_t kPanels>
-HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Block& block, Lookahead& lookahead,
-                                 float* sums, int64_t sums_stride) {
+HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Block& block,
+                                 Lookahead& lookahead, float* sums, int64_t sums_stride) {
   constexpr int64_t kSteps = 4;
-  constexpr int64_t kLines = kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
+  constexpr int64_t kLines =
+      kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
   const Wide d;
   const float* rows[kRows];
   for (int64_t row = 0; row < kRows; ++row) rows[row] = x.row(first_row + row) + block.first_input;
@@ -77,16 +78,19 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
   Lookahead ahead = lookahead;
 
   Patch<kRows, kPanels * kPanelVectors> patch;
-  const auto add = [&](int64_t k, int64_t step) HWY_ATTR {
+  // Inlining is forced for the instruction sets that widen fp16 in many steps.
+  const auto add = [&](int64_t k, int64_t step) HWY_ATTR __attribute__((always_inline)) {
     patch.add([&](int64_t row) { return rows[row][k + step]; },
-              [&](int64_t column) HWY_ATTR {
-                return load(d, weights + column / kPanelColumns * distance, step * kPanelColumns + column % kPanelColumns);
+              [&](int64_t column) HWY_ATTR __attribute__((always_inline)) {
+                return load(d, weights + column / kPanelColumns * distance,
+                            step * kPanelColumns + column % kPanelColumns);
               });
   };
   int64_t k = 0;
   for (; k + kSteps <= depth; k += kSteps, weights = weights + kSteps * kPanelColumns) {
-#pragma GCC unroll 16
-    for (int64_t line = 0; line < kLines; ++line, ahead.address += ahead.step) __builtin_prefetch(ahead.address, 0, 2);
+    for (int64_t line = 0; line < kLines; ++line, ahead.address += ahead.step) {
+      __builtin_prefetch(ahead.address, 0, 2);
+    }
 #pragma GCC unroll 4
     for (int64_t step = 0; step < kSteps; ++step) add(k, step);
   }
@@ -119,34 +123,39 @@ void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height(strips.height(strip), [&](auto height) HWY_ATTR {
-          multiply_patch<kDType, height(), 1>(x, row, block, lookahead, row_of(sums, row) + column, sums.row_stride);
+          multiply_patch<kDType, height(), 1>(x, row, block, lookahead, row_of(sums, row) + column,
+                                              sums.row_stride);
         });
       }
     }
   }
 }
 
-// For so few tokens that memory sets the pace. It is quickest when several long runs are read side by side and
-// the hardware prefetches them: a core gets half as much again as from one run, and software prefetches hurt.
+// For so few tokens that memory sets the pace. It is quickest when several long runs are read side by side
+// and the hardware prefetches them: a core gets half as much again as from one run, and software prefetches
+// hurt.
 template <DType kDType, int64_t kRows, int64_t kRuns>
 void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
   const int64_t step = block_depth(matrix);
   const int64_t run = sums.columns / (kRuns * kPanelColumns) * kPanelColumns;
   for (int64_t column = 0; column < run; column += kPanelColumns) {
     for (int64_t input = 0; input < matrix.inputs; input += step) {
-      const Block block{matrix.panel(first + column, input).data, input, std::min(step, matrix.inputs - input), matrix.inputs, run};
+      const Block block{matrix.panel(first + column, input).data, input,
+                        std::min(step, matrix.inputs - input), matrix.inputs, run};
       Lookahead none{static_cast<const std::byte*>(block.weights), 0};
       multiply_patch<kDType, kRows, kRuns>(x, 0, block, none, row_of(sums, 0) + column, sums.row_stride);
     }
   }
   if constexpr (kRuns > 1) {
     const int64_t done = kRuns * run;
-    multiply_runs<kDType, kRows, kRuns / 2>(x, matrix, first + done, sums.block(0, done, kRows, sums.columns - done));
+    multiply_runs<kDType, kRows, kRuns / 2>(x, matrix, first + done,
+                                            sums.block(0, done, kRows, sums.columns - done));
   }
 }
 
 template <DType kDType>
-void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums, Array upcoming) {
+void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                  Array upcoming) {
   if (x.count == 1) return multiply_runs<kDType, 1, 4>(x, matrix, first, sums);
   if (x.count == 2) return multiply_runs<kDType, 2, 2>(x, matrix, first, sums);
   const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
@@ -159,7 +168,8 @@ void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
 
 void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
-  with_dtype(matrix.values.dtype, [&](auto dtype) HWY_ATTR { multiply_any<dtype()>(x, matrix, first, sums, upcoming); });
+  with_dtype(matrix.values.dtype,
+             [&](auto dtype) HWY_ATTR { multiply_any<dtype()>(x, matrix, first, sums, upcoming); });
 }
 
 }  // namespace

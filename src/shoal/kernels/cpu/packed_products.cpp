@@ -193,6 +193,7 @@ void mix_batch(const Matrix& x, std::span<const Expert> experts, const Routes& r
 }
 
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out) {
+  // Even a narrow expert's pair takes room, in each thread's sums.
   const int64_t floats_per_token = routes.per_token * std::max<int64_t>(experts[0].down.inputs, 1024);
   const int64_t batch = ceil_div(x.rows, ceil_div(x.rows * floats_per_token, kExpertFloats));
   for (int64_t token = 0; token < x.rows; token += batch) {

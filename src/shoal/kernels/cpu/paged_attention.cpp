@@ -4,6 +4,7 @@
 #include "shoal/kernels/cpu/paged_attention.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "shoal/base/parallel.h"
@@ -25,9 +26,10 @@ using layout::kBlockTokens;
 using layout::Range;
 
 constexpr int64_t kSpanKeys = 256;
-constexpr int64_t kTileRows = 24;
+constexpr int64_t kTileRows = 48;
 constexpr int64_t kVectors = 2;
 constexpr int64_t kColumns = kVectors * kLanes;
+constexpr int64_t kKeysAhead = std::max(kColumns, kBlockTokens);
 static_assert(kBlockTokens % kLanes == 0 && kSpanKeys % kColumns == 0 && kSpanKeys % kBlockTokens == 0);
 static_assert(kColumns * bytes_of(DType::Fp32) <= KvLayer::kSlackBytes);
 
@@ -38,42 +40,40 @@ struct Tile {
   int64_t key_head;
   int64_t first_token;  // In the pass.
   Range positions;
+  int64_t group = attention->queries.columns / attention->keys.columns;
 
   int64_t head_size() const { return attention->cache.head_size; }
-  int64_t group() const { return attention->queries.columns / attention->keys.columns; }
-  int64_t rows() const { return positions.size() * group(); }
+  int64_t rows() const { return positions.size() * group; }
+  int64_t head(int64_t row) const { return key_head * group + row % group; }
 
-  Range seen_from(int64_t position) const {
-    return {std::max<int64_t>(0, position - attention->window + 1), position + 1};
+  // The positions that any of these rows attends to.
+  Range seen_by(Range rows) const {
+    return {std::max<int64_t>(0, positions.begin + rows.begin / group - attention->window + 1),
+            positions.begin + ceil_div(rows.end, group)};
   }
-  Range keys() const { return {seen_from(positions.begin).begin, positions.end}; }
-  Range spans() const { return {keys().begin / kSpanKeys, ceil_div(positions.end, kSpanKeys)}; }
 
-  // Past the tile's last token this gives that token's block, since the table may end there.
-  int64_t block_at(int64_t position) const {
-    return chunk->blocks[std::min(position, positions.end - 1) / kBlockTokens];
-  }
-  Array keys_at(int64_t position) const {
-    return attention->cache.keys(block_at(position), key_head) + position % kBlockTokens;
-  }
-  Array values_at(int64_t position) const {
-    return attention->cache.values(block_at(position), key_head) + position % kBlockTokens * head_size();
-  }
+  Range spans() const { return {seen_by({0, 1}).begin / kSpanKeys, ceil_div(positions.end, kSpanKeys)}; }
 
   // A row's part of a matrix shaped like the queries.
   float* own(const Matrix& all, int64_t row) const {
-    return row_of(all, first_token + row / group()) + (key_head * group() + row % group()) * head_size();
+    return row_of(all, first_token + row / group) + head(row) * head_size();
   }
 };
 
+// The tile lies within one block.
 void store_tile(const Tile& tile) {
+  const PagedAttention& attention = *tile.attention;
   const int64_t size = tile.head_size();
+  const int64_t block = tile.chunk->blocks[tile.positions.begin / kBlockTokens];
+  const Array keys = attention.cache.keys(block, tile.key_head);
+  const Array values = attention.cache.values(block, tile.key_head);
   for (int64_t i = 0; i < tile.positions.size(); ++i) {
-    const float* key = row_of(tile.attention->keys, tile.first_token + i) + tile.key_head * size;
-    const Array to = tile.keys_at(tile.positions.begin + i);
-    for (int64_t k = 0; k < size; ++k) store(hn::Set(Single(), key[k]), Single(), to, k * kBlockTokens);
-    convert(tile.attention->values.at(tile.first_token + i, tile.key_head * size),
-            tile.values_at(tile.positions.begin + i), size);
+    const int64_t slot = tile.positions.begin % kBlockTokens + i;
+    const float* key = row_of(attention.keys, tile.first_token + i) + tile.key_head * size;
+    for (int64_t k = 0; k < size; ++k) {
+      store(hn::Set(Single(), key[k]), Single(), keys, k * kBlockTokens + slot);
+    }
+    convert(attention.values.at(tile.first_token + i, tile.key_head * size), values + slot * size, size);
   }
 }
 
@@ -95,114 +95,133 @@ class Partial {
   int64_t stride_;
 };
 
-// The part of a span that one strip of a tile sees.
-struct Span {
-  const Tile& tile;
-  int64_t origin;  // The span's first position.
-  Range keys;
-  int64_t first_row;
-  float* scores;  // [the strip's rows, kSpanKeys]
-
-  float* score(int64_t row, int64_t position) const {
-    return scores + (row - first_row) * kSpanKeys + (position - origin);
+// Where a tile's key head has one span, and a few blocks more for prefetching. From here to attend_span(),
+// keys are counted from the span's first.
+class Span {
+ public:
+  Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_size_(tile.head_size()) {
+    const int64_t last = (tile.positions.end - 1) / kBlockTokens;  // The table may end here.
+    for (int64_t i = 0; i < std::ssize(blocks_); ++i) {
+      const int32_t block = tile.chunk->blocks[std::min(origin_ / kBlockTokens + i, last)];
+      blocks_[i] = tile.attention->cache.keys(block, tile.key_head).data;
+    }
   }
+
+  int64_t origin() const { return origin_; }
+  Range part(Range positions) const {
+    return Range{0, kSpanKeys}.overlap({positions.begin - origin_, positions.end - origin_});
+  }
+
+  Array keys(DType dtype, size_t key) const {
+    return Array{blocks_[key / kBlockTokens], dtype} + key % kBlockTokens;
+  }
+  Array values(DType dtype, size_t key) const {
+    return Array{blocks_[key / kBlockTokens], dtype} + (kBlockTokens + key % kBlockTokens) * head_size_;
+  }
+
+ private:
+  int64_t origin_, head_size_;
+  std::array<void*, (kSpanKeys + kKeysAhead) / kBlockTokens> blocks_;
 };
 
-// Asks for `count` values from memory, ahead of their use.
-HWY_INLINE void prefetch(Array values, int64_t count) {
-  for (int64_t at = 0; at < count * bytes_of(values.dtype); at += kLineBytes) {
-    __builtin_prefetch(static_cast<const std::byte*>(values.data) + at, 0, 2);
-  }
-}
+// Some rows of a tile, at work on the keys of a span that any of them sees.
+struct Strip {
+  const Tile& tile;
+  const Span& span;
+  int64_t first_row;
+  Range keys;
+  float* scores;  // [rows, kSpanKeys]
+};
 
-// Scores whole vectors of keys, so those beyond the span's ends get whatever their slots hold.
+// Scores whole vectors of keys, so those beyond the strip's get whatever their slots hold.
 template <DType kDType, int64_t kRows>
-HWY_NOINLINE void score_strip(const Span& span) {
-  const int64_t first_row = span.first_row;
+HWY_NOINLINE void score_strip(const Strip strip) {
   const Wide d;
-  const Tile& tile = span.tile;
-  const int64_t depth = tile.head_size();
-  const Vector scale = hn::Set(d, tile.attention->scale);
+  const int64_t depth = strip.tile.head_size();
+  const float scale = strip.tile.attention->scale;
   const float* queries[kRows];
-  for (int64_t row = 0; row < kRows; ++row) queries[row] = tile.own(tile.attention->queries, first_row + row);
-  for (int64_t key = span.keys.begin / kColumns * kColumns; key < span.keys.end; key += kColumns) {
-    void* keys[kVectors];
-    for (int64_t v = 0; v < kVectors; ++v) {
-      const int64_t position = key + v * kLanes;
-      keys[v] = tile.keys_at(position).data;
-      if (first_row > 0 || position % kBlockTokens != 0) continue;
-      prefetch(tile.keys_at(position + 2 * kBlockTokens), depth * kBlockTokens);
-      prefetch(tile.values_at(position), depth * kBlockTokens);
-    }
+  for (int64_t row = 0; row < kRows; ++row) {
+    queries[row] = strip.tile.own(strip.tile.attention->queries, strip.first_row + row);
+  }
+  for (int64_t key = strip.keys.begin / kColumns * kColumns; key < strip.keys.end; key += kColumns) {
+    Array keys[kVectors];
+    for (int64_t v = 0; v < kVectors; ++v) keys[v] = strip.span.keys(kDType, key + v * kLanes);
     Patch<kRows, kVectors> patch;
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; ++k) {
+    const auto add = [&](int64_t k) HWY_ATTR {
       patch.add([&](int64_t row) { return queries[row][k]; },
-                [&](int64_t column)
-                    HWY_ATTR { return load(d, {keys[column / kLanes], kDType}, k * kBlockTokens); });
+                [&](int64_t column) HWY_ATTR {
+                  return kColumns <= kBlockTokens ? load(d, keys[0], k * kBlockTokens + column)
+                                                  : load(d, keys[column / kLanes], k * kBlockTokens);
+                });
+    };
+    int64_t k = 0;
+    // A tile's first strip finds the cache in memory, so it asks for the next keys and these values as it
+    // goes.
+    for (; strip.first_row == 0 && k < depth; ++k) {
+      for (int64_t at = key; at < key + kColumns; at += kBlockTokens) {
+        __builtin_prefetch((strip.span.keys(kDType, at + kKeysAhead) + k * kBlockTokens).data, 0, 2);
+        __builtin_prefetch((strip.span.values(kDType, at) + k * kBlockTokens).data, 0, 2);
+      }
+      add(k);
     }
-    float* scores = span.score(first_row, key);
-    patch.for_each([&](int64_t row, int64_t column, Vector sum)
-                       HWY_ATTR { hn::Store(hn::Mul(sum, scale), d, scores + row * kSpanKeys + column); });
+#pragma GCC unroll 4
+    for (; k < depth; ++k) add(k);
+    patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+      hn::Store(hn::Mul(sum, hn::Set(d, scale)), d, strip.scores + row * kSpanKeys + key + column);
+    });
   }
 }
 
-// Turns one row's scores into weights, which are 0 for the keys that it cannot see.
-void weigh_row(const Span& span, int64_t row, const Partial& partial) {
-  const Tile& tile = span.tile;
-  const Range seen = span.keys.overlap(tile.seen_from(tile.positions.begin + row / tile.group()));
-  const Range padded{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};
-  const auto at = [&](int64_t position) { return span.score(row, position); };
+// Turns the scores of one of the tile's rows into weights, which are 0 for the keys that it cannot see.
+void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
+  const Tile& tile = strip.tile;
+  float* scores = strip.scores + (row - strip.first_row) * kSpanKeys;
+  const Range seen = strip.span.part(tile.seen_by({row, row + 1}));
   if (const Matrix& bias = tile.attention->key_bias; bias.rows > 0) {
-    const float* biases = row_of(bias, tile.key_head * tile.group() + row % tile.group());
-    for (int64_t key = seen.begin; key < seen.end; ++key) *at(key) += biases[key];
+    const float* biases = row_of(bias, tile.head(row)) + strip.span.origin();
+    for (int64_t key = seen.begin; key < seen.end; ++key) scores[key] += biases[key];
   }
-  std::fill(at(padded.begin), at(seen.begin), -std::numeric_limits<float>::infinity());
-  std::fill(at(seen.end), at(padded.end), -std::numeric_limits<float>::infinity());
-  partial.peak(row) = max_of(at(padded.begin), padded.size());
-  partial.sum(row) = exponentiate(at(padded.begin), padded.size(), partial.peak(row));
-  std::fill(at(span.keys.begin), at(seen.begin), 0.0F);
-  std::fill(at(seen.end), at(span.keys.end), 0.0F);
+  const Range padded{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};
+  std::fill(scores + padded.begin, scores + seen.begin, -std::numeric_limits<float>::infinity());
+  std::fill(scores + seen.end, scores + padded.end, -std::numeric_limits<float>::infinity());
+  partial.peak(row) = max_of(scores + padded.begin, padded.size());
+  partial.sum(row) = exponentiate(scores + padded.begin, padded.size(), partial.peak(row));
+  std::fill(scores + strip.keys.begin, scores + seen.begin, 0.0F);
+  std::fill(scores + seen.end, scores + strip.keys.end, 0.0F);
 }
 
-// Reads no value outside the span, where a slot may hold anything, except into the padding of a row.
+// Slots outside the strip's keys may hold anything, so they reach nothing but the padding of a mix.
 template <DType kDType, int64_t kRows>
-HWY_NOINLINE void mix_strip(const Span& span, const Partial& partial) {
-  const int64_t first_row = span.first_row;
+HWY_NOINLINE void mix_strip(const Strip strip, const Partial partial) {
   const Wide d;
-  const int64_t size = span.tile.head_size();
+  const int64_t size = strip.tile.head_size();
   for (int64_t first = 0; first < size; first += kColumns) {
     Patch<kRows, kVectors> patch;
-    const float* weights = span.score(first_row, span.keys.begin);
-    for (int64_t key = span.keys.begin; key < span.keys.end;) {
-      Array values = Array{span.tile.values_at(key).data, kDType} + first;
-      const int64_t end = std::min(span.keys.end, round_up(key + 1, kBlockTokens));
-#pragma GCC unroll 2
-      for (; key < end; ++key, ++weights, values = values + size) {
-        patch.add([&](int64_t row) { return weights[row * kSpanKeys]; },
+    for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
+      Array values = strip.span.values(kDType, key) + first;
+      const int64_t end = std::min(strip.keys.end, (key | (kBlockTokens - 1)) + 1);
+      for (; key < end; ++key, values = values + size) {
+        patch.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
                   [&](int64_t column) HWY_ATTR { return load(d, values, column); });
       }
     }
     patch.for_each([&](int64_t row, int64_t column, Vector sum)
-                       HWY_ATTR { hn::Store(sum, d, partial.mix(first_row + row) + first + column); });
+                       HWY_ATTR { hn::Store(sum, d, partial.mix(strip.first_row + row) + first + column); });
   }
 }
 
 void attend_span(const Tile& tile, int64_t index, const Partial& partial) {
   HWY_ALIGN float scores[kStripRows * kSpanKeys];
-  const int64_t origin = index * kSpanKeys;
+  const Span span(tile, index);
   const Strips strips(tile.rows());
-  for (int64_t strip = 0; strip < strips.count(); ++strip) {
-    const int64_t first = strips.first_row(strip);
-    const int64_t end = first + strips.height(strip);
-    const Range seen{tile.seen_from(tile.positions.begin + first / tile.group()).begin,
-                     tile.positions.begin + ceil_div(end, tile.group())};
-    const Span span{tile, origin, Range{origin, origin + kSpanKeys}.overlap(seen), first, scores};
+  for (int64_t i = 0; i < strips.count(); ++i) {
+    const Range rows{strips.first_row(i), strips.first_row(i + 1)};
+    const Strip strip{tile, span, rows.begin, span.part(tile.seen_by(rows)), scores};
     with_dtype(tile.attention->cache.first_block.dtype, [&](auto dtype) HWY_ATTR {
-      with_height(end - first, [&](auto height) HWY_ATTR {
-        score_strip<decltype(dtype)::value, height()>(span);
-        for (int64_t row = first; row < end; ++row) weigh_row(span, row, partial);
-        mix_strip<decltype(dtype)::value, height()>(span, partial);
+      with_height(rows.size(), [&](auto height) HWY_ATTR {
+        score_strip<decltype(dtype)::value, height()>(strip);
+        for (int64_t row = rows.begin; row < rows.end; ++row) weigh_row(strip, row, partial);
+        mix_strip<decltype(dtype)::value, height()>(strip, partial);
       });
     });
   }
@@ -283,7 +302,7 @@ void attend_paged(const PagedAttention& attention, const Matrix& out) {
   parallel_blocks(std::ssize(blocks), 8, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) store_tile(blocks[i]);
   });
-  const std::vector<Tile> tiles = cut_tiles(attention, ceil_div(kTileRows, blocks[0].group()));
+  const std::vector<Tile> tiles = cut_tiles(attention, ceil_div(kTileRows, blocks[0].group));
   const bool decoding = attention.queries.rows == std::ssize(attention.chunks);
   if (decoding && thread_count() > 1 && std::ssize(tiles) < 4 * thread_count()) {
     return attend_by_span(tiles, out);

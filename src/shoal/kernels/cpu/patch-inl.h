@@ -32,12 +32,12 @@ class Patch {
   template <typename Left, typename Right>
   HWY_INLINE void add(const Left& left, const Right& right) {
     Vector columns[kVectors];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t v = 0; v < kVectors; ++v) columns[v] = right(v * kLanes);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = hn::Set(Wide(), left(row));
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::MulAdd(factor, columns[v], sums_[row][v]);
     }
   }
@@ -45,9 +45,9 @@ class Patch {
   // Calls visit(row, column, sum) for each vector.
   template <typename Visit>
   HWY_INLINE void for_each(const Visit& visit) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int64_t v = 0; v < kVectors; ++v) visit(row, v * kLanes, sums_[row][v]);
     }
   }

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+
+namespace shoal {
+
+// Runs `body` on this thread while the pool's other threads stand by for its parallel loops. That suits many
+// short loops: each starts sooner, and none waits for a thread that another program has pushed off its core.
+// LibTorch's own loops are serial meanwhile.
+void keep_threads_ready(const std::function<void()>& body);
+
+// One round of a busy wait.
+inline void pause_core() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace shoal
