@@ -16,6 +16,9 @@ namespace {
 // Up to here, the second wait of a split all-reduce costs more than every rank reading everything.
 constexpr int64_t kDirectReduceBytes = 16 << 10;
 
+// A piece this long is still in the core's cache when its sum is taken.
+constexpr int64_t kCachedBytes = 64 << 10;
+
 struct Piece {
   int64_t offset;
   int64_t length;
@@ -43,7 +46,7 @@ class Collectives final : public Transport {
   void all_reduce(const Call& call, std::byte* values) override {
     // Between two ranks, splitting saves no traffic.
     if (size() <= 2 || call.bytes() <= kDirectReduceBytes) {
-      for_each_piece(call.bytes(), Exchange::kParcelBytes,
+      for_each_piece(call.bytes(), exchange_->spans_hosts() ? Exchange::kParcelBytes : kCachedBytes,
                      [&](Piece piece) { reduce_everywhere(call, values + piece.offset, piece.length); });
       return;
     }

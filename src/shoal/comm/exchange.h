@@ -18,7 +18,7 @@ namespace shoal::comm {
 
 // How the ranks of a group hand each other bytes: through shared memory on one host, and over the network
 // between hosts. In each round a rank puts out one parcel for all, or one for each peer, or nothing; calls
-// complete(); and then reads its peers' parcels, which last until the next complete().
+// complete(); and then reads its peers' parcels, which last until the next put or complete().
 class Exchange {
  public:
   static constexpr int64_t kParcelBytes = Region::kBufferBytes;
@@ -36,6 +36,8 @@ class Exchange {
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(members_.size()); }
+
+  bool spans_hosts() const { return links_ != nullptr; }
 
   // The longest parcel where each peer gets its own; a whole number of cache lines.
   int64_t lane_bytes() const { return kParcelBytes / std::max(1, size() - 1) / kCacheLine * kCacheLine; }

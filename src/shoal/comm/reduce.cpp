@@ -10,6 +10,10 @@ namespace {
 // Short enough that all sources stream side by side, and of a fixed length so that the loops vectorise.
 constexpr int64_t kBlock = 64;
 
+// The hardware does not look far enough ahead for lines that are in another core's cache.
+constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kCacheLine = 64;
+
 struct Larger {
   template <typename Value>
   Value operator()(Value kept, Value next) const {
@@ -32,6 +36,11 @@ void fold(std::byte* out, std::span<const std::byte* const> sources, int64_t cou
   };
   int64_t begin = 0;
   for (; begin + kBlock <= count; begin += kBlock) {
+    for (const std::byte* source : sources) {
+      for (size_t at = 0; at < kBlock * sizeof(Stored); at += kCacheLine) {
+        __builtin_prefetch(source + begin * sizeof(Stored) + kPrefetchBytes + at);
+      }
+    }
     fold_block(begin, std::integral_constant<int64_t, kBlock>());
   }
   fold_block(begin, count - begin);

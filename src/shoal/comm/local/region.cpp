@@ -65,11 +65,17 @@ Region::~Region() {
 
 Region::Slot& Region::slot(int rank, uint32_t round) const { return slots_[2 * rank + round % 2]; }
 
-std::byte* Region::outbox() const { return slot(seat_.rank, round_ + 1).buffer.data(); }
+// Two ranks swap one pair of buffers instead. Each then writes where it has just read, into cache lines that
+// it already has, which halves the traffic between their cores.
+std::byte* Region::buffer(int rank, uint32_t round) const {
+  return (size() == 2 ? slot(0, round + rank) : slot(rank, round)).buffer.data();
+}
+
+std::byte* Region::outbox() const { return buffer(seat_.rank, round_ + 1); }
 
 const Label& Region::label(int rank) const { return slot(rank, round_).label; }
 
-const std::byte* Region::inbox(int rank) const { return slot(rank, round_).buffer.data(); }
+const std::byte* Region::inbox(int rank) const { return buffer(rank, round_); }
 
 void Region::post(const Label& label) {
   Slot& own = slot(seat_.rank, ++round_);

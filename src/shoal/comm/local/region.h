@@ -42,7 +42,7 @@ class Region {
   void finish_round();
   bool is_lost(int rank) const;
 
-  // Valid until the next post.
+  // Valid until this rank fills its outbox or posts again.
   const Label& label(int rank) const;
   const std::byte* inbox(int rank) const;
 
@@ -50,6 +50,7 @@ class Region {
   struct Slot;
 
   Slot& slot(int rank, uint32_t round) const;
+  std::byte* buffer(int rank, uint32_t round) const;
 
   Seat seat_;
   bool has_own_core_;
