@@ -80,6 +80,9 @@ int serve_rank() {
 
 }  // namespace
 
-int run_agent(std::optional<int> host) { return host ? serve_host(*host) : serve_rank(); }
+int run_agent(std::optional<int> host) {
+  const int code = host ? serve_host(*host) : serve_rank();
+  return code < kFirstCarrierCode ? code : 1;
+}
 
 }  // namespace shoal::launch

@@ -27,8 +27,6 @@ constexpr auto kTimeToEnd = 1s;
 // A failing rank leaves its group as it unwinds, so the others can report that well before it says why.
 constexpr auto kTimeToExplain = 3s;
 
-constexpr int kSshFailed = 255;
-
 class Child {
  public:
   explicit Child(Command command) : command_(std::move(command)) {
@@ -82,10 +80,9 @@ class Child {
     const std::string hint = command_.log.empty() ? "" : concat("; its output is in ", command_.log);
     if (WIFEXITED(status)) {
       const int code = WEXITSTATUS(status);
-      if (command_.role == Role::Ssh && code == kSshFailed) {
-        return Failure{concat(command_.name,
-                              " could not connect or lost its connection; check the network, "
-                              "and that ssh logs in there without a question")};
+      if ((command_.role == Role::Ssh || command_.role == Role::Starter) && code >= kFirstCarrierCode) {
+        return Failure{
+            concat(command_.name, " could not connect or lost its connection; see its message above")};
       }
       return Failure{concat(command_.name, " exited with code ", code, hint), code};
     }

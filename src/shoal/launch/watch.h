@@ -7,6 +7,9 @@
 
 namespace shoal::launch {
 
+// ssh and mpirun exit with codes from here up for failures of their own, so agents pass on only lower ones.
+inline constexpr int kFirstCarrierCode = 200;
+
 // In a keeper: starts the commands and passes a stop signal on to them. Returns the first real failure, when
 // all have ended or those that are left should be ended. That is also when the launcher has gone, a stop
 // signal is repeated, or `is_wanted` says no.
