@@ -73,7 +73,7 @@ Job decode_job(std::string_view text) {
 std::optional<std::string> visibility_variable(const Variables& own) {
   const std::string accelerator =
       to_lower(value_of(own, "SHOAL_ACCELERATOR").value_or(value_of(own, "DS_ACCELERATOR").value_or("")));
-  const std::string name = accelerator == "xpu" ? "ZE_AFFINITY_MASK" : "CUDA_VISIBLE_DEVICES";
+  std::string name = accelerator == "xpu" ? "ZE_AFFINITY_MASK" : "CUDA_VISIBLE_DEVICES";
   const bool are_hidden = own.contains(name) && (own.at(name).empty() || own.at(name) == "-1");
   if (accelerator == "cpu" || are_hidden) return std::nullopt;
   return name;

@@ -8,6 +8,7 @@
 #include "shoal/base/log.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
+#include "shoal/comm/timeouts.h"
 #include "shoal/launch/keeper.h"
 #include "shoal/launch/local.h"
 #include "shoal/launch/network.h"
@@ -21,7 +22,6 @@ namespace {
 
 constexpr const char* kDefaultHostfile = "/job/hostfile";
 constexpr int kAgreedPort = 29500;  // Hosts that are started one by one cannot be told a free port.
-constexpr int kDefaultLinkTimeout = 60;
 constexpr std::chrono::seconds kGraceForCarriers(3);
 
 // "<pid>.deepspeed" in the temporary folder, while this lives.
@@ -117,7 +117,8 @@ Job describe_job(const LaunchOptions& options, const Variables& own) {
   if (options.bind_core_list) job.core_list = parse_core_list(*options.bind_core_list);
   if (!options.rank_logs.empty()) job.log_prefix = fs::absolute(options.rank_logs) / time_stamp();
   const std::optional<std::string> timeout = value_of(own, "SHOAL_LINK_TIMEOUT");
-  job.link_timeout = timeout ? parse_variable("SHOAL_LINK_TIMEOUT", *timeout, 2) : kDefaultLinkTimeout;
+  job.link_timeout =
+      timeout ? parse_variable("SHOAL_LINK_TIMEOUT", *timeout, 2) : comm::Timeouts().link.count();
   return job;
 }
 

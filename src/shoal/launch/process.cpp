@@ -71,7 +71,7 @@ std::optional<fs::path> find_program(const std::string& name, const Variables& v
   const std::string folders =
       name.find('/') == std::string::npos ? value_of(variables, "PATH").value_or("") : "";
   for (const std::string_view folder : split(folders, ':')) {
-    const fs::path path = fs::current_path() / folder / name;
+    fs::path path = fs::current_path() / folder / name;
     if (::access(path.c_str(), X_OK) == 0 && fs::is_regular_file(path)) return path;
   }
   return std::nullopt;
