@@ -13,6 +13,7 @@ from runs import (
     assert_matches,
     assert_same_bits,
     assert_same_metrics,
+    shoal,
     train,
 )
 from tiny_models import (
@@ -24,6 +25,7 @@ from tiny_models import (
     sizes,
     tiny_adapter,
     tiny_model,
+    write_rows,
 )
 
 from bench.generation import generate
@@ -125,7 +127,9 @@ def test_every_family_trains(tmp_path, family, rule, tensor):
 @pytest.mark.parametrize(
     "rule",
     [
-        optimizer("Lamb", lr=2e-3, betas=[0.8, 0.97], eps=1e-6, weight_decay=0.1),
+        optimizer(
+            "Lamb", lr=2e-3, betas=[0.8, 0.97], eps=1e-6, weight_decay=0.1, min_coeff=0.01, max_coeff=10
+        ),
         optimizer("Muon", **MUON["params"], per_head_muon=True),
     ],
     ids=["lamb", "per-head-muon"],
@@ -239,3 +243,12 @@ def test_generation_matches_one_process(name, ranks):
     for reply, wanted in zip(replies, expected, strict=True):
         assert reply.token_ids == wanted.token_ids
         assert reply.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+def test_generation_follows_and_prints_the_models_own_plan(tmp_path):
+    model = copy_with_config(model_named("biased"), tmp_path / "model", base_model_tp_plan=OWN_PLAN)
+    expected, replies = (generate(model, PROMPTS, 12, "--tensor-parallel", n).replies for n in (1, 2))
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+    flags = ["--prompts", write_rows(tmp_path / "prompts.jsonl", [{"input_ids": [1]}]), "--json"]
+    flags += ["--max-new-tokens", 1, "--tensor-parallel", 2, "--print-plan"]
+    assert shoal("generate", "--model", model, *flags).count("slicing row, 42 as 24 + 18") == 1
