@@ -69,6 +69,7 @@ void add_engine_flags(CLI::App& group, GenerateCommand& command) {
   add_dtype_flag(group, command.model.dtype);
   group.add_option("--tensor-parallel", command.ranks, "Split the model over this many ranks")
       ->check(at_least(1));
+  group.add_flag("--print-plan", command.print_plan, "Show how that cuts each layer");
   group.add_option("--threads", command.threads, "For each rank; by default its share of the cores")
       ->check(at_least(1));
   group.add_option("--kv-cache-tokens", command.limits.cache_tokens, "By default, what the memory allows")
@@ -107,6 +108,7 @@ void run(const GenerateCommand& command, const std::vector<std::string>& argumen
                                    .on_gpu = gpu.has_value()};
   accelerator::configure_process(resources.threads);
   model::Predictor predictor(command.model, comm::join_world());
+  if (command.print_plan) log_line(predictor.describe_plan());
   if (rank.rank == 0) {
     run_generation(command, predictor, resources);
   } else {

@@ -21,6 +21,7 @@ struct GenerateCommand {
   std::optional<int> ranks;
   std::optional<int> threads;
   bool json = false;
+  bool print_plan = false;
   std::optional<fs::path> stats;
 };
 

@@ -148,6 +148,8 @@ Predictor::~Predictor() {
 
 const PredictorFacts& Predictor::facts() const { return state_->facts; }
 
+std::string Predictor::describe_plan() const { return state_->finished.model.plan().describe(); }
+
 void Predictor::load(int64_t cache_blocks) {
   state_->in_step = false;
   share(*state_->world, {Load, cache_blocks});

@@ -54,6 +54,9 @@ class Predictor {
 
   const PredictorFacts& facts() const;
 
+  // How its layers are cut among the ranks.
+  std::string describe_plan() const;
+
   // Reads and packs the weights, and reserves the cache. Once, before the first pass.
   void load(int64_t cache_blocks);
 
