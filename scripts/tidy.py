@@ -56,7 +56,9 @@ def main(program: str, *names: str) -> int:
     def passes(batch: Batch) -> bool:
         first, *others = batch.files
         included = [f"--extra-arg=-include{file}" for file in others]
-        return subprocess.run([program, "-p", BUILD, "--quiet", *included, first], check=False).returncode == 0
+        return (
+            subprocess.run([program, "-p", BUILD, "--quiet", *included, first], check=False).returncode == 0
+        )
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(passes, batches_of([Path(name).absolute() for name in names])))

@@ -7,6 +7,10 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHOAL_BUILD", ROOT / "build"))
 SHOAL = BUILD / "bin" / "shoal"
 
+# Tests that run side by side would spend their cores on each other's spinning threads.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 
 def driver(name):
     """A program from tests/cpp/*/drivers."""

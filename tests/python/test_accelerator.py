@@ -165,6 +165,14 @@ def test_the_fast_forms_generate_and_wait_once_a_pass(counts):
     assert extra_waits <= result.generated.stats["passes"] - one_pass
 
 
+def test_decoding_waits_for_no_expert_without_grouped_products(counts):
+    waits = []
+    for new_tokens in (1, 9):
+        assert not compare(aligned("mixtral"), [[5]], new_tokens, "fp16").faults
+        waits.append(counts()["synchronizations"])
+    assert waits[1] - waits[0] == 8
+
+
 def test_what_the_device_cannot_do_is_refused(tmp_path, counts):
     job = Job(tiny_model("llama_tied"), batch=9)
     assert (

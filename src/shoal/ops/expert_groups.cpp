@@ -13,23 +13,27 @@ namespace {
 // Grouped products need every address and stride to be a multiple of 16 bytes.
 constexpr int64_t kAlignment = 8;
 
-bool suits_grouped_products(const at::Tensor& matrix) {
-  const accelerator::Abilities* abilities = accelerator::fast_forms_for(matrix);
-  return abilities != nullptr && abilities->grouped_products && matrix.scalar_type() == at::kBFloat16 &&
-         matrix.numel() > 0 && matrix.size(0) % kAlignment == 0 && matrix.size(1) % kAlignment == 0;
+// For so few rows, as in decoding, copying each one's matrix spares the host its wait for the groups' sizes.
+constexpr int64_t kGatheredRows = 8;
+
+// For a matrix, or a stack of them.
+bool suits_grouped_products(const at::Tensor& weights) {
+  const accelerator::Abilities* abilities = accelerator::fast_forms_for(weights);
+  const auto is_aligned = [](int64_t elements) { return elements % kAlignment == 0; };
+  return abilities != nullptr && abilities->grouped_products && weights.scalar_type() == at::kBFloat16 &&
+         is_aligned(weights.size(-1)) && is_aligned(weights.size(-2)) &&
+         is_aligned(weights.storage_offset()) && (weights.dim() == 2 || is_aligned(weights.stride(0)));
 }
 
-// The matrices as one [experts, outputs, inputs] view, if they lie evenly in one buffer.
+// The matrices as one [experts, outputs, inputs] view, if they lie evenly in one buffer of a GPU.
 std::optional<at::Tensor> as_stack(const Tensors& matrices) {
   const at::Tensor& first = matrices.front();
-  if (!suits_grouped_products(first) || matrices.size() == 1) return std::nullopt;
+  if (accelerator::fast_forms_for(first) == nullptr || matrices.size() == 1) return std::nullopt;
   const int64_t step = matrices[1].storage_offset() - first.storage_offset();
-  if (step <= 0 || step % kAlignment != 0 || first.storage_offset() % kAlignment != 0) return std::nullopt;
   for (int64_t i = 0; i < std::ssize(matrices); ++i) {
-    if (!matrices[i].is_alias_of(first) ||
-        matrices[i].storage_offset() != first.storage_offset() + i * step) {
+    if (step <= 0 || !matrices[i].is_alias_of(first) ||
+        matrices[i].storage_offset() != first.storage_offset() + i * step)
       return std::nullopt;
-    }
   }
   return first.as_strided({std::ssize(matrices), first.size(0), first.size(1)},
                           {step, first.stride(0), first.stride(1)});
@@ -48,7 +52,7 @@ Tensors matrices_of(const std::vector<Parameter*>& weights) {
 ExpertGroups::ExpertGroups(const Routing& routing, int64_t experts)
     : weights_(routing.weights), host_sizes_(std::make_shared<std::vector<int64_t>>()) {
   const at::Tensor choices = routing.experts.flatten();
-  order_ = choices.argsort(/*stable=*/true, 0);
+  std::tie(experts_, order_) = choices.sort(/*stable=*/std::optional(true), 0);
   // Not bincount, which waits for the device to learn its own length.
   sizes_ = at::zeros({experts}, choices.options()).scatter_add_(0, choices, at::ones_like(choices));
   ends_ = sizes_.cumsum(0, at::kInt);
@@ -75,9 +79,14 @@ Tensors ExpertGroups::split(const at::Tensor& rows) const {
 at::Tensor ExpertGroups::multiply(const at::Tensor& rows, const Tensors& matrices) const {
   const at::NoGradGuard no_graph;
   if (rows.size(0) == 0) return at::empty({0, matrices.front().size(0)}, rows.options());
-  if (const std::optional<at::Tensor> stack = as_stack(matrices)) {
+  const std::optional<at::Tensor> stack = as_stack(matrices);
+  if (stack && suits_grouped_products(*stack)) {
     return at::_grouped_mm(rows.to(stack->scalar_type()), stack->transpose(1, 2), ends_)
         .to(rows.scalar_type());
+  }
+  if (stack && rows.size(0) <= kGatheredRows) {
+    const at::Tensor columns = rows.to(stack->scalar_type()).unsqueeze(2);
+    return at::bmm(stack->index_select(0, experts_), columns).squeeze(2).to(rows.scalar_type());
   }
   at::Tensor out = at::empty({rows.size(0), matrices.front().size(0)}, rows.options());
   const Tensors inputs = split(rows);

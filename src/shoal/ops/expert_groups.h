@@ -34,6 +34,7 @@ class ExpertGroups {
 
   at::Tensor weights_;
   at::Tensor order_;                                  // The pairs, as places in the flat routing.
+  at::Tensor experts_;                                // Of each of those.
   at::Tensor sizes_, ends_;                           // Of each group: int64 and int32.
   std::shared_ptr<std::vector<int64_t>> host_sizes_;  // Filled when first needed, for all copies.
 };
