@@ -294,3 +294,19 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     reference.mean_loss(model, rows[4:6]).backward()
     adamw.step()
     torch.testing.assert_close(read_weights(output), reference.saved_weights(model), rtol=0, atol=1e-5)
+
+
+def test_an_output_folder_that_the_ranks_do_not_share_is_refused_at_once(tmp_path):
+    arguments, _ = train_arguments(tmp_path, Job(tiny_model("qwen2")), Layout(1, 2), output="out")
+    ranks = []
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        env = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "SHOAL_JOB": str(tmp_path)}
+        command = [str(word) for word in (SHOAL, *arguments)]
+        ranks.append(
+            subprocess.Popen(command, cwd=tmp_path / str(rank), env=env, stderr=subprocess.PIPE, text=True)
+        )
+    errors = [rank.communicate(timeout=60)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [2, 2]
+    assert "a folder that all hosts share" in errors[0]
+    assert not list((tmp_path / "0" / "out").iterdir())

@@ -131,6 +131,16 @@ def test_lora_trains_merges_and_generates(tmp_path, family, targets):
     assert generate(run.output, PROMPTS, 5).replies == generate(tmp_path / "merged", PROMPTS, 5).replies
 
 
+@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral"])
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+def test_peft_reads_a_default_adapter_for_experts(tmp_path, family):
+    base = tiny_model(family)
+    run = train(tmp_path, Job(base, steps=2), ONE_PROCESS, "--lora-rank", 3, "--lora-dropout", 0.1)
+    loaded = reference.saved_weights(reference.load(base, run.output))
+    torch.testing.assert_close(loaded, run.weights)
+    assert generate(run.output, PROMPTS, 1).replies != generate(base, PROMPTS, 1).replies
+
+
 @pytest.mark.parametrize("family", ["qwen2_moe", "mixtral", "granitemoe"])
 def test_experts_saved_as_transformers_holds_them(tmp_path, family):
     reference.load(tiny_model(family)).save_pretrained(tmp_path, save_original_format=False)

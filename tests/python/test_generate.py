@@ -352,6 +352,21 @@ def test_bad_requests_are_refused_before_any_output(model, row, flags, message):
     assert output == "" and re.search(message, errors), errors
 
 
+def test_a_rows_keys_are_obeyed_or_reported(model):
+    row = {"input_ids": [4, 9], "max_tokens": 3}
+    flags = ("--prompts", "/dev/stdin", "--greedy", "--max-new-tokens", 12, "--ignore-eos", "--seed", 1)
+    output, errors = run(model, *flags, stdin=lines_of([row, row, row | {"temperature": 5}]))
+    greedy, again, sampled = output.splitlines()
+    assert greedy == again != sampled
+    assert errors.count('"max_tokens" has no effect') == 1
+
+
+def test_the_statistics_never_replace_the_prompts(tmp_path, model):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": [4]}])
+    assert "--stats" in run(model, "--prompts", prompts, "--stats", prompts, exit_code=2)[1]
+    assert "input_ids" in prompts.read_text()
+
+
 def test_only_learned_positions_end_a_sequence(model):
     rows, learned = [{"input_ids": random_ids(125, seed=9), "ignore_eos": True}], tiny_model("gpt2")
     assert generate(learned, rows, "--max-new-tokens", 4)[0]["generated_length"] == 4

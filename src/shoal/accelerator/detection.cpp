@@ -42,6 +42,13 @@ bool is_visible(const std::string& kind, const fs::path& root) {
   return kind == "cuda" ? has_nvidia_gpu(root) : has_discrete_intel_gpu(root);
 }
 
+std::optional<std::string> visible_kind(const fs::path& root) {
+  for (const char* kind : kGpuKinds) {
+    if (is_visible(kind, root)) return kind;
+  }
+  return std::nullopt;
+}
+
 Choice choose_kind(const fs::path& root) {
   for (const char* variable : {"SHOAL_ACCELERATOR", "DS_ACCELERATOR"}) {
     const std::optional<std::string> asked = environment(variable);
@@ -51,9 +58,7 @@ Choice choose_kind(const fs::path& root) {
             variable, " is \"", *asked, "\"; use cpu, cuda or xpu");
     return {kind, concat(variable, " is \"", *asked, "\"")};
   }
-  for (const char* kind : kGpuKinds) {
-    if (is_visible(kind, root)) return {kind, "such a GPU is visible"};
-  }
+  if (const auto kind = visible_kind(root)) return {*kind, "such a GPU is visible"};
   return {"cpu", "no GPU is visible"};
 }
 

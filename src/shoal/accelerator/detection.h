@@ -17,6 +17,9 @@ inline constexpr std::array kGpuKinds = {"cuda", "xpu"};
 // and /sys are looked for under `root`.
 bool is_visible(const std::string& kind, const fs::path& root = "/");
 
+// The first kind that is.
+std::optional<std::string> visible_kind(const fs::path& root = "/");
+
 struct Choice {
   std::string kind;    // "cpu", or the name of a vendor's module.
   std::string reason;  // Completes "because ...".

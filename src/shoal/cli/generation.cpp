@@ -5,6 +5,7 @@
 
 #include <iomanip>
 #include <iostream>
+#include <set>
 
 #include "shoal/base/log.h"
 #include "shoal/base/memory.h"
@@ -119,15 +120,30 @@ class Generation {
 
   void add(Json row) {
     if (command_.system && !row.contains("system")) row["system"] = *command_.system;
+    warn_of_unknown_keys(row);
+    infer::GenerationOptions own = infer::read_options(row, "the row");
+    if (own.has_filters() && !own.do_sample) own.do_sample = true;
     infer::Request request{.prompt = data::encode_prompt(row, encoder_, command_.chat),
-                           .options = infer::overlay(infer::read_options(row, "the row"), command_.options)};
+                           .options = infer::overlay(own, command_.options)};
     // A prompt that is repeated under one seed asks for another sample.
     request.sample = repeats_[{request.options.seed, request.prompt}]++;
     const int64_t length = std::ssize(request.prompt);
     printer_.expect(engine_.add(std::move(request)), length);
   }
 
+  void warn_of_unknown_keys(const Json& row) {
+    for (const auto& entry : row.items()) {
+      if (infer::is_option(entry.key()) || !seen_keys_.insert(entry.key()).second) continue;
+      log_warning("the rows' key \"", entry.key(),
+                  "\" has no effect; docs/generation.md lists those that do");
+    }
+  }
+
   void start() {
+    std::error_code missing;
+    require(
+        !command_.stats || !command_.prompts || !fs::equivalent(*command_.stats, *command_.prompts, missing),
+        "--stats would replace the prompts; name another file");
     if (command_.stats) stats_file_.emplace(*command_.stats, File::Mode::Replace);
     engine_.load();
     memory_.bytes();
@@ -151,6 +167,8 @@ class Generation {
   infer::Engine engine_;
   ReplyPrinter printer_;
   std::map<std::pair<std::optional<int64_t>, std::vector<int32_t>>, int64_t> repeats_;
+  std::set<std::string> seen_keys_ = {"prompt", "messages", "input_ids",
+                                      "system", "tools",    "chat_template_kwargs"};
   std::optional<File> stats_file_;
   PeakMemory memory_;
 };

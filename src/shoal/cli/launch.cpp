@@ -1,3 +1,4 @@
+#include "shoal/accelerator/detection.h"
 #include "shoal/base/strings.h"
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
@@ -103,6 +104,7 @@ void add_launch(CLI::App& app, const std::vector<std::string>& program) {
     if (*agent) throw CLI::RuntimeError(launch::run_agent(options->node_rank));
     require(!program.empty(), "name a program to launch after the flags; see --help");
     options->command = program;
+    options->visible_gpus = accelerator::visible_kind().value_or("");
     throw CLI::RuntimeError(launch::run_launcher(*options));
   });
 }

@@ -74,6 +74,12 @@ void check_options(const GenerationOptions& options, const std::function<std::st
   }
 }
 
+bool is_option(std::string_view key) {
+  bool found = false;
+  for_each_option([&](const char* name) { found |= key == name; });
+  return found;
+}
+
 GenerationOptions read_options(const Json& object, const std::string& source) {
   Json listed = object;
   for (const char* key : {"eos_token_id", "stop_strings"}) {

@@ -38,6 +38,8 @@ GenerationOptions overlay(GenerationOptions preferred, const GenerationOptions& 
 // Refuses a value that is out of range. `name_of` turns an option's name into the user's word for it.
 void check_options(const GenerationOptions& options, const std::function<std::string(std::string)>& name_of);
 
+bool is_option(std::string_view key);
+
 // The options among the keys of `object`, checked. `source` names it in errors.
 GenerationOptions read_options(const Json& object, const std::string& source);
 

@@ -8,15 +8,15 @@ namespace shoal::launch {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Host, name, slots)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, name, hosts, slots_are_devices, program, arguments, is_native,
-                                   pass_local_rank, venv_script, folder, variables, master_address,
-                                   master_port, bind, core_list, log_prefix, link_timeout)
+                                   accelerator, pass_local_rank, venv_script, folder, variables,
+                                   master_address, master_port, bind, core_list, log_prefix, link_timeout)
 
 namespace {
 
 // Slots that were only counted stay within the devices that a scheduler or the user has granted.
 Variables visible_devices(const Job& job, const Host& host, const Variables& own) {
-  const std::optional<std::string> name = visibility_variable(own);
-  if (job.is_native || !name) return {};
+  const std::optional<std::string> name = visibility_variable(job, own);
+  if (!name) return {};
   const std::optional<std::string> granted = value_of(own, *name);
   if (!granted || job.slots_are_devices) return {{*name, join(host.slots, ",")}};
   std::vector<std::string_view> devices = split(*granted, ',');
@@ -70,12 +70,12 @@ Job decode_job(std::string_view text) {
   }
 }
 
-std::optional<std::string> visibility_variable(const Variables& own) {
-  const std::string accelerator =
-      to_lower(value_of(own, "SHOAL_ACCELERATOR").value_or(value_of(own, "DS_ACCELERATOR").value_or("")));
-  std::string name = accelerator == "xpu" ? "ZE_AFFINITY_MASK" : "CUDA_VISIBLE_DEVICES";
+std::optional<std::string> visibility_variable(const Job& job, const Variables& own) {
+  std::string name = job.accelerator == "xpu" ? "ZE_AFFINITY_MASK" : "CUDA_VISIBLE_DEVICES";
   const bool are_hidden = own.contains(name) && (own.at(name).empty() || own.at(name) == "-1");
-  if (accelerator == "cpu" || are_hidden) return std::nullopt;
+  if (job.accelerator == "cpu" || (job.is_native && job.accelerator.empty()) || are_hidden) {
+    return std::nullopt;
+  }
   return name;
 }
 

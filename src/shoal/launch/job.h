@@ -16,7 +16,8 @@ struct Job {
 
   std::vector<std::string> program;  // As in {"python", "-u", "train.py"}.
   std::vector<std::string> arguments;
-  bool is_native = false;  // The program is this one.
+  bool is_native = false;   // The program is this one.
+  std::string accelerator;  // As asked for, or else as seen where the job starts; empty if neither.
   bool pass_local_rank = false;
   std::string venv_script;
 
@@ -29,6 +30,9 @@ struct Job {
   Cpus core_list;          // Empty for all.
   std::string log_prefix;  // Of each rank's log file; empty for none.
   int link_timeout = 0;    // The seconds of silence after which a host is lost.
+
+  // NCCL finds its own way between hosts.
+  bool needs_mpi() const { return is_native && hosts.size() > 1 && accelerator != "cuda"; }
 };
 
 // One line.
@@ -36,7 +40,7 @@ std::string encode(const Job& job);
 Job decode_job(std::string_view text);
 
 // The variable that limits a process to some devices; nothing if the ranks are to run on CPUs.
-std::optional<std::string> visibility_variable(const Variables& own);
+std::optional<std::string> visibility_variable(const Job& job, const Variables& own);
 
 // For the ranks of job.hosts[host], where the environment is `own`. `machine` is given if they are to be
 // bound.

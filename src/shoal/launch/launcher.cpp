@@ -86,9 +86,9 @@ int count_gpus() {
 }
 
 // Without a hostfile: one for each GPU, or else for each NUMA node.
-int local_slots(const Selection& selection, bool is_native, const Variables& own) {
+int local_slots(const Selection& selection, const Job& job, const Variables& own) {
   if (selection.num_gpus || selection.include.find(':') != std::string::npos) return kMaxSlots;
-  if (const std::optional<std::string> name = visibility_variable(own); name && !is_native) {
+  if (const std::optional<std::string> name = visibility_variable(job, own)) {
     const std::optional<std::string> granted = value_of(own, *name);
     if (granted && !selection.names_slots()) return std::ssize(split(*granted, ','));
     if (const int gpus = count_gpus(); gpus > 0) return gpus;
@@ -96,10 +96,10 @@ int local_slots(const Selection& selection, bool is_native, const Variables& own
   return count_nodes(read_machine());
 }
 
-std::vector<Host> offered_hosts(const LaunchOptions& options, bool is_native, const Variables& own) {
+std::vector<Host> offered_hosts(const LaunchOptions& options, const Job& job, const Variables& own) {
   if (!options.hostfile.empty()) return read_hostfile(options.hostfile);
   if (::access(kDefaultHostfile, F_OK) == 0) return read_hostfile(kDefaultHostfile);
-  return {host_with_slots("localhost", local_slots(options.selection, is_native, own))};
+  return {host_with_slots("localhost", local_slots(options.selection, job, own))};
 }
 
 std::string time_stamp() {
@@ -112,7 +112,9 @@ Job describe_job(const LaunchOptions& options, const Variables& own) {
           .slots_are_devices = options.selection.names_slots(),
           .folder = fs::current_path()};
   describe_program(job, options, own);
-  job.hosts = select_hosts(offered_hosts(options, job.is_native, own), options.selection);
+  job.accelerator = to_lower(value_of(own, "SHOAL_ACCELERATOR")
+                                 .value_or(value_of(own, "DS_ACCELERATOR").value_or(options.visible_gpus)));
+  job.hosts = select_hosts(offered_hosts(options, job, own), options.selection);
   job.bind = options.bind_cores_to_rank || options.bind_core_list || (job.is_native && binds_own_ranks());
   if (options.bind_core_list) job.core_list = parse_core_list(*options.bind_core_list);
   if (!options.rank_logs.empty()) job.log_prefix = fs::absolute(options.rank_logs) / time_stamp();

@@ -13,6 +13,7 @@ struct LaunchOptions {
   bool no_python = false;
   bool no_local_rank = false;
   fs::path venv_script;
+  std::string visible_gpus;  // Their kind on this host, as SHOAL_ACCELERATOR spells it; empty for none.
 
   fs::path hostfile;
   Selection selection;

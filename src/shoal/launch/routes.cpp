@@ -99,15 +99,15 @@ Words mpirun_line(const Job& job) {
 Words srun_line(const Job& job) {
   return Words{"srun", concat("--ntasks=", count_ranks(job.hosts)), "--nodelist=" + host_of_each_rank(job)} +
          Words{"--distribution=arbitrary", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"} +
-         (job.is_native && job.hosts.size() > 1 ? Words{"--mpi=pmix"} : Words());
+         (job.needs_mpi() ? Words{"--mpi=pmix"} : Words());
 }
 
 }  // namespace
 
 Route choose_route(const LaunchOptions& options, const Job& job, bool is_here) {
   const std::optional<Route> named = named_route(options.launcher);
-  const bool needs_mpi = job.is_native && job.hosts.size() > 1;
-  require(!needs_mpi || (!options.no_ssh && named != Route::Ssh),
+
+  require(!job.needs_mpi() || (!options.no_ssh && named != Route::Ssh),
           "shoal's ranks on CPUs reach other hosts through MPI, which ",
           options.no_ssh ? "--no_ssh" : "--launcher " + options.launcher,
           " does not set up; use --launcher openmpi (mpirun) or --launcher slurm (srun)");
@@ -117,7 +117,7 @@ Route choose_route(const LaunchOptions& options, const Job& job, bool is_here) {
   }
   require(!options.node_rank, "--node_rank needs --no_ssh");
   if (job.hosts.size() == 1 && is_here && !options.force_multi) return Route::ThisHost;
-  const Route route = named.value_or(needs_mpi ? Route::OpenMpi : Route::Ssh);
+  const Route route = named.value_or(job.needs_mpi() ? Route::OpenMpi : Route::Ssh);
   require(route != Route::Slurm || !options.ssh_port, "srun does not use ssh; drop --ssh_port");
   return route;
 }

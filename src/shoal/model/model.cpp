@@ -156,7 +156,16 @@ uint64_t Model::sample_checksum() const {
 
 std::optional<AdapterConfig> Model::adapter_config() const {
   if (!parameters().lora()) return std::nullopt;
-  return AdapterConfig{*parameters().lora(), name_,
+  Lora lora = *parameters().lora();
+  // PEFT takes "all-linear" and short names to include routers and routed experts, which are not adapted
+  // here.
+  if (config_.experts.count > 0) {
+    lora.targets.clear();
+    for (const layout::TensorSpec& spec : parameters().specs()) {
+      if (spec.name.ends_with(kLoraUp)) lora.targets.push_back(spec.name.substr(0, spec.name.rfind(kLoraUp)));
+    }
+  }
+  return AdapterConfig{lora, name_,
                        config_.tied && parameters().in_adapter(config_.names.embedding_weight())};
 }
 

@@ -123,7 +123,7 @@ class Predictor::State {
     const auto predict = [&] { logits = finished.model.decoder().logits(batch); };
     // The plain forms need the pool for LibTorch's loops.
     accelerator::has_cpu_kernels(batch.ids) ? keep_threads_ready(predict) : predict();
-    return logits.cpu();
+    return logits;
   }
 
   std::shared_ptr<comm::Communicator> world;
@@ -160,7 +160,7 @@ void Predictor::load(int64_t cache_blocks) {
 at::Tensor Predictor::logits(const Pass& pass) {
   state_->in_step = false;
   share(*state_->world, encode(pass));
-  at::Tensor logits = state_->logits(pass);
+  at::Tensor logits = state_->logits(pass).cpu();
   state_->in_step = true;
   return logits;
 }

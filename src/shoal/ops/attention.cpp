@@ -10,17 +10,21 @@
 namespace shoal::ops {
 namespace {
 
+// [1, query heads, length, head size]
+at::Tensor heads_of_sequence(const at::Tensor& all, size_t sequence, int64_t query_width,
+                             const AttentionShape& shape) {
+  const at::Tensor heads =
+      all.slice(0, shape.offsets[sequence], shape.offsets[sequence + 1]).unflatten(1, {-1, shape.head_size});
+  return heads.repeat_interleave(query_width / all.size(1), 1).transpose(0, 1).unsqueeze(0);
+}
+
 at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
   Tensors results;
   for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
     const int64_t length = shape.offsets[i + 1] - shape.offsets[i];
-    const auto by_head = [&](const at::Tensor& all) {  // [1, query heads, length, head size]
-      const at::Tensor heads = all.narrow(0, shape.offsets[i], length).unflatten(1, {-1, shape.head_size});
-      return heads.to(at::kFloat)
-          .repeat_interleave(queries.size(1) / all.size(1), 1)
-          .transpose(0, 1)
-          .unsqueeze(0);
+    const auto by_head = [&](const at::Tensor& all) {
+      return heads_of_sequence(all.to(at::kFloat), i, queries.size(1), shape);
     };
     const at::Tensor visible = at::ones({length, length}, queries.options().dtype(at::kBool))
                                    .tril()
@@ -72,6 +76,22 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
   });
 }
 
+// Sequence by sequence, with no mask and in their own dtype, which lets ATen choose a fused kernel.
+at::Tensor fused(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                 const AttentionShape& shape) {
+  Tensors results;
+  for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
+    const auto heads = [&](const at::Tensor& all) {
+      return heads_of_sequence(all, i, queries.size(1), shape);
+    };
+    const at::Tensor mixed =
+        at::scaled_dot_product_attention(heads(queries), heads(keys), heads(values), /*attn_mask=*/{},
+                                         /*dropout_p=*/0, /*is_causal=*/true, shape.scale);
+    results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
+  }
+  return at::cat(results);
+}
+
 at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
   const RaggedOffsets offsets(shape.offsets);
@@ -89,6 +109,9 @@ at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at
                      const AttentionShape& shape) {
   if (has_flash_attention(queries, shape.head_size) && !shape.key_bias.defined()) {
     return flash(queries, keys, values, shape);
+  }
+  if (accelerator::fast_forms_for(queries) != nullptr && !shape.key_bias.defined() && !shape.window) {
+    return fused(queries, keys, values, shape);
   }
   if (!accelerator::has_cpu_kernels(queries) || shape.key_bias.defined()) {
     return plain(queries, keys, values, shape);

@@ -16,8 +16,12 @@ bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& 
   const at::ScalarType type = b.scalar_type() == at::kFloat ? a.scalar_type() : b.scalar_type();
   if (out.scalar_type() == type) {
     out.addmm_(a.to(type), b.to(type), product.accumulate ? 1 : 0, product.scale);
-  } else if (out.scalar_type() != at::kFloat || !abilities->wide_products || a.numel() == 0) {
+  } else if (out.scalar_type() != at::kFloat || a.numel() == 0 ||
+             (product.accumulate && !abilities->wide_products)) {
     return false;
+  } else if (!abilities->wide_products) {
+    // One more rounding, rather than an fp32 copy of a weight for every token.
+    out.copy_(at::mm(a.to(type), b.to(type))).mul_(product.scale);
   } else if (product.accumulate) {
     out.add_(at::mm(a.to(type), b.to(type), at::kFloat), product.scale);
   } else {

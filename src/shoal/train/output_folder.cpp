@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <random>
 
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/checkpoint/staging.h"
+#include "shoal/comm/numbers.h"
 #include "shoal/model/save.h"
 
 namespace shoal::train {
@@ -57,7 +59,24 @@ void OutputFolder::claim(const model::Model& model) {
       checkpoint::Staging::clear_leftovers(parent);
     }
   }
-  world_.barrier("claiming the output folder");
+  require_shared();
+}
+
+// Otherwise the first save would fail, with all training until then lost.
+void OutputFolder::require_shared() const {
+  if (world_.size() == 1) return;
+  constexpr const char* kWhat = "claiming the output folder";
+  const bool is_first = world_.rank() == 0;
+  const auto token = comm::all_reduce_number<int64_t>(world_, is_first ? std::random_device()() : 0,
+                                                      comm::Reduction::Sum, kWhat);
+  const fs::path probe = options_.output / concat(".shoal-probe-", token);
+  if (is_first) File(probe, File::Mode::Replace).sync();
+  world_.barrier(kWhat);
+  const auto blind = comm::all_reduce_number<int64_t>(world_, fs::exists(probe) ? 0 : world_.rank(),
+                                                      comm::Reduction::Max, kWhat);
+  if (is_first) fs::remove(probe);
+  require(blind == 0, "rank ", blind, " does not see rank 0's ", options_.output,
+          "; give --output a folder that all hosts share");
 }
 
 void OutputFolder::protect_inputs(const model::Model& model) const {

@@ -33,6 +33,7 @@ class OutputFolder {
 
  private:
   void lock_and_check();
+  void require_shared() const;
   void protect_inputs(const model::Model& model) const;
   void write_descriptions(const model::Model& model, DType dtype, const fs::path& folder) const;
 

@@ -202,11 +202,14 @@ TEST(RankCommands, RespectWhatTheEnvironmentHasDecided) {
               IsSupersetOf(Variables{{cuda, "6,4"}, {"OMP_NUM_THREADS", "64"}}));
   EXPECT_THAT([&] { variables({{cuda, "6"}}); }, is_rejected_with("b is to run 2 ranks"));
   EXPECT_THAT(variables({{cuda, ""}}), Not(Contains(Key(cuda))));
-  EXPECT_THAT(variables({{"DS_ACCELERATOR", "cpu"}}), Not(Contains(Key(cuda))));
-  EXPECT_THAT(variables({{"DS_ACCELERATOR", "xpu"}}), Contains(Pair("ZE_AFFINITY_MASK", "1,3")));
   EXPECT_THAT(variables({{"OMP_NUM_THREADS", "3"}}), Not(Contains(Key("OMP_NUM_THREADS"))));
   job.slots_are_devices = true;
   EXPECT_THAT(variables({{cuda, "6"}}), Contains(Pair(cuda, "1,3")));
+  job.accelerator = "cpu";
+  EXPECT_THAT(variables({}), Not(Contains(Key(cuda))));
+  job.accelerator = "xpu";
+  job.is_native = true;
+  EXPECT_THAT(variables({}), Contains(Pair("ZE_AFFINITY_MASK", "1,3")));
 }
 
 TEST(Routes, FollowTheFlagsAndTheProgram) {
@@ -226,6 +229,9 @@ TEST(Routes, FollowTheFlagsAndTheProgram) {
   EXPECT_EQ(choose_route({}, job, true), Route::OpenMpi);
   refuses({.launcher = "pdsh"}, "use --launcher openmpi");
   refuses({.no_ssh = true, .node_rank = 0}, "use --launcher openmpi");
+
+  job.accelerator = "cuda";
+  EXPECT_EQ(choose_route({}, job, true), Route::Ssh);
 
   job.hosts.pop_back();
   EXPECT_EQ(choose_route({}, job, true), Route::ThisHost);
