@@ -2,9 +2,8 @@
 
 #include <gmock/gmock.h>
 
-#include <random>
-
 #include "shoal/base/log.h"
+#include "shoal/base/random.h"
 
 namespace shoal::tensor_parallel {
 namespace {
@@ -250,7 +249,7 @@ TEST(Plan, DoesNotPairLayersThatItDoesNotUnderstand) {
 }
 
 TEST(Plan, AnyMixOfRulesCanBeComputed) {
-  std::mt19937 random(7);
+  auto random = [key = RandomKey(7), draws = 0]() mutable { return key.bits(draws++); };
   int pairs = 0;
   mute_log(true);
   for (int trial = 0; trial < 300; ++trial) {
