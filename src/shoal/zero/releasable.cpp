@@ -1,6 +1,19 @@
 #include "shoal/zero/releasable.h"
 
 namespace shoal::zero {
+namespace {
+
+// Makes reading the storage throw `complaint`, or no longer. torch 2.11 cannot take that back, so there the
+// pointer is merely null.
+void set_complaint([[maybe_unused]] auto& storage,
+                   [[maybe_unused]] const std::optional<std::string>& complaint) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    storage.clear_data_ptr_access_error_msg_();
+    if (complaint) storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint);
+  }
+}
+
+}  // namespace
 
 Releasable::Releasable(int64_t size, const at::TensorOptions& options, const std::string& what)
     : tensor_(at::empty({size}, options)),
@@ -10,7 +23,7 @@ void Releasable::allocate() {
   if (present_) return;
   c10::StorageImpl& storage = *tensor_.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
-  storage.clear_data_ptr_access_error_msg_();
+  set_complaint(storage, std::nullopt);
   present_ = true;
 }
 
@@ -18,7 +31,7 @@ void Releasable::release() {
   if (!present_) return;
   c10::StorageImpl& storage = *tensor_.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap({nullptr, tensor_.device()});
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint_);
+  set_complaint(storage, complaint_);
   present_ = false;
 }
 
