@@ -63,6 +63,10 @@ Choice choose_kind(const fs::path& root) {
 }
 
 LoadedVendor load_vendor(const std::string& kind) {
+  if (const fs::path reason = Module::path_of(kind).replace_extension(".missing"); fs::exists(reason)) {
+    const std::string text = read_file(reason);  // CMake wrote it.
+    reject("this build has no ", kind, " part, since ", text.substr(0, text.find('\n')));
+  }
   require(fs::exists(Module::path_of(kind)), "this build has no ", kind, " part. Install a torch for ", kind,
           " and its compiler, and run ./run build; docs/accelerators.md has the steps");
   const Module module(kind);
