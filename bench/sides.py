@@ -16,6 +16,7 @@ from bench.processes import BenchError, Command
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = Path(os.environ.get("SHOAL_BUILD", ROOT / "build")).absolute()
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANKS = 2
 
 
 def progress(message: str) -> None:
@@ -101,6 +102,7 @@ class Setup:
     timed_steps: int
     only: str
     round: int = 0
+    ranks: int = RANKS  # For training.
 
     @property
     def model(self) -> str:

@@ -4,6 +4,12 @@
 
 llvm_version=22
 python=${SHOAL_PYTHON:-$root/.venv/bin/python}
+libraries=(libcli11-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwloc-dev libhwy-dev libonig-dev
+  libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
+packages=(g++ cmake ninja-build ccache pkg-config python3-venv "${libraries[@]}")
+
+# shellcheck source=scripts/torch.sh
+source "$root/scripts/torch.sh"
 
 say() { echo "run: $*" >&2; }
 
@@ -57,14 +63,14 @@ choose_compiler() {
   if command -v "clang++-$llvm_version" >/dev/null; then export CXX=clang++-$llvm_version; fi
 }
 
-# A copy of the requirements file marks it as installed.
+# install_python FILE [PIP_FLAG...]. A copy of the requirements file marks it as installed.
 install_python() {
   [[ -z ${SHOAL_PYTHON:-} ]] || return 0
   [[ -x $python ]] || quietly python3 -m venv "$root/.venv"
   cmp -s "$root/$1" "$root/.venv/$1" && return
   say "installing $1 into .venv"
   "$python" -m pip --version >/dev/null 2>&1 || quietly "$python" -m ensurepip
-  quietly "$python" -m pip install -r "$root/$1"
+  quietly "$python" -m pip install -r "$root/$1" "${@:2}"
   echo "$root/python" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/shoal.pth"
   cp "$root/$1" "$root/.venv/$1"
 }
@@ -73,7 +79,7 @@ install_python() {
 is_configured() {
   local cache=$root/build/CMakeCache.txt
   [[ -f $root/build/build.ninja ]] && grep -qxF "SHOAL_PYTHON:FILEPATH=$python" "$cache" &&
-    { grep -qxF mpi_FOUND:INTERNAL=1 "$cache" || ! pkg-config --exists ompi-c; }
+    { grep -qxF mpi_FOUND:INTERNAL=1 "$cache" || ! pkg-config --exists ompi-c 2>/dev/null; }
 }
 
 configure() {
@@ -88,13 +94,12 @@ configure() {
 
 # set_up TARGET...
 set_up() {
-  local packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libcurl4-openssl-dev libgmock-dev
-    libgtest-dev libhwloc-dev libhwy-dev libonig-dev libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
   {
     flock 9 # Ranks that another launcher starts may all get here at once.
     install_system "${packages[@]}"
-    install_python requirements.txt
+    install_torch
     configure
+    explain_missing_module
     ninja -C "$root/build" -j "$(nproc)" "$@" | sed -u -E '/^ninja: (Entering|no work)|Re-checking globbed/d' >&2
   } 9<"$root/run"
 }

@@ -13,6 +13,9 @@
 namespace shoal {
 namespace {
 
+// A GPU only queues its work, and a copy to the host waits for the queue.
+void wait_for_device() { at::zeros({1}, accelerator::options(DType::Fp32)).cpu(); }
+
 Json time_steps(const std::string& name, bool muon, int steps) {
   accelerator::configure_process(threads_for_rank({}));
   const model::Model model({.name = name});
@@ -29,11 +32,13 @@ Json time_steps(const std::string& name, bool muon, int steps) {
       const at::Tensor& gradient = piece.parameter().gradient_sink();
       if (step == 0 || muon) gradient.normal_(0, 1e-3);  // Muon leaves its update in the gradient's place.
     }
+    wait_for_device();
     Stopwatch watch;
     const zero::GradientSurvey survey = zero::survey_gradients(sharded, 1, 1);
     const double survey_seconds = watch.lap();
     zero::finish_step(sharded, survey, optimizer,
                       {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
+    wait_for_device();
     const double update_seconds = watch.lap();
     times["update_seconds"].push_back(update_seconds);
     times["step_seconds"].push_back(survey_seconds + update_seconds);

@@ -13,8 +13,8 @@ from pathlib import Path
 from bench import processes
 from bench.processes import BenchError
 from bench.report import Row, Table
-from bench.sides import BUILD, Setup, run_peer, shoal_program
-from bench.workloads.train import RANKS, Side, write_config
+from bench.sides import BUILD, RANKS, Setup, run_peer, shoal_program
+from bench.workloads.train import Side, write_config
 
 BYTES_PER_PARAMETER = 12  # The master and two moments.
 BUFFER_BYTES = 8 * 2**20

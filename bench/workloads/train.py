@@ -1,4 +1,4 @@
-"""A whole training step on two ranks: `shoal train` beside DeepSpeed and FSDP2."""
+"""A whole training step on several ranks: `shoal train` beside DeepSpeed and FSDP2."""
 
 import itertools
 import json
@@ -12,7 +12,6 @@ from bench import processes
 from bench.report import Row, Table
 from bench.sides import Setup, run_peer, shoal_program
 
-RANKS = 2
 ROW_TOKENS = 512
 
 
@@ -38,7 +37,9 @@ def write_rows(path: Path, setup: Setup) -> None:
     """Random tokens: one row for each rank at each step."""
     vocabulary = range(json.loads((setup.model_folder / "config.json").read_text())["vocab_size"])
     generator = random.Random(0)
-    rows = ({"input_ids": generator.choices(vocabulary, k=ROW_TOKENS)} for _ in range(RANKS * setup.steps))
+    rows = (
+        {"input_ids": generator.choices(vocabulary, k=ROW_TOKENS)} for _ in range(setup.ranks * setup.steps)
+    )
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -58,7 +59,7 @@ def write_config(path: Path, side: Side) -> None:
 def run_shoal(setup: Setup, data: Path, config: Path) -> tuple[dict[str, list[float]], int]:
     output = data.with_name("output")
     paths = ["--model", setup.model_folder, "--data", data, "--config", config, "--output", output]
-    options = ["--ranks", RANKS, "--steps", setup.steps, "--seq-len", ROW_TOKENS, "--no-shuffle"]
+    options = ["--ranks", setup.ranks, "--steps", setup.steps, "--seq-len", ROW_TOKENS, "--no-shuffle"]
     finished = processes.run(processes.Command([shoal_program("shoal"), "train", *paths, *options]))
     metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     return {
@@ -73,7 +74,9 @@ def measure(setup: Setup, side: Side) -> Row:
         write_rows(data, setup)
         write_config(config, side)
         if is_peer:
-            steps, memory = run_peer("train", side.engine, setup.model_folder, data, config, ranks=RANKS)
+            steps, memory = run_peer(
+                "train", side.engine, setup.model_folder, data, config, ranks=setup.ranks
+            )
         else:
             steps, memory = run_shoal(setup, data, config)
     return Row(side.name, steps["seconds"][1:], memory, is_peer, steps["loss"])
@@ -94,8 +97,9 @@ def disagreements(rows: dict[Side, Row]) -> list[str]:
 def run(setup: Setup) -> list[Table]:
     rows = {side: measure(setup, side) for side in SIDES if setup.begin(side.name)}
     tables = []
+    ranks = "1 rank" if setup.ranks == 1 else f"{setup.ranks} ranks"
     for stage in (3, 2):
         alike = {side: row for side, row in rows.items() if side.stage == stage}
-        title = f"Training {setup.model}: stage {stage}, {RANKS} ranks, one row of {ROW_TOKENS} tokens each"
-        tables.append(Table(title, list(alike.values()), RANKS * ROW_TOKENS, disagreements(alike)))
+        title = f"Training {setup.model}: stage {stage}, {ranks}, one row of {ROW_TOKENS} tokens each"
+        tables.append(Table(title, list(alike.values()), setup.ranks * ROW_TOKENS, disagreements(alike)))
     return tables

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +38,11 @@ class Layout:
         }
 
 
+# ./run check-accelerator sets it to the number of GPUs, since each rank needs one.
+MOST_RANKS = int(os.environ.get("SHOAL_TEST_RANKS", sys.maxsize))
+
 ONE_PROCESS = Layout(0, 1)
-SHARDED = Layout(3, 2, accumulate=True)
+SHARDED = Layout(3, min(2, MOST_RANKS), accumulate=True)
 # Every stage on every rank count. Each stage, and each count, is seen with and without accumulation.
 EVERY_LAYOUT = [Layout(stage, ranks, (stage + ranks) % 2 == 1) for stage in range(4) for ranks in (1, 2, 3)]
 EVERY_STAGE = [Layout(0, 2), Layout(1, 3, True), Layout(2, 2, True), Layout(3, 3)]
@@ -81,6 +85,8 @@ class Run:
 
 def train_arguments(scratch, job, layout, config=None, output=None, shuffle=False):
     """Writes the job's files to a new folder under `scratch`. Returns the arguments and the output folder."""
+    if layout.ranks > MOST_RANKS:
+        pytest.skip(f"needs {layout.ranks} GPUs")
     folder = Path(tempfile.mkdtemp(dir=scratch))
     output = output or folder / "out"
     sections = layout.config(job.batch) | {"optimizer": job.optimizer, "gradient_clipping": job.clipping}

@@ -77,16 +77,28 @@ def test_tensor_parallel_lora_matches(tmp_path, counts):
     assert counts()["collectives on the main stream"] > 0
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
-def test_the_fast_forms_train_as_the_cpu_does(tmp_path, counts, family):
+def check_bf16_against_the_cpu(tmp_path, family):
     # Every token takes every expert, so that no rounding reverses a choice.
-    experts = {"qwen2_moe": 7, "granitemoe": 6}[family]
-    job = Job(aligned(family, num_experts_per_tok=experts), optimizer("SGD", lr=0.5), steps=2)
+    experts = {"qwen2_moe": 7, "granitemoe": 6}.get(family)
+    model = aligned(family, num_experts_per_tok=experts) if experts else aligned(family)
+    job = Job(model, optimizer("SGD", lr=0.5), steps=2)
     on_cpu = train(tmp_path, job, SHARDED, config=BF16, env={"SHOAL_ACCELERATOR": "cpu"})
     expected = on_cpu.trajectory(reference.train(job).start)
     run = train(tmp_path, job, SHARDED, config=BF16)
     assert_same_metrics(run, expected, tolerance=2e-2)
     assert_same_change(run.weights, expected, tolerance=0.1)
+
+
+@pytest.mark.skipif("SHOAL_TEST_RANKS" not in os.environ, reason="needs a GPU")
+@pytest.mark.parametrize("family", ["mistral", "qwen2_moe", "granitemoe"])
+def test_the_chosen_gpus_own_fast_forms(tmp_path, family):
+    check_bf16_against_the_cpu(tmp_path, family)
+    assert not compare(aligned(family), PROMPTS, 20, "bf16", "--max-batch-tokens", 29).faults
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe"])
+def test_the_fast_forms_train_as_the_cpu_does(tmp_path, counts, family):
+    check_bf16_against_the_cpu(tmp_path, family)
     counted = counts()
     assert (
         min(

@@ -1,0 +1,1 @@
+"""./run check-accelerator, and the folder that lets it run offline."""
