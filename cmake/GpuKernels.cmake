@@ -37,7 +37,8 @@ function(shoal_sycl_library name source)
   list(TRANSFORM ARGN PREPEND -l OUTPUT_VARIABLE links)
   list(TRANSFORM ARGN APPEND _file OUTPUT_VARIABLE needed)
   cmake_path(GET SHOAL_ICPX PARENT_PATH tools)
-  set(icpx ${SHOAL_ICPX} -fsycl -fp-model=precise -ffp-contract=off -fsycl-device-code-split=per_kernel)
+  set(icpx ${SHOAL_ICPX} -fsycl -fp-model=precise -ffp-contract=off -Wno-overriding-option
+    -fsycl-device-code-split=per_kernel)
   add_custom_command(OUTPUT ${library} DEPENDS ${source} ${needed} DEPFILE ${library}.d VERBATIM
     COMMENT "Compiling ${name} with icpx"
     COMMAND ${icpx} ${gpu_kernel_flags} ${gpu_host_flags} -MD -MF ${library}.d -MT ${library}

@@ -28,7 +28,7 @@ target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 
 # What ./run test-sycl has test_ops load.
 if(TARGET shoal_kernels_sycl)
-  shoal_sycl_library(sycl_on_cpu ${CMAKE_CURRENT_SOURCE_DIR}/cpp/support/sycl_on_cpu.cpp shoal_kernels_sycl)
+  shoal_sycl_library(shoal_sycl_on_cpu ${CMAKE_CURRENT_SOURCE_DIR}/cpp/support/sycl_on_cpu.cpp shoal_kernels_sycl)
 endif()
 
 # SHOAL_ACCELERATOR=simulated loads it, as it would a vendor's module.

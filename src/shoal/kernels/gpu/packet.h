@@ -38,18 +38,23 @@ void with_packet_width(const Launch& launch, const Operands&... operands) {
   launch(std::integral_constant<int, 1>());
 }
 
-template <DType kDType>
-using Stored = std::conditional_t<kDType == DType::Fp32, float, uint16_t>;
+// 16-bit values stay two to a word until they are widened. Splitting them earlier would wait for the load.
+template <int kWidth>
+using NarrowPacket = std::conditional_t<kWidth == 1, Packet<uint16_t, 1>, Packet<uint32_t, (kWidth + 1) / 2>>;
+
+template <DType kDType, int kWidth>
+using StoredPacket = std::conditional_t<kDType == DType::Fp32, Packet<float, kWidth>, NarrowPacket<kWidth>>;
 
 template <typename Group, DType kDType, int kWidth>
-SHOAL_DEVICE Packet<float, kWidth> widen(const Packet<Stored<kDType>, kWidth>& stored) {
+SHOAL_DEVICE Packet<float, kWidth> widen(const StoredPacket<kDType, kWidth>& stored) {
   if constexpr (kDType == DType::Fp32) {
     return stored;
   } else {
     Packet<float, kWidth> wide;
     SHOAL_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      wide[i] = kDType == DType::Fp16 ? Group::from_fp16(stored[i]) : Group::from_bf16(stored[i]);
+      const auto bits = static_cast<uint16_t>(stored[i / 2] >> (i % 2 * 16));
+      wide[i] = kDType == DType::Fp16 ? Group::from_fp16(bits) : Group::from_bf16(bits);
     }
     return wide;
   }
@@ -63,20 +68,21 @@ class Fetch {
     if (dtype_ == DType::Fp32) {
       wide_ = *static_cast<const Packet<float, kWidth>*>(from.data);
     } else {
-      narrow_ = *static_cast<const Packet<uint16_t, kWidth>*>(from.data);
+      narrow_ = *static_cast<const NarrowPacket<kWidth>*>(from.data);
     }
   }
 
   template <typename Group>
   SHOAL_DEVICE Packet<float, kWidth> get() const {
     if (dtype_ == DType::Fp32) return wide_;
-    return dtype_ == DType::Fp16 ? widen<Group, DType::Fp16>(narrow_) : widen<Group, DType::Bf16>(narrow_);
+    if (dtype_ == DType::Fp16) return widen<Group, DType::Fp16, kWidth>(narrow_);
+    return widen<Group, DType::Bf16, kWidth>(narrow_);
   }
 
  private:
   DType dtype_;
   Packet<float, kWidth> wide_{};
-  Packet<uint16_t, kWidth> narrow_{};
+  NarrowPacket<kWidth> narrow_{};
 };
 
 // A packet from each array. All are asked for before any is converted, so that the waits overlap.

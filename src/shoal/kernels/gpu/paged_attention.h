@@ -88,7 +88,7 @@ struct AttendSpan {
   static constexpr int kDepth = kBlockTokens;  // The rows that an item asks for at once.
   static_assert(kMaxHeadSize == kSpanKeys);
 
-  using Pair = Packet<Stored<kDType>, 2>;
+  using Pair = StoredPacket<kDType, 2>;
   using Sums = Packet<float, 2>[kHeads];
   using HeadRows = Packet<float, kDepth>[kHeads][kSpanKeys / kDepth];
 
@@ -167,7 +167,7 @@ struct AttendSpan {
     }
     Packet<float, 2> pairs[kDepth];
     SHOAL_UNROLL
-    for (int row = 0; row < kDepth; ++row) pairs[row] = widen<Group, kDType>(stored[row]);
+    for (int row = 0; row < kDepth; ++row) pairs[row] = widen<Group, kDType, 2>(stored[row]);
     SHOAL_UNROLL
     for (int head = 0; head < kHeads; ++head) {
       SHOAL_UNROLL
