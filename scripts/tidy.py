@@ -56,6 +56,8 @@ def main(program: str, *names: str) -> int:
     def passes(batch: Batch) -> bool:
         first, *others = batch.files
         included = [f"--extra-arg=-include{file}" for file in others]
+        if included:
+            included.append("--checks=-bugprone-suspicious-include")
         return (
             subprocess.run([program, "-p", BUILD, "--quiet", *included, first], check=False).returncode == 0
         )

@@ -34,11 +34,12 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::op
 
 const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == sizes) return tensor;
-  ensure(tensor.numel() == 0, "the simulated device resizes only empty tensors");
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(at::empty(sizes, tensor.options()).storage());
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return tensor;
+  if (tensor.sizes() != sizes) {
+    ensure(tensor.numel() == 0, "the simulated device resizes only empty tensors");
+    tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(at::empty(sizes, tensor.options()).storage());
+    tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  }
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
 at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {

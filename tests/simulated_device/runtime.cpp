@@ -3,6 +3,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -34,16 +35,14 @@ struct Books {
   int selected = 0;
 };
 
-const struct Report {
-  ~Report() {
-    const std::optional<std::string> path = environment("SHOAL_SIMULATED_COUNTS");
-    if (path) std::ofstream(*path, std::ios::app) << Json(Books::get().counts).dump() + "\n";
-  }
-} kReport;
+void report_counts() {
+  const std::optional<std::string> path = environment("SHOAL_SIMULATED_COUNTS");
+  if (path) std::ofstream(*path, std::ios::app) << Json(Books::get().counts).dump() + "\n";
+}
 
 void* flip(const void* address) {
-  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) ^
-                                 kDeviceBit);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) ^ kDeviceBit);
 }
 
 class DeviceAllocator final : public c10::Allocator {
@@ -140,7 +139,7 @@ const bool kRegistered = [] {
   c10::SetAllocator(kDeviceType, new DeviceAllocator);
   c10::impl::DeviceGuardImplRegistrar(kDeviceType, new Streams);  // NOLINT(bugprone-unused-raii)
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  return true;
+  return std::atexit(report_counts) == 0;
 }();
 
 }  // namespace

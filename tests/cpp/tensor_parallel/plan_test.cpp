@@ -14,9 +14,9 @@ using layout::Role;
 using layout::Share;
 using layout::Style;
 using layout::TensorSpec;
-using testing::ElementsAre;
-using testing::HasSubstr;
-using testing::IsEmpty;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
 
 constexpr int64_t kHidden = 24;
 const std::string kAttention = "model.layers.0.self_attn.";
@@ -65,9 +65,9 @@ struct Sketch {
   std::vector<Style> mlp_styles() const { return styles(kMlp, {"gate_proj", "up_proj", "down_proj"}); }
 
   std::string warnings() const {
-    testing::internal::CaptureStderr();
+    ::testing::internal::CaptureStderr();
     plan();
-    return testing::internal::GetCapturedStderr();
+    return ::testing::internal::GetCapturedStderr();
   }
 };
 
@@ -85,7 +85,9 @@ Sketch llama(int ranks, Geometry geometry = {14, 2, 2}, int64_t width = 40) {
   return sketch;
 }
 
-auto is_rejected_with(const std::string& text) { return testing::ThrowsMessage<InputError>(HasSubstr(text)); }
+auto is_rejected_with(const std::string& text) {
+  return ::testing::ThrowsMessage<InputError>(HasSubstr(text));
+}
 
 std::vector<Share> one_each(std::initializer_list<Range> ranges) {
   std::vector<Share> shares;
@@ -225,7 +227,7 @@ TEST(Plan, SplitsExpertsInEveryFormButNotTheirRouters) {
   EXPECT_EQ(sketch.cut("d.mlp.experts.down_proj").split.style, Style::Row);
   EXPECT_THAT(
       sketch.styles("", {"a.mlp.gate", "a.mlp.shared_expert_gate", "c.block_sparse_moe.router.layer"}),
-      testing::Each(Style::Whole));
+      ::testing::Each(Style::Whole));
 }
 
 TEST(Plan, CutsTransposedMatricesAlongTheOtherAxis) {
@@ -284,7 +286,7 @@ TEST(Plan, TakesTheFirstSourceThatThereIs) {
   EXPECT_THAT(sketch.mlp_styles(), ElementsAre(Style::Column, Style::Column, Style::Row));
   sketch.request.model_type = "phi";
   EXPECT_EQ(sketch.plan().source(), "transformers' plan for phi");
-  EXPECT_THAT(sketch.mlp_styles(), testing::Each(Style::Whole));
+  EXPECT_THAT(sketch.mlp_styles(), ::testing::Each(Style::Whole));
   sketch.request.config = {{"base_model_tp_plan",
                             {{"layers.*.mlp.up_proj", "colwise_rep"},
                              {"layers.*.mlp.down_proj", "rowwise_split_input"},
@@ -358,7 +360,7 @@ TEST(Plan, DescribesTwentyThousandTensorsInAFewLines) {
   sketch.rule(".*\\.[qkv]_proj\\.weight$", PartitionType::Column).rule(".*\\.o_proj", PartitionType::Row);
   const std::string text = sketch.plan().describe();
   EXPECT_EQ(std::ranges::count(text, '\n'), 12);
-  EXPECT_THAT(text, testing::StartsWith("Tensor parallelism over 3 ranks, from ds.json:"));
+  EXPECT_THAT(text, ::testing::StartsWith("Tensor parallelism over 3 ranks, from ds.json:"));
   EXPECT_THAT(text, HasSubstr("model.layers.*.mlp.experts.*.down_proj (6656)  row, 768 as 256 + 256 + 256"));
   EXPECT_THAT(text, HasSubstr("column, 4 as 2 + 2 + 2 (key heads are copied)"));
 }
