@@ -20,7 +20,9 @@ namespace {
 // The inputs are summed in blocks of at most this many, and then the blocks in order.
 constexpr int64_t kBlockDepth = 640;
 // The tokens whose block of inputs stays in the L2 cache while the panels pass by.
-constexpr int64_t kBandTokens = 48;
+constexpr int64_t kBandTokens = 96;
+// From here on, widening a block once beats widening it in the registers of every strip.
+constexpr int64_t kWideningTokens = 19;
 
 int64_t panel_width() { return kPanelColumns; }
 
@@ -54,6 +56,7 @@ struct Block {
   void* weights;
   int64_t first_input, depth;
   int64_t inputs, spacing;
+  bool continues = first_input > 0;  // The sums of earlier blocks are to be added to.
 };
 
 // Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
@@ -97,7 +100,7 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
   for (; k < depth; ++k, weights = weights + kPanelColumns) add(k, 0);
 
   lookahead = ahead;
-  const bool continues = block.first_input > 0;
+  const bool continues = block.continues;
   const int64_t spacing = block.spacing;
   patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
     float* to = sums + row * sums_stride + column / kPanelColumns * spacing + column % kPanelColumns;
@@ -105,26 +108,52 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
   });
 }
 
-// For more tokens than memory can keep up with: every strip multiplies a block while it is in the L1 cache.
+// Some inputs of each token, close together. Rows that lie a power of two apart, as those of most models do,
+// would push each other out of the caches.
+TokenRows compact(const TokenRows& x, int64_t first_input, int64_t depth) {
+  thread_local Scratch scratch;
+  const int64_t stride = round_up(depth, 32) + 16;
+  float* copy = scratch.floats(x.count * stride);
+  for (int64_t row = 0; row < x.count; ++row) {
+    std::copy_n(x.row(row) + first_input, depth, copy + row * stride);
+  }
+  return {copy, stride, x.count};
+}
+
 template <DType kDType>
+HWY_NOINLINE float* widen(void* weights, int64_t depth) {
+  thread_local Scratch scratch;
+  float* wide = scratch.floats(kBlockDepth * kPanelColumns);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < depth * kPanelColumns; i += kLanes) {
+    hn::Store(load(Wide(), {weights, kDType}, i), Wide(), wide + i);
+  }
+  return wide;
+}
+
+// For more tokens than memory can keep up with: every strip multiplies a block while it is in the cache.
+template <DType kDType, DType kMultiplied>
 void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                    Array upcoming) {
   const Strips strips(x.count);
   const int64_t step = block_depth(matrix);
-  const int64_t ahead_step = ceil_div(kLineBytes, strips.count());
+  const int64_t ahead_step = ceil_div(kLineBytes * bytes_of(kDType) / bytes_of(kMultiplied), strips.count());
   for (int64_t input = 0; input < matrix.inputs; input += step) {
+    const int64_t depth = std::min(step, matrix.inputs - input);
+    const TokenRows near = compact(x, input, depth);
     for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
       const Array weights = matrix.panel(first + column, input);
       Array next = upcoming.data == nullptr ? weights : upcoming;
       if (input + step < matrix.inputs) next = matrix.panel(first, input + step);
       if (column + kPanelColumns < sums.columns) next = weights + matrix.inputs * kPanelColumns;
-      const Block block{weights.data, input, std::min(step, matrix.inputs - input), matrix.inputs, 0};
+      void* const values = kDType == kMultiplied ? weights.data : widen<kDType>(weights.data, depth);
+      const Block block{values, 0, depth, matrix.inputs, 0, input > 0};
       Lookahead lookahead{static_cast<const std::byte*>(next.data), ahead_step};
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height(strips.height(strip), [&](auto height) HWY_ATTR {
-          multiply_patch<kDType, height(), 1>(x, row, block, lookahead, row_of(sums, row) + column,
-                                              sums.row_stride);
+          multiply_patch<kMultiplied, height(), 1>(near, row, block, lookahead, row_of(sums, row) + column,
+                                                   sums.row_stride);
         });
       }
     }
@@ -161,8 +190,10 @@ void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
   const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
   for (int64_t row = 0; row < x.count; row += band) {
     const int64_t height = std::min(band, x.count - row);
-    multiply_band<kDType>(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
-                          row + band < x.count ? matrix.panel(first) : upcoming);
+    const auto multiply =
+        height < kWideningTokens ? multiply_band<kDType, kDType> : multiply_band<kDType, DType::Fp32>;
+    multiply(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
+             row + band < x.count ? matrix.panel(first) : upcoming);
   }
 }
 
