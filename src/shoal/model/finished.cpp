@@ -49,7 +49,7 @@ Finished::Finished(const Source& source, const std::shared_ptr<comm::Communicato
     : folder(fetch(source.name)),
       checkpoint_state(checkpoint::verify_if_checkpoint(folder, *ranks)),
       model(describe(folder, source.base, {ranks})),
-      dtype(source.dtype.value_or(own_dtype(model, checkpoint_state))) {
+      dtype(source.dtype ? *source.dtype : own_dtype(model, checkpoint_state)) {
   if (is_adapter(folder)) checkpoint::verify_if_checkpoint(model.folder(), *ranks);
 }
 

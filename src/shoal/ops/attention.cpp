@@ -20,11 +20,12 @@ at::Tensor heads_of_sequence(const at::Tensor& all, size_t sequence, int64_t que
 
 at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
+  const Tensors wide = {queries.to(at::kFloat), keys.to(at::kFloat), values.to(at::kFloat)};
   Tensors results;
   for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
     const int64_t length = shape.offsets[i + 1] - shape.offsets[i];
     const auto by_head = [&](const at::Tensor& all) {
-      return heads_of_sequence(all.to(at::kFloat), i, queries.size(1), shape);
+      return heads_of_sequence(all, i, queries.size(1), shape);
     };
     const at::Tensor visible = at::ones({length, length}, queries.options().dtype(at::kBool))
                                    .tril()
@@ -35,7 +36,7 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                                       .unsqueeze(0)
                                 : visible;
     const at::Tensor mixed =
-        at::scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values), mask,
+        at::scaled_dot_product_attention(by_head(wide[0]), by_head(wide[1]), by_head(wide[2]), mask,
                                          /*dropout_p=*/0, /*is_causal=*/false, shape.scale);
     results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
   }
