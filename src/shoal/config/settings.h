@@ -6,6 +6,7 @@
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
+#include "shoal/config/offload.h"
 #include "shoal/config/partition.h"
 
 namespace shoal::config {
@@ -107,6 +108,7 @@ struct TrainSettings {
   OptimizerSettings optimizer;
   ScheduleSettings schedule;
   LossScaleSettings loss_scale;
+  OffloadSettings offload;
   MonitorSettings tensorboard;
   MonitorSettings csv_monitor;
   bool wall_clock_breakdown = false;
