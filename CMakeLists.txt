@@ -54,6 +54,7 @@ target_link_libraries(shoal PRIVATE shoal::infer shoal::launch CLI11::CLI11)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
 include(cmake/Vendors.cmake)
+include(cmake/PythonModule.cmake)
 
 if(SHOAL_DEVELOPER)
   enable_testing()

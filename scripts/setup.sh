@@ -6,7 +6,7 @@ llvm_version=22
 python=${SHOAL_PYTHON:-$root/.venv/bin/python}
 libraries=(libcli11-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwloc-dev libhwy-dev libonig-dev
   libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
-packages=(g++ cmake ninja-build ccache pkg-config python3-venv "${libraries[@]}")
+packages=(g++ cmake ninja-build ccache pkg-config python3-venv python3-dev "${libraries[@]}")
 
 # shellcheck source=scripts/torch.sh
 source "$root/scripts/torch.sh"

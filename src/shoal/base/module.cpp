@@ -5,10 +5,22 @@
 #include "shoal/base/error.h"
 
 namespace shoal {
+namespace {
+
+// The folder that holds lib/. The Python module lies in it, and the program in its bin/.
+fs::path installation() {
+  Dl_info own{};
+  ::dladdr(reinterpret_cast<void*>(installation), &own);
+  if (own.dli_fname != nullptr && fs::path(own.dli_fname).extension() == ".so") {
+    return fs::canonical(own.dli_fname).parent_path();
+  }
+  return fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+}
+
+}  // namespace
 
 fs::path Module::path_of(const std::string& name) {
-  return fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" /
-         concat("libshoal_", name, ".so");
+  return installation() / "lib" / concat("libshoal_", name, ".so");
 }
 
 // Globally, because Open MPI's own plug-ins look for its symbols there.
