@@ -72,6 +72,15 @@ std::string abbreviate(const std::vector<std::string>& paths) {
   return join(parts);
 }
 
+std::string read_config(const fs::path& path) {
+  require(!path.string().starts_with('{'), "the config must be a file; save the JSON and give its path");
+  std::error_code unreadable;  // Left for read_text_file to explain.
+  const auto bytes = static_cast<int64_t>(fs::file_size(path, unreadable));
+  require(bytes <= kMaxFileBytes, path.string(), " has ", format_bytes(bytes),
+          ", too much for a DeepSpeed config");
+  return read_text_file(path);
+}
+
 }  // namespace
 
 bool is_comment(std::string_view name) {
@@ -111,14 +120,12 @@ T convert(const Json& value, const std::string& source, Range range) {
 template bool convert(const Json&, const std::string&, Range);
 template std::string convert(const Json&, const std::string&, Range);
 
-ConfigFile::ConfigFile(const std::optional<fs::path>& path, bool strict) : strict_(strict) {
+ConfigFile::ConfigFile(const std::optional<fs::path>& path, const std::optional<std::string>& text,
+                       bool strict)
+    : strict_(strict) {
   if (!path) return;
   name_ = path->string();
-  require(!name_.starts_with('{'), "the config must be a file; save the JSON and give its path");
-  std::error_code unreadable;  // Left for read_text_file to explain.
-  const auto bytes = static_cast<int64_t>(fs::file_size(*path, unreadable));
-  require(bytes <= kMaxFileBytes, name_, " has ", format_bytes(bytes), ", too much for a DeepSpeed config");
-  visit_section(parse_lenient_json(read_text_file(*path), name_), "", "");
+  visit_section(parse_lenient_json(text ? *text : read_config(*path), name_), "", "");
   require(refusals_.empty(), join(refusals_, "\n"));
 }
 
@@ -140,7 +147,10 @@ void ConfigFile::visit(const Key& key, const Json& value, const std::string& spe
   switch (key.treatment) {
     case Treatment::Section:
       if (value.is_object()) {
+        if (key.enables && !value.contains("enabled")) keep(key.path() + ".enabled", true, spelled);
         visit_section(value, key.path(), spelled);
+      } else if (key.enables && !value.is_null()) {
+        keep(key.path() + ".enabled", value, spelled);
       } else if (key.name == "zero_optimization" && value.is_boolean()) {
         // The oldest form, from when there was only one stage.
         keep("zero_optimization.stage", value.get<bool>() ? 1 : 0, spelled);

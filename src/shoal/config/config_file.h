@@ -24,8 +24,9 @@ bool is_comment(std::string_view name);
 // goes by in silence. Paths are dotted and use current spellings.
 class ConfigFile {
  public:
-  // No path is an empty config. Rejects every unsupported feature in one error.
-  ConfigFile(const std::optional<fs::path>& path, bool strict);
+  // No path is an empty config. Given `text`, the path only names it. Rejects every unsupported feature in
+  // one error.
+  ConfigFile(const std::optional<fs::path>& path, const std::optional<std::string>& text, bool strict);
 
   // Whether the file has this key, or any key that is applied inside this section.
   bool has(std::string_view path) const;

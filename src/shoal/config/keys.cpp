@@ -8,7 +8,8 @@
 namespace shoal::config {
 namespace {
 
-constexpr std::string_view kOnHost = "training runs on the CPU, so all state is in host memory already";
+constexpr std::string_view kFixedPool =
+    "values stream through a fixed pool of buffers, and reads and writes always overlap with computation";
 constexpr std::string_view kFp32Gradients = "gradients are always summed in fp32 and divided once";
 constexpr std::string_view kOneImplementation = "Shoal has one implementation of each optimizer";
 constexpr std::string_view kNoReport = "Shoal does not have these diagnostics";
@@ -32,6 +33,10 @@ class Rows {
   Rows section(const char* name) {
     add({name}, {.treatment = Treatment::Section});
     return {keys_, join_path(section_, name)};
+  }
+  Rows enabling_section(const char* name) {
+    add({name}, {.treatment = Treatment::Section, .enables = true});
+    return Rows(keys_, join_path(section_, name)).applied({"enabled"});
   }
   Rows& applied(Names names) { return add(names, {.treatment = Treatment::Applied}); }
   Rows& no_effect(Names names, std::string_view reason) {
@@ -78,7 +83,6 @@ void add_top_level(Rows& top) {
       .no_effect(
           {"sparse_gradients", "disable_allgather", "vocabulary_size", "use_data_before_expert_parallelism"},
           kTuningHint)
-      .no_effect({"aio"}, kOnHost)
       .no_effect({"checkpoint"}, kAlwaysWhole)
       .no_effect({"deterministic_mode"}, "a rerun always gives the same bits")
       .no_effect({"activation_checkpointing"}, "only the flag --activation-checkpointing turns it on")
@@ -101,6 +105,11 @@ void add_top_level(Rows& top) {
       .foreign({"comms_config"}, "DeepSpeed's name is comms_logger")
       .foreign({"max_grad_norm"}, "use gradient_clipping")
       .foreign({"learning_rate"}, "use optimizer.params.lr");
+  top.section("aio")
+      .applied({"block_size", "queue_depth"})
+      .no_effect({"intra_op_parallelism", "thread_count", "single_submit", "overlap_events"},
+                 "queue_depth alone decides how many requests are under way")
+      .no_effect({"use_gds"}, "disk traffic always passes through host memory");
   top.section("tensorboard").applied({"enabled", "output_path", "job_name"});
   top.section("csv_monitor").applied({"enabled", "output_path", "job_name"});
 }
@@ -149,12 +158,26 @@ void add_precision(Rows& top) {
       .unsupported({"keep_in_fp32_modules"}, "remove it, or train the whole model in fp32");
 }
 
-void add_offload(Rows offload, Names hints) {
-  offload
-      .unsupported({"device"}, "use \"cpu\" or \"none\"; to save memory, use stage 3 or --lora-rank",
-                   {"cpu", "none"}, kOnHost)
-      .no_effect({"nvme_path", "pin_memory", "buffer_count"}, kOnHost)
-      .no_effect(hints, kOnHost);
+void add_offload(Rows& zero) {
+  zero.applied({"cpu_offload", "cpu_offload_param"})
+      .no_effect({"cpu_offload_use_pin_memory"}, "pin_memory replaced it, in DeepSpeed too");
+  zero.section("offload_optimizer")
+      .applied({"device", "nvme_path", "pin_memory", "buffer_count", "ratio", "super_offload",
+                "cpuadam_cores_perc"})
+      .no_effect({"pipeline_read", "pipeline_write"}, kFixedPool)
+      .no_effect({"fast_init"}, kTuningHint);
+  zero.section("offload_param")
+      .applied({"device", "nvme_path", "pin_memory", "buffer_count"})
+      .no_effect({"buffer_size", "max_in_cpu"}, kFixedPool);
+  zero.enabling_section("zenflow")
+      .applied({"topk_ratio", "select_strategy", "select_interval", "update_interval", "auto_ratio",
+                "full_warm_up_rounds", "overlap_step", "offload", "pt_reserved_cores_perc"})
+      .no_effect({"steps_per_epoch"}, "the data gives the length of an epoch");
+  zero.enabling_section("reflow").no_effect(
+      {"main_thread_cores", "pin_main_thread", "enable_cpu_affinity", "main_thread_core_type",
+       "worker_core_type", "bucketwise_worker_affinity", "h2d_chunk_size_mib", "num_threads",
+       "bucketwise_cores_per_worker", "state_update_cores", "state_update_backward_cores"},
+      "reflow runs as SuperOffload does, whose only setting is cpuadam_cores_perc");
 }
 
 void add_zero(Rows zero) {
@@ -175,17 +198,13 @@ void add_zero(Rows zero) {
       .no_effect({"stage3_gather_16bit_weights_on_model_save", "load_from_fp32_weights", "elastic_checkpoint",
                   "pipeline_loading_checkpoint"},
                  kAlwaysWhole)
-      .no_effect({"cpu_offload", "cpu_offload_param", "cpu_offload_use_pin_memory", "reflow"}, kOnHost)
       .no_effect({"ignore_unused_parameters", "override_module_apply", "legacy_stage1"}, kPythonOnly)
       .no_effect({"log_trace_cache_warnings", "enable_sanity_checks"}, kNoReport)
       .no_effect({"compute_grad_norm"}, kAlwaysChecked)
-      .unsupported({"zenflow"}, "remove it to update every weight at every step")
       .unsupported({"zero_quantized_weights", "zero_quantized_nontrainable_weights",
                     "zero_quantized_gradients", "zeropp_loco_param"},
                    "remove it to communicate without ZeRO++ quantization");
-  add_offload(zero.section("offload_optimizer"), {"pipeline_read", "pipeline_write", "fast_init", "ratio",
-                                                  "super_offload", "cpuadam_cores_perc"});
-  add_offload(zero.section("offload_param"), {"buffer_size", "max_in_cpu"});
+  add_offload(zero);
 }
 
 void add_tensor_parallel(Rows parallel) {

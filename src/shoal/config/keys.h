@@ -24,6 +24,7 @@ struct Key {
   std::string_view reason;  // Why it has no effect, when it has none.
   std::string_view remedy;  // What to do when it is refused or foreign.
   std::vector<std::string> harmless;
+  bool enables = false;  // A section whose presence sets its key "enabled".
 
   std::string path() const;
 };

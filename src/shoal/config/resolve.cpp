@@ -82,6 +82,7 @@ Resolved resolve_settings(const TrainFlags& flags, int ranks) {
                                                      from_flag("--max-grad-norm", flags.max_grad_norm)));
   settings.optimizer = resolve_optimizer(resolver);
   settings.schedule = resolve_schedule(resolver, settings.optimizer);
+  resolve_offload(resolver, settings);
   resolve_reporting(resolver, settings);
   resolver.file().finish();
   return {settings, resolver.description()};

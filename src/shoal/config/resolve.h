@@ -11,6 +11,7 @@ namespace shoal::config {
 // The flags that overlap with a config file, as typed. Each is empty unless the user gave it.
 struct TrainFlags {
   std::optional<fs::path> config;
+  std::optional<std::string> config_text;  // Stands in for the file; `config` then names it in messages.
   std::optional<int> zero_stage;
   std::optional<int> tensor_parallel;
   std::optional<int64_t> micro_batch;

@@ -13,7 +13,8 @@ namespace shoal::config {
 // Chooses each setting among the file, the flags and the defaults, and keeps a table of its choices.
 class Resolver {
  public:
-  explicit Resolver(const TrainFlags& flags) : flags_(flags), file_(flags.config, flags.strict) {}
+  explicit Resolver(const TrainFlags& flags)
+      : flags_(flags), file_(flags.config, flags.config_text, flags.strict) {}
 
   const TrainFlags& flags() const { return flags_; }
   ConfigFile& file() { return file_; }
@@ -58,11 +59,13 @@ class Resolver {
   std::vector<std::array<std::string, 3>> lines_;  // Name, value, source.
 };
 
-// The parts of resolve_settings, a file each. The schedule needs the optimizer to be resolved first.
+// The parts of resolve_settings, a file each. The schedule and offload need the optimizer to be resolved
+// first.
 void resolve_tensor_parallel(Resolver& resolver, int ranks, TrainSettings& settings);
 void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& settings);
 void resolve_precision(Resolver& resolver, TrainSettings& settings);
 OptimizerSettings resolve_optimizer(Resolver& resolver);
+void resolve_offload(Resolver& resolver, TrainSettings& settings);
 ScheduleSettings resolve_schedule(Resolver& resolver, const OptimizerSettings& optimizer);
 
 }  // namespace shoal::config

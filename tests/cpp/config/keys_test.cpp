@@ -54,33 +54,32 @@ TEST(Keys, NoneGoesByInSilence) {
 
 TEST(Keys, WithNoEffectShareOneNote) {
   const std::string log = resolve(R"({_comment: "hi", zero_optimization: {stage: 3, overlap_comm: true,
-      reduce_bucket_size: 11560550.4, offload_optimizer: {device: "CPU", super_offload: true}},
+      reduce_bucket_size: 11560550.4, offload_optimizer: {device: "None", ratio: 0.5}},
       fp16: {enabled: false, hysteresis: 2}, tensorboard: {job_name: "x"}})",
                                   {.strict = true})
                               .log;
   EXPECT_THAT(log, ::testing::StartsWith("note: "));
   EXPECT_THAT(log, HasSubstr("\n  zero_optimization.{overlap_comm, reduce_bucket_size}: speed and memory"));
-  EXPECT_THAT(log,
-              HasSubstr("\n  zero_optimization.offload_optimizer.{device, super_offload}: training runs"));
+  EXPECT_THAT(log, HasSubstr("zero_optimization.offload_optimizer.{device, ratio}: turned off"));
   EXPECT_THAT(log, HasSubstr("\n  fp16.hysteresis: training is not in fp16"));
-  EXPECT_THAT(log, HasSubstr("\n  tensorboard.job_name: turned off"));
+  EXPECT_THAT(log, HasSubstr("\n  tensorboard.job_name, "));
   EXPECT_THAT(log, HasSubstr("\n  _comment: comments"));
 }
 
 TEST(Keys, UnsupportedFeaturesAreRefusedTogether) {
   EXPECT_THAT(rejection(R"({wandb: {enabled: "true"}, sequence_parallel_size: 2, fp8: {enabled: true},
       compression_training: {weight_quantization: {shared_parameters: {enabled: true}}},
-      zero_optimization: {zenflow: {topk_ratio: 0.1}, offload_param: {device: "nvme"}}})"),
+      zero_optimization: {zero_quantized_weights: true}})"),
               AllOf(HasSubstr("wandb is not supported; disable it"), HasSubstr("parallel_size = 2 is not"),
                     HasSubstr("fp8 is not"), HasSubstr("compression_training is not"),
-                    HasSubstr("zero_optimization.zenflow is not"), HasSubstr("device = \"nvme\" is not")));
+                    HasSubstr("zero_optimization.zero_quantized_weights = true is not")));
   EXPECT_THAT(rejection("{optimizer: {type: OneBitAdam}}"), HasSubstr("1-bit optimizers are not supported"));
 }
 
 TEST(Keys, UnsupportedFeaturesThatAreOffAreNoError) {
   EXPECT_EQ(rejection(R"({wandb: {project: "p"}, amp: {enabled: false, opt_level: "O2"}, expert_parallel: {},
       comet: null, tensor_parallel: {autotp_size: 1.0}, gradient_allreduce_op: "MEAN",
-      zero_optimization: {zenflow: {}, zero_quantized_weights: "false", offload_param: null}})",
+      zero_optimization: {zenflow: false, zero_quantized_weights: "false", offload_param: null}})",
                       {.strict = true}),
             "accepted");
 }
@@ -157,6 +156,13 @@ TEST(Files, ThatAreNoConfigAreRejected) {
   EXPECT_THAT([] { resolve_settings({.config = repository()}, 1); }, is_rejected_with("is a folder"));
   EXPECT_THAT([] { resolve_settings({.config = "{\"bf16\": {}}"}, 1); }, is_rejected_with("must be a file"));
   EXPECT_THAT(rejection(std::string(1 << 20, ' ')), HasSubstr("too much for a DeepSpeed config"));
+}
+
+TEST(Files, CanBeGivenAsText) {
+  const Resolved resolved =
+      resolve_settings({.config = "a dict", .config_text = "{gradient_clipping: 3}"}, 1);
+  EXPECT_EQ(resolved.settings.max_grad_norm, 3);
+  EXPECT_THAT(resolved.description, HasSubstr("a dict: gradient_clipping"));
 }
 
 TEST(Files, InExamplesResolveWithoutARemark) {

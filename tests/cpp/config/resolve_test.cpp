@@ -320,5 +320,107 @@ TEST(TensorParallel, RefusesBadRules) {
   }
 }
 
+std::string with_zero(std::string_view members) { return concat("{zero_optimization: {", members, "}}"); }
+
+TEST(Offload, IsTakenAtEveryStageAndByEveryOptimizer) {
+  for (const int stage : {0, 1, 2, 3}) {
+    for (const char* optimizer : {"adamw", "sgd", "lamb", "muon"}) {
+      const Outcome outcome = resolve(with_zero(R"(offload_param: {device: "CPU", pin_memory: false},
+          offload_optimizer: {device: "nvme", nvme_path: "swap", ratio: 0.25, super_offload: true,
+                              cpuadam_cores_perc: 0.75})"),
+                                      {.zero_stage = stage, .optimizer = optimizer, .strict = true});
+      const OffloadSettings& offload = outcome.offload;
+      EXPECT_EQ(offload.optimizer.tier, Tier::Disk);
+      EXPECT_EQ(offload.optimizer.folder, "swap");
+      EXPECT_EQ(offload.ratio, 0.25);
+      EXPECT_TRUE(offload.speculate);
+      EXPECT_EQ(offload.worker_core_share, 0.75);
+      EXPECT_EQ(offload.weights.tier, stage == 3 ? Tier::Host : Tier::Device);
+      EXPECT_EQ(offload.weights.pinned, stage < 3);
+      EXPECT_EQ(outcome.log.find("only stage 3 offloads weights") != std::string::npos, stage < 3);
+      EXPECT_THAT(outcome.description, ContainsRegex("offload_optimizer +nvme +[^ ]*ds.json: zero_opt"));
+    }
+  }
+}
+
+TEST(Offload, IsImpliedByTheOldKeysAndByEachMethod) {
+  for (const char* members : {"cpu_offload: true", "reflow: {}", "zenflow: {}", "zenflow: true",
+                              "offload_optimizer: {super_offload: true}"}) {
+    EXPECT_EQ(resolve(with_zero(members)).offload.optimizer.tier, Tier::Host) << members;
+  }
+  for (const char* members :
+       {"cpu_offload: false", "reflow: null", "zenflow: {enabled: false, offload: true}",
+        R"(offload_optimizer: {device: "auto", pin_memory: true})"}) {
+    EXPECT_EQ(resolve(with_zero(members)).offload.optimizer.tier, Tier::Device) << members;
+  }
+  EXPECT_TRUE(resolve(with_zero("reflow: {num_threads: 3}")).offload.speculate);
+  EXPECT_EQ(resolve(with_zero("stage: 3, cpu_offload_params: true")).offload.weights.tier, Tier::Host);
+}
+
+TEST(Offload, FitsTheDiskSettingsToDirectIo) {
+  const auto disk = [](int weight_buffers) {
+    return resolve(concat(R"({aio: {block_size: 5000, queue_depth: 32, thread_count: 1}, zero_optimization: {
+        stage: 3, offload_optimizer: {device: "nvme", nvme_path: "a", buffer_count: 1},
+        offload_param: {device: "nvme", nvme_path: "b", buffer_count: )",
+                          weight_buffers, "}}}"),
+                   {.strict = true})
+        .offload.disk;
+  };
+  EXPECT_EQ(disk(2).parts_in_flight, 3);
+  EXPECT_EQ(disk(7).parts_in_flight, 7);
+  EXPECT_EQ(disk(7).block_bytes, 8192);
+  EXPECT_EQ(disk(7).queue_depth, 32);
+}
+
+TEST(ZenFlow, TakesItsWholeSection) {
+  const Outcome outcome = resolve(with_zero(R"(zenflow: {topk_ratio: 1, select_strategy: "step",
+      select_interval: 6, update_interval: 3, full_warm_up_rounds: 2, overlap_step: true, offload: true,
+      pt_reserved_cores_perc: 0.25})"));
+  const ZenFlowSettings zenflow = outcome.offload.zenflow.value();
+  EXPECT_EQ(zenflow.important_share, 1);
+  EXPECT_FALSE(zenflow.select_by_epoch);
+  EXPECT_EQ(zenflow.select_interval, 6);
+  EXPECT_EQ(zenflow.update_interval, 3);
+  EXPECT_EQ(zenflow.warm_up_steps, 2);
+  EXPECT_TRUE(zenflow.overlap && zenflow.offload_moments);
+  EXPECT_EQ(outcome.offload.worker_core_share, 0.75);
+  EXPECT_EQ(outcome.grad_accum, 1);
+  EXPECT_EQ(outcome.log, "");
+}
+
+TEST(ZenFlow, TakesAuto) {
+  const auto zenflow = [](std::string_view members) {
+    return resolve(with_zero(concat("zenflow: {", members, "}"))).offload.zenflow.value();
+  };
+  const ZenFlowSettings automatic = zenflow(R"(select_strategy: "auto", select_interval: "auto",
+      update_interval: "auto", topk_ratio: 0, auto_ratio: 0.5)");
+  EXPECT_TRUE(automatic.select_by_epoch);
+  EXPECT_EQ(automatic.select_interval, 1);
+  EXPECT_EQ(automatic.update_interval, std::nullopt);
+  EXPECT_EQ(automatic.important_share, 0);
+  EXPECT_EQ(automatic.auto_ratio, 0.5);
+  EXPECT_GT(zenflow(R"(select_strategy: "epoch", select_interval: 0)").select_interval, 1e18);
+}
+
+TEST(Offload, RefusesWhatCannotWork) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"(offload_optimizer: {device: "nvme"})", "offload_optimizer.nvme_path is not set"},
+      {R"(offload_optimizer: {device: "nmve"})", "use one of none, cpu, nvme"},
+      {R"(offload_optimizer: {device: "cpu", ratio: 1.5})", "ratio is 1.5, but must be"},
+      {R"(offload_optimizer: {device: "none"}, cpu_offload: true)", "cpu_offload is true; remove one"},
+      {R"(zenflow: {}, offload_optimizer: {device: "nvme", nvme_path: "a"})", "with the device nvme"},
+      {R"(zenflow: {}, stage: 3, offload_param: {device: "nvme", nvme_path: "a"})", "with the device nvme"},
+      {"zenflow: {}, offload_optimizer: {super_offload: true}", "super_offload starts it early"},
+      {"zenflow: {}, reflow: {}", "reflow starts it early"},
+      {"zenflow: {}, offload_optimizer: {ratio: 0.5}", "ratio is 0.5; remove one"},
+      {"zenflow: {select_interval: 4}", "Set select_strategy to step or epoch"},
+      {R"(zenflow: {select_strategy: "step"})", "give the number of steps in select_interval"},
+      {"zenflow: {update_interval: 0}", "update_interval is 0, but must be at least 1"}};
+  for (const auto& [members, message] : cases) EXPECT_THAT(rejection(with_zero(members)), HasSubstr(message));
+  EXPECT_THAT(rejection(with_zero("zenflow: {}"), {.optimizer = "muon"}), HasSubstr("mixes all the columns"));
+  EXPECT_THAT(rejection(with_zero("zenflow: {}"), {.optimizer = "lion"}),
+              HasSubstr("only for Adam and AdamW"));
+}
+
 }  // namespace
 }  // namespace shoal::config
