@@ -29,7 +29,7 @@ SUITES = {
     "optimizers": ("test_optimizers.py", "rule_matches or lion_matches or per_head or fp16_recovers"),
     "LoRA": ("test_partial_training.py", "few_targets or new_adapter"),
     "checkpoints": ("test_checkpoints.py", "any_layout or version_1"),
-    "tensor parallelism": ("test_tensor_parallel.py", "every_family_trains"),
+    "tensor parallelism": ("test_tensor_parallel.py", "every_family_trains and muon and (moe or gpt2 or phi3)"),
     "generation": ("test_families.py", "generation_matches and not 16_bits"),
     "16-bit generation": ("test_families.py", "generation_matches_in_16_bits or plain_forms"),
 }
@@ -131,7 +131,7 @@ def run(gpus: int | None, small: bool) -> list[str]:
             env["COLUMNS"] = "200"  # Or pytest cuts its reasons for skipping.
             for index, (name, (file, tests)) in enumerate((SMALL_SUITES if small else SUITES).items()):
                 words = [sys.executable, "-m", "pytest", "-v", "-rfE", "--tb=line", "--show-capture=no"]
-                words += ["-p", "no:cacheprovider"]
+                words += ["-p", "no:cacheprovider", "-m", "not heavy"]
                 words += [f"--basetemp={scratch}/{index}", "-k", tests, f"{ROOT}/tests/python/{file}"]
                 commands[name] = Command(words, env)
         return run_side_by_side(commands, most=max(1, len(machine.cores()) * 3 // 4))

@@ -49,9 +49,21 @@ EVERY_STAGE = [Layout(0, 2), Layout(1, 3, True), Layout(2, 2, True), Layout(3, 3
 FEW_LAYOUTS = [ONE_PROCESS, Layout(1, 2, True), Layout(3, 3)]
 
 
-def on(layouts):
+def cases(every, usual):
+    """Parameters for each of `every`, marked as exhaustive unless it is one of `usual`."""
+    every = list(every)
+    assert set(usual) <= set(every)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]), marks=() if case in usual else pytest.mark.exhaustive
+        )
+        for case in every
+    ]
+
+
+def on(layouts, usual=None):
     """Runs a test once for each of `layouts`."""
-    return pytest.mark.parametrize("layout", layouts, ids=str)
+    return pytest.mark.parametrize("layout", cases(layouts, usual or layouts), ids=str)
 
 
 def shoal(*arguments, env=None, exit_code=0):

@@ -1,5 +1,6 @@
 """A run that is stopped and resumed is the run that was never stopped."""
 
+import itertools
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from runs import (
     assert_identical,
     assert_matches,
     assert_same_bits,
+    cases,
     shoal,
     train,
     train_arguments,
@@ -60,7 +62,7 @@ def steps_saved(run):
         (reference.ADAMW, FP16 | WARM_UP, []),
         (reference.ADAMW, BF16, ["--lora-rank", 3, "--lora-dropout", 0.2, "--lora-train-full", "lm_head"]),
         (MUON, {}, []),
-        (optimizer("Lion", lr=1e-3), {}, []),
+        pytest.param(optimizer("Lion", lr=1e-3), {}, [], marks=pytest.mark.exhaustive),
         (optimizer("SGD", lr=1e-2), {}, []),
         (optimizer("SGD", lr=1e-2, momentum=0.9, dampening=0.3), {}, []),
     ],
@@ -79,14 +81,23 @@ def test_resuming_changes_no_bit(tmp_path, rule, config, flags):
         assert resumed.column("loss_scale") == unbroken.column("loss_scale")
 
 
-@pytest.mark.parametrize("rule", [reference.ADAMW, MUON], ids=["adamw", "muon"])
+RULES = {"adamw": reference.ADAMW, "muon": MUON}
+MOVES = {
+    "gathered": (Layout(3, 3), ONE_PROCESS),
+    "sharded": (Layout(0, 2), Layout(3, 3, True)),
+    "replicated": (Layout(2, 2, True), Layout(0, 3)),
+}
+
+
 @pytest.mark.parametrize(
-    ("first", "second"),
-    [(Layout(3, 3), ONE_PROCESS), (Layout(0, 2), Layout(3, 3, True)), (Layout(2, 2, True), Layout(0, 3))],
-    ids=str,
+    ("rule", "move"),
+    cases(
+        itertools.product(RULES, MOVES),
+        usual=[("adamw", "gathered"), ("muon", "sharded"), ("adamw", "replicated")],
+    ),
 )
-def test_any_layout_resumes_any_other(tmp_path, rule, first, second):
-    job = shuffled(rule)
+def test_any_layout_resumes_any_other(tmp_path, rule, move):
+    job, (first, second) = shuffled(RULES[rule]), MOVES[move]
     unbroken = train(tmp_path, job, ONE_PROCESS, shuffle=True)
     resumed = resume(tmp_path, job, second, stop_after_five(tmp_path, job, first))
     assert resumed.column("tokens") == unbroken.column("tokens")
@@ -164,8 +175,18 @@ def flip_a_bit(path):
 DAMAGE = {"flipped": flip_a_bit, "truncated": lambda path: os.truncate(path, 10), "missing": os.remove}
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "manifest.json"])
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    cases(
+        itertools.product(["model.safetensors", "optimizer.safetensors", "manifest.json"], DAMAGE),
+        usual=[
+            ("model.safetensors", "truncated"),
+            ("optimizer.safetensors", "flipped"),
+            ("manifest.json", "missing"),
+            ("manifest.json", "flipped"),
+        ],
+    ),
+)
 def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, name, damage):
     job = shuffled()
     stopped = stop_after_five(tmp_path, job, SHARDED)
@@ -225,8 +246,14 @@ def test_changed_data_and_settings_get_warnings(tmp_path):
     assert "no optimizer state" in stderr
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=str)
-@pytest.mark.parametrize("layout", [ONE_PROCESS, SHARDED], ids=str)
+@pytest.mark.parametrize(
+    ("stop", "layout"),
+    cases(
+        itertools.product([signal.SIGTERM, signal.SIGINT], [ONE_PROCESS, SHARDED]),
+        usual=[(signal.SIGINT, ONE_PROCESS), (signal.SIGTERM, SHARDED)],
+    ),
+    ids=str,
+)
 def test_a_signal_finishes_the_step_and_saves(tmp_path, stop, layout):
     arguments, output = train_arguments(tmp_path, replace(shuffled(), steps=10**6), layout, shuffle=True)
     with subprocess.Popen([SHOAL, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:

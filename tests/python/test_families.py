@@ -1,5 +1,6 @@
 """Every family trains and generates as transformers does."""
 
+import itertools
 import json
 import random
 
@@ -7,7 +8,7 @@ import pytest
 import reference
 import torch
 from reference import Job
-from runs import ONE_PROCESS, SHARDED, Layout, assert_matches, shoal, train
+from runs import ONE_PROCESS, SHARDED, Layout, assert_matches, cases, shoal, train
 from safetensors.torch import save_file
 from tiny_models import (
     FAMILIES,
@@ -45,8 +46,13 @@ def test_generation_matches(family):
     assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
 
 
-@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe", "phi", "gpt2"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    cases(
+        itertools.product(["qwen2_moe", "granitemoe", "phi", "gpt2"], ["fp16", "bf16"]),
+        usual=[("qwen2_moe", "fp16"), ("granitemoe", "bf16"), ("phi", "bf16"), ("gpt2", "fp16")],
+    ),
+)
 def test_generation_matches_in_16_bits(family, dtype):
     assert not compare(tiny_model(family), PROMPTS, 20, dtype).faults
 
@@ -57,7 +63,10 @@ def test_the_plain_forms_generate_the_same(family, monkeypatch):
     assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
 
 
-@pytest.mark.parametrize("family", ["qwen3", *MIXTURES, *OTHER_DENSE])
+@pytest.mark.parametrize(
+    "family",
+    cases(["qwen3", *MIXTURES, *OTHER_DENSE], usual=["qwen3", "qwen2_moe", "phi", "opt", "falcon_alibi"]),
+)
 def test_a_reply_has_the_same_bits_alone_and_in_any_batch(family):
     model, half = tiny_model(family), ("--dtype", "fp16")
     together = generate(model, PROMPTS, 20, *half, *CHUNKED, "--threads", 2)
@@ -90,7 +99,11 @@ def test_training_matches(tmp_path, family):
 
 @pytest.mark.parametrize(
     ("layout", "flags", "env"),
-    [(ONE_PROCESS, [], PLAIN), (Layout(1, 2), [], {}), (Layout(3, 3), ["--activation-checkpointing"], {})],
+    [
+        (ONE_PROCESS, [], PLAIN),
+        pytest.param(Layout(1, 2), [], {}, marks=pytest.mark.exhaustive),
+        (Layout(3, 3), ["--activation-checkpointing"], {}),
+    ],
     ids=["plain", "stage1", "stage3-recomputing"],
 )
 def test_no_layout_changes_the_auxiliary_loss(tmp_path, layout, flags, env):

@@ -1,5 +1,6 @@
 """Each update rule, sharded, against its plain form in one process; and fp16's loss scaling."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from runs import (
     assert_same_bits,
     assert_same_change,
     assert_same_metrics,
+    cases,
     on,
     train,
 )
@@ -35,21 +37,26 @@ def muon(**params):
     return optimizer("Muon", **MUON["params"] | params)
 
 
-@on(EVERY_LAYOUT)
+@on(EVERY_LAYOUT, usual=[Layout(0, 2), Layout(1, 2, True), Layout(2, 1, True), Layout(3, 3)])
 def test_muon_matches(tmp_path, layout):
     job = Job(tiny_model("llama_tied"), MUON)
     assert min(reference.train(job).grad_norms) > job.clipping
     assert_matches(train(tmp_path, job, layout), reference.train(job))
 
 
-@pytest.mark.parametrize("kernels", [{}, {"SHOAL_KERNELS": "plain"}], ids=["tuned", "plain"])
-@pytest.mark.parametrize("method", ["gram", "standard"])
+@pytest.mark.parametrize(
+    ("method", "kernels"),
+    cases(
+        itertools.product(["gram", "standard"], ["tuned", "plain"]),
+        usual=[("gram", "plain"), ("standard", "tuned")],
+    ),
+)
 def test_both_newton_schulz_methods(tmp_path, method, kernels):
     job = Job(tiny_model("llama_biased"), muon(ns_method=method))
-    assert_matches(train(tmp_path, job, SHARDED, env=kernels), reference.train(job))
+    assert_matches(train(tmp_path, job, SHARDED, env={"SHOAL_KERNELS": kernels}), reference.train(job))
 
 
-@on([ONE_PROCESS, Layout(3, 3)])
+@on([ONE_PROCESS, Layout(3, 3)], usual=[Layout(3, 3)])
 def test_per_head_muon(tmp_path, layout):
     job = Job(tiny_model("qwen3"), muon(per_head_muon=True))
     assert_matches(train(tmp_path, job, layout), reference.train(job))
@@ -71,14 +78,25 @@ def test_the_split_between_muon_and_adamw_is_printed_once(tmp_path):
         assert len(lines) == 1, stderr
 
 
-@on(FEW_LAYOUTS)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(
+    ("rule", "layout"),
+    cases(
+        itertools.product(RULES, FEW_LAYOUTS),
+        usual=[
+            ("adam_with_l2", ONE_PROCESS),
+            ("adagrad", Layout(1, 2, True)),
+            ("sgd", Layout(1, 2, True)),
+            ("lamb", Layout(3, 3)),
+        ],
+    ),
+    ids=str,
+)
 def test_rule_matches(tmp_path, rule, layout):
     job = Job(tiny_model("llama_biased"), RULES[rule])
     assert_matches(train(tmp_path, job, layout), reference.train(job))
 
 
-@on(FEW_LAYOUTS)
+@on(FEW_LAYOUTS, usual=[Layout(1, 2, True)])
 def test_lion_matches(tmp_path, layout):
     lr = 2e-4
     job = Job(tiny_model("llama_biased"), optimizer("Lion", lr=lr, betas=[0.8, 0.95], weight_decay=0.5))
@@ -105,7 +123,11 @@ def fp16_job(rule, steps):
 
 @pytest.mark.parametrize(
     ("rule", "layout"),
-    [(SLOW_MUON, ONE_PROCESS), (SLOW_MUON, Layout(3, 3, accumulate=True)), (SLOW_ADAMW, Layout(2, 2))],
+    [
+        pytest.param(SLOW_MUON, ONE_PROCESS, marks=pytest.mark.exhaustive),
+        (SLOW_MUON, Layout(3, 3, accumulate=True)),
+        (SLOW_ADAMW, Layout(2, 2)),
+    ],
     ids=["muon", "muon_sharded", "adamw_sharded"],
 )
 def test_fp16_recovers_from_overflows_as_if_they_had_not_happened(tmp_path, rule, layout):

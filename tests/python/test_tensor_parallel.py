@@ -13,6 +13,7 @@ from runs import (
     assert_matches,
     assert_same_bits,
     assert_same_metrics,
+    cases,
     shoal,
     train,
 )
@@ -51,13 +52,6 @@ def job_for(name, **options):
 
 def split(tensor, data=1, stage=0):
     return Layout(stage, tensor * data, accumulate=stage >= 2, tensor=tensor)
-
-
-def cases(every, usual):
-    """Parameters for each of `every`, marked as exhaustive unless it is one of `usual`."""
-    every = list(every)
-    assert set(usual) <= set(every)
-    return [pytest.param(*case, marks=() if case in usual else pytest.mark.exhaustive) for case in every]
 
 
 def parallel(size, **keys):

@@ -1,5 +1,6 @@
 """The layout never changes the answer: `shoal train` against transformers and torch.optim.AdamW."""
 
+import itertools
 import json
 import shutil
 
@@ -20,6 +21,7 @@ from runs import (
     assert_same_bits,
     assert_same_change,
     assert_same_metrics,
+    cases,
     on,
     shoal,
     train,
@@ -78,20 +80,34 @@ def check(scratch, job, layout, **options):
     assert_matches(train(scratch, job, layout, **options), reference.train(job))
 
 
-@on([Layout(stage, ranks, more) for stage in range(4) for ranks in (1, 2, 3) for more in (False, True)])
+@on(
+    [Layout(stage, ranks, more) for stage in range(4) for ranks in (1, 2, 3) for more in (False, True)],
+    usual=EVERY_LAYOUT,
+)
 def test_tied_llama_matches_in_every_layout(tmp_path, layout):
     check(tmp_path, Job(tiny_model("llama_tied")), layout)
 
 
-@on(EVERY_LAYOUT)
-@pytest.mark.parametrize("family", [family for family in LLAMA_LIKE if family != "llama_tied"])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    cases(
+        itertools.product([family for family in LLAMA_LIKE if family != "llama_tied"], EVERY_LAYOUT),
+        usual=[
+            ("llama_biased", Layout(2, 3, accumulate=True)),
+            ("mistral", Layout(1, 2, accumulate=True)),
+            ("qwen2", Layout(3, 2, accumulate=True)),
+            ("qwen3", Layout(3, 3)),
+        ],
+    ),
+    ids=str,
+)
 def test_family_matches(tmp_path, family, layout):
     job = Job(tiny_model(family))
     assert min(reference.train(job).grad_norms) > job.clipping
     check(tmp_path, job, layout)
 
 
-@pytest.mark.parametrize("family", LLAMA_LIKE)
+@pytest.mark.parametrize("family", cases(LLAMA_LIKE, usual=["llama_biased", "mistral", "qwen3"]))
 def test_plain_kernels_match(tmp_path, family):
     check(tmp_path, Job(tiny_model(family)), SHARDED, env={"SHOAL_KERNELS": "plain"})
 
@@ -128,7 +144,9 @@ def test_config_as_transformers_4_wrote_it(tmp_path, scaling, type_key):
     assert_matches(train(tmp_path, Job(old), ONE_PROCESS), reference.train(Job(model)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", cases([torch.float32, torch.float16, torch.bfloat16], usual=[torch.float16]), ids=str
+)
 def test_sharded_files_of_any_dtype(tmp_path, dtype):
     model = tiny_model("llama_biased", dtype=dtype, max_shard_size="20KB")
     assert len(list(model.glob("*.safetensors"))) > 2
@@ -142,8 +160,14 @@ def test_looking_up_the_padding_token_gives_its_row_no_gradient(tmp_path, family
     check(tmp_path, Job(tiny_model(family, pad_token_id=padding), rows=rows), SHARDED)
 
 
-@on([Layout(1, 2, accumulate=True), Layout(3, 3)])
-@pytest.mark.parametrize("last_batch", [1, 5], ids=["ranks_without_rows", "one_row_short"])
+@pytest.mark.parametrize(
+    ("last_batch", "layout"),
+    cases(
+        itertools.product([1, 5], [Layout(1, 2, accumulate=True), Layout(3, 3)]),
+        usual=[(1, Layout(3, 3)), (5, Layout(1, 2, accumulate=True))],  # Ranks without rows; one row short.
+    ),
+    ids=str,
+)
 def test_an_epoch_ends_with_a_short_batch(tmp_path, last_batch, layout):
     check(tmp_path, Job(tiny_model("llama_tied"), rows=ragged_rows(12 + last_batch)), layout)
 
@@ -157,14 +181,14 @@ def test_fully_masked_micro_batch(tmp_path, layout):
     check(tmp_path, Job(tiny_model("llama_tied"), rows=rows), layout)
 
 
-@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("bf16", cases([False, True], usual=[False]), ids=["fp32", "bf16"])
 def test_a_rerun_is_bit_identical(tmp_path, bf16):
     job, layout = Job(tiny_model("qwen3")), Layout(3, 3, accumulate=True)
     first, second = (train(tmp_path, job, layout, config={"bf16": {"enabled": bf16}}) for _ in range(2))
     assert_identical(first, second)
 
 
-@on(FEW_LAYOUTS)
+@on(FEW_LAYOUTS, usual=[ONE_PROCESS, Layout(3, 3)])
 def test_bf16_follows_fp32(tmp_path, layout):
     job = Job(tiny_model("llama_biased", dtype=torch.bfloat16))
     run = train(tmp_path, job, layout, config={"bf16": {"enabled": True}})
@@ -239,7 +263,7 @@ def test_warm_up_schedule(tmp_path):
     assert_matches(run, reference.train(job, factors))
 
 
-@on(FEW_LAYOUTS)
+@on(FEW_LAYOUTS, usual=FEW_LAYOUTS[1:])
 def test_evaluation_loss(tmp_path, layout):
     job = Job(tiny_model("llama_tied"), eval_rows=ragged_rows(7, seed=1))
     run, expected = train(tmp_path, job, layout, "--eval-every", 4), reference.train(job)
