@@ -1,7 +1,10 @@
 """python -m bench.check"""
 
 import argparse
+import tempfile
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
 from bench import machine, processes
 from bench.check import parity, speed
@@ -17,24 +20,36 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def count_gpus(report: str) -> int | None:
-    """From the text of `shoal report`; None on the CPU."""
+@dataclass(frozen=True)
+class Accelerator:
+    kind: str
+    gpus: int | None = None
+    gib: float = 0  # Of the first.
+
+
+def chosen_accelerator(report: str) -> Accelerator:
+    """From the text of `shoal report`."""
     lines = dict(line.split(": ", 1) for line in report.splitlines() if ": " in line)
     kind = lines["accelerator"].split(",")[0]
     if kind == "cpu":
-        return None
+        return Accelerator(kind)
     if lines[kind].startswith("not usable"):
         raise BenchError(f"{kind} is {lines[kind]}")
-    return len(lines[kind].split(";")[0].split(", "))
+    names, memory = lines[kind].split("; ")[:2]
+    amount, unit = memory.split()[:2]
+    return Accelerator(kind, len(names.split(", ")), float(amount) if unit == "GiB" else 0)
 
 
 def run(arguments: argparse.Namespace) -> None:
     start = time.monotonic()
     report = processes.run(Command([shoal_program("shoal"), "report"])).stdout
     print(f"{machine.describe()}\n{report}", flush=True)
-    gpus = count_gpus(report)
-    failed = parity.run(gpus, arguments.small)
-    failed += speed.run(gpus, arguments.small)
+    chosen = chosen_accelerator(report)
+    with tempfile.TemporaryDirectory(prefix="shoal-check-") as scratch:
+        oracles = parity.find_oracles(Path(scratch))
+        failed = parity.run(chosen.gpus, oracles, arguments.small)
+        if oracles is not None:
+            failed += speed.run(chosen.kind, chosen.gib, oracles, arguments.small)
     print(f"The check took {time.monotonic() - start:.0f} s, without the build.", flush=True)
     if failed:
         raise BenchError(f"these failed: {', '.join(failed)}")

@@ -29,7 +29,10 @@ SUITES = {
     "optimizers": ("test_optimizers.py", "rule_matches or lion_matches or per_head or fp16_recovers"),
     "LoRA": ("test_partial_training.py", "few_targets or new_adapter"),
     "checkpoints": ("test_checkpoints.py", "any_layout or version_1"),
-    "tensor parallelism": ("test_tensor_parallel.py", "every_family_trains and muon and (moe or gpt2 or phi3)"),
+    "tensor parallelism": (
+        "test_tensor_parallel.py",
+        "every_family_trains and muon and (moe or gpt2 or phi3)",
+    ),
     "generation": ("test_families.py", "generation_matches and not 16_bits"),
     "16-bit generation": ("test_families.py", "generation_matches_in_16_bits or plain_forms"),
 }
@@ -59,18 +62,19 @@ def import_error(env: dict[str, str]) -> str | None:
 
 def find_oracles(scratch: Path) -> dict[str, str] | None:
     """The variables under which the tests' packages import. Those brought along have the tested versions."""
+    plain = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     for prefix in os.environ.get("CMAKE_PREFIX_PATH", "").split(os.pathsep):
         if (file := Path(prefix, PACKAGES_FILE)).exists():
             with zipfile.ZipFile(file) as archive:
                 archive.extractall(scratch / "packages")
-            env = {"PYTHONPATH": str(scratch / "packages")}
+            env = plain | {"PYTHONPATH": str(scratch / "packages")}
             if not (error := import_error(env)):
                 return env
             print(f"Using the installed packages, since those of {file} fail here: {error}")
     if error := import_error({}):
-        print(f"skipped {', '.join(SUITES)}: {error}; install requirements-dev.txt", flush=True)
+        print(f"skipped {', '.join(SUITES)} and speed: {error}; install requirements-dev.txt", flush=True)
         return None
-    return {}
+    return plain
 
 
 def report(name: str, process: Process) -> bool:
@@ -110,11 +114,9 @@ def run_side_by_side(commands: dict[str, Command], most: int) -> list[str]:
     return failed
 
 
-def run(gpus: int | None, small: bool) -> list[str]:
+def run(gpus: int | None, oracles: dict[str, str] | None, small: bool) -> list[str]:
     """Returns the names of the suites that failed."""
-    shared = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"} | (
-        {"SHOAL_TEST_RANKS": str(gpus)} if gpus else {}
-    )
+    shared = {"OMP_NUM_THREADS": "1"} | ({"SHOAL_TEST_RANKS": str(gpus)} if gpus else {})
     # The tuned CPU operations, and then the GPU kernels on whichever device is chosen.
     operations = [BUILD / "tests" / "test_ops", "--gtest_brief=1"]
     commands = {
@@ -125,12 +127,12 @@ def run(gpus: int | None, small: bool) -> list[str]:
         "collectives": Command([BUILD / "tests" / "test_vendors", "--gtest_brief=1"], shared),
     }
     with tempfile.TemporaryDirectory(prefix="shoal-check-") as scratch:
-        if (oracles := find_oracles(Path(scratch))) is not None:
-            # Other projects' plug-ins would slow each start, and the oracle is to use plain torch.
-            env = shared | oracles | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "USE_HUB_KERNELS": "0"}
+        if oracles is not None:
+            # Other projects' plug-ins would slow each start.
+            env = shared | oracles | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
             env["COLUMNS"] = "200"  # Or pytest cuts its reasons for skipping.
             for index, (name, (file, tests)) in enumerate((SMALL_SUITES if small else SUITES).items()):
-                words = [sys.executable, "-m", "pytest", "-v", "-rfE", "--tb=line", "--show-capture=no"]
+                words = [sys.executable, "-m", "pytest", "-v", "-rfE", "--tb=short", "--show-capture=no"]
                 words += ["-p", "no:cacheprovider", "-m", "not heavy"]
                 words += [f"--basetemp={scratch}/{index}", "-k", tests, f"{ROOT}/tests/python/{file}"]
                 commands[name] = Command(words, env)

@@ -2,11 +2,12 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+
+from bench.peers.device import DEVICE, now
 
 Weights = dict[str, torch.nn.Parameter]
 RATES = {"lr": 1e-4, "weight_decay": 0.01}
@@ -45,8 +46,8 @@ def random_weights(folder: str) -> Weights:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     weights = {}
     for name, described in model.named_parameters():
-        weights[name] = torch.nn.Parameter(torch.empty(described.shape).normal_(std=0.02))
-        weights[name].grad = torch.empty(described.shape)
+        weights[name] = torch.nn.Parameter(torch.empty(described.shape, device=DEVICE).normal_(std=0.02))
+        weights[name].grad = torch.empty_like(weights[name])
     return weights
 
 
@@ -57,9 +58,9 @@ def main(scratch: str, name: str, folder: str, steps: str) -> None:
     for _ in range(int(steps)):
         for weight in weights.values():
             weight.grad.normal_(std=1e-3)  # Anew, since DeepSpeed's Muon overwrites it.
-        start = time.perf_counter()
+        start = now()
         optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(now() - start)
     Path(scratch, "result.json").write_text(json.dumps({"seconds": seconds}))
 
 

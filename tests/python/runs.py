@@ -55,7 +55,8 @@ def cases(every, usual):
     assert set(usual) <= set(every)
     return [
         pytest.param(
-            *(case if isinstance(case, tuple) else [case]), marks=() if case in usual else pytest.mark.exhaustive
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in usual else pytest.mark.exhaustive,
         )
         for case in every
     ]
