@@ -26,6 +26,7 @@ Json time_steps(const std::string& name, bool muon, int steps) {
                              zero::Groups::of({}, comm::single_rank()));
   sharded.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
 
+  zero::Stepper stepper(sharded, optimizer);
   Json times;
   for (int step = 0; step < steps; ++step) {
     for (const zero::Piece& piece : sharded.pieces()) {
@@ -34,10 +35,9 @@ Json time_steps(const std::string& name, bool muon, int steps) {
     }
     wait_for_device();
     Stopwatch watch;
-    const zero::GradientSurvey survey = zero::survey_gradients(sharded, 1, 1);
+    const zero::GradientSurvey survey = stepper.survey(1, 1);
     const double survey_seconds = watch.lap();
-    zero::finish_step(sharded, survey, optimizer,
-                      {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
+    stepper.finish(survey, {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
     wait_for_device();
     const double update_seconds = watch.lap();
     times["update_seconds"].push_back(update_seconds);

@@ -120,6 +120,7 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     count(stream.id() == 0 ? "waits of the main stream" : "waits of the side stream");
   }
   bool queryEvent(void* /*event*/) const override { return true; }
+  void synchronizeEvent(void* /*event*/) const override { count("waits for a copy"); }
 };
 
 class Hooks final : public at::PrivateUse1HooksInterface {

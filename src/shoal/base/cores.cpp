@@ -1,12 +1,11 @@
 #include "shoal/base/cores.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <fstream>
 
+#include "shoal/base/affinity.h"
 #include "shoal/base/cgroup.h"
 #include "shoal/base/error.h"
 #include "shoal/base/strings.h"
@@ -14,12 +13,7 @@
 namespace shoal {
 namespace {
 
-// 0 for a process that cannot be asked.
-int affinity_cores(pid_t process) {
-  std::array<cpu_set_t, 8> mask{};  // 8,192 cores, the most that Linux can be built for.
-  ::sched_getaffinity(process, sizeof(mask), mask.data());
-  return CPU_COUNT_S(sizeof(mask), mask.data());
-}
+int affinity_cores(pid_t process) { return static_cast<int>(cores_of(process).size()); }
 
 // Rounded down: threads that overrun the quota are all paused together.
 int within_quota(double cores) {

@@ -135,7 +135,9 @@ int thread_count() {
   return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
 }
 
-void keep_loops_on_this_thread() { omp_set_num_threads(1); }
+void set_loop_threads(int threads) { omp_set_num_threads(threads); }
+
+void keep_loops_on_this_thread() { set_loop_threads(1); }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (count <= 1 || thread_count() == 1) {

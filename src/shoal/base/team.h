@@ -9,6 +9,9 @@ namespace shoal {
 // LibTorch's own loops are serial meanwhile.
 void keep_threads_ready(const std::function<void()>& body);
 
+// Gives the calling thread's loops, LibTorch's too, a pool of their own. For a worker with cores to itself.
+void set_loop_threads(int threads);
+
 // One round of a busy wait.
 inline void pause_core() {
 #if defined(__x86_64__)

@@ -13,8 +13,9 @@ std::string stored_name(const zero::Piece& piece, size_t state) {
   return state_tensor_name(piece.spec().name, piece.state_names()[state]);
 }
 
+// ZenFlow's own state may be missing: it then starts a new interval.
 bool holds_state_of(const std::optional<hub::WeightFiles>& files, const zero::Piece& piece) {
-  for (size_t i = 0; i < piece.state_names().size(); ++i) {
+  for (size_t i = 0; i < piece.rule_states(); ++i) {
     const hub::StoredTensor* stored = files ? files->find(stored_name(piece, i)) : nullptr;
     if (stored == nullptr || stored->shape != piece.spec().whole_shape()) return false;
   }
@@ -61,9 +62,10 @@ void load_optimizer_state(zero::ShardedModel& model, const fs::path& folder, con
     }
     piece.steps = counts[piece.spec().name];
     for (size_t i = 0; i < piece.state_names().size(); ++i) {
+      if (files->find(stored_name(piece, i)) == nullptr) continue;
       for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-        piece.acquire(zero::state_field(i), chunk)
-            .copy_(read_runs(*files, stored_name(piece, i), layout::whole_runs(piece.spec(), chunk)));
+        piece.write(zero::state_field(i), chunk,
+                    read_runs(*files, stored_name(piece, i), layout::whole_runs(piece.spec(), chunk)));
       }
     }
   }

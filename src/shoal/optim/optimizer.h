@@ -9,6 +9,7 @@
 #include "shoal/config/settings.h"
 #include "shoal/kernels/common/formulas.h"
 #include "shoal/layout/tensor_spec.h"
+#include "shoal/optim/elementwise.h"
 #include "shoal/optim/schedule.h"
 
 namespace shoal::optim {
@@ -25,6 +26,14 @@ struct Rule {
   kernels::Formula formula;
   Shaping shaping = Shaping::None;
   kernels::Descend descent{};  // Applies the shaped direction.
+
+  // `part` is where the chunk lies in this rank's flat share of the parameter.
+  void apply(layout::Range /*part*/, float gradient_scale, const Chunk& chunk) const {
+    apply_formula(formula, gradient_scale, chunk);
+  }
+
+  // Whether that is the whole update, and changes nothing but the chunk's `after`.
+  bool can_be_taken_back() const { return shaping == Shaping::None; }
 };
 
 // The mathematics of every optimizer. It holds no state and knows nothing of ranks.

@@ -8,7 +8,6 @@
 #include "shoal/base/log.h"
 #include "shoal/base/stopwatch.h"
 #include "shoal/comm/numbers.h"
-#include "shoal/zero/step.h"
 
 namespace shoal::train {
 namespace {
@@ -17,18 +16,16 @@ constexpr size_t kRoot = model::Decoder::kRootUnit;
 
 }  // namespace
 
-zero::Policy policy_for(const config::TrainSettings& settings, int ranks) {
-  return zero::Policy::for_stage(settings.zero_stage, ranks, settings.dtype, settings.tensor_parallel);
-}
-
 Learner::Learner(const model::Model& model, const config::TrainSettings& settings,
-                 bool activation_checkpointing, const zero::Groups& groups)
+                 bool activation_checkpointing, const zero::Groups& groups, int64_t steps_per_epoch)
     : decoder_(model.decoder()),
       micro_batch_(settings.micro_batch),
       max_grad_norm_(settings.max_grad_norm),
       activation_checkpointing_(activation_checkpointing),
       optimizer_(settings.optimizer),
-      sharded_(model.parameters().units(), policy_for(settings, groups.world->size()), optimizer_, groups),
+      sharded_(model.parameters().units(), zero::Policy::from(settings, groups.world->size()), optimizer_,
+               groups),
+      stepper_(sharded_, optimizer_, steps_per_epoch),
       passes_(sharded_, settings.prefetch) {
   std::vector<layout::TensorSpec> trainable = model.parameters().specs();
   std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
@@ -57,6 +54,8 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   if (outcome.supervised_tokens == 0) return outcome;
 
   const auto supervised = static_cast<double>(outcome.supervised_tokens);
+  sharded_.take_disk_traffic();  // That of loading, saving or evaluating.
+  stepper_.expect(rates, loss_scale);
   std::vector<at::Tensor> losses;
   losses.reserve(batches.size());
   for (const MicroBatch& batch : batches) {
@@ -69,11 +68,14 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   outcome.loss = loss / supervised;
   outcome.phases.communication += watch.lap();
 
-  const zero::GradientSurvey survey = zero::survey_gradients(sharded_, loss_scale, max_grad_norm_);
-  zero::finish_step(sharded_, survey, optimizer_, rates);
+  const zero::GradientSurvey survey = stepper_.survey(loss_scale, max_grad_norm_);
+  stepper_.finish(survey, rates);
   outcome.phases.optimizer = watch.lap();
   outcome.non_finite = survey.non_finite;
-  if (!survey.non_finite) outcome.gradient_norm = survey.norm;
+  outcome.disk = sharded_.take_disk_traffic();
+  if (survey.non_finite) return outcome;
+  outcome.gradient_norm = survey.norm;
+  outcome.speculation_kept = stepper_.speculation_kept();
   return outcome;
 }
 

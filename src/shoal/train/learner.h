@@ -9,6 +9,7 @@
 #include "shoal/model/model.h"
 #include "shoal/train/batch.h"
 #include "shoal/zero/passes.h"
+#include "shoal/zero/step.h"
 
 namespace shoal::train {
 
@@ -27,9 +28,9 @@ struct StepOutcome {
   int64_t tokens = 0;
   int64_t supervised_tokens = 0;
   PhaseSeconds phases;
+  std::optional<swap::Traffic> disk;
+  std::optional<double> speculation_kept;
 };
-
-zero::Policy policy_for(const config::TrainSettings& settings, int ranks);
 
 // A model in training on this rank: it turns rows into updates. Its methods are collective, and take the rows
 // of all ranks.
@@ -37,9 +38,10 @@ class Learner {
  public:
   // Reads this rank's pieces of the model, which must outlive it.
   Learner(const model::Model& model, const config::TrainSettings& settings, bool activation_checkpointing,
-          const zero::Groups& groups);
+          const zero::Groups& groups, int64_t steps_per_epoch);
 
   zero::ShardedModel& sharded() { return sharded_; }
+  zero::Stepper& stepper() { return stepper_; }
 
   StepOutcome step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
                    const optim::Schedule::Values& rates, double loss_scale);
@@ -62,6 +64,7 @@ class Learner {
   bool activation_checkpointing_;
   optim::Optimizer optimizer_;
   zero::ShardedModel sharded_;
+  zero::Stepper stepper_;
   zero::Passes passes_;
 };
 

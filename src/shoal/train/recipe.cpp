@@ -7,11 +7,6 @@
 namespace shoal::train {
 namespace {
 
-template <typename Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
 // Checkpoints hold these names, so they must outlive any change to the enumerations.
 template <typename Enumeration, size_t kCount>
 const char* named(Enumeration value, const std::array<const char*, kCount>& names) {
@@ -56,6 +51,16 @@ Json describe(const config::ScheduleSettings& schedule) {
            {schedule.range_test.step_size, schedule.range_test.step_rate, schedule.range_test.staircase}}};
 }
 
+Json describe(const config::ZenFlowSettings& zenflow) {
+  return {{"topk_ratio", zenflow.important_share},
+          {"select_interval", zenflow.select_interval},
+          {"select_strategy", zenflow.select_by_epoch ? "epoch" : "step"},
+          {"update_interval", or_null(zenflow.update_interval)},
+          {"auto_ratio", zenflow.auto_ratio},
+          {"full_warm_up_rounds", zenflow.warm_up_steps},
+          {"overlap_step", zenflow.overlap}};
+}
+
 Json describe(const model::Lora& lora) {
   return {{"lora_rank", lora.rank},
           {"lora_scale", lora.scale()},
@@ -82,6 +87,7 @@ Json describe_recipe(const TrainOptions& options, const config::TrainSettings& s
                    scale.consecutive_hysteresis}}};
   recipe.update(describe(settings.optimizer));
   recipe.update(describe(settings.schedule));
+  recipe["zenflow"] = settings.offload.zenflow ? describe(*settings.offload.zenflow) : Json();
   if (model.parameters().lora()) recipe.update(describe(*model.parameters().lora()));
   return recipe;
 }

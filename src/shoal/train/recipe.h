@@ -6,6 +6,11 @@
 
 namespace shoal::train {
 
+template <typename Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
 // The settings that decide a run's result, by name, and none of its layout. A checkpoint keeps them, so that
 // a resumed run can say what has changed.
 Json describe_recipe(const TrainOptions& options, const config::TrainSettings& settings,

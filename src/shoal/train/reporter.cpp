@@ -8,12 +8,10 @@
 #include "shoal/base/log.h"
 #include "shoal/base/strings.h"
 #include "shoal/train/output_folder.h"
+#include "shoal/train/recipe.h"
 
 namespace shoal::train {
 namespace {
-
-// A step's loss and norm may be absent.
-Json or_null(std::optional<double> value) { return value ? Json(*value) : Json(); }
 
 std::array<std::pair<const char*, double>, 4> by_name(const PhaseSeconds& phases) {
   return {{{"forward", phases.forward},
@@ -62,9 +60,15 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
   if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
   if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
   if (step.peak_device_bytes) line["peak_device_bytes"] = *step.peak_device_bytes;
+  if (step.outcome.speculation_kept) line["speculation_kept"] = *step.outcome.speculation_kept;
   if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
   if (settings_.wall_clock_breakdown) {
     for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
+    if (const std::optional<swap::Traffic>& disk = step.outcome.disk) {
+      line.update({{"disk_read_bytes", disk->read_bytes},
+                   {"disk_written_bytes", disk->written_bytes},
+                   {"disk_seconds", disk->seconds}});
+    }
   }
   return line;
 }

@@ -67,7 +67,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     : options_(std::move(options)),
       world_(world),
       settings_(resolve(options_.flags, world->size())),
-      groups_(zero::Groups::of(policy_for(settings_, world->size()).mesh, world)),
+      groups_(zero::Groups::of(zero::Policy::from(settings_, world->size()).mesh, world)),
       output_(options_, *world),
       model_(split_among(options_.model, groups_, settings_)),
       data_(read_rows(options_.data, "Data")),
@@ -91,7 +91,8 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     restore_progress(found->state);
   }
   output_.claim(model_);
-  learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_);
+  learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_,
+                   ceil_div(data_.size(), rows_per_step_));
   if (!found) return;
   restore_optimizer(*found);
   log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));
@@ -132,6 +133,7 @@ void Run::restore_optimizer(const checkpoint::Store::Found& found) {
   const bool same_rule = found.state["settings"].at("optimizer") == recipe_["optimizer"];
   checkpoint::load_optimizer_state(learner_->sharded(), found.folder,
                                    same_rule ? found.state.at("update_counts") : Json::object());
+  if (same_rule) learner_->stepper().restore(found.state.value("stepper", Json()));
 }
 
 int64_t Run::count_total_steps() const {
@@ -224,10 +226,11 @@ void Run::save_checkpoint() {
   const Json batch = {{"rows_per_step", rows_per_step_},
                       {"micro_batch", settings_.micro_batch},
                       {"grad_accum", settings_.grad_accum}};
-  const Json state = {{"progress", to_json(progress_)},
-                      {"batch", batch},
-                      {"settings", recipe_},
-                      {"update_counts", checkpoint::update_counts(learner_->sharded())}};
+  Json state = {{"progress", to_json(progress_)},
+                {"batch", batch},
+                {"settings", recipe_},
+                {"update_counts", checkpoint::update_counts(learner_->sharded())}};
+  if (Json stepper = learner_->stepper().state(); !stepper.is_null()) state["stepper"] = std::move(stepper);
   // While steps are being skipped, the older checkpoints may be the only ones that can still train.
   const bool prune = progress_.hopeless_skips == 0;
   const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state, prune);

@@ -21,10 +21,20 @@ std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& para
   return layouts;
 }
 
+// Leaves the sum of the two in both.
+Visit add_up(Store& store, const at::Tensor& values) {
+  return {{{&store, Access::Mode::Change}},
+          {0, store.size()},
+          values.device(),
+          [values](layout::Range chunk, std::span<const at::Tensor> earlier) {
+            earlier[0].copy_(values.narrow(0, chunk.begin, chunk.size()).add_(earlier[0]));
+          }};
+}
+
 }  // namespace
 
 FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy,
-                       Groups groups)
+                       Groups groups, Tiers& tiers, Tier state_tier)
     : name_(std::move(name)),
       parameters_(std::move(parameters)),
       policy_(policy),
@@ -41,13 +51,24 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
     parameters_[i]->bind(view(weights_), trainable() ? view(gradients_) : at::Tensor());
     if (trainable() && policy.mesh.tensor_ranks > 1) copies_.add(spec, view(gradients_));
   }
-  const auto make_slice = [&](Releasable& whole, bool kept) {
-    if (kept) return own_slice(whole.tensor()).zero_();
-    whole.release();
-    return at::zeros({layout().slice_size()}, whole.tensor().options());
+  const auto make_slice = [&](Releasable& whole, bool kept, bool apart) {
+    if (!kept) whole.release();
+    if (apart) return at::Tensor();
+    return kept ? own_slice(whole.tensor()).zero_()
+                : at::zeros({layout().slice_size()}, whole.tensor().options());
   };
-  weight_slice_ = make_slice(weights_, policy.keep_weights);
-  if (trainable()) gradient_slice_ = make_slice(gradients_, policy.keep_gradients);
+  weight_slice_ = make_slice(weights_, policy.keep_weights, policy.is_apart(policy.offload.weights.tier));
+  if (trainable()) {
+    gradient_slice_ = make_slice(gradients_, policy.keep_gradients, policy.gradients_apart(state_tier));
+  }
+  parts_.resize(parameters_.size());
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    const int64_t size = piece_of(i, groups_.world->rank()).size();
+    parts_[i].weight = weight_slice_.defined() ? Store(part_of(weight_slice_, i)) : tiers.for_weights(size);
+    if (!trainable()) continue;
+    parts_[i].gradient =
+        gradient_slice_.defined() ? Store(part_of(gradient_slice_, i)) : tiers.for_state(state_tier, size);
+  }
 }
 
 layout::Range FlatBuffer::piece_of(size_t parameter, int rank) const {
@@ -58,24 +79,31 @@ at::Tensor FlatBuffer::own_slice(const at::Tensor& whole) const {
   return whole.narrow(0, groups_.shards->rank() * layout().slice_size(), layout().slice_size());
 }
 
-at::Tensor FlatBuffer::part_of(const at::Tensor& slice, size_t parameter, layout::Range range) const {
+at::Tensor FlatBuffer::part_of(const at::Tensor& slice, size_t parameter) const {
+  const layout::Range range = piece_of(parameter, groups_.world->rank());
   const int64_t slice_begin = groups_.shards->rank() * layout().slice_size();
-  return slice.narrow(0, layout().offset(parameter) + range.begin - slice_begin, range.size());
-}
-
-at::Tensor FlatBuffer::weight_part(size_t parameter, layout::Range range) const {
-  return part_of(weight_slice_, parameter, range);
-}
-
-at::Tensor FlatBuffer::gradient_part(size_t parameter, layout::Range range) const {
-  return part_of(gradient_slice_, parameter, range);
+  return slice.narrow(0, range.empty() ? 0 : layout().offset(parameter) + range.begin - slice_begin,
+                      range.size());
 }
 
 void FlatBuffer::start_gather(accelerator::SideStream& stream) {
   if (std::exchange(weights_fresh_, true)) return;
   weights_.allocate();
-  gathered_ = stream.submit(
-      [this] { groups_.shards->all_gather(weights_.tensor(), weight_slice_, "weights of " + name_); });
+  gathered_ = stream.submit([this] { gather(); });
+}
+
+void FlatBuffer::gather() {
+  at::Tensor slice = weight_slice_;
+  if (!slice.defined()) {
+    slice = own_slice(weights_.tensor());
+    std::vector<Visit> fetches;
+    fetches.reserve(parts_.size());
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      fetches.push_back(copy_out(parts_[i].weight, part_of(slice, i)));
+    }
+    sweep(fetches);
+  }
+  groups_.shards->all_gather(weights_.tensor(), slice, "weights of " + name_);
 }
 
 void FlatBuffer::finish_gather() {
@@ -93,6 +121,10 @@ void FlatBuffer::open_gradients() {
   if (!trainable()) return;
   finish_reduce();
   if (std::exchange(whole_has_sums_, true)) return;
+  if (policy_.keep_gradients && gradient_slice_.defined()) {
+    for (Part& part : parts_) part.gradient.begin_change();
+    set_aside_ = slice_has_sums_ ? gradient_slice_.clone() : at::Tensor();
+  }
   gradients_.allocate();
   gradients_.tensor().zero_();
 }
@@ -104,17 +136,37 @@ void FlatBuffer::start_reduce(accelerator::SideStream& stream, bool last_micro_b
   whole_has_sums_ = false;
   copies_.sum(*groups_.tensor, "copied gradients of " + name_);
   reduced_ = stream.submit([this, last_micro_batch, adding = std::exchange(slice_has_sums_, true)] {
-    const std::string what = "gradients of " + name_;
-    const at::Tensor sum = adding ? own_slice(gradients_.tensor()) : gradient_slice_;
-    groups_.shards->reduce_scatter(sum, gradients_.tensor(), what);
-    if (adding) gradient_slice_.add_(sum);
-    if (last_micro_batch) groups_.replicas->all_reduce(gradient_slice_, comm::Reduction::Sum, what);
+    reduce(adding, last_micro_batch);
   });
+}
+
+void FlatBuffer::reduce(bool adding, bool last_micro_batch) {
+  for (Part& part : parts_) part.gradient.begin_change();
+  const std::string what = "gradients of " + name_;
+  const bool apart = !gradient_slice_.defined();
+  at::Tensor sum = adding || apart ? own_slice(gradients_.tensor()) : gradient_slice_;
+  groups_.shards->reduce_scatter(sum, gradients_.tensor(), what);
+  if (policy_.keep_gradients) groups_.replicas->all_reduce(sum, comm::Reduction::Sum, what);
+  if (apart) {
+    std::vector<Visit> moves;
+    moves.reserve(parts_.size());
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      moves.push_back(adding ? add_up(parts_[i].gradient, part_of(sum, i))
+                             : copy_in(parts_[i].gradient, part_of(sum, i)));
+    }
+    sweep(moves);
+  } else if (adding) {
+    sum = gradient_slice_.add_(policy_.keep_gradients ? set_aside_ : sum);
+  }
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    if (parts_[i].watcher) parts_[i].watcher(part_of(sum, i), last_micro_batch);
+  }
 }
 
 void FlatBuffer::finish_reduce() {
   if (!reduced_.valid()) return;
   reduced_.get();
+  set_aside_.reset();
   if (!policy_.keep_gradients) gradients_.release();
 }
 

@@ -7,8 +7,8 @@
 #include "shoal/layout/flat_layout.h"
 #include "shoal/ops/parameter.h"
 #include "shoal/zero/copies.h"
-#include "shoal/zero/policy.h"
 #include "shoal/zero/releasable.h"
+#include "shoal/zero/tiers.h"
 
 namespace shoal::zero {
 
@@ -16,17 +16,26 @@ namespace shoal::zero {
 // needed. The parameters are all trainable or all frozen; frozen ones have no gradients.
 class FlatBuffer {
  public:
+  // Told of this rank's part of a parameter's gradient whenever it has been summed, on the thread and the
+  // stream that summed it. `sum` is on the device, and lasts only for the call.
+  using Watcher = std::function<void(const at::Tensor& sum, bool last_micro_batch)>;
+
+  // What this rank stores of one parameter. The gradient is valid from the last reduction to the next
+  // backward.
+  struct Part {
+    Store weight, gradient;
+    Watcher watcher;
+  };
+
   // Binds the parameters. Weights start as zeros.
-  FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups);
+  FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups,
+             Tiers& tiers, Tier state_tier);
 
   // The elements of its share of a parameter that any rank of the world stores.
   layout::Range piece_of(size_t parameter, int rank) const;
   bool trainable() const { return parameters_.front()->trainable(); }
 
-  // Part of this rank's piece of a parameter. A gradient's is valid from the last reduction to the next
-  // backward.
-  at::Tensor weight_part(size_t parameter, layout::Range range) const;
-  at::Tensor gradient_part(size_t parameter, layout::Range range) const;
+  Part& part(size_t parameter) { return parts_[parameter]; }
 
   // The slice has changed, on every rank, so the whole weights must be gathered before their next use.
   void mark_stale() { weights_fresh_ = false; }
@@ -36,7 +45,7 @@ class FlatBuffer {
   void finish_gather();
   void release_weights();
 
-  // Makes the parameters' gradient sinks ready.
+  // Makes the parameters' gradient sinks ready. That may follow a "last" micro-batch too, and adds to it.
   void open_gradients();
 
   // Sums the whole gradients over the ranks into the slice, unless the policy lets that wait for the last
@@ -51,7 +60,9 @@ class FlatBuffer {
  private:
   const layout::FlatLayout& layout() const { return layouts_[groups_.tensor->rank()]; }
   at::Tensor own_slice(const at::Tensor& whole) const;
-  at::Tensor part_of(const at::Tensor& slice, size_t parameter, layout::Range range) const;
+  at::Tensor part_of(const at::Tensor& slice, size_t parameter) const;
+  void gather();
+  void reduce(bool adding, bool last_micro_batch);
 
   std::string name_;
   std::vector<ops::Parameter*> parameters_;
@@ -59,7 +70,9 @@ class FlatBuffer {
   Groups groups_;
   std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
 
-  // Where the policy keeps the whole, the slice is a view of it.
+  std::vector<Part> parts_;
+
+  // Where the policy keeps the whole, the slice is a view of it. Where the parts rest apart, there is none.
   Releasable weights_;
   at::Tensor weight_slice_;
   bool weights_fresh_ = false;
@@ -67,6 +80,7 @@ class FlatBuffer {
 
   Releasable gradients_;
   at::Tensor gradient_slice_;
+  at::Tensor set_aside_;  // The sums so far, while the whole that held them takes new gradients.
   CopiedGradients copies_;
   bool whole_has_sums_ = false;
   bool slice_has_sums_ = false;

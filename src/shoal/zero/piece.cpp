@@ -5,37 +5,54 @@
 
 namespace shoal::zero {
 
-Piece::Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
-             std::vector<std::string> state_names)
+Piece::Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank, Needs needs,
+             Tiers& tiers)
     : parameter_(&parameter),
       buffer_(&buffer),
       index_(index_in_buffer),
       range_(range_on(rank)),
-      state_names_(std::move(state_names)) {
-  const auto zeros = [&] { return at::zeros({range_.size()}, accelerator::options(DType::Fp32)); };
-  if (parameter.trainable() && dtype(kWeight) != DType::Fp32) master_ = zeros();
-  for (size_t i = 0; i < state_names_.size(); ++i) state_.push_back(zeros());
+      needs_(std::move(needs)) {
+  const auto zeros = [&] { return tiers.for_state(needs_.tier, range_.size()); };
+  if (needs_.master) master_ = zeros();
+  std::generate_n(std::back_inserter(state_), state_names().size(), zeros);
+  if (needs_.spares) std::generate_n(std::back_inserter(spares_), 1 + rule_states(), zeros);
 }
 
 DType Piece::dtype(Field field) const {
   return field.kind == Field::Kind::Weight ? accelerator::dtype_of(parameter_->value()) : DType::Fp32;
 }
 
-at::Tensor Piece::acquire(Field field, layout::Range part) const {
+Store& Piece::store(Field field) const {
+  if (field.kind == Field::Kind::Gradient) return buffer_->part(index_).gradient;
+  if (field.kind == Field::Kind::State) return state_.at(field.state);
+  return field.kind == Field::Kind::Master && has_master() ? master_ : buffer_->part(index_).weight;
+}
+
+at::Device Piece::update_device() const {
+  return needs_.tier == Tier::Device ? accelerator::device() : at::Device(at::kCPU);
+}
+
+int64_t Piece::place_of(layout::Range part) const {
   ensure(range_.overlap(part) == part, "this rank does not hold that part of ", spec().name);
-  if (field.kind == Field::Kind::Gradient) return buffer_->gradient_part(index_, part);
-  if (field.kind == Field::Kind::State) {
-    return state_.at(field.state).narrow(0, part.begin - range_.begin, part.size());
-  }
-  if (field.kind == Field::Kind::Master && master_.defined()) {
-    return master_.narrow(0, part.begin - range_.begin, part.size());
-  }
-  return buffer_->weight_part(index_, part);
+  return part.begin - range_.begin;
+}
+
+at::Tensor Piece::read(Field field, layout::Range part) const {
+  settle();
+  at::Tensor values = at::empty({part.size()}, at::device(accelerator::device()).dtype(store(field).type()));
+  sweep(copy_out(store(field), values, place_of(part)));
+  return values;
+}
+
+void Piece::write(Field field, layout::Range part, const at::Tensor& values) const {
+  ensure(values.numel() == part.size(), "wrong number of values for ", spec().name);
+  settle();
+  sweep(copy_in(store(field), values.detach().reshape(-1), place_of(part)));
 }
 
 void Piece::assign(layout::Range part, const at::Tensor& values) const {
-  acquire(kWeight, part).copy_(values);
-  if (master_.defined()) acquire(kMaster, part).copy_(values);
+  write(kWeight, part, values);
+  if (has_master()) write(kMaster, part, values);
 }
 
 }  // namespace shoal::zero

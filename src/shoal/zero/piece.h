@@ -23,12 +23,22 @@ constexpr Field state_field(size_t index) { return {Field::Kind::State, index}; 
 // The elements of one parameter that this rank stores and updates; possibly none.
 class Piece {
  public:
-  Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
-        std::vector<std::string> state_names);
+  // What a trainable parameter has besides its weight and gradient.
+  struct Needs {
+    Tier tier = Tier::Device;
+    bool master = false;
+    std::vector<std::string> state_names;  // The rule's, and then ZenFlow's.
+    size_t rule_states = 0;
+    bool spares = false;  // A second master and state, for an update that may be taken back.
+  };
+
+  Piece(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank, Needs needs,
+        Tiers& tiers);
 
   ops::Parameter& parameter() const { return *parameter_; }
   const layout::TensorSpec& spec() const { return parameter_->spec(); }
-  const std::vector<std::string>& state_names() const { return state_names_; }
+  const std::vector<std::string>& state_names() const { return needs_.state_names; }
+  size_t rule_states() const { return needs_.rule_states; }
 
   // Ranges are of the flat share that a rank has under tensor parallelism.
   layout::Range range() const { return range_; }
@@ -36,24 +46,41 @@ class Piece {
 
   DType dtype(Field field) const;
 
-  // A field's values over part of range(), to read or write. Every access goes through here, a chunk at a
-  // time, so this is the one place that knows where a field rests.
-  at::Tensor acquire(Field field, layout::Range part) const;
+  // A field's values over part of range(), wherever it rests. What is read is a copy, on this rank's device.
+  at::Tensor read(Field field, layout::Range part) const;
+  void write(Field field, layout::Range part, const at::Tensor& values) const;
 
   // Sets both the master and the weight.
   void assign(layout::Range part, const at::Tensor& values) const;
+
+  // For the step, which sweeps many pieces at once. A store's elements count from the start of the piece.
+  Store& store(Field field) const;
+  bool has_master() const { return needs_.master; }
+  std::span<Store> spares() const { return spares_; }  // The master's, and then the state's.
+  at::Device update_device() const;
+  void watch_gradient(FlatBuffer::Watcher watcher) { buffer_->part(index_).watcher = std::move(watcher); }
+
+  // Has whoever keeps newer masters or state elsewhere put them into the stores. `read` and `write` do.
+  void settle() const {
+    if (on_settle) on_settle();
+  }
+
+  std::function<void()> on_settle;
 
   // How many updates the parameter has had; the same on every rank.
   int64_t steps = 0;
 
  private:
+  int64_t place_of(layout::Range part) const;
+
   ops::Parameter* parameter_;
   FlatBuffer* buffer_;
   size_t index_;
   layout::Range range_;
-  std::vector<std::string> state_names_;
-  at::Tensor master_;  // Defined only when it differs from the weight.
-  std::vector<at::Tensor> state_;
+  Needs needs_;
+  // Like a tensor, a constant piece still lets its values change.
+  mutable Store master_;
+  mutable std::vector<Store> state_, spares_;
 };
 
 }  // namespace shoal::zero

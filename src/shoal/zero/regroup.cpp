@@ -66,14 +66,20 @@ void exchange(const ShardedModel& model, std::span<const Request> requests,
   const layout::Mesh& mesh = model.policy().mesh;
   const bool collecting = direction == Direction::ToWholes;
   Parcels sent(world.size()), received(world.size());
+  std::vector<std::function<void()>> writes;  // Once the values have arrived.
   const auto move = [&](const Request& request, const at::Tensor& whole, int holder) {
     const layout::TensorSpec& spec = request.piece->spec();
     const int tensor_rank = mesh.tensor_rank_of(holder);
     const layout::Range part =
         request.piece->range_on(holder).overlap(layout::share_within(spec, tensor_rank, request.range));
     if (part.empty()) return;
-    const at::Tensor piece =
-        holder == world.rank() ? request.piece->acquire(request.field, part) : at::Tensor();
+    at::Tensor piece;
+    if (holder == world.rank() && collecting) {
+      piece = request.piece->read(request.field, part);
+    } else if (holder == world.rank()) {
+      piece = at::empty({part.size()}, accelerator::options(request.piece->dtype(request.field)));
+      writes.emplace_back([&request, part, piece] { request.piece->write(request.field, part, piece); });
+    }
     for (const layout::Stripes& stripes : layout::stripes_of(spec, tensor_rank, part)) {
       const at::Tensor in_piece = view_of(piece, part.begin, stripes, stripes.share);
       const at::Tensor in_whole = view_of(whole, request.range.begin, stripes, stripes.whole);
@@ -99,6 +105,7 @@ void exchange(const ShardedModel& model, std::span<const Request> requests,
   sent.for_each(outgoing, [](const at::Tensor& parcel, const at::Tensor& place) { place.copy_(parcel); });
   world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "regrouping of pieces");
   received.for_each(incoming, [](const at::Tensor& parcel, const at::Tensor& place) { parcel.copy_(place); });
+  for (const auto& write : writes) write();
 }
 
 }  // namespace

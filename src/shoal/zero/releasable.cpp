@@ -17,7 +17,9 @@ void set_complaint([[maybe_unused]] auto& storage,
 
 Releasable::Releasable(int64_t size, const at::TensorOptions& options, const std::string& what)
     : tensor_(at::empty({size}, options)),
-      complaint_("ZeRO has released the " + what + "; use them only while their unit is entered") {}
+      complaint_("ZeRO has released the " + what +
+                 ", which exist only while their unit runs. From Python, use weights inside "
+                 "zero.GatheredParameters, or declare them with zero.register_external_parameter") {}
 
 void Releasable::allocate() {
   if (present_) return;

@@ -2,33 +2,72 @@
 
 #include <algorithm>
 
+#include "shoal/zero/zenflow.h"
+
 namespace shoal::zero {
+namespace {
+
+std::vector<int64_t> count_trainable(std::span<const UnitSpec> units) {
+  std::vector<int64_t> counts(units.size());
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    for (const ops::Parameter* parameter : units[unit].parameters) {
+      if (parameter->trainable()) counts[unit] += parameter->spec().whole_elements();
+    }
+  }
+  return counts;
+}
+
+Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                      const optim::Optimizer& optimizer) {
+  if (!spec.trainable) return {};
+  Piece::Needs needs{
+      .tier = tier, .master = policy.has_masters(tier), .state_names = optimizer.state_names(spec)};
+  needs.rule_states = needs.state_names.size();
+  needs.spares = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
+  if (policy.offload.zenflow) {
+    std::ranges::copy(ZenFlow::state_names(*policy.offload.zenflow, spec),
+                      std::back_inserter(needs.state_names));
+  }
+  return needs;
+}
+
+}  // namespace
 
 ShardedModel::ShardedModel(std::span<const UnitSpec> units, const Policy& policy,
                            const optim::Optimizer& optimizer, const Groups& groups)
-    : policy_(policy), world_(groups.world), units_(units.size()) {
+    : policy_(policy), world_(groups.world), tiers_(policy), units_(units.size()) {
+  const std::vector<Tier> state_tiers = policy.state_tiers(count_trainable(units));
   for (size_t unit = 0; unit < units.size(); ++unit) {
     for (const bool trainable : {true, false}) {
       std::vector<ops::Parameter*> members = units[unit].parameters;
       std::erase_if(members, [&](const ops::Parameter* member) { return member->trainable() != trainable; });
       if (members.empty()) continue;
       FlatBuffer& buffer = units_[unit].emplace_back(units[unit].name + (trainable ? "" : " (frozen)"),
-                                                     members, policy, groups);
+                                                     members, policy, groups, tiers_, state_tiers[unit]);
       for (size_t i = 0; i < members.size(); ++i) {
-        pieces_.emplace_back(
-            *members[i], buffer, i, world_->rank(),
-            trainable ? optimizer.state_names(members[i]->spec()) : std::vector<std::string>());
+        pieces_.emplace_back(*members[i], buffer, i, world_->rank(),
+                             needs_of(members[i]->spec(), policy, state_tiers[unit], optimizer), tiers_);
       }
     }
   }
+  tiers_.secure_space();
 }
 
 void ShardedModel::load(const WeightSource& source) {
+  std::vector<Visit> visits;
   for (const Piece& piece : pieces_) {
-    for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-      piece.assign(chunk, source(piece.spec(), chunk));
-    }
+    piece.settle();
+    Visit& visit = visits.emplace_back(Visit{{{&piece.store(kWeight), Access::Mode::Write}},
+                                             {0, piece.range().size()},
+                                             piece.store(kMaster).home()});
+    if (piece.has_master()) visit.accesses.push_back({&piece.store(kMaster), Access::Mode::Write});
+    visit.work = [&](layout::Range chunk, std::span<const at::Tensor> places) {
+      const int64_t first = piece.range().begin;
+      const at::Tensor values = source(piece.spec(), {first + chunk.begin, first + chunk.end});
+      for (const at::Tensor& place : places) place.copy_(values);
+    };
   }
+  sweep(visits);
   for (Unit& unit : units_) {
     for (FlatBuffer& buffer : unit) buffer.mark_stale();
   }

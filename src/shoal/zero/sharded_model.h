@@ -36,13 +36,17 @@ class ShardedModel {
   // One for each parameter, in the same order on every rank.
   std::span<Piece> pieces() { return pieces_; }
   std::span<const Piece> pieces() const { return pieces_; }
+  int64_t index_of(const Piece& piece) const { return &piece - pieces_.data(); }
 
   // Asks only for this rank's pieces, a chunk at a time.
   void load(const WeightSource& source);
 
+  std::optional<swap::Traffic> take_disk_traffic() { return tiers_.take_disk_traffic(); }
+
  private:
   Policy policy_;
   std::shared_ptr<comm::Communicator> world_;
+  Tiers tiers_;
   std::vector<Unit> units_;
   std::vector<Piece> pieces_;
 };

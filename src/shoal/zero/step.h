@@ -1,15 +1,18 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "shoal/base/json.h"
 #include "shoal/optim/optimizer.h"
 #include "shoal/zero/sharded_model.h"
 
-// The optimizer step, for every stage, precision and rule: survey_gradients, then finish_step. Both are
-// collective.
 namespace shoal::zero {
+
+class Speculation;
+class ZenFlow;
 
 // The same on every rank.
 struct GradientSurvey {
@@ -19,12 +22,50 @@ struct GradientSurvey {
   float gradient_scale = 1;  // Unscales and clips.
 };
 
-// A `max_norm` of 0 turns clipping off.
-GradientSurvey survey_gradients(ShardedModel& model, double loss_scale, double max_norm);
+// The optimizer step, for every stage, precision, tier and rule: survey, then finish. Both are collective.
+// It is called into during passes, so make it before the model's Passes and destroy it after.
+class Stepper {
+ public:
+  // `steps_per_epoch` is for ZenFlow, and is 0 if it is not known.
+  Stepper(ShardedModel& model, const optim::Optimizer& optimizer, int64_t steps_per_epoch = 0);
+  Stepper(const Stepper&) = delete;
+  Stepper& operator=(const Stepper&) = delete;
+  ~Stepper();
 
-// Updates the used parameters, unless a gradient is not finite. Either way the gradients are then discarded.
-void finish_step(ShardedModel& model, const GradientSurvey& survey, const optim::Optimizer& optimizer,
-                 const optim::Schedule::Values& now);
+  // Before the last backward of a step: what survey and finish will probably be given. SuperOffload starts
+  // from that. The result is the same if it is wrong, or never said.
+  void expect(const optim::Schedule::Values& now, double loss_scale);
+
+  // A `max_norm` of 0 turns clipping off.
+  GradientSurvey survey(double loss_scale, double max_norm);
+
+  // Updates the used parameters, unless a gradient is not finite. Either way it then discards the gradients.
+  void finish(const GradientSurvey& survey, const optim::Schedule::Values& now);
+
+  // The next gradients start from zero.
+  void discard_gradients();
+
+  // The share of the last step's updates that were made during backward and kept; nothing without
+  // SuperOffload.
+  std::optional<double> speculation_kept() const;
+
+  // What a checkpoint needs besides the pieces, whatever the layout; null if nothing. Restore it after those.
+  Json state() const;
+  void restore(const Json& state);
+
+ private:
+  void watch(Piece& piece, const at::Tensor& gradient, bool last_micro_batch);
+  std::vector<double> shares_of_gradient_squares();
+
+  ShardedModel& model_;
+  const optim::Optimizer& optimizer_;
+  // Gradients that rest apart are measured on their way there. By piece: the sum, and the version that it is
+  // of.
+  at::Tensor passing_squares_;
+  std::vector<std::optional<uint64_t>> measured_;
+  std::unique_ptr<Speculation> speculation_;
+  std::unique_ptr<ZenFlow> zenflow_;
+};
 
 // The name of a trainable parameter with a weight that is not finite, or too large to square. Collective.
 std::optional<std::string> find_diverged(const ShardedModel& model);

@@ -78,7 +78,7 @@ Result train_plainly(int steps) {
 
 struct Sharded {
   Sharded(int stage, const World& world)
-      : Sharded(Policy::for_stage(stage, world->size(), DType::Fp32), world) {}
+      : Sharded(Policy::from({.zero_stage = stage, .dtype = DType::Fp32}, world->size()), world) {}
 
   Sharded(const Policy& policy, const World& world)
       : model(make_units(), policy, optimizer, Groups::of(policy.mesh, world)) {
@@ -110,8 +110,8 @@ struct Sharded {
       passes.backward(passes.leave(0, {loss}), {at::full({}, row == 0 ? loss_scale : 8.0)},
                       row + ranks >= kRows);
     }
-    const GradientSurvey survey = survey_gradients(model, 8, 1);
-    finish_step(model, survey, optimizer, {.lr = kRate});
+    const GradientSurvey survey = stepper.survey(8, 1);
+    stepper.finish(survey, {.lr = kRate});
     return survey;
   }
 
@@ -128,6 +128,7 @@ struct Sharded {
   std::deque<ops::Parameter> parameters;
   optim::Optimizer optimizer{{.kind = config::OptimizerKind::Sgd, .weight_decay = kDecay}};
   ShardedModel model;
+  Stepper stepper{model, optimizer};
   Passes passes{model, true};
 };
 
@@ -237,11 +238,13 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
       }
       const optim::Optimizer muon(
           {.kind = config::OptimizerKind::Muon, .momentum = 0.9, .per_head_muon = true});
-      const Policy policy = Policy::for_stage(stage, world->size(), DType::Fp32, 3);
+      const Policy policy =
+          Policy::from({.zero_stage = stage, .tensor_parallel = 3, .dtype = DType::Fp32}, world->size());
       ShardedModel model({&unit, 1}, policy, muon, Groups::of(policy.mesh, world));
       model.load([](const layout::TensorSpec& spec, layout::Range range) {
         return share_of(spec, whole_values(spec, 0)).flatten().slice(0, range.begin, range.end);
       });
+      Stepper stepper(model, muon);
       Passes passes(model, true);
       passes.enter(0, {});
       at::Tensor loss = at::zeros({});
@@ -251,8 +254,8 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
                (parameter.value() * share_of(parameter.spec(), partial_gradient(which, world->rank()))).sum();
       }
       passes.backward(passes.leave(0, {loss}), {at::ones({})}, true);
-      const GradientSurvey survey = survey_gradients(model, 1, 0);
-      finish_step(model, survey, muon, {.muon_lr = 1});
+      const GradientSurvey survey = stepper.survey(1, 0);
+      stepper.finish(survey, {.muon_lr = 1});
 
       passes.enter(0, {});
       double squares = 0;
