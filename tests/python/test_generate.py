@@ -98,6 +98,44 @@ def continuation(tokenizer, prompt, tokens):
     return whole[len(start) :]
 
 
+@torch.no_grad()
+def test_prompt_and_top_logprobs_match_transformers(model, oracle):
+    # The second prompt finds its start in the cache, and the cache is too small for all three.
+    prompts = [random_ids(53, seed=5), random_ids(53, seed=5), random_ids(70, seed=6), [3]]
+    flags = ["--prompt-logprobs", "--top-logprobs", 3, "--max-new-tokens", 20, "--ignore-eos"]
+    limits = ["--max-batch-tokens", 23, "--kv-cache-tokens", 144]
+    replies = generate(model, [{"input_ids": ids} for ids in prompts], *flags, *limits)
+    for ids, reply in zip(prompts, replies, strict=True):
+        expected = oracle(torch.tensor([ids + reply["token_ids"]])).logits[0, :-1].log_softmax(-1)
+        scores = expected[range(len(ids) - 1), ids[1:]].tolist()
+        assert reply["prompt_logprobs"] == pytest.approx([None, *scores], abs=1e-4)
+        best, top = expected[len(ids) - 1 :].topk(3), torch.tensor(reply["top_logprobs"])
+        assert top[..., 0].tolist() == best.indices.tolist()
+        torch.testing.assert_close(top[..., 1], best.values, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_penalties_and_biases_follow_openais_formula(model, oracle):
+    ids = random_ids(21, seed=2)
+    cases = [(0.7, 0, {}), (0, 1.5, {}), (-0.4, 0.9, {"5": 1.5, "96": -100}), (2, 0, {"7": 9})]
+    rows = [
+        {"input_ids": ids, "frequency_penalty": frequency, "presence_penalty": presence, "logit_bias": bias}
+        for frequency, presence, bias in cases
+    ]
+    replies = generate(model, rows, "--greedy", "--ignore-eos", "--max-new-tokens", 40)
+    assert len({tuple(reply["token_ids"]) for reply in replies}) == len(cases)
+    for (frequency, presence, bias), reply in zip(cases, replies, strict=True):
+        tokens = reply["token_ids"]
+        scores = oracle(torch.tensor([ids + tokens])).logits[0, len(ids) - 1 : -1]
+        chosen = torch.eye(VOCABULARY)[tokens]
+        counts = chosen.cumsum(0) - chosen
+        scores -= frequency * counts + presence * (counts > 0)
+        for token, value in bias.items():
+            scores[:, int(token)] += value
+        assert tokens == scores.argmax(-1).tolist()
+        assert_logprobs_match(oracle, ids, reply)
+
+
 def test_greedy_settings_match_transformers(model, oracle):
     ids = random_ids(21, seed=1)
     plain = greedy_tokens(oracle, ids, max_new_tokens=12, eos_token_id=None)

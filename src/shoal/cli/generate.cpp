@@ -1,13 +1,9 @@
 #include <algorithm>
 
-#include "shoal/accelerator/device.h"
-#include "shoal/base/cores.h"
 #include "shoal/base/log.h"
-#include "shoal/base/memory.h"
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
 #include "shoal/cli/generation.h"
-#include "shoal/comm/world.h"
 #include "shoal/launch/signals.h"
 #include "shoal/launch/stop.h"
 
@@ -62,24 +58,9 @@ void add_sampling_flags(CLI::App& group, infer::GenerationOptions& options) {
   group.add_option("--top-p", options.top_p, "Keep the fewest tokens that have this probability");
   group.add_option("--min-p", options.min_p, "Drop tokens below this share of the best one's probability");
   group.add_option("--repetition-penalty", options.repetition_penalty, "Above 1, discourages earlier tokens");
+  group.add_option("--frequency-penalty", options.frequency_penalty, "Subtracted for each use in the reply");
+  group.add_option("--presence-penalty", options.presence_penalty, "Subtracted once for any such use");
   group.add_option("--seed", options.seed, "Makes sampling repeatable");
-}
-
-void add_engine_flags(CLI::App& group, GenerateCommand& command) {
-  add_dtype_flag(group, command.model.dtype);
-  group.add_option("--tensor-parallel", command.ranks, "Split the model over this many ranks")
-      ->check(at_least(1));
-  group.add_flag("--print-plan", command.print_plan, "Show how that cuts each layer");
-  group.add_option("--threads", command.threads, "For each rank; by default its share of the cores")
-      ->check(at_least(1));
-  group.add_option("--kv-cache-tokens", command.limits.cache_tokens, "By default, what the memory allows")
-      ->check(at_least(1));
-  group.add_option("--max-batch-tokens", command.limits.batch_tokens, "The tokens of one pass")
-      ->check(at_least(1));
-  const auto refuse = [](const std::string&) {
-    reject("--quantize is not supported yet; use --dtype fp16 or bf16");
-  };
-  group.add_option_function<std::string>("--quantize", refuse)->group("");
 }
 
 std::string flag_for(std::string option) {
@@ -88,33 +69,21 @@ std::string flag_for(std::string option) {
 }
 
 void check(const GenerateCommand& command) {
-  constexpr int kMostThreads = 4096;
   require(command.prompt || command.prompts || command.chat,
           "give --prompt TEXT or --prompts FILE, or --chat for a conversation");
-  require(command.threads.value_or(1) <= kMostThreads, "--threads is ", command.threads.value_or(1),
-          ", but it must be at most ", kMostThreads);
+  require(command.json || (!command.options.prompt_logprobs && !command.options.top_logprobs),
+          "log-probabilities are printed only with --json; add it");
   infer::check_options(command.options, flag_for);
 }
 
 void run(const GenerateCommand& command, const std::vector<std::string>& arguments) {
   check(command);
-  const RankInfo rank = start_or_join_ranks("--tensor-parallel", command.ranks, arguments);
-  if (command.options.do_sample == false && command.options.has_filters()) {
-    log_warning("--temperature, --top-k, --top-p and --min-p have no effect with --greedy");
-  }
-  const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
-  const infer::Resources resources{.threads = command.threads.value_or(threads_for_rank(rank)),
-                                   .memory_bytes = gpu ? gpu->available : available_bytes() / rank.local_size,
-                                   .on_gpu = gpu.has_value()};
-  accelerator::configure_process(resources.threads);
-  model::Predictor predictor(command.model, comm::join_world());
-  if (command.print_plan) log_line(predictor.describe_plan());
-  if (rank.rank == 0) {
-    run_generation(command, predictor, resources);
-  } else {
-    launch::catch_stop_signals();  // Rank 0 decides when to stop.
-    predictor.follow();
-  }
+  lead_or_follow(command.engine, arguments, [&](model::Predictor& predictor, const infer::Resources& rank) {
+    if (command.options.do_sample == false && command.options.has_filters()) {
+      log_warning("--temperature, --top-k, --top-p and --min-p have no effect with --greedy");
+    }
+    run_generation(command, predictor, rank);
+  });
   if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
 }
 
@@ -123,9 +92,13 @@ void run(const GenerateCommand& command, const std::vector<std::string>& argumen
 void add_generate(CLI::App& app, const std::vector<std::string>& arguments) {
   const auto command = std::make_shared<GenerateCommand>();
   CLI::App& flags = *app.add_subcommand("generate", "Continue prompts, or hold a conversation");
-  add_model_flag(flags, command->model.name);
-  add_base_flag(flags, command->model.base);
+  add_model_flag(flags, command->engine.model.name);
+  add_base_flag(flags, command->engine.model.base);
   flags.add_flag("--json", command->json, "Print one object a prompt, with ids and log-probabilities");
+  flags.add_option("--top-logprobs", command->options.top_logprobs, "Add this many of the likeliest tokens");
+  flags.add_flag_callback(
+      "--prompt-logprobs", [command] { command->options.prompt_logprobs = true; },
+      "Add the prompt's log-probabilities");
   add_path(flags, "--stats", command->stats, "Write timings and memory use to this file, as JSON");
   flags.option_defaults()->group("Prompts");
   add_prompt_flags(flags, *command);
@@ -134,7 +107,7 @@ void add_generate(CLI::App& app, const std::vector<std::string>& arguments) {
   flags.option_defaults()->group("Sampling (by default, as generation_config.json says)");
   add_sampling_flags(flags, command->options);
   flags.option_defaults()->group("Engine");
-  add_engine_flags(flags, *command);
+  add_engine_flags(flags, command->engine);
   flags.callback([command, arguments] { run(*command, arguments); });
 }
 

@@ -61,7 +61,7 @@ class Generation {
         model_(predictor.facts()),
         encoder_(model_.text_folder, command.chat_template),
         tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
-        engine_(predictor, infer::choose_limits(model_, command.limits, rank), tokenizer_),
+        engine_(predictor, infer::choose_limits(model_, command.engine.limits, rank), tokenizer_),
         printer_(command.json ? ReplyPrinter::Form::Json
                               : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {}
 
@@ -127,8 +127,7 @@ class Generation {
                            .options = infer::overlay(own, command_.options)};
     // A prompt that is repeated under one seed asks for another sample.
     request.sample = repeats_[{request.options.seed, request.prompt}]++;
-    const int64_t length = std::ssize(request.prompt);
-    printer_.expect(engine_.add(std::move(request)), length);
+    printer_.expect(engine_.add(request), request);
   }
 
   void warn_of_unknown_keys(const Json& row) {

@@ -3,25 +3,21 @@
 #include <optional>
 #include <string>
 
-#include "shoal/infer/limits.h"
+#include "shoal/cli/engine_flags.h"
 #include "shoal/infer/options.h"
 
 namespace shoal::cli {
 
 // What the flags of `shoal generate` say. With neither kind of prompt, it holds a conversation.
 struct GenerateCommand {
-  model::PredictorOptions model;
+  EngineFlags engine;
   std::optional<std::string> prompt;
   std::optional<fs::path> prompts;
   bool chat = false;
   std::optional<std::string> system;
   std::optional<fs::path> chat_template;
   infer::GenerationOptions options;
-  infer::LimitChoices limits;
-  std::optional<int> ranks;
-  std::optional<int> threads;
   bool json = false;
-  bool print_plan = false;
   std::optional<fs::path> stats;
 };
 

@@ -12,27 +12,39 @@ namespace shoal::cli {
 
 ReplyPrinter::ReplyPrinter(Form form) : form_(form) { std::signal(SIGPIPE, SIG_IGN); }
 
-void ReplyPrinter::expect(infer::RequestId request, int64_t prompt_length) {
-  pending_[request] = {.prompt_length = prompt_length};
+void ReplyPrinter::expect(infer::RequestId request, const infer::Request& asked) {
+  Json extras = Json::object();
+  if (asked.options.top_logprobs) extras["top_logprobs"] = Json::array();
+  if (asked.options.prompt_logprobs.value_or(false)) extras["prompt_logprobs"] = Json::array({nullptr});
+  pending_[request] = {.prompt_length = std::ssize(asked.prompt), .extras = std::move(extras)};
 }
 
 // In ASCII, since many readers also end a line at characters such as U+2028.
 std::string ReplyPrinter::json_of(const Pending& reply) {
-  return Json{{"generated_text", reply.text},
-              {"prompt_length", reply.prompt_length},
-              {"generated_length", reply.tokens.size()},
-              {"finish_reason", name_of(*reply.finish)},
-              {"token_ids", reply.tokens},
-              {"logprobs", reply.logprobs}}
-      .dump(-1, ' ', /*ensure_ascii=*/true);
+  Json line{{"generated_text", reply.text},
+            {"prompt_length", reply.prompt_length},
+            {"generated_length", reply.tokens.size()},
+            {"finish_reason", name_of(*reply.finish)},
+            {"token_ids", reply.tokens},
+            {"logprobs", reply.logprobs}};
+  line.update(reply.extras);
+  return line.dump(-1, ' ', /*ensure_ascii=*/true);
 }
 
 void ReplyPrinter::print(const infer::Event& event) {
+  if (event.failure) fail(*event.failure);
   const infer::Output& output = event.output;
   Pending& reply = pending_.at(event.request);
   reply.text += form_ == Form::Ids ? concat(reply.tokens.empty() ? "" : " ", output.token) : output.text;
   reply.tokens.push_back(output.token);
-  reply.logprobs.push_back(output.logprob);
+  reply.logprobs.push_back(output.score.logprob);
+  if (reply.extras.contains("top_logprobs")) {
+    Json& likeliest = reply.extras["top_logprobs"].emplace_back(Json::array());
+    for (const auto& [token, logprob] : output.score.likeliest) likeliest.push_back({token, logprob});
+  }
+  for (const infer::Score& score : output.prompt_scores) {
+    reply.extras["prompt_logprobs"].push_back(score.logprob);
+  }
   reply.finish = output.finish;
 
   for (; !pending_.empty(); pending_.erase(pending_.begin())) {

@@ -16,7 +16,7 @@ class ReplyPrinter {
 
   explicit ReplyPrinter(Form form);
 
-  void expect(infer::RequestId request, int64_t prompt_length);
+  void expect(infer::RequestId request, const infer::Request& asked);
   void print(const infer::Event& event);
 
   // Ends a line that an interruption left open.
@@ -28,6 +28,7 @@ class ReplyPrinter {
  private:
   struct Pending {
     int64_t prompt_length;
+    Json extras;       // The fields that only some requests ask for.
     std::string text;  // What has not been written.
     std::vector<int32_t> tokens;
     std::vector<float> logprobs;

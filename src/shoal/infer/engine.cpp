@@ -1,5 +1,7 @@
 #include "shoal/infer/engine.h"
 
+#include <ATen/core/Tensor.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -8,8 +10,21 @@
 #include "shoal/base/stopwatch.h"
 
 namespace shoal::infer {
+namespace {
 
 using layout::kBlockTokens;
+
+// Of the events of a batch's rows: each request's first failure, or else its output. Its rows are adjacent.
+std::vector<Event> one_for_each_request(const Batch& batch, std::vector<Event> events) {
+  std::vector<Event> kept;
+  for (size_t index = 0; index < events.size(); ++index) {
+    if (!kept.empty() && kept.back().request == events[index].request) continue;
+    if (batch.rows[index].yields || events[index].failure) kept.push_back(std::move(events[index]));
+  }
+  return kept;
+}
+
+}  // namespace
 
 Engine::Engine(model::Predictor& predictor, const Limits& limits, std::optional<text::Tokenizer> tokenizer)
     : predictor_(predictor),
@@ -27,9 +42,16 @@ void Engine::load() {
 
 RequestId Engine::add(Request request) {
   Reply reply(request, context_);
-  const RequestId id = scheduler_.add(std::move(request.prompt));
+  const RequestId id =
+      scheduler_.add(std::move(request.prompt), request.options.prompt_logprobs.value_or(false));
   replies_.emplace(id, std::move(reply));
   return id;
+}
+
+void Engine::check(const Request& request) const { static_cast<void>(Reply(request, context_)); }
+
+Occupancy Engine::occupancy() const {
+  return {scheduler_.running(), scheduler_.waiting(), scheduler_.blocks_in_use() * kBlockTokens};
 }
 
 void Engine::cancel(RequestId request) {
@@ -46,8 +68,8 @@ std::vector<Event> Engine::step() {
   }
   std::vector<Event> events = choose_tokens(batch, predictor_.logits(batch.pass).contiguous());
   record(batch, stopwatch.lap());
-  for (const auto& [request, output] : events) {
-    if (output.finish) {
+  for (const auto& [request, output, failure] : events) {
+    if (output.finish || failure) {
       cancel(request);
     } else {
       scheduler_.extend(request, output.token);
@@ -58,25 +80,42 @@ std::vector<Event> Engine::step() {
 
 std::vector<Event> Engine::choose_tokens(const Batch& batch, const at::Tensor& logits) {
   const int64_t vocabulary_size = context_.model.vocabulary_size;
-  std::vector<Event> events(batch.yielding.size());
-  parallel_for(std::ssize(events), [&](int64_t row) {
-    const RequestId request = batch.yielding[row];
-    const std::span<const float> values(logits.const_data_ptr<float>() + row * vocabulary_size,
-                                        vocabulary_size);
-    events[row] = {request, replies_.at(request).next(values, scheduler_.tokens(request))};
-  });
-  return events;
+  std::vector<Event> events(batch.rows.size());
+  const auto read_row = [&](int64_t index) {
+    const Row& row = batch.rows[index];
+    const std::span values(logits.const_data_ptr<float>() + index * vocabulary_size, vocabulary_size);
+    Reply& reply = replies_.at(row.request);
+    events[index].request = row.request;
+    try {
+      if (row.yields) {
+        events[index].output = reply.next(values, scheduler_.tokens(row.request));
+      } else {
+        reply.score_prompt(values, scheduler_.tokens(row.request), row.position);
+      }
+    } catch (const Error& error) {
+      events[index].failure = error.what();
+    }
+  };
+  // A prompt's scores leave with its first output, so they come first.
+  for (const bool yielding : {false, true}) {
+    if (!yielding && batch.scored_rows == 0) continue;
+    parallel_for(std::ssize(events), [&](int64_t index) {
+      if (batch.rows[index].yields == yielding) read_row(index);
+    });
+  }
+  return one_for_each_request(batch, std::move(events));
 }
 
 void Engine::record(const Batch& batch, double seconds) {
+  const int64_t generated = std::ssize(batch.rows) - batch.scored_rows;
   if (batch.prompt_tokens > 0) {
     statistics_.prompt_tokens += batch.prompt_tokens;
     statistics_.prompt_seconds += seconds;
   } else {
-    statistics_.decode_tokens += std::ssize(batch.yielding);
+    statistics_.decode_tokens += generated;
     statistics_.decode_seconds += seconds;
   }
-  statistics_.generated_tokens += std::ssize(batch.yielding);
+  statistics_.generated_tokens += generated;
   statistics_.passes += 1;
   statistics_.preemptions += batch.preemptions;
   statistics_.shared_tokens += batch.shared_tokens;

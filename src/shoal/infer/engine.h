@@ -12,6 +12,7 @@ namespace shoal::infer {
 struct Event {
   RequestId request;
   Output output;
+  std::optional<std::string> failure;  // Instead of an output: why this request, and no other, has ended.
 };
 
 struct Statistics {
@@ -25,6 +26,13 @@ struct Statistics {
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
   int64_t peak_cache_bytes = 0;  // In use, on the largest rank.
+};
+
+// What the engine holds now.
+struct Occupancy {
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t cache_tokens = 0;  // Of the blocks in use.
 };
 
 // Generates for many requests at once. They may be added and cancelled between any two steps, and each gets
@@ -41,6 +49,10 @@ class Engine {
   // Ids count up from 0. A request that can never be served is an InputError, and changes nothing.
   RequestId add(Request request);
 
+  // Throws what add() would. Like context(), it may be called from any thread at any time.
+  void check(const Request& request) const;
+  const ReplyContext& context() const { return context_; }
+
   // Frees its cache at once. One that has already finished is left alone.
   void cancel(RequestId request);
 
@@ -49,6 +61,10 @@ class Engine {
   // Runs one pass, unless idle. Returns at most one event for each request; one that finishes is its last.
   std::vector<Event> step();
 
+  // Throws if a rank has gone. A step does that too.
+  void check_ranks() { predictor_.check_ranks(); }
+
+  Occupancy occupancy() const;
   const Statistics& statistics() const { return statistics_; }
 
  private:

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/log.h"
+#include "shoal/base/memory.h"
 #include "shoal/base/parallel.h"
 #include "shoal/base/strings.h"
+#include "shoal/comm/numbers.h"
 
 namespace shoal::infer {
 namespace {
@@ -47,6 +50,13 @@ int64_t affordable_cache_tokens(const model::PredictorFacts& model, const Resour
 
 }  // namespace
 
+Resources find_resources(int threads, int neighbours, comm::Communicator& world) {
+  const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
+  const int64_t own = gpu ? gpu->available : available_bytes() / neighbours;
+  const int64_t least = -comm::all_reduce_number(world, -own, comm::Reduction::Max, "the free memory");
+  return {.threads = threads, .memory_bytes = least, .on_gpu = gpu.has_value()};
+}
+
 Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank) {
   if (model.weight_bytes > rank.memory_bytes) {
     log_warning("the weights take ", format_bytes(model.weight_bytes), " in ", name_of(model.dtype),
@@ -67,6 +77,7 @@ Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& cho
           .sequences = sequences,
           .budget = budget,
           .prompt_budget = choices.batch_tokens.value_or(largest),
+          .scored_rows = std::max<int64_t>(logit_rows, 1),
           .rope_changes_after = model.rope_changes_after,
           .rope_change_restarts = model.rope_change_restarts};
 }

@@ -10,10 +10,11 @@ namespace shoal::infer {
 // What the scheduler works within.
 struct Limits {
   int64_t cache_blocks;
-  int64_t spare_blocks;   // Kept for their prefixes when nobody uses them; see BlockAllocator.
-  int64_t sequences;      // Running at once. At most `budget`, so that every decode joins every pass.
-  int64_t budget;         // The tokens of a pass that decodes wait for.
-  int64_t prompt_budget;  // The tokens of a pass without decodes, which can be longer.
+  int64_t spare_blocks;     // Kept for their prefixes when nobody uses them; see BlockAllocator.
+  int64_t sequences;        // Running at once. At most `budget`, so that every decode joins every pass.
+  int64_t budget;           // The tokens of a pass that decodes wait for.
+  int64_t prompt_budget;    // The tokens of a pass without decodes, which can be longer.
+  int64_t scored_rows = 1;  // The rows of logits that one pass may spend on prompts' log-probabilities.
   std::optional<int64_t> rope_changes_after;  // As in model::PredictorFacts.
   bool rope_change_restarts = false;
 };
@@ -30,6 +31,9 @@ struct Resources {
   int64_t memory_bytes;  // Of its device.
   bool on_gpu = false;
 };
+
+// Every rank calls it, and gets the least memory that any has. `neighbours` counts the ranks on this host.
+Resources find_resources(int threads, int neighbours, comm::Communicator& world);
 
 Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank);
 

@@ -26,6 +26,11 @@ void for_each_option(const Visit& visit, Options&... options) {
   visit("eos_token_id", options.eos_token_id...);
   visit("ignore_eos", options.ignore_eos...);
   visit("stop_strings", options.stop_strings...);
+  visit("frequency_penalty", options.frequency_penalty...);
+  visit("presence_penalty", options.presence_penalty...);
+  visit("logit_bias", options.logit_bias...);
+  visit("top_logprobs", options.top_logprobs...);
+  visit("prompt_logprobs", options.prompt_logprobs...);
 }
 
 // What else changes transformers' output, each with the value at which it does nothing.
@@ -68,6 +73,12 @@ void check_options(const GenerationOptions& options, const std::function<std::st
   within("max_new_tokens", options.max_new_tokens, 1, kMost);
   within("min_length", options.min_length, 0, kMost);
   within("max_length", options.max_length, 1, kMost);
+  within("frequency_penalty", options.frequency_penalty, -2, 2);
+  within("presence_penalty", options.presence_penalty, -2, 2);
+  within("top_logprobs", options.top_logprobs, 0, kMostTopLogprobs);
+  for (const auto& [token, bias] : options.logit_bias.value_or(std::map<std::string, double>())) {
+    within("logit_bias", std::optional(bias), -100, 100);
+  }
   for (const std::string& stop : options.stop_strings.value_or(std::vector<std::string>())) {
     require(!stop.empty() && text::find_invalid_utf8(stop) == std::string::npos, name_of("stop_strings"),
             " has a string that is empty or not UTF-8; remove it");

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "shoal/base/json.h"
 
 namespace shoal::infer {
+
+inline constexpr int64_t kMostTopLogprobs = 20;
 
 // How to generate, as far as one source says: the flags, a row of prompts, or the model's files. The names
 // are those of generation_config.json.
@@ -27,6 +30,13 @@ struct GenerationOptions {
   std::optional<std::vector<int64_t>> eos_token_id;
   std::optional<bool> ignore_eos;
   std::optional<std::vector<std::string>> stop_strings;
+
+  // transformers lacks these, so they are never taken from a model's files.
+  std::optional<double> frequency_penalty;
+  std::optional<double> presence_penalty;
+  std::optional<std::map<std::string, double>> logit_bias;  // By token id.
+  std::optional<int64_t> top_logprobs;                      // How many of the likeliest tokens to report.
+  std::optional<bool> prompt_logprobs;
 
   // Whether any is given that only sampling uses.
   bool has_filters() const { return temperature || top_k || top_p || min_p; }

@@ -1,20 +1,42 @@
 #include "shoal/infer/reply.h"
 
 #include <algorithm>
+#include <charconv>
 #include <random>
+#include <set>
 
 #include "shoal/base/error.h"
 #include "shoal/data/encoder.h"
+#include "shoal/data/fields.h"
 
 namespace shoal::infer {
 namespace {
 
 constexpr int64_t kTransformersTopK = 50;
 
-Sampling settle_sampling(const GenerationOptions& asked, const GenerationOptions& all) {
+std::map<int32_t, float> read_biases(const GenerationOptions& asked, int64_t vocabulary_size) {
+  std::map<int32_t, float> biases;
+  if (!asked.logit_bias) return biases;
+  for (const auto& [key, bias] : *asked.logit_bias) {
+    int32_t token = 0;
+    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
+    if (error != std::errc() || end != key.data() + key.size() || token < 0) {
+      reject("logit_bias has the key ", data::excerpt(key), ", but its keys are token ids");
+    }
+    data::require_in_vocabulary(token, vocabulary_size, "logit_bias id");
+    biases[token] = static_cast<float>(bias);
+  }
+  return biases;
+}
+
+Sampling settle_sampling(const GenerationOptions& asked, const GenerationOptions& all,
+                         int64_t vocabulary_size) {
   // Asking for a filter asks for sampling, whereas a model's file must say so.
   const bool samples = asked.do_sample.value_or(asked.has_filters() || all.do_sample.value_or(false));
   return {.repetition_penalty = static_cast<float>(all.repetition_penalty.value_or(1)),
+          .frequency_penalty = static_cast<float>(asked.frequency_penalty.value_or(0)),
+          .presence_penalty = static_cast<float>(asked.presence_penalty.value_or(0)),
+          .biases = read_biases(asked, vocabulary_size),
           .temperature = samples ? static_cast<float>(all.temperature.value_or(1)) : 0,
           .top_k = all.top_k.value_or(kTransformersTopK),
           .top_p = all.top_p.value_or(1),
@@ -72,17 +94,21 @@ void check_ids(const Request& request, int64_t vocabulary_size) {
 }  // namespace
 
 Reply::Reply(const Request& request, const ReplyContext& context)
-    : key_(key_for(request, request.options.seed ? request.options.seed : context.defaults.seed)) {
+    : key_(key_for(request, request.options.seed ? request.options.seed : context.defaults.seed)),
+      top_logprobs_(request.options.top_logprobs.value_or(0)) {
   const int64_t vocabulary_size = context.model.vocabulary_size;
   check_ids(request, vocabulary_size);
   const GenerationOptions all = overlay(request.options, context.defaults);
-  sampling_ = settle_sampling(request.options, all);
+  sampling_ = settle_sampling(request.options, all, vocabulary_size);
+  if (request.options.prompt_logprobs.value_or(false)) prompt_scores_.resize(request.prompt.size() - 1);
   max_tokens_ = settle_max_tokens(request, context);
   min_tokens_ = all.min_new_tokens.value_or(all.min_length.value_or(0) - std::ssize(request.prompt));
 
   if (all.eos_token_id && !all.ignore_eos.value_or(false)) end_tokens_ = *all.eos_token_id;
   // Small models often keep their config class's end token, which they cannot produce.
   std::erase_if(end_tokens_, [&](int64_t id) { return id < 0 || id >= vocabulary_size; });
+  require(min_tokens_ <= 0 || std::ssize(std::set(end_tokens_.begin(), end_tokens_.end())) < vocabulary_size,
+          "every token is an end token, so the reply cannot reach its least length; name fewer");
 
   std::vector<std::string> stop_strings = all.stop_strings.value_or(std::vector<std::string>());
   require(context.tokenizer || stop_strings.empty(), "stop strings need a tokenizer, and the model in ",
@@ -92,13 +118,19 @@ Reply::Reply(const Request& request, const ReplyContext& context)
   }
 }
 
+void Reply::score_prompt(std::span<const float> logits, std::span<const int32_t> prompt, int64_t position) {
+  prompt_scores_[position] = score_token(logits, prompt[position + 1], top_logprobs_);
+}
+
 Output Reply::next(std::span<const float> logits, std::span<const int32_t> history) {
-  Draw draw{.history = history, .uniform = key_.uniform(generated_)};
+  Draw draw{.history = history, .generated = generated_, .uniform = key_.uniform(generated_)};
   if (generated_ < min_tokens_) draw.banned = end_tokens_;
-  const auto [token, logprob] = choose_token(logits, sampling_, draw);
+  const int32_t token = choose_token(logits, sampling_, draw);
   ++generated_;
 
-  Output output{.token = token, .logprob = logprob};
+  Output output{.token = token,
+                .score = score_token(logits, token, top_logprobs_),
+                .prompt_scores = std::exchange(prompt_scores_, {})};
   const bool is_end = std::ranges::find(end_tokens_, token) != end_tokens_.end();
   if (text_ && !is_end) output.text = text_->push(token);
   if (is_end || (text_ && text_->has_stopped())) {

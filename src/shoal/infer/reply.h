@@ -27,9 +27,10 @@ constexpr std::string_view name_of(Finish finish) { return finish == Finish::Sto
 // One more token of a reply.
 struct Output {
   int32_t token;
-  float logprob;
+  Score score;
   std::string text;  // May be empty, or come from earlier tokens. An end token has none.
   std::optional<Finish> finish;
+  std::vector<Score> prompt_scores;  // With the first output, if asked for: of all the prompt but its start.
 };
 
 // What all the replies of one engine share.
@@ -46,6 +47,10 @@ class Reply {
   // A request that cannot be served is an InputError.
   Reply(const Request& request, const ReplyContext& context);
 
+  // For `prompt_logprobs`: `logits` are those of the prompt's token at `position`, and score the one after
+  // it. Threads may give different positions at once.
+  void score_prompt(std::span<const float> logits, std::span<const int32_t> prompt, int64_t position);
+
   // `history` is the prompt and the output so far, and `logits` are those of its last token.
   Output next(std::span<const float> logits, std::span<const int32_t> history);
 
@@ -55,6 +60,8 @@ class Reply {
   int64_t min_tokens_;
   int64_t max_tokens_;
   std::vector<int64_t> end_tokens_;
+  int64_t top_logprobs_;
+  std::vector<Score> prompt_scores_;
   std::optional<ReplyText> text_;
   int64_t generated_ = 0;
 };

@@ -13,6 +13,8 @@ namespace shoal::infer {
 namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
+constexpr const char* kNotFinite =
+    "the model's logits are not finite; check its weights, or use --dtype bf16 or fp32 if it runs in fp16";
 
 struct Candidate {
   float weight;  // Its probability, relative to the best token's.
@@ -31,13 +33,22 @@ double mass_of(std::span<const Candidate> candidates) {
   return mass;
 }
 
-void penalize(std::span<const float> logits, float penalty, const Draw& draw, std::vector<float>& scores) {
+void penalize(std::span<const float> logits, const Sampling& sampling, const Draw& draw,
+              std::vector<float>& scores) {
   scores.assign(logits.begin(), logits.end());
-  if (penalty != 1) {
+  if (const float penalty = sampling.repetition_penalty; penalty != 1) {
     for (const int32_t token : draw.history) {
       scores[token] = logits[token] < 0 ? logits[token] * penalty : logits[token] / penalty;
     }
   }
+  if (sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
+    std::vector<bool> seen(scores.size());
+    for (const int32_t token : draw.history.last(draw.generated)) {
+      scores[token] -= sampling.frequency_penalty + (seen[token] ? 0 : sampling.presence_penalty);
+      seen[token] = true;
+    }
+  }
+  for (const auto& [token, bias] : sampling.biases) scores[token] += bias;
   for (const int64_t token : draw.banned) scores[token] = kImpossible;
 }
 
@@ -79,6 +90,7 @@ int32_t draw_from(const Candidates& candidates, double uniform) {
 }
 
 int32_t sample(std::span<float> scores, float best, const Sampling& sampling, double uniform) {
+  ensure(std::ranges::none_of(scores, [](float score) { return std::isnan(score); }), kNotFinite);
   keep_top_k(scores, sampling.top_k);
   const double total = kernels::softmax_weights(scores, best, sampling.temperature, scores);
   // Tokens below this weigh less together than what top-p cuts off.
@@ -92,23 +104,42 @@ int32_t sample(std::span<float> scores, float best, const Sampling& sampling, do
   return draw_from(candidates, uniform);
 }
 
+// The `count` largest logits, best first; of equal ones, the lowest ids.
+std::vector<Choice> best_of(std::span<const float> logits, int64_t count) {
+  std::vector<Choice> best;
+  for (int32_t token = 0; count > 0 && token < std::ssize(logits); ++token) {
+    if (std::ssize(best) == count) {
+      if (logits[token] <= best.back().logprob) continue;
+      best.pop_back();
+    }
+    best.insert(std::ranges::upper_bound(best, logits[token], std::greater(), &Choice::logprob),
+                {token, logits[token]});
+  }
+  return best;
+}
+
+thread_local std::vector<float> scratch;
+
 }  // namespace
 
-Choice choose_token(std::span<const float> logits, const Sampling& sampling, const Draw& draw) {
-  thread_local std::vector<float> scores;
-  scores.resize(logits.size());
+Score score_token(std::span<const float> logits, int32_t token, int64_t likeliest) {
+  scratch.resize(logits.size());
   const float largest = kernels::largest_of(logits);
-  const double log_total = std::log(kernels::softmax_weights(logits, largest, 1, scores));
-  ensure(
-      std::isfinite(log_total),
-      "the model's logits are not finite; check its weights, or use --dtype bf16 or fp32 if it runs in fp16");
+  const double log_total = std::log(kernels::softmax_weights(logits, largest, 1, scratch));
+  ensure(std::isfinite(log_total), kNotFinite);
+  const auto normalized = [&](float logit) { return static_cast<float>(logit - largest - log_total); };
+  Score score{normalized(logits[token]), best_of(logits, likeliest)};
+  for (Choice& choice : score.likeliest) choice.logprob = normalized(choice.logprob);
+  return score;
+}
 
-  penalize(logits, sampling.repetition_penalty, draw, scores);
+int32_t choose_token(std::span<const float> logits, const Sampling& sampling, const Draw& draw) {
+  std::vector<float>& scores = scratch;
+  penalize(logits, sampling, draw, scores);
   const float best = kernels::largest_of(scores);
-  auto token = static_cast<int32_t>(std::ranges::find(scores, best) - scores.begin());
-  ensure(token < std::ssize(scores) && std::isfinite(best), "no token can follow under these settings");
-  if (sampling.temperature > 0) token = sample(scores, best, sampling, draw.uniform);
-  return {token, static_cast<float>(logits[token] - largest - log_total)};
+  const auto token = static_cast<int32_t>(std::ranges::find(scores, best) - scores.begin());
+  ensure(token < std::ssize(scores) && std::isfinite(best), kNotFinite);
+  return sampling.temperature > 0 ? sample(scores, best, sampling, draw.uniform) : token;
 }
 
 }  // namespace shoal::infer

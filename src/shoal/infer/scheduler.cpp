@@ -16,9 +16,11 @@ BlockTokens Scheduler::Sequence::block_tokens(int64_t index) const {
   return BlockTokens(&tokens[index * kBlockTokens], kBlockTokens);
 }
 
-RequestId Scheduler::add(std::vector<int32_t> prompt) {
+RequestId Scheduler::add(std::vector<int32_t> prompt, bool scored) {
   const RequestId id = next_id_++;
-  waiting_.push_back(&(sequences_[id] = {.id = id, .tokens = std::move(prompt)}));
+  const int64_t first_wanted = scored ? 0 : std::ssize(prompt) - 1;
+  waiting_.push_back(
+      &(sequences_[id] = {.id = id, .tokens = std::move(prompt), .next_wanted = first_wanted}));
   return id;
 }
 
@@ -40,9 +42,9 @@ bool Scheduler::may_share(const Sequence& sequence) const {
   return sequence.length() <= limits_.rope_changes_after.value_or(sequence.length());
 }
 
-// The last token is always computed, since its logits are not kept.
+// Logits are not kept, so a token whose logits are wanted is always computed.
 void Scheduler::share_prefix(Sequence& sequence) {
-  while (may_share(sequence) && sequence.cached + kBlockTokens < sequence.length()) {
+  while (may_share(sequence) && sequence.cached + kBlockTokens <= sequence.next_wanted) {
     const auto shared = blocks_.share(sequence.prefix, sequence.block_tokens(std::ssize(sequence.blocks)));
     if (!shared) return;
     sequence.blocks.push_back(shared->block);
@@ -94,7 +96,9 @@ bool Scheduler::start_next(Batch& batch) {
 void Scheduler::add_chunk(Sequence& sequence, int64_t budget, Batch& batch) {
   model::Pass& pass = batch.pass;
   const int64_t begin = sequence.cached;
-  const int64_t end = std::min(sequence.length(), begin + budget - std::ssize(pass.ids));
+  int64_t end = std::min(sequence.length(), begin + budget - std::ssize(pass.ids));
+  const int64_t scored_end = sequence.next_wanted + limits_.scored_rows - batch.scored_rows;
+  if (scored_end < sequence.length() - 1) end = std::min(end, scored_end);
   if (begin == end) return;
   pass.ids.insert(pass.ids.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
   pass.chunks.push_back(
@@ -102,9 +106,11 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, Batch& batch) {
        .count = end - begin,
        .blocks = {sequence.blocks.begin(), sequence.blocks.begin() + ceil_div(end, kBlockTokens)}});
   pass.lengths.push_back(sequence.length());
-  if (end == sequence.length()) {
-    pass.wanted.push_back(std::ssize(pass.ids) - 1);
-    batch.yielding.push_back(sequence.id);
+  for (int64_t& position = sequence.next_wanted; position < end; ++position) {
+    const bool yields = position + 1 == sequence.length();
+    pass.wanted.push_back(std::ssize(pass.ids) - (end - position));
+    batch.rows.push_back({sequence.id, position, yields});
+    if (!yields) ++batch.scored_rows;
   }
   if (!sequence.decoding) batch.prompt_tokens += end - begin;
 
@@ -124,7 +130,10 @@ Batch Scheduler::next_batch() {
   for (Sequence* sequence : running_) {
     if (!sequence->decoding) add_chunk(*sequence, budget, batch);
   }
-  while (std::ssize(batch.pass.ids) < budget && start_next(batch)) add_chunk(*running_.back(), budget, batch);
+  while (std::ssize(batch.pass.ids) < budget && batch.scored_rows < limits_.scored_rows &&
+         start_next(batch)) {
+    add_chunk(*running_.back(), budget, batch);
+  }
   return batch;
 }
 

@@ -13,11 +13,19 @@ namespace shoal::infer {
 
 using RequestId = int64_t;
 
+// What one wanted row of logits is for.
+struct Row {
+  RequestId request;
+  int64_t position;  // In its sequence.
+  bool yields;       // Whether it gives the next token. If not, it scores a token of the prompt.
+};
+
 struct Batch {
   model::Pass pass;
-  std::vector<RequestId> yielding;  // Whose next token each wanted row of logits gives.
-  int64_t prompt_tokens = 0;        // Those that are not decodes, so also what is computed again.
-  int64_t shared_tokens = 0;        // Found in the cache by the sequences that start here.
+  std::vector<Row> rows;
+  int64_t scored_rows = 0;
+  int64_t prompt_tokens = 0;  // Those that are not decodes, so also what is computed again.
+  int64_t shared_tokens = 0;  // Found in the cache by the sequences that start here.
   int64_t preemptions = 0;
 };
 
@@ -32,8 +40,9 @@ class Scheduler {
   explicit Scheduler(const Limits& limits)
       : limits_(limits), blocks_(limits.cache_blocks, limits.spare_blocks) {}
 
-  // The prompt is not empty, and the sequence will never outgrow the whole cache.
-  RequestId add(std::vector<int32_t> prompt);
+  // The prompt is not empty, and the sequence will never outgrow the whole cache. With `scored`, each
+  // position of the prompt gets a row of logits, once and in order.
+  RequestId add(std::vector<int32_t> prompt, bool scored = false);
   void remove(RequestId id);
 
   // Never empty unless there is no sequence. The caller runs it, and then extends or removes each sequence
@@ -42,6 +51,8 @@ class Scheduler {
   void extend(RequestId id, int32_t token);
 
   std::span<const int32_t> tokens(RequestId id) const { return sequences_.at(id).tokens; }
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
   int64_t blocks_in_use() const { return blocks_.in_use(); }
 
  private:
@@ -52,6 +63,7 @@ class Scheduler {
     int64_t cached = 0;            // Counts a batch from when it is made.
     Prefix prefix = kEmptyPrefix;  // Of its full blocks.
     bool decoding = false;
+    int64_t next_wanted;  // The first position whose logits are still needed.
 
     int64_t length() const { return std::ssize(tokens); }
     int64_t missing_blocks() const;

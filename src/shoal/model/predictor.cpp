@@ -16,7 +16,7 @@ namespace {
 
 // What rank 0 tells the others: numbers, of which the first says what to do.
 using Order = std::vector<int64_t>;
-enum Command : int64_t { Stop, Load, Predict };
+enum Command : int64_t { Stop, Load, Predict, Wait };
 
 void append(Order& order, const auto& values) {
   order.push_back(std::ssize(values));
@@ -165,11 +165,17 @@ at::Tensor Predictor::logits(const Pass& pass) {
   return logits;
 }
 
+void Predictor::check_ranks() {
+  state_->in_step = false;
+  share(*state_->world, {Wait});
+  state_->in_step = true;
+}
+
 void Predictor::follow() {
   for (Order order; (order = share(*state_->world, {})).front() != Stop;) {
     if (order.front() == Predict) {
       state_->logits(decode(order));
-    } else {
+    } else if (order.front() == Load) {
       state_->load(order[1]);
     }
   }

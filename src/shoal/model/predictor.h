@@ -1,7 +1,5 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,8 +7,15 @@
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
-#include "shoal/comm/communicator.h"
 #include "shoal/layout/paging.h"
+
+// Only declared, so that the scheduler and the server need no LibTorch.
+namespace at {
+class Tensor;
+}
+namespace shoal::comm {
+class Communicator;
+}
 
 namespace shoal::model {
 
@@ -62,6 +67,9 @@ class Predictor {
 
   // fp32 [wanted, vocabulary], on the host.
   at::Tensor logits(const Pass& pass);
+
+  // Throws if a rank has gone, which otherwise only the next pass would show.
+  void check_ranks();
 
   // Takes part in rank 0's calls, until that rank's predictor is destroyed.
   void follow();

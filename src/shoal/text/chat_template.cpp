@@ -92,10 +92,7 @@ struct ChatTemplate::Loaded {
       : source(sources.plain->text),
         plain(compile(*sources.plain)),
         for_tools(sources.for_tools ? std::optional(compile(*sources.for_tools)) : std::nullopt),
-        special_tokens(read_special_tokens(model_folder)) {
-    const std::time_t seconds = std::time(nullptr);
-    localtime_r(&seconds, &now);
-  }
+        special_tokens(read_special_tokens(model_folder)) {}
 
   const jinja::Program& program_for(const Conversation& conversation) const {
     return for_tools && !conversation.tools.is_null() ? *for_tools : plain;
@@ -120,7 +117,10 @@ struct ChatTemplate::Loaded {
   }
 
   chat::Renderer renderer_for(const Conversation& conversation) const {
-    return [this, &program = program_for(conversation), shared = variables_of(conversation)](
+    const std::time_t seconds = conversation.time.value_or(load_time);
+    std::tm now{};
+    localtime_r(&seconds, &now);
+    return [now, &program = program_for(conversation), shared = variables_of(conversation)](
                const Items& messages, bool add_generation_prompt) {
       jinja::Entries variables = shared;
       variables.emplace_back("messages", messages);
@@ -138,7 +138,7 @@ struct ChatTemplate::Loaded {
   const jinja::Program plain;
   const std::optional<jinja::Program> for_tools;
   const std::map<std::string, std::string> special_tokens;
-  std::tm now{};  // Fixed, so that a row renders the same way all through a run.
+  const std::time_t load_time = std::time(nullptr);  // So that a row renders alike all through a run.
   mutable std::atomic_flag warned_of_tool_calls;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ctime>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,6 +16,7 @@ struct Conversation {
   Json messages;  // A list of objects, each with a "role".
   Json tools;     // Null if there are none.
   Json extras;    // An object of further template variables, such as enable_thinking, or null.
+  std::optional<std::time_t> time;  // For strftime_now(). By default, when the template was loaded.
 };
 
 // A model's Jinja chat template, parsed once. It is cheap to copy, and any number of threads may render

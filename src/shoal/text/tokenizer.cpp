@@ -182,6 +182,16 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   return text;
 }
 
+std::string Tokenizer::bytes_of(int32_t id) const {
+  const std::vector<std::string> tokens = stages_->spell({&id, 1});
+  if (stages_->decodes_byte_fallback && !tokens.empty()) {
+    if (const std::optional<char> byte = from_fallback_token(tokens.front())) return {*byte};
+  }
+  if (stages_->decodes_byte_alphabet) return bytes_of_alphabet_tokens(tokens);
+  // Decoders treat a text's first token specially, so this one follows a copy of itself.
+  return decode(std::vector{id, id}).erase(0, decode({&id, 1}).size());
+}
+
 bool Tokenizer::is_settled(std::span<const int32_t> ids) const {
   const std::vector<std::string> tokens = stages_->spell(ids);
   if (stages_->decodes_byte_fallback && !tokens.empty() && from_fallback_token(tokens.back())) return false;

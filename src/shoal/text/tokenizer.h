@@ -34,6 +34,9 @@ class Tokenizer {
   // Always valid UTF-8. Special tokens are kept, and unknown ids give nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
+  // What one token adds in the middle of a text. It may be part of a character.
+  std::string bytes_of(int32_t id) const;
+
   // Whether no later token can change the text of these, by completing a character or spoiling a run of
   // bytes.
   bool is_settled(std::span<const int32_t> ids) const;

@@ -93,6 +93,7 @@ class Simulation {
   struct Live {
     Tokens tokens;
     int64_t final_length;
+    int64_t next_row;  // The position whose logits are due.
   };
 
   int64_t between(int64_t least, int64_t most) {
@@ -103,6 +104,7 @@ class Simulation {
     Limits limits{.cache_blocks = between(1, 14), .spare_blocks = between(0, 5), .budget = between(1, 40)};
     limits.sequences = between(1, std::min<int64_t>(limits.budget, 8));
     limits.prompt_budget = limits.budget + between(0, 1) * between(1, 50);
+    limits.scored_rows = between(1, 30);
     if (between(0, 2) == 0) limits.rope_changes_after = between(1, 70);
     limits.rope_change_restarts = limits.rope_changes_after.has_value();
     return limits;
@@ -115,7 +117,9 @@ class Simulation {
     const int64_t length = between(1, longest);
     while (std::ssize(prompt) < length) prompt.insert(prompt.end(), kBlockTokens / 2, between(0, 4) / 4);
     prompt.resize(length);
-    live_[scheduler_.add(prompt)] = {prompt, between(length, std::min(longest, length + 40)) + 1};
+    const bool scored = !limits_.rope_changes_after && between(0, 3) == 0;
+    live_[scheduler_.add(prompt, scored)] = {prompt, between(length, std::min(longest, length + 40)) + 1,
+                                             scored ? 0 : length - 1};
   }
 
   void remove(RequestId id) {
@@ -128,7 +132,9 @@ class Simulation {
     const int64_t tokens = std::ssize(batch.pass.ids);
     EXPECT_GT(tokens, 0) << "deadlock";
     EXPECT_LE(tokens, batch.prompt_tokens == tokens ? limits_.prompt_budget : limits_.budget);
-    EXPECT_LE(std::ssize(batch.pass.wanted), limits_.sequences);
+    const int64_t yielding = std::ranges::count(batch.rows, true, &Row::yields);
+    EXPECT_LE(yielding, limits_.sequences);
+    EXPECT_LE(std::ssize(batch.rows) - yielding, limits_.scored_rows);
   }
 
   void step() {
@@ -139,20 +145,26 @@ class Simulation {
 
     // Starvation: the oldest gains a token of its prompt in every pass, and is never set back.
     const auto& [oldest, state] = *live_.begin();
-    passes_without_oldest_ = std::ranges::count(batch.yielding, oldest) > 0 ? 0 : passes_without_oldest_ + 1;
+    passes_without_oldest_ =
+        std::ranges::count(batch.rows, oldest, &Row::request) > 0 ? 0 : passes_without_oldest_ + 1;
     if (std::exchange(oldest_, oldest) != oldest) passes_without_oldest_ = 0;
     EXPECT_LT(passes_without_oldest_, std::ssize(state.tokens));
 
     const Tokens next = model_.run(batch.pass);
-    ASSERT_EQ(next.size(), batch.yielding.size());
+    ASSERT_EQ(next.size(), batch.rows.size());
     for (size_t row = 0; row < next.size(); ++row) {
-      Live& live = live_.at(batch.yielding[row]);
-      ASSERT_EQ(next[row], model_.next_alone(live.tokens)) << "a chunk saw the wrong prefix";
+      const auto [request, position, yields] = batch.rows[row];
+      Live& live = live_.at(request);
+      ASSERT_EQ(position, live.next_row++);
+      ASSERT_EQ(yields, position + 1 == std::ssize(live.tokens));
+      ASSERT_EQ(next[row], model_.next_alone(std::span(live.tokens).first(position + 1)))
+          << "a chunk saw the wrong prefix";
+      if (!yields) continue;
       live.tokens.push_back(next[row]);
       if (std::ssize(live.tokens) == live.final_length) {
-        remove(batch.yielding[row]);
+        remove(request);
       } else {
-        scheduler_.extend(batch.yielding[row], next[row]);
+        scheduler_.extend(request, next[row]);
       }
     }
   }

@@ -1,0 +1,46 @@
+#include "shoal/cli/engine_flags.h"
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/cores.h"
+#include "shoal/base/log.h"
+#include "shoal/cli/flags.h"
+#include "shoal/comm/world.h"
+#include "shoal/launch/stop.h"
+
+namespace shoal::cli {
+
+void add_engine_flags(CLI::App& group, EngineFlags& command) {
+  add_dtype_flag(group, command.model.dtype);
+  group.add_option("--tensor-parallel", command.ranks, "Split the model over this many ranks")
+      ->check(at_least(1));
+  group.add_flag("--print-plan", command.print_plan, "Show how that cuts each layer");
+  group.add_option("--threads", command.threads, "For each rank; by default its share of the cores")
+      ->check(at_least(1));
+  group.add_option("--kv-cache-tokens", command.limits.cache_tokens, "By default, what the memory allows")
+      ->check(at_least(1));
+  group.add_option("--max-batch-tokens", command.limits.batch_tokens, "The tokens of one pass")
+      ->check(at_least(1));
+  const auto refuse = [](const std::string&) {
+    reject("--quantize is not supported yet; use --dtype fp16 or bf16");
+  };
+  group.add_option_function<std::string>("--quantize", refuse)->group("");
+}
+
+void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
+                    const std::function<void(model::Predictor&, const infer::Resources&)>& lead) {
+  constexpr int kMostThreads = 4096;
+  require(command.threads.value_or(1) <= kMostThreads, "--threads is ", command.threads.value_or(1),
+          ", but it must be at most ", kMostThreads);
+  const RankInfo rank = start_or_join_ranks("--tensor-parallel", command.ranks, arguments);
+  const int threads = command.threads.value_or(threads_for_rank(rank));
+  accelerator::configure_process(threads);
+  const std::shared_ptr<comm::Communicator> world = comm::join_world();
+  model::Predictor predictor(command.model, world);
+  const infer::Resources resources = infer::find_resources(threads, rank.local_size, *world);
+  if (command.print_plan) log_line(predictor.describe_plan());
+  if (rank.rank == 0) return lead(predictor, resources);
+  launch::catch_stop_signals();  // Rank 0 decides when to stop.
+  predictor.follow();
+}
+
+}  // namespace shoal::cli

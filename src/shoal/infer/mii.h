@@ -1,0 +1,17 @@
+#pragma once
+
+#include "shoal/infer/options.h"
+
+namespace shoal::infer {
+
+// DeepSpeed-MII's generation parameters.
+struct MiiParameters {
+  GenerationOptions options;  // Checked, and with MII's defaults for sampling.
+  bool return_full_text;
+  bool stream;
+};
+
+// As in MII, a key that is not a parameter is an InputError. Shoal adds `seed`.
+MiiParameters read_mii_parameters(const Json& object, const std::string& source);
+
+}  // namespace shoal::infer
