@@ -56,6 +56,9 @@ target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
 include(cmake/Vendors.cmake)
 include(cmake/PythonModule.cmake)
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 
 if(SHOAL_DEVELOPER)
   enable_testing()

@@ -16,6 +16,9 @@ if(mpi_FOUND)
 endif()
 
 # LibTorch is linked by path, because find_package(Torch) aborts on a CUDA wheel without a toolkit.
+if(SKBUILD)
+  set(SHOAL_PYTHON ${Python_EXECUTABLE})
+endif()
 set(SHOAL_PYTHON ${PROJECT_SOURCE_DIR}/.venv/bin/python CACHE FILEPATH "An interpreter that has torch")
 execute_process(
   COMMAND ${SHOAL_PYTHON} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"

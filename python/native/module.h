@@ -16,6 +16,9 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void add_world(py::module_& module);
+void add_host(py::module_& module);
+void add_layers(py::module_& module);
+void add_optimizers(py::module_& module);
 
 // Null unless the object is a tensor.
 const at::Tensor* tensor_in(py::handle object);

@@ -2,4 +2,41 @@
 
 from shoal import _check_build  # noqa: F401
 
+# isort: split
+from shoal import accelerator, checkpoint, comm, ops, runtime, utils
+from shoal._autotp import tp_model_init
+from shoal._inference import InferenceEngine, init_inference
+from shoal._lacking import (
+    DeepSpeedTransformerConfig,
+    DeepSpeedTransformerLayer,
+    PipelineEngine,
+    PipelineModule,
+)
+from shoal.accelerator import get_accelerator
+from shoal.comm import init_distributed
+from shoal.runtime.activation_checkpointing import checkpointing
+from shoal.utils import OnDevice, log_dist, logger
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "DeepSpeedTransformerConfig",
+    "DeepSpeedTransformerLayer",
+    "InferenceEngine",
+    "OnDevice",
+    "PipelineEngine",
+    "PipelineModule",
+    "accelerator",
+    "checkpoint",
+    "checkpointing",
+    "comm",
+    "get_accelerator",
+    "init_distributed",
+    "init_inference",
+    "log_dist",
+    "logger",
+    "ops",
+    "runtime",
+    "tp_model_init",
+    "utils",
+]

@@ -1,0 +1,58 @@
+// What this process can learn from its host, and the files that it reads and writes without an engine.
+#include "native/module.h"
+#include "shoal/accelerator/device.h"
+#include "shoal/base/error.h"
+#include "shoal/base/memory.h"
+#include "shoal/base/rank_environment.h"
+#include "shoal/checkpoint/manifest.h"
+#include "shoal/config/lenient_json.h"
+#include "shoal/hub/safetensors.h"
+#include "shoal/train/monitor.h"
+
+namespace shoal::python {
+namespace {
+
+std::optional<std::tuple<int, int, int, int>> own_place() {
+  const std::optional<RankInfo> info = rank_from_environment();
+  if (!info) return std::nullopt;
+  return std::tuple(info->rank, info->world_size, info->local_rank, info->local_size);
+}
+
+at::Tensor read_tensor(const hub::SafetensorsReader& file, const std::string& name) {
+  const hub::StoredTensor* stored = file.find(name);
+  require(stored != nullptr, "the file has no tensor named ", name);
+  at::Tensor tensor = at::empty(stored->shape, accelerator::scalar_type(stored->dtype));
+  file.read(name, 0, {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()});
+  return tensor;
+}
+
+}  // namespace
+
+void add_host(py::module_& module) {
+  module.def("rank_from_environment", own_place);
+  module.def("resident_bytes", [] { return resident_bytes(); });
+  module.def("available_bytes", [] { return available_bytes(); });
+
+  module.def("read_config", [](const fs::path& path) {
+    const std::string strict = config::parse_lenient_json(read_file(path), concat(path)).dump();
+    return py::module_::import("json").attr("loads")(strict);
+  });
+  module.def(
+      "verify_checkpoint",
+      [](const fs::path& folder) { checkpoint::verify_if_checkpoint(folder, *comm::single_rank()); },
+      WithoutGil());
+  py::class_<hub::SafetensorsReader>(module, "SafetensorsFile")
+      .def(py::init<const fs::path&>())
+      .def("names", &hub::SafetensorsReader::names)
+      .def("read", read_tensor, WithoutGil());
+
+  module.def("has_monitors", [](const config::TrainSettings& settings) {
+    return settings.tensorboard.enabled || settings.csv_monitor.enabled;
+  });
+  py::class_<train::Monitors>(module, "Monitors")
+      .def(py::init([](const config::TrainSettings& settings) { return train::Monitors(settings, "."); }))
+      .def("record", &train::Monitors::record)
+      .def("flush", &train::Monitors::flush);
+}
+
+}  // namespace shoal::python

@@ -1,0 +1,86 @@
+// What a live model's layers need: the tensor-parallel plan, its collectives, and the tuned products.
+#include "native/module.h"
+#include "shoal/accelerator/device.h"
+#include "shoal/config/settings.h"
+#include "shoal/model/tensor_group.h"
+#include "shoal/ops/matmul.h"
+#include "shoal/tensor_parallel/plan.h"
+
+namespace shoal::python {
+namespace {
+
+using layout::Split;
+using layout::Style;
+using tensor_parallel::Plan;
+
+// Its name, whole shape, role, and whether it is stored as [inputs, outputs].
+using Described = std::tuple<std::string, std::vector<int64_t>, std::string, bool>;
+
+layout::TensorSpec spec_of(const Described& tensor) {
+  const auto& [name, shape, role, transposed] = tensor;
+  return {.name = name,
+          .shape = shape,
+          .role = role == "matrix"      ? layout::Role::Matrix
+                  : role == "embedding" ? layout::Role::Embedding
+                                        : layout::Role::Vector,
+          .transposed = transposed};
+}
+
+Plan make_plan(const std::vector<Described>& tensors, const config::TrainSettings& settings,
+               const std::string& model_type, const std::string& own_plan,
+               const std::array<int64_t, 3>& heads) {
+  std::vector<layout::TensorSpec> specs;
+  std::ranges::transform(tensors, std::back_inserter(specs), spec_of);
+  return {specs,
+          {.ranks = settings.tensor_parallel,
+           .rules = settings.partition,
+           .model_type = model_type,
+           .config = {{"base_model_tp_plan", parse_json(own_plan, "the model's tp_plan")}},
+           .geometry = {heads[0], heads[1], heads[2]}}};
+}
+
+std::vector<std::pair<int64_t, int64_t>> own_ranges(const Split& split) {
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  if (!split.cuts()) return ranges;
+  for (const layout::Range& range : split.own()) ranges.emplace_back(range.begin, range.end);
+  return ranges;
+}
+
+void add_plan(py::module_& module) {
+  py::enum_<Style>(module, "Style")
+      .value("WHOLE", Style::Whole)
+      .value("COLUMN", Style::Column)
+      .value("GATHERED_COLUMN", Style::GatheredColumn)
+      .value("ROW", Style::Row)
+      .value("SLICING_ROW", Style::SlicingRow)
+      .value("VOCABULARY", Style::Vocabulary);
+  py::class_<Split>(module, "Split")
+      .def_readonly("style", &Split::style)
+      .def_readonly("axis", &Split::axis)
+      .def_readonly("extent", &Split::extent)
+      .def_property_readonly("own", own_ranges);
+  py::class_<Plan>(module, "Plan")
+      .def(py::init(&make_plan))
+      .def("split", [](const Plan& plan, const Described& tensor,
+                       int rank) { return plan.apply(spec_of(tensor), rank).split; })
+      .def("describe", &Plan::describe);
+  py::class_<model::TensorGroup>(module, "TensorGroup")
+      .def(py::init<std::shared_ptr<comm::Communicator>>())
+      .def("sum", &model::TensorGroup::sum, WithoutGil())
+      .def("gather", &model::TensorGroup::gather, WithoutGil());
+}
+
+}  // namespace
+
+void add_layers(py::module_& module) {
+  add_plan(module);
+  module.def("has_cpu_kernels", accelerator::has_cpu_kernels);
+  module.def(
+      "multiply_into",
+      [](const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
+        ops::matmul_into(out, a, b, {.accumulate = accumulate});
+      },
+      WithoutGil());
+}
+
+}  // namespace shoal::python

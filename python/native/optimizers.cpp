@@ -1,0 +1,96 @@
+// The update rules and schedules, for optimizers and schedulers that Python steps.
+#include "native/module.h"
+#include "shoal/config/resolver.h"
+#include "shoal/optim/lone_update.h"
+
+namespace shoal::python {
+namespace {
+
+using config::OptimizerKind;
+using Betas = std::pair<double, double>;
+
+config::OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
+  static const std::map<std::string, OptimizerKind> kinds = {{"AdamW", OptimizerKind::AdamW},
+                                                             {"Adam", OptimizerKind::Adam},
+                                                             {"Lion", OptimizerKind::Lion},
+                                                             {"Adagrad", OptimizerKind::Adagrad},
+                                                             {"Lamb", OptimizerKind::Lamb}};
+  config::OptimizerSettings settings{.kind = kinds.at(rule)};
+  const auto read = [&]<typename Value>(const char* key, Value& value) {
+    if (group.contains(key)) value = group[key].cast<Value>();
+  };
+  Betas betas{settings.beta1, settings.beta2};
+  read("betas", betas);
+  std::tie(settings.beta1, settings.beta2) = betas;
+  read("lr", settings.lr);
+  read("eps", settings.eps);
+  read("weight_decay", settings.weight_decay);
+  read("bias_correction", settings.bias_correction);
+  read("min_coeff", settings.min_coeff);
+  read("max_coeff", settings.max_coeff);
+  read("eps_inside_sqrt", settings.eps_inside_sqrt);
+  return settings;
+}
+
+// One parameter group, as it is at this step.
+class UpdateRule {
+ public:
+  UpdateRule(const std::string& rule, const py::dict& group)
+      : settings_(read_group(rule, group)), optimizer_(settings_) {}
+
+  std::vector<std::string> state_names() const { return optimizer_.state_names({}); }
+
+  void apply(int64_t step, const at::Tensor& weight, const at::Tensor& gradient,
+             const std::vector<at::Tensor>& state) const {
+    const optim::Schedule::Values now{.lr = settings_.lr, .beta1 = settings_.beta1, .beta2 = settings_.beta2};
+    optim::update_alone(optimizer_, optimizer_.rule({}, now, step), weight, gradient, state);
+  }
+
+ private:
+  config::OptimizerSettings settings_;
+  optim::Optimizer optimizer_;
+};
+
+optim::Schedule resolve_schedule(const std::string& config_text, double lr, std::optional<double> muon_lr) {
+  const config::OptimizerSettings optimizer{.kind = muon_lr ? OptimizerKind::Muon : OptimizerKind::AdamW,
+                                            .lr = lr,
+                                            .muon_lr = muon_lr.value_or(lr)};
+  config::TrainFlags flags;
+  flags.config = "the scheduler";
+  flags.config_text = config_text;
+  config::Resolver resolver(flags);
+  require(!resolver.file().is_auto("scheduler.params.total_num_steps"),
+          "scheduler.params.total_num_steps is \"auto\", and nothing has filled it; give a number");
+  return {config::resolve_schedule(resolver, optimizer), optimizer, 0};
+}
+
+// One parameter group's rate and betas at each step.
+class GroupSchedule {
+ public:
+  GroupSchedule(const std::string& config_text, double lr, std::optional<double> muon_lr, bool for_muon)
+      : schedule_(resolve_schedule(config_text, lr, muon_lr)), for_muon_(for_muon) {}
+
+  std::pair<double, Betas> at(int64_t steps_applied) const {
+    const optim::Schedule::Values values = schedule_.at(steps_applied);
+    return {for_muon_ ? values.muon_lr : values.lr, {values.beta1, values.beta2}};
+  }
+
+ private:
+  optim::Schedule schedule_;
+  bool for_muon_;
+};
+
+}  // namespace
+
+void add_optimizers(py::module_& module) {
+  py::class_<UpdateRule>(module, "UpdateRule")
+      .def(py::init<const std::string&, const py::dict&>())
+      .def("state_names", &UpdateRule::state_names)
+      .def("apply", &UpdateRule::apply, WithoutGil());
+  py::class_<GroupSchedule>(module, "Schedule")
+      .def(py::init<const std::string&, double, std::optional<double>, bool>(), py::arg("config_text"),
+           py::arg("lr"), py::arg("muon_lr"), py::arg("for_muon"))
+      .def("at", &GroupSchedule::at);
+}
+
+}  // namespace shoal::python

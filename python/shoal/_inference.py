@@ -1,0 +1,167 @@
+"""`init_inference`: a live model, cast and cut among ranks, for forward passes and `generate`."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shoal import _autotp, _kernels, _native, _stored_weights, _world, comm
+from shoal.utils.logging import log_dist
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Shoal runs the model's own layers, finds the layers to cut by itself, and cuts them before it moves them.
+_WITHOUT_EFFECT = {
+    *("replace_with_kernel_inject", "kernel_inject", "replace_method", "injection_policy", "injection_dict"),
+    *("max_out_tokens", "max_tokens", "min_out_tokens", "min_tokens", "keep_module_on_host", "return_tuple"),
+    *("triangular_masking", "tm", "enable_cuda_graph", "use_triton", "triton_autotune", "set_empty_params"),
+}
+
+
+class InferenceEngine(nn.Module):
+    """Unknown attributes, such as `generate` and `config`, are the model's."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self.module(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = super().__getattr__("module")
+        return module if name == "module" else getattr(module, name)
+
+
+def init_inference(
+    model: nn.Module, config: dict[str, Any] | str | os.PathLike[str] | None = None, **kwargs: Any
+) -> InferenceEngine:
+    """Changes the model in place. A model on the meta device gets its values from `checkpoint`."""
+    options = _merge(config, kwargs)
+    dtype = _DTYPES[dtype_name(options.pop("dtype", "fp16"))]
+    section = _tensor_parallel_section(options)
+    stored = _open_checkpoint(options.pop("checkpoint", None), Path(options.pop("base_dir", None) or ""))
+    if unknown := sorted(name for name, value in options.items() if value and name not in _WITHOUT_EFFECT):
+        raise NotImplementedError(
+            f"Shoal's init_inference does not have {', '.join(unknown)}; it takes dtype, tensor_parallel and "
+            "checkpoint. For quantized weights, use shoal.mii.pipeline"
+        )
+    if unused := sorted(name for name, value in options.items() if value):
+        log_dist(f"note: these options of init_inference have no effect: {', '.join(unused)}", [0])
+
+    read = _find_values(model, stored, dtype)
+    if section["autotp_size"] > 1:
+        comm.init_distributed()
+        settings = _native.resolve_settings(
+            {"tensor_parallel": section, "train_micro_batch_size_per_gpu": 1}, dist.get_world_size()
+        )
+        group = _world.world().split(dist.get_rank() // section["autotp_size"], "the tensor-parallel groups")
+        _autotp.apply(model, settings, group, read)
+        _share_seed(group)
+    else:
+        for parameter in model.parameters():
+            _autotp.set_value(parameter, read(parameter))
+    _fill_buffers(model, stored)
+    _kernels.install(model.to(_world.device()))
+    return InferenceEngine(model).eval()
+
+
+def _merge(config: dict[str, Any] | str | os.PathLike[str] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = config if isinstance(config, dict) else _native.read_config(config) if config else {}
+    for name in given.keys() & kwargs.keys():
+        if given[name] != kwargs[name]:
+            raise _native.InputError(
+                f"{name} is {given[name]} in the config and {kwargs[name]} as an argument"
+            )
+    return given | kwargs
+
+
+def dtype_name(given: object) -> str:
+    """As the --dtype flag spells a torch dtype or any of its names."""
+    word = str(given).lower().removeprefix("torch.")
+    for name, dtype in _DTYPES.items():
+        if word == name or vars(torch).get(word) is dtype:
+            return name
+    raise _native.InputError(f"dtype is {given}; use fp32, fp16 or bf16. To quantize, see mii.pipeline")
+
+
+def _tensor_parallel_section(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes its keys out of `options`, and spells them as a training config does."""
+    section = {**(options.pop("tp", None) or {}), **(options.pop("tensor_parallel", None) or {})}
+    size = max(section.pop("tp_size", 1), options.pop("mp_size", 1))
+    return section | {"autotp_size": size if section.pop("enabled", True) else 1}
+
+
+def _open_checkpoint(checkpoint: Any, base: Path) -> _stored_weights.Readers:
+    """It is a folder, a file of weights, or DeepSpeed's list of such files as a dict or a JSON file."""
+    if checkpoint is None:
+        return {}
+    if not isinstance(checkpoint, dict):
+        path = base / checkpoint
+        if path.suffix != ".json":
+            return _stored_weights.open_files(_stored_weights.weight_files(path) if path.is_dir() else [path])
+        checkpoint = _native.read_config(path)
+    if not isinstance(checkpoint.get("checkpoints"), list) or checkpoint.get("parallelization") == "tp":
+        raise _native.InputError('checkpoint must list files of whole tensors under "checkpoints"')
+    folder = base / checkpoint.get("base_dir", "")
+    return _stored_weights.open_files(folder / name for name in checkpoint["checkpoints"])
+
+
+def _find_values(
+    model: nn.Module, stored: _stored_weights.Readers, dtype: torch.dtype
+) -> "functools.partial[Tensor]":
+    """Checks that every parameter has a source, and returns what reads one."""
+    prefix = getattr(model, "base_model_prefix", "") + "."  # Some files hold the base model alone.
+    sources = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if reader := stored.get(name) or stored.get(name.removeprefix(prefix)):
+            sources.setdefault(parameter, (name, reader))
+    for name, parameter in model.named_parameters():
+        if stored and parameter not in sources:
+            raise _native.InputError(f"the checkpoint has no {name}; load this model with from_pretrained")
+        if not stored and parameter.is_meta:
+            raise _native.InputError(f"{name} is on the meta device; give the model's folder as `checkpoint`")
+    return functools.partial(_read, sources, dtype)
+
+
+def _read(sources: dict[nn.Parameter, Any], dtype: torch.dtype, parameter: nn.Parameter) -> Tensor:
+    value = parameter.detach()
+    if parameter in sources:
+        name, reader = sources[parameter]
+        value = reader()
+        if value.shape != parameter.shape:
+            raise _native.InputError(
+                f"{name} is {list(value.shape)} in the checkpoint, but {list(parameter.shape)} in the model"
+            )
+    return value.to(dtype) if value.is_floating_point() else value
+
+
+def _fill_buffers(model: nn.Module, stored: _stored_weights.Readers) -> None:
+    for prefix, module in model.named_modules():
+        computed = []
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            key = name.rpartition(".")[2]
+            if name in stored and buffer.is_floating_point():
+                setattr(module, key, stored[name]().to(buffer.dtype))
+            elif buffer.is_meta:
+                setattr(module, key, torch.full(buffer.shape, torch.nan))
+                computed.append(key)
+        # transformers can compute tables such as RoPE's again, but would also reset any parameter.
+        if computed and hasattr(model, "_init_weights") and not list(module.parameters()):
+            model._init_weights(module)
+        if missing := [key for key in computed if getattr(module, key).isnan().any()]:
+            raise _native.InputError(
+                f"the buffer {prefix}.{missing[0]} is on the meta device and not in the checkpoint; build "
+                "the model inside OnDevice, which leaves computed buffers real"
+            )
+
+
+def _share_seed(group: _native.Communicator) -> None:
+    """The ranks of a group must sample the same tokens."""
+    seed = torch.randint(2**62, (1,), device="cpu")
+    group.broadcast(seed, 0, "the seed")
+    torch.manual_seed(int(seed))

@@ -1,0 +1,3 @@
+from shoal.checkpoint import utils
+
+__all__ = ["utils"]
