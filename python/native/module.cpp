@@ -40,6 +40,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception<shoal::InputError>(module, "InputError", PyExc_ValueError);
   py::register_local_exception_translator(translate_torch_error);
   add_world(module);
+  add_generation(module);
   add_host(module);
   add_layers(module);
   add_optimizers(module);

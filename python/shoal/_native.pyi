@@ -21,6 +21,22 @@ def single_rank() -> Communicator: ...
 def join_local_ranks(job: str, rank: int, size: int, /) -> Communicator: ...
 def device_name() -> str: ...
 
+# generation.cpp
+
+class Pipeline:
+    def __init__(
+        self,
+        world: Communicator,
+        model: str,
+        dtype: str,
+        quantize: str | None,
+        tokenizer: str | None,
+        max_length: int | None,
+        kv_cache_tokens: int | None,
+        max_batch_tokens: int | None,
+    ) -> None: ...
+    def generate(self, prompts: list[str], parameters: str, /) -> str: ...
+
 # host.cpp
 
 def rank_from_environment() -> tuple[int, int, int, int] | None: ...  # Rank and size, then the local two.

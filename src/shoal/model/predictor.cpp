@@ -130,6 +130,7 @@ class Predictor::State {
   Finished finished;
   PredictorFacts facts;
   std::optional<ops::KvCache> cache;
+  bool has_dismissed = false;
   bool in_step =
       true;  // False after an error in the middle of an order, when the ranks cannot be told to stop.
 };
@@ -138,9 +139,9 @@ Predictor::Predictor(const PredictorOptions& options, std::shared_ptr<comm::Comm
     : state_(std::make_unique<State>(options, std::move(world))) {}
 
 Predictor::~Predictor() {
-  if (state_->world->rank() != 0 || !state_->in_step) return;
+  if (state_->world->rank() != 0 || state_->has_dismissed) return;
   try {
-    share(*state_->world, {Stop});
+    dismiss();
   } catch (const std::exception& error) {
     log_warning("could not stop the other ranks: ", error.what());
   }
@@ -169,6 +170,12 @@ void Predictor::check_ranks() {
   state_->in_step = false;
   share(*state_->world, {Wait});
   state_->in_step = true;
+}
+
+bool Predictor::dismiss() {
+  state_->has_dismissed = true;
+  if (state_->in_step) share(*state_->world, {Stop});
+  return state_->in_step;
 }
 
 void Predictor::follow() {

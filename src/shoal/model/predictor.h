@@ -71,8 +71,12 @@ class Predictor {
   // Throws if a rank has gone, which otherwise only the next pass would show.
   void check_ranks();
 
-  // Takes part in rank 0's calls, until that rank's predictor is destroyed.
+  // Takes part in rank 0's calls, until that rank's predictor dismisses it or is destroyed.
   void follow();
+
+  // Ends the other ranks' follow(), unless an error has left them in the middle of a pass. They may follow
+  // again, but from then on only this ends it.
+  bool dismiss();
 
  private:
   class State;
