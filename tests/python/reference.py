@@ -10,7 +10,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from reference_rules import Lamb, Lion, Muon
+from reference_rules import Lamb, Lion, Muon, ZenFlow
 from tiny_models import MASKED, ragged_rows
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -41,6 +41,7 @@ class Job:
     adapter: Path | None = None
     eval_rows: Sequence[dict] = ()
     matrix_decay: float | None = None  # Decay that spares vectors, in place of the optimizer's.
+    zenflow: dict | None = None  # The config's section.
 
     def __hash__(self):
         return hash(repr(self))
@@ -144,6 +145,12 @@ def update_rules(job, model):
     ]
     if kind == "Muon":
         return muon_and_adamw(groups, params, model.config)
+    if job.zenflow is not None:
+        steps_per_epoch = -(-len(job.rows) // job.batch)
+        is_gpt2 = model.config.model_type == "gpt2"
+        return [
+            ZenFlow(groups, job.zenflow, steps_per_epoch, lambda name: is_gpt2 and ".h." in name, **params)
+        ]
     return [RULES[kind](groups, **params)]
 
 

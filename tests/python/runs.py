@@ -41,6 +41,9 @@ class Layout:
 # ./run check-accelerator sets it to the number of GPUs, since each rank needs one.
 MOST_RANKS = int(os.environ.get("SHOAL_TEST_RANKS", sys.maxsize))
 
+# The variables for a run whose host is apart from its device.
+ON_A_DEVICE = {} if "SHOAL_TEST_RANKS" in os.environ else {"SHOAL_ACCELERATOR": "simulated"}
+
 ONE_PROCESS = Layout(0, 1)
 SHARDED = Layout(3, min(2, MOST_RANKS), accumulate=True)
 # Every stage on every rank count. Each stage, and each count, is seen with and without accumulation.
@@ -96,13 +99,16 @@ class Run:
         return Trajectory(start, self.weights, self.column("loss"), self.column("grad_norm"))
 
 
-def train_arguments(scratch, job, layout, config=None, output=None, shuffle=False):
+def train_arguments(scratch, job, layout, config=None, output=None, shuffle=False, offload=None):
     """Writes the job's files to a new folder under `scratch`. Returns the arguments and the output folder."""
     if layout.ranks > MOST_RANKS:
         pytest.skip(f"needs {layout.ranks} GPUs")
     folder = Path(tempfile.mkdtemp(dir=scratch))
     output = output or folder / "out"
     sections = layout.config(job.batch) | {"optimizer": job.optimizer, "gradient_clipping": job.clipping}
+    sections["zero_optimization"] |= (offload or {}) | (
+        {} if job.zenflow is None else {"zenflow": job.zenflow}
+    )
     (folder / "ds_config.json").write_text(json.dumps(sections | (config or {})))
     arguments = ["train", "--model", job.model, "--data", write_rows(folder / "train.jsonl", job.rows)]
     arguments += ["--config", folder / "ds_config.json", "--output", output]
