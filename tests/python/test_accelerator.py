@@ -109,7 +109,9 @@ def test_the_fast_forms_train_as_the_cpu_does(tmp_path, counts, family):
     )
 
 
-@pytest.mark.parametrize("rule", [reference.ADAMW, MUON], ids=["adamw", "muon"])
+@pytest.mark.parametrize(
+    "rule", [pytest.param(reference.ADAMW, marks=pytest.mark.exhaustive), MUON], ids=["adamw", "muon"]
+)
 def test_a_step_waits_and_copies_no_more_for_a_deeper_model(tmp_path, counts, rule):
     def cost_of_a_step(layers):
         totals = []

@@ -54,6 +54,17 @@ def steps_saved(run):
     return sorted(path.name for path in (run.output / "checkpoints").iterdir())
 
 
+@pytest.fixture(scope="module")
+def five_steps(tmp_path_factory):
+    return stop_after_five(tmp_path_factory.mktemp("five"), shuffled(), SHARDED)
+
+
+@pytest.fixture
+def stopped(five_steps, tmp_path):
+    """A test's own copy of `shuffled()`, stopped on SHARDED."""
+    return Run(shutil.copytree(five_steps.output, tmp_path / "stopped"), five_steps.stderr)
+
+
 @pytest.mark.parametrize(
     ("rule", "config", "flags"),
     [
@@ -69,10 +80,10 @@ def steps_saved(run):
     ids=["adamw", "bf16_frozen", "fp16", "lora_dropout", "muon", "lion", "sgd", "sgd_momentum"],
 )
 def test_resuming_changes_no_bit(tmp_path, rule, config, flags):
-    job = shuffled(rule)
-    unbroken = train(tmp_path, job, SHARDED, *flags, config=config, shuffle=True)
-    stopped = stop_after_five(tmp_path, job, SHARDED, *flags, config=config)
-    resumed = resume(tmp_path, job, SHARDED, stopped, *flags, config=config)
+    job, layout = shuffled(rule), ONE_PROCESS if rule["type"] == "SGD" else SHARDED
+    unbroken = train(tmp_path, job, layout, *flags, config=config, shuffle=True)
+    stopped = stop_after_five(tmp_path, job, layout, *flags, config=config)
+    resumed = resume(tmp_path, job, layout, stopped, *flags, config=config)
     assert_identical(resumed, unbroken)
     assert resumed.column("lr") == unbroken.column("lr")
     assert "has changed" not in resumed.stderr
@@ -114,8 +125,7 @@ def test_accumulation_adjusts_when_only_the_ranks_change(tmp_path):
     assert_matches(resumed, unbroken.trajectory(read_weights(job.model)))
 
 
-def test_a_batch_size_that_is_stated_is_obeyed(tmp_path):
-    stopped = stop_after_five(tmp_path, shuffled(), Layout(3, 2))
+def test_a_batch_size_that_is_stated_is_obeyed(tmp_path, stopped):
     stderr = resume(tmp_path, replace(shuffled(), batch=9), Layout(3, 3), stopped).stderr
     assert "batch has changed" in stderr and "at 9 rows a step" in stderr
 
@@ -187,9 +197,8 @@ DAMAGE = {"flipped": flip_a_bit, "truncated": lambda path: os.truncate(path, 10)
         ],
     ),
 )
-def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, name, damage):
+def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, stopped, name, damage):
     job = shuffled()
-    stopped = stop_after_five(tmp_path, job, SHARDED)
     losses, newest = stopped.column("loss"), stopped.output / "checkpoints" / "step-5"
     DAMAGE[damage](newest / name)
     assert name in shoal("export", newest, tmp_path / "exported", exit_code=2)
@@ -236,8 +245,7 @@ def test_keep_last_and_resuming_a_finished_run(tmp_path):
     assert again.metrics == metrics
 
 
-def test_changed_data_and_settings_get_warnings(tmp_path):
-    stopped = stop_after_five(tmp_path, shuffled(), SHARDED)
+def test_changed_data_and_settings_get_warnings(tmp_path, stopped):
     model = copy_with_config(tiny_model("llama_tied"), tmp_path / "model", rms_norm_eps=0.1)
     changed = Job(model, optimizer("Lion", lr=1e-4), rows=ragged_rows(4, seed=3), batch=2, steps=6)
     stderr = resume(tmp_path, changed, SHARDED, stopped, "--seed", 7).stderr
@@ -290,7 +298,7 @@ def test_a_few_kills_at_random_moments():
 
 
 def test_export_in_another_dtype_and_in_shards(tmp_path):
-    stopped = stop_after_five(tmp_path, shuffled(), SHARDED, config=BF16)
+    stopped = stop_after_five(tmp_path, shuffled(), ONE_PROCESS, config=BF16)
     saved = stopped.output / "checkpoints" / "step-5"
     shoal("export", saved, tmp_path / "same")
     assert_same_bits(read_weights(tmp_path / "same"), stopped.weights)

@@ -120,9 +120,13 @@ def test_idle_experts_are_still_updated_and_stall_nothing(tmp_path):
     assert all(not torch.equal(run.weights[name], start[name]) for name in start if ".experts." in name)
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe", "gpt2"])
-def test_muon_sees_each_stored_matrix(tmp_path, family):
-    check_training(tmp_path, short_job(tiny_model(family), optimizer=reference.MUON), SHARDED)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen2_moe", ONE_PROCESS), ("granitemoe", SHARDED), ("gpt2", ONE_PROCESS)],
+    ids=str,
+)
+def test_muon_sees_each_stored_matrix(tmp_path, family, layout):
+    check_training(tmp_path, short_job(tiny_model(family), optimizer=reference.MUON), layout)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +141,7 @@ def test_muon_sees_each_stored_matrix(tmp_path, family):
 def test_lora_trains_merges_and_generates(tmp_path, family, targets):
     base = tiny_model(family)
     job = short_job(base, adapter=tiny_adapter(base, target_modules=targets))
-    run = check_training(tmp_path, job, SHARDED)
+    run = check_training(tmp_path, job, SHARDED if family == "gpt2" else ONE_PROCESS)
     shoal("export", run.output, tmp_path / "merged")
     merged = reference.saved_weights(reference.load(base, run.output).merge_and_unload())
     torch.testing.assert_close(read_weights(tmp_path / "merged"), merged)

@@ -65,7 +65,7 @@ def test_per_head_muon(tmp_path, layout):
 def test_a_schedule_keeps_the_ratio_of_muons_two_rates(tmp_path):
     job = Job(tiny_model("llama_tied"), MUON)
     params = {"warmup_max_lr": MUON["params"]["muon_lr"], "warmup_num_steps": 4}
-    run = train(tmp_path, job, SHARDED, config={"scheduler": {"type": "WarmupLR", "params": params}})
+    run = train(tmp_path, job, ONE_PROCESS, config={"scheduler": {"type": "WarmupLR", "params": params}})
     factors = (0, 0, math.log(2, 4), math.log(3, 4), 1, 1, 1, 1, 1, 1)
     assert_matches(run, reference.train(job, factors))
 

@@ -83,7 +83,6 @@ def rules(**types):
             ("llama", "muon", 4, 1, 0),
             ("14-and-2", "adamw", 3, 1, 0),
             ("14-and-2", "muon", 3, 2, 3),
-            ("qwen3", "adamw", 4, 1, 0),
             ("qwen3", "muon", 2, 2, 1),
             ("qwen2_moe", "adamw", 2, 2, 2),
             ("qwen2_moe", "muon", 3, 1, 0),

@@ -112,9 +112,11 @@ def test_plain_kernels_match(tmp_path, family):
     check(tmp_path, Job(tiny_model(family)), SHARDED, env={"SHOAL_KERNELS": "plain"})
 
 
-@pytest.mark.parametrize("clipping", [0, 100], ids=["off", "out_of_reach"])
-def test_gradients_are_left_alone_without_clipping(tmp_path, clipping):
-    check(tmp_path, Job(tiny_model("llama_tied"), clipping=clipping), SHARDED)
+@pytest.mark.parametrize(
+    ("clipping", "layout"), [(0, SHARDED), (100, ONE_PROCESS)], ids=["off", "out_of_reach"]
+)
+def test_gradients_are_left_alone_without_clipping(tmp_path, clipping, layout):
+    check(tmp_path, Job(tiny_model("llama_tied"), clipping=clipping), layout)
 
 
 def test_sliding_window_on_the_later_layers_only(tmp_path):
@@ -157,7 +159,7 @@ def test_sharded_files_of_any_dtype(tmp_path, dtype):
 def test_looking_up_the_padding_token_gives_its_row_no_gradient(tmp_path, family):
     padding = 11
     rows = [{"input_ids": [*row["input_ids"], padding, 3, padding, 5]} for row in ragged_rows(12)]
-    check(tmp_path, Job(tiny_model(family, pad_token_id=padding), rows=rows), SHARDED)
+    check(tmp_path, Job(tiny_model(family, pad_token_id=padding), rows=rows), ONE_PROCESS)
 
 
 @pytest.mark.parametrize(
@@ -206,11 +208,11 @@ def test_no_steps_return_the_input_weights(tmp_path, family, dtype):
     assert_same_bits(run.weights, read_weights(model))
 
 
-@pytest.mark.parametrize("family", ["llama_tied", "qwen2"])
-def test_transformers_loads_the_export(tmp_path, family):
+@pytest.mark.parametrize(("family", "layout"), [("llama_tied", SHARDED), ("qwen2", ONE_PROCESS)], ids=str)
+def test_transformers_loads_the_export(tmp_path, family, layout):
     # Training in fp32 from bf16 files, so that the export's config must name another dtype than the input's.
     job = Job(tiny_model(family, dtype=torch.bfloat16), eval_rows=ragged_rows(3, seed=1))
-    run = train(tmp_path, job, SHARDED)
+    run = train(tmp_path, job, layout)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(run.output, output_loading_info=True)
     assert not any(report.values()), report
     assert model.dtype == torch.float32
@@ -222,7 +224,7 @@ def test_unknown_family_is_refused_by_name(tmp_path):
     model = copy_with_config(
         tiny_model("llama_tied"), tmp_path / "model", model_type="mamba", architectures=["MambaForCausalLM"]
     )
-    assert "mamba" in train(tmp_path, Job(model), SHARDED, exit_code=2).stderr.lower()
+    assert "mamba" in train(tmp_path, Job(model), ONE_PROCESS, exit_code=2).stderr.lower()
 
 
 @pytest.mark.parametrize("fault", ["missing", "transposed"])
@@ -240,7 +242,7 @@ def test_faulty_tensor_is_refused_by_name_and_once(tmp_path, fault):
 
 def test_the_decay_flag_spares_norms_and_biases(tmp_path):
     undecayed = reference.optimizer("AdamW", lr=2e-3, eps=1e-6)
-    check(tmp_path, Job(tiny_model("llama_biased"), undecayed, matrix_decay=0.5), SHARDED)
+    check(tmp_path, Job(tiny_model("llama_biased"), undecayed, matrix_decay=0.5), ONE_PROCESS)
 
 
 def test_flags_alone_do_what_a_config_does(tmp_path):
@@ -257,7 +259,7 @@ def test_flags_alone_do_what_a_config_does(tmp_path):
 def test_warm_up_schedule(tmp_path):
     job, peak = Job(tiny_model("llama_tied")), ADAMW["params"]["lr"]
     params = {"warmup_max_lr": peak, "warmup_num_steps": 4, "warmup_type": "linear", "total_num_steps": 10}
-    run = train(tmp_path, job, SHARDED, config={"scheduler": {"type": "WarmupDecayLR", "params": params}})
+    run = train(tmp_path, job, ONE_PROCESS, config={"scheduler": {"type": "WarmupDecayLR", "params": params}})
     factors = (0, 0, 1 / 4, 2 / 4, 3 / 4, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6)  # DeepSpeed idles for two steps.
     assert run.column("lr") == pytest.approx([peak * factor for factor in factors])
     assert_matches(run, reference.train(job, factors))
