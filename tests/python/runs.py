@@ -70,10 +70,12 @@ def on(layouts, usual=None):
     return pytest.mark.parametrize("layout", cases(layouts, usual or layouts), ids=str)
 
 
-def shoal(*arguments, env=None, exit_code=0):
+def shoal(*arguments, env=None, exit_code=0, timeout=300):
     """Runs the program and returns its standard error."""
     command = [str(word) for word in (SHOAL, *arguments)]
-    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout
+    )
     assert done.returncode == exit_code, f"{' '.join(command)} gave {done.returncode}:\n{done.stderr}"
     return done.stderr
 
@@ -124,10 +126,10 @@ def train_arguments(scratch, job, layout, config=None, output=None, shuffle=Fals
     return arguments, output
 
 
-def train(scratch, job, layout, *flags, env=None, exit_code=0, **options):
+def train(scratch, job, layout, *flags, env=None, exit_code=0, timeout=300, **options):
     """Trains in fp32 unless `flags` or the sections in `config` say not."""
     arguments, output = train_arguments(scratch, job, layout, **options)
-    return Run(output, shoal(*arguments, *flags, env=env, exit_code=exit_code))
+    return Run(output, shoal(*arguments, *flags, env=env, exit_code=exit_code, timeout=timeout))
 
 
 def assert_same_metrics(run, expected, tolerance=1e-4):

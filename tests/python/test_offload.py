@@ -1,11 +1,11 @@
 """Where values rest changes no bit. Most of these run on the simulated device, or on a GPU."""
 
+import contextlib
 import functools
 import itertools
 import json
 import os
 import resource
-import signal
 import statistics
 import subprocess
 import time
@@ -22,6 +22,7 @@ from runs import (
     ONE_PROCESS,
     SHARDED,
     Layout,
+    Run,
     assert_identical,
     assert_matches,
     cases,
@@ -186,44 +187,39 @@ def swap_files_of(process):
     return [path for name in os.listdir(folder) if "/swap/" in os.path.realpath(path := f"{folder}/{name}")]
 
 
-@pytest.fixture
-def swapping(tmp_path):
-    """Starts endless jobs that share one swap folder, and returns each once it has taken a step."""
-    started = []
-
-    def start():
-        job = Job(tiny_model("llama_tied"), steps=10**6)
-        arguments, output = train_arguments(
-            tmp_path, job, Layout(3, 1), offload=sections("all_nvme", tmp_path)
-        )
-        # SIGXFSZ stays ignored, as Python has it.
-        command = [SHOAL, *map(str, arguments)]
-        started.append(subprocess.Popen(command, stderr=subprocess.PIPE, text=True, restore_signals=False))
-        while not ((output / "metrics.jsonl").exists() and (output / "metrics.jsonl").stat().st_size):
-            assert started[-1].poll() is None, started[-1].stderr.read()
-            time.sleep(0.02)
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
+@contextlib.contextmanager
+def running(scratch, job, layout, steps=1, **options):
+    """Gives the job's process and its run once it has taken some steps, and kills it afterwards."""
+    arguments, output = train_arguments(scratch, job, layout, **options)
+    metrics, command = output / "metrics.jsonl", [SHOAL, *map(str, arguments)]
+    # SIGXFSZ stays ignored, as Python has it.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, restore_signals=False) as process:
+        try:
+            while not (metrics.exists() and metrics.read_text().count("\n") >= steps):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.05)
+            yield process, Run(output, "")
+        finally:
+            process.kill()
 
 
-def test_jobs_share_a_folder_and_a_killed_one_leaves_nothing(tmp_path, swapping):
-    other = swapping()
-    check_against_memory(tmp_path, sometimes_clipped(), Layout(3, 1), "all_nvme", env={})
-    assert len(swap_files_of(other)) == 1
-    other.send_signal(signal.SIGKILL)
-    other.wait()
+def swapping_without_end(scratch):
+    job = Job(tiny_model("llama_tied"), steps=10**6)
+    return running(scratch, job, Layout(3, 1), offload=sections("all_nvme", scratch))
+
+
+def test_jobs_share_a_folder_and_a_killed_one_leaves_nothing(tmp_path):
+    with swapping_without_end(tmp_path) as (other, _):
+        check_against_memory(tmp_path, sometimes_clipped(), Layout(3, 1), "all_nvme", env={})
+        assert len(swap_files_of(other)) == 1
     assert not list((tmp_path / "swap").iterdir())
 
 
-def test_a_failing_disk_ends_the_run_and_is_named(tmp_path, swapping):
-    process = swapping()
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
-    assert process.wait(60) == 1
-    assert f'cannot write the swap file in "{tmp_path}/swap"' in process.stderr.read()
+def test_a_failing_disk_ends_the_run_and_is_named(tmp_path):
+    with swapping_without_end(tmp_path) as (process, _):
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
+        assert process.wait(60) == 1
+        assert f'cannot write the swap file in "{tmp_path}/swap"' in process.stderr.read()
 
 
 def test_an_unusable_folder_is_refused(tmp_path):
@@ -231,3 +227,19 @@ def test_an_unusable_folder_is_refused(tmp_path):
     job = Job(tiny_model("llama_tied"))
     run = train(tmp_path, job, ONE_PROCESS, offload=sections("nvme", tmp_path), exit_code=2)
     assert f"{tmp_path}/swap" in run.stderr and "nvme_path" in run.stderr
+
+
+@pytest.mark.heavy
+def test_40_gb_of_state_trains_in_under_6_gb(tmp_path):
+    sizes = {"hidden_size": 2560, "intermediate_size": 8192, "num_hidden_layers": 27, "vocab_size": 49152}
+    config = {"model_type": "llama", "num_attention_heads": 20, "tie_word_embeddings": True} | sizes
+    (model := tmp_path / "model").mkdir()
+    (model / "config.json").write_text(json.dumps(config))
+    job = Job(model, optimizer("AdamW", lr=1e-5), ragged_rows(1), batch=1, steps=100, clipping=1)
+    options = {"offload": sections("all_nvme", tmp_path), "config": {"wall_clock_breakdown": True}}
+    # Ended after three steps, as the finished model would need 10 GB more.
+    with running(tmp_path, job, Layout(3, 1), steps=3, **options) as (process, run):
+        assert os.stat(swap_files_of(process)[0]).st_size > 40e9
+    print(*run.metrics, sep="\n")
+    assert run.column("loss") == sorted(run.column("loss"), reverse=True)
+    assert max(run.column("peak_memory_bytes")) < 6e9

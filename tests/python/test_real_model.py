@@ -1,13 +1,16 @@
 """A model from the hub, as its authors saved it."""
 
 import json
+import random
+from dataclasses import replace
+from pydoc_data.topics import topics
 
 import pytest
 import reference
 import tokenizers
 import transformers
 from conftest import ROOT, hub_model
-from reference import Job
+from reference import Job, optimizer
 from runs import Layout, assert_same_metrics, shoal, train
 from tiny_models import write_rows
 
@@ -44,3 +47,22 @@ def test_smollm2_repeats_the_answers_it_was_taught(tmp_path, smollm2, flags):
             0, prompt["input_ids"].shape[1] :
         ]
         assert tokenizer.decode(reply) == answer["content"] + tokenizer.eos_token
+
+
+@pytest.mark.heavy
+def test_zenflow_learns_nearly_as_well_as_adamw(tmp_path, smollm2):
+    tokenizer = tokenizers.Tokenizer.from_file(str(smollm2 / "tokenizer.json"))
+    paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
+    ids = tokenizer.encode("\n\n".join(paragraphs)).ids
+    rows = [{"input_ids": ids[at : at + 64]} for at in range(0, len(ids) - 64, 64)]
+    random.Random(0).shuffle(rows)
+    job = Job(
+        smollm2, optimizer("AdamW", lr=5e-5), rows[:200], batch=2, steps=100, clipping=1, eval_rows=rows[-32:]
+    )
+    zenflow = {"update_interval": 4, "overlap_step": True}
+    first, adamw, ours = (
+        train(tmp_path, variant, Layout(2, 1), timeout=1800).metrics[-1]["eval_loss"]
+        for variant in (replace(job, steps=1), job, replace(job, zenflow=zenflow))
+    )
+    print(f"held-out loss: {first:.4f} after one step; {adamw:.4f} with AdamW, {ours:.4f} with ZenFlow")
+    assert ours < 1.03 * adamw < first
