@@ -380,7 +380,7 @@ GOOD_ROW = {"input_ids": [1, 2]}
         (GOOD_ROW, ["--top-p", 1.5], "--top-p is 1.5"),
         (GOOD_ROW, ["--temperature", "nan"], "--temperature is nan"),
         (GOOD_ROW, ["--stop", "x"], "stop strings need a tokenizer"),
-        (GOOD_ROW, ["--quantize", "int8"], "not supported yet"),
+        (GOOD_ROW, ["--quantize", "int3"], "use int8 or int4"),
     ],
 )
 def test_bad_requests_are_refused_before_any_output(model, row, flags, message):

@@ -26,6 +26,10 @@ Matrix host(const Matrix& matrix) {
 kernels::KvLayer host(const kernels::KvLayer& cache) {
   return {host(cache.first_block), cache.block_stride, cache.key_heads, cache.head_size};
 }
+kernels::QuantizedMatrix host(const kernels::QuantizedMatrix& matrix) {
+  return {host(matrix.codes), host(matrix.scales), host(matrix.zeros), matrix.inputs, matrix.coding};
+}
+
 kernels::TokenPlaces host(const kernels::TokenPlaces& places) {
   return {host(places.positions), host(places.table_starts), host(places.tables)};
 }
@@ -88,6 +92,15 @@ class Kernels final : public kernels::GpuKernelSet {
         .attend_cached({host(given.queries), host(given.cache), host(given.places), given.longest,
                         given.window, given.scale, host(given.key_bias)},
                        host(out));
+  }
+
+  void multiply_quantized(const Matrix& x, const kernels::QuantizedMatrix& weights, const int64_t* picks,
+                          const Matrix& out) const override {
+    launch("multiply_quantized").multiply_quantized(host(x), host(weights), host(picks), host(out));
+  }
+
+  void dequantize(const kernels::QuantizedMatrix& weights, const Matrix& out) const override {
+    launch("dequantize").dequantize(host(weights), host(out));
   }
 };
 

@@ -11,6 +11,7 @@ namespace shoal::cli {
 
 void add_engine_flags(CLI::App& group, EngineFlags& command) {
   add_dtype_flag(group, command.model.dtype);
+  add_quantize_flag(group, command.model.quantization);
   group.add_option("--tensor-parallel", command.ranks, "Split the model over this many ranks")
       ->check(at_least(1));
   group.add_flag("--print-plan", command.print_plan, "Show how that cuts each layer");
@@ -20,10 +21,6 @@ void add_engine_flags(CLI::App& group, EngineFlags& command) {
       ->check(at_least(1));
   group.add_option("--max-batch-tokens", command.limits.batch_tokens, "The tokens of one pass")
       ->check(at_least(1));
-  const auto refuse = [](const std::string&) {
-    reject("--quantize is not supported yet; use --dtype fp16 or bf16");
-  };
-  group.add_option_function<std::string>("--quantize", refuse)->group("");
 }
 
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,

@@ -49,6 +49,15 @@ void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype) {
   command.add_option_function<std::string>("--dtype", set, "fp32, bf16 or fp16; by default as stored");
 }
 
+void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantization) {
+  const auto set = [&quantization](const std::string& name) {
+    quantization = quantization_named(to_lower(name));
+    require(quantization.has_value(), "--quantize is \"", name, "\"; use int8 or int4");
+  };
+  command.add_option_function<std::string>("--quantize", set,
+                                           "int8 or int4: convert the weights as they load");
+}
+
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows) {
   const auto add_columns = [&rows](const std::vector<std::string>& pairs) {
     for (const std::string& pair : pairs) {

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "shoal/base/rank_environment.h"
+#include "shoal/kernels/common/quantization.h"
 #include "shoal/train/options.h"
 
 // What several commands share.
@@ -28,6 +29,7 @@ CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<f
 void add_model_flag(CLI::App& command, std::string& model);
 void add_base_flag(CLI::App& command, std::optional<std::string>& base);
 void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype);
+void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantization);
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows);
 
 // This process's place among the ranks, whose number `flag` may have given as `count`. If they have yet to be

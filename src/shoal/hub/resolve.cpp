@@ -119,6 +119,19 @@ fs::path resolve_name(const ModelName& name, Needs needs) {
   }
 }
 
+// Such a model usually comes without a config.json, whose absence would be a puzzling complaint.
+void refuse_gguf(const fs::path& path) {
+  std::error_code error;
+  const auto check = [](const fs::path& file) {
+    require(file.extension() != ".gguf", file,
+            " is GGUF, which cannot be read; name the model that it was converted from, to which generating "
+            "can apply --quantize");
+  };
+  if (!fs::is_directory(path, error)) return check(path);
+  if (fs::exists(path / "config.json", error) || fs::exists(path / "adapter_config.json", error)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) check(entry.path());
+}
+
 }  // namespace
 
 bool is_companion_file(const std::string& name) {
@@ -140,6 +153,7 @@ fs::path resolve_model(const std::string& folder_or_name, Needs needs) {
   fs::path path(folder_or_name);
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
+  refuse_gguf(path);
   if (fs::is_directory(status)) return path;
   require(!fs::exists(status), path, " is a file; name the model's folder");
   const auto name = parse_model_name(folder_or_name);

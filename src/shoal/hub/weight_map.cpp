@@ -50,7 +50,8 @@ void reject_missing_weights(const std::string& source, const std::string& stem,
   require(!other->ends_with(".safetensors"), problem, ", but has ", *other,
           "; add the index that lists it, or rename it if it is the whole model");
   require(!other->ends_with(".gguf"), problem, ", but has ", *other,
-          "; GGUF cannot be read, so name the model that it was converted from");
+          "; GGUF cannot be read, so name the model that it was converted from, to which generating can "
+          "apply --quantize");
   reject(problem, ", but has ", *other,
          "; only safetensors can be read, so load the model in transformers and call save_pretrained");
 }

@@ -35,8 +35,8 @@ constexpr int64_t kGpuLogitBytes = 256 * kMiB;
 
 // A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
 int64_t smallest_efficient_pass(const model::PredictorFacts& model) {
-  const int64_t weights = model.weight_bytes / bytes_of(model.dtype);
-  return std::clamp(kTokensPerWeight * weights / model.multiplies_per_token, kTokensPerWeight, 2 * kFullPass);
+  return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kTokensPerWeight,
+                    2 * kFullPass);
 }
 
 int64_t affordable_cache_tokens(const model::PredictorFacts& model, const Resources& rank,
@@ -59,8 +59,8 @@ Resources find_resources(int threads, int neighbours, comm::Communicator& world)
 
 Limits choose_limits(const model::PredictorFacts& model, const LimitChoices& choices, const Resources& rank) {
   if (model.weight_bytes > rank.memory_bytes) {
-    log_warning("the weights take ", format_bytes(model.weight_bytes), " in ", name_of(model.dtype),
-                ", but only ", format_bytes(rank.memory_bytes), " of memory is available");
+    log_warning("the weights take ", format_bytes(model.weight_bytes), ", but only ",
+                format_bytes(rank.memory_bytes), " of memory is available; --quantize int4 takes least");
   }
   const int64_t smallest = rank.on_gpu ? kGpuPass : smallest_efficient_pass(model);
   const int64_t largest = std::max(smallest, kFullPass);

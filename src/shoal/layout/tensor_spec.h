@@ -16,6 +16,14 @@ enum class Role {
   Vector,     // A norm's weight or a bias.
 };
 
+// The hidden matrices that quantization treats specially.
+enum class Use {
+  Other,
+  QueryKeyValue,
+  Down,    // An MLP's or expert's second matrix.
+  Router,  // Weighs the experts.
+};
+
 // How a parameter starts when no file holds it.
 enum class Fill { Normal, Zeros, Ones, UniformByInputs };
 
@@ -29,6 +37,7 @@ struct TensorSpec {
   int64_t heads = 1;        // The rows of a query, key or value matrix fall into this many heads.
   bool transposed = false;  // A matrix that is stored as [inputs, outputs].
   Split split;
+  Use use = Use::Other;
 
   std::vector<int64_t> whole_shape() const {
     std::vector<int64_t> whole = shape;

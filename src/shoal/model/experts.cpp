@@ -4,17 +4,20 @@
 
 namespace shoal::model {
 
+using layout::Use;
+
 Experts::Experts(ParameterTable& table, const std::string& block, const ModelConfig& config, int64_t layer)
     : group_(table.group()),
       settings_(config.experts),
       layer_(layer),
       router_(table, {{block + config.names.experts.router, settings_.count}},
-              {.inputs = config.hidden_size, .adaptable = false}) {
+              {.inputs = config.hidden_size, .use = Use::Router, .adaptable = false}) {
   add_experts(table, block + config.names.experts.module, config);
   if (settings_.shared_size == 0) return;
   const std::string module = block + config.names.mlp_module + "shared_expert";
-  shared_.emplace(Shared{Mlp(table, module + ".", config, settings_.shared_size),
-                         Projection(table, {{module + "_gate", 1}}, {config.hidden_size})});
+  shared_.emplace(
+      Shared{Mlp(table, module + ".", config, settings_.shared_size),
+             Projection(table, {{module + "_gate", 1}}, {.inputs = config.hidden_size, .use = Use::Router})});
 }
 
 void Experts::add_experts(ParameterTable& table, const std::string& module, const ModelConfig& config) {
@@ -22,16 +25,19 @@ void Experts::add_experts(ParameterTable& table, const std::string& module, cons
   const int64_t hidden = config.hidden_size;
   if (names.stacked) {
     gate_up_ = {{&table.add({module + names.each.up[0], {settings_.count, 2 * settings_.size, hidden}})}};
-    down_ = {&table.add({module + names.each.down, {settings_.count, hidden, settings_.size}})};
+    down_ = {&table.add({.name = module + names.each.down,
+                         .shape = {settings_.count, hidden, settings_.size},
+                         .use = Use::Down})};
     return;
   }
   gate_up_.resize(2);
   for (int64_t i = 0; i < settings_.count; ++i) {
-    const auto add = [&](const std::string& name, int64_t outputs, int64_t inputs) {
-      return &table.add({concat(module, i, ".", name, ".weight"), {outputs, inputs}});
+    const auto add = [&](const std::string& name, int64_t outputs, int64_t inputs, Use use = Use::Other) {
+      return &table.add(
+          {.name = concat(module, i, ".", name, ".weight"), .shape = {outputs, inputs}, .use = use});
     };
     for (const int half : {0, 1}) gate_up_[half].push_back(add(names.each.up[half], settings_.size, hidden));
-    down_.push_back(add(names.each.down, hidden, settings_.size));
+    down_.push_back(add(names.each.down, hidden, settings_.size, Use::Down));
   }
 }
 
@@ -39,8 +45,10 @@ void Experts::pack(const Packing& packing) {
   router_.pack(packing);
   const std::vector<int64_t>& shape = down_.front()->spec().shape;
   const int64_t hidden = shape[shape.size() - 2];
-  auto gate_ups = ops::PackedWeight::stack(settings_.count, 2 * shape.back(), hidden, packing.dtype);
-  auto downs = ops::PackedWeight::stack(settings_.count, hidden, shape.back(), packing.dtype);
+  auto gate_ups = ops::PackedWeight::stack(settings_.count, 2 * shape.back(), hidden,
+                                           packing.format(gate_up_[0][0]->spec()));
+  auto downs =
+      ops::PackedWeight::stack(settings_.count, hidden, shape.back(), packing.format(down_[0]->spec()));
   const bool stacked = shape.size() == 3;
   for (int64_t i = 0; i < settings_.count; ++i) {
     const int64_t parameter = stacked ? 0 : i;

@@ -41,8 +41,9 @@ std::optional<Norm> norm_if(bool wanted, ParameterTable& table, const std::strin
 
 Attention::Attention(ParameterTable& table, const std::string& module, const ModelConfig& config,
                      int64_t layer)
-    : queries_keys_values_(table, attention_inputs(module, config),
-                           {config.hidden_size, config.qkv_bias, config.structure.transposed}),
+    : queries_keys_values_(
+          table, attention_inputs(module, config),
+          {config.hidden_size, config.qkv_bias, config.structure.transposed, layout::Use::QueryKeyValue}),
       query_norm_(
           norm_if(config.head_norms, table, module + config.names.query_norm, config, config.head_size)),
       key_norm_(norm_if(config.head_norms, table, module + config.names.key_norm, config, config.head_size)),
@@ -98,7 +99,7 @@ Mlp::Mlp(ParameterTable& table, const std::string& module, const ModelConfig& co
           parts_named(module, config.names.mlp.up, std::vector(config.structure.gated_mlp ? 2 : 1, size)),
           {config.hidden_size, config.mlp_bias, config.structure.transposed}),
       down_(table, {{module + config.names.mlp.down, config.hidden_size}},
-            {size, config.mlp_bias, config.structure.transposed}),
+            {size, config.mlp_bias, config.structure.transposed, layout::Use::Down}),
       activation_(config.structure.gated_mlp ? std::nullopt : std::optional(config.activation)) {}
 
 void Mlp::pack(const Packing& packing) {

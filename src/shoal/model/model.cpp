@@ -245,10 +245,10 @@ at::Tensor Model::read_merged(const layout::TensorSpec& spec, layout::Range rows
   return values;
 }
 
-void Model::pack(DType dtype) {
-  decoder_.pack({dtype, [this](const layout::TensorSpec& spec, layout::Range rows) {
-                   return read_merged(spec, rows);
-                 }});
+void Model::pack(DType dtype, std::optional<Quantization> quantization) {
+  decoder_.pack(
+      {dtype, [this](const layout::TensorSpec& spec, layout::Range rows) { return read_merged(spec, rows); },
+       quantization});
 }
 
 }  // namespace shoal::model

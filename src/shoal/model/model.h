@@ -59,7 +59,7 @@ class Model {
   at::Tensor read_merged(const layout::TensorSpec& spec, layout::Range rows) const;
 
   // Gives the decoder those merged weights, for generation.
-  void pack(DType dtype);
+  void pack(DType dtype, std::optional<Quantization> quantization);
 
  private:
   struct Stored {

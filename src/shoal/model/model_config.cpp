@@ -44,7 +44,11 @@ Fields read_supported(const fs::path& folder) {
   Fields file(folder / "config.json");
   read_activation(file, find_family(file));
   if (file.has("quantization_config")) {
-    file.refuse("quantization_config", "quantized models are not supported; use the unquantized model");
+    const Json method = file.get<Json>("quantization_config");
+    const bool is_named = method.is_object() && method.value("quant_method", Json()).is_string();
+    reject(folder / "config.json", " has a \"quantization_config\", and weights quantized",
+           is_named ? " with " + method.at("quant_method").dump() : "",
+           " cannot be read; name the original model, to which generating can apply --quantize int8 or int4");
   }
   for (const std::string& name : file.get<std::vector<std::string>>("architectures", {})) {
     if (!name.ends_with("ForCausalLM") && !name.ends_with("LMHeadModel")) {

@@ -9,10 +9,28 @@ int64_t inputs(const layout::TensorSpec& spec) { return spec.transposed ? height
 
 }  // namespace
 
+ops::WeightFormat format_for(const layout::TensorSpec& spec, DType dtype,
+                             std::optional<Quantization> quantization) {
+  using layout::Use;
+  // A router is small, and its errors would change a token's experts.
+  if (!quantization || spec.role == layout::Role::Vector || spec.use == Use::Router) return dtype;
+  // Their errors go straight into a softmax, and cost most for their size.
+  if (spec.role == layout::Role::Embedding || spec.use == Use::QueryKeyValue) {
+    return {dtype, {{Quantization::Int8}}};
+  }
+  // Ranks cut its inputs at multiples of 16. Half groups then give them the very weights that one rank has.
+  if (spec.use == Use::Down) return {dtype, {{*quantization, kernels::kUsualGroup / 2}}};
+  return {dtype, {{*quantization}}};
+}
+
+int64_t packed_bytes(const layout::TensorSpec& spec, DType dtype, std::optional<Quantization> quantization) {
+  return spec.elements() / inputs(spec) * format_for(spec, dtype, quantization).row_bytes(inputs(spec));
+}
+
 ops::PackedWeight Packing::pack(const std::vector<const layout::TensorSpec*>& matrices) const {
   int64_t total = 0;
   for (const layout::TensorSpec* spec : matrices) total += outputs(*spec);
-  ops::PackedWeight packed(total, inputs(*matrices.front()), dtype);
+  ops::PackedWeight packed(total, inputs(*matrices.front()), format(*matrices.front()));
   int64_t first = 0;
   for (const layout::TensorSpec* spec : matrices) first = fill(packed, first, *spec);
   return packed;

@@ -20,10 +20,22 @@ inline std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, lay
   return chunks;
 }
 
+// How a matrix is stored for generation. That never depends on how it is split.
+ops::WeightFormat format_for(const layout::TensorSpec& spec, DType dtype,
+                             std::optional<Quantization> quantization);
+
+// The memory that a parameter then takes.
+int64_t packed_bytes(const layout::TensorSpec& spec, DType dtype, std::optional<Quantization> quantization);
+
 // Where layers get their weights for generation.
 struct Packing {
   DType dtype;
   std::function<at::Tensor(const layout::TensorSpec&, layout::Range rows)> read_rows;
+  std::optional<Quantization> quantization;
+
+  ops::WeightFormat format(const layout::TensorSpec& spec) const {
+    return format_for(spec, dtype, quantization);
+  }
 
   // The outputs of these matrices, one after another.
   ops::PackedWeight pack(const std::vector<const layout::TensorSpec*>& matrices) const;

@@ -62,12 +62,14 @@ Order share(comm::Communicator& world, Order order) {
   return order;
 }
 
-PredictorFacts gather_facts(const Finished& finished, comm::Communicator& world) {
+PredictorFacts gather_facts(const Finished& finished, std::optional<Quantization> quantization,
+                            comm::Communicator& world) {
   const Model& model = finished.model;
   const ModelConfig& config = model.config();
-  int64_t elements = 0, multiplies = 0;
+  int64_t bytes = 0, elements = 0, multiplies = 0;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
     if (is_lora_factor(spec.name)) continue;
+    bytes += packed_bytes(spec, finished.dtype, quantization);
     elements += spec.elements();
     if (spec.role != layout::Role::Matrix) continue;
     const bool routed =
@@ -75,7 +77,7 @@ PredictorFacts gather_facts(const Finished& finished, comm::Communicator& world)
     multiplies +=
         routed ? spec.elements() * config.experts.per_token / config.experts.count : spec.elements();
   }
-  std::array<int64_t, 3> largest = {elements * bytes_of(finished.dtype), multiplies,
+  std::array<int64_t, 4> largest = {bytes, elements, multiplies,
                                     model.decoder().cache_shape(finished.dtype).bytes_per_token()};
   comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
   return {.folder = model.folder(),
@@ -85,8 +87,9 @@ PredictorFacts gather_facts(const Finished& finished, comm::Communicator& world)
           .max_positions = config.max_positions,
           .positions_end = config.structure.positions == Positions::Learned,
           .weight_bytes = largest[0],
-          .multiplies_per_token = largest[1],
-          .cache_bytes_per_token = largest[2],
+          .weight_count = largest[1],
+          .multiplies_per_token = largest[2],
+          .cache_bytes_per_token = largest[3],
           .rope_changes_after = config.rope ? config.rope->scaling().changes_after : std::nullopt,
           .rope_change_restarts = config.rope && config.rope->scaling().restarts};
 }
@@ -98,11 +101,12 @@ class Predictor::State {
   State(const PredictorOptions& options, std::shared_ptr<comm::Communicator> ranks)
       : world(std::move(ranks)),
         finished({options.name, options.base, options.dtype}, world),
-        facts(gather_facts(finished, *world)) {}
+        quantization(options.quantization),
+        facts(gather_facts(finished, quantization, *world)) {}
 
   void load(int64_t cache_blocks) {
     accelerator::require_support(finished.dtype);
-    finished.model.pack(finished.dtype);
+    finished.model.pack(finished.dtype, quantization);
     cache.emplace(finished.model.decoder().cache_shape(finished.dtype), cache_blocks);
     world->barrier("loading the weights");
   }
@@ -128,6 +132,7 @@ class Predictor::State {
 
   std::shared_ptr<comm::Communicator> world;
   Finished finished;
+  std::optional<Quantization> quantization;
   PredictorFacts facts;
   std::optional<ops::KvCache> cache;
   bool has_dismissed = false;

@@ -7,6 +7,7 @@
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
+#include "shoal/kernels/common/quantization.h"
 #include "shoal/layout/paging.h"
 
 // Only declared, so that the scheduler and the server need no LibTorch.
@@ -23,6 +24,7 @@ struct PredictorOptions {
   std::string name;                 // A model, adapter or checkpoint folder, or a hub name.
   std::optional<std::string> base;  // For an adapter, instead of the model that it names.
   std::optional<DType> dtype;       // Of the weights and the cache. By default, as stored or trained.
+  std::optional<Quantization> quantization;  // Of the matrices, instead of that dtype.
 };
 
 // What a scheduler must know of a model.
@@ -31,9 +33,10 @@ struct PredictorFacts {
   fs::path text_folder;  // Has the tokenizer and chat template, if there are any.
   DType dtype;
   int64_t vocabulary_size;
-  int64_t max_positions;         // The longest sequence that it was made for.
-  bool positions_end;            // Whether a longer one is impossible, as with learned positions.
-  int64_t weight_bytes;          // Like the next two, of the largest rank.
+  int64_t max_positions;  // The longest sequence that it was made for.
+  bool positions_end;     // Whether a longer one is impossible, as with learned positions.
+  int64_t weight_bytes;   // Like the next three, of the largest rank.
+  int64_t weight_count;
   int64_t multiplies_per_token;  // In the blocks, counting only the experts that a token visits.
   int64_t cache_bytes_per_token;
   // RoPE that changes once a sequence is longer than this, so that longer ones must share no blocks.

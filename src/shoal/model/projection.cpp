@@ -18,8 +18,11 @@ Projection::Projection(ParameterTable& table, const std::vector<Part>& parts, co
   for (const auto& [module, outputs, heads] : parts) {
     std::vector<int64_t> shape = {outputs, form.inputs};
     if (form.transposed) std::swap(shape[0], shape[1]);
-    Weights part{&table.add(
-        {.name = module + ".weight", .shape = shape, .heads = heads, .transposed = form.transposed})};
+    Weights part{&table.add({.name = module + ".weight",
+                             .shape = shape,
+                             .heads = heads,
+                             .transposed = form.transposed,
+                             .use = form.use})};
     if (form.bias) part.bias = &table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros});
     if (form.adaptable && table.adapts(module)) {
       const int64_t rank = table.lora()->rank;

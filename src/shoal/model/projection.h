@@ -24,6 +24,7 @@ class Projection {
     int64_t inputs;
     bool bias = false;
     bool transposed = false;
+    layout::Use use = layout::Use::Other;
     bool adaptable = true;  // Whether LoRA may target it.
   };
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/packed_products.h"
 #include "shoal/ops/expert_groups.h"
 #include "shoal/ops/raw.h"
@@ -11,14 +12,35 @@ namespace shoal::ops {
 namespace {
 
 at::Tensor plain(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
-  Tensors gate_ups, downs;
-  for (const PackedExpert& expert : experts) {
-    gate_ups.push_back(expert.gate_up.plain());
-    downs.push_back(expert.down.plain());
-  }
   const ExpertGroups groups(routing, std::ssize(experts));
-  const Tensors gate_up = groups.multiply(groups.spread(x), gate_ups).chunk(2, 1);
-  return groups.combine(groups.multiply(swiglu(gate_up[0], gate_up[1]), downs));
+  const auto multiply = [&](const at::Tensor& rows, PackedWeight PackedExpert::* weight) {
+    Tensors matrices;
+    for (const PackedExpert& expert : experts) matrices.push_back((expert.*weight).plain());
+    return groups.multiply(rows, matrices);
+  };
+  const Tensors gate_up = multiply(groups.spread(x), &PackedExpert::gate_up).chunk(2, 1);
+  return groups.combine(multiply(swiglu(gate_up[0], gate_up[1]), &PackedExpert::down));
+}
+
+bool suits_decode_kernel(std::span<const PackedExpert> experts, const Routing& routing) {
+  const PackedExpert& first = experts[0];
+  const auto is_stacked = [&](const PackedWeight& weight, const PackedWeight& base, int64_t index) {
+    return weight.quantized() && weight.quantized()->follows(*base.quantized(), index);
+  };
+  for (int64_t i = 0; i < std::ssize(experts); ++i) {
+    if (!is_stacked(experts[i].gate_up, first.gate_up, i) || !is_stacked(experts[i].down, first.down, i)) {
+      return false;
+    }
+  }
+  return QuantizedRows::suits_decode_kernel(ceil_div(routing.experts.numel(), std::ssize(experts)));
+}
+
+// The kernel reads the routing itself, so nothing is sorted and the host does not wait.
+at::Tensor decoded(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
+  const Tensors gate_up = experts[0].gate_up.quantized()->decode(x, routing.experts).chunk(2, 1);
+  const at::Tensor rows =
+      experts[0].down.quantized()->decode(swiglu(gate_up[0], gate_up[1]), routing.experts);
+  return (rows.unflatten(0, routing.weights.sizes()) * routing.weights.unsqueeze(2)).sum(1);
 }
 
 at::Tensor tuned(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
@@ -26,6 +48,9 @@ at::Tensor tuned(const at::Tensor& x, std::span<const PackedExpert> experts, con
   packed.reserve(experts.size());
   for (const PackedExpert& expert : experts) {
     packed.push_back({expert.gate_up.packed().value(), expert.down.packed().value()});
+    ensure(packed.back().gate_up.coding == packed[0].gate_up.coding &&
+               packed.back().down.coding == packed[0].down.coding,
+           "the experts are not all quantized alike");
   }
   const kernels::Routes routes{routing.experts.const_data_ptr<int64_t>(),
                                routing.weights.const_data_ptr<float>(), routing.experts.size(1)};
@@ -53,7 +78,8 @@ at::Tensor mix_experts(const at::Tensor& x, std::span<const PackedExpert> expert
              routing.weights.sizes() == routing.experts.sizes() && routing.experts.is_contiguous() &&
              routing.weights.is_contiguous(),
          "the routing ", routing.experts.sizes(), " does not fit ", x.size(0), " tokens");
-  return (down.packed() ? tuned : plain)(x, experts, routing);
+  if (down.packed()) return tuned(x, experts, routing);
+  return (suits_decode_kernel(experts, routing) ? decoded : plain)(x, experts, routing);
 }
 
 }  // namespace shoal::ops

@@ -9,6 +9,8 @@
 namespace shoal::ops {
 namespace {
 
+bool uses_panels() { return accelerator::has_cpu_kernels(at::empty({0}, accelerator::options(DType::Fp32))); }
+
 bool kernels_can_read(const at::Tensor& values) {
   const at::ScalarType type = values.scalar_type();
   return values.is_cpu() && (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
@@ -22,43 +24,60 @@ void check_input(const at::Tensor& x, const PackedWeight& weight) {
 
 }  // namespace
 
-PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, DType dtype)
+PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, const WeightFormat& format)
     : outputs_(outputs), inputs_(inputs) {
-  storage_ = at::empty({0}, accelerator::options(dtype));
-  if (!accelerator::has_cpu_kernels(storage_) || outputs * inputs == 0) {
-    storage_ = storage_.new_empty({outputs, inputs});
-    return;
+  const at::TensorOptions options = accelerator::options(format.dtype);
+  if (outputs * inputs > 0 && uses_panels()) {
+    const int64_t width = kernels::panel_width();
+    storage_ =
+        at::empty({ceil_div(outputs, width), width * format.row_bytes(inputs)}, options.dtype(at::kByte));
+    if (outputs % width != 0) storage_.select(0, -1).zero_();
+    packed_ = {{storage_.data_ptr(), format.dtype}, outputs, inputs, width, format.coding};
+  } else if (outputs * inputs > 0 && format.coding) {
+    quantized_.emplace(outputs, inputs, *format.coding, format.dtype);
+  } else {
+    storage_ = at::empty({outputs, inputs}, options);
   }
-  const int64_t width = kernels::panel_width();
-  storage_ = storage_.new_empty({ceil_div(outputs, width), inputs, width});
-  if (outputs % width != 0) storage_.select(0, -1).zero_();
-  packed_ = {array_of(storage_), outputs, inputs, width};
 }
 
-std::vector<PackedWeight> PackedWeight::stack(int64_t count, int64_t outputs, int64_t inputs, DType dtype) {
+std::vector<PackedWeight> PackedWeight::stack(int64_t count, int64_t outputs, int64_t inputs,
+                                              const WeightFormat& format) {
   std::vector<PackedWeight> weights;
-  if (accelerator::has_cpu_kernels(at::empty({0}, accelerator::options(dtype)))) {
-    for (int64_t i = 0; i < count; ++i) weights.emplace_back(outputs, inputs, dtype);
+  if (uses_panels()) {
+    for (int64_t i = 0; i < count; ++i) weights.emplace_back(outputs, inputs, format);
   } else {
-    for (const at::Tensor& slab : at::empty({count, outputs, inputs}, accelerator::options(dtype)).unbind()) {
-      weights.push_back(PackedWeight(slab));
-    }
+    const PackedWeight all(count * outputs, inputs, format);
+    for (int64_t i = 0; i < count; ++i) weights.push_back(all.part(i * outputs, outputs));
   }
   return weights;
+}
+
+PackedWeight PackedWeight::part(int64_t first, int64_t count) const {
+  PackedWeight part = *this;
+  part.outputs_ = count;
+  if (quantized_) {
+    part.quantized_ = quantized_->part(first, count);
+  } else {
+    part.storage_ = storage_.narrow(0, first, count);
+  }
+  return part;
 }
 
 void PackedWeight::set_rows(int64_t first, const at::Tensor& values) {
   ensure(values.dim() == 2 && values.size(1) == inputs_ && first >= 0 && first + values.size(0) <= outputs_,
          "cannot put ", values.sizes(), " at row ", first, " of [", outputs_, ", ", inputs_, "]");
-  if (!packed_) {
+  if (quantized_) {
+    quantized_->part(first, values.size(0)).assign(values);
+  } else if (!packed_) {
     storage_.narrow(0, first, values.size(0)).copy_(values.detach());
   } else if (values.numel() > 0) {
-    const at::Tensor rows = kernels_can_read(values) ? values : values.to(storage_.options()).contiguous();
+    const at::Tensor rows = kernels_can_read(values) ? values : values.to(at::kCPU, at::kFloat).contiguous();
     kernels::pack_rows(matrix_of(rows), first, *packed_);
   }
 }
 
 at::Tensor PackedWeight::rows(const at::Tensor& ids) const {
+  if (quantized_) return quantized_->rows(ids);
   if (!packed_) return storage_.index_select(0, ids).to(at::kFloat);
   const at::Tensor listed = ids.to(at::kLong).contiguous();
   const std::span<const int64_t> wanted(listed.const_data_ptr<int64_t>(), listed.numel());
@@ -70,16 +89,17 @@ at::Tensor PackedWeight::rows(const at::Tensor& ids) const {
   return out;
 }
 
-const at::Tensor& PackedWeight::plain() const {
+at::Tensor PackedWeight::plain() const {
   ensure(!packed_, "a packed weight has no plain form");
-  return storage_;
+  return quantized_ ? quantized_->widened() : storage_;
 }
 
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias) {
   check_input(x, weight);
   ensure(!bias.defined() || bias.numel() == weight.outputs(), "the bias does not match the weight's outputs");
   if (!weight.packed()) {
-    const at::Tensor product = ops::matmul(x, weight.plain().t());
+    const at::Tensor product =
+        weight.quantized() ? weight.quantized()->multiply(x) : ops::matmul(x, weight.plain().t());
     return bias.defined() ? product.add_(bias) : product;
   }
   const at::Tensor rows = with_contiguous_rows(x);

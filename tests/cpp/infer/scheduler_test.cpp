@@ -256,6 +256,7 @@ model::PredictorFacts facts_of(int64_t weights, int64_t multiplies) {
           .vocabulary_size = 151936,
           .max_positions = 32768,
           .weight_bytes = 2 * weights,
+          .weight_count = weights,
           .multiplies_per_token = multiplies,
           .cache_bytes_per_token = 192 << 10};
 }

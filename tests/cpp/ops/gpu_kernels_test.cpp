@@ -407,6 +407,55 @@ TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
   }
 }
 
+// Random codes of any value, and the weights that they stand for.
+struct RandomCodes {
+  RandomCodes(int64_t outputs, int64_t inputs, kernels::Coding coding, const Target& target) {
+    const int64_t groups = coding.groups(inputs);
+    const Tensor bytes = at::randint(256, {outputs, groups, coding.code_bytes()}, at::kByte);
+    const Tensor scales = at::randn({outputs, groups, 1}).to(at::kBFloat16);
+    const Tensor zeros = at::randint(256, {outputs, groups, 1}, at::kByte);
+    const Tensor codes =
+        coding.has_zeros() ? at::stack({bytes % 16, bytes.floor_divide(16)}, 3).flatten(2) - wide(zeros) / 16
+                           : wide(bytes.view(at::kChar));
+    values = (codes * wide(scales)).flatten(1).narrow(1, 0, inputs);
+    held = {bytes.to(target.device), scales.to(target.device), zeros.to(target.device)};
+    matrix = {static_cast<const uint32_t*>(held[0].data_ptr()),
+              static_cast<const uint16_t*>(held[1].data_ptr()), held[2].data_ptr<uint8_t>(), inputs, coding};
+  }
+
+  Tensor values;
+  std::vector<Tensor> held;
+  kernels::QuantizedMatrix matrix;
+};
+
+TEST_P(GpuKernels, WidenQuantizedWeights) {
+  for (const Quantization kind : {Quantization::Int8, Quantization::Int4}) {
+    for (const int64_t inputs : {37, 176}) {
+      const RandomCodes weights(5, inputs, {kind, inputs == 176 ? 16 : 32}, target);
+      const Guarded out = room_for(weights.values.to(type()));
+      gpu().dequantize(weights.matrix, out);
+      expect_close(out, weights.values);
+    }
+  }
+}
+
+TEST_P(GpuKernels, MultiplyByQuantizedWeightsAndPickedExperts) {
+  if (type() != at::kFloat) return;
+  const Tensor picks = at::tensor({2, 0, 1, 2}, at::kLong), on_device = picks.to(target.device);
+  for (const Quantization kind : {Quantization::Int8, Quantization::Int4}) {
+    for (const int64_t inputs : {37, 176, 1096}) {
+      const RandomCodes weights(3 * 5, inputs, {kind, inputs == 176 ? 16 : 32}, target);
+      const Tensor x = at::randn({2, inputs}), all = wide(x).mm(weights.values.t());
+      const Guarded tokens = put(x), dense = room_for(at::empty({2, 15})),
+                    picked = room_for(at::empty({4, 5}));
+      gpu().multiply_quantized(tokens, weights.matrix, nullptr, dense);
+      expect_close(dense, all);
+      gpu().multiply_quantized(tokens, weights.matrix, on_device.data_ptr<int64_t>(), picked);
+      expect_close(picked, all.view({6, 5}).index_select(0, picks + at::tensor({0, 0, 3, 3})));
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, GpuKernels,
                          ::testing::Combine(::testing::ValuesIn(target_names()),
                                             ::testing::Values(DType::Fp32, DType::Bf16, DType::Fp16)),

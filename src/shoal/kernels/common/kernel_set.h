@@ -5,6 +5,7 @@
 #include "shoal/kernels/common/array.h"
 #include "shoal/kernels/common/formulas.h"
 #include "shoal/kernels/common/kv_layer.h"
+#include "shoal/kernels/common/quantization.h"
 
 namespace shoal::kernels {
 
@@ -69,6 +70,14 @@ class GpuKernelSet : public KernelSet {
 
   // Made for decoding, and right for any tokens. `out` is fp32, shaped like the queries.
   virtual void attend_cached(const CachedAttention& attention, const Matrix& out) const = 0;
+
+  // For decoding: fp32 x times the transpose of quantized weights, into fp32. Unless `picks` is null the
+  // weights are a stack of matrices, and it names one for each row of `out`; each row of x serves as many of
+  // those.
+  virtual void multiply_quantized(const Matrix& x, const QuantizedMatrix& weights, const int64_t* picks,
+                                  const Matrix& out) const = 0;
+
+  virtual void dequantize(const QuantizedMatrix& weights, const Matrix& out) const = 0;
 };
 
 }  // namespace shoal::kernels

@@ -4,6 +4,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/parallel.h"
+#include "shoal/kernels/cpu/quantized_panels.h"
 #include "shoal/kernels/cpu/scratch.h"
 
 // clang-format off
@@ -57,12 +58,6 @@ struct Block {
   int64_t first_input, depth;
   int64_t inputs, spacing;
   bool continues = first_input > 0;  // The sums of earlier blocks are to be added to.
-};
-
-// Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
-struct Lookahead {
-  const std::byte* address = nullptr;
-  int64_t step = 0;  // A cache line, divided among the strips.
 };
 
 // The one inner loop. Its shape decides the speed, and never a bit of the result.
@@ -236,22 +231,42 @@ void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
     for (int64_t panel = begin; panel < end; panel += width) {
       const int64_t row = std::max(panel, skipped) - skipped;
       const int64_t count = std::min(panel + width, end) - skipped - row;
-      HWY_DYNAMIC_DISPATCH(pack_panel)(rows.block(row, 0, count, rows.columns),
-                                       matrix.panel(first + row) + (first + row) % width);
+      const Matrix part = rows.block(row, 0, count, rows.columns);
+      if (matrix.coding) {
+        quantized::pack_panel(part, first + row, matrix);
+      } else {
+        HWY_DYNAMIC_DISPATCH(pack_panel)(part, matrix.panel(first + row) + (first + row) % width);
+      }
     }
   });
 }
 
 void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const Matrix& out) {
   check_format(matrix);
+  const auto unpack = matrix.coding ? quantized::unpack_row : HWY_DYNAMIC_DISPATCH(unpack_row);
   parallel_blocks(std::ssize(ids), 8, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) HWY_DYNAMIC_DISPATCH(unpack_row)(matrix, ids[i], row_of(out, i));
+    for (int64_t i = begin; i < end; ++i) unpack(matrix, ids[i], row_of(out, i));
   });
+}
+
+TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch) {
+  if (!matrix.coding) return {row_of(x, 0), x.row_stride, x.rows};
+  constexpr int64_t kTaskValues = 16 << 10;
+  const Coding coding = *matrix.coding;
+  const Matrix rounded =
+      scratch.matrix(x.rows, coding.groups(x.columns) * quantized::rounded_group_floats(coding.group));
+  parallel_blocks(x.rows, ceil_div(kTaskValues, x.columns), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      quantized::round_row(row_of(x, row), x.columns, coding.group, row_of(rounded, row));
+    }
+  });
+  return {row_of(rounded, 0), rounded.row_stride, x.rows};
 }
 
 void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
   check_format(matrix);
+  if (matrix.coding) return quantized::multiply_panels(x, matrix, first, sums, upcoming);
   HWY_DYNAMIC_DISPATCH(multiply_panels)(x, matrix, first, sums, upcoming);
 }
 

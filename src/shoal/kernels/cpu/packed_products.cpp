@@ -68,7 +68,11 @@ Tiling tile_product(int64_t tokens, int64_t outputs, const PackedMatrix& weight)
   return {tokens, outputs, band, std::max(widest, kPanelColumns), small ? 1 : thread_count()};
 }
 
-TokenRows rows_of(const Matrix& x) { return {row_of(x, 0), x.row_stride, x.rows}; }
+// Valid until this thread's next call.
+TokenRows rows_for(const PackedMatrix& weight, const Matrix& x) {
+  thread_local Scratch scratch;
+  return prepare_tokens(x, weight, scratch);
+}
 
 // x times any run of outputs, as a view of the scratch.
 Matrix multiply(const TokenRows& x, const PackedMatrix& weight, int64_t first, int64_t outputs,
@@ -107,12 +111,14 @@ void gated_tile(const TokenRows& x, const PackedMatrix& gate_up, const Tile& til
 
 void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, const Matrix& out) {
   const Tiling tiles = tile_product(x.rows, out.columns, weight);
-  parallel_for(tiles.count(), [&](int64_t i) { linear_tile(rows_of(x), weight, bias, tiles[i], out); });
+  const TokenRows rows = rows_for(weight, x);
+  parallel_for(tiles.count(), [&](int64_t i) { linear_tile(rows, weight, bias, tiles[i], out); });
 }
 
 void gated_linear(const Matrix& x, const PackedMatrix& gate_up, const Matrix& out) {
   const Tiling tiles = tile_product(x.rows, out.columns, gate_up);
-  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows_of(x), gate_up, tiles[i], out); });
+  const TokenRows rows = rows_for(gate_up, x);
+  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows, gate_up, tiles[i], out); });
 }
 
 // The (token, expert) pairs, sorted by expert.
@@ -144,7 +150,7 @@ Pairs sort_pairs(std::span<const Expert> experts, const Routes& routes, int64_t 
 }
 
 // The first phase: every pair's gated product.
-void expand_pairs(const Matrix& x, const Pairs& pairs, const Matrix& hidden) {
+void expand_pairs(const TokenRows& x, const Pairs& pairs, const Matrix& hidden) {
   std::vector<std::pair<Pairs::Group, Tile>> tasks;
   for (const Pairs::Group& group : pairs.groups) {
     const Tiling tiles = tile_product(group.count, hidden.columns, group.expert->gate_up);
@@ -152,21 +158,21 @@ void expand_pairs(const Matrix& x, const Pairs& pairs, const Matrix& hidden) {
   }
   parallel_for(std::ssize(tasks), [&](int64_t i) {
     const auto& [group, tile] = tasks[i];
-    gated_tile({row_of(x, 0), x.row_stride, group.count, &pairs.tokens[group.first]}, group.expert->gate_up,
-               tile, hidden.block(group.first, 0, group.count, hidden.columns));
+    gated_tile({x.values, x.stride, group.count, &pairs.tokens[group.first]}, group.expert->gate_up, tile,
+               hidden.block(group.first, 0, group.count, hidden.columns));
   });
 }
 
 // The second phase, for some outputs. One task takes them through every expert, so it can add up each
 // token's.
-void contract_pairs(const Matrix& hidden, const Pairs& pairs, const Routes& routes, const Tile& tile,
+void contract_pairs(const TokenRows& hidden, const Pairs& pairs, const Routes& routes, const Tile& tile,
                     const Matrix& out) {
   thread_local Scratch scratch;
-  const Matrix sums = scratch.matrix(hidden.rows, round_up(tile.outputs, kPanelColumns));
+  const Matrix sums = scratch.matrix(hidden.count, round_up(tile.outputs, kPanelColumns));
   for (auto group = pairs.groups.begin(); group != pairs.groups.end(); ++group) {
     const Array upcoming =
         group + 1 == pairs.groups.end() ? Array() : group[1].expert->down.panel(tile.output);
-    multiply_panels(rows_of(hidden).part(group->first, group->count), group->expert->down, tile.output,
+    multiply_panels(hidden.part(group->first, group->count), group->expert->down, tile.output,
                     sums.block(group->first, 0, group->count, sums.columns), upcoming);
   }
   for (int64_t token = 0; token < out.rows; ++token) {
@@ -187,9 +193,10 @@ void mix_batch(const Matrix& x, std::span<const Expert> experts, const Routes& r
   thread_local Scratch scratch;
   const Pairs pairs = sort_pairs(experts, routes, x.rows);
   const Matrix hidden = scratch.matrix(std::ssize(pairs.tokens), experts[0].down.inputs);
-  expand_pairs(x, pairs, hidden);
+  expand_pairs(rows_for(experts[0].gate_up, x), pairs, hidden);
+  const TokenRows rows = rows_for(experts[0].down, hidden);
   const Tiling tiles(x.rows, out.columns, x.rows, kWidest, thread_count());
-  parallel_for(tiles.count(), [&](int64_t i) { contract_pairs(hidden, pairs, routes, tiles[i], out); });
+  parallel_for(tiles.count(), [&](int64_t i) { contract_pairs(rows, pairs, routes, tiles[i], out); });
 }
 
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out) {

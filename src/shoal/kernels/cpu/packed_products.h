@@ -25,7 +25,8 @@ struct Routes {
   int64_t per_token;
 };
 
-// Each token's weighted sum of its experts' outputs, added in the routes' order. The experts have one shape.
+// Each token's weighted sum of its experts' outputs, added in the routes' order. The experts have one shape
+// and one format.
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out);
 
 }  // namespace shoal::kernels

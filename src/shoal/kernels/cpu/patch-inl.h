@@ -73,11 +73,17 @@ HWY_INLINE void with_dtype(DType dtype, const Body& body) {
   body(std::integral_constant<DType, DType::Fp32>());
 }
 
+// Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
+struct Lookahead {
+  const std::byte* address = nullptr;
+  int64_t step = 0;  // A cache line, divided among the strips.
+};
+
 // Cuts rows into strips of nearly equal height, since a short one has too few sums to keep the core busy.
 class Strips {
  public:
-  explicit Strips(int64_t rows)
-      : count_((rows + kStripRows - 1) / kStripRows), height_(rows / count_), taller_(rows % count_) {}
+  explicit Strips(int64_t rows, int64_t tallest = kStripRows)
+      : count_((rows + tallest - 1) / tallest), height_(rows / count_), taller_(rows % count_) {}
 
   int64_t count() const { return count_; }
   int64_t first_row(int64_t strip) const { return strip * height_ + HWY_MIN(strip, taller_); }

@@ -20,6 +20,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Wide = hn::ScalableTag<float>;
 using Single = hn::CappedTag<float, 1>;
 using Vector = hn::Vec<Wide>;
+using WideInts = hn::RebindToSigned<Wide>;
+using Ints = hn::Vec<WideInts>;
 inline constexpr int64_t kLanes = hn::MaxLanes(Wide());
 
 // Elsewhere Highway emulates fp16, truncating and losing infinities.

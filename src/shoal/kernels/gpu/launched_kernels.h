@@ -2,6 +2,7 @@
 
 #include "shoal/kernels/common/kernel_set.h"
 #include "shoal/kernels/gpu/paged_attention.h"
+#include "shoal/kernels/gpu/quantized.h"
 #include "shoal/kernels/gpu/queue.h"
 #include "shoal/kernels/gpu/rms_norm.h"
 #include "shoal/kernels/gpu/rotary.h"
@@ -54,6 +55,15 @@ class LaunchedKernels final : public GpuKernelSet {
 
   void attend_cached(const CachedAttention& attention, const Matrix& out) const override {
     gpu::attend_cached(queue_, attention, out);
+  }
+
+  void multiply_quantized(const Matrix& x, const QuantizedMatrix& weights, const int64_t* picks,
+                          const Matrix& out) const override {
+    gpu::multiply_quantized(queue_, x, weights, picks, out);
+  }
+
+  void dequantize(const QuantizedMatrix& weights, const Matrix& out) const override {
+    gpu::dequantize(queue_, weights, out);
   }
 
  private:
