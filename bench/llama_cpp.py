@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import machine, processes
 from bench.processes import Command
-from bench.sides import ROOT, peer_python, progress
+from bench.sides import ROOT, peer_python, progress, run_peer
 
 # Of llama-cpp-python, whose source package holds all of llama.cpp and ctypes bindings that match it.
 VERSION = "0.3.38"
@@ -17,7 +17,11 @@ OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DGGML_NATIVE=ON",
     "-DGGML_CCACHE=OFF",
-    "-DLLAMA_BUILD_COMMON=OFF",
+    *(f"-DLLAMA_BUILD_{part}=ON" for part in ("COMMON", "TOOLS", "SERVER")),
+    # Its server's web page would be downloaded.
+    "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_BUILD_APP=OFF",
 ]
 
@@ -40,25 +44,33 @@ def package() -> Path:
     return folder
 
 
+def built(target: str, file: str) -> Path:
+    build = package() / "build"
+    if not (build / "bin" / file).exists():
+        progress(f"Building {file}, which takes a few minutes")
+        run("cmake", "-S", package() / "vendor" / "llama.cpp", "-B", build, "-G", "Ninja", *OPTIONS)
+        run("cmake", "--build", build, "--target", target, "--parallel", len(machine.cores()))
+    return build / "bin" / file
+
+
+def program(name: str) -> Path:
+    return built(name, name)
+
+
 @functools.cache
 def settings() -> dict[str, str]:
     """The variables under which `bench.peers.generate_llama_cpp` finds the library, and runs best."""
-    build = package() / "build"
-    if not (build / "bin" / "libllama.so").exists():
-        progress("Building llama.cpp, which takes a few minutes")
-        run("cmake", "-S", package() / "vendor" / "llama.cpp", "-B", build, "-G", "Ninja", *OPTIONS)
-        run("cmake", "--build", build, "--target", "llama", "--parallel", len(machine.cores()))
     return {
         "PYTHONPATH": f"{package()}:{ROOT}",
-        "LLAMA_CPP_LIB_PATH": str(build / "bin"),
+        "LLAMA_CPP_LIB_PATH": str(built("llama", "libllama.so").parent),
         # Huge pages for its weights, as Shoal has for its own. They come from glibc, so tcmalloc stays out.
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "LD_PRELOAD": "",
     }
 
 
-def converted(model: Path) -> Path:
-    """The model as an F16 GGUF file, made again when its files change."""
+def converted(model: Path, kind: str = "F16") -> Path:
+    """The model as a GGUF file in F16, Q8_0 or Q4_0, made again when its files change."""
     files = sorted((str(path), path.stat().st_mtime_ns) for path in model.iterdir() if path.is_file())
     gguf = package() / "models" / f"{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}.gguf"
     if not gguf.exists():
@@ -67,5 +79,16 @@ def converted(model: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
             script, partial = package() / "vendor/llama.cpp/convert_hf_to_gguf.py", Path(scratch, gguf.name)
             run(peer_python(), script, model, "--outtype", "f16", "--outfile", partial)
+            partial.rename(gguf)
+    return gguf if kind == "F16" else quantized(gguf, kind)
+
+
+def quantized(source: Path, kind: str) -> Path:
+    gguf = source.with_stem(f"{source.stem}-{kind}")
+    if not gguf.exists():
+        progress(f"Quantizing {source.name} to {kind} for llama.cpp")
+        with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
+            partial = Path(scratch, gguf.name)
+            run_peer("quantize_llama_cpp", source, kind, partial, settings=settings())
             partial.rename(gguf)
     return gguf

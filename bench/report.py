@@ -17,6 +17,7 @@ class Row:
     losses: Sequence[float] = ()
     baseline: str | None = None  # The one side to compare with, in a table that has no common peers.
     memory_limit_bytes: int | None = None
+    figures: dict[str, str] = field(default_factory=dict)  # Columns that the workload works out itself.
 
     @property
     def median(self) -> float:
@@ -58,6 +59,8 @@ def cells(table: Table, row: Row) -> dict[str, str]:
     def time(seconds: float) -> str:
         return f"{seconds * 1e6:,.1f}" if table.in_microseconds else f"{seconds:#.3g}"
 
+    if not row.seconds:
+        return {"Side": row.side} | row.figures
     unit = "µs" if table.in_microseconds else "s"
     shown = {
         "Side": row.side,
@@ -81,7 +84,7 @@ def cells(table: Table, row: Row) -> dict[str, str]:
         shown["Speed / fastest peer"] = f"{fastest / row.median:.2f}x"
         if smallest:
             shown["Memory / smallest peer"] = f"{row.peak_memory_bytes / smallest:.2f}x"
-    return shown
+    return shown | row.figures
 
 
 def markdown(table: Table) -> str:

@@ -1,6 +1,7 @@
-"""python -m bench.parity.qwen_moe FOLDER: writes a random Qwen1.5-MoE-A2.7B with 2 of its 24 layers.
+"""python -m bench.parity.qwen_moe FOLDER [LAYERS]: writes a random Qwen1.5-MoE-A2.7B.
 
-The widths, vocabulary, experts and tensor names are the real model's. It takes 3.5 GB, and not 28.6.
+The widths, vocabulary, experts and tensor names are the real model's. With the default of 2 layers it takes
+3.5 GB, and with all 24, 28.6 GB. Layers after the second repeat the first two, which is quicker to write.
 """
 
 import json
@@ -87,15 +88,34 @@ def write_tokenizer(folder: Path) -> None:
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
 
 
-def write(folder: Path) -> None:
+def shards(layers: int) -> Iterator[dict[str, torch.Tensor]]:
+    drawn = dict(tensors())
+    yield drawn
+    for index in range(LAYERS, layers):
+        old, new = f"model.layers.{index % LAYERS}.", f"model.layers.{index}."
+        yield {name.replace(old, new): tensor for name, tensor in drawn.items() if name.startswith(old)}
+
+
+def write(folder: Path, layers: int = LAYERS) -> None:
     folder.mkdir(parents=True)
     torch.manual_seed(0)
-    save_file(dict(tensors()), folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2))
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards(layers), 1):
+        file = f"model-{number:05}-of-{layers - LAYERS + 1:05}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        places |= dict.fromkeys(shard, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}, indent=2))
     write_tokenizer(folder)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or Path(sys.argv[1]).exists():
-        sys.exit("usage: python -m bench.parity.qwen_moe NEW_FOLDER")
-    write(Path(sys.argv[1]))
+    count = sys.argv[2] if len(sys.argv) == 3 else str(LAYERS)
+    if (
+        len(sys.argv) not in (2, 3)
+        or Path(sys.argv[1]).exists()
+        or not count.isdigit()
+        or int(count) < LAYERS
+    ):
+        sys.exit("usage: python -m bench.parity.qwen_moe NEW_FOLDER [LAYERS], with at least 2 layers")
+    write(Path(sys.argv[1]), int(count))

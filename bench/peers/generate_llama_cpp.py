@@ -47,17 +47,20 @@ class LlamaCpp:
         api.llama_memory_clear(api.llama_get_memory(self._context), False)
         self._position = 0
 
-    def logits(self, tokens: Rows) -> Any:
+    def logits(self, tokens: Rows, wanted: int = 1) -> Any:
+        """For the last `wanted` tokens of each sequence."""
         api.llama_batch_ext_clear(self._batch)
         for sequence, row in enumerate(tokens):
             for position, token in enumerate(row, self._position):
                 index = api.llama_batch_ext_add_token(self._batch, sequence, token)
                 api.llama_batch_ext_set_pos(self._batch, index, ctypes.byref(api.llama_pos(position)))
-            api.llama_batch_ext_set_output_logits(self._batch, index, True)
+                if position >= self._position + len(row) - wanted:
+                    api.llama_batch_ext_set_output_logits(self._batch, index, True)
         self._position += len(tokens[0])
         if code := api.llama_process(self._context, api.LLAMA_PROCESS_TYPE_DECODE, self._batch):
             sys.exit(f"llama_process returned {code}")
-        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (len(tokens), self._vocabulary))
+        shape = (len(tokens) * wanted, self._vocabulary)
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), shape)
 
 
 def main(scratch: str, gguf: str, jobs: str) -> None:

@@ -1,4 +1,4 @@
-"""Generation from 16-bit weights: `shoal generate` beside llama.cpp and transformers."""
+"""Generation from 16-bit and quantized weights: `shoal generate` beside llama.cpp and transformers."""
 
 import itertools
 import json
@@ -20,8 +20,12 @@ MODELS = {
     "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "Granite 1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+QUANTIZED = {"SmolLM2-1.7B": ["int4"], "Granite 1B-A400M": ["int8", "int4"]}
+GGUF_KINDS = {"fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 MEMORY_ALLOWANCE = 300 * 10**6  # What Shoal may take beyond its weights and the cache in use.
 TOLERANCE = 0.05  # Of log-probabilities. llama.cpp rounds activations to fp16, and the others do not.
+# Each side rounds the weights in its own way, and random prompts leave a model unsure.
+TOLERANCES = {"fp16": TOLERANCE, "int8": 0.15, "int4": 1.0}
 
 
 @dataclass(frozen=True)
@@ -62,17 +66,21 @@ class Result:
     replies: Sequence[Reply]
     peak_memory_bytes: int
     memory_limit_bytes: int | None = None
+    load_seconds: float | None = None
 
 
-def run_shoal(folder: Path, case: Case) -> Result:
+def run_shoal(folder: Path, weights: str, case: Case) -> Result:
     # Decoding starts in step, as it does for the peers, if all prompts take one pass.
     budget = ["--max-batch-tokens", case.sequences * case.prompt_tokens] if case.decodes else []
-    generated = generate(folder, case.prompts(folder), case.decodes + 1, "--dtype", "fp16", *budget)
+    flags = ["--dtype", "fp16", *([] if weights == "fp16" else ["--quantize", weights]), *budget]
+    generated = generate(folder, case.prompts(folder), case.decodes + 1, *flags)
     stats = generated.stats
     if stats["decode_tokens"] != case.sequences * case.decodes or stats["shared_tokens"]:
         raise BenchError(f"{case.title}: Shoal did other work than the peers: {stats}")
     limit = int(stats["weight_bytes"] + stats["peak_cache_bytes"]) + MEMORY_ALLOWANCE
-    return Result(case.step_seconds(stats), generated.replies, generated.peak_memory_bytes, limit)
+    return Result(
+        case.step_seconds(stats), generated.replies, generated.peak_memory_bytes, limit, stats["load_seconds"]
+    )
 
 
 Job = tuple[Case, dict[str, Any]]  # With a peer's own options.
@@ -93,27 +101,28 @@ def run_jobs(
 flash_attention: dict[tuple[Path, Case], bool] = {}
 
 
-def run_llama_cpp(folder: Path) -> list[Result]:
+def run_llama_cpp(folder: Path, weights: str) -> list[Result]:
+    gguf = llama_cpp.converted(folder, GGUF_KINDS[weights])
     jobs = [
         (case, {"flash_attention": flash})
         for case in CASES
         for flash in (False, True)
-        if flash_attention.get((folder, case), flash) == flash
+        if flash_attention.get((gguf, case), flash) == flash
     ]
-    results = run_jobs("generate_llama_cpp", llama_cpp.converted(folder), folder, jobs, llama_cpp.settings())
+    results = run_jobs("generate_llama_cpp", gguf, folder, jobs, llama_cpp.settings())
     best: dict[Case, Result] = {}
     for (case, options), result in zip(jobs, results, strict=True):
         if case not in best or result.step_seconds < best[case].step_seconds:
-            best[case], flash_attention[folder, case] = result, options["flash_attention"]
+            best[case], flash_attention[gguf, case] = result, options["flash_attention"]
     return list(best.values())
 
 
-def run_transformers(folder: Path) -> list[Result]:
+def run_transformers(folder: Path, _weights: str) -> list[Result]:
     return list(run_jobs("generate_transformers", folder, folder, [(case, {}) for case in CASES], {}))
 
 
-SIDES: dict[str, Callable[[Path], list[Result]]] = {
-    "Shoal": lambda folder: [run_shoal(folder, case) for case in CASES],
+SIDES: dict[str, Callable[[Path, str], list[Result]]] = {
+    "Shoal": lambda folder, weights: [run_shoal(folder, weights, case) for case in CASES],
     "llama.cpp": run_llama_cpp,
     "transformers": run_transformers,
 }
@@ -127,36 +136,51 @@ def gaps(ours: Reply, theirs: Reply) -> Iterator[float]:
             return
 
 
-def disagreements(results: dict[str, Result]) -> Iterator[str]:
+def disagreements(results: dict[str, Result], tolerance: float = TOLERANCE) -> Iterator[str]:
     """By the median, since rounding may send a token to other experts."""
     for one, other in itertools.combinations(results, 2):
         pairs = zip(results[one].replies, results[other].replies, strict=True)
-        if not (gap := statistics.median(gap for pair in pairs for gap in gaps(*pair))) <= TOLERANCE:
+        if not (gap := statistics.median(gap for pair in pairs for gap in gaps(*pair))) <= tolerance:
             yield f"the log-probabilities of '{one}' and '{other}' differ by {gap:.2g}"
+
+
+def variants(setup: Setup) -> list[tuple[str, str, str]]:
+    """Each model's label and name, with each form of its weights."""
+    if name := setup.named_model:
+        return [(name, name, weights) for weights in GGUF_KINDS]
+    return [
+        (label, name, weights)
+        for label, name in MODELS.items()
+        for weights in ["fp16", *QUANTIZED.get(label, [])]
+    ]
 
 
 def run(setup: Setup) -> list[Table]:
     rows: dict[Case, list[Row]] = {case: [] for case in CASES}
     faults: dict[Case, list[str]] = {case: [] for case in CASES}
-    for label, name in ({setup.named_model: setup.named_model} if setup.named_model else MODELS).items():
+    for label, name, weights in variants(setup):
+        ending = f", {label}" if weights == "fp16" else f" {weights}, {label}"
         # transformers is slow, and no target is a ratio to it, so it runs once.
-        sides = [side for side in SIDES if side != "transformers" or setup.round == 0]
+        sides = [side for side in SIDES if side != "transformers" or (setup.round, weights) == (0, "fp16")]
         measured = {
-            f"{side}, {label}": SIDES[side](model_folder(name))
+            side + ending: SIDES[side](model_folder(name), weights)
             for side in sides
-            if setup.begin(f"{side}, {label}")
+            if setup.begin(side + ending)
         }
         for index, case in enumerate(CASES):
             results = {side: of_side[index] for side, of_side in measured.items()}
-            faults[case] += [f"{case.title}: {fault}" for fault in disagreements(results)]
+            faults[case] += [
+                f"{case.title}: {fault}" for fault in disagreements(results, TOLERANCES[weights])
+            ]
             rows[case] += [
                 Row(
                     side,
                     [result.step_seconds],
                     result.peak_memory_bytes,
                     is_peer=False,
-                    baseline=f"llama.cpp, {label}",
+                    baseline=f"llama.cpp{ending}",
                     memory_limit_bytes=result.memory_limit_bytes,
+                    figures={"Load, s": f"{result.load_seconds:.1f}" if result.load_seconds else ""},
                 )
                 for side, result in results.items()
             ]
