@@ -34,11 +34,21 @@ shoal_layer(checkpoint TENSORS PUBLIC shoal::zero shoal::hub PRIVATE PkgConfig::
 shoal_layer(model TENSORS PUBLIC shoal::checkpoint shoal::tensor_parallel)
 shoal_layer(train TENSORS PUBLIC shoal::model shoal::data)
 shoal_layer(infer TENSORS PUBLIC shoal::model shoal::data)
+shoal_layer(serve PUBLIC shoal::infer)
 shoal_layer(launch PUBLIC shoal::base PRIVATE PkgConfig::hwloc)
 
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
 target_compile_definitions(shoal_kernels PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3|HWY_AVX3_DL)")
+
+# Without Boost, the one file that needs it is left out, and `shoal serve` says what to install.
+if(boost_headers)
+  target_include_directories(shoal_serve SYSTEM PRIVATE ${boost_headers})
+else()
+  set_source_files_properties(src/shoal/serve/http.cpp PROPERTIES HEADER_FILE_ONLY ON)
+endif()
+set_source_files_properties(src/shoal/cli/serve.cpp PROPERTIES
+  COMPILE_DEFINITIONS SHOAL_HAS_BOOST=$<IF:$<BOOL:${boost_headers}>,true,false>)
 
 # Programs load it when a job spans hosts.
 if(mpi_FOUND)
@@ -51,7 +61,7 @@ endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/shoal/cli/*.cpp)
 shoal_program(shoal train ${cli_sources})
-target_link_libraries(shoal PRIVATE shoal::infer shoal::launch CLI11::CLI11)
+target_link_libraries(shoal PRIVATE shoal::serve shoal::launch CLI11::CLI11)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
 include(cmake/Vendors.cmake)

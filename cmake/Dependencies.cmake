@@ -15,6 +15,9 @@ if(mpi_FOUND)
   target_compile_definitions(PkgConfig::mpi INTERFACE OMPI_SKIP_MPICXX)
 endif()
 
+# Optional: only the server needs it, and only its headers.
+find_path(boost_headers boost/beast/http/parser.hpp)
+
 # LibTorch is linked by path, because find_package(Torch) aborts on a CUDA wheel without a toolkit.
 if(SKBUILD)
   set(SHOAL_PYTHON ${Python_EXECUTABLE})

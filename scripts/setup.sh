@@ -7,6 +7,8 @@ python=${SHOAL_PYTHON:-$root/.venv/bin/python}
 libraries=(libcli11-dev libcurl4-openssl-dev libgmock-dev libgtest-dev libhwloc-dev libhwy-dev libonig-dev
   libutf8proc-dev libxxhash-dev nlohmann-json3-dev)
 packages=(g++ cmake ninja-build ccache pkg-config python3-venv python3-dev "${libraries[@]}")
+# Only the server needs Boost, whose headers are too large to be gathered with the libraries. Its versions conflict.
+[[ -d /usr/include/boost/beast ]] || packages+=(libboost-dev)
 
 # shellcheck source=scripts/torch.sh
 source "$root/scripts/torch.sh"

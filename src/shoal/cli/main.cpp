@@ -73,6 +73,7 @@ int run(const std::vector<std::string>& arguments) {
   CommandLine line;
   add_train(app, arguments);
   add_generate(app, arguments);
+  add_serve(app, arguments);
   add_export(app);
   add_import(app);
   add_launch(app, line.program);

@@ -1,0 +1,78 @@
+#include "shoal/serve/body.h"
+
+#include <vector>
+
+#include "shoal/data/fields.h"
+#include "shoal/serve/responses.h"
+
+namespace shoal::serve {
+
+// Json finds a key by a linear search, so an object takes time that grows with the square of its width.
+void require_modest_json(std::string_view text, std::string_view source) {
+  constexpr size_t kMostDepth = 64;
+  constexpr int kMostKeys = 1024;
+  std::vector<int> keys;  // Of each open object or array.
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (letter == '\\') ++at;
+    } else if (letter == '[' || letter == '{') {
+      keys.push_back(0);
+      require(keys.size() <= kMostDepth, source, " nests more than ", kMostDepth, " levels deep");
+    } else if (!keys.empty() && (letter == ']' || letter == '}')) {
+      keys.pop_back();
+    } else if (!keys.empty() && letter == ':') {
+      require(++keys.back() <= kMostKeys, source, " has an object with more than ", kMostKeys, " keys");
+    }
+  }
+}
+
+Body::Body(std::string_view text) {
+  require_modest_json(text, "the body");
+  object_ = parse_json(text, "the body");
+  require(object_.is_object(), "the body must be a JSON object");
+}
+
+const Json* Body::find(const char* name) const { return data::find_field(object_, name); }
+
+const Json& Body::get(const char* name) const {
+  const Json* value = find(name);
+  if (value == nullptr) throw ApiError(400, concat("the body has no \"", name, "\"; add it"), name);
+  return *value;
+}
+
+bool Body::flag(const char* name, bool fallback) const {
+  const Json* value = find(name);
+  if (value == nullptr) return fallback;
+  if (!value->is_boolean()) refuse(name, "it must be true or false");
+  return value->get<bool>();
+}
+
+std::optional<int64_t> Body::integer(const char* name, int64_t least, int64_t most) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  const bool fits =
+      value->is_number_unsigned() ? value->get<uint64_t>() <= INT64_MAX : value->is_number_integer();
+  if (!fits || value->get<int64_t>() < least || value->get<int64_t>() > most) {
+    refuse(name, concat("it must be a whole number from ", least, " to ", most));
+  }
+  return value->get<int64_t>();
+}
+
+std::optional<double> Body::number(const char* name, double least, double most) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number() || value->get<double>() < least || value->get<double>() > most) {
+    refuse(name, concat("it must be a number from ", least, " to ", most));
+  }
+  return value->get<double>();
+}
+
+void Body::refuse(const char* name, std::string_view why) const {
+  throw ApiError(400, concat('"', name, "\" is ", data::excerpt(get(name)), ", but ", why), name);
+}
+
+}  // namespace shoal::serve

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "shoal/base/json.h"
+
+namespace shoal::serve {
+
+// Refuses JSON that nests so deeply, or has an object so wide, that reading it would take long.
+void require_modest_json(std::string_view text, std::string_view source);
+
+// A request's JSON object. Null counts as absent. A wrong value is an ApiError that names its field, so the
+// names are constants.
+class Body {
+ public:
+  explicit Body(std::string_view text);
+
+  const Json& json() const { return object_; }
+  const Json* find(const char* name) const;
+  const Json& get(const char* name) const;
+
+  bool flag(const char* name, bool fallback = false) const;
+  std::optional<int64_t> integer(const char* name, int64_t least, int64_t most) const;
+  std::optional<double> number(const char* name, double least, double most) const;
+
+  // `why` follows "but".
+  [[noreturn]] void refuse(const char* name, std::string_view why) const;
+
+ private:
+  Json object_;
+};
+
+}  // namespace shoal::serve

@@ -1,0 +1,187 @@
+#include "shoal/data/chat.h"
+
+#include "shoal/data/fields.h"
+#include "shoal/serve/openai.h"
+
+namespace shoal::serve {
+namespace {
+
+using data::find_field;
+
+// Forcing a call, or a schema, needs a mask on the tokens, which the engine lacks.
+Json read_tools(const Body& body, const ServedModel& model) {
+  const Json* choice = body.find("tool_choice");
+  if (choice != nullptr && *choice != "auto" && *choice != "none") {
+    body.refuse("tool_choice", R"(forcing a call is not supported; use "auto" or "none")");
+  }
+  const Json* tools = body.find("tools");
+  if (tools == nullptr) return nullptr;
+  if (!tools->is_array()) body.refuse("tools", "it must be a list");
+  for (const Json& tool : *tools) {
+    const Json* function = find_field(tool, "function");
+    if (function == nullptr || find_field(*function, "name") == nullptr) {
+      body.refuse("tools", R"(each needs a "function" with a "name"; other kinds are not supported)");
+    }
+    if (function->value("strict", Json()) == true) {
+      body.refuse("tools", R"("strict" schemas are not supported; leave that out)");
+    }
+  }
+  if (tools->empty() || (choice != nullptr && *choice == "none")) return nullptr;
+  if (!model.call_form) {
+    throw ApiError(400,
+                   "tools are not supported for this model, whose chat template writes calls in neither "
+                   "Qwen's nor Llama 3's form",
+                   "tools");
+  }
+  return *tools;
+}
+
+// The template gets these parsed, so the body's limits must hold inside them too.
+void check_arguments(const Json& message) {
+  const Json* calls = find_field(message, "tool_calls");
+  if (calls == nullptr) return;
+  for (const Json& call : *calls) {
+    const Json* function = find_field(call, "function");
+    const Json* arguments = find_field(function != nullptr ? *function : call, "arguments");
+    if (arguments != nullptr && arguments->is_string()) {
+      require_modest_json(arguments->get_ref<const std::string&>(), "a call's \"arguments\"");
+    }
+  }
+}
+
+Json read_messages(const Body& body) {
+  Json messages = body.get("messages");
+  if (!messages.is_array() || messages.empty()) body.refuse("messages", "it must list at least one message");
+  for (size_t index = 0; index < messages.size(); ++index) {
+    Json& message = messages[index];
+    const Json role = message.is_object() ? message.value("role", Json()) : Json();
+    if (role == "developer") {
+      message["role"] = "system";  // Few templates know the newer name.
+    } else if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
+      throw ApiError(
+          400, concat("message ", index + 1, " needs a \"role\": system, developer, user, assistant or tool"),
+          "messages");
+    }
+    message.erase("from");  // Training data would take that for ShareGPT's form.
+    check_arguments(message);
+  }
+  return messages;
+}
+
+std::string render_prompt(const Body& body, const Json& tools, const ServedModel& model) {
+  const Json row = {{"tools", tools},
+                    {"chat_template_kwargs", body.json().value("chat_template_kwargs", Json())},
+                    {"messages", read_messages(body)}};
+  data::Chat chat(row);
+  chat.add_messages(row, "messages", /*train=*/false);
+  text::Conversation conversation = chat.conversation();
+  conversation.time = std::time(nullptr);
+  return model.encoder.chat_template().render(conversation, /*add_generation_prompt=*/true);
+}
+
+class ChatFormat final : public OpenAiFormat {
+ public:
+  ChatFormat(const Body& body, const ServedModel& model, const MessageParser& parser, int64_t samples)
+      : OpenAiFormat({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, body, model),
+        has_logprobs_(body.flag("logprobs")),
+        allows_several_calls_(body.flag("parallel_tool_calls", true)),
+        choices_(samples, {parser}) {}
+
+  Json piece(int64_t sequence, const infer::Output& output) override {
+    count_output();
+    Choice& choice = choices_[sequence];
+    Json delta = delta_of(choice, choice.parser.push(output.text, output.finish.has_value()));
+    if (delta.empty() && !output.finish && !has_logprobs_) return nullptr;
+    Json finish;
+    if (output.finish) {
+      finish =
+          output.finish == infer::Finish::Stop && choice.calls > 0 ? "tool_calls" : name_of(*output.finish);
+    }
+    return {{"index", sequence},
+            {"delta", std::move(delta)},
+            {"finish_reason", finish},
+            {"logprobs", has_logprobs_ ? logprobs_of(output) : Json()}};
+  }
+
+  Json whole(Json answers) const override {
+    for (Json& answer : answers) {
+      Json message = std::move(answer["delta"]);
+      answer.erase("delta");
+      if (message.contains("tool_calls")) {
+        for (Json& call : message["tool_calls"]) call.erase("index");
+        if (message["content"] == "") message["content"] = nullptr;
+      }
+      answer["message"] = std::move(message);
+    }
+    return OpenAiFormat::whole(std::move(answers));
+  }
+
+ private:
+  struct Choice {
+    MessageParser parser;
+    bool has_begun = false;
+    int64_t calls = 0;
+  };
+
+  Json delta_of(Choice& choice, const MessageParts& parts) const {
+    Json delta = Json::object();
+    if (!std::exchange(choice.has_begun, true)) delta = {{"role", "assistant"}, {"content", ""}};
+    if (!parts.content.empty()) delta["content"] = parts.content;
+    if (!parts.reasoning.empty()) delta["reasoning_content"] = parts.reasoning;
+    for (const ToolCall& call : parts.calls) {
+      if (choice.calls > 0 && !allows_several_calls_) break;
+      delta["tool_calls"].push_back({{"index", choice.calls++},
+                                     {"id", new_id("call_")},
+                                     {"type", "function"},
+                                     {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
+    }
+    return delta;
+  }
+
+  Json entry_of(int32_t token, float logprob) const {
+    const std::string bytes = model().engine.tokenizer->bytes_of(token);
+    return {{"token", spell_token(model(), token)},
+            {"logprob", writable(logprob)},
+            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+  }
+
+  Json logprobs_of(const infer::Output& output) const {
+    Json entry = entry_of(output.token, output.score.logprob);
+    Json& top = entry["top_logprobs"] = Json::array();
+    for (const auto& [token, logprob] : output.score.likeliest) top.push_back(entry_of(token, logprob));
+    return {{"content", Json::array({std::move(entry)})}, {"refusal", nullptr}};
+  }
+
+  bool has_logprobs_;
+  bool allows_several_calls_;
+  std::vector<Choice> choices_;
+};
+
+}  // namespace
+
+Order read_chat(const Body& body, const ServedModel& model) {
+  infer::GenerationOptions options = read_openai_options(body, model);
+  if (body.flag("echo")) body.refuse("echo", "only /v1/completions supports that");
+  options.top_logprobs = body.integer("top_logprobs", 0, infer::kMostTopLogprobs);
+  if (options.top_logprobs > 0 && !body.flag("logprobs")) {
+    body.refuse("top_logprobs", "\"logprobs\" is not true");
+  }
+  const bool has_newer_name = body.find("max_completion_tokens") != nullptr;
+  const auto asked = body.integer(has_newer_name ? "max_completion_tokens" : "max_tokens", 1, kMostTokens);
+  const int64_t samples = read_sample_count(body, model, 1);
+
+  const Json tools = read_tools(body, model);
+  const std::string text = render_prompt(body, tools, model);
+  const std::vector<int32_t> prompt = model.encoder.tokenizer().encode(text, /*add_special_tokens=*/false);
+  options.max_new_tokens =
+      settle_new_tokens(model, std::ssize(prompt), asked, model.engine.defaults.max_new_tokens);
+
+  const MessageParser parser(text, tools.is_null() ? std::nullopt : model.call_form);
+  auto format = std::make_unique<ChatFormat>(body, model, parser, samples);
+  format->count_prompt(std::ssize(prompt));
+  Order order{.streams = body.flag("stream"), .format = std::move(format)};
+  add_samples(order, {prompt, options}, samples);
+  return order;
+}
+
+}  // namespace shoal::serve

@@ -1,0 +1,425 @@
+#include "shoal/serve/http.h"
+
+// Asio's older timers need Boost.DateTime, which is slow to compile and, in Boost 1.74, too old for clang.
+#define BOOST_ASIO_DISABLE_BOOST_DATE_TIME
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <sys/resource.h>
+
+#include <array>
+#include <atomic>
+#include <charconv>
+#include <future>
+#include <list>
+#include <thread>
+
+#include "shoal/serve/responses.h"
+
+namespace shoal::serve {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+constexpr size_t kMostHeaderBytes = 16 << 10;
+constexpr size_t kMostUnsentBytes = 32 << 20;
+constexpr size_t kMostConnections = 4096;
+
+// Closing a socket with unread input resets it, and the client might never see why it was refused.
+constexpr auto kLingerTime = 2s;
+
+std::string path_of(std::string_view target) {
+  target = target.substr(0, target.find('?'));
+  std::string path;
+  for (size_t at = 0; at < target.size(); ++at) {
+    uint8_t byte = 0;
+    const char* digits = target.data() + at + 1;
+    const bool is_escape = target[at] == '%' && at + 2 < target.size() &&
+                           std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2;
+    path += is_escape ? static_cast<char>(byte) : target[at];
+    if (is_escape) at += 2;
+  }
+  return path;
+}
+
+// Raises the limit on open files as far as is needed, and leaves some for the rest of the program.
+size_t affordable_connections() {
+  constexpr rlim_t kReserved = 128;
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = std::max(files.rlim_cur, std::min(files.rlim_max, kMostConnections + kReserved));
+  ::setrlimit(RLIMIT_NOFILE, &files);
+  return std::min(kMostConnections, files.rlim_cur - std::min(kReserved, files.rlim_cur / 2));
+}
+
+class Connection;
+
+// The open connections, in the order in which they began to wait for their latest request.
+using Connections = std::list<std::shared_ptr<Connection>>;
+
+struct Shared {
+  const HttpOptions options;
+  HttpHandler* handler = nullptr;
+  asio::io_context context{1};
+  Connections connections;
+};
+
+// One client. It always has a read pending, which is how it learns at once that the client has gone. Except
+// for is_abandoned(), it is used on the server's thread only.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(Shared& shared, tcp::socket socket)
+      : shared_(shared), socket_(std::move(socket)), timer_(shared.context) {}
+
+  void start() {
+    place_ = shared_.connections.insert(shared_.connections.end(), shared_from_this());
+    error_code ignored;
+    ignored = socket_.set_option(tcp::no_delay(true), ignored);
+    await_request();
+    read();
+  }
+
+  bool is_abandoned() const { return abandoned_; }
+  bool is_answering() const { return state_ == State::Answering; }
+
+  void drain() {
+    keep_alive_ = false;
+    if (state_ == State::Receiving) close();
+  }
+
+  void close() {
+    if (std::exchange(state_, State::Closed) == State::Closed) return;
+    abandoned_ = true;
+    error_code ignored;
+    ignored = socket_.close(ignored);
+    timer_.cancel();
+    shared_.connections.erase(place_);  // The pending read, or the caller, still holds this.
+  }
+
+  void respond(const HttpResponse& response) {
+    std::string fields = concat("Content-Length: ", response.body.size(), "\r\n");
+    if (!response.header.empty()) fields += concat(response.header, "\r\n");
+    is_complete_ = true;
+    send(head(response.status, response.content_type, fields) + (wants_body_ ? response.body : ""));
+  }
+
+  // HTTP/1.0 has no chunks, so there the end of the connection is the end of the stream.
+  void begin_events() {
+    keep_alive_ = keep_alive_ && takes_chunks_;
+    send(head(200, "text/event-stream",
+              concat("Cache-Control: no-cache\r\n", takes_chunks_ ? "Transfer-Encoding: chunked\r\n" : "")));
+  }
+
+  void send_chunk(const std::string& bytes) {
+    send(takes_chunks_ ? concat(std::hex, bytes.size(), "\r\n", bytes, "\r\n") : bytes);
+  }
+
+  void end_events() {
+    is_complete_ = true;
+    send_chunk("");
+  }
+
+ private:
+  enum class State { Receiving, Answering, Lingering, Closed };
+
+  void close_at(Clock::time_point deadline) {
+    timer_.expires_at(deadline);
+    timer_.async_wait([self = shared_from_this()](const error_code& error) {
+      if (!error && self->timer_.expiry() <= Clock::now()) self->close();
+    });
+  }
+
+  Clock::time_point client_deadline() const {
+    return Clock::now() + std::chrono::seconds(shared_.options.client_timeout);
+  }
+
+  void await_request() {
+    state_ = State::Receiving;
+    is_complete_ = false;
+    wants_body_ = true;
+    parser_.emplace();
+    parser_->header_limit(kMostHeaderBytes);
+    parser_->body_limit(shared_.options.max_body_bytes);
+    shared_.connections.splice(shared_.connections.end(), shared_.connections, place_);
+    close_at(client_deadline());
+  }
+
+  void read() {
+    socket_.async_read_some(asio::buffer(block_),
+                            [self = shared_from_this()](const error_code& error, size_t count) {
+                              error ? self->end_input() : self->take_input(count);
+                            });
+  }
+
+  // A client that has only closed its own half still gets a reply that is ready.
+  void end_input() {
+    abandoned_ = true;
+    keep_alive_ = false;
+    if (state_ != State::Answering) close();
+  }
+
+  void take_input(size_t count) {
+    // One that sends far ahead of its replies must send that again, on a new connection.
+    if (state_ == State::Answering && input_.size() > kMostHeaderBytes) keep_alive_ = false;
+    if (state_ == State::Receiving || keep_alive_) input_.append(block_.data(), count);
+    parse();
+    if (state_ != State::Closed) read();
+  }
+
+  void parse() {
+    while (state_ == State::Receiving && !input_.empty()) {
+      const bool had_head = parser_->is_header_done();
+      error_code error;
+      input_.erase(0, parser_->put(asio::buffer(input_), error));
+      if (error == http::error::need_more && input_.size() <= 2 * kMostHeaderBytes) return;
+      if (error) return refuse(response_to(error));
+      if (!had_head && parser_->is_header_done()) take_head();
+      if (state_ == State::Receiving && parser_->is_done()) take_body();
+    }
+  }
+
+  HttpResponse response_to(const error_code& error) const {
+    if (error == http::error::body_limit) {
+      return error_response({413, concat("the body is larger than the ", shared_.options.max_body_bytes,
+                                         " bytes that this server takes")});
+    }
+    if (error == http::error::header_limit || error == http::error::need_more) {
+      return error_response({431, concat("the headers are larger than ", kMostHeaderBytes, " bytes")});
+    }
+    return error_response({400, concat("the request is not valid HTTP: ", error.message())});
+  }
+
+  void take_head() {
+    const auto& message = parser_->get();
+    wants_body_ = message.method() != http::verb::head;
+    takes_chunks_ = message.version() > 10;
+    keep_alive_ = takes_chunks_ && message.keep_alive();
+    request_ = {.method = wants_body_ ? std::string(message.method_string()) : "GET",
+                .path = path_of(std::string(message.target())),
+                .authorization = std::string(message[http::field::authorization])};
+    if (const std::optional<HttpResponse> refusal = shared_.handler->screen(request_)) {
+      return refuse(*refusal);
+    }
+    if (takes_chunks_ && boost::beast::iequals(message[http::field::expect], "100-continue")) {
+      send("HTTP/1.1 100 Continue\r\n\r\n");
+    }
+  }
+
+  void take_body();
+
+  void refuse(const HttpResponse& response) {
+    state_ = State::Answering;
+    keep_alive_ = keep_alive_ && parser_->is_done();
+    respond(response);
+  }
+
+  std::string head(int status, std::string_view content_type, std::string_view fields) const {
+    shared_.handler->note_response(status);
+    return concat("HTTP/1.1 ", status, " ", http::obsolete_reason(http::int_to_status(status)),
+                  "\r\nContent-Type: ", content_type, "\r\n", fields,
+                  keep_alive_ ? "" : "Connection: close\r\n", "\r\n");
+  }
+
+  void send(const std::string& bytes) {
+    if (queued_.size() > kMostUnsentBytes) close();
+    if (state_ == State::Closed) return;
+    queued_ += bytes;
+    if (sending_.empty()) write(0);
+  }
+
+  void write(size_t sent) {
+    if (sent == sending_.size()) {
+      sent = 0;
+      std::string().swap(sending_);
+      sending_.swap(queued_);
+    }
+    if (is_answering()) close_at(sending_.empty() ? Clock::time_point::max() : client_deadline());
+    if (sending_.empty()) {
+      if (is_complete_) end_reply();
+      return;
+    }
+    socket_.async_write_some(asio::buffer(sending_) + sent,
+                             [self = shared_from_this(), sent](const error_code& error, size_t count) {
+                               const bool is_over = error || self->state_ == State::Closed;
+                               is_over ? self->close() : self->write(sent + count);
+                             });
+  }
+
+  void end_reply() {
+    if (keep_alive_) {
+      await_request();
+      return parse();
+    }
+    if (abandoned_ || (parser_->is_done() && input_.empty())) return close();
+    state_ = State::Lingering;
+    error_code ignored;
+    ignored = socket_.shutdown(tcp::socket::shutdown_send, ignored);
+    close_at(Clock::now() + kLingerTime);
+  }
+
+  Shared& shared_;
+  tcp::socket socket_;
+  asio::steady_timer timer_;
+  Connections::iterator place_;
+  State state_ = State::Receiving;
+  std::atomic<bool> abandoned_ = false;
+
+  std::array<char, kMostHeaderBytes> block_;
+  std::string input_;  // What the parser has not yet taken.
+  std::optional<http::request_parser<http::string_body>> parser_;
+  HttpRequest request_;
+  bool keep_alive_ = false;
+  bool takes_chunks_ = false;
+  bool wants_body_ = true;
+
+  std::string sending_;  // Not empty while a write is pending.
+  std::string queued_;
+  bool is_complete_ = false;  // Whether all of the reply has been given to send().
+};
+
+// Carries calls from any thread to a connection.
+class PostedExchange final : public Exchange {
+ public:
+  PostedExchange(asio::io_context& context, std::shared_ptr<Connection> connection)
+      : context_(context), connection_(std::move(connection)) {}
+
+  ~PostedExchange() override {
+    if (!is_complete_) post([](Connection& connection) { connection.close(); });
+  }
+
+  void respond(HttpResponse response) override {
+    is_complete_ = true;
+    post([response = std::move(response)](Connection& connection) { connection.respond(response); });
+  }
+
+  void begin_events() override {
+    post([](Connection& connection) { connection.begin_events(); });
+  }
+
+  void send_event(std::string_view data) override {
+    post([event = concat("data: ", data, "\n\n")](Connection& connection) { connection.send_chunk(event); });
+  }
+
+  void end_events() override {
+    is_complete_ = true;
+    post([](Connection& connection) { connection.end_events(); });
+  }
+
+  bool is_abandoned() const override { return connection_->is_abandoned(); }
+
+ private:
+  void post(std::function<void(Connection&)> call) {
+    asio::post(context_, [connection = connection_, call = std::move(call)] { call(*connection); });
+  }
+
+  asio::io_context& context_;
+  std::shared_ptr<Connection> connection_;
+  bool is_complete_ = false;
+};
+
+void Connection::take_body() {
+  state_ = State::Answering;
+  close_at(Clock::time_point::max());
+  request_.body = std::move(parser_->get().body());
+  shared_.handler->handle(std::exchange(request_, {}),
+                          std::make_shared<PostedExchange>(shared_.context, shared_from_this()));
+}
+
+}  // namespace
+
+class HttpServer::Listener {
+ public:
+  explicit Listener(const HttpOptions& options)
+      : shared_{.options = options}, acceptor_(shared_.context), retry_(shared_.context) {
+    try {
+      const tcp::endpoint wanted =
+          *tcp::resolver(shared_.context).resolve(options.host, std::to_string(options.port)).begin();
+      acceptor_ = tcp::acceptor(shared_.context, wanted);
+    } catch (const boost::system::system_error& error) {
+      reject("cannot listen on \"", options.host, "\", port ", options.port, ": ", error.code().message(),
+             "; choose another --host or --port");
+    }
+    url = concat("http://", acceptor_.local_endpoint());
+    is_loopback = acceptor_.local_endpoint().address().is_loopback();
+  }
+
+  void start(HttpHandler& handler) {
+    shared_.handler = &handler;
+    accept();
+    running_ = std::async(std::launch::async, [this] { shared_.context.run(); });
+  }
+
+  void drain() {
+    if (!running_.valid() || std::exchange(is_draining_, true)) return;
+    std::promise<void> done;
+    asio::post(shared_.context, [&] {
+      acceptor_.close();
+      for (const auto& connection : Connections(shared_.connections)) connection->drain();
+      done.set_value();
+    });
+    done.get_future().wait();
+  }
+
+  // An open connection always has its timer pending, so the thread ends with the last of them.
+  void stop(std::chrono::milliseconds patience) {
+    if (!running_.valid()) return;
+    drain();
+    running_.wait_for(patience);
+    shared_.context.stop();
+    std::exchange(running_, {}).wait();
+  }
+
+  std::string url;
+  bool is_loopback;
+
+ private:
+  void accept() {
+    acceptor_.async_accept([this](const error_code& error, tcp::socket socket) {
+      if (!acceptor_.is_open()) return;
+      if (error) return accept_later();
+      if (make_room()) std::make_shared<Connection>(shared_, std::move(socket))->start();
+      accept();
+    });
+  }
+
+  // The usual cause is a lack of descriptors or memory, which trying again at once would not cure.
+  void accept_later() {
+    retry_.expires_after(50ms);
+    retry_.async_wait([this](const error_code&) { accept(); });
+  }
+
+  // So that idle clients cannot keep others out, the one that has been idle for longest gives way.
+  bool make_room() {
+    if (shared_.connections.size() < most_connections_) return true;
+    const auto idle = std::ranges::find_if_not(shared_.connections, &Connection::is_answering);
+    if (idle == shared_.connections.end()) return false;
+    std::shared_ptr(*idle)->close();
+    return true;
+  }
+
+  Shared shared_;
+  tcp::acceptor acceptor_;
+  asio::steady_timer retry_;
+  size_t most_connections_ = affordable_connections();
+  std::future<void> running_;
+  bool is_draining_ = false;
+};
+
+HttpServer::HttpServer(const HttpOptions& options) : listener_(std::make_unique<Listener>(options)) {}
+HttpServer::~HttpServer() = default;
+
+const std::string& HttpServer::url() const { return listener_->url; }
+bool HttpServer::is_loopback() const { return listener_->is_loopback; }
+void HttpServer::start(HttpHandler& handler) { listener_->start(handler); }
+void HttpServer::drain() { listener_->drain(); }
+void HttpServer::stop(std::chrono::milliseconds patience) { listener_->stop(patience); }
+
+}  // namespace shoal::serve

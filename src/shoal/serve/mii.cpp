@@ -1,0 +1,86 @@
+#include "shoal/infer/mii.h"
+
+#include <algorithm>
+
+#include "shoal/serve/protocols.h"
+
+namespace shoal::serve {
+namespace {
+
+class MiiFormat final : public Format {
+ public:
+  void add_sequence(int64_t prompt_length, std::string opening) {
+    sequences_.push_back({prompt_length, std::move(opening)});
+  }
+
+  Json piece(int64_t index, const infer::Output& output) override {
+    Sequence& sequence = sequences_[index];
+    return {{"generated_text", std::exchange(sequence.opening, "") + output.text},
+            {"prompt_length", sequence.prompt_length},
+            {"generated_length", ++sequence.generated},
+            {"finish_reason", output.finish ? Json(name_of(*output.finish)) : Json()}};
+  }
+
+  Json event(Json piece) const override {
+    if (piece["finish_reason"].is_null()) piece["finish_reason"] = "none";
+    return Json::array({std::move(piece)});
+  }
+
+  Json whole(Json answers) const override { return answers; }
+
+ private:
+  struct Sequence {
+    int64_t prompt_length;
+    std::string opening;  // What comes before the first token's text.
+    int64_t generated = 0;
+  };
+
+  std::vector<Sequence> sequences_;
+};
+
+std::vector<std::string> read_prompts(const Body& body) {
+  const Json& given = body.get("prompts");
+  const Json prompts = given.is_array() ? given : Json::array({given});
+  if (prompts.empty() || !std::all_of(prompts.begin(), prompts.end(), std::mem_fn(&Json::is_string))) {
+    body.refuse("prompts", "it must be a string or a list of strings");
+  }
+  return prompts;
+}
+
+infer::GenerationOptions with_length(infer::GenerationOptions options, int64_t prompt,
+                                     const ServedModel& model) {
+  if (const std::optional<int64_t> total = std::exchange(options.max_length, std::nullopt)) {
+    require(*total > prompt, "\"max_length\" is ", *total, ", but the prompt already has ", prompt,
+            " tokens");
+    options.max_new_tokens = *total - prompt;
+  }
+  options.max_new_tokens = settle_new_tokens(model, prompt, options.max_new_tokens, std::nullopt);
+  return options;
+}
+
+}  // namespace
+
+Order read_mii(const Body& body, const ServedModel& model) {
+  const std::vector<std::string> prompts = read_prompts(body);
+  Json rest = body.json();
+  rest.erase("prompts");
+  const infer::MiiParameters parameters = infer::read_mii_parameters(rest, "the body");
+  require(!parameters.stream || prompts.size() == 1, "a stream takes one prompt; send each by itself");
+  require_few_sequences(model, std::ssize(prompts));
+  require_few_stops(parameters.options);
+
+  Order order{.streams = parameters.stream};
+  auto format = std::make_unique<MiiFormat>();
+  std::map<std::string_view, int64_t> repeats;  // As in a file of prompts, a repeat asks for another sample.
+  for (const std::string& text : prompts) {
+    std::vector<int32_t> ids = model.encoder.tokenizer().encode(text, /*add_special_tokens=*/true);
+    const int64_t length = std::ssize(ids);
+    order.sequences.push_back(
+        {std::move(ids), with_length(parameters.options, length, model), repeats[text]++});
+    format->add_sequence(length, parameters.return_full_text ? text : "");
+  }
+  order.format = std::move(format);
+  return order;
+}
+
+}  // namespace shoal::serve

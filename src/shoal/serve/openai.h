@@ -1,0 +1,67 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/serve/protocols.h"
+
+// What OpenAI's two protocols share.
+namespace shoal::serve {
+
+inline constexpr int64_t kMostTokens = INT32_MAX;
+
+// A 404 unless that is the model's name.
+void require_model(const ServedModel& model, const std::string& name);
+
+// Also checks the model's name, and refuses what Shoal does not support. The length is left open.
+infer::GenerationOptions read_openai_options(const Body& body, const ServedModel& model);
+
+// `n`, the replies to each of `prompts`.
+int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
+
+void add_samples(Order& order, infer::Request request, int64_t count);
+
+// `prefix` and random digits.
+std::string new_id(std::string_view prefix);
+
+// JSON has no infinity.
+inline float writable(float logprob) { return std::max(logprob, -9999.0F); }
+
+// A token as the protocol names it: its text if that is whole characters, else as in "bytes:\xe2\x80".
+std::string spell_token(const ServedModel& model, int32_t token);
+
+// The envelope around the choices, with the count of tokens.
+class OpenAiFormat : public Format {
+ public:
+  struct Names {
+    const char* id_prefix;
+    const char* whole;
+    const char* event;
+  };
+
+  OpenAiFormat(const Names& names, const Body& body, const ServedModel& model);
+
+  void count_prompt(int64_t tokens) { prompt_tokens_ += tokens; }
+
+  Json event(Json piece) const override;
+  Json last_event() const override;
+  Json whole(Json answers) const override;
+
+ protected:
+  const ServedModel& model() const { return model_; }
+  void count_output() { ++completion_tokens_; }
+
+ private:
+  Json envelope(const char* object, Json choices) const;
+  Json usage() const;
+
+  Names names_;
+  const ServedModel& model_;
+  std::string id_;
+  std::time_t created_ = std::time(nullptr);
+  bool streams_usage_;
+  int64_t prompt_tokens_ = 0;
+  int64_t completion_tokens_ = 0;
+};
+
+}  // namespace shoal::serve

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "shoal/infer/limits.h"
+#include "shoal/serve/http.h"
+#include "shoal/serve/routes.h"
+
+namespace shoal::serve {
+
+struct ServerOptions {
+  HttpOptions http;
+  RouteOptions routes;
+  std::string model_name;
+  std::optional<fs::path> chat_template;
+  std::optional<int64_t> max_length;  // By default, what both the model and the cache allow.
+  int64_t max_queue = 1024;
+};
+
+// Loads the model, tells `on_ready` the server's URL, and serves until `must_stop`. It then finishes the
+// requests that it has. The calling thread runs the engine; if that fails, so does every request, and then
+// this call.
+void run_server(const ServerOptions& options, model::Predictor& predictor, const infer::Limits& limits,
+                const std::function<void(const std::string&)>& on_ready,
+                const std::function<bool()>& must_stop);
+
+}  // namespace shoal::serve
