@@ -26,6 +26,13 @@ void translate_torch_error(std::exception_ptr thrown) {
 
 }  // namespace
 
+std::shared_ptr<py::object> shared_across_threads(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* dropped) {
+            const py::gil_scoped_acquire held;
+            delete dropped;
+          }};
+}
+
 const at::Tensor* tensor_in(py::handle object) {
   if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) return nullptr;
   return &reinterpret_cast<TensorObject*>(object.ptr())->tensor;
@@ -40,6 +47,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception<shoal::InputError>(module, "InputError", PyExc_ValueError);
   py::register_local_exception_translator(translate_torch_error);
   add_world(module);
+  add_engine(module);
   add_generation(module);
   add_host(module);
   add_layers(module);

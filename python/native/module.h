@@ -16,10 +16,14 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void add_world(py::module_& module);
+void add_engine(py::module_& module);
 void add_generation(py::module_& module);
 void add_host(py::module_& module);
 void add_layers(py::module_& module);
 void add_optimizers(py::module_& module);
+
+// For an object whose last owner may be a thread without the GIL.
+std::shared_ptr<py::object> shared_across_threads(py::object object);
 
 // Null unless the object is a tensor.
 const at::Tensor* tensor_in(py::handle object);

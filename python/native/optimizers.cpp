@@ -1,5 +1,5 @@
 // The update rules and schedules, for optimizers and schedulers that Python steps.
-#include "native/module.h"
+#include "native/groups.h"
 #include "shoal/config/resolver.h"
 #include "shoal/optim/lone_update.h"
 
@@ -8,29 +8,6 @@ namespace {
 
 using config::OptimizerKind;
 using Betas = std::pair<double, double>;
-
-config::OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
-  static const std::map<std::string, OptimizerKind> kinds = {{"AdamW", OptimizerKind::AdamW},
-                                                             {"Adam", OptimizerKind::Adam},
-                                                             {"Lion", OptimizerKind::Lion},
-                                                             {"Adagrad", OptimizerKind::Adagrad},
-                                                             {"Lamb", OptimizerKind::Lamb}};
-  config::OptimizerSettings settings{.kind = kinds.at(rule)};
-  const auto read = [&]<typename Value>(const char* key, Value& value) {
-    if (group.contains(key)) value = group[key].cast<Value>();
-  };
-  Betas betas{settings.beta1, settings.beta2};
-  read("betas", betas);
-  std::tie(settings.beta1, settings.beta2) = betas;
-  read("lr", settings.lr);
-  read("eps", settings.eps);
-  read("weight_decay", settings.weight_decay);
-  read("bias_correction", settings.bias_correction);
-  read("min_coeff", settings.min_coeff);
-  read("max_coeff", settings.max_coeff);
-  read("eps_inside_sqrt", settings.eps_inside_sqrt);
-  return settings;
-}
 
 // One parameter group, as it is at this step.
 class UpdateRule {

@@ -2,11 +2,80 @@
 
 #include "native/module.h"
 #include "shoal/accelerator/device.h"
+#include "shoal/accelerator/host_arena.h"
+#include "shoal/base/log.h"
+#include "shoal/comm/staged.h"
 
 namespace shoal::python {
+namespace {
+
+using comm::Communicator;
+
+// Hands each call to a _world.TorchGroup, with flat tensors that autograd does not know.
+class PythonGroup final : public Communicator {
+ public:
+  explicit PythonGroup(py::object group)
+      : rank_(group.attr("rank").cast<int>()),
+        size_(group.attr("size").cast<int>()),
+        group_(shared_across_threads(std::move(group))) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void all_reduce(const at::Tensor& values, comm::Reduction reduction, std::string_view /*what*/) override {
+    call("all_reduce", flat(values), reduction == comm::Reduction::Max);
+  }
+
+  void all_gather(const at::Tensor& whole, const at::Tensor& part, std::string_view /*what*/) override {
+    call("all_gather", bytes(whole), bytes(part));
+  }
+
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& whole, std::string_view /*what*/) override {
+    call("reduce_scatter", flat(part), flat(whole));
+  }
+
+  void all_to_all(const at::Tensor& received, std::span<const int64_t> receive_counts, const at::Tensor& sent,
+                  std::span<const int64_t> send_counts, std::string_view /*what*/) override {
+    call("all_to_all", flat(received), std::vector(receive_counts.begin(), receive_counts.end()), flat(sent),
+         std::vector(send_counts.begin(), send_counts.end()));
+  }
+
+  void broadcast(const at::Tensor& values, int root, std::string_view /*what*/) override {
+    call("broadcast", bytes(values), root);
+  }
+
+  void barrier(std::string_view /*what*/) override { call("barrier"); }
+  void await(int /*root*/, std::string_view what) override { barrier(what); }
+
+  std::shared_ptr<Communicator> split(int color, std::string_view /*what*/) override {
+    const py::gil_scoped_acquire held;
+    return std::make_shared<PythonGroup>(group_->attr("split")(color));
+  }
+
+ private:
+  static at::Tensor flat(const at::Tensor& tensor) {
+    return tensor.variable_data().as_strided({tensor.numel()}, {1});
+  }
+  static at::Tensor bytes(const at::Tensor& tensor) { return flat(tensor).view(at::kByte); }
+
+  template <typename... Arguments>
+  void call(const char* method, const Arguments&... arguments) {
+    const py::gil_scoped_acquire held;
+    group_->attr(method)(arguments...);
+  }
+
+  int rank_, size_;
+  std::shared_ptr<py::object> group_;
+};
+
+std::shared_ptr<Communicator> over_torch_group(py::object group) {
+  auto own = std::make_shared<PythonGroup>(std::move(group));
+  return accelerator::device().is_cpu() ? own : comm::staged_on(accelerator::device(), own);
+}
+
+}  // namespace
 
 void add_world(py::module_& module) {
-  using comm::Communicator;
   py::class_<Communicator, std::shared_ptr<Communicator>>(module, "Communicator")
       .def_property_readonly("rank", &Communicator::rank)
       .def_property_readonly("size", &Communicator::size)
@@ -18,7 +87,11 @@ void add_world(py::module_& module) {
     const py::gil_scoped_release released;
     return comm::join_local_ranks(job, rank, size, comm::timeouts_from_environment());
   });
+  module.def("over_torch_group", over_torch_group);
   module.def("device_name", [] { return accelerator::device().str(); });
+  module.def("use_host_arena", accelerator::use_host_arena);
+  module.def("mute_log", mute_log);
+  module.def("log", log_line);
 }
 
 }  // namespace shoal::python

@@ -3,8 +3,10 @@
 from shoal import _check_build  # noqa: F401
 
 # isort: split
-from shoal import accelerator, checkpoint, comm, ops, runtime, utils
+from shoal import accelerator, checkpoint, comm, ops, runtime, utils, zero
 from shoal._autotp import tp_model_init
+from shoal._engine.engine import DeepSpeedEngine
+from shoal._engine.initialize import add_config_arguments, initialize
 from shoal._inference import InferenceEngine, init_inference
 from shoal._lacking import (
     DeepSpeedTransformerConfig,
@@ -20,6 +22,7 @@ from shoal.utils import OnDevice, log_dist, logger
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeepSpeedEngine",
     "DeepSpeedTransformerConfig",
     "DeepSpeedTransformerLayer",
     "InferenceEngine",
@@ -27,16 +30,19 @@ __all__ = [
     "PipelineEngine",
     "PipelineModule",
     "accelerator",
+    "add_config_arguments",
     "checkpoint",
     "checkpointing",
     "comm",
     "get_accelerator",
     "init_distributed",
     "init_inference",
+    "initialize",
     "log_dist",
     "logger",
     "ops",
     "runtime",
     "tp_model_init",
     "utils",
+    "zero",
 ]

@@ -1,7 +1,10 @@
-"""This rank's device, and the communicator that every engine of the process shares."""
+"""This rank's device, and the communicator from which every engine of the process splits its own."""
 
 import functools
+import os
 import secrets
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,8 +20,68 @@ def device() -> torch.device:
 @functools.cache
 def world() -> _native.Communicator:
     """All ranks of torch.distributed, which must have been started. The first call is collective."""
+    _native.mute_log(dist.get_rank() != 0)
     if dist.get_world_size() == 1:
         return _native.single_rank()
-    job = [secrets.token_hex(16)]
-    dist.broadcast_object_list(job)
-    return _native.join_local_ranks(job[0], dist.get_rank(), dist.get_world_size())
+    if device().type == "cpu":
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, (_host(), secrets.token_hex(16)))
+        if all(host == ranks[0][0] for host, _ in ranks):
+            return _native.join_local_ranks(ranks[0][1], dist.get_rank(), dist.get_world_size())
+    return _native.over_torch_group(TorchGroup(dist.group.WORLD))
+
+
+def _host() -> tuple[str | None, ...]:
+    """Equal for the ranks that can share memory: those in one network namespace of one running kernel."""
+    kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return kernel, os.readlink("/proc/self/ns/net"), os.environ.get("SHOAL_HOST_GROUP")
+
+
+class TorchGroup:
+    """The collectives of comm::Communicator over a torch.distributed group. Tensors are flat."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def all_reduce(self, values: torch.Tensor, maximum: bool) -> None:
+        wide = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values  # To round once.
+        dist.all_reduce(wide, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self._group)
+        values.copy_(wide)
+
+    def all_gather(self, whole: torch.Tensor, part: torch.Tensor) -> None:
+        _newest("all_gather_single", "all_gather_into_tensor")(whole, part, group=self._group)
+
+    def reduce_scatter(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        if whole.is_cpu:  # Gloo's own is a whole all-reduce, with twice the traffic.
+            received = torch.empty_like(whole)
+            dist.all_to_all_single(received, whole, group=self._group)
+            torch.sum(received.view(self.size, -1), 0, out=part)
+        else:
+            _newest("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=self._group)
+
+    def all_to_all(
+        self, received: torch.Tensor, counts: list[int], sent: torch.Tensor, sent_counts: list[int]
+    ) -> None:
+        dist.all_to_all_single(received, sent, counts, sent_counts, self._group)
+
+    def broadcast(self, values: torch.Tensor, root: int) -> None:
+        dist.broadcast(values, dist.get_global_rank(self._group, root), self._group)
+
+    def barrier(self) -> None:
+        nothing = torch.zeros(1, device=device())
+        dist.all_reduce(nothing, group=self._group)
+        nothing.item()
+
+    def split(self, color: int) -> "TorchGroup":
+        """Only for a group of all ranks, since every rank must help to make each new group."""
+        colors = torch.empty(self.size, dtype=torch.int64, device=device())
+        self.all_gather(colors, torch.tensor([color], device=device()))
+        members: dict[int, list[int]] = {}
+        for rank, theirs in enumerate(colors.tolist()):
+            members.setdefault(theirs, []).append(rank)
+        return TorchGroup({theirs: dist.new_group(ranks) for theirs, ranks in members.items()}[color])
+
+
+def _newest(name: str, old_name: str) -> Any:
+    return getattr(dist, name, None) or getattr(dist, old_name)

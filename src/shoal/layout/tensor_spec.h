@@ -38,6 +38,7 @@ struct TensorSpec {
   bool transposed = false;  // A matrix that is stored as [inputs, outputs].
   Split split;
   Use use = Use::Other;
+  size_t group = 0;  // The optimizer's parameter group.
 
   std::vector<int64_t> whole_shape() const {
     std::vector<int64_t> whole = shape;

@@ -6,11 +6,16 @@ namespace shoal::ops {
 
 void Parameter::bind(const at::Tensor& value, const at::Tensor& gradient) {
   // With a version counter of its own, autograd does not mind the buffer behind it being refilled.
-  value_ = value.variable_data().requires_grad_(trainable());
+  if (open_sink_) {
+    value_.set_data(value);
+  } else {
+    value_ = value.variable_data().requires_grad_(trainable());
+  }
   gradient_ = gradient;
 }
 
 const at::Tensor& Parameter::gradient_sink() {
+  if (open_sink_) open_sink_();
   used_ = true;
   return gradient_;
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <utility>
 
 #include "shoal/layout/tensor_spec.h"
@@ -13,6 +14,12 @@ namespace shoal::ops {
 class Parameter {
  public:
   explicit Parameter(layout::TensorSpec spec) : spec_(std::move(spec)) {}
+
+  // Of someone else's leaf tensor, which stays the value: binding only moves its data. Its graphs may come at
+  // any time, so `open_sink` is called before each use of the sink.
+  Parameter(layout::TensorSpec spec, at::Tensor leaf, std::function<void()> open_sink)
+      : spec_(std::move(spec)), value_(std::move(leaf)), open_sink_(std::move(open_sink)) {}
+
   Parameter(const Parameter&) = delete;
   Parameter& operator=(const Parameter&) = delete;
 
@@ -34,6 +41,8 @@ class Parameter {
   // Moves what other operations left in value().grad() to the sink.
   void collect_foreign_gradient();
 
+  void mark_used() { used_ = true; }
+
   // Whether a gradient has arrived since the last call.
   bool take_used() { return std::exchange(used_, false); }
 
@@ -41,6 +50,7 @@ class Parameter {
   layout::TensorSpec spec_;
   at::Tensor value_;
   at::Tensor gradient_;
+  std::function<void()> open_sink_;
   bool used_ = false;
 };
 

@@ -34,7 +34,7 @@ void update_alone(const Optimizer& optimizer, const Rule& rule, const at::Tensor
   const at::Tensor direction = yields_direction ? flat_fp32(gradient).clone() : flat_fp32(gradient);
   apply_formula(rule.formula, 1, {direction, values, values});
   if (yields_direction) {
-    const double ratio = optimizer.trust_ratio(norm_of(values.master), norm_of(direction));
+    const double ratio = optimizer.trust_ratio({}, norm_of(values.master), norm_of(direction));
     apply_formula(rule.descent, static_cast<float>(ratio), {direction, {values.master}, {values.master}});
   }
   if (!values.master.is_alias_of(weight)) weight.copy_(values.master.view_as(weight));

@@ -78,12 +78,39 @@ Rule muon(const StepContext& in) {
 
 }  // namespace
 
+void Rule::apply(layout::Range /*part*/, float gradient_scale, const Chunk& chunk) const {
+  if (!foreign) return apply_formula(formula, gradient_scale, chunk);
+  foreign(chunk.after, chunk.gradient * gradient_scale);
+  if (chunk.rounded.defined()) chunk.rounded.copy_(chunk.after.master);
+}
+
+Optimizer Optimizer::of_groups(std::vector<Group> groups) {
+  Optimizer optimizer(config::OptimizerSettings{});
+  optimizer.groups_ = std::move(groups);
+  optimizer.scheduled_ = false;
+  return optimizer;
+}
+
+void Optimizer::set_groups(std::vector<Group> groups) {
+  ensure(groups.size() == groups_.size(), "the number of parameter groups has changed");
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const config::OptimizerSettings& settings = groups[i].settings;
+    require(settings.kind != OptimizerKind::Sgd ||
+                (settings.momentum == 0) == (groups_[i].settings.momentum == 0),
+            "the momentum of parameter group ", i,
+            " has changed from or to 0, but its state was laid out at "
+            "the start; use a tiny momentum in place of 0");
+  }
+  groups_ = std::move(groups);
+}
+
 OptimizerKind Optimizer::kind_for(const layout::TensorSpec& spec) const {
-  const bool left_to_adam = settings_.kind == OptimizerKind::Muon && spec.role != layout::Role::Matrix;
-  return left_to_adam ? OptimizerKind::AdamW : settings_.kind;
+  const OptimizerKind kind = group_of(spec).settings.kind;
+  return kind == OptimizerKind::Muon && spec.role != layout::Role::Matrix ? OptimizerKind::AdamW : kind;
 }
 
 std::vector<std::string> Optimizer::state_names(const layout::TensorSpec& spec) const {
+  if (group_of(spec).foreign) return group_of(spec).foreign_states;
   switch (kind_for(spec)) {
     case OptimizerKind::AdamW:
     case OptimizerKind::Adam:
@@ -94,7 +121,7 @@ std::vector<std::string> Optimizer::state_names(const layout::TensorSpec& spec) 
     case OptimizerKind::Adagrad:
       return {"sum"};
     case OptimizerKind::Sgd:
-      if (settings_.momentum == 0) return {};
+      if (group_of(spec).settings.momentum == 0) return {};
       [[fallthrough]];
     case OptimizerKind::Muon:
       return {"momentum_buffer"};
@@ -103,8 +130,16 @@ std::vector<std::string> Optimizer::state_names(const layout::TensorSpec& spec) 
 }
 
 Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const {
-  const bool spared = settings_.decay_spares_vectors && spec.role == layout::Role::Vector;
-  const StepContext in{settings_, now, step, spared ? 0 : settings_.weight_decay};
+  const auto& [settings, foreign, foreign_states] = group_of(spec);
+  if (foreign) {
+    return {
+        .foreign = [update = foreign, name = spec.name](const Values& values, const at::Tensor& gradient) {
+          update(name, values.master, gradient, values.state);
+        }};
+  }
+  const Schedule::Values own{settings.lr, settings.muon_lr, settings.beta1, settings.beta2};
+  const bool spared = settings.decay_spares_vectors && spec.role == layout::Role::Vector;
+  const StepContext in{settings, scheduled_ ? now : own, step, spared ? 0 : settings.weight_decay};
   switch (kind_for(spec)) {
     case OptimizerKind::AdamW:
       return adam(in, true);
@@ -126,8 +161,10 @@ Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now
 
 Optimizer::Blocks Optimizer::muon_blocks(const layout::TensorSpec& spec) const {
   const std::vector<int64_t> shape = spec.whole_shape();
-  const int64_t rows = shape[shape.size() - 2], columns = shape.back();
-  const int64_t heads = settings_.per_head_muon ? spec.heads : 1;
+  const bool convolves = shape.size() > 3;
+  const int64_t rows = convolves ? shape.front() : shape[shape.size() - 2];
+  const int64_t columns = convolves ? spec.whole_elements() / rows : shape.back();
+  const int64_t heads = group_of(spec).settings.per_head_muon ? spec.heads : 1;
   return {.matrices = spec.whole_elements() / (rows * columns),
           .heads = heads,
           .outputs = (spec.transposed ? columns : rows) / heads,
@@ -139,9 +176,10 @@ void Optimizer::orthogonalize(const layout::TensorSpec& spec, const at::Tensor& 
   const double aspect = static_cast<double>(blocks.outputs) / static_cast<double>(blocks.inputs);
   const float scale = single(std::sqrt(std::max(1.0, aspect)));
   // The iteration commutes with transposing, so each matrix stays as it is stored.
-  for (const at::Tensor& matrix : direction.view({blocks.matrices, -1, spec.whole_shape().back()}).unbind()) {
+  const int64_t columns = spec.transposed ? blocks.outputs * blocks.heads : blocks.inputs;
+  for (const at::Tensor& matrix : direction.view({blocks.matrices, -1, columns}).unbind()) {
     for (const at::Tensor& block : matrix.chunk(blocks.heads, spec.transposed ? 1 : 0)) {
-      block.copy_(newton_schulz(block.contiguous(), settings_.ns_method, scale));
+      block.copy_(newton_schulz(block.contiguous(), group_of(spec).settings.ns_method, scale));
     }
   }
 }
@@ -153,13 +191,15 @@ double Optimizer::orthogonalize_cost(const layout::TensorSpec& spec) const {
                  2 * side * side * static_cast<double>(blocks.matrices * blocks.heads));
 }
 
-double Optimizer::trust_ratio(double weight_norm, double direction_norm) const {
+double Optimizer::trust_ratio(const layout::TensorSpec& spec, double weight_norm,
+                              double direction_norm) const {
   if (weight_norm == 0 || direction_norm == 0) return 1;
-  return std::clamp(weight_norm / direction_norm, settings_.min_coeff, settings_.max_coeff);
+  const config::OptimizerSettings& settings = group_of(spec).settings;
+  return std::clamp(weight_norm / direction_norm, settings.min_coeff, settings.max_coeff);
 }
 
 std::string Optimizer::describe_split(std::span<const layout::TensorSpec> specs) const {
-  if (settings_.kind != OptimizerKind::Muon) return "";
+  if (groups_.front().settings.kind != OptimizerKind::Muon) return "";
   const auto tally = [&](OptimizerKind kind) {
     int64_t tensors = 0, elements = 0;
     for (const layout::TensorSpec& spec : specs) {

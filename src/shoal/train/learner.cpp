@@ -87,10 +87,10 @@ double Learner::evaluate(const data::Dataset& data) {
     std::vector<int64_t> rows(std::min(rows_per_pass, data.size() - first));
     std::iota(rows.begin(), rows.end(), first);
     const MicroBatch batch = read_share(data, rows, std::nullopt).front();
-    passes_.enter(kRoot, {});
+    passes_.enter(kRoot);
     sums[0] += decoder_.loss(forward(batch.inputs), batch.targets, std::nullopt).sum.item<double>();
     sums[1] += static_cast<double>(batch.targets.numel());
-    passes_.leave(kRoot, {});
+    passes_.leave(kRoot);
   }
   passes_.take_waited_seconds();
   sum_over_rows<double>(sums, "evaluation loss");
@@ -116,13 +116,13 @@ std::vector<MicroBatch> Learner::read_share(const data::Dataset& data, std::span
 
 model::Decoder::Forward Learner::forward(const model::Batch& batch) {
   return decoder_.forward(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
-    const at::Tensor entered = passes_.enter(unit, {input})[0];
+    passes_.enter(unit);
     // Inside the unit, so that running the block again reuses the gather that backward needs anyway.
-    const at::Tensor output =
-        activation_checkpointing_
-            ? ops::recompute_in_backward(block, entered, zero::trains(sharded_.units()[unit]))
-            : block(entered);
-    return passes_.leave(unit, {output})[0];
+    at::Tensor output = activation_checkpointing_
+                            ? ops::recompute_in_backward(block, input, zero::trains(sharded_.units()[unit]))
+                            : block(input);
+    passes_.leave(unit);
+    return output;
   });
 }
 
@@ -134,11 +134,13 @@ at::Tensor Learner::accumulate(const MicroBatch& batch, float gradient_scale, bo
     phases.communication += waited;
     seconds += watch.lap() - waited;
   };
-  passes_.enter(kRoot, {});
+  passes_.set_last_micro_batch(last);
+  passes_.enter(kRoot);
+  passes_.open_gradients(kRoot);  // The loss adds the head's gradient before backward starts.
   const model::Decoder::Forward pass = forward(batch.inputs);
   end_phase(phases.forward);
   const ops::HeadLoss loss = decoder_.loss(pass, batch.targets, gradient_scale);
-  passes_.backward(passes_.leave(kRoot, {pass.states}), {loss.hidden_gradient}, last);
+  passes_.backward(passes_.leave(kRoot), {pass.states}, {loss.hidden_gradient});
   end_phase(phases.backward);
   return loss.sum;
 }

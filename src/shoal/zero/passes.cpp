@@ -6,120 +6,208 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/stopwatch.h"
+#include "shoal/comm/numbers.h"
+#include "shoal/ops/markers.h"
 
 namespace shoal::zero {
+namespace {
+
+constexpr size_t kRoot = 0;
+
+}  // namespace
 
 Passes::Passes(ShardedModel& model, bool prefetch)
     : model_(model),
       prefetch_(prefetch),
-      successors_(model.units().size()),
+      states_(model.units().size()),
       stream_(model.world().only_queues()) {
-  for (size_t unit = 0; unit + 1 < successors_.size(); ++unit) successors_[unit] = unit + 1;
+  for (size_t unit = 0; unit + 1 < states_.size(); ++unit) states_[unit].successor = unit + 1;
 }
 
-ops::Tensors Passes::enter(size_t unit, ops::Tensors inputs) {
-  const bool outermost = entered_.empty();
-  if (last_entered_) successors_[*last_entered_] = unit;
-  last_entered_ = unit;
-  gather(unit, successors_[unit]);
+void Passes::enter(size_t unit) {
+  const bool outermost = pass_.calls.empty();
+  const bool recomputing = ops::in_backward();
+  if (outermost && !recomputing) abandon();
+  const bool nested = in_use(unit);
+  ++states_[unit].entries;
+  if (nested) return;
 
-  ShardedModel::Unit& buffers = model_.units()[unit];
-  const bool has_backward =
-      at::GradMode::is_enabled() &&
-      (outermost || trains(buffers) || std::any_of(inputs.begin(), inputs.end(), [](const at::Tensor& input) {
-         return input.requires_grad();
-       }));
-  entered_.push_back({unit, has_backward});
-  if (!has_backward) return inputs;
-  if (outermost) {
-    chain_ = ops::make_anchor();
-    for (FlatBuffer& buffer : buffers) buffer.open_gradients();
+  if (outermost) pass_.entered = pass_.has_backward = std::vector<bool>(states_.size());
+  const auto call = pass_.calls.emplace_back(std::make_shared<Call>(Call{unit, outermost}));
+  pass_.entered[unit] = true;
+  // Ranks need not agree on their calls of lent units, but must on what to prefetch.
+  if (pass_.last_entered && !recomputing && !states_[unit].lent) {
+    states_[*pass_.last_entered].successor = unit;
   }
-  // Autograd runs later nodes first, so by the time it gets here the unit's own gradients are complete.
-  return mark_boundary(std::move(inputs), [this, unit] { end_backward(unit); });
+  pass_.last_entered = unit;
+  gather(unit, recomputing ? std::nullopt : states_[unit].successor);
+  if (!at::GradMode::is_enabled()) return;
+  mark(call, &Passes::end_backward);
+  call->nodes_before = ops::nodes_made();
 }
 
-ops::Tensors Passes::leave(size_t unit, ops::Tensors outputs) {
-  ensure(!entered_.empty() && entered_.back().unit == unit, "unit ", unit, " is not the one entered last");
-  const bool has_backward = entered_.back().has_backward;
-  entered_.pop_back();
-  if (!entered_.empty()) {
-    release(unit);
-  } else if (!has_backward) {
-    end_pass();
+at::Tensor Passes::leave(size_t unit) {
+  ensure(states_[unit].entries > 0, "unit ", unit, " was not entered");
+  --states_[unit].entries;
+  if (in_use(unit)) return {};
+  ensure(!pass_.calls.empty() && pass_.calls.back()->unit == unit, "unit ", unit,
+         " is not the one entered last");
+  const std::shared_ptr<Call> call = pass_.calls.back();
+  pass_.calls.pop_back();
+
+  // Backward has no business in a frozen unit whose inputs need no gradients.
+  call->has_backward =
+      call->nodes_before > 0 && (trains(model_.units()[unit]) || ops::nodes_made() > call->nodes_before);
+  if (call->has_backward) {
+    call->earliest = !pass_.has_backward[unit];
+    pass_.has_backward[unit] = true;
+    call->next_in_backward = std::exchange(pass_.last_with_backward, unit);
+    mark(call, &Passes::begin_backward);
   }
-  if (!has_backward) return outputs;
-  awaiting_backward_.push_back(unit);
-  return mark_boundary(std::move(outputs), [this, unit] { begin_backward(unit); });
+  // The root's backward is next, and so is that of a unit that is being recomputed.
+  if (!call->has_backward || !(unit == kRoot || ops::in_backward())) release(unit);
+  if (!call->outermost) return {};
+
+  Pass ended = std::exchange(pass_, {});
+  call->entered = std::move(ended.entered);
+  if (ops::in_backward()) return call->has_backward ? ended.token : at::Tensor();
+  // A prefetch may have guessed wrong.
+  for (size_t other = call->has_backward ? kRoot + 1 : kRoot; other < states_.size(); ++other) release(other);
+  return call->has_backward ? ended.token : at::Tensor();
 }
 
-void Passes::backward(ops::Tensors outputs, ops::Tensors gradients, bool last_micro_batch) {
-  ensure(entered_.empty() && chain_.defined(), "backward needs a finished forward pass with gradients on");
-  last_micro_batch_ = last_micro_batch;
-  gradients.push_back(at::empty_like(chain_));
-  outputs.push_back(std::exchange(chain_, at::Tensor()));
+void Passes::backward(const at::Tensor& token, ops::Tensors outputs, ops::Tensors gradients) {
+  ensure(token.defined(), "backward needs a finished forward pass with gradients on");
+  outputs.push_back(token);
+  gradients.push_back(at::empty_like(token));
   ops::run_backward(outputs, gradients);
-  end_pass();
 }
 
-ops::Tensors Passes::mark_boundary(ops::Tensors tensors, std::function<void()> on_backward) {
-  std::vector<at::Tensor*> marked = {&chain_};
-  for (at::Tensor& tensor : tensors) {
-    if (tensor.requires_grad()) marked.push_back(&tensor);
+void Passes::mark(const std::shared_ptr<Call>& call, void (Passes::*on_backward)(const Call&)) {
+  pass_.token = ops::mark(pass_.token, [self = std::weak_ptr(self_), call, on_backward] {
+    const std::shared_ptr<Passes*> passes = self.lock();
+    if (passes && call->has_backward) ((*passes)->*on_backward)(*call);
+  });
+}
+
+void Passes::begin_backward(const Call& call) {
+  if (call.outermost && call.unit == kRoot) awaited_ = call.entered;
+  states_[call.unit].in_backward = true;
+  gather(call.unit, call.next_in_backward);
+  open_gradients(call.unit);
+}
+
+void Passes::end_backward(const Call& call) {
+  states_[call.unit].in_backward = false;
+  release(call.unit);
+  if (!model_.policy().keep_weights) {
+    if (call.earliest) reduce(call.unit, last_micro_batch_);
+  } else if (call.earliest && call.unit < awaited_.size()) {
+    if (call.unit == kRoot) awaited_.assign(awaited_.size(), false);
+    awaited_[call.unit] = false;
+    reduce_in_order();
   }
-  ops::Tensors crossing;
-  for (const at::Tensor* tensor : marked) crossing.push_back(*tensor);
-  crossing = ops::attach_backward(crossing, crossing,
-                                  [hook = std::move(on_backward)](const ops::Tensors& gradients) {
-                                    hook();
-                                    return gradients;
-                                  });
-  for (size_t i = 0; i < marked.size(); ++i) *marked[i] = crossing[i];
-  return tensors;
+  if (call.outermost && std::ranges::none_of(states_, &State::in_backward)) rest();
 }
 
-void Passes::gather(size_t unit, std::optional<size_t> next) {
-  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_gather(stream_);
-  Stopwatch wait;
-  for (FlatBuffer& buffer : model_.units()[unit]) buffer.finish_gather();
-  waited_seconds_ += wait.lap();
-  if (!prefetch_ || !next) return;
-  for (FlatBuffer& buffer : model_.units()[*next]) buffer.start_gather(stream_);
+void Passes::reduce_in_order() {
+  while (!awaited_.empty()) {
+    const size_t unit = awaited_.size() - 1;
+    if (awaited_[unit] && trains(model_.units()[unit])) return;
+    awaited_.pop_back();
+    reduce(unit, last_micro_batch_);
+  }
 }
 
-void Passes::begin_backward(size_t unit) {
-  awaiting_backward_.pop_back();
-  gather(unit, awaiting_backward_.empty() ? std::nullopt : std::optional(awaiting_backward_.back()));
+void Passes::open_gradients(size_t unit) {
+  State& state = states_[unit];
+  if (state.sinks_open || !trains(model_.units()[unit])) return;
+  state.sinks_open = state.incomplete = true;
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.open_gradients();
 }
 
-void Passes::end_backward(size_t unit) {
-  // A unit that was called twice is reduced once, after its earlier call.
-  if (std::find(awaiting_backward_.begin(), awaiting_backward_.end(), unit) != awaiting_backward_.end()) {
-    return;
-  }
-  release(unit);
-  finish_reductions();  // One unit in flight at most, which bounds the whole gradients alive.
-  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch_);
+void Passes::reduce(size_t unit, bool last_micro_batch) {
+  if (!trains(model_.units()[unit])) return;
+  finish_reduction();  // One unit in flight at most, which bounds the whole gradients alive.
+  open_gradients(unit);
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch);
   reducing_ = unit;
+  State& state = states_[unit];
+  state.sinks_open = false;
+  state.incomplete = !last_micro_batch && model_.policy().keep_gradients;
+  state.has_sums = true;
+}
+
+void Passes::complete_gradients() {
+  wait();
+  std::vector<int64_t> incomplete(states_.size());
+  std::ranges::transform(states_, incomplete.begin(), &State::incomplete);
+  comm::all_reduce_numbers<int64_t>(model_.world(), incomplete, comm::Reduction::Max, "late gradients");
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    if (incomplete[unit] != 0) reduce(unit, true);
+  }
+  finish_reduction();
+}
+
+void Passes::forget_gradients() {
+  for (State& state : states_) state.sinks_open = state.incomplete = state.has_sums = false;
+}
+
+void Passes::refresh_weights() {
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    if (model_.policy().keep_weights || in_use(unit)) {
+      start_gather(unit);
+    } else {
+      release(unit);
+    }
+  }
+  wait();
+}
+
+void Passes::wait() {
+  finish_reduction();
+  for (ShardedModel::Unit& unit : model_.units()) {
+    for (FlatBuffer& buffer : unit) buffer.finish_gather();
+  }
+}
+
+void Passes::abandon() {
+  pass_ = {};
+  awaited_.clear();
+  for (State& state : states_) {
+    state.entries = 0;
+    state.in_backward = false;
+  }
+}
+
+void Passes::start_gather(size_t unit) {
+  if (states_[unit].lent) return;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_gather(stream_);
+}
+
+void Passes::gather(size_t unit, std::optional<size_t> next) {
+  start_gather(unit);
+  Stopwatch watch;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.finish_gather();
+  waited_seconds_ += watch.lap();
+  if (prefetch_ && next) start_gather(*next);
 }
 
 void Passes::release(size_t unit) {
+  if (in_use(unit)) return;
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.release_weights();
 }
 
-void Passes::finish_reductions() {
+void Passes::finish_reduction() {
   if (!reducing_) return;
-  Stopwatch wait;
+  Stopwatch watch;
   for (FlatBuffer& buffer : model_.units()[*std::exchange(reducing_, std::nullopt)]) buffer.finish_reduce();
-  waited_seconds_ += wait.lap();
+  waited_seconds_ += watch.lap();
 }
 
-void Passes::end_pass() {
-  finish_reductions();
-  for (size_t unit = 0; unit < model_.units().size(); ++unit)
-    release(unit);  // A prefetch may have guessed wrong.
-  last_entered_.reset();
+void Passes::rest() {
+  finish_reduction();
+  for (size_t unit = 0; unit < states_.size(); ++unit) release(unit);
 }
 
 }  // namespace shoal::zero

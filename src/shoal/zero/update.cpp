@@ -46,8 +46,8 @@ void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer
   std::vector<double> squares = shares_of_squares(model, tensors);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "trust ratios");
   for (size_t i = 0; i < pending.size(); ++i) {
-    pending[i].descent.rate *=
-        static_cast<float>(optimizer.trust_ratio(std::sqrt(squares[2 * i]), std::sqrt(squares[2 * i + 1])));
+    pending[i].descent.rate *= static_cast<float>(optimizer.trust_ratio(
+        pending[i].piece->spec(), std::sqrt(squares[2 * i]), std::sqrt(squares[2 * i + 1])));
   }
 }
 

@@ -102,13 +102,16 @@ struct Sharded {
     for (const ops::Parameter& parameter : parameters) weights.push_back(parameter.value());
     const int ranks = model.world().size();
     for (int64_t row = model.world().rank(); row < kRows; row += ranks) {
-      passes.enter(0, {});
+      passes.enter(0);
       const at::Tensor loss =
           loss_of_row(row, weights, [&](size_t unit, const at::Tensor& x, const ops::Block& block) {
-            return passes.leave(unit, {block(passes.enter(unit, {x})[0])})[0];
+            passes.enter(unit);
+            at::Tensor output = block(x);
+            passes.leave(unit);
+            return output;
           });
-      passes.backward(passes.leave(0, {loss}), {at::full({}, row == 0 ? loss_scale : 8.0)},
-                      row + ranks >= kRows);
+      passes.set_last_micro_batch(row + ranks >= kRows);
+      passes.backward(passes.leave(0), {loss}, {at::full({}, row == 0 ? loss_scale : 8.0)});
     }
     const GradientSurvey survey = stepper.survey(8, 1);
     stepper.finish(survey, {.lr = kRate});
@@ -246,18 +249,19 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
       });
       Stepper stepper(model, muon);
       Passes passes(model, true);
-      passes.enter(0, {});
+      passes.enter(0);
       at::Tensor loss = at::zeros({});
       for (int which = 0; which < 3; ++which) {
         const ops::Parameter& parameter = parameters[which];
         loss = loss +
                (parameter.value() * share_of(parameter.spec(), partial_gradient(which, world->rank()))).sum();
       }
-      passes.backward(passes.leave(0, {loss}), {at::ones({})}, true);
+      passes.set_last_micro_batch(true);
+      passes.backward(passes.leave(0), {loss}, {at::ones({})});
       const GradientSurvey survey = stepper.survey(1, 0);
       stepper.finish(survey, {.muon_lr = 1});
 
-      passes.enter(0, {});
+      passes.enter(0);
       double squares = 0;
       for (int which = 0; which < 3; ++which) {
         const layout::TensorSpec& spec = parameters[which].spec();

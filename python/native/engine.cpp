@@ -1,0 +1,317 @@
+#include "shoal/engine/engine.h"
+
+#include "native/groups.h"
+#include "shoal/accelerator/device.h"
+#include "shoal/base/strings.h"
+#include "shoal/config/resolve.h"
+#include "shoal/engine/checkpoints.h"
+#include "shoal/engine/registry.h"
+#include "shoal/ops/markers.h"
+
+namespace shoal::python {
+namespace {
+
+using config::OptimizerSettings;
+using config::TrainSettings;
+using engine::Engine;
+
+// In the order of their enums.
+const std::vector<std::string> kRuleNames = {"AdamW", "Adam", "Lion", "Adagrad", "SGD", "Lamb", "Muon"};
+const std::vector<std::string> kMethodNames = {"gram", "standard"};
+const std::vector<std::string> kRoleNames = {"embedding", "matrix", "vector"};
+
+template <typename Enum>
+Enum named(const std::vector<std::string>& names, const std::string& name) {
+  const auto found = std::ranges::find(names, name);
+  require(found != names.end(), "\"", name, "\" is not one of ", join(names));
+  return static_cast<Enum>(found - names.begin());
+}
+
+// Calls visit(key, value) for each setting that the rule reads.
+template <typename Visit>
+void for_each_key(OptimizerSettings& settings, const Visit& visit) {
+  using enum config::OptimizerKind;
+  const auto of = [&](auto... kinds) { return ((settings.kind == kinds) || ...); };
+  std::pair betas(settings.beta1, settings.beta2);
+  std::string method = kMethodNames[static_cast<size_t>(settings.ns_method)];
+  visit("lr", settings.lr);
+  visit("weight_decay", settings.weight_decay);
+  if (!of(Sgd, Adagrad)) visit("betas", betas);
+  if (!of(Sgd, Lion)) visit("eps", settings.eps);
+  if (!of(Sgd, Adagrad, Lion)) visit("bias_correction", settings.bias_correction);
+  if (of(Sgd, Muon)) visit("momentum", settings.momentum);
+  if (of(Sgd)) {
+    visit("dampening", settings.dampening);
+    visit("nesterov", settings.nesterov);
+  } else if (of(Lamb)) {
+    visit("min_coeff", settings.min_coeff);
+    visit("max_coeff", settings.max_coeff);
+    visit("eps_inside_sqrt", settings.eps_inside_sqrt);
+  } else if (of(Muon)) {
+    visit("ns_method", method);
+    visit("per_head_muon", settings.per_head_muon);
+  }
+  std::tie(settings.beta1, settings.beta2) = betas;
+  settings.ns_method = named<config::NewtonSchulz>(kMethodNames, method);
+}
+
+// The rule's name, and the keys of a group that has these settings.
+std::pair<std::string, py::dict> as_group(OptimizerSettings settings) {
+  py::dict group;
+  for_each_key(settings, [&](const char* key, const auto& value) { group[key] = value; });
+  if (settings.kind == config::OptimizerKind::Muon) group["muon_lr"] = settings.muon_lr;
+  return {kRuleNames[static_cast<size_t>(settings.kind)], group};
+}
+
+void add_rule(py::module_& module) {
+  using optim::Group;
+  py::class_<Group>(module, "Rule")
+      .def(py::init(
+          [](const std::string& rule, const py::dict& group) { return Group{read_group(rule, group)}; }))
+      .def_static("foreign", [](std::vector<std::string> state_names, optim::ForeignUpdate update) {
+        return Group{{}, std::move(update), std::move(state_names)};
+      });
+}
+
+void add_settings(py::module_& module) {
+  py::class_<TrainSettings>(module, "Settings")
+      .def_readonly("zero_stage", &TrainSettings::zero_stage)
+      .def_readonly("tensor_parallel", &TrainSettings::tensor_parallel)
+      .def_readonly("micro_batch", &TrainSettings::micro_batch)
+      .def_readonly("grad_accum", &TrainSettings::grad_accum)
+      .def_readonly("max_grad_norm", &TrainSettings::max_grad_norm)
+      .def_readonly("steps_per_print", &TrainSettings::steps_per_print)
+      .def_readonly("wall_clock_breakdown", &TrainSettings::wall_clock_breakdown)
+      .def_property(
+          "dtype", [](const TrainSettings& settings) { return name_of(settings.dtype); },
+          [](TrainSettings& settings, const std::string& name) {
+            settings.dtype = dtype_named(name).value();
+          })
+      .def_property_readonly("optimizer",
+                             [](const TrainSettings& settings) { return as_group(settings.optimizer); })
+      .def_property_readonly("speculates",
+                             [](const TrainSettings& settings) { return settings.offload.speculate; })
+      .def_property_readonly("scales_loss",
+                             [](const TrainSettings& settings) {
+                               return settings.loss_scale.dynamic || settings.loss_scale.initial_scale != 1;
+                             })
+      .def("scale_loss_as_amp", [](TrainSettings& settings) {
+        settings.loss_scale = {.dynamic = true, .initial_scale = 0x1p16, .window = 2000, .hysteresis = 1};
+      });
+  module.def("resolve_settings", [](const std::string& json, int ranks) {
+    return config::resolve_settings({.config = "config", .config_text = json}, ranks).settings;
+  });
+  py::class_<zero::Groups>(module, "Groups")
+      .def(py::init([](const TrainSettings& settings, const std::shared_ptr<comm::Communicator>& world) {
+        const py::gil_scoped_release released;
+        accelerator::require_support(settings.dtype);
+        return zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world);
+      }))
+      .def_readonly("tensor", &zero::Groups::tensor);
+}
+
+void add_members(py::module_& module) {
+  using engine::Stowed;
+  py::class_<Stowed, std::shared_ptr<Stowed>>(module, "Stowed")
+      .def(py::init([](const at::Tensor& tensor, const at::Tensor& like, bool on_host,
+                       const std::string& what, const std::shared_ptr<comm::Communicator>& world) {
+        const py::gil_scoped_release released;
+        return std::make_shared<Stowed>(tensor, like.scalar_type(), on_host, what, world);
+      }))
+      .def("read", &Stowed::read, WithoutGil())
+      .def("write", &Stowed::write, WithoutGil())
+      .def("holds", &Stowed::holds)
+      .def("fetch", &Stowed::fetch, WithoutGil())
+      .def("stow", &Stowed::stow, WithoutGil());
+  module.def("storage_of", [](const at::Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl()
+                                                            : nullptr);
+  });
+  py::class_<engine::Member>(module, "Member")
+      .def(py::init([](const std::string& name, const at::Tensor& tensor, size_t unit,
+                       std::optional<size_t> group, const std::string& role, int64_t heads,
+                       const std::optional<layout::Split>& split, const std::shared_ptr<Stowed>& stowed) {
+             return engine::Member{{.name = name,
+                                    .shape = tensor.sizes().vec(),
+                                    .role = named<layout::Role>(kRoleNames, role),
+                                    .trainable = group.has_value(),
+                                    .heads = heads,
+                                    .split = split.value_or(layout::Split()),
+                                    .group = group.value_or(0)},
+                                   tensor,
+                                   unit,
+                                   stowed};
+           }),
+           py::arg("name"), py::arg("tensor"), py::arg("unit"), py::arg("group"), py::arg("role"),
+           py::arg("heads"), py::arg("split"), py::arg("stowed"));
+}
+
+std::shared_ptr<Engine> make_engine(const std::vector<std::string>& units,
+                                    std::vector<engine::Member> members, const TrainSettings& settings,
+                                    std::vector<optim::Group> rules, const zero::Groups& groups,
+                                    int64_t steps_per_epoch) {
+  const py::gil_scoped_release released;
+  for (engine::Member& member : members) member.spec.split.rank = groups.tensor->rank();
+  // Its threads may need the GIL to finish.
+  const auto destroy = [](Engine* ended) {
+    std::optional<py::gil_scoped_release> without;
+    if (PyGILState_Check() != 0) without.emplace();
+    delete ended;
+  };
+  std::shared_ptr<Engine> made(
+      new Engine(units, members, settings, std::move(rules), groups, steps_per_epoch), destroy);
+  engine::enrol(made);
+  return made;
+}
+
+zero::Field field_named(const Engine& engine, size_t index, const std::string& name) {
+  if (name == "master") return zero::kMaster;
+  const zero::Piece& piece = engine.piece(index);
+  if (name == "gradient" || !piece.spec().trainable) return zero::kGradient;
+  const auto found = std::ranges::find(piece.state_names(), name);
+  require(found != piece.state_names().end(), "the optimizer keeps no \"", name, "\" for ", piece.spec().name,
+          "; it has [", join(piece.state_names()), "]");
+  return zero::state_field(found - piece.state_names().begin());
+}
+
+template <typename Get>
+auto for_each_parameter(Get get) {
+  return [get](const Engine& engine) {
+    std::vector<std::decay_t<decltype(get(engine.piece(0)))>> values;
+    values.reserve(engine.size());
+    for (size_t i = 0; i < engine.size(); ++i) values.push_back(get(engine.piece(i)));
+    return values;
+  };
+}
+
+using EngineClass = py::class_<Engine, std::shared_ptr<Engine>>;
+
+void add_training(EngineClass& methods) {
+  methods
+      .def(
+          "enter",
+          [](Engine& engine, const std::vector<size_t>& units) {
+            for (const size_t unit : units) engine.passes().enter(unit);
+          },
+          WithoutGil())
+      .def(
+          "leave",
+          [](Engine& engine, const std::vector<size_t>& units) {
+            at::Tensor token;
+            for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
+              token = engine.passes().leave(*unit);
+            }
+            return token;
+          },
+          WithoutGil())
+      .def("abandon", [](Engine& engine) { engine.passes().abandon(); })
+      .def("set_last_micro_batch",
+           [](Engine& engine, bool last) { engine.passes().set_last_micro_batch(last); })
+      .def("set_accumulation", &Engine::set_accumulation)
+      .def_property_readonly("loss_scale", [](Engine& engine) { return engine.scaler().scale(); })
+      .def_property_readonly("scale_at_floor", [](Engine& engine) { return engine.scaler().at_floor(); })
+      .def("expect", &Engine::expect, WithoutGil())
+      .def(
+          "step",
+          [](Engine& engine, std::vector<optim::Group> rules) {
+            const engine::StepResult result = engine.step(std::move(rules));
+            return std::pair(result.gradient_norm, result.non_finite);
+          },
+          WithoutGil())
+      .def("discard_gradients", &Engine::discard_gradients, WithoutGil());
+}
+
+void add_values(EngineClass& methods) {
+  using zero::Piece;
+  methods.def_property_readonly("releases_weights", &Engine::releases_weights)
+      .def_property_readonly("names",
+                             for_each_parameter([](const Piece& piece) { return piece.spec().name; }))
+      .def_property_readonly("tensors",
+                             for_each_parameter([](const Piece& piece) { return piece.parameter().value(); }))
+      .def_property_readonly("state_names",
+                             for_each_parameter([](const Piece& piece) { return piece.state_names(); }))
+      .def_property_readonly("update_counts",
+                             for_each_parameter([](const Piece& piece) { return piece.steps; }))
+      .def("set_update_count",
+           [](Engine& engine, size_t index, int64_t count) { engine.piece(index).steps = count; })
+      .def("unit_of", &Engine::unit_of)
+      .def(
+          "read",
+          [](Engine& engine, size_t index, const std::string& field, bool whole) {
+            return engine.read(index, field_named(engine, index, field), whole);
+          },
+          WithoutGil())
+      .def(
+          "write",
+          [](Engine& engine, size_t index, const std::string& field, const at::Tensor& values, bool whole) {
+            require(values.defined(), "the value must be a tensor, not None");
+            engine.write(index, field_named(engine, index, field), values, whole);
+          },
+          WithoutGil())
+      .def("collect_weight", &Engine::collect_weight, WithoutGil())
+      .def("lend", &Engine::lend, WithoutGil())
+      .def("take_back", &Engine::take_back, WithoutGil())
+      .def("edit", &Engine::edit, WithoutGil())
+      .def("release_weights", [](Engine& engine) { engine.passes().refresh_weights(); }, WithoutGil());
+}
+
+void add_checkpoints(EngineClass& methods) {
+  methods
+      .def(
+          "save",
+          [](Engine& engine, const fs::path& parent, const std::string& tag, const std::string& state,
+             bool with_frozen, const std::function<void(const fs::path&)>& add_files) {
+            engine::save(engine, parent, tag, parse_json(state, "the state"), with_frozen, add_files);
+          },
+          WithoutGil())
+      .def(
+          "load",
+          [](Engine& engine, const fs::path& folder, bool strict, bool optimizer, const std::string& rule) {
+            return engine::load(engine, folder, {strict, optimizer, rule}).dump();
+          },
+          WithoutGil())
+      .def(
+          "load_deepspeed",
+          [](Engine& engine, const fs::path& folder, bool strict, bool optimizer, const std::string& rule) {
+            return engine::load_deepspeed(engine, folder, {strict, optimizer, rule});
+          },
+          WithoutGil());
+}
+
+}  // namespace
+
+OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
+  OptimizerSettings settings{.kind = named<config::OptimizerKind>(kRuleNames, rule)};
+  for_each_key(settings, [&]<typename Value>(const char* key, Value& value) {
+    if (group.contains(key)) value = group[key].cast<Value>();
+  });
+  settings.muon_lr = settings.lr;  // Muon's parameters have groups of their own.
+  return settings;
+}
+
+void add_engine(py::module_& module) {
+  add_rule(module);
+  add_settings(module);
+  add_members(module);
+  EngineClass methods(module, "Engine");
+  methods.def(py::init(&make_engine));
+  add_training(methods);
+  add_values(methods);
+  add_checkpoints(methods);
+  module.def("tie", ops::tie);
+  module.def("dismiss", engine::dismiss);
+  module.def("write_file_atomically", write_file_atomically);
+  module.def("place_of", [](const at::Tensor& tensor) {
+    const std::optional<engine::Place> place = engine::place_of(tensor);
+    return place ? std::optional(std::pair(place->engine, place->index)) : std::nullopt;
+  });
+  module.def(
+      "gradient_sink",
+      [](const at::Tensor& tensor) {
+        const std::shared_ptr<ops::Parameter> parameter = engine::parameter_of(tensor);
+        return parameter && parameter->trainable() ? parameter->gradient_sink() : at::Tensor();
+      },
+      WithoutGil());
+}
+
+}  // namespace shoal::python

@@ -1,0 +1,403 @@
+"""The object that `initialize` returns."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal import _native, _world, comm
+from shoal._engine import checkpoints
+from shoal._engine.config import Config
+from shoal._engine.loader import DeepSpeedDataLoader
+from shoal._engine.optimizers import EngineOptimizer, Rules
+from shoal._engine.reports import Reports
+from shoal._engine.units import Hooks
+from shoal._native import InputError
+
+_MAX_HOPELESS_SKIPS = 5
+
+
+class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
+    """A model in training. Attributes that it lacks are the model's. docs/python.md describes it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config,
+        hooks: Hooks,
+        rules: Rules | None,
+        lr_scheduler: Any,
+        monitor: Any,
+    ) -> None:
+        super().__init__()
+        self.module = model
+        self.training = model.training
+        self.config = config.given
+        self.lr_scheduler = lr_scheduler
+        self.monitor = monitor
+        self.optimizer = None if rules is None else EngineOptimizer(rules, hooks)
+        self.training_dataloader: DeepSpeedDataLoader | None = None
+        self.device = _world.device()
+        self.local_rank = comm.get_local_rank()
+        self.global_rank, self.world_size = _world.world().rank, _world.world().size
+        self.dp_world_size = self.world_size // config.settings.tensor_parallel
+        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
+
+        self._config, self._hooks, self._rules = config, hooks, rules
+        self._reports = Reports(config.settings, monitor)
+        self._micro_batch, self._accumulation = config.settings.micro_batch, config.settings.grad_accum
+        self._boundary: bool | None = None  # The user's word, which replaces counting.
+        self._syncs = True
+        self._loss_was_scaled = self._step_applied = False
+        self._gradient_norm: float | None = None
+        self._hopeless_skips = 0
+        self._announce()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module":
+                raise
+            return getattr(self.module, name)
+
+    @property
+    def _native(self) -> _native.Engine:
+        return self._hooks.engine
+
+    # Training
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        if self._config.casts_inputs:
+            inputs = tuple(x.half() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs)
+        try:
+            with self._reports.timing("forward"), self._autocast():
+                return self.module(*inputs, **options)
+        except KeyboardInterrupt:  # For this, torch does not call the hooks that leave units.
+            self._native.abandon()
+            raise
+
+    def _autocast(self) -> Any:
+        """The config alone decides: an autocast that the caller opened does not reach the model."""
+        return torch.autocast(
+            self.device.type, self._config.autocast, enabled=self._config.autocast is not None
+        )
+
+    def generate(self, *inputs: Any, **options: Any) -> Any:
+        """The model's own. At stage 3 every rank must call it, and goes on until the last has finished."""
+        base = getattr(self.module, "get_base_model", lambda: self.module)()
+        if self._native.releases_weights and "synced_gpus" in inspect.signature(base.generate).parameters:
+            options.setdefault("synced_gpus", self.world_size > 1)
+        with self._autocast():
+            return self.module.generate(*inputs, **options)
+
+    def _deferred_division(self) -> int:
+        """The step divides by the accumulation, so that a plain backward needs no factor. With a loss scale
+        there is a factor anyway, and leaving the division out of it would make overflows likelier."""
+        return 1 if self._config.settings.scales_loss else self._accumulation
+
+    def _announce(self) -> None:
+        """Keeps the native engine ready for a backward, which may come without a call to this object."""
+        self._native.set_accumulation(self._deferred_division())
+        self._native.set_last_micro_batch(self._syncs and self.is_gradient_accumulation_boundary())
+
+    def scale(self, loss: torch.Tensor, scale_wrt_gas: bool = True) -> torch.Tensor:
+        """The tensor on which to call backward. Only fp16 needs it."""
+        if self._rules is None:
+            raise InputError(
+                "this engine has no optimizer; pass one to initialize, or name one in the config"
+            )
+        self._loss_was_scaled = True
+        if self._config.settings.speculates and self.is_gradient_accumulation_boundary():
+            self._native.expect(self._rules.now())
+        factor = (
+            self._native.loss_scale * self._deferred_division() / (self._accumulation if scale_wrt_gas else 1)
+        )
+        return loss if factor == 1 else loss.float() * factor
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        roots = [self.scale(loss, scale_wrt_gas), *self._hooks.loose_ends]
+        seeds = [None, *map(torch.empty_like, self._hooks.loose_ends)]
+        if not retain_graph:
+            self._hooks.loose_ends.clear()
+        # With a thread for each device, nodes would run in no fixed order, and so would the collectives.
+        with self._reports.timing("backward"), torch.autograd.set_multithreading_enabled(False):
+            torch.autograd.backward(roots, seeds, retain_graph)
+        share = loss / self._accumulation if scale_wrt_gas and self._accumulation > 1 else loss
+        self._reports.note_loss(share)
+        return share
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Call it after every micro-batch. It updates the weights at accumulation boundaries."""
+        if self.optimizer is None or not self._syncs:
+            raise InputError("cannot step " + ("without an optimizer" if self._syncs else "inside no_sync()"))
+        self._step_applied = False
+        if self.is_gradient_accumulation_boundary():
+            self._update(self.optimizer, lr_kwargs or {})
+        else:
+            self.optimizer.accumulating = True
+        self.micro_steps += 1
+        self._announce()
+
+    def _update(self, optimizer: EngineOptimizer, lr_kwargs: dict[str, Any]) -> None:
+        if self._config.settings.scales_loss and not self._loss_was_scaled:
+            raise InputError(
+                "fp16 needs a scaled loss: call engine.backward(loss), or engine.scale(loss).backward()"
+            )
+        at_floor, loss_scale = self._native.scale_at_floor, self._native.loss_scale
+        with self._reports.timing("step"):
+            self._gradient_norm, non_finite = optimizer.update()
+        self._hooks.loose_ends.clear()
+        self._loss_was_scaled, self._step_applied = False, non_finite is None
+        self.global_steps += 1
+        self.global_samples += self.train_batch_size()
+        self._hopeless_skips = self._hopeless_skips + 1 if non_finite and at_floor else 0
+        if non_finite:
+            self.skipped_steps += 1
+            scaled = f" at loss scale {loss_scale:g}" if self._config.settings.scales_loss else ""
+            cause = f"the gradient of {non_finite} is not finite{scaled}"
+            _native.log(f"warning: skipping step {self.global_steps}: {cause}")
+        elif self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs)
+        self._reports.end_step(
+            self.global_steps, self.skipped_steps, self.global_samples, self.get_lr(), loss_scale
+        )
+        if self._hopeless_skips >= _MAX_HOPELESS_SKIPS:
+            raise RuntimeError(
+                f"{self._hopeless_skips} steps in a row had a non-finite gradient, the last in "
+                f"{non_finite}, and there is no lower loss scale to try. Lower the learning rate, or check "
+                "the weights for NaN"
+            )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards the gradients, unless step() is in the middle of accumulating them."""
+        (self.module if self.optimizer is None else self.optimizer).zero_grad()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return (self.micro_steps + 1) % self._accumulation == 0 if self._boundary is None else self._boundary
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
+        self._boundary = bool(is_boundary)
+        self._announce()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        if self.zero_optimization_stage() >= 2:
+            raise InputError(
+                "no_sync() needs ZeRO stage 0 or 1, since later stages keep no whole gradients; remove it"
+            )
+        before, self._syncs = self._syncs, False
+        self._announce()
+        try:
+            yield
+        finally:
+            self._syncs = before
+            self._announce()
+
+    # Checkpoints. Every rank calls these.
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: Any = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        checkpoints.save(
+            self, Path(save_dir), name, client_state or {}, save_latest, not exclude_frozen_parameters
+        )
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: Any = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: Any = None,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Opens Shoal's checkpoints and DeepSpeed's, whichever layout saved them."""
+        if custom_load_fn is not None:
+            raise NotImplementedError(
+                "Shoal has no custom_load_fn; load, then use utils.safe_set_full_fp32_param"
+            )
+        latest = Path(load_dir) / "latest"
+        if tag is None and not latest.is_file():
+            _native.log(f"warning: nothing is loaded, since there is no {latest}; pass a tag")
+            return None, None
+        folder = Path(load_dir) / (latest.read_text().strip() if tag is None else str(tag))
+        found = checkpoints.load(
+            self, folder, load_module_strict, load_optimizer_states and not load_module_only
+        )
+        if not load_module_only:
+            self.global_steps, self.skipped_steps, self.global_samples = found["counters"]
+            self.micro_steps = self.global_steps * self._accumulation
+            self._announce()
+            if (
+                load_lr_scheduler_states
+                and self.lr_scheduler is not None
+                and found["lr_scheduler"] is not None
+            ):
+                self.lr_scheduler.load_state_dict(found["lr_scheduler"])
+        return str(folder), found["client_state"]
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        if self.zero_optimization_stage() == 3 and not self.zero_gather_16bit_weights_on_model_save():
+            _native.log(
+                "warning: the model is not saved, since stage3_gather_16bit_weights_on_model_save is off"
+            )
+            return False
+        checkpoints.save_whole_state(self, Path(save_dir) / save_filename, exclude_frozen_parameters)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        return checkpoints.whole_state(self, exclude_frozen_parameters)
+
+    _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """The model's own, so at stage 3 reading its weights raises an error outside GatheredParameters."""
+        state: dict[str, Any] = self.module.state_dict(
+            destination=destination, prefix=prefix, keep_vars=keep_vars
+        )
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    # Settings and progress
+
+    def train_batch_size(self) -> int:
+        return self._micro_batch * self._accumulation * self.dp_world_size
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._accumulation
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the accumulation."""
+        rows = self._micro_batch * self.dp_world_size
+        if train_batch_size < rows or train_batch_size % rows != 0:
+            raise InputError(
+                f"a batch of {train_batch_size} is not a multiple of micro-batch x ranks, which is {rows}"
+            )
+        self._accumulation = train_batch_size // rows
+        self._announce()
+
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        self._micro_batch = micro_batch_size
+
+    def gradient_clipping(self) -> float:
+        return self._config.settings.max_grad_norm
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.settings.zero_stage
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self.zero_optimization_stage() >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._config.gathers_on_save
+
+    def autotp_size(self) -> int:
+        return self._config.settings.tensor_parallel
+
+    def fp16_enabled(self) -> bool:
+        return self._config.settings.dtype == "fp16"
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.settings.dtype == "bf16"
+
+    def steps_per_print(self) -> int | None:
+        return self._config.settings.steps_per_print or None
+
+    def get_lr(self) -> list[float]:
+        return [] if self.optimizer is None else [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last step, before clipping."""
+        return self._gradient_norm
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    # The rest
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> DeepSpeedDataLoader:
+        if data_sampler is None and route != "train":
+            data_sampler = torch.utils.data.SequentialSampler(dataset)
+        return DeepSpeedDataLoader(
+            dataset,
+            batch_size or self._micro_batch,
+            self.global_rank // self.autotp_size(),
+            self.dp_world_size,
+            data_sampler,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory and self.device.type != "cpu",
+            num_workers=num_local_io_workers or 0,
+            drop_last=self._config.drop_last,
+        )
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+        """Compiles the model with torch.compile. Its graph breaks where a unit is entered or left."""
+        self._hooks.hide_from_compiler()
+        self.module.compile(**{"backend": backend, **(compile_kwargs or {})})
+
+    def empty_partition_cache(self) -> None:
+        self._native.release_weights()
+
+    def offload_states(self, *args: Any, **options: Any) -> None:
+        """On a CPU everything is in host memory already."""
+        if self.device.type != "cpu":
+            raise NotImplementedError(
+                "Shoal cannot move state during a run; use offload_optimizer and offload_param"
+            )
+
+    reload_states = offload_states
+
+    def destroy(self) -> None:
+        """Frees the gradients and optimizer state. At stage 3 it is collective, and weights stay sharded."""
+        self._hooks.close()

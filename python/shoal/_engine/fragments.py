@@ -1,0 +1,79 @@
+"""A parameter's master weight, gradient and optimizer state, whole or as this rank's flat piece.
+
+The whole ones are collective, and every rank must set the same values. Gradients exist between backward and
+step, and are those that the step would clip: averaged, and without the loss scale.
+"""
+
+import torch
+from torch import nn
+
+from shoal import _native
+from shoal._engine import parameters
+
+_MASTER, _GRADIENT = "master", "gradient"
+
+
+def _place(parameter: nn.Parameter) -> tuple[_native.Engine, int]:
+    if (place := _native.place_of(parameter)) is None:
+        raise _native.InputError("no engine manages this parameter; pass its model to initialize first")
+    return place
+
+
+def _get(parameter: nn.Parameter, field: str, whole: bool) -> torch.Tensor | None:
+    engine, index = _place(parameter)
+    return engine.read(index, field, whole)
+
+
+def _set(parameter: nn.Parameter, field: str, value: torch.Tensor, whole: bool) -> None:
+    engine, index = _place(parameter)
+    engine.write(index, field, value, whole)
+
+
+def safe_get_full_fp32_param(param: nn.Parameter) -> torch.Tensor | None:
+    if param in parameters.stowed:
+        return parameters.stowed[param].read().float()
+    return _get(param, _MASTER, True)
+
+
+def safe_get_full_grad(param: nn.Parameter) -> torch.Tensor | None:
+    return _get(param, _GRADIENT, True)
+
+
+def safe_get_full_optimizer_state(param: nn.Parameter, optim_state_key: str) -> torch.Tensor | None:
+    return _get(param, optim_state_key, True)
+
+
+def safe_set_full_fp32_param(param: nn.Parameter, value: torch.Tensor) -> None:
+    _set(param, _MASTER, value, True)
+
+
+def safe_set_full_grad(param: nn.Parameter, value: torch.Tensor) -> None:
+    _set(param, _GRADIENT, value, True)
+
+
+def safe_set_full_optimizer_state(param: nn.Parameter, value: torch.Tensor, optim_state_key: str) -> None:
+    _set(param, optim_state_key, value, True)
+
+
+def safe_get_local_fp32_param(param: nn.Parameter) -> torch.Tensor | None:
+    return _get(param, _MASTER, False)
+
+
+def safe_get_local_grad(param: nn.Parameter) -> torch.Tensor | None:
+    return _get(param, _GRADIENT, False)
+
+
+def safe_get_local_optimizer_state(param: nn.Parameter, optim_state_key: str) -> torch.Tensor | None:
+    return _get(param, optim_state_key, False)
+
+
+def safe_set_local_fp32_param(param: nn.Parameter, value: torch.Tensor) -> None:
+    _set(param, _MASTER, value, False)
+
+
+def safe_set_local_grad(param: nn.Parameter, value: torch.Tensor) -> None:
+    _set(param, _GRADIENT, value, False)
+
+
+def safe_set_local_optimizer_state(param: nn.Parameter, value: torch.Tensor, optim_state_key: str) -> None:
+    _set(param, optim_state_key, value, False)

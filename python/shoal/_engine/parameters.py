@@ -1,0 +1,102 @@
+"""Where a sharded parameter's values are: with an engine, or stowed by zero.Init until it gets one."""
+
+import enum
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shoal import _native, _world
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+@dataclass
+class _Loan:
+    resting: torch.Tensor | None  # What the parameter pointed at before; None if it was whole already.
+    borrowers: int = 0
+
+
+stowed = WeakIdKeyDictionary()  # Parameter to _native.Stowed.
+_loans = WeakIdKeyDictionary()  # Parameter to _Loan.
+_ids = itertools.count()
+
+
+def can_shard(parameter: nn.Parameter) -> bool:
+    return bool(parameter.is_floating_point() and parameter.numel() > 0)
+
+
+def is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def label(parameter: nn.Parameter) -> None:
+    """Gives it the attributes by which other libraries know a stage 3 parameter."""
+    if not is_sharded(parameter):
+        parameter.ds_id = next(_ids)
+    parameter.ds_shape = parameter.shape
+    parameter.ds_numel = parameter.numel()
+    parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+
+
+def unlabel(parameter: nn.Parameter) -> None:
+    for name in ("ds_id", "ds_shape", "ds_numel", "ds_status"):
+        vars(parameter).pop(name, None)
+
+
+def stow(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: bool = False) -> None:
+    """Collective. A lone rank that computes where the slice would rest has nothing to gain."""
+    like = torch.empty(0, dtype=dtype or parameter.dtype)
+    if _world.world().size == 1 and not (on_host and _world.device().type != "cpu"):
+        parameter.data = parameter.data.to(_world.device(), like.dtype)
+        return
+    what = f"weights of a {list(parameter.shape)} parameter"
+    stowed[parameter] = _native.Stowed(parameter, like, on_host, what, _world.world())
+
+
+def lend(parameter: nn.Parameter) -> None:
+    """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the loan."""
+    if parameter not in _loans:
+        place = _native.place_of(parameter)
+        whole = (
+            place[0].lend(place[1]) if place else stowed[parameter].read() if parameter in stowed else None
+        )
+        _loans[parameter] = _Loan(None if whole is None else parameter.data)
+        if whole is not None:
+            parameter.data = whole
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+    _loans[parameter].borrowers += 1
+
+
+def keep_edits(parameter: nn.Parameter, rank: int) -> None:
+    """Collective. The values that this rank's lent parameter has become the parameter's."""
+    if parameter.shape != parameter.ds_shape:
+        raise _native.InputError(
+            f"a gathered parameter changed its shape from {list(parameter.ds_shape)} to "
+            f"{list(parameter.shape)}; make a new parameter instead"
+        )
+    values = parameter.data = parameter.data.contiguous()
+    _world.world().broadcast(values, rank, f"edits of a {list(values.shape)} parameter")
+    if place := _native.place_of(parameter):
+        place[0].edit(place[1], values)
+    elif parameter in stowed:
+        stowed[parameter].write(values)
+
+
+def take_back(parameter: nn.Parameter) -> None:
+    loan = _loans[parameter]
+    loan.borrowers -= 1
+    if loan.borrowers > 0:
+        return
+    del _loans[parameter]
+    parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+    if loan.resting is not None:
+        parameter.data = loan.resting
+        if place := _native.place_of(parameter):
+            place[0].take_back(place[1])

@@ -1,0 +1,158 @@
+"""Hands a model's parameters, and its optimizer's groups and state, to a native engine."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal import _autotp, _native, _world
+from shoal._engine import parameters
+from shoal._engine.config import Config
+from shoal._engine.optimizers import Rules, roles_of
+from shoal._engine.units import Hooks, Units, mark_leaves
+from shoal._native import InputError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_QUERY = re.compile(r"(^|\.)(q_proj|query|wq|q_b_proj|kv_b_proj)[^.]*\.weight$")
+_KEY_OR_VALUE = re.compile(r"(^|\.)([kv]_proj|key|value|w[kv])[^.]*\.weight$")
+
+
+def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch: int) -> Hooks:
+    """Collective."""
+    settings = config.settings
+    groups_of = {} if rules is None else rules.group_of
+    names = _names_of(model, groups_of)
+    _take_from_other_engines(names)
+    _check(names, settings)
+    groups = _native.Groups(settings, _world.world().split(0, "an engine's own group"))
+    _spread_from_first_rank(model, names, settings)
+    splits = {}
+    if settings.tensor_parallel > 1:
+        splits = _autotp.apply(model, settings, groups.tensor)
+
+    mark_leaves(model, config.leaves)
+    units, roles = Units(model), roles_of(model)
+    heads = _count_heads(model, names) if settings.optimizer[1].get("per_head_muon") else {}
+    members = [
+        _native.Member(
+            name=name,
+            tensor=parameter,
+            unit=units.of(parameter),
+            group=groups_of.get(parameter) if parameter.requires_grad else None,
+            role=roles.get(parameter, "vector"),
+            heads=heads.get(name, 1),
+            split=splits.get(name),
+            stowed=parameters.stowed.get(parameter),
+        )
+        for parameter, name in names.items()
+    ]
+    engine = _native.Engine(
+        units.names, members, settings, rules.now() if rules else [], groups, steps_per_epoch
+    )
+    for parameter in names:
+        parameters.stowed.pop(parameter, None)
+        (parameters.label if settings.zero_stage == 3 else parameters.unlabel)(parameter)
+    if rules is not None:
+        _take_state(engine, rules)
+    hooks = Hooks(engine)
+    for module, needed in units.users(engine.releases_weights):
+        hooks.attach(module, needed)
+    return hooks
+
+
+def _names_of(model: nn.Module, optimized: dict[nn.Parameter, int]) -> dict[nn.Parameter, str]:
+    """Those to shard. The optimizer may have some that the model lacks, such as a loss's temperature."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    extra = [parameter for parameter in optimized if parameter not in names]
+    if optimized and len(extra) == len(optimized):
+        raise InputError("the optimizer has none of the model's parameters; make it from this model")
+    names |= {parameter: f"outside_the_model.{i}" for i, parameter in enumerate(extra)}
+    for parameter, name in names.items():
+        if parameter.is_meta or isinstance(parameter, nn.parameter.UninitializedParameter):
+            raise InputError(
+                f"{name} has no values yet; load or initialize the model's weights before initialize"
+            )
+        if parameter.dtype not in DTYPES.values() and (
+            parameter.requires_grad or parameter.dtype == torch.float64
+        ):
+            raise InputError(
+                f"{name} is {parameter.dtype}; Shoal trains float32, bfloat16 and float16 parameters"
+            )
+    return {parameter: name for parameter, name in names.items() if parameters.can_shard(parameter)}
+
+
+def _take_from_other_engines(names: dict[nn.Parameter, str]) -> None:
+    for parameter, name in names.items():
+        if place := _native.place_of(parameter):
+            if not all(other in names for other in place[0].tensors):
+                raise InputError(
+                    f"{name} belongs to another engine; destroy() that one, or put both models in one module"
+                )
+            Hooks.of(place[0]).close()
+
+
+def _check(names: dict[nn.Parameter, str], settings: _native.Settings) -> None:
+    places: dict[tuple[int, int], str] = {}
+    for parameter, name in names.items():
+        first = places.setdefault((_native.storage_of(parameter), parameter.storage_offset()), name)
+        if first != name:
+            raise InputError(
+                f"{first} and {name} share memory; to tie them, assign the parameter rather than its .data"
+            )
+    # A config that enables no precision leaves a 16-bit model as it is.
+    own = [name for name, dtype in DTYPES.items() if all(parameter.dtype == dtype for parameter in names)]
+    if settings.dtype == "fp32" and own:
+        settings.dtype = own[0]
+
+
+def _spread_from_first_rank(
+    model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings
+) -> None:
+    """Also moves to the device what the engine will not."""
+    for module in model.modules():
+        # ATen wants a norm's running statistics in the dtype of its weight.
+        dtype = DTYPES[settings.dtype] if isinstance(module, nn.modules.batchnorm._NormBase) else None
+        for buffer in module.buffers(recurse=False):
+            buffer.data = buffer.to(_world.device(), dtype if buffer.is_floating_point() else None)
+    others = {p: name for name, p in model.named_parameters() if p not in names}
+    for parameter in others:
+        parameter.data = parameter.data.to(_world.device())
+    if _world.world().size == 1:
+        return
+    for tensor, name in (names | others | {buffer: name for name, buffer in model.named_buffers()}).items():
+        if tensor not in parameters.stowed:
+            values = tensor.data = tensor.data.contiguous()
+            _world.world().broadcast(values.view(-1).view(torch.uint8), 0, name)
+        elif settings.tensor_parallel > 1:  # It must be whole to be cut.
+            tensor.data = parameters.stowed.pop(tensor).read()
+
+
+def _count_heads(model: nn.Module, names: dict[nn.Parameter, str]) -> dict[str, int]:
+    config: Any = getattr(model, "config", None)
+    queries = getattr(config, "num_attention_heads", 0)
+    counts = {_QUERY: queries, _KEY_OR_VALUE: getattr(config, "num_key_value_heads", None) or queries}
+    heads = {
+        name: n for name in names.values() for pattern, n in counts.items() if n and pattern.search(name)
+    }
+    if not heads:
+        raise InputError(
+            "per_head_muon needs a model with config.num_attention_heads, and weights named like "
+            "q_proj, query or wq"
+        )
+    return heads
+
+
+def _take_state(engine: _native.Engine, rules: Rules) -> None:
+    """An optimizer that has stepped, or has loaded a state, goes on from there."""
+    for index, (name, parameter, keys) in enumerate(
+        zip(engine.names, engine.tensors, engine.state_names, strict=True)
+    ):
+        state = rules.optimizer.state.pop(parameter, {})
+        if not state or not keys or (steps := int(state.get("step", 1))) == 0:
+            continue
+        for key in set(keys) & set(state):
+            engine.write(index, key, state[key], True)
+        engine.set_update_count(index, steps)
+        if foreign := rules.foreign.get(rules.group_of[parameter]):
+            foreign.remember(name, state)

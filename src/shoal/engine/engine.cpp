@@ -1,0 +1,270 @@
+#include "shoal/engine/engine.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <unordered_map>
+
+#include "shoal/accelerator/device.h"
+#include "shoal/base/error.h"
+#include "shoal/zero/regroup.h"
+
+namespace shoal::engine {
+namespace {
+
+using Kind = zero::Field::Kind;
+
+// A range of this rank's flat share, from the whole tensor.
+at::Tensor share_of(const layout::TensorSpec& spec, const at::Tensor& whole, layout::Range part) {
+  at::Tensor share = whole;
+  if (spec.split.cuts()) {
+    std::vector<at::Tensor> ranges;
+    for (const layout::Range range : spec.split.own()) {
+      ranges.push_back(whole.narrow(spec.split.axis, range.begin, range.size()));
+    }
+    share = at::cat(ranges, spec.split.axis);
+  }
+  return share.reshape(-1).slice(0, part.begin, part.end);
+}
+
+// On one rank, or on all.
+at::Tensor collect_whole(const zero::ShardedModel& model, const zero::Piece& piece, zero::Field field,
+                         std::optional<int> only = std::nullopt) {
+  std::vector<zero::Request> requests;
+  for (int rank = 0; rank < model.world().size(); ++rank) {
+    if (only.value_or(rank) == rank) {
+      requests.push_back({&piece, field, {0, piece.spec().whole_elements()}, rank});
+    }
+  }
+  for (const at::Tensor& values : zero::collect(model, requests)) {
+    if (values.defined()) return values.view(piece.spec().whole_shape());
+  }
+  return {};
+}
+
+void assign_in_chunks(const zero::Piece& piece, const at::Tensor& flat_share) {
+  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
+    piece.assign(chunk, flat_share.slice(0, chunk.begin, chunk.end));
+  }
+}
+
+}  // namespace
+
+Engine::Engine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
+               const config::TrainSettings& settings, std::vector<optim::Group> rules,
+               const zero::Groups& groups, int64_t steps_per_epoch)
+    : max_gradient_norm_(settings.max_grad_norm),
+      scaler_(settings.loss_scale),
+      optimizer_(optim::Optimizer::of_groups(std::move(rules))),
+      model_(adopt(unit_names, members), zero::Policy::from(settings, groups.world->size()), optimizer_,
+             groups),
+      stepper_(model_, optimizer_, steps_per_epoch),
+      passes_(model_, settings.prefetch) {
+  load(members);
+}
+
+std::vector<zero::UnitSpec> Engine::adopt(const std::vector<std::string>& unit_names,
+                                          const std::vector<Member>& members) {
+  std::vector<zero::UnitSpec> units;
+  units.reserve(unit_names.size());
+  for (const std::string& name : unit_names) units.push_back({name});
+  resting_.resize(units.size());
+  for (const Member& member : members) {
+    member.tensor.mutable_grad().reset();
+    slots_.push_back({member.unit, member.tensor.requires_grad(), member.tensor.variable_data()});
+    units.at(member.unit)
+        .parameters.push_back(&parameters_.emplace_back(
+            member.spec, member.tensor, [this, unit = member.unit] { passes_.open_gradients(unit); }));
+    ++resting_[member.unit];
+  }
+  return units;
+}
+
+void Engine::load(const std::vector<Member>& members) {
+  std::unordered_map<const ops::Parameter*, zero::Piece*> pieces;
+  for (zero::Piece& piece : model_.pieces()) pieces[&piece.parameter()] = &piece;
+  for (size_t i = 0; i < size(); ++i) {
+    Slot& slot = slots_[i];
+    slot.piece = pieces.at(&parameters_[i]);
+    slot.home = tensor(i).variable_data();
+    slot.version = tensor(i)._version();
+    const at::Tensor original = std::exchange(slot.original, {});
+    assign_in_chunks(*slot.piece, (members[i].stowed ? members[i].stowed->read() : original).reshape(-1));
+  }
+  publish_weights();
+}
+
+double Engine::gradient_factor() const {
+  return scaler_.scale() * static_cast<double>(accumulation_ * model_.world().size());
+}
+
+void Engine::expect(std::vector<optim::Group> rules) {
+  passes_.wait();
+  optimizer_.set_groups(std::move(rules));
+  stepper_.expect({}, gradient_factor());
+}
+
+StepResult Engine::step(std::vector<optim::Group> rules) {
+  const at::NoGradGuard no_graph;
+  for (size_t i = 0; i < size(); ++i) {
+    require(!slots_[i].lent, "cannot step while ", piece(i).spec().name,
+            " is gathered; leave zero.GatheredParameters first");
+    require(slots_[i].required_gradient || !tensor(i).grad().defined(), piece(i).spec().name,
+            " was frozen at initialize, so it has no optimizer state. Make it trainable before that, and "
+            "freeze it "
+            "afterwards for as long as you like");
+  }
+  passes_.abandon();
+  settle();
+  optimizer_.set_groups(std::move(rules));
+  complete_gradients();
+  const zero::GradientSurvey survey = stepper_.survey(gradient_factor(), max_gradient_norm_);
+  stepper_.finish(survey, {});
+  passes_.forget_gradients();
+  passes_.refresh_weights();
+  scaler_.update(survey.non_finite.has_value());
+  if (survey.non_finite) return {survey.norm, survey.non_finite};
+
+  // So that autograd refuses a graph from before the step, as it would with a plain optimizer.
+  for (const zero::Piece* used : survey.used) used->parameter().value().unsafeGetTensorImpl()->bump_version();
+  for (size_t i = 0; i < size(); ++i) slots_[i].version = tensor(i)._version();
+  return {survey.norm};
+}
+
+void Engine::complete_gradients() {
+  for (size_t i = 0; i < size(); ++i) {
+    if (parameters_[i].trainable() && tensor(i).grad().defined()) passes_.open_gradients(slots_[i].unit);
+  }
+  passes_.complete_gradients();
+}
+
+void Engine::discard_gradients() {
+  passes_.wait();
+  for (size_t i = 0; i < size(); ++i) tensor(i).mutable_grad().reset();
+  stepper_.discard_gradients();
+  passes_.forget_gradients();
+}
+
+at::Tensor Engine::read(size_t index, zero::Field field, bool whole) {
+  const at::NoGradGuard no_graph;
+  const zero::Piece& own = piece(index);
+  if (!own.spec().trainable && field.kind != Kind::Master) return {};
+  passes_.wait();
+  notice_edits(index);
+  if (field.kind == Kind::Gradient) {
+    if (whole) complete_gradients();
+    if (!passes_.has_gradients(unit_of(index))) return {};
+  }
+  if (!own.spec().trainable) field = zero::kWeight;
+  const at::Tensor values =
+      (whole ? collect_whole(model_, own, field) : own.read(field, own.range())).to(at::kFloat);
+  return field.kind == Kind::Gradient ? values.div_(gradient_factor()) : values;
+}
+
+void Engine::write(size_t index, zero::Field field, const at::Tensor& values, bool whole) {
+  const at::NoGradGuard no_graph;
+  const zero::Piece& own = piece(index);
+  const layout::TensorSpec& spec = own.spec();
+  require(spec.trainable || field.kind == Kind::Master, spec.name, " is frozen, so it has only a weight");
+  const int64_t wanted = whole ? spec.whole_elements() : own.range().size();
+  require(values.numel() == wanted, whole ? "" : "this rank's piece of ", spec.name, " has ", wanted,
+          " values, but ", values.numel(), " were given");
+  at::Tensor part =
+      whole ? share_of(spec, values.detach().reshape(spec.whole_shape()), own.range()) : values.detach();
+  passes_.wait();
+  if (field.kind == Kind::Master) {
+    own.assign(own.range(), part);
+    return publish_unit(unit_of(index));
+  }
+  if (field.kind == Kind::Gradient) {
+    if (whole) complete_gradients();
+    require(passes_.has_gradients(unit_of(index)), spec.name,
+            " has no gradient now; set it between backward and step");
+    part = part.to(at::kFloat) * gradient_factor();
+    own.parameter().mark_used();
+  }
+  own.write(field, own.range(), part);
+}
+
+at::Tensor Engine::collect_weight(size_t index, int rank) {
+  passes_.wait();
+  return collect_whole(model_, piece(index), zero::kWeight, rank);
+}
+
+at::Tensor Engine::lend(size_t index) {
+  if (!releases_weights()) return {};
+  const c10::InferenceMode for_any_use(false);
+  passes_.wait();
+  const layout::TensorSpec& spec = piece(index).spec();
+  const at::Tensor whole = collect_whole(model_, piece(index), zero::kWeight);
+  slots_[index].lent = true;
+  passes_.set_lent(unit_of(index), --resting_[unit_of(index)] == 0);
+  return share_of(spec, whole, {0, spec.elements()}).view(spec.shape);
+}
+
+void Engine::take_back(size_t index) {
+  Slot& slot = slots_.at(index);
+  slot.lent = false;
+  slot.version = tensor(index)._version();
+  // A unit that is in use may have been entered without a gather.
+  if (resting_[slot.unit]++ > 0) return;
+  passes_.set_lent(slot.unit, false);
+  passes_.refresh_weights();
+}
+
+void Engine::edit(size_t index, const at::Tensor& weights) {
+  passes_.wait();
+  absorb(index, weights);
+  publish_unit(unit_of(index));
+}
+
+void Engine::absorb(size_t index, const at::Tensor& weights) {
+  const at::NoGradGuard no_graph;
+  const zero::Piece& own = piece(index);
+  const at::Tensor flat = weights.detach().reshape(-1);
+  for (const layout::Range chunk : layout::chunks_of(own.range())) {
+    at::Tensor values = flat.slice(0, chunk.begin, chunk.end).to(accelerator::device());
+    if (own.has_master()) {
+      const at::Tensor master = own.read(zero::kMaster, chunk);
+      values = at::where(master.to(values.dtype()) == values, master, values.to(at::kFloat));
+    }
+    own.assign(chunk, values.clone());
+  }
+}
+
+// The caller may change kept weights in place, as load_state_dict does, or give a tensor other data.
+void Engine::notice_edits(size_t index) {
+  Slot& slot = slots_[index];
+  const at::Tensor& own = tensor(index);
+  if (slot.lent) return;
+  const bool moved = !own.is_alias_of(slot.home);
+  if (moved) {
+    require(
+        !releases_weights() && own.sizes() == slot.home.sizes() && own.dtype() == slot.home.dtype() &&
+            own.device() == slot.home.device(),
+        slot.piece->spec().name,
+        " no longer points at the engine's memory. Cast, move and resize a model before initialize, and at "
+        "stage 3 change weights inside zero.GatheredParameters with a modifier_rank");
+    own.set_data(slot.home.copy_(own.detach()));
+  }
+  const bool changed = std::exchange(slot.version, own._version()) != own._version();
+  if ((moved || changed) && !releases_weights() && slot.piece->has_master()) absorb(index, own);
+}
+
+void Engine::settle() {
+  passes_.wait();
+  for (size_t i = 0; i < size(); ++i) notice_edits(i);
+}
+
+void Engine::publish_weights() {
+  for (zero::ShardedModel::Unit& unit : model_.units()) {
+    for (zero::FlatBuffer& buffer : unit) buffer.mark_stale();
+  }
+  passes_.refresh_weights();
+}
+
+void Engine::publish_unit(size_t unit) {
+  for (zero::FlatBuffer& buffer : model_.units()[unit]) buffer.mark_stale();
+  passes_.refresh_weights();
+}
+
+}  // namespace shoal::engine

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/engine/stowed.h"
+#include "shoal/optim/loss_scale.h"
+#include "shoal/zero/passes.h"
+#include "shoal/zero/step.h"
+
+namespace shoal::engine {
+
+// One of the caller's parameters.
+struct Member {
+  layout::TensorSpec spec;
+  at::Tensor tensor;  // A leaf. Its values are the same on all data-parallel ranks.
+  size_t unit = 0;
+  std::shared_ptr<Stowed> stowed;  // Has the values instead, if set.
+};
+
+struct StepResult {
+  double gradient_norm;                   // Before clipping.
+  std::optional<std::string> non_finite;  // A parameter whose gradient made the step be skipped.
+};
+
+// Trains tensors that belong to a model of which it knows nothing else. They keep their identity and shape,
+// but their data moves into the engine's buffers. The caller enters and leaves units through passes(), runs
+// backward on its loss times loss_scale(), and calls step().
+//
+// Gradients are summed in fp32, and divided by the rank count, the loss scale and the accumulation only in
+// the step. Methods that read or change values are collective. Parameters are numbered as the members were.
+class Engine {
+ public:
+  Engine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
+         const config::TrainSettings& settings, std::vector<optim::Group> rules, const zero::Groups& groups,
+         int64_t steps_per_epoch);
+
+  size_t size() const { return slots_.size(); }
+  const at::Tensor& tensor(size_t index) const { return parameters_.at(index).value(); }
+  size_t unit_of(size_t index) const { return slots_.at(index).unit; }
+  zero::Piece& piece(size_t index) const { return *slots_.at(index).piece; }
+  bool releases_weights() const { return !model_.policy().keep_weights; }
+
+  zero::ShardedModel& model() { return model_; }
+  zero::Passes& passes() { return passes_; }
+  zero::Stepper& stepper() { return stepper_; }
+  optim::LossScaler& scaler() { return scaler_; }
+
+  void set_accumulation(int64_t micro_batches) { accumulation_ = micro_batches; }
+
+  // Before the last backward of a step, for SuperOffload: what step() will probably be given.
+  void expect(std::vector<optim::Group> rules);
+  StepResult step(std::vector<optim::Group> rules);
+  void discard_gradients();
+
+  // The whole tensor, or else this rank's flat piece, in fp32. Undefined if the parameter has no such values
+  // now.
+  at::Tensor read(size_t index, zero::Field field, bool whole);
+  void write(size_t index, zero::Field field, const at::Tensor& values, bool whole);
+
+  // A copy of the whole weight on `rank` alone.
+  at::Tensor collect_weight(size_t index, int rank);
+
+  // A copy of a released weight, at which the caller points the tensor until take_back. Undefined, and no
+  // loan, if weights are kept.
+  at::Tensor lend(size_t index);
+  void take_back(size_t index);
+
+  // Gives the parameter these weights. A master keeps its precision wherever it still rounds to the weight.
+  void edit(size_t index, const at::Tensor& weights);
+
+  // For those who use the pieces directly: before they do, and after they have changed weights.
+  void settle();
+  void publish_weights();
+
+ private:
+  struct Slot {
+    size_t unit;
+    bool required_gradient;  // At the start.
+    at::Tensor original;     // Until it is loaded.
+    zero::Piece* piece = nullptr;
+    at::Tensor home;  // Where the tensor should point.
+    int64_t version = 0;
+    bool lent = false;
+  };
+
+  std::vector<zero::UnitSpec> adopt(const std::vector<std::string>& unit_names,
+                                    const std::vector<Member>& members);
+  void load(const std::vector<Member>& members);
+  void notice_edits(size_t index);
+  void absorb(size_t index, const at::Tensor& weights);
+  void complete_gradients();
+  void publish_unit(size_t unit);
+  double gradient_factor() const;
+
+  std::deque<ops::Parameter> parameters_;
+  std::vector<Slot> slots_;
+  std::vector<int64_t> resting_;  // By unit: how many of its parameters are not lent.
+  double max_gradient_norm_;
+  int64_t accumulation_ = 1;
+  optim::LossScaler scaler_;
+  optim::Optimizer optimizer_;
+  zero::ShardedModel model_;
+  zero::Stepper stepper_;
+  zero::Passes passes_;
+};
+
+}  // namespace shoal::engine

@@ -1,0 +1,49 @@
+"""The Python engine. Its cases are in engine/, and every rank of a job runs them all in step."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, SHOAL
+
+CASES = Path(__file__).with_name("engine")
+
+
+def run(*command, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "OMP_NUM_THREADS": "1"} | environment
+    done = subprocess.run(
+        list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("ranks", "selection"),
+    [
+        pytest.param(1, "few_ranks", id="1"),
+        pytest.param(2, "", id="2"),
+        pytest.param(3, "few_ranks", id="3"),
+        pytest.param(1, "", id="1-all", marks=pytest.mark.exhaustive),
+        pytest.param(3, "", id="3-all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_cases(tmp_path, ranks, selection):
+    assert run(sys.executable, CASES / "ranks.py", ranks, tmp_path, "-m", selection).count(" passed") == ranks
+
+
+def test_under_shoal_launch():
+    command = [SHOAL, "launch", "--num_gpus", 2, CASES / "script.py"]
+    assert run(*command, SHOAL_PYTHON=sys.executable).count("matches over shared memory") == 2
+
+
+def test_under_torchrun_with_ranks_on_different_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    address = ["--master-addr", "127.0.0.1", "--master-port", port]
+    output = run(*torchrun, *address, CASES / "script.py", "--apart", GLOO_SOCKET_IFNAME="lo")
+    assert output.count("matches over torch.distributed") == 2
