@@ -29,6 +29,8 @@ SUITES = {
     "optimizers": ("test_optimizers.py", "rule_matches or lion_matches or per_head or fp16_recovers"),
     "LoRA": ("test_partial_training.py", "few_targets or new_adapter"),
     "checkpoints": ("test_checkpoints.py", "any_layout or version_1"),
+    "offload": ("test_offload.py", "every_mode and device and 3-1-bf16 or lone_rank"),
+    "ZenFlow": ("test_zenflow.py", "its_description or whole_matrix or selecting_everything"),
     "tensor parallelism": (
         "test_tensor_parallel.py",
         "every_family_trains and muon and (moe or gpt2 or phi3)",
