@@ -3,6 +3,9 @@
 # Without contraction, a*b+c rounds the same way on every compiler and instruction set.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 
+# It suspects any function that takes a temporary and returns a reference.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-dangling-reference>)
+
 # Programs get it too, since a precompiled header is accepted only under the flags that made it.
 add_compile_options(-fPIC)
 

@@ -28,7 +28,7 @@ SUITES = {
     "flash attention and grouped products": ("test_accelerator.py", "own_fast_forms"),
     "optimizers": ("test_optimizers.py", "rule_matches or lion_matches or per_head or fp16_recovers"),
     "LoRA": ("test_partial_training.py", "few_targets or new_adapter"),
-    "checkpoints": ("test_checkpoints.py", "any_layout or version_1"),
+    "checkpoints": ("test_checkpoints.py", "version_1 or resuming_changes and (adamw or bf16)"),
     "offload": ("test_offload.py", "every_mode and device and 3-1-bf16 or lone_rank"),
     "ZenFlow": ("test_zenflow.py", "its_description or whole_matrix or selecting_everything"),
     "tensor parallelism": (

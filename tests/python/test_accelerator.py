@@ -163,6 +163,12 @@ def test_generation_matches(counts, family, flags):
     assert counts()["attend_cached"] > 0
 
 
+def test_a_head_size_that_the_kernel_cannot_take_gets_the_plain_form(counts):
+    assert not compare(tiny_model("gpt2"), PROMPTS, 20, "fp32", "--max-batch-tokens", 29).faults
+    counted = counts()
+    assert counted["attend_cached"] == 0 < counted["allocations"]
+
+
 def test_the_fast_forms_generate_and_wait_once_a_pass(counts):
     model = aligned("mixtral")
     result = compare(model, PROMPTS, 20, "bf16", "--max-batch-tokens", 29)

@@ -315,7 +315,8 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     output = shutil.copytree(FIXTURE, tmp_path / "out")
     saved = output / "checkpoints" / "step-2"
     rows = [json.loads(line) for line in (FIXTURE / "rows.jsonl").read_text().splitlines()]
-    flags = ["--data", FIXTURE / "rows.jsonl", "--no-shuffle", "--dtype", "fp32", "--lr", 0.01, "--ranks", 2]
+    flags = ["--data", FIXTURE / "rows.jsonl", "--no-shuffle", "--dtype", "fp32", "--lr", 0.01]
+    flags += ["--ranks", SHARDED.ranks]
     stderr = shoal(
         "train", "--model", saved, *flags, "--max-grad-norm", 0, "--steps", 3, "--resume", "--output", output
     )

@@ -56,7 +56,7 @@ std::string excerpt(const Json& value) {
   constexpr size_t kLongest = 60;
   // Escaped to ASCII, so that the cut splits no character.
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  return text.size() <= kLongest ? text : concat(std::string_view(text).substr(0, kLongest), "...");
 }
 
 std::string field_names(const Json& object) {

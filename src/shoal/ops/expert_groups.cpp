@@ -53,19 +53,29 @@ ExpertGroups::ExpertGroups(const Routing& routing, int64_t experts)
     : weights_(routing.weights), host_sizes_(std::make_shared<std::vector<int64_t>>()) {
   const at::Tensor choices = routing.experts.flatten();
   std::tie(experts_, order_) = choices.sort(/*stable=*/std::optional(true), 0);
+  rows_of_pairs_ = order_.argsort();
   // Not bincount, which waits for the device to learn its own length.
   sizes_ = at::zeros({experts}, choices.options()).scatter_add_(0, choices, at::ones_like(choices));
   ends_ = sizes_.cumsum(0, at::kInt);
 }
 
-// By way of fp32, in which backward then sums each token's gradients.
+// Backward gathers too, here and in combine. ATen's own would scatter, which on a GPU is slow and adds in no
+// fixed order.
 at::Tensor ExpertGroups::spread(const at::Tensor& x) const {
-  return x.to(at::kFloat).index_select(0, order_.floor_divide(weights_.size(1))).to(x.scalar_type());
+  const int64_t per_token = weights_.size(1);
+  return attach_backward(x.detach().index_select(0, order_.floor_divide(per_token)), {x},
+                         [per_token, rows = rows_of_pairs_](const at::Tensor& gradient) -> Tensors {
+                           const at::Tensor pairs =
+                               gradient.index_select(0, rows).unflatten(0, {-1, per_token});
+                           return {pairs.sum(1, false, at::kFloat).to(gradient.scalar_type())};
+                         });
 }
 
 at::Tensor ExpertGroups::combine(const at::Tensor& rows) const {
-  const at::Tensor by_token = rows.index_select(0, order_.argsort()).unflatten(0, weights_.sizes());
-  return (by_token * weights_.unsqueeze(2)).sum(1).to(rows.scalar_type());
+  const at::Tensor pairs = attach_backward(
+      rows.detach().index_select(0, rows_of_pairs_), {rows},
+      [order = order_](const at::Tensor& gradient) { return Tensors{gradient.index_select(0, order)}; });
+  return (pairs.unflatten(0, weights_.sizes()) * weights_.unsqueeze(2)).sum(1).to(rows.scalar_type());
 }
 
 Tensors ExpertGroups::split(const at::Tensor& rows) const {

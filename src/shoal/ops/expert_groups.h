@@ -33,8 +33,9 @@ class ExpertGroups {
                             const std::vector<Parameter*>& weights) const;
 
   at::Tensor weights_;
-  at::Tensor order_;                                  // The pairs, as places in the flat routing.
-  at::Tensor experts_;                                // Of each of those.
+  at::Tensor order_;                                  // Each row's pair, as a place in the flat routing.
+  at::Tensor rows_of_pairs_;                          // Its inverse.
+  at::Tensor experts_;                                // Of each row.
   at::Tensor sizes_, ends_;                           // Of each group: int64 and int32.
   std::shared_ptr<std::vector<int64_t>> host_sizes_;  // Filled when first needed, for all copies.
 };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/kernels/cpu/paged_attention.h"
+#include "shoal/kernels/gpu/head_sizes.h"
 #include "shoal/ops/device_chunks.h"
 #include "shoal/ops/raw.h"
 
@@ -151,7 +152,7 @@ at::Tensor KvCache::values(int64_t layer) const {
 at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                            KvCache& cache, const PagedAttention& attention) {
   check(queries, keys, values, cache, attention);
-  if (attention.on_device != nullptr) {
+  if (attention.on_device != nullptr && kernels::gpu::takes_head_size(head_size_of(cache))) {
     return attention.on_device->attend(with_contiguous_rows(queries), with_contiguous_rows(keys),
                                        with_contiguous_rows(values), cache, attention);
   }

@@ -403,7 +403,7 @@ TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
   for (const int64_t head_size : {7, 258}) {
     const CachedSequences sequences({.key_heads = 1, .sharers = 1, .head_size = head_size, .lengths = {1}},
                                     type(), target);
-    EXPECT_THROW(sequences.attend(0, 1), InputError);
+    EXPECT_THROW(sequences.attend(0, 1), std::exception);
   }
 }
 

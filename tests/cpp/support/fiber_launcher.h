@@ -36,6 +36,7 @@ class Fibers {
         while (resume_subgroup(backwards ? subgroups - 1 - i : i)) moved = true;
       }
     }
+    work_ = nullptr;
     ensure(std::ranges::all_of(fibers_, &Fiber::done),
            "some items wait at a barrier that others never reach");
   }

@@ -9,6 +9,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/kernels/common/kernel_set.h"
+#include "shoal/kernels/gpu/head_sizes.h"
 #include "shoal/kernels/gpu/packet.h"
 #include "shoal/kernels/gpu/queue.h"
 
@@ -16,7 +17,6 @@ namespace shoal::kernels::gpu {
 
 inline constexpr int kBlockTokens = layout::kBlockTokens;
 inline constexpr int kSpanKeys = 256;
-inline constexpr int kMaxHeadSize = 256;
 inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 // More tokens than this much scratch memory serves are taken in several rounds.
@@ -307,9 +307,7 @@ template <typename Launcher>
 void attend_cached(const Queue<Launcher>& queue, const CachedAttention& attention, const Matrix& out) {
   if (out.rows == 0 || out.columns == 0) return;
   const int64_t head_size = attention.cache.head_size;
-  require(head_size % 2 == 0 && head_size <= kMaxHeadSize,
-          "attention on a GPU needs an even head size up to ", kMaxHeadSize, ", and this model's is ",
-          head_size, "; set SHOAL_KERNELS=plain");
+  ensure(takes_head_size(head_size), "the attention kernel cannot take a head size of ", head_size);
   const int64_t window = std::min(attention.window, attention.longest);
   const int64_t spans = std::min(ceil_div(attention.longest, kSpanKeys), ceil_div(window - 1, kSpanKeys) + 1);
   Partials partials{nullptr, out.columns / head_size, spans, head_size};
