@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "shoal/accelerator/device.h"
 #include "shoal/base/error.h"
 #include "shoal/base/parallel.h"
 #include "shoal/zero/tiers.h"
@@ -146,12 +147,22 @@ struct Part {
   layout::Range chunk;
 };
 
+// A GPU's kernels finish the usual chunk sooner than the host can launch the next.
+int64_t chunk_elements(const Visit& visit) {
+  const bool stays_on_a_gpu =
+      !visit.device.is_cpu() && std::ranges::all_of(visit.accesses, [&](const Access& access) {
+        return !access.store->on_disk() && access.store->home() == visit.device;
+      });
+  return layout::kChunkElements * (stays_on_a_gpu && accelerator::gpu_kernels() != nullptr ? 8 : 1);
+}
+
 // Cut at multiples of the chunk size, so that no two parts share a block of the disk.
 std::vector<Part> parts_of(std::span<const Visit> visits) {
   std::vector<Part> parts;
   for (const Visit& visit : visits) {
+    const int64_t most = chunk_elements(visit);
     for (int64_t at = visit.range.begin; at < visit.range.end; at = parts.back().chunk.end) {
-      parts.push_back({&visit, {at, std::min(visit.range.end, round_up(at + 1, layout::kChunkElements))}});
+      parts.push_back({&visit, {at, std::min(visit.range.end, round_up(at + 1, most))}});
     }
   }
   return parts;
