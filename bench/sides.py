@@ -50,7 +50,7 @@ def peer_settings() -> dict[str, str]:
     programs = peer_python().parent
     settings = {
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",  # DeepSpeed compiles with ninja at first use.
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'python'}",
         "TORCH_EXTENSIONS_DIR": str(programs.parent / "extensions"),
         "TORCHINDUCTOR_CACHE_DIR": str(programs.parent / "inductor"),
         "DS_ACCELERATOR": "cpu",
@@ -66,7 +66,7 @@ def peer_settings() -> dict[str, str]:
 
 
 def run_peer(
-    program: str, *arguments: object, ranks: int = 1, settings: dict[str, str] | None = None
+    program: str, *arguments: object, ranks: int = 1, settings: dict[str, str] | None = None, python: Path | None = None
 ) -> tuple[dict[str, Any], int]:
     """Runs `bench.peers.PROGRAM SCRATCH ARGUMENTS...` on each rank; returns its result and peak memory."""
 
@@ -75,7 +75,7 @@ def run_peer(
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}
         place["OMP_NUM_THREADS"] = len(cores)
         return Command(
-            [peer_python(), "-m", f"bench.peers.{program}", scratch, *arguments],
+            [python or peer_python(), "-m", f"bench.peers.{program}", scratch, *arguments],
             peer_settings() | (settings or {}) | {name: str(value) for name, value in place.items()},
             frozenset[int]().union(*cores),
         )

@@ -1,5 +1,7 @@
-"""SCRATCH ENGINE MODEL DATA CONFIG: one rank of a peer that trains transformers' model, a row a step."""
+"""SCRATCH ENGINE MODEL DATA CONFIG: one rank of a script that trains transformers' model, a row a step."""
 
+import functools
+import importlib
 import json
 import os
 import sys
@@ -16,13 +18,12 @@ Step = Callable[[torch.Tensor], torch.Tensor]  # Trains on a row and returns its
 
 
 def fused_adamw(model: torch.nn.Module, config: dict[str, Any]) -> torch.optim.Optimizer:
-    """On a CPU this is faster than DeepSpeed's own, so both engines get it."""
+    """On a CPU this is faster than DeepSpeed's own, so every engine gets it."""
     return torch.optim.AdamW(model.parameters(), fused=True, **config["optimizer"]["params"])
 
 
-def deepspeed_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
-    import deepspeed  # Here, so that FSDP2's memory does not include it.
-
+def deepspeed_step(package: str, model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    deepspeed = importlib.import_module(package)  # Here, so that FSDP2's memory does not include it.
     engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model, config), config=config)
 
     def step(row: torch.Tensor) -> torch.Tensor:
@@ -53,7 +54,11 @@ def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
     return step
 
 
-ENGINES = {"deepspeed": deepspeed_step, "fsdp2": fsdp2_step}
+ENGINES: dict[str, Callable[[torch.nn.Module, dict[str, Any]], Step]] = {
+    "deepspeed": functools.partial(deepspeed_step, "deepspeed"),
+    "shoal-python": functools.partial(deepspeed_step, "shoal"),
+    "fsdp2": fsdp2_step,
+}
 
 
 def main(scratch: str, engine: str, folder: str, data: str, config: str) -> None:

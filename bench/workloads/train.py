@@ -1,9 +1,10 @@
-"""A whole training step on several ranks: `shoal train` beside DeepSpeed and FSDP2."""
+"""A whole training step on several ranks: `shoal train` and `import shoal` beside DeepSpeed and FSDP2."""
 
 import itertools
 import json
 import math
 import random
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,12 +22,16 @@ class Side:
     engine: str
     stage: int = 3
     bf16: bool = False
+    on_request: bool = False  # It takes minutes a step, so only --only runs it.
 
 
 SIDES = [
     Side("Shoal, fp32", "shoal"),
     Side("Shoal, bf16", "shoal", bf16=True),
+    Side("Shoal from Python, fp32", "shoal-python"),
+    Side("Shoal from Python, bf16", "shoal-python", bf16=True),
     Side("DeepSpeed, fp32", "deepspeed"),
+    Side("DeepSpeed, bf16", "deepspeed", bf16=True, on_request=True),
     Side("torch FSDP2, fp32", "fsdp2"),
     Side("Shoal, fp32, stage 2", "shoal", stage=2),
     Side("DeepSpeed, fp32, stage 2", "deepspeed", stage=2),
@@ -68,14 +73,15 @@ def run_shoal(setup: Setup, data: Path, config: Path) -> tuple[dict[str, list[fl
 
 
 def measure(setup: Setup, side: Side) -> Row:
-    is_peer = side.engine != "shoal"
+    is_peer = not side.engine.startswith("shoal")
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as scratch:
         data, config = Path(scratch, "rows.jsonl"), Path(scratch, "ds_config.json")
         write_rows(data, setup)
         write_config(config, side)
-        if is_peer:
+        if side.engine != "shoal":
+            python = None if is_peer else Path(sys.executable)  # Shoal was built for this one's torch.
             steps, memory = run_peer(
-                "train", side.engine, setup.model_folder, data, config, ranks=setup.ranks
+                "train", side.engine, setup.model_folder, data, config, ranks=setup.ranks, python=python
             )
         else:
             steps, memory = run_shoal(setup, data, config)
@@ -95,7 +101,8 @@ def disagreements(rows: dict[Side, Row]) -> list[str]:
 
 
 def run(setup: Setup) -> list[Table]:
-    rows = {side: measure(setup, side) for side in SIDES if setup.begin(side.name)}
+    wanted = [side for side in SIDES if setup.only or not side.on_request]
+    rows = {side: measure(setup, side) for side in wanted if setup.begin(side.name)}
     tables = []
     ranks = "1 rank" if setup.ranks == 1 else f"{setup.ranks} ranks"
     for stage in (3, 2):

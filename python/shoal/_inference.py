@@ -1,7 +1,9 @@
 """`init_inference`: a live model, cast and cut among ranks, for forward passes and `generate`."""
 
 import functools
+import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +58,7 @@ def init_inference(
     read = _find_values(model, stored, dtype)
     if section["autotp_size"] > 1:
         comm.init_distributed()
-        settings = _native.resolve_settings(
-            {"tensor_parallel": section, "train_micro_batch_size_per_gpu": 1}, dist.get_world_size()
-        )
+        settings = _native.resolve_settings(json.dumps({"tensor_parallel": section}), dist.get_world_size())
         group = _world.world().split(dist.get_rank() // section["autotp_size"], "the tensor-parallel groups")
         _autotp.apply(model, settings, group, read)
         _share_seed(group)
@@ -113,7 +113,7 @@ def _open_checkpoint(checkpoint: Any, base: Path) -> _stored_weights.Readers:
 
 def _find_values(
     model: nn.Module, stored: _stored_weights.Readers, dtype: torch.dtype
-) -> "functools.partial[Tensor]":
+) -> Callable[[nn.Parameter], Tensor]:
     """Checks that every parameter has a source, and returns what reads one."""
     prefix = getattr(model, "base_model_prefix", "") + "."  # Some files hold the base model alone.
     sources = {}

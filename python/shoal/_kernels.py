@@ -1,15 +1,19 @@
-"""Gives a model's nn.Linear layers Shoal's CPU products, where those beat ATen's."""
+"""Tunes a model's nn.Linear layers on a CPU.
+
+They get Shoal's 16-bit products where those beat ATen's, and add weight gradients straight into the engine's.
+"""
 
 import functools
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal import _native
+from shoal import _native, _world
 
 _SWITCH = "SHOAL_TUNED_LINEAR"
 
@@ -18,16 +22,29 @@ _NATIVE_INSTRUCTIONS = {
     torch.bfloat16: {"amx_bf16", "avx512_bf16", "bf16"},
     torch.float16: {"amx_fp16", "avx512_fp16", "asimdhp"},
 }
-_FEWEST_ROWS = {torch.float32: 16, torch.bfloat16: 4, torch.float16: 4}  # Below that, packing costs too much.
+_DTYPES = (torch.float32, *_NATIVE_INSTRUCTIONS)
+
+Choice = Callable[[Tensor, Tensor], bool]  # Whether an input and a weight get the tuned layer.
 
 
 @functools.cache
-def _winning_dtypes() -> frozenset[torch.dtype]:
-    """By rule rather than by timing, so that a run gives the same bits every time."""
+def _slow_dtypes() -> frozenset[torch.dtype]:
     cpu = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text().partition("\n\n")[0]))
-    narrow = {dtype for dtype, instructions in _NATIVE_INSTRUCTIONS.items() if not instructions & cpu}
-    # ATen's fp32 products are MKL's, which keeps its best kernels for Intel's processors.
-    return frozenset(narrow | {torch.float32} if "AuthenticAMD" in cpu else narrow)
+    return frozenset(dtype for dtype, instructions in _NATIVE_INSTRUCTIONS.items() if not instructions & cpu)
+
+
+def _wins(x: Tensor, weight: Tensor) -> bool:
+    """By rule rather than by timing, so that a run gives the same bits every time."""
+    rows = x.numel() // weight.shape[1]
+    if x.dtype == torch.float32:  # The gain is the gradient's copy that the sink saves.
+        return bool(weight.requires_grad and torch.is_grad_enabled() and weight.numel() >= 2**17)
+    # Small products do not repay a call from Python, and ATen is good at a forward pass of one vector.
+    is_large = rows * weight.numel() >= 2**17 and (rows >= 4 or torch.is_grad_enabled())
+    return bool(is_large and x.dtype in _slow_dtypes())
+
+
+def _always(x: Tensor, weight: Tensor) -> bool:
+    return True
 
 
 def install(model: nn.Module) -> None:
@@ -35,30 +52,25 @@ def install(model: nn.Module) -> None:
     switch = os.environ.get(_SWITCH) or "auto"
     if switch not in ("auto", "0", "1"):
         raise _native.InputError(f'{_SWITCH} is "{switch}"; use 0 for never, 1 for always, or auto')
-    if switch == "0" or not _native.has_cpu_kernels(torch.empty(0, device="cpu")):
+    if switch == "0" or _world.device().type != "cpu" or not _native.has_cpu_kernels(torch.empty(0)):
         return
-    fewest_rows = dict.fromkeys(_FEWEST_ROWS, 0)
-    if switch == "auto":
-        fewest_rows = {dtype: _FEWEST_ROWS[dtype] for dtype in _winning_dtypes()}
     for layer in model.modules():
         if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
-            layer.forward = functools.partial(_forward, layer, fewest_rows)
+            layer.forward = functools.partial(_forward, layer, _wins if switch == "auto" else _always)
 
 
-def _forward(layer: nn.Linear, fewest_rows: dict[torch.dtype, int], input: Tensor) -> Tensor:
+def _forward(layer: nn.Linear, choice: Choice, input: Tensor) -> Tensor:
     operands = (input, layer.weight, layer.bias)
-    if _is_plain(*operands):
+    if _is_plain(*operands[:2]):
         if torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
             operands = tuple(None if one is None else one.to(dtype) for one in operands)
-        x, weight, _ = operands
-        same_dtype = all(one is None or one.dtype == x.dtype for one in operands)
-        if same_dtype and x.dtype in fewest_rows and x.numel() >= fewest_rows[x.dtype] * weight.shape[1]:
+        if all(one is None or one.dtype == operands[0].dtype for one in operands) and choice(*operands[:2]):
             return _Product.apply(*operands)
     return nn.functional.linear(*operands)
 
 
-def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def _is_plain(x: Tensor, weight: Tensor) -> bool:
     """Whether they are ordinary CPU tensors that fit, with nothing tracing them. ATen words any error."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
@@ -67,11 +79,11 @@ def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in (x, weight))
         and x.layout == weight.layout == torch.strided
-        and x.dtype in _FEWEST_ROWS
+        and x.dtype in _DTYPES
         and not x.is_nested
         and weight.ndim == 2
         and x.shape[-1:] == weight.shape[1:]
-        and x.numel() > 0
+        and weight.numel() * x.numel() > 0
     )
 
 
@@ -79,6 +91,13 @@ def _rows(tensor: Tensor) -> Tensor:
     """As a matrix with one stride of 1."""
     matrix = tensor.reshape(-1, tensor.shape[-1])
     return matrix if 1 in matrix.stride() and 0 not in matrix.stride() else matrix.contiguous()
+
+
+def _multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    if a.dtype == torch.float32:  # Shoal's are no faster.
+        out.addmm_(a, b, beta=int(accumulate))
+    else:
+        _native.multiply_into(out, a, b, accumulate)
 
 
 class _Product(torch.autograd.Function):
@@ -92,7 +111,7 @@ class _Product(torch.autograd.Function):
         out = x.new_empty((*x.shape[:-1], weight.shape[0]))
         if bias is not None:
             out.copy_(bias)
-        _native.multiply_into(out.view(-1, weight.shape[0]), _rows(x), _rows(weight).t(), bias is not None)
+        _multiply_into(out.view(-1, weight.shape[0]), _rows(x), _rows(weight).t(), bias is not None)
         return out
 
     @staticmethod
@@ -103,7 +122,7 @@ class _Product(torch.autograd.Function):
         for_x = _Product.apply(rows.view(gradient.shape), weight.t(), None) if x_needed else None
         for_weight = None
         if weight_needed and (sink := _sink_of(context.weight)) is not None:
-            _native.multiply_into(sink, rows.t(), _rows(x), True)
+            _multiply_into(sink, rows.t(), _rows(x), True)
         elif weight_needed:
             for_weight = _Product.apply(rows.t(), _rows(x).t(), None)
         return for_x, for_weight, rows.sum(0) if bias_needed else None
