@@ -66,7 +66,11 @@ def peer_settings() -> dict[str, str]:
 
 
 def run_peer(
-    program: str, *arguments: object, ranks: int = 1, settings: dict[str, str] | None = None, python: Path | None = None
+    program: str,
+    *arguments: object,
+    ranks: int = 1,
+    settings: dict[str, str] | None = None,
+    python: Path | None = None,
 ) -> tuple[dict[str, Any], int]:
     """Runs `bench.peers.PROGRAM SCRATCH ARGUMENTS...` on each rank; returns its result and peak memory."""
 

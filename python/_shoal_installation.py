@@ -40,4 +40,4 @@ def run_program(*leading: str) -> NoReturn:
     os.environ.setdefault("SHOAL_PYTHON", sys.executable)  # For the scripts that `shoal launch` starts.
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(program(), [program(), *leading, *sys.argv[1:]])
+    os.execv(program(), [str(program()), *leading, *sys.argv[1:]])

@@ -43,7 +43,11 @@ def main(scratch: str, model_folder: str, config_file: str, folder: str, rounds:
         if engine.load_checkpoint(saved)[0] is None:  # It only warns.
             sys.exit(f"DeepSpeed found no checkpoint in {saved}")
 
-    actions = {"save": engine.save_checkpoint, "sync": sync_own_files, "load": load}
+    actions: dict[str, Callable[[Path], object]] = {
+        "save": engine.save_checkpoint,
+        "sync": sync_own_files,
+        "load": load,
+    }
     seconds: dict[str, list[float]] = {name: [] for name in actions}
     row = torch.tensor([[0, 1]])
     for _ in range(int(rounds)):

@@ -1,6 +1,7 @@
 #include <ATen/Parallel.h>
 
 #include "native/module.h"
+#include "shoal/base/error.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/comm/communicator.h"
 #include "shoal/infer/pipeline.h"
@@ -16,12 +17,15 @@ std::unique_ptr<Pipeline> make_pipeline(
     const OptionalText& quantize, const std::optional<fs::path>& tokenizer, std::optional<int64_t> max_length,
     std::optional<int64_t> kv_cache_tokens, std::optional<int64_t> max_batch_tokens) {
   const py::gil_scoped_release released;
-  const Pipeline::Options options{.model = {.name = model, .dtype = dtype_named(dtype).value()},
-                                  .tokenizer_folder = tokenizer,
-                                  .max_length = max_length,
-                                  .limits = {kv_cache_tokens, max_batch_tokens},
-                                  .threads = at::get_num_threads(),
-                                  .neighbours = rank_from_environment().value_or(RankInfo()).local_size};
+  const std::optional<Quantization> quantization = quantization_named(quantize.value_or(""));
+  require(quantization || !quantize, "quantize is \"", quantize.value_or(""), "\"; use int8 or int4");
+  const Pipeline::Options options{
+      .model = {.name = model, .dtype = dtype_named(dtype).value(), .quantization = quantization},
+      .tokenizer_folder = tokenizer,
+      .max_length = max_length,
+      .limits = {kv_cache_tokens, max_batch_tokens},
+      .threads = at::get_num_threads(),
+      .neighbours = rank_from_environment().value_or(RankInfo()).local_size};
   return std::make_unique<Pipeline>(options, world);
 }
 

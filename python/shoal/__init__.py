@@ -13,6 +13,8 @@ from shoal._lacking import (
     DeepSpeedTransformerLayer,
     PipelineEngine,
     PipelineModule,
+    moe,
+    pipe,
 )
 from shoal.accelerator import get_accelerator
 from shoal.comm import init_distributed
@@ -40,7 +42,9 @@ __all__ = [
     "initialize",
     "log_dist",
     "logger",
+    "moe",
     "ops",
+    "pipe",
     "runtime",
     "tp_model_init",
     "utils",

@@ -23,12 +23,13 @@ _WITHOUT_EFFECT = {
 }
 
 
-class InferenceEngine(nn.Module):
+class InferenceEngine(nn.Module):  # type: ignore[misc]
     """Unknown attributes, such as `generate` and `config`, are the model's."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -67,7 +68,7 @@ def init_inference(
             _autotp.set_value(parameter, read(parameter))
     _fill_buffers(model, stored)
     _kernels.install(model.to(_world.device()))
-    return InferenceEngine(model).eval()
+    return InferenceEngine(model)
 
 
 def _merge(config: dict[str, Any] | str | os.PathLike[str] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +117,7 @@ def _find_values(
 ) -> Callable[[nn.Parameter], Tensor]:
     """Checks that every parameter has a source, and returns what reads one."""
     prefix = getattr(model, "base_model_prefix", "") + "."  # Some files hold the base model alone.
-    sources = {}
+    sources: dict[nn.Parameter, Any] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if reader := stored.get(name) or stored.get(name.removeprefix(prefix)):
             sources.setdefault(parameter, (name, reader))

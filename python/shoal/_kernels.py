@@ -60,7 +60,7 @@ def install(model: nn.Module) -> None:
 
 
 def _forward(layer: nn.Linear, choice: Choice, input: Tensor) -> Tensor:
-    operands = (input, layer.weight, layer.bias)
+    operands: tuple[Any, ...] = (input, layer.weight, layer.bias)
     if _is_plain(*operands[:2]):
         if torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
@@ -100,7 +100,7 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         _native.multiply_into(out, a, b, accumulate)
 
 
-class _Product(torch.autograd.Function):
+class _Product(torch.autograd.Function):  # type: ignore[misc]
     """x times the transposed weight, plus the bias. Its backward is made of itself, so it has one too."""
 
     @staticmethod

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 _PIPELINE = ("pipeline parallelism", "use ZeRO stage 3 or tensor_parallel.autotp_size")
 _ULYSSES = ("sequence parallelism", "use activation checkpointing or tensor_parallel.autotp_size")
 _KERNEL_LAYERS = ("DeepSpeed's fused transformer layers", "use the model's own layers")
+_ZERO_INTERNALS = ("ZeRO's optimizer classes and memory estimators", "use initialize, or `shoal plan`")
 
 # The feature and what to do instead, by module. A module's submodules are covered too.
 _MODULES = {
@@ -32,7 +33,10 @@ _MODULES = {
     "runtime.hybrid_engine": ("the hybrid engine", "call generate on the training engine"),
     "runtime.pipe": _PIPELINE,
     "runtime.sequence_parallel": _ULYSSES,
+    "runtime.zero.stage3": _ZERO_INTERNALS,
+    "runtime.zero.stage_1_and_2": _ZERO_INTERNALS,
     "sequence": _ULYSSES,
+    "utils.groups": ("the getters of process groups", "use shoal.comm and the engine's attributes"),
 }
 
 
@@ -76,6 +80,8 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 sys.meta_path.append(_Finder())
 
+moe = importlib.import_module("shoal.moe")
+pipe = importlib.import_module("shoal.pipe")
 PipelineEngine = lacking("PipelineEngine", *_PIPELINE)
 PipelineModule = lacking("PipelineModule", *_PIPELINE)
 DeepSpeedTransformerConfig = lacking("DeepSpeedTransformerConfig", *_KERNEL_LAYERS)

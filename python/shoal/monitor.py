@@ -1,7 +1,5 @@
 """Where an engine's curves go: TensorBoard and CSV files, which C++ writes, and Weights & Biases."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from collections.abc import Iterable

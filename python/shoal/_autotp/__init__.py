@@ -3,8 +3,6 @@
 The layers keep their classes and their Parameter objects. Gradients follow docs/tensor-parallel.md.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Callable

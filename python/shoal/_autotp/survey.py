@@ -112,7 +112,9 @@ class Survey:
 def _heads_of(attention: Any) -> tuple[int, int, int]:
     """Zeros unless it is transformers' usual attention, in which only the projections depend on the count."""
     size = getattr(attention, "head_dim", 0)
-    projections = [getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj", "o_proj")]
+    projections: list[Any] = [
+        getattr(attention, name, None) for name in ("q_proj", "k_proj", "v_proj", "o_proj")
+    ]
     if not size or None in projections or not hasattr(attention, "num_key_value_groups"):
         return 0, 0, 0
     projected = {parameter for projection in projections for parameter in projection.parameters()}

@@ -22,7 +22,9 @@ class Response:
 
     @staticmethod
     def from_msg_dict(fields: dict[str, Any]) -> "Response":
-        return Response(**fields | {"finish_reason": GenerationFinishReason(fields["finish_reason"])})
+        response = Response(**fields)
+        response.finish_reason = GenerationFinishReason(response.finish_reason)
+        return response
 
     def to_msg_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"finish_reason": self.finish_reason.value}

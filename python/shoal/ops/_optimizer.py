@@ -11,7 +11,7 @@ Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]]
 Betas = tuple[float, float]
 
 
-class NativeOptimizer(torch.optim.Optimizer):
+class NativeOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """An engine reads `shoal_rule` and the groups, and steps its own shards. `step` is for use without one.
 
     The state is fp32 whatever the parameter's dtype.

@@ -1,5 +1,5 @@
 """The places where scripts and libraries look for DeepSpeed's names."""
 
-from shoal.runtime import lr_schedules, utils
+from shoal.runtime import engine, lr_schedules, utils, zero
 
-__all__ = ["lr_schedules", "utils"]
+__all__ = ["engine", "lr_schedules", "utils", "zero"]

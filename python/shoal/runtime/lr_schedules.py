@@ -156,7 +156,7 @@ class LRRangeTest(_Scheduler):
 def from_config(optimizer: Any, name: str, params: dict[str, Any]) -> Any:
     """The scheduler that a config's section names: one of these, or one of torch's."""
     kind = globals()[name] if name in VALID_LR_SCHEDULES else getattr(torch.optim.lr_scheduler, name, None)
-    if not inspect.isclass(kind):
+    if not callable(kind):
         raise _native.InputError(
             f'scheduler.type is "{name}"; use one of {", ".join(VALID_LR_SCHEDULES)}, '
             "or a class of torch.optim.lr_scheduler"

@@ -6,7 +6,7 @@ import torch
 _CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full)
 
 
-class OnDevice(torch.overrides.TorchFunctionMode):
+class OnDevice(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """A context in which modules make their parameters in `dtype` on `device`; on "meta" they take no memory.
 
     Unlike `with torch.device("meta")`, it leaves alone the buffers that a module computes, such as RoPE's.

@@ -60,7 +60,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     stem, suffix = ("model", "safetensors") if safe_serialization else ("pytorch_model", "bin")
     output = Path(output_dir)
     output.mkdir(parents=True, exist_ok=True)
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{stem}-{number:05}-of-{len(shards):05}.{suffix}" if len(shards) > 1 else f"{stem}.{suffix}"
         places |= dict.fromkeys(shard, name)

@@ -1,0 +1,3 @@
+from shoal._engine.engine import DeepSpeedEngine
+
+__all__ = ["DeepSpeedEngine"]

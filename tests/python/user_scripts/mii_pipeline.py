@@ -1,0 +1,82 @@
+"""MODEL EXPECTED [serve]: EXPECTED is JSON that maps prompts to their responses of 9 tokens."""
+
+import json
+import os
+import subprocess
+import sys
+
+import mii
+import pytest
+from comparing import report
+
+MODEL, EXPECTED = sys.argv[1], json.loads(sys.argv[2])
+GREEDY = {"max_new_tokens": 9, "do_sample": False, "ignore_eos": True}
+
+
+def assert_expected(responses):
+    assert [response.to_msg_dict() for response in responses] == list(EXPECTED.values())
+
+
+def check_pipeline():
+    pipe = mii.pipeline(MODEL)
+    r = pipe("DeepSpeed is", max_new_tokens=100, do_sample=False)
+    assert pipe.is_rank_0 == (os.environ.get("RANK", "0") == "0")
+    if pipe.is_rank_0:
+        assert str(r[0]) == r[0].generated_text != ""
+    else:
+        assert r == []
+    pipe.destroy()
+
+    pipe = mii.pipeline(MODEL, all_rank_output=True, dtype="fp32", max_length=40)
+    with pytest.raises(ValueError, match="max_new_token"):
+        pipe("a", max_new_token=3)
+    with pytest.raises(ValueError, match="max_length"):
+        pipe(["a", "far too long " * 40])  # The first has been added by then, and must not linger.
+    assert_expected(pipe(list(EXPECTED), **GREEDY))
+    (whole,) = pipe("DeepSpeed is", ignore_eos=True, return_full_text=True)
+    assert (
+        whole.generated_text.startswith("DeepSpeed is") and whole.prompt_length + whole.generated_length == 40
+    )
+    first, second = pipe(["a", "a"], seed=3, ignore_eos=True)
+    assert first != second and pipe("a", seed=3, ignore_eos=True) == [first]
+
+    rounded = mii.pipeline(MODEL, all_rank_output=True, dtype="fp32", quantize="int4")(
+        list(EXPECTED), **GREEDY
+    )
+    assert list(map(str, rounded)) != [fields["generated_text"] for fields in EXPECTED.values()]
+
+    with pytest.raises(mii.UnknownArgument, match="tensor_paralel"):
+        mii.pipeline(MODEL, tensor_paralel=2)
+    with pytest.raises(ValueError, match="shoal launch --num_gpus 5"):
+        mii.pipeline(MODEL, tensor_parallel=5)
+    with pytest.raises(ValueError, match=r"tokenizer\.json"):
+        mii.pipeline(MODEL, tokenizer=".")
+    report("pipeline")
+
+
+def check_deployment():
+    with pytest.raises(ValueError, match="absent"):
+        mii.serve("./absent")
+    starter = f"import mii; mii.serve({MODEL!r}, dtype='fp32', tensor_parallel=2)"
+    subprocess.run([sys.executable, "-c", starter], check=True)
+    client = mii.client(MODEL)
+    try:
+        assert_expected(client(list(EXPECTED), **GREEDY))
+        pieces = []
+        client.generate("DeepSpeed is", streaming_fn=pieces.extend, **GREEDY)
+        assert "".join(map(str, pieces)) == EXPECTED["DeepSpeed is"]["generated_text"]
+        assert [piece.finish_reason for piece in pieces] == ["none"] * 9 + ["length"]
+        with pytest.raises(ValueError, match="top_q"):
+            client("a", top_q=1)
+        with pytest.raises(ValueError, match="is running"):
+            mii.serve(MODEL)
+    finally:
+        client.terminate_server()
+    with pytest.raises(mii.DeploymentNotFoundError):
+        mii.client(MODEL)
+    report("deployment")
+
+
+check_pipeline()
+if "serve" in sys.argv:
+    check_deployment()
