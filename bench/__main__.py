@@ -5,7 +5,7 @@ import argparse
 from bench import machine, processes, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
-from bench.workloads import checkpoint, collectives, generate, optimizer, perplexity, train
+from bench.workloads import checkpoint, collectives, generate, optimizer, perplexity, serve, train
 
 WORKLOADS = {
     "train": train.run,
@@ -13,6 +13,7 @@ WORKLOADS = {
     "checkpoint": checkpoint.run,
     "collectives": collectives.run,
     "generate": generate.run,
+    "serve": serve.run,
     "perplexity": perplexity.run,
 }
 
