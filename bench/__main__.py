@@ -5,11 +5,12 @@ import argparse
 from bench import machine, processes, report
 from bench.processes import BenchError
 from bench.sides import BUILD, Setup
-from bench.workloads import checkpoint, collectives, generate, optimizer, perplexity, serve, train
+from bench.workloads import checkpoint, collectives, generate, offload, optimizer, perplexity, serve, train
 
 WORKLOADS = {
     "train": train.run,
     "optimizer": optimizer.run,
+    "offload": offload.run,
     "checkpoint": checkpoint.run,
     "collectives": collectives.run,
     "generate": generate.run,

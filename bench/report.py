@@ -18,6 +18,7 @@ class Row:
     baseline: str | None = None  # The one side to compare with, in a table that has no common peers.
     memory_limit_bytes: int | None = None
     figures: dict[str, str] = field(default_factory=dict)  # Columns that the workload works out itself.
+    stalled_seconds: Sequence[float] = ()  # The part of each step spent waiting for the optimizer.
 
     @property
     def median(self) -> float:
@@ -46,6 +47,7 @@ def pooled(rounds: Sequence[Table]) -> Table:
         dataclasses.replace(
             runs[0],
             seconds=[seconds for run in runs for seconds in run.seconds],
+            stalled_seconds=tuple(seconds for run in runs for seconds in run.stalled_seconds),
             peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
         )
         for runs in by_side.values()
@@ -67,6 +69,8 @@ def cells(table: Table, row: Row) -> dict[str, str]:
         f"Median step, {unit}": time(row.median),
         f"Spread, {unit}": f"{time(min(row.seconds))} to {time(max(row.seconds))}",
     }
+    if row.stalled_seconds:
+        shown[f"Stalled on the optimizer, {unit}"] = time(statistics.median(row.stalled_seconds))
     if table.tokens_per_step:
         shown["Tokens/s"] = f"{table.tokens_per_step / row.median:,.1f}"
     if table.bytes_per_step:

@@ -38,13 +38,11 @@ SIDES = [
 ]
 
 
-def write_rows(path: Path, setup: Setup) -> None:
+def write_rows(path: Path, setup: Setup, tokens: int = ROW_TOKENS) -> None:
     """Random tokens: one row for each rank at each step."""
     vocabulary = range(json.loads((setup.model_folder / "config.json").read_text())["vocab_size"])
     generator = random.Random(0)
-    rows = (
-        {"input_ids": generator.choices(vocabulary, k=ROW_TOKENS)} for _ in range(setup.ranks * setup.steps)
-    )
+    rows = ({"input_ids": generator.choices(vocabulary, k=tokens)} for _ in range(setup.ranks * setup.steps))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
@@ -61,15 +59,17 @@ def write_config(path: Path, side: Side) -> None:
     path.write_text(json.dumps(config))
 
 
-def run_shoal(setup: Setup, data: Path, config: Path) -> tuple[dict[str, list[float]], int]:
+def run_shoal(
+    setup: Setup, data: Path, config: Path, env: dict[str, str] | None = None
+) -> tuple[dict[str, list[float]], int]:
     output = data.with_name("output")
     paths = ["--model", setup.model_folder, "--data", data, "--config", config, "--output", output]
-    options = ["--ranks", setup.ranks, "--steps", setup.steps, "--seq-len", ROW_TOKENS, "--no-shuffle"]
-    finished = processes.run(processes.Command([shoal_program("shoal"), "train", *paths, *options]))
+    options = ["--ranks", setup.ranks, "--steps", setup.steps, "--no-shuffle"]
+    finished = processes.run(
+        processes.Command([shoal_program("shoal"), "train", *paths, *options], env or {})
+    )
     metrics = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    return {
-        name: [line[name] for line in metrics] for name in ("seconds", "loss")
-    }, finished.peak_memory_bytes
+    return {name: [line[name] for line in metrics] for name in metrics[0]}, finished.peak_memory_bytes
 
 
 def measure(setup: Setup, side: Side) -> Row:

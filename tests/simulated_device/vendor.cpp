@@ -116,8 +116,9 @@ class Simulated final : public accelerator::Vendor {
   }
 
   accelerator::DeviceMemory memory() const override {
-    constexpr int64_t kBytes = 1 << 20;  // Little, since the KV cache takes most of it.
-    return {.total = kBytes, .available = kBytes, .peak = peak_bytes()};
+    // By default too little for more than the smallest KV cache, which would otherwise take most of it.
+    const int64_t bytes = std::stoll(environment("SHOAL_SIMULATED_MIB").value_or("256")) << 20;
+    return {.total = bytes, .available = bytes, .peak = peak_bytes()};
   }
 
   Kernels kernels_;

@@ -12,6 +12,7 @@ namespace shoal::cli {
 void add_train(CLI::App& app, const std::vector<std::string>& arguments);
 void add_generate(CLI::App& app, const std::vector<std::string>& arguments);
 void add_serve(CLI::App& app, const std::vector<std::string>& arguments);
+void add_plan(CLI::App& app);
 void add_export(CLI::App& app);
 void add_import(CLI::App& app);
 // `program` is what follows the flags, and is filled before the callback runs.

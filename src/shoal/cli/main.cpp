@@ -72,6 +72,7 @@ int run(const std::vector<std::string>& arguments) {
   app.get_formatter()->column_width(36);
   CommandLine line;
   add_train(app, arguments);
+  add_plan(app);
   add_generate(app, arguments);
   add_serve(app, arguments);
   add_export(app);

@@ -162,6 +162,12 @@ Dataset::~Dataset() = default;
 
 int64_t Dataset::size() const { return state_->tally.rows; }
 
+int64_t Dataset::longest_row() const { return std::min(state_->tally.longest_row, state_->options.seq_len); }
+
+double Dataset::mean_row() const {
+  return static_cast<double>(state_->tally.tokens) / static_cast<double>(size());
+}
+
 Sample Dataset::sample(int64_t row) const {
   const int64_t stored_row = state_->stored_row(row);
   try {

@@ -43,6 +43,10 @@ class Dataset {
 
   int64_t size() const;
 
+  // In tokens, after truncation.
+  int64_t longest_row() const;
+  double mean_row() const;
+
   // Between 1 and seq_len tokens, of which none may be supervised.
   Sample sample(int64_t row) const;
 

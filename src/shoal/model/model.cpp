@@ -8,6 +8,7 @@
 #include "shoal/checkpoint/tensor_file.h"
 #include "shoal/hub/resolve.h"
 #include "shoal/layout/shares.h"
+#include "shoal/model/outline.h"
 #include "shoal/ops/matmul.h"
 
 namespace shoal::model {
@@ -15,10 +16,7 @@ namespace {
 
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
 fs::path fetch(const ModelOptions& options) {
-  fs::path folder = hub::resolve_model(options.name, hub::Needs::Metadata);
-  require(!is_adapter(folder) || fs::exists(folder / "config.json"), options.name,
-          " is a LoRA adapter; give its base model as --model and the adapter as --adapter");
-  check_supported(folder);
+  fs::path folder = fetch_metadata(options.name);
   return options.random_weights ? folder : hub::resolve_model(options.name, hub::Needs::Weights);
 }
 
@@ -84,20 +82,7 @@ ModelConfig read_config(const fs::path& folder, const std::optional<hub::WeightF
 }
 
 Splitting plan_splitting(const ModelConfig& config, const Parallelism& parallelism) {
-  if (parallelism.group->size() == 1) return {};
-  const tensor_parallel::Request request{
-      parallelism.group->size(),
-      parallelism.rules,
-      config.model_type,
-      config.json,
-      {config.query_heads, config.key_heads, config.head_size, config.structure.interleaved_qkv}};
-  return {parallelism.group, tensor_parallel::Plan(Decoder(config, {}).parameters().specs(), request)};
-}
-
-Tuning settle_tuning(const ModelOptions& options) {
-  Tuning tuning = options.tuning;
-  if (options.adapter) tuning.lora = read_adapter_config(*options.adapter).lora;
-  return tuning;
+  return {parallelism.group, plan_split(config, parallelism.group->size(), parallelism.rules)};
 }
 
 at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const RandomKey& key, double deviation) {

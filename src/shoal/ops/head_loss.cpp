@@ -10,11 +10,6 @@
 namespace shoal::ops {
 namespace {
 
-// Each chunk reads the whole weight twice and rewrites its gradient; with fewer tokens that traffic shows.
-// A GPU's own products need more.
-constexpr int64_t kChunkTokens = 256;
-constexpr int64_t kLibraryChunkTokens = 2048;
-
 // Returns each row's loss, and replaces the logits with the gradient of scale x that loss.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale) {
   at::Tensor losses = at::empty({logits.size(0)}, logits.options());

@@ -7,6 +7,11 @@
 
 namespace shoal::ops {
 
+// Each chunk of the loss reads the whole weight twice and rewrites its gradient; with fewer tokens that
+// traffic shows. A GPU's own products need more.
+inline constexpr int64_t kChunkTokens = 256;
+inline constexpr int64_t kLibraryChunkTokens = 2048;
+
 struct OutputLayer {
   Parameter& weight;  // [tokens of the vocabulary, width]
   Parameter* bias = nullptr;

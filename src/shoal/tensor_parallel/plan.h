@@ -26,6 +26,7 @@ struct Request {
   std::string model_type;
   Json config;  // The model's config.json, for its base_model_tp_plan.
   Geometry geometry;
+  bool quiet = false;  // Logs no warnings.
 };
 
 // How each layer of a model is cut among the tensor-parallel ranks, worked out from names and shapes alone.

@@ -199,8 +199,8 @@ Grant grant(const Layer& layer, std::optional<Style> asked, const config::Partit
 // Applies a source's rules, and keeps track of those that have no effect.
 class Matcher {
  public:
-  Matcher(Source source, const config::PartitionRules& settings)
-      : source_(std::move(source)), settings_(settings) {}
+  explicit Matcher(const Request& request)
+      : source_(choose_source(request)), settings_(request.rules), quiet_(request.quiet) {}
 
   Style style_for(const Layer& layer) {
     Rule* first = nullptr;
@@ -238,17 +238,18 @@ class Matcher {
  private:
   void warn(const std::string& message) const {
     require(!settings_.warnings_are_errors, "--strict-config makes this warning an error: ", message);
-    log_warning(message);
+    if (!quiet_) log_warning(message);
   }
 
   Source source_;
   const config::PartitionRules& settings_;
+  bool quiet_;
 };
 
 }  // namespace
 
 Wishes gather_wishes(std::span<const Layer> layers, const Request& request) {
-  Matcher matcher(choose_source(request), request.rules);
+  Matcher matcher(request);
   Wishes wishes{.source = matcher.source()};
   for (const Layer& layer : layers) wishes.styles.push_back(matcher.style_for(layer));
   matcher.report_unmatched(layers);

@@ -45,6 +45,7 @@ struct TrainOptions {
   std::optional<int64_t> eval_every;
   bool activation_checkpointing = false;
   bool print_plan = false;
+  bool check_memory = true;
 
   fs::path output;
   bool overwrite = false;

@@ -11,6 +11,7 @@
 #include "shoal/checkpoint/manifest.h"
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/comm/numbers.h"
+#include "shoal/train/memory_check.h"
 #include "shoal/train/recipe.h"
 #include "shoal/zero/step.h"
 
@@ -24,12 +25,6 @@ config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
   log_line(resolved.description);
   accelerator::require_support(resolved.settings.dtype);
   return resolved.settings;
-}
-
-model::ModelOptions split_among(model::ModelOptions options, const zero::Groups& groups,
-                                const config::TrainSettings& settings) {
-  options.parallelism = {groups.tensor, settings.partition};
-  return options;
 }
 
 void log_plan(const tensor_parallel::Plan& plan, bool in_full) {
@@ -50,11 +45,11 @@ std::string describe(const model::Model& model) {
 }
 
 // An adapter goes on with the chat template that it was trained with.
-RowOptions row_options(const TrainOptions& options, const model::Model& model) {
+RowOptions row_options(const TrainOptions& options, const fs::path& model_folder) {
   RowOptions rows = options.rows;
   if (rows.chat_template || !options.model.adapter) return rows;
   const fs::path own = *options.model.adapter / model::kChatTemplate;
-  const fs::path base = model.folder() / model::kChatTemplate;
+  const fs::path base = model_folder / model::kChatTemplate;
   if (fs::exists(own) && !(fs::exists(base) && read_file(base) == read_file(own))) rows.chat_template = own;
   return rows;
 }
@@ -69,8 +64,9 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       settings_(resolve(options_.flags, world->size())),
       groups_(zero::Groups::of(zero::Policy::from(settings_, world->size()).mesh, world)),
       output_(options_, *world),
-      model_(split_among(options_.model, groups_, settings_)),
+      outline_(options_.model),
       data_(read_rows(options_.data, "Data")),
+      model_(open_model()),
       recipe_(describe_recipe(options_, settings_, model_, data_)),
       rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
                      settings_.tensor_parallel),
@@ -102,10 +98,19 @@ data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::string_vie
   const auto sum = [this](std::span<int64_t> findings) {
     comm::all_reduce_numbers(*world_, findings, comm::Reduction::Sum, "checking the data");
   };
-  data::Dataset rows(data_options(files, row_options(options_, model_), model_.folder(), model_.config()),
-                     {world_->rank(), world_->size(), sum});
+  data::Dataset rows(
+      data_options(files, row_options(options_, outline_.folder), outline_.folder, outline_.config),
+      {world_->rank(), world_->size(), sum});
   log_info(label, ": ", rows.summary());
   return rows;
+}
+
+// Downloads the weights, once it is clear that there is room to train them.
+model::Model Run::open_model() const {
+  if (options_.check_memory) check_memory(options_, settings_, outline_, data_, *world_);
+  model::ModelOptions options = options_.model;
+  options.parallelism = {groups_.tensor, settings_.partition};
+  return model::Model(options);
 }
 
 void Run::restore_progress(const Json& state) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "shoal/model/outline.h"
 #include "shoal/train/output_folder.h"
 #include "shoal/train/reporter.h"
 
@@ -20,6 +21,7 @@ class Run {
 
  private:
   data::Dataset read_rows(const std::vector<fs::path>& files, std::string_view label) const;
+  model::Model open_model() const;
   void restore_progress(const Json& state);
   void restore_optimizer(const checkpoint::Store::Found& found);
   int64_t count_total_steps() const;
@@ -35,8 +37,9 @@ class Run {
   config::TrainSettings settings_;
   zero::Groups groups_;
   OutputFolder output_;
-  model::Model model_;
+  model::Outline outline_;
   data::Dataset data_;
+  model::Model model_;
   std::optional<data::Dataset> eval_data_;
   Json recipe_;
   int64_t rows_per_step_;

@@ -47,11 +47,13 @@ bool Policy::has_masters(Tier state) const {
 }
 
 int64_t Policy::swap_buffer_bytes() const {
-  if (offload.optimizer.tier != Tier::Disk && offload.weights.tier != Tier::Disk) return 0;
-  // An update's gradient, weight, master and state. A speculative one has the last two twice and no weight,
-  // and runs beside a gather or a reduction.
+  // An update takes a gradient, a master and its state, and a speculative one the last two twice.
   constexpr int kValues = 1 + kernels::kMaxStates;
-  const int per_part = 2 + (offload.speculate ? 2 * kValues : kValues);
+  const int for_update = 1 + (offload.speculate ? 2 : 1) * kValues;
+  const bool state_on_disk = offload.optimizer.tier == Tier::Disk;
+  // One more is for the weight, or for the gather or reduction that a speculative update runs beside.
+  const bool one_more = offload.weights.tier == Tier::Disk || (state_on_disk && offload.speculate);
+  const int per_part = (state_on_disk ? for_update : 0) + (one_more ? 1 : 0);
   return offload.disk.parts_in_flight * per_part * layout::kChunkElements * bytes_of(DType::Fp32);
 }
 

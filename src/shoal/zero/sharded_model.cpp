@@ -17,6 +17,8 @@ std::vector<int64_t> count_trainable(std::span<const UnitSpec> units) {
   return counts;
 }
 
+}  // namespace
+
 Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
                       const optim::Optimizer& optimizer) {
   if (!spec.trainable) return {};
@@ -30,8 +32,6 @@ Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier
   }
   return needs;
 }
-
-}  // namespace
 
 ShardedModel::ShardedModel(std::span<const UnitSpec> units, const Policy& policy,
                            const optim::Optimizer& optimizer, const Groups& groups)

@@ -53,4 +53,8 @@ class ShardedModel {
 
 inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
 
+// What a parameter keeps beside its weight and gradient, if its unit's state is in that tier.
+Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                      const optim::Optimizer& optimizer);
+
 }  // namespace shoal::zero

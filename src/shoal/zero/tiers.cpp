@@ -19,9 +19,11 @@ at::Tensor host_bytes(int64_t bytes, bool pinned) {
 
 }  // namespace
 
+// The pool is made resident at once, so that a run's memory does not depend on which buffers it happens to
+// use.
 Disk::Disk(const Policy& policy)
     : parts_in_flight(policy.offload.disk.parts_in_flight),
-      buffer_memory(host_bytes(policy.swap_buffer_bytes() + swap::kAlignment, policy.on_gpu)),
+      buffer_memory(host_bytes(policy.swap_buffer_bytes() + swap::kAlignment, policy.on_gpu).zero_()),
       buffers({static_cast<std::byte*>(buffer_memory.data_ptr()), buffer_memory.nbytes()},
               layout::kChunkElements * sizeof(float)),
       queue(policy.offload.disk.queue_depth, policy.offload.disk.block_bytes) {}

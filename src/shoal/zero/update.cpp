@@ -15,9 +15,6 @@ namespace {
 
 using Mode = Access::Mode;
 
-// A rank holds about this many elements of whole matrices at once, or one matrix if that is more.
-constexpr int64_t kWindowElements = 1 << 23;
-
 // A parameter whose direction is in its gradient's place, and is yet to be shaped and applied.
 struct Pending {
   Piece* piece;

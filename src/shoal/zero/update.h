@@ -8,6 +8,9 @@
 
 namespace shoal::zero {
 
+// Under Muon a rank holds about this many elements of whole matrices at once, or one matrix if that is more.
+inline constexpr int64_t kWindowElements = 1 << 23;
+
 // The stores of one piece's update.
 struct Operands {
   Store* gradient = nullptr;

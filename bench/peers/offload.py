@@ -1,0 +1,49 @@
+"""SCRATCH MODEL DATA CONFIG: one rank of DeepSpeed, a row a step, with its optimizer's time apart."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from bench.peers.train import fused_adamw
+
+
+def make_engine(folder: str, config_file: str) -> deepspeed.DeepSpeedEngine:
+    config = json.loads(Path(config_file).read_text())
+    config |= {"wall_clock_breakdown": False, "zero_force_ds_cpu_optimizer": False}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    # ZenFlow needs the optimizer to be its own.
+    optimizer = None if "zenflow" in config["zero_optimization"] else fused_adamw(model, config)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def main(scratch: str, folder: str, data: str, config: str) -> None:
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    engine = make_engine(folder, config)
+    steps: dict[str, list[float]] = {"seconds": [], "optimizer_seconds": [], "loss": []}
+    for line in Path(data).read_text().splitlines()[rank::ranks]:
+        row = torch.tensor([json.loads(line)["input_ids"]])
+        start = time.perf_counter()
+        loss = engine(input_ids=row, labels=row, use_cache=False).loss
+        engine.backward(loss)
+        before_update = time.perf_counter()
+        engine.step()
+        steps["optimizer_seconds"].append(time.perf_counter() - before_update)
+        dist.all_reduce(loss := loss.detach())  # Also makes the time that of the slowest rank.
+        steps["seconds"].append(time.perf_counter() - start)
+        steps["loss"].append(loss.item() / ranks)
+    if rank == 0:
+        Path(scratch, "result.json").write_text(json.dumps(steps))
+    dist.barrier()
+    os._exit(0)  # Leaving normally would wait for ZenFlow's worker, which the harness ends.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,220 @@
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <iostream>
+#include <numeric>
+
+#include "shoal/accelerator/detection.h"
+#include "shoal/base/cores.h"
+#include "shoal/base/log.h"
+#include "shoal/base/parallel.h"
+#include "shoal/base/strings.h"
+#include "shoal/cli/commands.h"
+#include "shoal/cli/flags.h"
+#include "shoal/cli/training_flags.h"
+#include "shoal/config/lenient_json.h"
+#include "shoal/plan/choice.h"
+
+namespace shoal::cli {
+namespace {
+
+constexpr const char* kOwnGroup = "The machine and its budget";
+
+// Of a GPU's stated memory, the driver's context and gaps in the allocator take the rest.
+constexpr double kUsableShareOfGpu = 0.95;
+
+struct PlanCommand {
+  train::TrainOptions options;
+  LoraFlags lora;
+  std::optional<int> ranks;
+  int hosts = 1;
+  std::optional<std::string> device;
+  std::optional<double> host_memory, device_memory, disk_space;
+  fs::path nvme_path = ".";
+  bool json = false;
+
+  bool has_budget() const { return host_memory || device_memory || disk_space; }
+};
+
+// "24GB", "1.5 GiB" or plain bytes.
+double parse_size(const std::string& flag, const std::string& text) {
+  const size_t unit_start = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::optional<double> number = config::parse_number(text.substr(0, unit_start));
+  std::string unit = to_lower(text.substr(unit_start));
+  std::erase(unit, ' ');
+  if (number && (unit.empty() || unit == "b")) return *number;
+  const size_t power = number ? std::string_view("kmgt").find(unit.front()) : std::string::npos;
+  const std::string ending = unit.empty() ? "" : unit.substr(1);
+  require(power != std::string::npos && (ending.empty() || ending == "b" || ending == "ib"), flag, " is \"",
+          text, "\"; write a size such as 24GB or 80GiB");
+  return *number * std::pow(ending == "b" ? 1000 : 1024, power + 1);
+}
+
+void add_size(CLI::App& command, const std::string& flag, std::optional<double>& size,
+              const std::string& help) {
+  const auto set = [&size, flag](const std::string& text) { size = parse_size(flag, text); };
+  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
+}
+
+bool plans_for_gpu(const PlanCommand& command) {
+  const bool gpu = command.device ? *command.device == "gpu"
+                                  : command.device_memory || accelerator::choose_kind().kind != "cpu";
+  require(gpu || !command.device_memory,
+          "--device-memory is for a GPU, but --device is cpu; use --host-memory");
+  require(!gpu || command.device_memory || !command.has_budget(),
+          "a budget for a GPU needs --device-memory; add it, or plan with --device cpu");
+  return gpu;
+}
+
+plan::Job describe_job(const PlanCommand& command, const model::Outline& model) {
+  const train::TrainOptions& options = command.options;
+  const int ranks = command.ranks.value_or(options.flags.tensor_parallel.value_or(1));
+  require(ranks % command.hosts == 0, "--hosts is ", command.hosts, ", which does not divide ", ranks,
+          " ranks; --ranks counts those of all hosts");
+  const config::Resolved resolved = config::resolve_settings(options.flags, ranks);
+  if (!command.has_budget()) log_line(resolved.description);
+  const double length = train::data_options({}, options.rows, model.folder, model.config).seq_len;
+  const int local_ranks = ranks / command.hosts;
+  return {resolved.settings, options.activation_checkpointing,
+          {length, length},  ranks,
+          local_ranks,       threads_for_rank({.world_size = ranks, .local_size = local_ranks})};
+}
+
+plan::Choice choose(const PlanCommand& command, const plan::Inventory& model, const plan::Job& job) {
+  plan::Room room = plan::room_on_disk(job.settings.offload, command.nvme_path);
+  if (command.disk_space) room = {.disk = *command.disk_space, .swap_folder = room.swap_folder};
+  if (command.host_memory) room.host = *command.host_memory;
+  if (command.device_memory) room.device = kUsableShareOfGpu * *command.device_memory;
+  std::optional<plan::Choice> choice = plan::fastest_that_fits(model, job, room);
+  if (!choice) reject("this job is beyond the budget. ", plan::explain_no_fit(model, job, room));
+  return *std::move(choice);
+}
+
+// What `shoal train` needs beside the chosen config: the flags as given, less those that it replaces.
+std::vector<std::string> flags_for_train(const CLI::App& command, const plan::Job& chosen) {
+  constexpr std::array kReplaced = {"--config", "--zero-stage", "--micro-batch", "--grad-accum",
+                                    "--activation-checkpointing"};
+  std::vector<std::string> words;
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string name = option->get_name();
+    if (option->get_group() == kOwnGroup || std::ranges::count(kReplaced, name) > 0) continue;
+    for (const std::string& value : option->results()) {
+      words.push_back(name);
+      if (option->get_items_expected_min() > 0) words.push_back(value);
+    }
+  }
+  if (chosen.activation_checkpointing) words.emplace_back("--activation-checkpointing");
+  return words;
+}
+
+std::string quote_for_shell(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("-_./@=:").find(letter) != std::string_view::npos;
+  };
+  if (std::ranges::all_of(word, is_plain)) return word;
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + "'";
+}
+
+Json to_json(const plan::Bytes& bytes) {
+  return {{"host_bytes", plan::whole_bytes(bytes.host)},
+          {"device_bytes", plan::whole_bytes(bytes.device)},
+          {"disk_bytes", plan::whole_bytes(bytes.disk)}};
+}
+
+void print_table(const plan::Footprint& footprint, const plan::Job& job) {
+  const auto print_row = [](std::string_view label, const auto&... cells) {
+    std::cout << std::left << std::setw(18) << label << std::right;
+    ((std::cout << std::setw(12) << cells), ...) << '\n';
+  };
+  const auto print_bytes = [&](std::string_view label, const plan::Bytes& bytes) {
+    const auto cell = [](double size) { return size == 0 ? "-" : format_bytes(plan::whole_bytes(size)); };
+    print_row(label, cell(bytes.host), cell(bytes.device), cell(bytes.disk));
+  };
+  print_row("", "host", "device", "disk");
+  for (const auto& [name, bytes] : footprint.by_name()) print_bytes(name, bytes);
+  const plan::Bytes total = footprint.total();
+  print_bytes("largest rank", total);
+  const double ranks = job.ranks_per_host;
+  if (ranks > 1) {
+    print_bytes(concat("host of ", ranks), {total.host * ranks, total.device * ranks, total.disk * ranks});
+  }
+}
+
+std::string dump(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+void run(PlanCommand& command, const CLI::App& flags) {
+  train::TrainOptions& options = command.options;
+  options.model.tuning.lora = command.lora.settle();
+  const bool on_gpu = plans_for_gpu(command);
+  const model::Outline outline(options.model);
+  const plan::Job job = describe_job(command, outline);
+  const plan::Inventory model(outline, job.settings, on_gpu, /*quiet=*/false);
+  const plan::Choice choice =
+      command.has_budget() ? choose(command, model, job) : plan::Choice{job, plan::predict(model, job)};
+  const int64_t trainable = std::reduce(model.trainable_parameters.begin(), model.trainable_parameters.end());
+
+  Json answer = to_json(choice.footprint.total());
+  answer["parameters"] = model.parameters;
+  answer["trainable_parameters"] = trainable;
+  for (const auto& [name, bytes] : choice.footprint.by_name()) answer["parts"][name] = to_json(bytes);
+  if (command.has_budget()) {
+    answer["ds_config"] = plan::ds_config_for(choice, options.flags);
+    answer["flags"] = flags_for_train(flags, choice.job);
+  }
+  if (command.json) {
+    std::cout << dump(answer, -1) << '\n';
+    return;
+  }
+  std::cout << outline.config.model_type << " on " << (on_gpu ? "GPUs" : "the CPU") << ": "
+            << model.parameters << " parameters, " << trainable << " of them trainable; rows of "
+            << job.rows.longest << " tokens\n\n";
+  print_table(choice.footprint, job);
+  if (!command.has_budget()) return;
+  std::cout << "\nThat is the fastest way to fit. Save this as ds_config.json:\n\n"
+            << dump(answer["ds_config"], 2) << "\n\nand run:\n\nshoal train --config ds_config.json";
+  for (const Json& word : answer["flags"]) std::cout << ' ' << quote_for_shell(word.get<std::string>());
+  std::cout << " --data FILE --output FOLDER\n";
+}
+
+void add_machine_flags(CLI::App& group, PlanCommand& command) {
+  group.add_option("--device", command.device, "cpu or gpu; by default what this machine has")
+      ->check(CLI::IsMember({"cpu", "gpu"}));
+  group.add_option("--hosts", command.hosts, "The ranks are spread over this many")
+      ->check(at_least(1))
+      ->capture_default_str();
+  add_size(group, "--host-memory", command.host_memory,
+           "Find the fastest config that fits in this much a host");
+  add_size(group, "--device-memory", command.device_memory, "And in this much a GPU, such as 80GB");
+  add_size(group, "--disk-space", command.disk_space, "And swaps this much a host; by default what is free");
+  add_path(group, "--nvme-path", command.nvme_path,
+           "Where it may swap, if the config does not say; by default here");
+  group.add_flag("--json", command.json, "Print one JSON object");
+}
+
+}  // namespace
+
+void add_plan(CLI::App& app) {
+  const auto command = std::make_shared<PlanCommand>();
+  train::TrainOptions& options = command->options;
+  CLI::App& flags =
+      *app.add_subcommand("plan", "Predict a run's memory, or find the fastest config that fits");
+  add_model_flag(flags, options.model.name);
+  flags.add_option("--ranks", command->ranks, "On all hosts, tensor-parallel ones included")
+      ->check(at_least(1));
+  flags.add_option("--seq-len", options.rows.seq_len, "The tokens of each row")
+      ->check(at_least(2))
+      ->capture_default_str();
+  flags.option_defaults()->group(kOwnGroup);
+  add_machine_flags(flags, *command);
+  flags.option_defaults()->group("Settings");
+  add_settings_flags(flags, options.flags);
+  flags.option_defaults()->group("What is trained");
+  add_tuning_flags(flags, options, command->lora);
+  flags.callback([command, &flags] { run(*command, flags); });
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "shoal/model/model.h"
+
+// What is known of a model before any weight is downloaded.
+namespace shoal::model {
+
+struct Outline {
+  explicit Outline(const ModelOptions& options);
+
+  fs::path folder;
+  ModelConfig config;  // As config.json has it. The weights may yet turn out to be untied, or stacked.
+  Tuning tuning;
+};
+
+// Downloads the configs and the tokenizer, and refuses what is not a supported model.
+fs::path fetch_metadata(const std::string& name);
+
+// With an adapter's own LoRA settings, if there is one.
+Tuning settle_tuning(const ModelOptions& options);
+
+// `quiet` leaves the warnings to a later call.
+tensor_parallel::Plan plan_split(const ModelConfig& config, int ranks, const config::PartitionRules& rules,
+                                 bool quiet = false);
+
+}  // namespace shoal::model
