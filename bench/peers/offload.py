@@ -18,9 +18,12 @@ def make_engine(folder: str, config_file: str) -> deepspeed.DeepSpeedEngine:
     config = json.loads(Path(config_file).read_text())
     config |= {"wall_clock_breakdown": False, "zero_force_ds_cpu_optimizer": False}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
-    # ZenFlow needs the optimizer to be its own.
-    optimizer = None if "zenflow" in config["zero_optimization"] else fused_adamw(model, config)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    if "zenflow" not in config["zero_optimization"]:
+        return deepspeed.initialize(model=model, optimizer=fused_adamw(model, config), config=config)[0]
+    engine = deepspeed.initialize(model=model, config=config)[0]  # ZenFlow needs its own optimizer.
+    # In 0.20.3 that shuffles the elements of every matrix.
+    model.load_state_dict(AutoModelForCausalLM.from_pretrained(folder).state_dict())
+    return engine
 
 
 def main(scratch: str, folder: str, data: str, config: str) -> None:

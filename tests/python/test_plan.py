@@ -219,7 +219,7 @@ def test_a_smaller_budget_gives_up_speed_in_steps_and_keeps_the_batch(tmp_path):
         return zero["stage"], offload, "--activation-checkpointing" in answer["flags"]
 
     assert choice(4000, 2000) == (2, None, False)
-    assert choice(300, 2000) == (3, None, False)
+    assert choice(200, 2000) == (3, None, True)
     assert choice(40, 2000) == (3, "cpu", True)
     assert choice(40, 50) == (3, "nvme", True)
 
