@@ -17,6 +17,9 @@ def parse_arguments() -> argparse.Namespace:
         prog="./run check-accelerator", description="Tests and times Shoal on this machine's accelerator."
     )
     parser.add_argument("--small", action="store_true", help="a few tests and tiny models, as a trial")
+    parser.add_argument(
+        "--only", action="append", default=[], metavar="TEXT", help="run the parts whose name has this text"
+    )
     return parser.parse_args()
 
 
@@ -45,11 +48,20 @@ def run(arguments: argparse.Namespace) -> None:
     report = processes.run(Command([shoal_program("shoal"), "report"])).stdout
     print(f"{machine.describe()}\n{report}", flush=True)
     chosen = chosen_accelerator(report)
+    ran: list[str] = []
+
+    def begin(part: str, on_request: bool = False) -> bool:
+        wanted = any(text in part for text in arguments.only) if arguments.only else not on_request
+        ran.extend([part] * wanted)
+        return wanted
+
     with tempfile.TemporaryDirectory(prefix="shoal-check-") as scratch:
         oracles = parity.find_oracles(Path(scratch))
-        failed = parity.run(chosen.gpus, oracles, arguments.small)
+        failed = parity.run(chosen.gpus, oracles, arguments.small, begin)
         if oracles is not None:
-            failed += speed.run(chosen.kind, chosen.gib, oracles, arguments.small)
+            failed += speed.run(chosen.kind, chosen.gib, oracles, arguments.small, begin)
+    if not ran:
+        raise BenchError("--only matches no part; try 'offload' or 'decoding of SmolLM2-135M'")
     print(f"The check took {time.monotonic() - start:.0f} s, without the build.", flush=True)
     if failed:
         raise BenchError(f"these failed: {', '.join(failed)}")

@@ -8,6 +8,7 @@ import tempfile
 import time
 import zipfile
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +38,8 @@ SUITES = {
     ),
     "generation": ("test_families.py", "generation_matches and not 16_bits"),
     "16-bit generation": ("test_families.py", "generation_matches_in_16_bits or plain_forms"),
+    "quantized weights": ("test_quantize.py", "more_bits or a_gpu_gives"),
+    "the Python engine": ("test_engine.py", "1-all"),
 }
 SMALL_SUITES = {
     "ZeRO stages": ("test_zero_parity.py", "tied_llama_matches_in_every_layout and stage3 and accumulating"),
@@ -116,7 +119,9 @@ def run_side_by_side(commands: dict[str, Command], most: int) -> list[str]:
     return failed
 
 
-def run(gpus: int | None, oracles: dict[str, str] | None, small: bool) -> list[str]:
+def run(
+    gpus: int | None, oracles: dict[str, str] | None, small: bool, begin: Callable[[str], bool]
+) -> list[str]:
     """Returns the names of the suites that failed."""
     shared = {"OMP_NUM_THREADS": "1"} | ({"SHOAL_TEST_RANKS": str(gpus)} if gpus else {})
     # The tuned CPU operations, and then the GPU kernels on whichever device is chosen.
@@ -138,4 +143,5 @@ def run(gpus: int | None, oracles: dict[str, str] | None, small: bool) -> list[s
                 words += ["-p", "no:cacheprovider", "-m", "not heavy"]
                 words += [f"--basetemp={scratch}/{index}", "-k", tests, f"{ROOT}/tests/python/{file}"]
                 commands[name] = Command(words, env)
+        commands = {name: command for name, command in commands.items() if begin(name)}
         return run_side_by_side(commands, most=max(1, len(machine.cores()) * 3 // 4))

@@ -15,7 +15,8 @@ from bench import processes, report
 from bench.generation import Reply, generate
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
-from bench.sides import shoal_program
+from bench.sides import Setup, shoal_program
+from bench.workloads import offload
 from bench.workloads.generate import Case, Result, disagreements
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 8
@@ -150,14 +151,42 @@ def decoding(model: Path, work: Work, peer: Callable[..., dict[str, Any]]) -> It
         yield Table(f"{case.title} of {model.name}", rows, case.sequences, list(disagreements(results)))
 
 
-def run(device: str, gib: float, oracles: dict[str, str], small: bool) -> list[str]:
+def quantized(model: Path, work: Work, _: Callable[..., dict[str, Any]]) -> Iterator[Table]:
+    for case in work.decoding:
+        rows = []
+        for weights in ("bf16", "int8", "int4"):
+            flags = ["--dtype", "bf16", "--max-batch-tokens", case.sequences * case.prompt_tokens]
+            flags += [] if weights == "bf16" else ["--quantize", weights]
+            stats = generate(model, case.prompts(model), case.decodes + 1, *flags).stats
+            size = {"Weights, MiB": f"{stats['weight_bytes'] / 2**20:,.0f}"}
+            rows.append(Row(weights, [case.step_seconds(stats)], 0, False, baseline="bf16", figures=size))
+        yield Table(f"{case.title} of {model.name}, quantized", rows, case.sequences)
+
+
+def offloading(model: Path, work: Work, _: Callable[..., dict[str, Any]]) -> Iterator[Table]:
+    setup = Setup(str(model), timed_steps=3, only="Shoal", ranks=1)
+    in_memory = [mode for mode in offload.MODES if mode is not offload.ON_DISK]
+    yield offload.compare_modes(setup, offload.Work(work.rows, work.row_tokens, bf16=True), in_memory)
+
+
+def run(
+    device: str, gib: float, oracles: dict[str, str], small: bool, begin: Callable[[str, bool], bool]
+) -> list[str]:
     """Prints the tables, and returns the names of the benchmarks that failed."""
     work, failed = SMALL if small or device == "cpu" else FULL, []
     peer = functools.partial(run_peer, oracles | {"SHOAL_PEER_DEVICE": device})
     for index, (name, config) in enumerate(work.shapes.items()):
+        usual = [training, optimizer] * (index == 0 or gib >= LARGE_GIB) + [decoding]
+        chosen = [
+            workload
+            for workload in (training, optimizer, decoding, quantized, offloading)
+            if begin(f"{workload.__name__} of {name}", workload not in usual)
+        ]
+        if not chosen:
+            continue
         with tempfile.TemporaryDirectory(prefix="shoal-check-") as scratch:
             write_model(model := Path(scratch, name), config)
-            for workload in [training, optimizer] * (index == 0 or gib >= LARGE_GIB) + [decoding]:
+            for workload in chosen:
                 try:
                     for table in workload(model, work, peer):
                         print("", report.markdown(table), sep="\n", flush=True)

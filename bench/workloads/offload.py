@@ -7,13 +7,15 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from bench.processes import BenchError
+from bench import processes
+from bench.processes import BenchError, Command
 from bench.report import Row, Table
-from bench.sides import Setup, run_peer
+from bench.sides import Setup, run_peer, shoal_program
 from bench.workloads.train import run_shoal, write_rows
 
 INTERVAL = 4  # Steps between ZenFlow's updates on the host.
@@ -47,18 +49,19 @@ MODES = [
 
 @dataclass(frozen=True)
 class Work:
+    rows: int = 1  # For each rank.
     row_tokens: int = 64
     bf16: bool = False
 
 
 def write_job(scratch: Path, setup: Setup, work: Work, mode: Mode) -> tuple[Path, Path]:
     data, config = scratch / "rows.jsonl", scratch / "ds_config.json"
-    write_rows(data, setup, work.row_tokens)
+    write_rows(data, setup, work.row_tokens, work.rows)
     zero = {"stage": 2} | mode.sections
     if mode is ON_DISK:
         zero["offload_optimizer"] = zero["offload_optimizer"] | {"nvme_path": str(scratch)}
     sections = {
-        "train_micro_batch_size_per_gpu": 1,
+        "train_micro_batch_size_per_gpu": work.rows,
         # The norm is taken but never clips. After a clipped step, SuperOffload does not speculate.
         "gradient_clipping": 1e6,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "weight_decay": 0.01}},
@@ -70,6 +73,16 @@ def write_job(scratch: Path, setup: Setup, work: Work, mode: Mode) -> tuple[Path
     return data, config
 
 
+def planned_memory(setup: Setup, work: Work, config: Path, steps: dict[str, list[float]]) -> dict[str, str]:
+    words = [shoal_program("shoal"), "plan", "--model", setup.model_folder, "--config", config, "--json"]
+    finished = processes.run(Command([*words, "--ranks", setup.ranks, "--seq-len", work.row_tokens]))
+    plan = json.loads(finished.stdout)
+    sizes = {"Its plan, MiB": plan["host_bytes"]}
+    if "peak_device_bytes" in steps:
+        sizes |= {"GPU, MiB": steps["peak_device_bytes"][-1], "The GPU's plan, MiB": plan["device_bytes"]}
+    return {title: f"{size / 2**20:,.0f}" for title, size in sizes.items()}
+
+
 def measure(setup: Setup, work: Work, mode: Mode, side: str, bound: bool) -> Row:
     is_peer = side.startswith("DeepSpeed")
     if mode.is_zenflow:
@@ -78,8 +91,10 @@ def measure(setup: Setup, work: Work, mode: Mode, side: str, bound: bool) -> Row
         data, config = write_job(Path(scratch), setup, work, mode)
         if is_peer:
             steps, memory = run_peer("offload", setup.model_folder, data, config, ranks=setup.ranks)
+            plan = {"Its plan, MiB": ""}
         else:
             steps, memory = run_shoal(setup, data, config, {"SHOAL_BIND": "on" if bound else "off"})
+            plan = planned_memory(setup, work, config, steps)
 
     def timed(name: str) -> list[float]:
         """ZenFlow's steps differ, so it warms up for one interval and gives the mean of the next."""
@@ -87,7 +102,8 @@ def measure(setup: Setup, work: Work, mode: Mode, side: str, bound: bool) -> Row
 
     # ZenFlow's later losses are its own.
     losses = steps["loss"][:1] if mode.is_zenflow else steps["loss"]
-    return Row(side, timed("seconds"), memory, is_peer, losses, stalled_seconds=timed("optimizer_seconds"))
+    stalled = timed("optimizer_seconds")
+    return Row(side, timed("seconds"), memory, is_peer, losses, figures=plan, stalled_seconds=stalled)
 
 
 def disagreements(rows: list[Row]) -> list[str]:
@@ -98,9 +114,9 @@ def disagreements(rows: list[Row]) -> list[str]:
     ]
 
 
-def compare_modes(setup: Setup, work: Work) -> Table:
+def compare_modes(setup: Setup, work: Work, modes: Sequence[Mode] = MODES) -> Table:
     rows = []
-    for mode in MODES:
+    for mode in modes:
         sides = {f"Shoal, {mode.name}": True}
         if setup.ranks > 1:  # A lone rank has all the cores either way.
             sides[f"Shoal, {mode.name}, cores not bound"] = False
@@ -109,8 +125,8 @@ def compare_modes(setup: Setup, work: Work) -> Table:
         rows += [
             measure(setup, work, mode, side, bound) for side, bound in sides.items() if setup.begin(side)
         ]
-    title = f"Offload on {setup.model}: stage 2, {setup.ranks} x one row of {work.row_tokens} tokens"
-    return Table(title, rows, setup.ranks * work.row_tokens, disagreements(rows))
+    title = f"Offload on {setup.model}: stage 2, {setup.ranks} x {work.rows} x {work.row_tokens} tokens"
+    return Table(title, rows, setup.ranks * work.rows * work.row_tokens, disagreements(rows))
 
 
 def time_plain_transfers(path: Path, read_bytes: int, written_bytes: int, turns: int) -> list[float]:

@@ -38,11 +38,12 @@ SIDES = [
 ]
 
 
-def write_rows(path: Path, setup: Setup, tokens: int = ROW_TOKENS) -> None:
-    """Random tokens: one row for each rank at each step."""
+def write_rows(path: Path, setup: Setup, tokens: int = ROW_TOKENS, rows_per_rank: int = 1) -> None:
+    """Random tokens, for every step."""
     vocabulary = range(json.loads((setup.model_folder / "config.json").read_text())["vocab_size"])
     generator = random.Random(0)
-    rows = ({"input_ids": generator.choices(vocabulary, k=tokens)} for _ in range(setup.ranks * setup.steps))
+    count = rows_per_rank * setup.ranks * setup.steps
+    rows = ({"input_ids": generator.choices(vocabulary, k=tokens)} for _ in range(count))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

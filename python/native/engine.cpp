@@ -210,6 +210,7 @@ void add_training(EngineClass& methods) {
       .def("set_accumulation", &Engine::set_accumulation)
       .def_property_readonly("loss_scale", [](Engine& engine) { return engine.scaler().scale(); })
       .def_property_readonly("scale_at_floor", [](Engine& engine) { return engine.scaler().at_floor(); })
+      .def("collect_gradients", &Engine::collect_gradients, WithoutGil())
       .def("expect", &Engine::expect, WithoutGil())
       .def(
           "step",

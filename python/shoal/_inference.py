@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal import _autotp, _kernels, _native, _stored_weights, _world, comm
+from shoal._engine import parameters
+from shoal._engine.sharding import DTYPES, move_buffers
 from shoal.utils.logging import log_dist
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Shoal runs the model's own layers, finds the layers to cut by itself, and cuts them before it moves them.
 _WITHOUT_EFFECT = {
     *("replace_with_kernel_inject", "kernel_inject", "replace_method", "injection_policy", "injection_dict"),
@@ -45,7 +46,7 @@ def init_inference(
 ) -> InferenceEngine:
     """Changes the model in place. A model on the meta device gets its values from `checkpoint`."""
     options = _merge(config, kwargs)
-    dtype = _DTYPES[dtype_name(options.pop("dtype", "fp16"))]
+    dtype = DTYPES[dtype_name(options.pop("dtype", "fp16"))]
     section = _tensor_parallel_section(options)
     stored = _open_checkpoint(options.pop("checkpoint", None), Path(options.pop("base_dir", None) or ""))
     if unknown := sorted(name for name, value in options.items() if value and name not in _WITHOUT_EFFECT):
@@ -56,6 +57,7 @@ def init_inference(
     if unused := sorted(name for name, value in options.items() if value):
         log_dist(f"note: these options of init_inference have no effect: {', '.join(unused)}", [0])
 
+    parameters.require_uncut(model)
     read = _find_values(model, stored, dtype)
     if section["autotp_size"] > 1:
         comm.init_distributed()
@@ -67,6 +69,7 @@ def init_inference(
         for parameter in model.parameters():
             _autotp.set_value(parameter, read(parameter))
     _fill_buffers(model, stored)
+    move_buffers(model, dtype)
     _kernels.install(model.to(_world.device()))
     return InferenceEngine(model)
 
@@ -84,7 +87,7 @@ def _merge(config: dict[str, Any] | str | os.PathLike[str] | None, kwargs: dict[
 def dtype_name(given: object) -> str:
     """As the --dtype flag spells a torch dtype or any of its names."""
     word = str(given).lower().removeprefix("torch.")
-    for name, dtype in _DTYPES.items():
+    for name, dtype in DTYPES.items():
         if word == name or vars(torch).get(word) is dtype:
             return name
     raise _native.InputError(f"dtype is {given}; use fp32, fp16 or bf16. To quantize, see mii.pipeline")
@@ -146,7 +149,7 @@ def _fill_buffers(model: nn.Module, stored: _stored_weights.Readers) -> None:
         computed = []
         for name, buffer in module.named_buffers(prefix, recurse=False):
             key = name.rpartition(".")[2]
-            if name in stored and buffer.is_floating_point():
+            if name in stored:
                 setattr(module, key, stored[name]().to(buffer.dtype))
             elif buffer.is_meta:
                 setattr(module, key, torch.full(buffer.shape, torch.nan))

@@ -130,6 +130,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 def _sink_of(weight: nn.Parameter | None) -> Tensor | None:
     """Its engine's fp32 gradient, unless a hook, torch.autograd.grad or create_graph wants this one."""
-    if weight is None or weight._backward_hooks or torch.is_grad_enabled():
+    if weight is None or torch.is_grad_enabled():
+        return None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return None
     return _native.gradient_sink(weight) if torch.autograd._is_checkpoint_valid() else None

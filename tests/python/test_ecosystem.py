@@ -84,13 +84,13 @@ def greedy_text(folder, prompt, count):
 
 @pytest.mark.parametrize("ranks", [3, pytest.param(8, marks=exhaustive)])
 def test_a_pipeline_on_several_ranks_matches_transformers(tmp_path, ranks):
-    model = model_with_tokenizer("qwen3", num_attention_heads=8)
+    model = model_with_tokenizer("qwen3", num_attention_heads=8, max_position_embeddings=256)
     expected = {prompt: greedy_text(model, prompt, 9) for prompt in ("DeepSpeed is", "A shoal of fish, é")}
     assert_ran(launch(tmp_path, ranks, "mii_pipeline.py", model, json.dumps(expected)), ["pipeline"])
 
 
 def test_a_lone_pipeline_and_a_deployment_match_transformers(tmp_path):
-    model = model_with_tokenizer("qwen3", num_attention_heads=8)
+    model = model_with_tokenizer("qwen3", num_attention_heads=8, max_position_embeddings=256)
     expected = {prompt: greedy_text(model, prompt, 9) for prompt in ("DeepSpeed is", "A shoal of fish, é")}
     output = run_job(
         tmp_path, sys.executable, SCRIPTS / "mii_pipeline.py", model, json.dumps(expected), "serve"

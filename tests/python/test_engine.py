@@ -35,6 +35,12 @@ def test_cases(tmp_path, ranks, selection):
     assert run(sys.executable, CASES / "ranks.py", ranks, tmp_path, "-m", selection).count(" passed") == ranks
 
 
+def test_models_with_every_linear_layer_tuned(tmp_path):
+    """The cases' layers are too small to be chosen otherwise."""
+    command = [sys.executable, CASES / "ranks.py", 2, tmp_path, "-k", "model_cases"]
+    assert run(*command, SHOAL_TUNED_LINEAR="1").count(" passed") == 2
+
+
 def test_under_shoal_launch():
     command = [SHOAL, "launch", "--num_gpus", 2, CASES / "script.py"]
     assert run(*command, SHOAL_PYTHON=sys.executable).count("matches over shared memory") == 2

@@ -224,6 +224,22 @@ def test_a_smaller_budget_gives_up_speed_in_steps_and_keeps_the_batch(tmp_path):
     assert choice(40, 50) == (3, "nvme", True)
 
 
+def test_several_hosts_get_a_launcher_and_zenflow_stays(tmp_path):
+    zero = {"stage": 2, "zenflow": {"update_interval": 4, "topk_ratio": 0.01}, "offload_param": NVME}
+    config = write_config(tmp_path / "ds.json", zero_optimization=zero, bf16={"enabled": True})
+    flags = ["--model", write_model(tmp_path / "model", LLAMA_70B), "--config", config]
+    flags += ["--ranks", 4, "--hosts", 2, "--seq-len", 64, "--device-memory"]
+    for budget, weights in [("80GB", None), ("40GB", {"device": "cpu"})]:
+        chosen = plan(*flags, budget)["ds_config"]["zero_optimization"]
+        assert (chosen["stage"], chosen["zenflow"], chosen.get("offload_param")) == (
+            3,
+            zero["zenflow"],
+            weights,
+        )
+    command = plan_text(*flags, "80GB").splitlines()[-1]
+    assert "--num_nodes 2 --num_gpus 2 shoal train" in command and "--ranks" not in command
+
+
 def test_the_printed_command_trains_within_the_budget(tmp_path):
     model = write_model(tmp_path / "my model", MODELS["llama"])
     given = write_config(tmp_path / "given.json", train_batch_size=2, optimizer={"type": "Lamb"})

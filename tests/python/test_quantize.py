@@ -3,7 +3,7 @@
 import statistics
 
 import pytest
-from runs import cases
+from runs import ON_A_DEVICE, cases
 from test_generate import random_ids, run
 from tiny_models import FAMILIES, copy_with_config, read_weights, sizes, tiny_model
 
@@ -52,8 +52,10 @@ def test_a_gpu_gives_what_the_plain_form_does(monkeypatch, kind):
     arguments = [tiny_model("qwen2_moe"), PROMPTS[-2:], 4, "--quantize", kind]
     with monkeypatch.context() as context:
         context.setenv("SHOAL_KERNELS", "plain")
+        context.setenv("SHOAL_ACCELERATOR", "cpu")
         expected = generate(*arguments).replies
-    monkeypatch.setenv("SHOAL_ACCELERATOR", "simulated")
+    for name, value in ON_A_DEVICE.items():
+        monkeypatch.setenv(name, value)
     for ours, theirs in zip(generate(*arguments).replies, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)

@@ -7,7 +7,7 @@ import pytest
 from conftest import ROOT
 
 from bench.check import parity
-from bench.check.__main__ import count_gpus
+from bench.check.__main__ import Accelerator, chosen_accelerator
 from bench.processes import BenchError, Command
 
 PYTHON = """#!/bin/bash
@@ -54,10 +54,11 @@ def test_an_intel_gpu_needs_an_index_once(install):
 
 
 def test_the_check_counts_the_gpus_of_the_report():
-    assert count_gpus("accelerator: cuda, because so\ncuda: A100, A100; 80 GiB on the first; fp32, bf16") == 2
-    assert count_gpus("accelerator: cpu, because so\ncuda: not usable") is None
+    report = "accelerator: cuda, because so\ncuda: A100, A100; 80 GiB on the first; fp32, bf16"
+    assert chosen_accelerator(report) == Accelerator("cuda", gpus=2, gib=80)
+    assert chosen_accelerator("accelerator: cpu, because so\ncuda: not usable") == Accelerator("cpu")
     with pytest.raises(BenchError, match="no driver"):
-        count_gpus("accelerator: cuda, because so\ncuda: not usable (one is visible): no driver")
+        chosen_accelerator("accelerator: cuda, because so\ncuda: not usable (one is visible): no driver")
 
 
 def test_the_check_outlasts_suites_that_fail_or_hang(monkeypatch):

@@ -153,6 +153,29 @@ def test_completions_equal_generates(server, model):
     assert_completions_equal_generates(server, model)
 
 
+def test_a_repeated_prompt_gets_a_new_sample_as_in_generate(server, model):
+    expected = generate(model, [{"prompt": "a"}] * 2, "--seed", 1, "--top-k", 0, "--max-new-tokens", 9)
+    reply = complete(server, ["a", "a"], seed=1, extra_body={"max_completion_tokens": 9})
+    assert [choice.text for choice in reply.choices] == [row["generated_text"] for row in expected]
+
+
+def test_a_quantized_model_ends_on_its_own_token_unless_that_is_ignored(tmp_path, model):
+    flags = ["--quantize", "int4"]
+    (plain,) = generate(model, [{"prompt": "a"}], "--greedy", "--max-new-tokens", 16, *flags)
+    end = plain["token_ids"][5]
+    with serving(with_defaults(model, tmp_path / "model", eos_token_id=end), *flags) as server:
+        ended = complete(server, "a", temperature=0)
+        assert ended.choices[0].finish_reason == "stop"
+        assert ended.usage.completion_tokens == plain["token_ids"].index(end) + 1
+        whole = complete(server, "a", temperature=0, extra_body={"ignore_eos": True})
+        assert whole.choices[0].text == plain["generated_text"]
+
+
+def test_a_message_may_have_no_content(server):
+    asked = [[*HELLO, {"role": "assistant", "content": content}, *HELLO] for content in (None, "")]
+    assert len({chat(server, messages, max_tokens=1).usage.prompt_tokens for messages in asked}) == 1
+
+
 def test_tensor_parallel_completions_equal_generates(model):
     with serving(model, "--tensor-parallel", 2, "--allow-terminate") as server:
         assert_completions_equal_generates(server, model, "--tensor-parallel", 2)
@@ -339,6 +362,7 @@ REFUSALS = [
     (COMPLETE, {"prompt": ""}, "no tokens"),
     (COMPLETE, {"prompt": [1501]}, "token ids from 0 to 1500"),
     (COMPLETE, {"prompt": ["a"] * 9, "n": 128}, "1152 replies, but the queue holds 1024"),
+    (COMPLETE, {"top_logprobs": 2}, 'that number is "logprobs"'),
     (COMPLETE, {"best_of": 2}, '"best_of" is 2, but that is not supported'),
     (COMPLETE, {"max_tokens": 0}, '"max_tokens" is 0'),
     (COMPLETE, {"temperature": "hot"}, '"temperature" is "hot", but it must be a number from 0 to 2'),

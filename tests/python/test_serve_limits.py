@@ -160,6 +160,10 @@ def test_a_crowd_and_then_ten_thousand_malformed_requests(model):
         send_malformed(server, seed=1, count=9000)
         assert server.memory() - settled < 512 << 10  # Under 60 bytes a request.
         run_again()
+        settled = server.memory()
+        for _ in range(3):
+            run_again()
+        assert server.memory() - settled < 2 << 20
         assert server.ask("/health") == (200, {"status": "ok"})
         assert "secret" not in server.log() and "secret" not in server.ask("/metrics")[1]
 
@@ -189,7 +193,7 @@ def test_any_value_in_any_field_gets_an_answer_or_a_400(model):
     bodies = {
         COMPLETE: common | {"prompt": [[1, 2], "a"], "echo": True, "logprobs": 1},
         CHAT: common | {"messages": messages, "tools": TOOLS, "chat_template_kwargs": {"opening": "a"}},
-        f"/mii/{NAME}-mii-deployment": {
+        "/mii/model-mii-deployment": {
             "prompts": ["a"],
             "max_new_tokens": 2,
             "top_p": 1,
@@ -343,12 +347,13 @@ def test_a_killed_rank_fails_every_request_and_ends_the_server(model, busy):
     ("flags", "reason"),
     [
         ([], "Address already in use; choose another --host or --port"),
-        (["--api-keys", ""], "--api-keys has an empty key"),
-        (["--api-keys", "sesame, two"], "--api-keys may hold only ASCII, without spaces"),
+        (["--port", 0, "--max-length", 600, "--kv-cache-tokens", 512], "the KV cache holds 512 tokens"),
+        (["--port", 0, "--api-keys", ""], "--api-keys has an empty key"),
+        (["--port", 0, "--api-keys", "sesame, two"], "--api-keys may hold only ASCII, without spaces"),
     ],
 )
 def test_a_start_that_cannot_work_says_why(model, flags, reason):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        words = [SHOAL, "serve", "--model", model, "--port", taken.getsockname()[1], *flags]
+        words = [SHOAL, "serve", "--model", model, *(flags or ["--port", taken.getsockname()[1]])]
         done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 2 and reason in done.stderr and "sesame" not in done.stderr

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from shoal import _native
 from shoal._autotp import collectives, survey
+from shoal._engine import parameters
 from shoal.utils.logging import logger
 
 _RECORDED = "_shoal_tensor_parallel"
@@ -49,7 +50,7 @@ def apply(
     model: nn.Module,
     settings: _native.Settings,
     group: _native.Communicator,
-    whole_value: Callable[[nn.Parameter], Tensor] = Tensor.detach,
+    whole_value: Callable[[nn.Parameter], Tensor],
 ) -> dict[str, _native.Split]:
     """Leaves each parameter with this rank's share of its whole value, and returns the splits by name."""
     found = survey.Survey(model)
@@ -69,6 +70,7 @@ def apply(
         if parameter in splits:
             named[name] = split = splits[parameter]
             if split.own:
+                parameters.cut[parameter] = name
                 shares = [value.narrow(split.axis, begin, end - begin) for begin, end in split.own]
                 value = torch.cat(shares, split.axis)
         set_value(parameter, value)

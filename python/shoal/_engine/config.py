@@ -77,6 +77,7 @@ def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> C
         "drop_last": bool(rest.pop("dataloader_drop_last", False)),
     }
     config = Config(given, _native.resolve_settings(json.dumps(rest), ranks), **own)
+    config.casts_inputs &= config.settings.dtype == "fp16"
     if config.autocast == torch.float16 and config.settings.dtype != "fp16":
         config.settings.scale_loss_as_amp()
     return config

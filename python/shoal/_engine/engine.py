@@ -130,6 +130,7 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         # With a thread for each device, nodes would run in no fixed order, and so would the collectives.
         with self._reports.timing("backward"), torch.autograd.set_multithreading_enabled(False):
             torch.autograd.backward(roots, seeds, retain_graph)
+            self._native.collect_gradients()
         share = loss / self._accumulation if scale_wrt_gas and self._accumulation > 1 else loss
         self._reports.note_loss(share)
         return share

@@ -155,6 +155,11 @@ class EngineOptimizer(optim.Optimizer):  # type: ignore[misc]
 
     def update(self) -> tuple[float, str | None]:
         """The gradient's norm, and the parameter whose gradient made the step be skipped, if any."""
+        if any(self.optimizer.state.values()):
+            raise InputError(
+                "the optimizer was given state after initialize, which the engine cannot see; load it before "
+                "initialize, or use engine.load_checkpoint"
+            )
         engine = self._hooks.engine
         before = engine.update_counts if self._rules.foreign else []
         norm, non_finite = engine.step(self._rules.now())

@@ -24,6 +24,7 @@ class _Loan:
 
 
 stowed = WeakIdKeyDictionary()  # Parameter to _native.Stowed.
+cut = WeakIdKeyDictionary()  # Parameter to name, for those of which AutoTP has left only this rank's share.
 _loans = WeakIdKeyDictionary()  # Parameter to _Loan.
 _ids = itertools.count()
 
@@ -60,13 +61,32 @@ def stow(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: boo
     stowed[parameter] = _native.Stowed(parameter, like, on_host, what, _world.world())
 
 
+def stowed_values(parameter: nn.Parameter) -> _native.Stowed | None:
+    """None also if the user has since given the parameter other `.data`."""
+    if parameter in stowed and parameter not in _loans and not stowed[parameter].holds(parameter):
+        del stowed[parameter]
+    return stowed.get(parameter)  # type: ignore[no-any-return]
+
+
+def take_whole(parameter: nn.Parameter) -> torch.Tensor:
+    """Collective. Its values, which are then stowed no longer."""
+    return stowed.pop(parameter).read() if stowed_values(parameter) else parameter.detach()
+
+
+def require_uncut(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter in cut:
+            raise _native.InputError(
+                f"{cut[parameter]} is cut among tensor-parallel ranks already, so this model cannot get "
+                "another engine; keep using the first, or save the model and load it anew"
+            )
+
+
 def lend(parameter: nn.Parameter) -> None:
     """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the loan."""
     if parameter not in _loans:
-        place = _native.place_of(parameter)
-        whole = (
-            place[0].lend(place[1]) if place else stowed[parameter].read() if parameter in stowed else None
-        )
+        place, values = _native.place_of(parameter), stowed_values(parameter)
+        whole = place[0].lend(place[1]) if place else values.read() if values else None
         _loans[parameter] = _Loan(None if whole is None else parameter.data)
         if whole is not None:
             parameter.data = whole
@@ -76,6 +96,11 @@ def lend(parameter: nn.Parameter) -> None:
 
 def keep_edits(parameter: nn.Parameter, rank: int) -> None:
     """Collective. The values that this rank's lent parameter has become the parameter's."""
+    if parameter in cut:
+        raise _native.InputError(
+            f"{cut[parameter]} is cut among tensor-parallel ranks, so no one rank can modify it; use "
+            "utils.safe_set_full_fp32_param"
+        )
     if parameter.shape != parameter.ds_shape:
         raise _native.InputError(
             f"a gathered parameter changed its shape from {list(parameter.ds_shape)} to "

@@ -23,13 +23,14 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
     settings = config.settings
     groups_of = {} if rules is None else rules.group_of
     names = _names_of(model, groups_of)
+    parameters.require_uncut(model)
     _take_from_other_engines(names)
     _check(names, settings)
     groups = _native.Groups(settings, _world.world().split(0, "an engine's own group"))
     _spread_from_first_rank(model, names, settings)
     splits = {}
     if settings.tensor_parallel > 1:
-        splits = _autotp.apply(model, settings, groups.tensor)
+        splits = _autotp.apply(model, settings, groups.tensor, parameters.take_whole)
 
     mark_leaves(model, config.leaves)
     units, roles = Units(model), roles_of(model)
@@ -43,7 +44,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
             role=roles.get(parameter, "vector"),
             heads=heads.get(name, 1),
             split=splits.get(name),
-            stowed=parameters.stowed.get(parameter),
+            stowed=parameters.stowed_values(parameter),
         )
         for parameter, name in names.items()
     ]
@@ -101,31 +102,38 @@ def _check(names: dict[nn.Parameter, str], settings: _native.Settings) -> None:
                 f"{first} and {name} share memory; to tie them, assign the parameter rather than its .data"
             )
     # A config that enables no precision leaves a 16-bit model as it is.
-    own = [name for name, dtype in DTYPES.items() if all(parameter.dtype == dtype for parameter in names)]
-    if settings.dtype == "fp32" and own:
+    own = [name for name, dtype in DTYPES.items() if any(parameter.dtype == dtype for parameter in names)]
+    if settings.dtype == "fp32" and len(own) == 1:
         settings.dtype = own[0]
+    elif settings.dtype == "fp32" and own:
+        _native.log(
+            f"note: the model mixes {' and '.join(own)} parameters, and all become fp32; to keep 16 bits, "
+            "enable bf16 or fp16 in the config"
+        )
+
+
+def move_buffers(model: nn.Module, weights: torch.dtype) -> None:
+    """To the device. ATen wants a norm's running statistics in the dtype of its weight."""
+    for module in model.modules():
+        dtype = weights if isinstance(module, nn.modules.batchnorm._NormBase) else None
+        for buffer in module.buffers(recurse=False):
+            buffer.data = buffer.to(_world.device(), dtype if buffer.is_floating_point() else None)
 
 
 def _spread_from_first_rank(
     model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings
 ) -> None:
     """Also moves to the device what the engine will not."""
-    for module in model.modules():
-        # ATen wants a norm's running statistics in the dtype of its weight.
-        dtype = DTYPES[settings.dtype] if isinstance(module, nn.modules.batchnorm._NormBase) else None
-        for buffer in module.buffers(recurse=False):
-            buffer.data = buffer.to(_world.device(), dtype if buffer.is_floating_point() else None)
+    move_buffers(model, DTYPES[settings.dtype])
     others = {p: name for name, p in model.named_parameters() if p not in names}
     for parameter in others:
         parameter.data = parameter.data.to(_world.device())
     if _world.world().size == 1:
         return
     for tensor, name in (names | others | {buffer: name for name, buffer in model.named_buffers()}).items():
-        if tensor not in parameters.stowed:
+        if parameters.stowed_values(tensor) is None:
             values = tensor.data = tensor.data.contiguous()
             _world.world().broadcast(values.view(-1).view(torch.uint8), 0, name)
-        elif settings.tensor_parallel > 1:  # It must be whole to be cut.
-            tensor.data = parameters.stowed.pop(tensor).read()
 
 
 def _count_heads(model: nn.Module, names: dict[nn.Parameter, str]) -> dict[str, int]:
@@ -156,3 +164,4 @@ def _take_state(engine: _native.Engine, rules: Rules) -> None:
         engine.set_update_count(index, steps)
         if foreign := rules.foreign.get(rules.group_of[parameter]):
             foreign.remember(name, state)
+    rules.optimizer.state.clear()

@@ -164,7 +164,7 @@ class _Hook:
             return None
         tied: list[torch.Tensor] = []
         output = _tie(output, token, tied)
-        if not tied:
+        if not tied and self._hooks.engine.releases_weights:
             self._hooks.loose_ends.append(token)
         return output
 
@@ -212,6 +212,7 @@ class Hooks:
         if self.engine.releases_weights:
             for index, parameter in enumerate(self.engine.tensors):
                 parameter.data = self.engine.lend(index)
-                parameters.stow(parameter)
+                if parameter not in parameters.cut:  # Slices would mix the ranks' different shares.
+                    parameters.stow(parameter)
         _native.dismiss(self.engine)
         self._engine = None

@@ -29,10 +29,12 @@ def get_fp32_state_dict_from_zero_checkpoint(
     folder = _tag_folder(Path(checkpoint_dir), tag)
     _native.verify_checkpoint(folder)
     state = json.loads((folder / "manifest.json").read_text())["state"]
-    left_out = set(state["frozen"]) if exclude_frozen_parameters else set()
+    left_out = set(state.get("frozen", ())) if exclude_frozen_parameters else set()
     readers = _stored_weights.open_files(_stored_weights.weight_files(folder))
     weights = {name: read().float() for name, read in readers.items() if name not in left_out}
-    weights |= {alias: weights[name] for alias, name in state["aliases"].items() if name in weights}
+    weights |= {alias: weights[name] for alias, name in state.get("aliases", {}).items() if name in weights}
+    if not (folder / "buffers.pt").exists():  # `shoal train` has none.
+        return weights
     buffers = torch.load(folder / "buffers.pt", map_location="cpu", weights_only=True)
     return weights | {name: one.float() if one.is_floating_point() else one for name, one in buffers.items()}
 

@@ -71,6 +71,8 @@ std::optional<DeviceMemory> device_memory() {
   return gpu() ? std::optional(gpu()->loaded.vendor.memory()) : std::nullopt;
 }
 
+at::Tensor pinned_bytes(int64_t count) { return gpu()->loaded.vendor.pinned_bytes(count); }
+
 void require_support(DType dtype) {
   if (!gpu() || std::ranges::count(gpu()->abilities.dtypes, dtype) == 1) return;
   reject(describe_device(), " cannot compute in ", name_of(dtype), "; pass --dtype ",

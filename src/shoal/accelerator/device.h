@@ -30,6 +30,9 @@ DType dtype_of(const at::Tensor& tensor);
 // Options for a tensor on this rank's device.
 at::TensorOptions options(DType dtype);
 
+// Host memory that the GPU, which there must be, copies without staging. It is slow to make and to free.
+at::Tensor pinned_bytes(int64_t count);
+
 // Sends host values to the device by way of pinned memory, without waiting for the work that is queued there.
 at::Tensor upload(const at::Tensor& values);
 

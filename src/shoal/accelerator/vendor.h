@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 
 #include <string>
 #include <vector>
@@ -45,6 +46,11 @@ class Vendor {
   virtual Abilities abilities() const = 0;
   virtual DeviceMemory memory() const = 0;
   virtual const kernels::GpuKernelSet& kernels() const = 0;
+
+  // Host memory for a long life. LibTorch's own rounds the size up to a power of two.
+  virtual at::Tensor pinned_bytes(int64_t count) const {
+    return at::empty({count}, at::dtype(at::kByte).pinned_memory(true));
+  }
 };
 
 }  // namespace shoal::accelerator

@@ -98,6 +98,7 @@ std::vector<std::string> flags_for_train(const CLI::App& command, const plan::Jo
   for (const CLI::Option* option : command.get_options()) {
     const std::string name = option->get_name();
     if (option->get_group() == kOwnGroup || std::ranges::count(kReplaced, name) > 0) continue;
+    if (name == "--ranks" && chosen.ranks > chosen.ranks_per_host) continue;  // A launcher starts them.
     for (const std::string& value : option->results()) {
       words.push_back(name);
       if (option->get_items_expected_min() > 0) words.push_back(value);
@@ -175,7 +176,12 @@ void run(PlanCommand& command, const CLI::App& flags) {
   print_table(choice.footprint, job);
   if (!command.has_budget()) return;
   std::cout << "\nThat is the fastest way to fit. Save this as ds_config.json:\n\n"
-            << dump(answer["ds_config"], 2) << "\n\nand run:\n\nshoal train --config ds_config.json";
+            << dump(answer["ds_config"], 2) << "\n\nand run:\n\n";
+  if (command.hosts > 1) {
+    std::cout << "shoal launch --hostfile HOSTS --num_nodes " << command.hosts << " --num_gpus "
+              << job.ranks_per_host << ' ';
+  }
+  std::cout << "shoal train --config ds_config.json";
   for (const Json& word : answer["flags"]) std::cout << ' ' << quote_for_shell(word.get<std::string>());
   std::cout << " --data FILE --output FOLDER\n";
 }

@@ -67,7 +67,8 @@ serve::ServerOptions settle(const ServeCommand& command) {
   }
   if (options.model_name.empty()) options.model_name = command.engine.model.name;
   if (options.routes.deployment_name.empty()) {
-    options.routes.deployment_name = options.model_name + "-mii-deployment";
+    const fs::path named = (fs::path(options.model_name) / "").parent_path();  // Without a last slash.
+    options.routes.deployment_name = named.filename().string() + "-mii-deployment";
   }
   return options;
 }

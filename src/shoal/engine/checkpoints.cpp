@@ -131,7 +131,7 @@ Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
   const bool same_rule = state.at("settings").at("optimizer") == options.rule;
   checkpoint::load_optimizer_state(engine.model(), folder,
                                    same_rule ? state.at("update_counts") : Json::object());
-  engine.stepper().restore(state.value("stepper", Json()));
+  engine.stepper().restore(same_rule ? state.value("stepper", Json()) : Json());
   const Json& progress = state.at("progress");
   if (progress.at("loss_scale") != 1) {  // Otherwise it may never have been scaled.
     engine.scaler().restore(

@@ -6,6 +6,7 @@
 
 #include "shoal/accelerator/device.h"
 #include "shoal/base/error.h"
+#include "shoal/base/log.h"
 #include "shoal/zero/regroup.h"
 
 namespace shoal::engine {
@@ -59,6 +60,11 @@ Engine::Engine(const std::vector<std::string>& unit_names, const std::vector<Mem
              groups),
       stepper_(model_, optimizer_, steps_per_epoch),
       passes_(model_, settings.prefetch) {
+  if (releases_weights() && !zero::Releasable::guards_reads()) {
+    log_warning(
+        "with this release of torch, reading a stage 3 weight outside zero.GatheredParameters crashes rather "
+        "than raising an error; upgrade to torch 2.13");
+  }
   load(members);
 }
 
@@ -110,8 +116,7 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
             " is gathered; leave zero.GatheredParameters first");
     require(slots_[i].required_gradient || !tensor(i).grad().defined(), piece(i).spec().name,
             " was frozen at initialize, so it has no optimizer state. Make it trainable before that, and "
-            "freeze it "
-            "afterwards for as long as you like");
+            "freeze it afterwards for as long as you like");
   }
   passes_.abandon();
   settle();
@@ -130,10 +135,17 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
   return {survey.norm};
 }
 
-void Engine::complete_gradients() {
-  for (size_t i = 0; i < size(); ++i) {
-    if (parameters_[i].trainable() && tensor(i).grad().defined()) passes_.open_gradients(slots_[i].unit);
+void Engine::collect_gradients() {
+  const at::NoGradGuard no_graph;
+  for (ops::Parameter& parameter : parameters_) {
+    if (!parameter.trainable() || !parameter.value().grad().defined()) continue;
+    passes_.wait();
+    parameter.collect_foreign_gradient();
   }
+}
+
+void Engine::complete_gradients() {
+  collect_gradients();
   passes_.complete_gradients();
 }
 
@@ -186,7 +198,9 @@ void Engine::write(size_t index, zero::Field field, const at::Tensor& values, bo
 }
 
 at::Tensor Engine::collect_weight(size_t index, int rank) {
+  const at::NoGradGuard no_graph;
   passes_.wait();
+  notice_edits(index);
   return collect_whole(model_, piece(index), zero::kWeight, rank);
 }
 

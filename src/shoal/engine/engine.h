@@ -50,6 +50,9 @@ class Engine {
 
   void set_accumulation(int64_t micro_batches) { accumulation_ = micro_batches; }
 
+  // After a backward, on any ranks: takes what it left in .grad, since it went through no unit.
+  void collect_gradients();
+
   // Before the last backward of a step, for SuperOffload: what step() will probably be given.
   void expect(std::vector<optim::Group> rules);
   StepResult step(std::vector<optim::Group> rules);

@@ -20,6 +20,9 @@ class ExpertGroups {
   at::Tensor spread(const at::Tensor& x) const;
   at::Tensor combine(const at::Tensor& rows) const;
 
+  // Each group's rows. The first call waits for the device.
+  Tensors split(const at::Tensor& rows) const;
+
   // Each group's rows times the transpose of its expert's [outputs, inputs] matrix, with no graph.
   at::Tensor multiply(const at::Tensor& rows, const Tensors& matrices) const;
 
@@ -28,7 +31,6 @@ class ExpertGroups {
   at::Tensor linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const;
 
  private:
-  Tensors split(const at::Tensor& rows) const;
   void add_weight_gradients(const at::Tensor& gradient, const at::Tensor& rows,
                             const std::vector<Parameter*>& weights) const;
 

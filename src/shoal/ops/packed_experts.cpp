@@ -14,6 +14,11 @@ namespace {
 at::Tensor plain(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
   const ExpertGroups groups(routing, std::ssize(experts));
   const auto multiply = [&](const at::Tensor& rows, PackedWeight PackedExpert::* weight) {
+    if ((experts[0].*weight).quantized()) {  // In turn, so that only one is ever widened.
+      Tensors parts = groups.split(rows);
+      for (size_t i = 0; i < parts.size(); ++i) parts[i] = linear(parts[i], experts[i].*weight);
+      return at::cat(parts);
+    }
     Tensors matrices;
     for (const PackedExpert& expert : experts) matrices.push_back((expert.*weight).plain());
     return groups.multiply(rows, matrices);

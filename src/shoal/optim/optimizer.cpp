@@ -78,7 +78,7 @@ Rule muon(const StepContext& in) {
 
 }  // namespace
 
-void Rule::apply(layout::Range /*part*/, float gradient_scale, const Chunk& chunk) const {
+void Rule::apply(float gradient_scale, const Chunk& chunk) const {
   if (!foreign) return apply_formula(formula, gradient_scale, chunk);
   foreign(chunk.after, chunk.gradient * gradient_scale);
   if (chunk.rounded.defined()) chunk.rounded.copy_(chunk.after.master);

@@ -40,8 +40,7 @@ struct Rule {
   kernels::Descend descent{};                                              // Applies the shaped direction.
   std::function<void(const Values&, const at::Tensor& gradient)> foreign;  // Replaces the formula, if set.
 
-  // `part` is where the chunk lies in this rank's flat share of the parameter.
-  void apply(layout::Range part, float gradient_scale, const Chunk& chunk) const;
+  void apply(float gradient_scale, const Chunk& chunk) const;
 
   // Whether that is the whole update, and changes nothing but the chunk's `after`.
   bool can_be_taken_back() const { return shaping == Shaping::None && !foreign; }

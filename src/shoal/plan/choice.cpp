@@ -56,6 +56,12 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
 
 std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,
                                           const Room& room) {
+  if (given.zenflow) {  // To drop it would change the result, so only the weights can move.
+    std::vector<OffloadSettings> offloads(stage == 3 && on_gpu ? 2 : 1, given);
+    offloads.back().weights = {Tier::Host};
+    offloads.front().weights = {};
+    return offloads;
+  }
   std::vector<Placement> elsewhere = {{Tier::Disk, room.swap_folder}};
   if (on_gpu) elsewhere.insert(elsewhere.begin(), {Tier::Host});
   std::vector<OffloadSettings> offloads = {{.disk = given.disk}};
@@ -92,8 +98,7 @@ std::vector<Choice> layouts_for(const Inventory& model, const Job& given, const 
     Job job = given;
     const int stage = job.settings.zero_stage = (given.settings.zero_stage + turn) % 4;
     const OffloadSettings& own = given.settings.offload;
-    if (turn == 0 || own.zenflow) layouts.push_back({.job = job});
-    if (own.zenflow) continue;  // To drop it would change the result.
+    if (turn == 0) layouts.push_back({.job = job});
     for (const OffloadSettings& offload : offloads_for(stage, model.arithmetic.on_gpu, own, room)) {
       job.settings.offload = offload;
       layouts.push_back({.job = job, .changes_offload = true});

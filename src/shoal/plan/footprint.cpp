@@ -143,7 +143,9 @@ class Predictor {
 
   double program_bytes() const {
     if (policy_.on_gpu) return kProgramBytes + kGpuRuntimeBytes;
-    const double shared = job_.ranks_per_host > 1 ? comm::Region::bytes_for(job_.ranks_per_host) : 0;
+    // Each rank touches all of the shared region, but the host holds it once.
+    const int ranks = job_.ranks_per_host;
+    const double shared = ranks > 1 ? comm::Region::bytes_for(ranks) / static_cast<double>(ranks) : 0;
     return kProgramBytes + kThreadBytes * job_.threads + shared;
   }
 

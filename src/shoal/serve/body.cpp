@@ -1,38 +1,11 @@
 #include "shoal/serve/body.h"
 
-#include <vector>
-
 #include "shoal/data/fields.h"
 #include "shoal/serve/responses.h"
 
 namespace shoal::serve {
 
-// Json finds a key by a linear search, so an object takes time that grows with the square of its width.
-void require_modest_json(std::string_view text, std::string_view source) {
-  constexpr size_t kMostDepth = 64;
-  constexpr int kMostKeys = 1024;
-  std::vector<int> keys;  // Of each open object or array.
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (letter == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (letter == '\\') ++at;
-    } else if (letter == '[' || letter == '{') {
-      keys.push_back(0);
-      require(keys.size() <= kMostDepth, source, " nests more than ", kMostDepth, " levels deep");
-    } else if (!keys.empty() && (letter == ']' || letter == '}')) {
-      keys.pop_back();
-    } else if (!keys.empty() && letter == ':') {
-      require(++keys.back() <= kMostKeys, source, " has an object with more than ", kMostKeys, " keys");
-    }
-  }
-}
-
-Body::Body(std::string_view text) {
-  require_modest_json(text, "the body");
-  object_ = parse_json(text, "the body");
+Body::Body(std::string_view text) : object_(parse_json(text, "the body", kBodyLimits)) {
   require(object_.is_object(), "the body must be a JSON object");
 }
 

@@ -8,8 +8,8 @@
 
 namespace shoal::serve {
 
-// Refuses JSON that nests so deeply, or has an object so wide, that reading it would take long.
-void require_modest_json(std::string_view text, std::string_view source);
+// Json finds a key by a linear search, so an object takes time that grows with the square of its width.
+inline constexpr JsonLimits kBodyLimits{.depth = 64, .keys = 1024};
 
 // A request's JSON object. Null counts as absent. A wrong value is an ApiError that names its field, so the
 // names are constants.

@@ -44,7 +44,7 @@ void check_arguments(const Json& message) {
     const Json* function = find_field(call, "function");
     const Json* arguments = find_field(function != nullptr ? *function : call, "arguments");
     if (arguments != nullptr && arguments->is_string()) {
-      require_modest_json(arguments->get_ref<const std::string&>(), "a call's \"arguments\"");
+      require_within(kBodyLimits, arguments->get_ref<const std::string&>(), "a call's \"arguments\"");
     }
   }
 }
@@ -63,6 +63,9 @@ Json read_messages(const Body& body) {
           "messages");
     }
     message.erase("from");  // Training data would take that for ShareGPT's form.
+    if (find_field(message, "content") == nullptr && find_field(message, "tool_calls") == nullptr) {
+      message["content"] = "";
+    }
     check_arguments(message);
   }
   return messages;
@@ -166,13 +169,12 @@ Order read_chat(const Body& body, const ServedModel& model) {
   if (options.top_logprobs > 0 && !body.flag("logprobs")) {
     body.refuse("top_logprobs", "\"logprobs\" is not true");
   }
-  const bool has_newer_name = body.find("max_completion_tokens") != nullptr;
-  const auto asked = body.integer(has_newer_name ? "max_completion_tokens" : "max_tokens", 1, kMostTokens);
+  const std::optional<int64_t> asked = read_max_tokens(body, 1);
   const int64_t samples = read_sample_count(body, model, 1);
 
   const Json tools = read_tools(body, model);
   const std::string text = render_prompt(body, tools, model);
-  const std::vector<int32_t> prompt = model.encoder.tokenizer().encode(text, /*add_special_tokens=*/false);
+  const std::vector<int32_t> prompt = model.encoder.tokenizer().encode(text, body.flag("add_special_tokens"));
   options.max_new_tokens =
       settle_new_tokens(model, std::ssize(prompt), asked, model.engine.defaults.max_new_tokens);
 
@@ -180,7 +182,7 @@ Order read_chat(const Body& body, const ServedModel& model) {
   auto format = std::make_unique<ChatFormat>(body, model, parser, samples);
   format->count_prompt(std::ssize(prompt));
   Order order{.streams = body.flag("stream"), .format = std::move(format)};
-  add_samples(order, {prompt, options}, samples);
+  order.add_samples({prompt, options}, samples);
   return order;
 }
 

@@ -40,11 +40,11 @@ struct Prompt {
   std::vector<int64_t> offsets;  // and where each token starts in that.
 };
 
-Prompt prompt_of_text(const std::string& text, const ServedModel& model) {
+Prompt prompt_of_text(const std::string& text, bool add_special_tokens, const ServedModel& model) {
   Prompt prompt{.text = text};
   size_t bytes = 0;
   int64_t characters = 0;
-  for (const auto& token : model.encoder.tokenizer().encode_with_offsets(text, /*add_special_tokens=*/true)) {
+  for (const auto& token : model.encoder.tokenizer().encode_with_offsets(text, add_special_tokens)) {
     const size_t begin = std::max(token.begin, bytes);
     characters += characters_in(std::string_view(text).substr(bytes, begin - bytes));
     bytes = begin;
@@ -55,7 +55,7 @@ Prompt prompt_of_text(const std::string& text, const ServedModel& model) {
 }
 
 Prompt read_prompt(const Json& given, const Body& body, const ServedModel& model) {
-  if (given.is_string()) return prompt_of_text(given, model);
+  if (given.is_string()) return prompt_of_text(given, body.flag("add_special_tokens", true), model);
   const auto is_id = [&](const Json& id) {
     return id.is_number_unsigned() && id.get<double>() < model.engine.model.vocabulary_size;
   };
@@ -154,7 +154,8 @@ Order read_completion(const Body& body, const ServedModel& model) {
   constexpr int64_t kOpenAiMaxTokens = 16;
   infer::GenerationOptions options = read_openai_options(body, model);
   const bool echoes = body.flag("echo");
-  const std::optional<int64_t> asked = body.integer("max_tokens", echoes ? 0 : 1, kMostTokens);
+  const std::optional<int64_t> asked = read_max_tokens(body, echoes ? 0 : 1);
+  if (body.find("top_logprobs") != nullptr) body.refuse("top_logprobs", R"(here that number is "logprobs")");
   options.top_logprobs = body.integer("logprobs", 0, infer::kMostTopLogprobs);
   options.prompt_logprobs = echoes && options.top_logprobs;
 
@@ -170,7 +171,7 @@ Order read_completion(const Body& body, const ServedModel& model) {
     Prompt prompt = read_prompt(item, body, model);
     options.max_new_tokens =
         std::max<int64_t>(settle_new_tokens(model, std::ssize(prompt.ids), asked, kOpenAiMaxTokens), 1);
-    add_samples(order, {prompt.ids, options}, samples);
+    order.add_samples({prompt.ids, options}, samples);
     format->add_choices(std::move(prompt), samples);
   }
   order.format = std::move(format);

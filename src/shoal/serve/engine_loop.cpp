@@ -21,12 +21,15 @@ void EngineLoop::check(const Order& order) const {
   for (const infer::Request& sequence : order.sequences) engine_.check(sequence);
 }
 
+std::optional<ApiError> EngineLoop::lack_of_room(int64_t sequences) const {
+  if (queued_ + sequences <= capacity_) return std::nullopt;
+  return ApiError(429, concat("the queue of ", capacity_, " sequences is full; try again soon"));
+}
+
 void EngineLoop::submit(std::shared_ptr<Job> job) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return job->fail(*failure_);
-  if (queued_ + job->size() > capacity_) {
-    return job->fail({429, concat("the queue of ", capacity_, " sequences is full; try again soon")});
-  }
+  if (const std::optional<ApiError> refusal = lack_of_room(job->size())) return job->fail(*refusal);
   queued_ += job->size();
   job->accept();
   arrivals_.push_back(std::move(job));

@@ -22,6 +22,9 @@ class EngineLoop {
   // For any thread. A sequence that can never be served is an InputError.
   void check(const Order& order) const;
 
+  // For any thread. A 429 unless the queue can take that many more.
+  std::optional<ApiError> lack_of_room(int64_t sequences) const;
+
   // For any thread. The job is accepted, or else its client is told why not.
   void submit(std::shared_ptr<Job> job);
   int64_t queued() const { return queued_; }

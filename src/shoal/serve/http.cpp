@@ -167,6 +167,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void take_input(size_t count) {
+    const bool starts_request = state_ == State::Receiving && input_.empty() && !parser_->got_some();
+    if (starts_request) close_at(client_deadline());
     // One that sends far ahead of its replies must send that again, on a new connection.
     if (state_ == State::Answering && input_.size() > kMostHeaderBytes) keep_alive_ = false;
     if (state_ == State::Receiving || keep_alive_) input_.append(block_.data(), count);

@@ -13,8 +13,8 @@ struct HttpOptions {
   std::string host = "127.0.0.1";
   int port = 8000;  // 0 takes any that is free.
   int64_t max_body_bytes = 4 << 20;
-  int client_timeout =
-      60;  // Seconds for a whole request to arrive, and for a client to take more of a reply.
+  // Seconds for a request to begin, for all of it to arrive, and for a client to take more of a reply.
+  int client_timeout = 60;
 };
 
 struct HttpRequest {

@@ -1,5 +1,9 @@
 #include "shoal/serve/job.h"
 
+#include <algorithm>
+
+#include "shoal/data/fields.h"
+
 namespace shoal::serve {
 namespace {
 
@@ -16,6 +20,11 @@ void add_piece(Json& sum, Json&& piece) {
 }
 
 }  // namespace
+
+void Order::add_samples(infer::Request request, int64_t count) {
+  request.sample = std::ranges::count(sequences, request.prompt, &infer::Request::prompt);
+  for (; count > 0; --count, ++request.sample) sequences.push_back(request);
+}
 
 Job::Job(Order order, std::shared_ptr<Exchange> client, Clock::time_point arrival)
     : order_(std::move(order)),
@@ -34,10 +43,12 @@ void Job::add(int64_t sequence, const infer::Output& output) {
   if (!order_.streams) {
     // Each takes up to half a kilobyte until the reply is complete.
     constexpr int64_t kMostLogprobs = 1 << 20;
-    kept_logprobs_ += std::ssize(output.score.likeliest) * (1 + std::ssize(output.prompt_scores));
+    if (data::find_field(piece, "logprobs") != nullptr) {
+      kept_logprobs_ += (1 + std::ssize(output.score.likeliest)) * (1 + std::ssize(output.prompt_scores));
+    }
     if (kept_logprobs_ > kMostLogprobs) {
       throw ApiError(400, concat("the reply would list more than ", kMostLogprobs,
-                                 " likely tokens; ask for fewer, or stream it"));
+                                 " log-probabilities; ask for fewer, or stream it"));
     }
     add_piece(answers_[sequence], std::move(piece));
   } else if (!piece.is_null()) {

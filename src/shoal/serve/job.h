@@ -30,6 +30,9 @@ struct Order {
   std::vector<infer::Request> sequences;
   bool streams;
   std::unique_ptr<Format> format;
+
+  // As in a file of prompts, one that is repeated gets new samples under the same seed.
+  void add_samples(infer::Request request, int64_t count);
 };
 
 // An order and the client that waits for it. One thread at a time uses it.

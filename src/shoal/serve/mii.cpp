@@ -71,12 +71,10 @@ Order read_mii(const Body& body, const ServedModel& model) {
 
   Order order{.streams = parameters.stream};
   auto format = std::make_unique<MiiFormat>();
-  std::map<std::string_view, int64_t> repeats;  // As in a file of prompts, a repeat asks for another sample.
   for (const std::string& text : prompts) {
     std::vector<int32_t> ids = model.encoder.tokenizer().encode(text, /*add_special_tokens=*/true);
     const int64_t length = std::ssize(ids);
-    order.sequences.push_back(
-        {std::move(ids), with_length(parameters.options, length, model), repeats[text]++});
+    order.add_samples({std::move(ids), with_length(parameters.options, length, model)}, 1);
     format->add_sequence(length, parameters.return_full_text ? text : "");
   }
   order.format = std::move(format);

@@ -117,8 +117,9 @@ int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t pr
   return count;
 }
 
-void add_samples(Order& order, infer::Request request, int64_t count) {
-  for (; request.sample < count; ++request.sample) order.sequences.push_back(request);
+std::optional<int64_t> read_max_tokens(const Body& body, int64_t least) {
+  constexpr const char* kNewerName = "max_completion_tokens";
+  return body.integer(body.find(kNewerName) != nullptr ? kNewerName : "max_tokens", least, kMostTokens);
 }
 
 std::string new_id(std::string_view prefix) {

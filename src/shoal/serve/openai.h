@@ -19,7 +19,8 @@ infer::GenerationOptions read_openai_options(const Body& body, const ServedModel
 // `n`, the replies to each of `prompts`.
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
 
-void add_samples(Order& order, infer::Request request, int64_t count);
+// Under either of its names.
+std::optional<int64_t> read_max_tokens(const Body& body, int64_t least);
 
 // `prefix` and random digits.
 std::string new_id(std::string_view prefix);

@@ -10,6 +10,9 @@ namespace {
 
 constexpr int kReaders = 4;
 constexpr int64_t kLeastUnreadBodies = 256;
+constexpr size_t kMostUnreadBytes = 64 << 20;
+// A smaller body is read even if its client has gone, since that may have closed only its sending half.
+constexpr size_t kLargeBodyBytes = 64 << 10;
 
 // Its time depends on the length of `given` alone. The key is not empty.
 bool is_same_key(std::string_view given, std::string_view key) {
@@ -79,12 +82,20 @@ std::optional<HttpResponse> Routes::screen(const HttpRequest& head) {
 void Routes::handle(HttpRequest request, std::shared_ptr<Exchange> exchange) {
   const Route& route = routes_.at(request.path);
   if (route.read == nullptr) return exchange->respond(route.answer());
-  if (readers_.unfinished() >= std::max(model_.max_sequences, kLeastUnreadBodies)) {
+  if (const std::optional<ApiError> refusal = loop_.lack_of_room(1)) {
+    return exchange->respond(error_response(*refusal));
+  }
+  if (readers_.unfinished() >= std::max(model_.max_sequences, kLeastUnreadBodies) ||
+      unread_bytes_ > kMostUnreadBytes) {
     return exchange->respond(
         error_response({429, "too many requests are waiting to be read; try again soon"}));
   }
+  unread_bytes_ += request.body.size();
   readers_.post([this, read = route.read, body = std::move(request.body), exchange = std::move(exchange),
-                 arrival = Clock::now()] { submit(read, body, exchange, arrival); });
+                 arrival = Clock::now()] {
+    if (body.size() < kLargeBodyBytes || !exchange->is_abandoned()) submit(read, body, exchange, arrival);
+    unread_bytes_ -= body.size();
+  });
 }
 
 void Routes::submit(Reader read, const std::string& body, const std::shared_ptr<Exchange>& exchange,

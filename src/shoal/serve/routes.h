@@ -56,6 +56,7 @@ class Routes final : public HttpHandler {
   std::map<std::string, Route> routes_;
   std::atomic<bool> is_ready_ = false;
   std::atomic<bool> is_terminated_ = false;
+  std::atomic<size_t> unread_bytes_ = 0;
   Workers readers_;
 };
 

@@ -30,10 +30,12 @@ class BufferPool {
   // `memory` outlives the pool. It needs kAlignment bytes to spare.
   BufferPool(std::span<std::byte> memory, size_t buffer_bytes);
 
+  size_t capacity() const { return capacity_; }
+
  private:
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::vector<std::byte*> free_;  // The last returned go out first, so those never needed stay untouched.
+  std::vector<std::byte*> free_;
   size_t capacity_;
 };
 

@@ -135,7 +135,7 @@ void Passes::reduce(size_t unit, bool last_micro_batch) {
   State& state = states_[unit];
   state.sinks_open = false;
   state.incomplete = !last_micro_batch && model_.policy().keep_gradients;
-  state.has_sums = true;
+  state.has_sums |= !state.incomplete;
 }
 
 void Passes::complete_gradients() {

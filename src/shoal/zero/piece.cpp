@@ -53,6 +53,9 @@ void Piece::write(Field field, layout::Range part, const at::Tensor& values) con
 void Piece::assign(layout::Range part, const at::Tensor& values) const {
   write(kWeight, part, values);
   if (has_master()) write(kMaster, part, values);
+  if (!state_names().empty() && state_names().back() == kNextMaster) {
+    write(state_field(state_names().size() - 1), part, values);
+  }
 }
 
 }  // namespace shoal::zero

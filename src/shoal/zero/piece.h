@@ -14,11 +14,13 @@ struct Field {
   size_t state = 0;  // Which of the optimizer's.
 };
 
-inline constexpr Field kWeight{
-    Field::Kind::Weight};  // In the training dtype. A frozen parameter has only this.
+inline constexpr Field kWeight{Field::Kind::Weight};  // In the training dtype. All that a frozen one has.
 inline constexpr Field kMaster{Field::Kind::Master};  // In fp32 training, the weight itself.
 inline constexpr Field kGradient{Field::Kind::Gradient};
 constexpr Field state_field(size_t index) { return {Field::Kind::State, index}; }
+
+// The last state, if the next masters are computed ahead of their use.
+inline constexpr const char* kNextMaster = "zenflow_next";
 
 // The elements of one parameter that this rank stores and updates; possibly none.
 class Piece {
@@ -50,7 +52,7 @@ class Piece {
   at::Tensor read(Field field, layout::Range part) const;
   void write(Field field, layout::Range part, const at::Tensor& values) const;
 
-  // Sets both the master and the weight.
+  // Sets the weight, the master, and any master that waits to replace it.
   void assign(layout::Range part, const at::Tensor& values) const;
 
   // For the step, which sweeps many pieces at once. A store's elements count from the start of the piece.

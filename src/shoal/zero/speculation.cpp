@@ -2,13 +2,20 @@
 
 #include <algorithm>
 
+#include "shoal/base/log.h"
 #include "shoal/base/parallel.h"
 #include "shoal/zero/update.h"
 
 namespace shoal::zero {
 namespace {
 
-constexpr double kWorkerCoreShare = 0.8;
+// None are set aside if the training thread is left with updates of its own.
+double worker_core_share(const ShardedModel& model) {
+  const auto waits = [](const Piece& piece) {
+    return piece.spec().trainable && piece.update_device().is_cpu() && piece.spares().empty();
+  };
+  return std::ranges::any_of(model.pieces(), waits) ? 0 : 0.8;
+}
 
 std::vector<uint64_t> versions_of_inputs(const Piece& piece) {
   const Operands operands = in_place(piece);
@@ -31,8 +38,12 @@ Speculation::Speculation(ShardedModel& model, const optim::Optimizer& optimizer)
     : model_(model),
       optimizer_(optimizer),
       guesses_(model.pieces().size()),
-      cores_(model.policy(), kWorkerCoreShare),
-      worker_(cores_) {}
+      cores_(model.policy(), worker_core_share(model)),
+      worker_(cores_) {
+  if (std::ranges::all_of(model.pieces(), [](const Piece& piece) { return piece.spares().empty(); })) {
+    log_warning("super_offload has no effect, since this optimizer cannot update a tensor before the step");
+  }
+}
 
 void Speculation::expect(const optim::Schedule::Values& now, float gradient_scale) {
   abandon();

@@ -182,8 +182,10 @@ class Pipeline {
       }
       buffers_per_part_ = std::max(buffers_per_part_, on_disk);
     }
-    slots_.resize(disk == nullptr ? 1 : disk->parts_in_flight);
+    slots_.resize(1);
     if (disk == nullptr) return;
+    // Fewer than asked for if a rule of the user's has more states than the pool was made for.
+    slots_.resize(std::clamp<size_t>(disk->buffers.capacity() / buffers_per_part_, 1, disk->parts_in_flight));
     // First, because a borrower may need the buffers that this sweep is about to take.
     for (const Visit& visit : visits) {
       for (const Access& access : visit.accesses) access.store->wait_for_borrower();
@@ -230,8 +232,7 @@ class Pipeline {
   std::vector<Part> parts_;
   size_t buffers_per_part_ = 0;
   std::optional<swap::BufferPool::Loan> buffers_;
-  std::deque<std::deque<Lease>>
-      slots_;  // After the buffers, so that every transfer ends before they go back.
+  std::deque<std::deque<Lease>> slots_;  // Last, so that every transfer ends before the buffers go back.
 };
 
 }  // namespace

@@ -9,12 +9,12 @@
 namespace shoal::zero {
 namespace {
 
-constexpr int64_t kLargestSlab = int64_t{1} << 30;
+constexpr int64_t kLargestSharing = 16 << 20;
 // Keeps arrays of one size off each other's cache sets.
 constexpr int64_t kStagger = 17 * 64;
 
 at::Tensor host_bytes(int64_t bytes, bool pinned) {
-  return at::empty({bytes}, at::dtype(at::kByte).pinned_memory(pinned));
+  return pinned ? accelerator::pinned_bytes(bytes) : at::empty({bytes}, at::kByte);
 }
 
 }  // namespace
@@ -49,14 +49,17 @@ Store Tiers::allocate(const config::Placement& placement, int64_t size, DType dt
                                             : at::zeros({size}, type));
 }
 
-// LibTorch rounds pinned blocks up to a power of two, so stores share slabs of such a size.
+// Pinning is slow to start, so small stores share slabs. Large ones would leave too much of them unused.
 at::Tensor Tiers::take_pinned(int64_t bytes) {
+  if (bytes > kLargestSharing) {
+    const int64_t offset = large_stores_++ % 16 * kStagger;
+    return host_bytes(offset + bytes, true).slice(0, offset);
+  }
   const int64_t taken = round_up(bytes, 64) + kStagger;
   auto room =
       std::ranges::find_if(pinned_room_, [&](const at::Tensor& left) { return left.numel() >= taken; });
   if (room == pinned_room_.end()) {
-    const auto wanted = static_cast<uint64_t>(std::max(taken, std::min(kLargestSlab, 8 * taken)));
-    room = pinned_room_.insert(room, host_bytes(static_cast<int64_t>(std::bit_ceil(wanted)), true));
+    room = pinned_room_.insert(room, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
   }
   return std::exchange(*room, room->slice(0, taken)).narrow(0, 0, bytes);
 }

@@ -39,6 +39,7 @@ class Tiers {
 
   Policy policy_;
   std::vector<at::Tensor> pinned_room_;  // What is left of each slab.
+  int64_t large_stores_ = 0;
   std::shared_ptr<Disk> disk_;
 };
 

@@ -115,15 +115,14 @@ Visit update_visit(const Piece& piece, const Operands& operands, const optim::Ru
   }
   std::optional<size_t> weight;
   if (moves && operands.weight != nullptr) weight = use(visit, operands.weight, Mode::Write);
-  visit.work = [=, first = piece.range().begin](layout::Range chunk, std::span<const at::Tensor> values) {
+  visit.work = [=](layout::Range /*chunk*/, std::span<const at::Tensor> values) {
     const auto values_at = [&](const std::vector<size_t>& places) {
       optim::Values picked{.master = values[places[0]]};
       for (size_t i = 1; i < places.size(); ++i) picked.state.push_back(values[places[i]]);
       return picked;
     };
-    rule.apply(
-        {first + chunk.begin, first + chunk.end}, gradient_scale,
-        {values[gradient], values_at(before), values_at(after), weight ? values[*weight] : at::Tensor()});
+    rule.apply(gradient_scale, {values[gradient], values_at(before), values_at(after),
+                                weight ? values[*weight] : at::Tensor()});
   };
   return visit;
 }

@@ -89,7 +89,7 @@ std::vector<std::string> ZenFlow::state_names(const config::ZenFlowSettings& set
                                               const layout::TensorSpec& spec) {
   if (spec.shape.size() < 2 || count_important(settings, spec) >= count_columns(spec)) return {};
   std::vector<std::string> names = {"zenflow_sum"};
-  if (settings.overlap) names.emplace_back("zenflow_next");
+  if (settings.overlap) names.emplace_back(kNextMaster);
   return names;
 }
 

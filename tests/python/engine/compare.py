@@ -17,9 +17,13 @@ CLIPPING = 0.7
 WIDTH = 7
 
 
+def seeded(key):
+    return torch.Generator(torch.get_default_device()).manual_seed(key)
+
+
 def rows(key, *shape):
     """Random values that depend only on `key`."""
-    return torch.randn(*shape or (3, WIDTH), generator=torch.Generator().manual_seed(key))
+    return torch.randn(*shape or (3, WIDTH), generator=seeded(key))
 
 
 def shared_folder(name):

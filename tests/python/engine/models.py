@@ -2,6 +2,7 @@
 
 import peft
 import torch
+from compare import seeded
 from transformers import (
     BertConfig,
     BertForSequenceClassification,
@@ -15,7 +16,7 @@ VOCABULARY = 23
 
 
 def tokens(key, length=5):
-    return torch.randint(2, VOCABULARY, (3, length), generator=torch.Generator().manual_seed(key))
+    return torch.randint(2, VOCABULARY, (3, length), generator=seeded(key))
 
 
 class Bert(BertForSequenceClassification):

@@ -85,6 +85,12 @@ def test_a_rule_of_torch_with_its_state_on_disk():
     compare(Mlp, stage, in_groups(RULES["amsgrad"]), zero=zero)
 
 
+def test_a_rule_with_more_states_than_the_swap_buffers_were_made_for():
+    stage, zero = offloaded("disk_at_stage_1")
+    rule, keys = in_groups(RULES["amsgrad"]), {"bf16": {"enabled": True}}
+    assert train(start(Mlp, stage, rule, zero=zero, **keys), 3) == train(start(Mlp, stage, rule, **keys), 3)
+
+
 def test_a_scheduler_that_changes_betas():
     compare(Mlp, 2, scheduler=lambda optimizer: optim.lr_scheduler.OneCycleLR(optimizer, 0.05, 6), steps=5)
 

@@ -11,15 +11,26 @@ from pathlib import Path
 import pytest
 import torch
 
+import shoal
+
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
 pytest.register_assert_rewrite("compare")
 
 
+def use_device():
+    """Has the plain runs use the engine's device too, and returns the backend for it."""
+    accelerator = shoal.get_accelerator()
+    if accelerator.device_name() != "cpu":
+        torch.set_default_device(accelerator.current_device_name())
+        torch.backends.cudnn.allow_tf32 = False
+    return accelerator.communication_backend_name()
+
+
 def run_rank(rank, ranks, folder, arguments):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo", SHARED_FOLDER=folder)
     store = Path(folder, "store").as_uri()
-    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    torch.distributed.init_process_group(use_device(), init_method=store, rank=rank, world_size=ranks)
     cases = sorted(map(str, HERE.glob("*_cases.py")))
     options = ["-q", "-x", "-p", "no:cacheprovider", "-o", "markers=few_ranks", "-o", "addopts="]
     code = pytest.main([*cases, *options, *arguments])

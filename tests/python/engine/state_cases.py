@@ -65,6 +65,34 @@ def test_init_builds_rank_zeros_model(stage):
     assert_same_weights(engine, plain)
 
 
+def test_data_that_is_assigned_after_init_is_kept():
+    with Init():
+        model = build(Mlp)
+    model.last.bias.data, model.first.bias.data = torch.ones(5), torch.ones(WIDTH)
+    with GatheredParameters(model.first.bias):
+        assert torch.equal(model.first.bias, torch.ones(WIDTH))
+    engine = shoal.initialize(model=model, optimizer=adamw(model), config=config_of(3))[0]
+    assert torch.equal(weights_of(engine)["last.bias"], torch.ones(5))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_gradients_outside_any_unit_survive_the_models_zero_grad(stage):
+    engine = start(Mlp, stage, accumulate=2)
+    for _ in range(2):
+        engine.backward(engine.last.bias.sum())
+        engine.module.zero_grad()
+        engine.step()
+    assert engine.get_global_grad_norm() == pytest.approx(5**0.5)
+
+
+def test_state_that_reaches_the_optimizer_too_late_is_refused():
+    engine, plain = start(Mlp, 1), build(Mlp)
+    train_plainly(plain, stepped := adamw(plain), 1)
+    engine.optimizer.optimizer.load_state_dict(stepped.state_dict())
+    with pytest.raises(ValueError, match="state after initialize"):
+        train(engine, 1)
+
+
 def is_released(parameter):
     try:
         parameter.sum()
@@ -219,6 +247,37 @@ def test_a_checkpoint_resumes_under_any_stage(rule, first, second):
     assert (path, client_state["args"].epoch, resumed.global_steps) == (str(folder / "global_step3"), 4, 3)
     assert train(resumed, 2) == pytest.approx(expected, rel=1e-5)
     torch.testing.assert_close(weights_of(resumed), weights_of(engine), **exactly if first == second else {})
+
+
+def delaying(optimizer=adamw):
+    """ZenFlow, whose worker has new masters ready from the second step on."""
+    stage, zero = offloaded("zenflow")
+    zenflow = zero["zenflow"] | {"topk_ratio": 0.3, "select_interval": 50, "overlap_step": True}
+    return start(Mlp, stage, optimizer, zero=zero | {"zenflow": zenflow})
+
+
+def test_zenflow_resumes_in_mid_interval_and_under_another_rule():
+    folder, engine = shared_folder("delayed"), delaying()
+    train(engine, 3)
+    engine.save_checkpoint(folder)
+    saved = weights_of(engine)
+    resumed, other = delaying(), delaying(lambda model: torch.optim.Adam(model.parameters(), 0))
+    resumed.load_checkpoint(folder)
+    assert train(resumed, 3) == train(engine, 3)
+    torch.testing.assert_close(weights_of(resumed), weights_of(engine), **exactly)
+    other.load_checkpoint(folder)
+    other.optimizer.param_groups[0]["lr"] = 0
+    train(other, 3)
+    torch.testing.assert_close(weights_of(other), saved, **exactly)
+
+
+def test_zenflows_waiting_update_does_not_undo_an_edit():
+    engine = delaying()
+    train(engine, 3)
+    utils.safe_set_full_fp32_param(engine.last.weight, torch.ones(5, WIDTH))
+    engine.optimizer.param_groups[0]["lr"] = 0
+    train(engine, 3)
+    assert torch.equal(weights_of(engine)["last.weight"], torch.ones(5, WIDTH))
 
 
 def test_saved_models_have_buffers_and_tied_names():

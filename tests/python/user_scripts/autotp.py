@@ -63,7 +63,7 @@ def check_inference(folder, source, construction):
     return engine
 
 
-def check_training(folder, source, stage, lora=False):
+def check_training(folder, source, stage, lora=False, stowed=False):
     def load():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_pretrained(folder).train()
@@ -79,6 +79,7 @@ def check_training(folder, source, stage, lora=False):
         "zero_optimization": {"stage": stage},
     }
     config["tensor_parallel"] = choose_source(model, source)
+    deepspeed.zero.Init(module=model, enabled=stowed)
     deepspeed.tp_model_init(model, tp_size=SIZE, dtype=torch.float32)
     engine, *_ = deepspeed.initialize(model=wrapped, optimizer=optimizer, config=config)
     assert_was_cut(model, whole, source)
@@ -95,6 +96,25 @@ def check_training(folder, source, stage, lora=False):
     trained = engine._consolidated_16bit_state_dict()
     if dist.get_rank() == 0:
         assert_same_change({name: trained[name] for name in start}, copy_of(plain.named_parameters()), start)
+    return engine
+
+
+def check_a_cut_model_is_not_spoiled(engine):
+    weight = engine.module.model.layers[0].mlp.down_proj.weight
+    with deepspeed.zero.GatheredParameters(weight):
+        share = weight.detach().clone()
+    with (
+        pytest.raises(ValueError, match="safe_set_full_fp32_param"),
+        deepspeed.zero.GatheredParameters(weight, modifier_rank=0),
+    ):
+        pass
+    with pytest.raises(ValueError, match="cannot get another engine"):
+        deepspeed.initialize(model=engine, config=engine.config)
+    engine.destroy()
+    with pytest.raises(ValueError, match="cannot get another engine"):
+        deepspeed.init_inference(engine.module, mp_size=SIZE)
+    with deepspeed.zero.GatheredParameters(weight):
+        assert torch.equal(weight, share)
 
 
 def check_ranks_stay_in_step(folder):
@@ -124,6 +144,7 @@ def main():
             check_training(folder, source, stage=(turn + index) % 4)
         if turn == 0:
             check_training(folder, "model", stage=3, lora=True)
+            check_a_cut_model_is_not_spoiled(check_training(folder, "model", stage=3, stowed=True))
             check_ranks_stay_in_step(folder)
         report(folder)
     dist.destroy_process_group()

@@ -19,7 +19,7 @@ def assert_expected(responses):
 
 def check_pipeline():
     pipe = mii.pipeline(MODEL)
-    r = pipe("DeepSpeed is", max_new_tokens=100, do_sample=False)
+    r = pipe("DeepSpeed is", max_new_tokens=128, do_sample=False)
     assert pipe.is_rank_0 == (os.environ.get("RANK", "0") == "0")
     if pipe.is_rank_0:
         assert str(r[0]) == r[0].generated_text != ""
