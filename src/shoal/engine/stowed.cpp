@@ -17,6 +17,11 @@ Stowed::Stowed(const at::Tensor& tensor, at::ScalarType type, bool slice_on_host
   stow();
 }
 
+bool Stowed::holds(const at::Tensor& tensor) const {
+  // is_alias_of would read the released pointer.
+  return tensor.storage().unsafeGetStorageImpl() == whole_.tensor().storage().unsafeGetStorageImpl();
+}
+
 at::Tensor Stowed::shaped(const at::Tensor& flat) const {
   return flat.narrow(0, 0, c10::multiply_integers(shape_)).view(shape_);
 }

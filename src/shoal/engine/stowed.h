@@ -22,7 +22,7 @@ class Stowed {
   void write(const at::Tensor& values);
 
   // Whether the tensor still points at this object's memory. Nor is this one.
-  bool holds(const at::Tensor& tensor) const { return tensor.is_alias_of(whole_.tensor()); }
+  bool holds(const at::Tensor& tensor) const;
 
   // Brings the bytes back in place, for the tensor and all its views, until stow() keeps rank 0's.
   void fetch();
