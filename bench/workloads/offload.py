@@ -57,7 +57,7 @@ class Work:
 def write_job(scratch: Path, setup: Setup, work: Work, mode: Mode) -> tuple[Path, Path]:
     data, config = scratch / "rows.jsonl", scratch / "ds_config.json"
     write_rows(data, setup, work.row_tokens, work.rows)
-    zero = {"stage": 2} | mode.sections
+    zero: dict[str, Any] = {"stage": 2} | mode.sections
     if mode is ON_DISK:
         zero["offload_optimizer"] = zero["offload_optimizer"] | {"nvme_path": str(scratch)}
     sections = {

@@ -150,13 +150,8 @@ class GatheredParameters:
         fwd_module: nn.Module | None = None,
         enabled: bool = True,
     ) -> None:
-        given = (
-            []
-            if not enabled
-            else params
-            if isinstance(params, Iterable) and not torch.is_tensor(params)
-            else [params]
-        )
+        listed: Any = params if isinstance(params, Iterable) and not torch.is_tensor(params) else [params]
+        given: Iterable[nn.Parameter] = listed if enabled else []
         # In the same order on every rank, even from a set.
         self._parameters = sorted(set(filter(parameters.is_sharded, given)), key=lambda p: p.ds_id)
         self._modifier_rank = modifier_rank

@@ -35,9 +35,10 @@ def test_cases(tmp_path, ranks, selection):
     assert run(sys.executable, CASES / "ranks.py", ranks, tmp_path, "-m", selection).count(" passed") == ranks
 
 
-def test_models_with_every_linear_layer_tuned(tmp_path):
+@pytest.mark.parametrize("selection", ["few_ranks", pytest.param("", marks=pytest.mark.exhaustive)])
+def test_models_with_every_linear_layer_tuned(tmp_path, selection):
     """The cases' layers are too small to be chosen otherwise."""
-    command = [sys.executable, CASES / "ranks.py", 2, tmp_path, "-k", "model_cases"]
+    command = [sys.executable, CASES / "ranks.py", 2, tmp_path, "-k", "model_cases", "-m", selection]
     assert run(*command, SHOAL_TUNED_LINEAR="1").count(" passed") == 2
 
 

@@ -72,4 +72,4 @@ def test_the_check_names_only_tests_that_exist():
     for file, expression in [*parity.SUITES.values(), *parity.SMALL_SUITES.values()]:
         source = (ROOT / "tests" / "python" / file).read_text()
         for alternative in expression.split(" or "):
-            assert alternative.strip("(").split()[0] in source, alternative
+            assert alternative.strip("()").split()[0] in source, alternative

@@ -70,10 +70,11 @@ def apply(
         if parameter in splits:
             named[name] = split = splits[parameter]
             if split.own:
-                parameters.cut[parameter] = name
                 shares = [value.narrow(split.axis, begin, end - begin) for begin, end in split.own]
                 value = torch.cat(shares, split.axis)
         set_value(parameter, value)
+        if name in named and named[name].own:  # Only now, since a weak reference prevents a swap.
+            parameters.cut[parameter] = name
     collectives.connect(model, found, splits, group)
     return named
 

@@ -30,8 +30,10 @@ def _set(parameter: nn.Parameter, field: str, value: torch.Tensor, whole: bool) 
 
 
 def safe_get_full_fp32_param(param: nn.Parameter) -> torch.Tensor | None:
-    if param in parameters.stowed:
-        return parameters.stowed[param].read().float()
+    if values := parameters.stowed_values(param):
+        return values.read().float()
+    if parameters.is_sharded(param) and _native.place_of(param) is None:  # zero.Init has left it whole.
+        return param.detach().to(torch.float32, copy=True)
     return _get(param, _MASTER, True)
 
 

@@ -65,9 +65,9 @@ def _split_for_muon(group: Group, rates: dict[str, float], roles: dict[nn.Parame
         use_muon = name == "muon"
         half = [p for p in members if p.requires_grad and (roles.get(p) == "matrix") == use_muon]
         if half:
-            rate = group.get(f"{name}_lr", group.get("lr", rate))
+            own = group.get(f"{name}_lr", group.get("lr", rate))
             label = "-".join(filter(None, [group.get("name"), name, "params"]))
-            yield group | {"params": half, "use_muon": use_muon, "lr": rate, "name": label}
+            yield group | {"params": half, "use_muon": use_muon, "lr": own, "name": label}
 
 
 def _native_kind(optimizer: optim.Optimizer, group: Group) -> str | None:
