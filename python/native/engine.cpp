@@ -33,6 +33,7 @@ void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   using enum config::OptimizerKind;
   const auto of = [&](auto... kinds) { return ((settings.kind == kinds) || ...); };
   std::pair betas(settings.beta1, settings.beta2);
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): one of the visitors writes it.
   std::string method = kMethodNames[static_cast<size_t>(settings.ns_method)];
   visit("lr", settings.lr);
   visit("weight_decay", settings.weight_decay);

@@ -20,7 +20,7 @@ std::unique_ptr<Pipeline> make_pipeline(
   const std::optional<Quantization> quantization = quantization_named(quantize.value_or(""));
   require(quantization || !quantize, "quantize is \"", quantize.value_or(""), "\"; use int8 or int4");
   const Pipeline::Options options{
-      .model = {.name = model, .dtype = dtype_named(dtype).value(), .quantization = quantization},
+      .model = {.name = model, .dtype = dtype_named(dtype), .quantization = quantization},
       .tokenizer_folder = tokenizer,
       .max_length = max_length,
       .limits = {kv_cache_tokens, max_batch_tokens},

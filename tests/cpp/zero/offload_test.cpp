@@ -38,7 +38,7 @@ TEST(Store, OnDiskItBehavesAsAnArrayOfAnySize) {
   expected.reserve(stores.size());
   for (const Store& store : stores) expected.push_back(at::zeros({store.size()}, store.type()));
 
-  std::mt19937_64 random(5);
+  std::mt19937_64 random(5);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 4; ++round) {
     std::vector<Visit> visits;
     for (size_t i = 0; i < stores.size(); ++i) {
