@@ -26,7 +26,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", help="a folder or hub name, instead of the workloads' own models")
     parser.add_argument("--steps", type=int, default=2, help="timed steps a round, after one that warms up")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets, against drift")
-    parser.add_argument("--only", default="", metavar="TEXT", help="run the sides whose name has this text")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="run the sides whose name has this text; repeatable",
+    )
     arguments = parser.parse_args()
     for name in arguments.workloads:
         if name not in WORKLOADS:
@@ -38,7 +44,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def run(arguments: argparse.Namespace) -> None:
     setups = [
-        Setup(arguments.model, arguments.steps, arguments.only, turn) for turn in range(arguments.rounds)
+        Setup(arguments.model, arguments.steps, tuple(arguments.only), turn)
+        for turn in range(arguments.rounds)
     ]
     hardware = machine.describe()
     print(f"{hardware}\n", flush=True)
@@ -52,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             report.write_json(BUILD / "bench-results" / f"{name}.json", hardware, tables)
         measured += tables
     if not measured:
-        raise BenchError(f"--only '{arguments.only}' matches no side; try shoal, deepspeed or torch")
+        raise BenchError(f"--only {arguments.only} matches no side; try shoal, deepspeed or torch")
     if faults := [fault for table in measured for fault in table.faults]:
         raise BenchError("the sides did not do the same work:\n" + "\n".join(faults))
 

@@ -104,7 +104,7 @@ def model_folder(name: str) -> Path:
 class Setup:
     named_model: str | None
     timed_steps: int
-    only: str
+    only: tuple[str, ...]
     round: int = 0
     ranks: int = RANKS  # For training.
 
@@ -123,7 +123,7 @@ class Setup:
 
     def begin(self, side: str) -> bool:
         """Announces `side` if it is to run, and says whether it is."""
-        selected = self.only.lower() in side.lower()
+        selected = not self.only or any(text.lower() in side.lower() for text in self.only)
         if selected:
             progress(f"Running {side}")
         return selected

@@ -164,7 +164,7 @@ def quantized(model: Path, work: Work, _: Callable[..., dict[str, Any]]) -> Iter
 
 
 def offloading(model: Path, work: Work, _: Callable[..., dict[str, Any]]) -> Iterator[Table]:
-    setup = Setup(str(model), timed_steps=3, only="Shoal", ranks=1)
+    setup = Setup(str(model), timed_steps=3, only=("Shoal",), ranks=1)
     in_memory = [mode for mode in offload.MODES if mode is not offload.ON_DISK]
     yield offload.compare_modes(setup, offload.Work(work.rows, work.row_tokens, bf16=True), in_memory)
 
