@@ -112,6 +112,13 @@ def test_plain_kernels_match(tmp_path, family):
     check(tmp_path, Job(tiny_model(family)), SHARDED, env={"SHOAL_KERNELS": "plain"})
 
 
+def test_another_instruction_set_can_be_chosen(tmp_path):
+    job = Job(tiny_model("llama_tied"))
+    refusal = train(tmp_path, job, ONE_PROCESS, env={"SHOAL_KERNELS": "MMX"}, exit_code=2).stderr
+    narrowest = refusal.partition("instruction sets:")[2].split()[-1]
+    check(tmp_path, job, ONE_PROCESS, env={"SHOAL_KERNELS": narrowest})
+
+
 @pytest.mark.parametrize(
     ("clipping", "layout"), [(0, SHARDED), (100, ONE_PROCESS)], ids=["off", "out_of_reach"]
 )

@@ -107,16 +107,23 @@ void run_on_host(const c10::OperatorHandle& operation, torch::jit::Stack* stack)
 
 // What follows stands in for operators that only GPUs have, with the demands that CUDA's make.
 
-at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
+// On the host, since a GPU makes no fp32 copies of the operands.
+at::Tensor wide_values(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
   ensure(a.scalar_type() == b.scalar_type() && a.scalar_type() != at::kFloat && type == at::kFloat,
          "a wide product takes one 16-bit dtype");
+  ensure(!a.is_cpu() && !b.is_cpu(), "a wide product was given a host tensor");
   count("wide products");
-  return at::mm(a.to(type), b.to(type));
+  return at::mm(host_view(a).to(type), host_view(b).to(type));
+}
+
+at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
+  return adopt(wide_values(a, b, type));
 }
 
 at::Tensor& wide_product_into(const at::Tensor& a, const at::Tensor& b, at::ScalarType type,
                               at::Tensor& out) {
-  return out.copy_(wide_product(a, b, type));
+  host_view(out).copy_(wide_values(a, b, type));
+  return out;
 }
 
 // Arguments by name, since each version of torch has more of them.

@@ -10,6 +10,7 @@
 #include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
 #include "shoal/kernels/cpu/cpu_kernels.h"
+#include "shoal/kernels/cpu/instruction_sets.h"
 
 namespace shoal::accelerator {
 namespace {
@@ -17,7 +18,13 @@ namespace {
 std::atomic<bool>& plain_forms_forced() {
   static std::atomic<bool> forced = [] {
     const std::string choice = environment("SHOAL_KERNELS").value_or("tuned");
-    require(choice == "plain" || choice == "tuned", "SHOAL_KERNELS is \"", choice, "\"; use plain or tuned");
+    const std::vector<std::string> sets = kernels::instruction_sets();
+    if (std::ranges::count(sets, choice) == 1) {
+      kernels::force_instruction_set(choice);
+    } else {
+      require(choice == "plain" || choice == "tuned", "SHOAL_KERNELS is \"", choice,
+              "\"; use plain, tuned, or one of this CPU's instruction sets: ", join(sets));
+    }
     return choice == "plain";
   }();
   return forced;
