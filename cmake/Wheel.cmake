@@ -6,6 +6,8 @@ function(shoal_install target folder)
   set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN/${beside};$ORIGIN")
   if(NOT torch_root MATCHES /pip-build-env-) # That one is deleted.
     set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+    # That leaves out folders within the checkout, where an environment often is.
+    set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH ${torch_root}/lib)
   endif()
   install(TARGETS ${target} DESTINATION ${folder})
 endfunction()

@@ -49,7 +49,8 @@ LIVE_MODELS = {
     "llama": lambda: tiny_model("llama_biased", pad_token_id=70),
     "qwen2": lambda: tiny_model("qwen2"),
     "qwen3": lambda: tiny_model("qwen3"),
-    "mixtral": lambda: tiny_model("mixtral", output_router_logits=False),
+    # transformers' grouped products need widths of whole 16 bytes.
+    "mixtral": lambda: tiny_model("mixtral", output_router_logits=False, intermediate_size=56),
     "phi3": lambda: tiny_model("phi3"),
     "gpt2": lambda: tiny_model("gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),
 }

@@ -64,6 +64,7 @@ def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> C
     from_torch = kind.lower() not in _NATIVE_OPTIMIZERS and isinstance(getattr(torch.optim, kind, None), type)
     if replaces_optimizer or from_torch:
         rest.pop("optimizer", None)
+    _drop_batch_of_all_ranks(rest, ranks)
     zero = section(rest, "zero_optimization")
     gathers = [zero.pop(name, None) for key in _GATHER_KEYS for name in (key, key.removeprefix("stage3_"))]
     own = {
@@ -81,6 +82,17 @@ def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> C
     if config.autocast == torch.float16 and config.settings.dtype != "fp16":
         config.settings.scale_loss_as_amp()
     return config
+
+
+def _drop_batch_of_all_ranks(config: dict[str, Any], ranks: int) -> None:
+    """transformers multiplies by the tensor-parallel ranks too. Its two factors are what it trains with."""
+    rows, passes = config.get("train_micro_batch_size_per_gpu"), config.get("gradient_accumulation_steps")
+    if (
+        isinstance(rows, int)
+        and isinstance(passes, int)
+        and config.get("train_batch_size") == rows * passes * ranks
+    ):
+        del config["train_batch_size"]
 
 
 def _autocast_dtype(keys: dict[str, Any]) -> torch.dtype | None:

@@ -173,8 +173,7 @@ Activations root_activations(const model::ModelConfig& config, const Specs& spec
 double logit_bytes(double tokens, double ids, const Arithmetic& arithmetic) {
   const double most = arithmetic.on_gpu ? ops::kLibraryChunkTokens : ops::kChunkTokens;
   const double chunk = tokens / std::max(1.0, std::ceil(tokens / most));
-  // A GPU takes their softmax out of place.
-  return (arithmetic.on_gpu ? 2 : 1) * kFp32 * chunk * ids;
+  return kFp32 * chunk * ids;
 }
 
 }  // namespace shoal::plan

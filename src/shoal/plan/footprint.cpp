@@ -116,8 +116,10 @@ class Predictor {
       peak.raise_to({kept + scratch + (unit.has_backward ? own : 0), root_buffers + weights + gradients});
       if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
     }
-    const double loss = root.scratch.fixed + logit_bytes(tokens_, model_.head_ids, model_.arithmetic);
-    peak.raise_to({kept, root_buffers + loss});
+    // A GPU takes their softmax out of place, and later narrows them to make the head's gradient.
+    const double logits = logit_bytes(tokens_, model_.head_ids, model_.arithmetic);
+    const double beside = policy_.on_gpu ? std::max(logits, logits / 2 + root.scratch.fixed) : 0;
+    peak.raise_to({kept, root_buffers + logits + beside});
     return peak;
   }
 
