@@ -135,11 +135,16 @@ def main():
     transformers.logging.disable_progress_bar()
     deepspeed.init_distributed()
     for turn, folder in enumerate(sys.argv[2:]):
-        sources = [
-            one for one in SOURCES if one != "model" or AutoConfig.from_pretrained(folder).base_model_tp_plan
-        ]
+        config = AutoConfig.from_pretrained(folder)
+        sources = [one for one in SOURCES if one != "model" or config.base_model_tp_plan]
+        # Only from_pretrained knows how the names in Mixtral's files become the model's.
+        meta = (
+            []
+            if config.model_type == "mixtral"
+            else [deepspeed.OnDevice(torch.float16), torch.device("meta")]
+        )
         for index, source in enumerate(sources):
-            for construction in (None, deepspeed.OnDevice(torch.float16), torch.device("meta")):
+            for construction in (None, *meta):
                 check_inference(folder, source, construction)
             check_training(folder, source, stage=(turn + index) % 4)
         if turn == 0:
