@@ -12,8 +12,13 @@ namespace {
 
 struct Closure : torch::CustomClassHolder {
   Backward backward;
+  Recipe again;
   size_t input_count = 0;
 };
+
+Closure& closure_in(torch::autograd::AutogradContext& context) {
+  return static_cast<Closure&>(*context.saved_data["closure"].toCapsule());
+}
 
 // A struct, so that autograd does not take the outputs for more inputs.
 struct Step {
@@ -33,14 +38,21 @@ struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& output_gradients) {
-    auto& closure = static_cast<Closure&>(*context->saved_data["closure"].toCapsule());
+    Closure& closure = closure_in(*context);
     ensure(closure.backward != nullptr, "backward ran twice through one forward pass");
+    closure.again = nullptr;
     Tensors gradients = std::exchange(closure.backward, nullptr)(output_gradients);
     gradients.resize(closure.input_count);
     gradients.insert(gradients.begin(), at::Tensor());  // For `step`.
     return gradients;
   }
 };
+
+// Null unless x comes straight from one of these operations.
+Closure* maker_of(const at::Tensor& x) {
+  auto* node = dynamic_cast<torch::autograd::CppNode<ShoalOperation>*>(x.grad_fn().get());
+  return node == nullptr ? nullptr : &closure_in(node->ctx_);
+}
 
 }  // namespace
 
@@ -50,10 +62,20 @@ Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward 
 }
 
 at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
-                           std::function<Tensors(const at::Tensor&)> backward) {
-  return attach_backward(Tensors{output}, inputs, [backward = std::move(backward)](const Tensors& gradients) {
+                           std::function<Tensors(const at::Tensor&)> backward, Recipe again) {
+  auto of_first = [backward = std::move(backward)](const Tensors& gradients) {
     return backward(gradients[0].contiguous());
-  })[0];
+  };
+  at::Tensor attached = attach_backward(Tensors{output}, inputs, std::move(of_first))[0];
+  if (Closure* closure = maker_of(attached)) closure->again = std::move(again);
+  return attached;
+}
+
+Recipe keep_for_backward(const at::Tensor& x) {
+  // Beside a GPU's products, even a norm takes a noticeable time.
+  const Closure* closure = x.is_cpu() ? maker_of(x) : nullptr;
+  if (closure != nullptr && closure->again) return closure->again;
+  return [x] { return x; };
 }
 
 at::Tensor make_anchor() { return at::empty({0}).requires_grad_(); }

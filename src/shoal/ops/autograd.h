@@ -13,12 +13,21 @@ using Tensors = std::vector<at::Tensor>;
 // From the outputs' gradients to the inputs'. Those left undefined or left off the end get none.
 using Backward = std::function<Tensors(const Tensors& output_gradients)>;
 
+// Gives a tensor's values when backward needs them.
+using Recipe = std::function<at::Tensor()>;
+
 // Makes `outputs`, computed from `inputs` without a graph, differentiable. Returns aliases of them, so
 // `backward` may capture the originals without a cycle. It runs once, and then lets go of what it captured.
 Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward);
 
+// `again`, if given, computes the output from what `backward` holds anyway, at next to no cost.
 at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
-                           std::function<Tensors(const at::Tensor& output_gradient)> backward);
+                           std::function<Tensors(const at::Tensor& output_gradient)> backward,
+                           Recipe again = nullptr);
+
+// What a backward step captures in place of its input `x`. It holds x only if there is no other way to get
+// it.
+Recipe keep_for_backward(const at::Tensor& x);
 
 // An empty tensor that requires a gradient. As an input, it makes backward visit a step whose real inputs
 // need none.

@@ -18,13 +18,13 @@ at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias) {
   }
   matmul_into(out, x, matrix().t(), {.accumulate = bias != nullptr});
 
-  const at::Tensor kept_x = weight.trainable() ? x : at::Tensor();
+  const Recipe kept_x = weight.trainable() ? keep_for_backward(x) : nullptr;
   const bool x_needs_gradient = x.requires_grad();
   return attach_backward(out, inputs, [=, &weight](const at::Tensor& gradient) -> Tensors {
     if (weight.trainable() && weight.spec().transposed) {
-      matmul_into(weight.gradient_sink(), kept_x.t(), gradient, {.accumulate = true});
+      matmul_into(weight.gradient_sink(), kept_x().t(), gradient, {.accumulate = true});
     } else if (weight.trainable()) {
-      matmul_into(weight.gradient_sink(), gradient.t(), kept_x, {.accumulate = true});
+      matmul_into(weight.gradient_sink(), gradient.t(), kept_x(), {.accumulate = true});
     }
     if (bias != nullptr && bias->trainable()) bias->gradient_sink().add_(gradient.sum(0, false, at::kFloat));
     return {x_needs_gradient ? ops::matmul(gradient, matrix()) : at::Tensor()};

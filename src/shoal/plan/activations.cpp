@@ -72,7 +72,11 @@ class BlockTally {
   // LayerNorm saves its input in fp32.
   double normed_value() const { return config_.structure.layer_norms ? kFp32 : value_; }
 
-  void add_norm(bool output_is_kept) { keep((normed_value() + (output_is_kept ? value_ : 0)) * hidden_); }
+  // A CPU computes the results of RMSNorm and SwiGLU again in backward.
+  void add_norm(bool output_is_needed) {
+    const bool output_is_kept = output_is_needed && (arithmetic_.on_gpu || config_.structure.layer_norms);
+    keep((normed_value() + (output_is_kept ? value_ : 0)) * hidden_);
+  }
 
   // Returns whether any of these layers keeps the input that they share. A frozen one has no need to.
   bool add_linears(const std::string& parent, const model::Siblings& linears, double inputs) {
@@ -111,7 +115,7 @@ class BlockTally {
     const model::MlpNames& names = config_.names.mlp;
     const double width = inputs_of(weight(parent + names.down));
     const bool down_keeps = add_linears(parent, {names.down}, width);
-    const double activated = down_keeps ? value_ : 0;
+    const double activated = down_keeps && (arithmetic_.on_gpu || !config_.structure.gated_mlp) ? value_ : 0;
     if (config_.structure.gated_mlp) {
       keep((2 * value_ + activated) * width);
       need((3 * value_ - activated + (names.up.size() == 1 ? value_ : 0)) * width);

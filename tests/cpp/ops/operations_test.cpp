@@ -1,4 +1,5 @@
 // Each tuned operation against its plain form, or against ATen's own, forward and backward.
+#include <algorithm>
 #include <deque>
 
 #include "shoal/ops/attention.h"
@@ -147,6 +148,27 @@ TEST_P(Operation, RecomputingGivesTheSameBits) {
   const Tensors again =
       run([&](const Tensors& x) { return recompute_in_backward(block, x[0], true); }, inputs);
   for (size_t i = 0; i < kept.size(); ++i) EXPECT_TRUE(again[i].equal(kept[i]));
+}
+
+TEST_P(Operation, NormsAndGatesAreComputedAgainInsteadOfKept) {
+  Parameter& scale = parameter({45});
+  Parameter& up = parameter({37, 45});
+  Parameter& down = parameter({9, 37});
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> watched;
+  const auto watch = [&](const at::Tensor& x) {
+    watched.push_back(x.storage().getWeakStorageImpl());
+    return x;
+  };
+  std::vector<int64_t> held;
+  const auto mlp = [&](const Tensors& x) {
+    watched.clear();
+    const at::Tensor gate = ops::linear(watch(ops::rms_norm(x[0], scale, 1e-2F)), up);
+    at::Tensor out = ops::linear(watch(swiglu(gate, x[1])), down);
+    held.push_back(std::ranges::count_if(watched, [](const auto& storage) { return !storage.expired(); }));
+    return out;
+  };
+  expect_forms_agree(mlp, {random({19, 45}), random({19, 37})}, 2);
+  EXPECT_EQ(held, (std::vector<int64_t>{0, 2}));  // The plain forms keep both.
 }
 
 INSTANTIATE_TEST_SUITE_P(, Operation, Operation::cases(), Operation::case_name);
