@@ -14,7 +14,6 @@ namespace shoal::accelerator {
 namespace {
 
 constexpr size_t kSmallestTensor = 1 << 16;
-constexpr int64_t kCacheLine = 64;
 // Arrays that lie a power of two apart compete for the same cache sets, which made an update 3 times slower.
 constexpr int64_t kStagger = 17 * kCacheLine;
 

@@ -54,6 +54,8 @@ int cores_of_all_ranks() {
   return within_quota(std::max(cores, affinity_cores(0)));
 }
 
+int64_t core_cache_bytes() { return std::max(0L, ::sysconf(_SC_LEVEL2_CACHE_SIZE)); }
+
 int threads_for_rank(const RankInfo& rank) {
   if (const std::optional<std::string> levels = environment("OMP_NUM_THREADS")) {
     return parse_variable("OMP_NUM_THREADS", levels->substr(0, levels->find(',')), 1);

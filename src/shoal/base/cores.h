@@ -16,6 +16,9 @@ int cores_of_all_ranks();
 // The rank's share of those, at least 1. OMP_NUM_THREADS wins if it is set.
 int threads_for_rank(const RankInfo& rank);
 
+// The size of a core's L2 cache, or 0 if the system does not say.
+int64_t core_cache_bytes();
+
 // The tightest CPU quota on this process's cgroup (v1 or v2) and those above it, in cores. /proc and /sys are
 // looked for under `root`.
 std::optional<double> cpu_quota(const fs::path& root = "/");

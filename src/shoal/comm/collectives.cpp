@@ -51,7 +51,7 @@ class Collectives final : public Transport {
       return;
     }
     for_each_piece(call.bytes(), exchange_->lane_bytes() * size(), [&](Piece piece) {
-      const int64_t share = round_up(ceil_div(piece.length, size()), Exchange::kCacheLine);
+      const int64_t share = round_up(ceil_div(piece.length, size()), kCacheLine);
       const auto slice_of = [&](int owner) {
         return clip(piece.offset + owner * share, share, piece.offset + piece.length);
       };

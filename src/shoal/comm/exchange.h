@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/base/parallel.h"
 #include "shoal/comm/call.h"
 #include "shoal/comm/local/region.h"
 #include "shoal/comm/remote/links.h"
@@ -22,7 +23,6 @@ namespace shoal::comm {
 class Exchange {
  public:
   static constexpr int64_t kParcelBytes = Region::kBufferBytes;
-  static constexpr int64_t kCacheLine = 64;
 
   struct Member {
     int name = 0;             // Its rank in the whole job.

@@ -4,6 +4,8 @@
 #include <functional>
 #include <type_traits>
 
+#include "shoal/base/parallel.h"
+
 namespace shoal::comm {
 namespace {
 
@@ -12,7 +14,6 @@ constexpr int64_t kBlock = 64;
 
 // The hardware does not look far enough ahead for lines that are in another core's cache.
 constexpr int64_t kPrefetchBytes = 2048;
-constexpr int64_t kCacheLine = 64;
 
 struct Larger {
   template <typename Value>

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "shoal/accelerator/pair_multiplier.h"
 #include "shoal/kernels/cpu/attention.h"
 #include "shoal/ops/autograd.h"
 #include "shoal/ops/flash_attention.h"
@@ -51,7 +52,8 @@ kernels::Attention describe(const at::Tensor& queries, const at::Tensor& keys, c
           .offsets = shape.offsets,
           .head_size = shape.head_size,
           .window = shape.window.value_or(queries.size(0)),
-          .scale = shape.scale};
+          .scale = shape.scale,
+          .pairs = queries.scalar_type() == at::kBFloat16 ? accelerator::pair_multiplier() : nullptr};
 }
 
 at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,

@@ -65,8 +65,10 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
                                    : cross_entropy(logits, wanted, scale))
                       .sum(at::kDouble);
     if (!gradient_scale) continue;
-    matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value());
-    if (weight.trainable()) matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true});
+    matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value(), {.may_round = true});
+    if (weight.trainable()) {
+      matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});
+    }
     if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
   }
   return result;

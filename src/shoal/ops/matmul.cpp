@@ -2,7 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 
-#include "shoal/kernels/cpu/gemm.h"
+#include "shoal/accelerator/pair_multiplier.h"
 #include "shoal/ops/raw.h"
 
 namespace shoal::ops {
@@ -31,6 +31,12 @@ bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& 
   return true;
 }
 
+const kernels::PairMultiplier* multiplier_for(const at::Tensor& a, const at::Tensor& b,
+                                              const Product& product) {
+  const int narrow = (a.scalar_type() == at::kBFloat16 ? 1 : 0) + (b.scalar_type() == at::kBFloat16 ? 1 : 0);
+  return narrow >= (product.may_round ? 1 : 2) ? accelerator::pair_multiplier() : nullptr;
+}
+
 }  // namespace
 
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
@@ -38,8 +44,8 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
       a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1) && out.is_contiguous(),
       "cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());
   if (accelerator::has_cpu_kernels(out)) {
-    const auto kernel = product.symmetric ? kernels::gemm_symmetric : kernels::gemm;
-    kernel(matrix_of(a), matrix_of(b), matrix_of(out), product.accumulate, product.scale);
+    kernels::gemm(matrix_of(a), matrix_of(b), matrix_of(out),
+                  {product.accumulate, product.scale, product.symmetric, multiplier_for(a, b, product)});
     return;
   }
   const at::NoGradGuard no_graph;

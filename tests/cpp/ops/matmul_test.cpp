@@ -4,6 +4,9 @@
 
 #include <array>
 
+#include "shoal/accelerator/pair_multiplier.h"
+#include "shoal/kernels/cpu/packed_matrix.h"
+#include "shoal/ops/raw.h"
 #include "support/kernels.h"
 
 namespace shoal::ops {
@@ -21,7 +24,9 @@ TEST_P(Matmul, MatchesFp64InEveryFormAndAcrossEveryBlockEdge) {
                                             {7, 9, 1},
                                             {37, 653, 211},
                                             {775, 11, 19},
-                                            {5, 6, 1601}}) {
+                                            {5, 6, 1601},
+                                            {33, 64, 130},
+                                            {70, 1571, 450}}) {
     for (const int form : {0, 1, 2, 3}) {
       const at::Tensor a = form % 2 == 0 ? random({rows, depth}) : random({depth, rows}).t();
       const at::Tensor b = form / 2 == 0 ? random({depth, columns}) : random({columns, depth}).t();
@@ -48,6 +53,54 @@ TEST_P(Matmul, GivesARowTheSameBitsInAnyBatchAndOnAnyThreads) {
   EXPECT_TRUE(ops::matmul(a, b).equal(whole));
   EXPECT_TRUE(ops::matmul(a.narrow(0, 100, 1), b).equal(whole.narrow(0, 100, 1)));
   at::set_num_threads(threads);
+}
+
+TEST_P(Matmul, RoundsAWideOperandOnlyIfAllowed) {
+  // The odd offset leaves b's pairs unaligned.
+  const at::Tensor b = random({1 + 34 * 96}).narrow(0, 1, 34 * 96).view({34, 96}).t();
+  for (const at::Tensor& a : {at::randn({41, 96}), at::randn({96, 41}).t()}) {
+    EXPECT_LT(relative_error(ops::matmul(a, b), exact(a, b)), 5e-6);
+    const bool rounds = dtype() == DType::Bf16 && accelerator::pair_multiplier() != nullptr &&
+                        kernels::panel_width() == kernels::PairMultiplier::kColumns;
+    EXPECT_LT(
+        relative_error(ops::matmul(a, b, {.may_round = true}), exact(rounds ? a.to(scalar_type()) : a, b)),
+        5e-6);
+  }
+}
+
+// What the interface promises, so that the packing is tested on CPUs without bf16 instructions too.
+struct PlainMultiplier : kernels::PairMultiplier {
+  void multiply(const void* a, int64_t a_stride, const void* b, int64_t pairs, float* out) const override {
+    const auto* left = static_cast<const at::BFloat16*>(a);
+    const auto* right = static_cast<const at::BFloat16*>(b);
+    EXPECT_EQ(pairs % kPairsAtOnce, 0);
+    for (int64_t i = 0; i < kRows * kColumns; ++i) {
+      out[i] = 0;
+      for (int64_t k = 0; k < 2 * pairs; ++k) {
+        out[i] += static_cast<float>(left[i / kColumns * 2 * a_stride + k]) *
+                  static_cast<float>(right[2 * (k / 2 * kColumns + i % kColumns) + k % 2]);
+      }
+    }
+  }
+
+  void release() const override {}
+};
+
+TEST_P(Matmul, PacksPairsOfBf16FromEveryForm) {
+  const PlainMultiplier multiplier;
+  const bool paired = kernels::panel_width() == kernels::PairMultiplier::kColumns;
+  for (const auto [rows, depth, columns] :
+       {std::array<int64_t, 3>{1, 1, 1}, {32, 64, 64}, {37, 811, 67}, {71, 33, 450}}) {
+    for (const int form : {0, 1, 2, 3}) {
+      const at::Tensor a = form % 2 == 0 ? random({rows, depth}) : random({depth, rows}).t();
+      const at::Tensor b = form / 2 == 0 ? random({depth, columns}) : random({columns, depth}).t();
+      const at::Tensor out = at::ones({rows, columns});
+      kernels::gemm(matrix_of(a), matrix_of(b), matrix_of(out),
+                    {.accumulate = true, .scale = 2, .pairs = &multiplier});
+      const at::Tensor product = paired ? exact(a.to(at::kBFloat16), b.to(at::kBFloat16)) : exact(a, b);
+      EXPECT_LT(relative_error(out, 1 + 2 * product), 5e-6) << depth << " deep, in form " << form;
+    }
+  }
 }
 
 TEST_P(Matmul, FillsBothHalvesOfASymmetricResult) {

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "shoal/base/parallel.h"
-#include "shoal/kernels/cpu/gemm.h"
 #include "shoal/kernels/cpu/scratch.h"
 
 // clang-format off
@@ -21,7 +20,7 @@ namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
 // Scores exist one block at a time: forward keeps a running softmax, and backward computes them again.
-constexpr int64_t kQueryBlock = 48;
+constexpr int64_t kQueryBlock = 96;
 constexpr int64_t kKeyBlock = 512;
 
 struct Span {
@@ -49,9 +48,14 @@ struct QueryBlock {
 
   Span keys_from(int64_t first) const { return {first, std::min(tokens.end, first + kKeyBlock)}; }
 
+  Product product(bool accumulate, float scale = 1) const {
+    return {.accumulate = accumulate, .scale = scale, .pairs = attention.pairs};
+  }
+
   Matrix scores(Span keys, Scratch& scratch) const {
     const Matrix result = scratch.matrix(tokens.size(), keys.size());
-    gemm(own(attention.queries), of_head(attention.keys, keys).transposed(), result, false, attention.scale);
+    gemm(own(attention.queries), of_head(attention.keys, keys).transposed(), result,
+         product(false, attention.scale));
     return result;
   }
 
@@ -91,7 +95,7 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) 
       peaks[row] = peak;
       sums[row] += exponentiate(scores, seen.size(), peak);
     }
-    gemm(weights, block.of_head(block.attention.values, keys), mixed, true);
+    gemm(weights, block.of_head(block.attention.values, keys), mixed, block.product(true));
   }
   for (int64_t row = 0; row < rows; ++row) {
     scale_into(mixed.at(row), 1 / sums[row], block.own(out).at(row), head_size);
@@ -126,18 +130,19 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
     const Span keys = block.keys_from(first);
     const Matrix weights = block.scores(keys, weight_scratch);
     const Matrix score_gradient = score_scratch.matrix(rows, keys.size());
-    gemm(out_gradient, block.of_head(attention.values, keys).transposed(), score_gradient, false);
+    gemm(out_gradient, block.of_head(attention.values, keys).transposed(), score_gradient,
+         block.product(false));
     for (int64_t row = 0; row < rows; ++row) {
       const Span seen = block.mask(row, keys, row_of(weights, row));
       exponentiate(row_of(weights, row) + seen.begin, seen.size(), log_sums[row]);
       const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_size);
       softmax_backward(row_of(weights, row), mean, row_of(score_gradient, row), keys.size());
     }
-    gemm(weights.transposed(), out_gradient, block.of_head(gradients.values, keys), true);
-    gemm(score_gradient.transposed(), block.own(attention.queries), block.of_head(gradients.keys, keys), true,
-         attention.scale);
-    gemm(score_gradient, block.of_head(attention.keys, keys), query_gradient, first > first_key,
-         attention.scale);
+    gemm(weights.transposed(), out_gradient, block.of_head(gradients.values, keys), block.product(true));
+    gemm(score_gradient.transposed(), block.own(attention.queries), block.of_head(gradients.keys, keys),
+         block.product(true, attention.scale));
+    gemm(score_gradient, block.of_head(attention.keys, keys), query_gradient,
+         block.product(first > first_key, attention.scale));
   }
   for (int64_t row = 0; row < rows; ++row) {
     convert(query_gradient.at(row), block.own(gradients.queries).at(row), attention.head_size);

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "shoal/kernels/common/array.h"
+#include "shoal/kernels/cpu/gemm.h"
 
 namespace shoal::kernels {
 
@@ -14,6 +14,7 @@ struct Attention {
   int64_t head_size;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
+  const PairMultiplier* pairs = nullptr;  // With it, a softmax's weights and gradients are rounded to bf16.
 };
 
 // `out` is shaped like the queries. `log_sums`, [heads, tokens], is what backward needs of each softmax.

@@ -1,12 +1,12 @@
-// Each thread takes a tile of the output and works through it in blocks, packing both operands to fp32. A
-// block of b stays in the L2 cache and a strip of a in L1, while a patch of the output is summed in
-// registers.
+// Each thread takes a tile of the output and works through it in packed blocks. A block of b stays in the L2
+// cache and a strip of a in L1, while a patch of the output is summed in registers.
 #include "shoal/kernels/cpu/gemm.h"
 
 #include <algorithm>
 #include <cstring>
 #include <limits>
 
+#include "shoal/base/cores.h"
 #include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/scratch.h"
 
@@ -14,157 +14,148 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/kernels/cpu/gemm.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/kernels/cpu/patch-inl.h"
+#include "shoal/kernels/cpu/gemm_packing-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBlockDepth = 320;
-constexpr int64_t kBlockColumns = 192;
 constexpr int64_t kTileRows = 768;
 constexpr int64_t kTileColumns = 1536;
-constexpr int64_t kLineFloats = 16;
 
-struct Job {
-  bool accumulate;
-  float scale;
+struct Job : Product {
   // Row r is needed only up to column r + this, when the rest is to be mirrored.
-  int64_t reach = std::numeric_limits<int32_t>::max();
+  int64_t reach = symmetric ? 0 : std::numeric_limits<int32_t>::max();
 
-  Job at(int64_t row, int64_t column) const { return {accumulate, scale, reach + row - column}; }
+  Job at(int64_t row, int64_t column) const { return {*this, reach + row - column}; }
 };
-
-// Strips of kStripRows rows. They keep the source's orientation, so packing never transposes.
-struct PackedStrips {
-  const float* values;
-  int64_t strip_stride, row_stride, depth_stride;
-};
-
-PackedStrips pack_strips(const Matrix& a, Scratch& scratch) {
-  const int64_t depth = a.columns;
-  const int64_t rows = round_up(a.rows, kStripRows);
-  if (a.column_stride == 1) {
-    const int64_t stride = round_up(depth, kLineFloats);
-    float* packed = scratch.floats(rows * stride);
-    for (int64_t row = 0; row < a.rows; ++row) convert(a.at(row), {packed + row * stride}, depth);
-    std::fill(packed + a.rows * stride, packed + rows * stride, 0.0F);
-    return {packed, kStripRows * stride, stride, 1};
-  }
-  // Reads several steps of the depth at once, so that each strip is written in whole cache lines.
-  constexpr int64_t kSteps = 8;
-  float* packed = scratch.floats(rows * depth);
-  HWY_ALIGN float lines[kSteps][kTileRows];
-  for (int64_t first = 0; first < depth; first += kSteps) {
-    const int64_t steps = std::min(kSteps, depth - first);
-    for (int64_t k = 0; k < steps; ++k) {
-      convert(a.at(0, first + k), {lines[k]}, a.rows);
-      std::fill(lines[k] + a.rows, lines[k] + rows, 0.0F);
-    }
-    for (int64_t row = 0; row < rows; row += kStripRows) {
-      float* strip = packed + row * depth + first * kStripRows;
-      for (int64_t k = 0; k < steps; ++k) {
-        std::memcpy(strip + k * kStripRows, lines[k] + row, kStripRows * sizeof(float));
-      }
-    }
-  }
-  return {packed, kStripRows * depth, 1, kStripRows};
-}
-
-// Panels of [depth, kPanelColumns]; the last is padded with zeros.
-const float* pack_panels(const Matrix b, Scratch& scratch) {
-  const int64_t depth = b.rows;
-  const int64_t whole = b.columns / kPanelColumns * kPanelColumns;
-  float* packed = scratch.floats(round_up(b.columns, kPanelColumns) * depth);
-  if (whole < b.columns) std::fill_n(packed + whole * depth, kPanelColumns * depth, 0.0F);
-  if (b.column_stride != 1) {
-    for (int64_t column = 0; column < b.columns; column += kPanelColumns) {
-      transpose_into(b.block(0, column, depth, std::min(kPanelColumns, b.columns - column)),
-                     packed + column * depth, kPanelColumns);
-    }
-    return packed;
-  }
-  for (int64_t k = 0; k < depth; ++k) {
-    const Array row = b.at(k);
-    float* to = packed + k * kPanelColumns;
-    for (int64_t column = 0; column < whole; column += kPanelColumns) {
-      for (int64_t i = 0; i < kPanelColumns; i += kLanes) {
-        hn::Store(load(Wide(), row, column + i), Wide(), to + column * depth + i);
-      }
-    }
-    convert(row + whole, {to + whole * depth}, b.columns - whole);
-  }
-  return packed;
-}
-
-// One strip times one panel, into a whole patch of kStripRows x kPanelColumns.
-HWY_INLINE void multiply_patch(const float* strip, const PackedStrips& layout, const float* panel,
-                               int64_t depth, float* out, int64_t out_stride, const Job& job) {
-  const Wide d;
-  Patch<kStripRows, kPanelVectors> patch;
-  patch.for_each([&](int64_t row, int64_t column, Vector)
-                     HWY_ATTR { __builtin_prefetch(out + row * out_stride + column + kLanes - 1, 1); });
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, strip += layout.depth_stride, panel += kPanelColumns) {
-    patch.add([&](int64_t row) { return strip[row * layout.row_stride]; },
-              [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
-  }
-  patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
-    float* to = out + row * out_stride + column;
-    hn::StoreU(hn::MulAdd(sum, hn::Set(d, job.scale), job.accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d,
-               to);
-  });
-}
 
 void copy_matrix(const Matrix& from, const Matrix& to) {
   for (int64_t row = 0; row < from.rows; ++row) convert(from.at(row), to.at(row), from.columns);
 }
 
+// Puts a patch's sums in their place, which may be smaller than the patch and of any format.
+HWY_INLINE void deliver(const float* sums, const Matrix to, const Job job) {
+  for (int64_t row = 0; row < to.rows; ++row, sums += kPanelColumns) {
+    const Array target = to.at(row);
+    for_each_vector(to.columns, [&](auto d, int64_t i) HWY_ATTR {
+      const auto before = job.accumulate ? load(d, target, i) : hn::Zero(d);
+      store(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, job.scale), before), d, target, i);
+    });
+  }
+}
+
+// The two ways to multiply. Each says what the words of its packed blocks are, and fills a patch from them.
+struct Widened {
+  static constexpr int64_t kRows = kStripRows, kBlockDepth = 384, kDepthMultiple = 16, kValueBytes = 4;
+
+  static Matrix words(const Matrix& lines) { return lines; }
+
+  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Matrix& out,
+                                  const Job& job) {
+    const Wide d;
+    const float* left = row_of(strip, 0);
+    const int64_t left_stride = strip.row_stride;
+    Patch<kStripRows, kPanelVectors> patch;
+#pragma GCC unroll 4
+    for (const float* end = left + strip.columns; left != end; ++left, panel += kPanelColumns) {
+      patch.add([&](int64_t row) { return left[row * left_stride]; },
+                [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
+    }
+    if (out.rows == kRows && out.columns == kPanelColumns && out.values.dtype == DType::Fp32) {
+      float* const first = row_of(out, 0);
+      const int64_t stride = out.row_stride;
+      const Vector scale = hn::Set(d, job.scale);
+      const bool accumulate = job.accumulate;
+      return patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+        float* to = first + row * stride + column;
+        hn::StoreU(hn::MulAdd(sum, scale, accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d, to);
+      });
+    }
+    HWY_ALIGN float sums[kRows * kPanelColumns];
+    patch.for_each([&](int64_t row, int64_t column, Vector sum)
+                       HWY_ATTR { hn::Store(sum, d, sums + row * kPanelColumns + column); });
+    deliver(sums, out, job);
+  }
+};
+
+struct Paired {
+  static constexpr int64_t kRows = PairMultiplier::kRows, kBlockDepth = 768, kValueBytes = 2;
+  static constexpr int64_t kDepthMultiple = 2 * PairMultiplier::kPairsAtOnce;
+
+  // Valid until this thread's next call.
+  static Matrix words(const Matrix& lines) {
+    thread_local Scratch scratch;
+    return pair_up(lines, scratch);
+  }
+
+  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Matrix& out,
+                                  const Job& job) {
+    HWY_ALIGN float sums[kRows * kPanelColumns];
+    job.pairs->multiply(strip.values.data, strip.row_stride, panel, strip.columns, sums);
+    deliver(sums, out, job);
+  }
+};
+
 // Kept out of line so that the inner loop has the registers to itself.
-HWY_NOINLINE void multiply_block(const PackedStrips strips, const float* panels, int64_t depth,
-                                 const Matrix out, const Job job) {
-  HWY_ALIGN float edge[kStripRows * kPanelColumns] = {};
-  const float* strip = strips.values;
-  for (int64_t row = 0; row < out.rows; row += kStripRows, strip += strips.strip_stride) {
-    const int64_t height = std::min(kStripRows, out.rows - row);
+template <typename Way>
+HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const Matrix out, const Job job,
+                                 Fetcher upcoming) {
+  for (int64_t row = 0; row < out.rows; row += Way::kRows) {
+    const int64_t height = std::min(Way::kRows, out.rows - row);
     const int64_t columns = std::min(out.columns, row + height + job.reach);
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
-      const int64_t width = std::min(kPanelColumns, out.columns - column);
-      const float* panel = panels + column * depth;
-      if (height == kStripRows && width == kPanelColumns) {
-        multiply_patch(strip, strips, panel, depth, row_of(out, row) + column, out.row_stride, job);
-        continue;
+      const Matrix patch = out.block(row, column, height, std::min(kPanelColumns, out.columns - column));
+      const int64_t bytes = patch.columns * bytes_of(patch.values.dtype);
+      for (int64_t i = 0; i < height; ++i) {
+        const auto* first = static_cast<const std::byte*>(patch.at(i).data);
+        for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 1);
       }
-      const Matrix target = out.block(row, column, height, width);
-      const Matrix patch{{edge}, height, width, kPanelColumns};
-      if (job.accumulate) copy_matrix(target, patch);
-      multiply_patch(strip, strips, panel, depth, edge, kPanelColumns, job);
-      copy_matrix(patch, target);
+      upcoming.take_turn();
+      Way::multiply(left.block(row, 0, height, left.columns), panels + column * left.columns, patch, job);
     }
   }
 }
 
+// A packed block of b takes about a third of the L2 cache, which also holds the next one's source.
+int64_t block_columns(int64_t column_bytes) {
+  static const int64_t room = std::clamp<int64_t>(core_cache_bytes() / 3, 256 << 10, 512 << 10);
+  return std::max<int64_t>(1, room / column_bytes / kPanelColumns) * kPanelColumns;
+}
+
+template <typename Way>
 void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, Job job) {
-  thread_local Scratch strip_scratch, panel_scratch, sum_scratch;
-  const bool narrow = out.values.dtype != DType::Fp32;
-  const Matrix sums = narrow ? sum_scratch.matrix(out.rows, out.columns) : out;
-  if (narrow && job.accumulate) copy_matrix(out, sums);
-  const int64_t step = round_up(ceil_div(a.columns, ceil_div(a.columns, kBlockDepth)), 8);
+  thread_local Scratch left_scratch, right_scratch, sum_scratch;
+  const int64_t step =
+      round_up(ceil_div(a.columns, ceil_div(a.columns, Way::kBlockDepth)), Way::kDepthMultiple);
+  const int64_t columns = std::min(out.columns, out.rows + job.reach);
+  const int64_t widest = block_columns(step * Way::kValueBytes);
+  const auto block_of_b = [&](int64_t k, int64_t column) {
+    return b.block(k, column, std::min(step, b.rows - k), std::min(widest, columns - column));
+  };
+  // A narrow result is rounded only once.
+  const bool apart = out.values.dtype != DType::Fp32 && step < a.columns;
+  const Matrix sums = apart ? sum_scratch.matrix(out.rows, out.columns) : out;
+  if (apart && job.accumulate) copy_matrix(out, sums);
   for (int64_t k = 0; k < a.columns; k += step, job.accumulate = true) {
     const int64_t depth = std::min(step, a.columns - k);
-    const PackedStrips strips = pack_strips(a.block(0, k, a.rows, depth), strip_scratch);
-    for (int64_t column = 0; column < std::min(out.columns, out.rows + job.reach); column += kBlockColumns) {
-      const int64_t width = std::min(kBlockColumns, out.columns - column);
-      const float* panels = pack_panels(b.block(k, column, depth, width), panel_scratch);
-      multiply_block(strips, panels, depth, sums.block(0, column, out.rows, width), job.at(0, column));
+    const Matrix left = pack_left(Way::words(a.block(0, k, a.rows, depth)), Way::kRows, left_scratch);
+    for (int64_t column = 0; column < columns; column += widest) {
+      const Matrix right = block_of_b(k, column);
+      const int64_t patches = ceil_div(out.rows, Way::kRows) * ceil_div(right.columns, kPanelColumns);
+      Fetcher upcoming;
+      if (k + step < a.columns) upcoming = {block_of_b(k + step, 0), patches};
+      if (column + widest < columns) upcoming = {block_of_b(k, column + widest), patches};
+      multiply_block<Way>(left, pack_right(Way::words(right.transposed()).transposed(), right_scratch),
+                          sums.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
     }
   }
-  if (narrow) copy_matrix(sums, out);
+  if (apart) copy_matrix(sums, out);
 }
 
 // As few tiles as keep that many threads evenly busy, since each tile packs its operands again.
-std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t threads) {
+std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t strip_rows, int64_t threads) {
   constexpr int64_t kSmallestSide = 64;
   int64_t down = ceil_div(rows, kTileRows);
   int64_t across = ceil_div(columns, kTileColumns);
@@ -172,11 +163,14 @@ std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t th
          std::max(rows / down, columns / across) > kSmallestSide) {
     ++(rows / down > columns / across ? down : across);
   }
-  return {round_up(ceil_div(rows, down), kStripRows), round_up(ceil_div(columns, across), kPanelColumns)};
+  return {round_up(ceil_div(rows, down), strip_rows), round_up(ceil_div(columns, across), kPanelColumns)};
 }
 
-void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const Job& job, int64_t threads) {
-  const auto shape = tile_shape(out.rows, out.columns, threads);
+template <typename Way>
+void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const Job& job) {
+  // The work of a symmetric result's tiles is unequal, so it takes more of them to keep several threads busy.
+  const int64_t threads = thread_count() * (job.symmetric && thread_count() > 1 ? 4 : 1);
+  const auto shape = tile_shape(out.rows, out.columns, Way::kRows, threads);
   const int64_t across = ceil_div(out.columns, shape.second);
   parallel_for(ceil_div(out.rows, shape.first) * across, [&](int64_t tile) {
     const int64_t row = tile / across * shape.first;
@@ -184,13 +178,10 @@ void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const J
     const int64_t height = std::min(shape.first, out.rows - row);
     const int64_t width = std::min(shape.second, out.columns - column);
     if (column >= row + height + job.reach) return;
-    multiply_tile(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
-                  out.block(row, column, height, width), job.at(row, column));
+    multiply_tile<Way>(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
+                       out.block(row, column, height, width), job.at(row, column));
+    if constexpr (std::is_same_v<Way, Paired>) job.pairs->release();
   });
-}
-
-void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
-  multiply_tiles(a, b, out, {accumulate, scale}, thread_count());
 }
 
 // Copies what lies below the diagonal in these columns to the rows of the same numbers.
@@ -205,9 +196,11 @@ void mirror(const Matrix& out, int64_t begin, int64_t end) {
                  out.row_stride);
 }
 
-void gemm_symmetric(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
-  // The tiles' work is unequal, so it takes more of them to keep several threads busy.
-  multiply_tiles(a, b, out, {accumulate, scale, 0}, thread_count() == 1 ? 1 : 4 * thread_count());
+void gemm(const Matrix& a, const Matrix& b, const Matrix& out, const Product& product) {
+  // Every CPU that has such a multiplier has panels of its width, unless a narrower set was forced.
+  const bool paired = product.pairs != nullptr && kPanelColumns == PairMultiplier::kColumns;
+  (paired ? multiply_tiles<Paired> : multiply_tiles<Widened>)(a, b, out, {product});
+  if (!product.symmetric) return;
   parallel_blocks(out.rows, kLineFloats, [&](int64_t begin, int64_t end) { mirror(out, begin, end); });
 }
 
@@ -219,19 +212,13 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::kernels {
 
 HWY_EXPORT(gemm);
-HWY_EXPORT(gemm_symmetric);
 
-void gemm(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
+void gemm(const Matrix& a, const Matrix& b, const Matrix& out, const Product& product) {
   if (out.rows == 0 || out.columns == 0) return;
-  if (a.columns > 0) return HWY_DYNAMIC_DISPATCH(gemm)(a, b, out, accumulate, scale);
-  for (int64_t row = 0; row < out.rows && !accumulate; ++row) {
+  if (a.columns > 0) return HWY_DYNAMIC_DISPATCH(gemm)(a, b, out, product);
+  for (int64_t row = 0; row < out.rows && !product.accumulate; ++row) {
     std::memset(out.at(row).data, 0, out.columns * bytes_of(out.values.dtype));
   }
-}
-
-void gemm_symmetric(const Matrix& a, const Matrix& b, const Matrix& out, bool accumulate, float scale) {
-  if (out.rows == 0 || a.columns == 0) return gemm(a, b, out, accumulate, scale);
-  HWY_DYNAMIC_DISPATCH(gemm_symmetric)(a, b, out, accumulate, scale);
 }
 
 }  // namespace shoal::kernels

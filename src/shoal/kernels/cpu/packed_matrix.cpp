@@ -66,7 +66,7 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
                                  Lookahead& lookahead, float* sums, int64_t sums_stride) {
   constexpr int64_t kSteps = 4;
   constexpr int64_t kLines =
-      kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kLineBytes);
+      kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kCacheLine);
   const Wide d;
   const float* rows[kRows];
   for (int64_t row = 0; row < kRows; ++row) rows[row] = x.row(first_row + row) + block.first_input;
@@ -132,7 +132,7 @@ void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first
                    Array upcoming) {
   const Strips strips(x.count);
   const int64_t step = block_depth(matrix);
-  const int64_t ahead_step = ceil_div(kLineBytes * bytes_of(kDType) / bytes_of(kMultiplied), strips.count());
+  const int64_t ahead_step = ceil_div(kCacheLine * bytes_of(kDType) / bytes_of(kMultiplied), strips.count());
   for (int64_t input = 0; input < matrix.inputs; input += step) {
     const int64_t depth = std::min(step, matrix.inputs - input);
     const TokenRows near = compact(x, input, depth);

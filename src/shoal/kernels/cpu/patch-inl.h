@@ -9,6 +9,7 @@
 
 #include <type_traits>
 
+#include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,7 +19,6 @@ inline constexpr bool kHas32Registers = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3 : 
 inline constexpr int64_t kStripRows = 6;
 inline constexpr int64_t kPanelVectors = kHas32Registers ? 4 : 2;
 inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
-inline constexpr int64_t kLineBytes = 64;
 
 // Each element is one chain of multiply-adds, so its bits do not depend on the patch's shape.
 template <int64_t kRows, int64_t kVectors>
@@ -93,36 +93,43 @@ class Strips {
   int64_t count_, height_, taller_;
 };
 
-// Copies b, whose columns are contiguous, to fp32 rows that are `stride` apart.
-HWY_INLINE void transpose_into(const Matrix b, float* rows, int64_t stride) {
-  int64_t done_columns = 0;
-  int64_t done_depth = 0;
+HWY_INLINE void transpose_square([[maybe_unused]] Vector (&lines)[kLanes]) {
 #if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> d;
-  done_columns = b.columns / 4 * 4;
-  done_depth = b.rows / 4 * 4;
-  for (int64_t k = 0; k < done_depth; k += 4) {
-    for (int64_t column = 0; column < done_columns; column += 4) {
-      const int64_t source = column * b.column_stride + k;
-      const auto c0 = load(d, b.values, source);
-      const auto c1 = load(d, b.values, source + b.column_stride);
-      const auto c2 = load(d, b.values, source + 2 * b.column_stride);
-      const auto c3 = load(d, b.values, source + 3 * b.column_stride);
-      const auto low_even = hn::InterleaveLower(d, c0, c2);
-      const auto low_odd = hn::InterleaveLower(d, c1, c3);
-      const auto high_even = hn::InterleaveUpper(d, c0, c2);
-      const auto high_odd = hn::InterleaveUpper(d, c1, c3);
-      float* to = rows + k * stride + column;
-      hn::StoreU(hn::InterleaveLower(d, low_even, low_odd), d, to);
-      hn::StoreU(hn::InterleaveUpper(d, low_even, low_odd), d, to + stride);
-      hn::StoreU(hn::InterleaveLower(d, high_even, high_odd), d, to + 2 * stride);
-      hn::StoreU(hn::InterleaveUpper(d, high_even, high_odd), d, to + 3 * stride);
+  // Each round moves a bit of the lane's number into the line's.
+#pragma GCC unroll 4
+  for (int64_t round = 1; round < kLanes; round *= 2) {
+    Vector parted[kLanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      parted[i] = hn::ConcatEven(Wide(), lines[2 * i + 1], lines[2 * i]);
+      parted[i + kLanes / 2] = hn::ConcatOdd(Wide(), lines[2 * i + 1], lines[2 * i]);
     }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) lines[i] = parted[i];
   }
 #endif
+}
+
+// Copies b, whose columns are contiguous, to fp32 rows that are `stride` apart.
+inline void transpose_into(const Matrix b, float* rows, int64_t stride) {
+  const int64_t done_columns = b.columns / kLanes * kLanes;
+  const int64_t done_depth = b.rows / kLanes * kLanes;
+  with_dtype(b.values.dtype, [&](auto dtype) HWY_ATTR {
+    for (int64_t column = 0; column < done_columns; column += kLanes) {
+      const Array source{b.at(0, column).data, dtype()};
+      for (int64_t k = 0; k < done_depth; k += kLanes) {
+        Vector lines[kLanes];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) lines[i] = load(Wide(), source, i * b.column_stride + k);
+        transpose_square(lines);
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) hn::StoreU(lines[i], Wide(), rows + (k + i) * stride + column);
+      }
+    }
+  });
   for (int64_t column = 0; column < b.columns; ++column) {
     for (int64_t k = column < done_columns ? done_depth : 0; k < b.rows; ++k) {
-      rows[k * stride + column] = hn::GetLane(load(Single(), b.at(k, column), 0));
+      hn::StoreU(load(Single(), b.at(k, column), 0), Single(), rows + k * stride + column);
     }
   }
 }

@@ -24,7 +24,7 @@ constexpr int64_t kTokensAtOnce = 4;
 // So many inputs of a panel stay in the L1 cache while the strips pass by.
 constexpr int64_t kStretchInputs = 1024;
 constexpr int64_t kWordLineBytes = 4 * kPanelColumns;
-constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kLineBytes);  // Prefetched for each such line.
+constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefetched for each such line.
 
 // Some groups of one panel, or of several that are `spacing` outputs apart.
 struct Stretch {
