@@ -1,5 +1,6 @@
 """Memory follows the layout: what is sharded, frozen, recomputed or streamed is really not held."""
 
+import itertools
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 import pytest
 from conftest import SHOAL
 from reference import Job
-from runs import ONE_PROCESS, Layout, train, train_arguments
+from runs import ONE_PROCESS, Layout, cases, train, train_arguments
 from tiny_models import ragged_rows, tiny_model
 
 SIZES = {"hidden_size": 480, "head_dim": 80, "intermediate_size": 1024, "num_hidden_layers": 24}
@@ -44,10 +45,39 @@ def overhead(tmp_path_factory, job):
     )
 
 
-@pytest.mark.parametrize(("stage", "copies"), [(0, 4), (1, 2 + 2 / 3), (2, 1 + 3 / 3), (3, 4 / 3)])
-def test_each_stage_holds_what_zeros_formula_says(tmp_path, job, weight_bytes, overhead, stage, copies):
-    held = training_peak(tmp_path, job, Layout(stage, 3)) - overhead
+STAGES_AND_RANKS = pytest.mark.parametrize(
+    ("stage", "ranks"), cases(itertools.product(range(4), range(1, 9)), [(stage, 3) for stage in range(4)])
+)
+
+
+def a_row_each(job, ranks):
+    return replace(job, rows=(job.rows * ranks)[:ranks], batch=ranks)
+
+
+@STAGES_AND_RANKS
+def test_each_stage_holds_what_zeros_formula_says(tmp_path, job, weight_bytes, overhead, stage, ranks):
+    whole = [4, 2, 1, 0][stage]  # Of the weights, gradients and two moments.
+    copies = whole + (4 - whole) / ranks
+    held = training_peak(tmp_path, a_row_each(job, ranks), Layout(stage, ranks)) - overhead
     assert copies <= held / weight_bytes < copies + 0.5
+
+
+@STAGES_AND_RANKS
+@pytest.mark.parametrize(("dtype", "width", "micro_batches"), [("fp32", 4, 1), ("bf16", 2, 2)])
+def test_each_stage_sends_what_zeros_formula_says(tmp_path, stage, ranks, dtype, width, micro_batches):
+    model = tiny_model("llama_tied", hidden_size=192, intermediate_size=320)
+    job = a_row_each(Job(model, rows=ragged_rows(6)[1:4], steps=2), micro_batches * ranks)
+    layout = Layout(stage, ranks, accumulate=True)
+    run = train(tmp_path, job, layout, "--dtype", dtype, config={"wall_clock_breakdown": True})
+    every = sum(weight.numel() for weight in run.weights.values())
+    in_blocks = sum(weight.numel() for name, weight in run.weights.items() if ".layers." in name)
+    whole = [
+        2 * 4 * every,
+        (4 + width) * every,
+        (4 * micro_batches + width) * every,
+        micro_batches * ((4 + width) * every + width * in_blocks),
+    ][stage]
+    assert run.column("sent_bytes")[1] == pytest.approx(whole * (ranks - 1) / ranks, rel=0.01)
 
 
 def test_at_stage_3_no_rank_holds_the_whole_model_from_load_to_export(tmp_path, job, weight_bytes, overhead):

@@ -20,4 +20,7 @@ std::shared_ptr<Communicator> join_world();
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
                                                const Timeouts& timeouts = {});
 
+// What this process has sent so far through shared memory or MPI, counted once for each receiver.
+int64_t bytes_sent();
+
 }  // namespace shoal::comm

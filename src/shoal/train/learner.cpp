@@ -8,6 +8,7 @@
 #include "shoal/base/log.h"
 #include "shoal/base/stopwatch.h"
 #include "shoal/comm/numbers.h"
+#include "shoal/comm/world.h"
 
 namespace shoal::train {
 namespace {
@@ -55,6 +56,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
 
   const auto supervised = static_cast<double>(outcome.supervised_tokens);
   sharded_.take_disk_traffic();  // That of loading, saving or evaluating.
+  const int64_t sent_before = comm::bytes_sent();
   stepper_.expect(rates, loss_scale);
   std::vector<at::Tensor> losses;
   losses.reserve(batches.size());
@@ -72,6 +74,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   stepper_.finish(survey, rates);
   outcome.phases.optimizer = watch.lap();
   outcome.non_finite = survey.non_finite;
+  outcome.sent_bytes = comm::bytes_sent() - sent_before;
   outcome.disk = sharded_.take_disk_traffic();
   if (survey.non_finite) return outcome;
   outcome.gradient_norm = survey.norm;

@@ -28,6 +28,7 @@ struct StepOutcome {
   int64_t tokens = 0;
   int64_t supervised_tokens = 0;
   PhaseSeconds phases;
+  int64_t sent_bytes = 0;
   std::optional<swap::Traffic> disk;
   std::optional<double> speculation_kept;
 };

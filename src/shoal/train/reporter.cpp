@@ -64,6 +64,7 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
   if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
   if (settings_.wall_clock_breakdown) {
     for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
+    line["sent_bytes"] = step.outcome.sent_bytes;
     if (const std::optional<swap::Traffic>& disk = step.outcome.disk) {
       line.update({{"disk_read_bytes", disk->read_bytes},
                    {"disk_written_bytes", disk->written_bytes},
