@@ -40,8 +40,8 @@ shoal_layer(serve PUBLIC shoal::infer)
 shoal_layer(launch PUBLIC shoal::base PRIVATE PkgConfig::hwloc)
 
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.
-target_compile_definitions(shoal_kernels PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3|HWY_AVX3_DL)")
+set(unused_instruction_sets "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_SSSE3|HWY_AVX3_DL)")
+target_compile_definitions(shoal_kernels PRIVATE ${unused_instruction_sets})
 
 # Without Boost, the one file that needs it is left out, and `shoal serve` says what to install.
 if(boost_headers)
@@ -75,6 +75,10 @@ endif()
 if(SHOAL_DEVELOPER)
   enable_testing()
   add_subdirectory(tests)
+  shoal_program(bench_limits kernels bench/native/limits.cpp)
+  target_include_directories(bench_limits PRIVATE bench)
+  target_link_libraries(bench_limits PRIVATE hwy::hwy)
+  target_compile_definitions(bench_limits PRIVATE ${unused_instruction_sets})
   shoal_program(bench_optimizer model bench/native/optimizer.cpp)
   shoal_program(bench_perplexity model bench/native/perplexity.cpp)
   shoal_program(bench_collectives comm bench/native/collectives.cpp)

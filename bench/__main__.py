@@ -2,10 +2,21 @@
 
 import argparse
 
-from bench import machine, processes, report
+from bench import goals, limits, machine, processes, report
 from bench.processes import BenchError
-from bench.sides import BUILD, Setup
-from bench.workloads import checkpoint, collectives, generate, offload, optimizer, perplexity, serve, train
+from bench.scoreboard import Scoreboard
+from bench.sides import BUILD, ROOT, Setup
+from bench.workloads import (
+    checkpoint,
+    collectives,
+    generate,
+    offload,
+    optimizer,
+    perplexity,
+    scaling,
+    serve,
+    train,
+)
 
 WORKLOADS = {
     "train": train.run,
@@ -16,7 +27,10 @@ WORKLOADS = {
     "generate": generate.run,
     "serve": serve.run,
     "perplexity": perplexity.run,
+    "scaling": scaling.run,
 }
+RESULTS = BUILD / "bench-results"
+SCORES = RESULTS / "scores.json"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,7 +47,14 @@ def parse_arguments() -> argparse.Namespace:
         metavar="TEXT",
         help="run the sides whose name has this text; repeatable",
     )
+    parser.add_argument(
+        "--publish",
+        action="store_true",
+        help="run nothing, but write the newest scores into docs/benchmarks.md and its chart",
+    )
     arguments = parser.parse_args()
+    if arguments.publish and (arguments.workloads or arguments.model or arguments.only):
+        parser.error("--publish runs nothing; run the workloads first, and then pass it alone")
     for name in arguments.workloads:
         if name not in WORKLOADS:
             parser.error(f"there is no workload '{name}'; choose from {known}")
@@ -47,8 +68,9 @@ def run(arguments: argparse.Namespace) -> None:
         Setup(arguments.model, arguments.steps, tuple(arguments.only), turn)
         for turn in range(arguments.rounds)
     ]
-    hardware = machine.describe()
-    print(f"{hardware}\n", flush=True)
+    board = Scoreboard.read(SCORES, machine.describe())
+    board.limits = str(limits.measured())
+    print(f"{board.hardware}\n{board.limits}\n", flush=True)
     measured = []
     for name in arguments.workloads or WORKLOADS:
         rounds = [WORKLOADS[name](setup) for setup in setups]
@@ -56,14 +78,27 @@ def run(arguments: argparse.Namespace) -> None:
         for table in tables:
             print(report.markdown(table), flush=True)
         if tables:
-            report.write_json(BUILD / "bench-results" / f"{name}.json", hardware, tables)
+            report.write_json(RESULTS / f"{name}.json", board.hardware, tables)
+        if tables and not arguments.model:
+            board.scores.update(goals.scores([table for table in tables if not table.faults]))
+            board.write(SCORES)
         measured += tables
     if not measured:
         raise BenchError(f"--only {arguments.only} matches no side; try shoal, deepspeed or torch")
     if faults := [fault for table in measured for fault in table.faults]:
         raise BenchError("the sides did not do the same work:\n" + "\n".join(faults))
+    if board.scores:
+        print(f"### The newest score for each goal\n\n{board.markdown()}")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.publish:
+        Scoreboard.read(SCORES, machine.describe()).publish(ROOT / "docs" / "benchmarks.md")
+    else:
+        run(arguments)
 
 
 if __name__ == "__main__":
     with processes.as_program():
-        run(parse_arguments())
+        main()

@@ -23,11 +23,19 @@ def cores_of_rank(rank: int, ranks: int) -> list[frozenset[int]]:
     return allowed[first : first + share]
 
 
+def instructions() -> list[str]:
+    notable = "avx2 avx512f avx512_vnni avx512_bf16 amx_bf16 asimd asimddp bf16 sve"
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    return [flag for flag in notable.split() if flag in words]
+
+
+def multiplies_bf16() -> bool:
+    return any("bf16" in flag for flag in instructions())
+
+
 def describe() -> str:
-    cpuinfo = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"^model name\s*: (.+)$", cpuinfo, re.MULTILINE)
-    words = set(cpuinfo.split())
-    simd = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve") if flag in words]
+    name = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    simd = instructions()
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return (
         f"{name[1] if name else platform.machine()} ({', '.join(simd) or 'no wide SIMD'}), "

@@ -19,6 +19,11 @@ class Row:
     memory_limit_bytes: int | None = None
     figures: dict[str, str] = field(default_factory=dict)  # Columns that the workload works out itself.
     stalled_seconds: Sequence[float] = ()  # The part of each step spent waiting for the optimizer.
+    least_seconds: float | None = None  # What the machine's limits allow a step.
+
+    @property
+    def share(self) -> float | None:
+        return self.least_seconds and self.least_seconds / self.median
 
     @property
     def median(self) -> float:
@@ -75,6 +80,8 @@ def cells(table: Table, row: Row) -> dict[str, str]:
         shown["Tokens/s"] = f"{table.tokens_per_step / row.median:,.1f}"
     if table.bytes_per_step:
         shown["MiB/s"] = f"{table.bytes_per_step / 2**20 / row.median:,.0f}"
+    if any(other.share for other in table.rows):
+        shown["Share of the limit"] = f"{row.share:.0%}" if row.share else ""
     if row.peak_memory_bytes:
         shown["Largest rank, MiB"] = f"{row.peak_memory_bytes / 2**20:,.0f}"
     if any(other.memory_limit_bytes for other in table.rows):
@@ -91,11 +98,14 @@ def cells(table: Table, row: Row) -> dict[str, str]:
     return shown | row.figures
 
 
-def markdown(table: Table) -> str:
-    body = [cells(table, row) for row in table.rows]
+def grid(body: Sequence[dict[str, str]]) -> str:
     header = list(body[0])
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *(list(row.values()) for row in body)]
-    return f"### {table.title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def markdown(table: Table) -> str:
+    return f"### {table.title}\n\n" + grid([cells(table, row) for row in table.rows])
 
 
 def write_json(path: Path, hardware: str, tables: Sequence[Table]) -> None:

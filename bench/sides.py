@@ -121,9 +121,12 @@ class Setup:
     def model_folder(self) -> Path:
         return model_folder(self.model)
 
+    def names(self, side: str) -> bool:
+        return any(text.lower() in side.lower() for text in self.only)
+
     def begin(self, side: str) -> bool:
         """Announces `side` if it is to run, and says whether it is."""
-        selected = not self.only or any(text.lower() in side.lower() for text in self.only)
+        selected = not self.only or self.names(side)
         if selected:
             progress(f"Running {side}")
         return selected

@@ -36,11 +36,12 @@ def deepspeed_step(package: str, model: torch.nn.Module, config: dict[str, Any])
 
 
 def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(torch.bfloat16 if config["bf16"]["enabled"] else None)
     for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh)
+        fully_shard(unit, mesh=mesh, mp_policy=precision)
     optimizer = fused_adamw(model, config)
 
     def step(row: torch.Tensor) -> torch.Tensor:

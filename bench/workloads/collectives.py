@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable
 
-from bench import processes
+from bench import limits, processes
 from bench.report import Row, Table
 from bench.sides import Setup, progress, run_peer, shoal_program
 
@@ -38,6 +38,11 @@ SIDES: dict[str, Callable[[list[int]], Times]] = {
 }
 
 
+def least_seconds(size: int) -> float | None:
+    """Each rank reads and writes its values once. That is a limit only if no cache holds them."""
+    return 2 * 2 * size / limits.measured().update if size >= 64 * MIB else None
+
+
 def run(setup: Setup) -> list[Table]:
     plan = [1 + BATCHES_PER_STEP * setup.timed_steps, *(number for pair in CALLS.items() for number in pair)]
     measured = {side: measure(plan) for side, measure in SIDES.items() if setup.begin(side)}
@@ -47,7 +52,10 @@ def run(setup: Setup) -> list[Table]:
     return [
         Table(
             f"All-reduce of {f'{size // MIB} MiB' if size >= MIB else f'{size // KIB} KiB'}: fp32, 2 ranks",
-            [Row(side, times[index][1:], 0, is_peer=side != "Shoal") for side, times in measured.items()],
+            [
+                Row(side, times[index][1:], 0, side != "Shoal", least_seconds=least_seconds(size))
+                for side, times in measured.items()
+            ],
             bytes_per_step=size,
             in_microseconds=True,
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench import llama_cpp
+from bench import limits, llama_cpp
 from bench.generation import Reply, generate
 from bench.processes import BenchError
 from bench.report import Row, Table
@@ -46,6 +46,15 @@ class Case:
         vocabulary = range(json.loads((folder / "config.json").read_text())["vocab_size"])
         tokens = iter(random.Random(0).sample(vocabulary, self.sequences * self.prompt_tokens))
         return [list(itertools.islice(tokens, self.prompt_tokens)) for _ in range(self.sequences)]
+
+    def least_seconds(self, folder: Path, weights: str) -> float | None:
+        tokens, cached = (
+            (1, self.prompt_tokens + self.decodes // 2) if self.decodes else (self.prompt_tokens, 0)
+        )
+        shape = limits.Shape.of(folder)
+        return (
+            shape.pass_seconds(limits.measured(), weights, self.sequences, tokens, cached) if shape else None
+        )
 
     def step_seconds(self, times: dict[str, float]) -> float:
         return times["decode_seconds"] / self.decodes if self.decodes else times["prompt_seconds"]
@@ -160,8 +169,9 @@ def run(setup: Setup) -> list[Table]:
     faults: dict[Case, list[str]] = {case: [] for case in CASES}
     for label, name, weights in variants(setup):
         ending = f", {label}" if weights == "fp16" else f" {weights}, {label}"
-        # transformers is slow, and no target is a ratio to it, so it runs once.
-        sides = [side for side in SIDES if side != "transformers" or (setup.round, weights) == (0, "fp16")]
+        # transformers is slow, and no target is a ratio to it, so it runs once and only on request.
+        is_wanted = setup.names("transformers") and (setup.round, weights) == (0, "fp16")
+        sides = [side for side in SIDES if side != "transformers" or is_wanted]
         measured = {
             side + ending: SIDES[side](model_folder(name), weights)
             for side in sides
@@ -181,6 +191,9 @@ def run(setup: Setup) -> list[Table]:
                     baseline=f"llama.cpp{ending}",
                     memory_limit_bytes=result.memory_limit_bytes,
                     figures={"Load, s": f"{result.load_seconds:.1f}" if result.load_seconds else ""},
+                    least_seconds=case.least_seconds(model_folder(name), weights)
+                    if "Shoal" in side
+                    else None,
                 )
                 for side, result in results.items()
             ]

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench import llama_cpp, machine, processes
+from bench import limits, llama_cpp, machine, processes
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder, shoal_program
@@ -104,6 +104,15 @@ def gaps_of(replies: Sequence[Sequence[float]], after: float) -> dict[str, str]:
     }
 
 
+def least_seconds(folder: Path) -> float | None:
+    """For the crowd, if its prompts take one pass and it then decodes in step."""
+    shape = limits.Shape.of(folder)
+    if shape is None:
+        return None
+    passes = [(PROMPT_TOKENS, 0), *((1, PROMPT_TOKENS + done) for done in range(NEW_TOKENS - 1))]
+    return sum(shape.pass_seconds(limits.measured(), "int8", CLIENTS, *one) for one in passes)
+
+
 def crowd(side: str, server: Server, folder: Path) -> Row:
     """All clients ask at once."""
     prompts = random_prompts(folder, CLIENTS, PROMPT_TOKENS)
@@ -114,7 +123,8 @@ def crowd(side: str, server: Server, folder: Path) -> Row:
     first = statistics.median(times[0] - start for times in replies)
     figures = {"Median first token, s": f"{first:.1f}", **gaps_of(replies, start)}
     memory = processes.largest_memory(server.pid)
-    return Row(side, [seconds], memory, is_peer=not side.startswith("Shoal"), figures=figures)
+    is_peer = not side.startswith("Shoal")
+    return Row(side, [seconds], memory, is_peer, figures=figures, least_seconds=least_seconds(folder))
 
 
 def interruptions(side: str, server: Server, folder: Path) -> Row:

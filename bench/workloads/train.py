@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench import processes
+from bench import limits, machine, processes
 from bench.report import Row, Table
 from bench.sides import Setup, run_peer, shoal_program
 
@@ -22,7 +22,15 @@ class Side:
     engine: str
     stage: int = 3
     bf16: bool = False
-    on_request: bool = False  # It takes minutes a step, so only --only runs it.
+
+    @property
+    def is_peer(self) -> bool:
+        return not self.engine.startswith("shoal")
+
+    @property
+    def on_request(self) -> bool:
+        """Whether it takes minutes a step, so that only --only runs it."""
+        return self.is_peer and self.bf16 and not machine.multiplies_bf16()
 
 
 SIDES = [
@@ -31,8 +39,9 @@ SIDES = [
     Side("Shoal from Python, fp32", "shoal-python"),
     Side("Shoal from Python, bf16", "shoal-python", bf16=True),
     Side("DeepSpeed, fp32", "deepspeed"),
-    Side("DeepSpeed, bf16", "deepspeed", bf16=True, on_request=True),
+    Side("DeepSpeed, bf16", "deepspeed", bf16=True),
     Side("torch FSDP2, fp32", "fsdp2"),
+    Side("torch FSDP2, bf16", "fsdp2", bf16=True),
     Side("Shoal, fp32, stage 2", "shoal", stage=2),
     Side("DeepSpeed, fp32, stage 2", "deepspeed", stage=2),
 ]
@@ -74,19 +83,21 @@ def run_shoal(
 
 
 def measure(setup: Setup, side: Side) -> Row:
-    is_peer = not side.engine.startswith("shoal")
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as scratch:
         data, config = Path(scratch, "rows.jsonl"), Path(scratch, "ds_config.json")
         write_rows(data, setup)
         write_config(config, side)
         if side.engine != "shoal":
-            python = None if is_peer else Path(sys.executable)  # Shoal was built for this one's torch.
+            python = None if side.is_peer else Path(sys.executable)  # Shoal was built for this one's torch.
             steps, memory = run_peer(
                 "train", side.engine, setup.model_folder, data, config, ranks=setup.ranks, python=python
             )
         else:
             steps, memory = run_shoal(setup, data, config)
-    return Row(side.name, steps["seconds"][1:], memory, is_peer, steps["loss"])
+    rate = limits.measured().bf16 if side.bf16 else limits.measured().fp32
+    shape = limits.Shape.of(setup.model_folder)
+    least = setup.ranks * shape.training_operations(ROW_TOKENS) / rate if shape else None
+    return Row(side.name, steps["seconds"][1:], memory, side.is_peer, steps["loss"], least_seconds=least)
 
 
 def disagreements(rows: dict[Side, Row]) -> list[str]:

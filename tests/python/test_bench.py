@@ -1,13 +1,19 @@
 """The benchmark's own instruments. The peers are too large to install here."""
 
 import sys
+from xml.etree import ElementTree
 
 import pytest
+import torch
+import transformers
+from tiny_models import read_weights, tiny_model
+from torch.utils.flop_counter import FlopCounterMode
 
-from bench import processes, report
+from bench import goals, limits, processes, report
 from bench.generation import Reply
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
+from bench.scoreboard import BEGIN, CHART, END, Scoreboard
 from bench.workloads import generate
 from bench.workloads.train import Side, disagreements
 
@@ -112,3 +118,44 @@ def test_losses_must_agree_as_far_as_their_precision_allows(losses, bf16, agrees
         Side("theirs", "fsdp2"): Row("theirs", [1.0], 1, is_peer=True, losses=[3.0, 2.0]),
     }
     assert (not disagreements(rows)) == agrees
+
+
+def test_the_limit_counts_what_transformers_computes():
+    folder = tiny_model("llama_tied")
+    shape, ids = limits.Shape.of(folder), torch.zeros(1, 11, dtype=torch.long)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(ids).logits.sum().backward()
+    masked_half = 3 * shape.attention_operations(11)
+    assert shape.training_operations(11) + masked_half == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert shape.weights == sum(one.numel() for one in read_weights(folder).values() if one.ndim == 2)
+
+
+def test_a_score_is_against_the_fastest_peer_that_its_goal_admits():
+    rows = [
+        Row("Shoal, fp32", [1.0, 2.0, 4.0], 5, False, least_seconds=1.5),
+        Row("DeepSpeed, fp32", [8.0], 7, True),
+        Row("torch FSDP2, bf16", [3.0], 9, True),
+    ]
+    scores = dict(goals.scores([Table("Training a model: stage 3", rows, 100)]))
+    assert scores == {
+        "Training in fp32": goals.Score("torch FSDP2, bf16", 2, 3, 100, 0.75, 3, 0.75, 5, 7),
+        "Training in fp32, against fp32": goals.Score("DeepSpeed, fp32", 2, 8, 100, 2, 8, 0.75, 5, 7),
+    }
+
+
+def test_publishing_needs_every_score_of_one_machine_and_shows_the_misses(tmp_path):
+    page, kept = tmp_path / "page.md", tmp_path / "scores.json"
+    page.write_text(f"before {BEGIN} stale {END} after")
+    score = goals.Score("theirs", 1.0, 2.2, None, 2.0, 2.4, 0.5, MIB, 2 * MIB)
+    Scoreboard("ours", "its limits", {goal.name: score for goal in goals.GOALS}).write(kept)
+    with pytest.raises(BenchError, match="no score for Training in bf16"):
+        Scoreboard.read(kept, "another").publish(page)
+    Scoreboard.read(kept, "ours").publish(page)
+    text = page.read_text()
+    assert text.startswith("before") and text.endswith("after") and "stale" not in text
+    assert "| Training in bf16 | 1 s | 2.2 s | theirs | 2.20x | 2.00 to 2.40 | 50% | 2.1x | 1 / 2 |" in text
+    assert "**2.5x, missed**" in text and "**90%, missed**" in text
+    assert {goal.name for goal in goals.GOALS} < {
+        part.text for part in ElementTree.parse(tmp_path / CHART).iter()
+    }
