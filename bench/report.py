@@ -64,7 +64,7 @@ def pooled(rounds: Sequence[Table]) -> Table:
 
 def cells(table: Table, row: Row) -> dict[str, str]:
     def time(seconds: float) -> str:
-        return f"{seconds * 1e6:,.1f}" if table.in_microseconds else f"{seconds:#.3g}"
+        return f"{seconds * 1e6:,.1f}" if table.in_microseconds else f"{seconds:#.3g}".rstrip(".")
 
     if not row.seconds:
         return {"Side": row.side} | row.figures

@@ -25,7 +25,7 @@ LISTENERS, LONG_PROMPTS, LONG_PROMPT_TOKENS = 4, 3, 1024
 PATIENCE = 900
 
 # Each round tries the next, and the ratio is to the fastest.
-LLAMA_SETTINGS = ["-fa off -kvu", "-fa on -kvu", "-fa on -no-kvu"]
+LLAMA_SETTINGS = ["-fa on -no-kvu", "-fa on -kvu", "-fa off -kvu"]
 
 
 @dataclass(frozen=True)

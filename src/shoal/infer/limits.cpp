@@ -22,11 +22,12 @@ constexpr int64_t kMostSequences = 256;
 
 // A stated speed and not a measured one, so that the same command always runs the same passes.
 constexpr double kMultipliesPerThreadSecond = 30e9;
-constexpr double kStepSeconds = 0.5;
+constexpr double kStepSeconds = 0.4;
 
 // With fewer tokens for each weight, a product waits for memory. Beyond a full pass it gains little, while
 // the activations keep growing.
-constexpr int64_t kTokensPerWeight = 64;
+constexpr int64_t kTokensPerWeight = 16;
+constexpr int64_t kShortestPass = 64;
 constexpr int64_t kFullPass = 512;
 
 // A GPU needs about this many to be busy, and takes a fraction of a second over them.
@@ -35,7 +36,7 @@ constexpr int64_t kGpuLogitBytes = 256 * kMiB;
 
 // A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
 int64_t smallest_efficient_pass(const model::PredictorFacts& model) {
-  return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kTokensPerWeight,
+  return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kShortestPass,
                     2 * kFullPass);
 }
 

@@ -274,7 +274,8 @@ TEST(Limits, FollowFromTheModelAndTheMachine) {
 
   const Limits experts =
       choose_limits(facts_of(7 * kGiB, kGiB), {}, {.threads = 2, .memory_bytes = 16 * kGiB});
-  EXPECT_EQ(experts.budget, 7 * slow.budget);
+  EXPECT_EQ(slow.budget, 64);
+  EXPECT_EQ(experts.budget, 7 * 16);
 }
 
 TEST(Limits, KeepWhatTheUserChose) {
