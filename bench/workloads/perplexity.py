@@ -1,6 +1,6 @@
 """What quantizing costs in perplexity, beside llama.cpp's Q4_0. Nothing is timed.
 
-It takes an hour of one core, so each window's loss is kept as it comes, and a later run goes on from there.
+It takes hours, so each window's loss is kept as it comes, and a later run goes on from there.
 """
 
 import functools
