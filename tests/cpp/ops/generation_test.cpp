@@ -19,7 +19,7 @@ using layout::kBlockTokens;
 using layout::PagedChunk;
 using testing::relative_error;
 
-constexpr double kFp32Tolerance = 5e-6;  // Activations are fp32 whatever the weights are.
+using testing::kFp32Tolerance;
 
 template <typename Body>
 void in_both_forms(const Body& body) {

@@ -14,7 +14,7 @@ using at::Tensor;
 using kernels::Coding;
 using testing::relative_error;
 
-constexpr double kFp32Tolerance = 5e-6;
+using testing::kFp32Tolerance;
 
 class Quantized : public ::testing::TestWithParam<std::tuple<std::string, Quantization, int64_t>> {
  protected:
@@ -51,10 +51,13 @@ class Quantized : public ::testing::TestWithParam<std::tuple<std::string, Quanti
     return at::cat(parts, 1);
   }
 
-  // The CPU's kernels round the tokens too.
+  // The CPU's kernels round the tokens too. For int8, the sums of neighbours must fit as well.
   static Tensor exact_linear(const Tensor& x, const PackedWeight& weight) {
-    const Tensor top = largest(x);
-    const Tensor rounded = (x * at::full_like(top, 127).div(top)).round().to(at::kDouble) * top / 127;
+    const Tensor pairs = at::pad(x, {0, x.size(1) % 2}).unflatten(1, {-1, 2}).sum(2).repeat_interleave(2, 1);
+    const Tensor top =
+        is_int4() ? largest(x) : at::maximum(largest(x), largest(pairs.narrow(1, 0, x.size(1))));
+    const Tensor rounded =
+        (x * at::full_like(top, 127).div(top.clamp_min(1e-20))).round().to(at::kDouble) * top / 127;
     return at::linear(weight.packed() ? rounded : x.to(at::kDouble), held(weight).to(at::kDouble));
   }
 
@@ -119,7 +122,9 @@ TEST_P(Quantized, ProductsMatchTheirFormula) {
 
 TEST_P(Quantized, TheLargestCodesDoNotOverflow) {
   const Tensor signs = at::tensor({1.0F, -1.0F, 0.0F}).unsqueeze(1).expand({3, 64}).contiguous();
-  EXPECT_LT(relative_error(linear(signs, pack(signs)), signs.mm(held(pack(signs)).t())), kFp32Tolerance);
+  for (const Tensor& x : {signs, signs * (at::arange(64) % 2)}) {
+    EXPECT_LT(relative_error(linear(x, pack(signs)), exact_linear(x, pack(signs))), kFp32Tolerance);
+  }
 }
 
 TEST_P(Quantized, ValuesThatAreNotFiniteReachTheResult) {

@@ -12,6 +12,9 @@
 
 namespace shoal::testing {
 
+// What a long fp32 sum gathers, relative to the largest value.
+inline constexpr double kFp32Tolerance = 5e-6;
+
 // Runs a test on each instruction set of this machine, in each dtype.
 class EveryKernel : public ::testing::TestWithParam<std::tuple<std::string, DType>> {
  public:
@@ -40,9 +43,9 @@ class EveryKernel : public ::testing::TestWithParam<std::tuple<std::string, DTyp
   static at::ScalarType scalar_type() { return accelerator::scalar_type(dtype()); }
   static at::Tensor random(at::IntArrayRef shape) { return at::randn(shape).to(scalar_type()); }
 
-  // Relative to the largest value: one rounding to 16 bits, or what a long fp32 sum gathers.
+  // In 16 bits, one rounding.
   static double tolerance() {
-    return dtype() == DType::Fp32 ? 5e-6 : (dtype() == DType::Fp16 ? 0x1p-10 : 0x1p-7);
+    return dtype() == DType::Fp32 ? kFp32Tolerance : (dtype() == DType::Fp16 ? 0x1p-10 : 0x1p-7);
   }
 };
 

@@ -7,7 +7,7 @@
 #define SHOAL_BYTE_DOT_INL_H
 #endif
 
-#include "shoal/kernels/common/quantization.h"
+#include "shoal/kernels/cpu/quantized_panels.h"
 #include "shoal/kernels/cpu/simd-inl.h"
 
 #if HWY_ARCH_X86
@@ -19,24 +19,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 
-// Stops the compiler from regrouping integer sums, which it does in ways that overflow the registers.
-HWY_INLINE void keep_in_register([[maybe_unused]] Ints& sum) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-  asm("" : "+v"(sum.raw));
-#endif
-}
-
 // Each form has
 //   add(sum, weights, x)   where each lane of x has the same four signed bytes; a sum takes at most 8 calls
 //   total(sum)             the 32-bit result
-//   kExcess                what it adds to every weight, which the caller must take off again
 template <Quantization kKind>
 struct PortableDot {
-  static constexpr float kExcess = 0;
-
   template <int kByte>
   static HWY_INLINE Ints product(Ints weights, Ints x) {
-    return hn::Mul(hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * kByte>(weights)),
+    const Ints weight = hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * kByte>(weights));
+    return hn::Mul(quantized::kInt8Excess == 0 ? weight : hn::And(weight, hn::Set(WideInts(), 0xFF)),
                    hn::ShiftRight<24>(hn::ShiftLeft<24 - 8 * kByte>(x)));
   }
 
@@ -55,7 +46,6 @@ struct PortableDot {
 #if HWY_TARGET == HWY_AVX2
 HWY_INLINE Ints multiply_pairs(Ints positive, Ints x) { return {_mm256_maddubs_epi16(positive.raw, x.raw)}; }
 HWY_INLINE Ints add_pairs(Ints pairs) { return {_mm256_madd_epi16(pairs.raw, _mm256_set1_epi16(1))}; }
-HWY_INLINE Ints with_signs(Ints x, Ints signs) { return {_mm256_sign_epi8(x.raw, signs.raw)}; }
 
 HWY_INLINE Ints add_fours(Ints sum, Ints positive, Ints x) {
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum.raw) : "x"(positive.raw), "x"(x.raw));
@@ -70,10 +60,6 @@ inline bool has_dot_instruction() {
 HWY_INLINE Ints multiply_pairs(Ints positive, Ints x) { return {_mm512_maddubs_epi16(positive.raw, x.raw)}; }
 HWY_INLINE Ints add_pairs(Ints pairs) { return {_mm512_madd_epi16(pairs.raw, _mm512_set1_epi16(1))}; }
 
-HWY_INLINE Ints with_signs(Ints x, Ints signs) {
-  return {_mm512_mask_sub_epi8(x.raw, _mm512_movepi8_mask(signs.raw), _mm512_setzero_si512(), x.raw)};
-}
-
 HWY_INLINE Ints add_fours(Ints sum, Ints positive, Ints x) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(positive.raw), "v"(x.raw));
   return sum;
@@ -85,38 +71,25 @@ inline bool has_dot_instruction() {
 }
 #endif
 
-// x86 multiplies unsigned bytes by signed ones, and adds neighbours in 16 bits.
-template <Quantization kKind>
-struct BasicDot {
-  static constexpr float kExcess = 0;
-
-  static HWY_INLINE Ints add(Ints sum, Ints weights, Ints x) {
-    if constexpr (kKind == Quantization::Int4) {
-      // A whole group fits in 16 bits: 16 x 15 x 127.
-      const hn::Repartition<int16_t, Wide> d;
-      return hn::BitCast(WideInts(),
-                         hn::Add(hn::BitCast(d, sum), hn::BitCast(d, multiply_pairs(weights, x))));
-    } else {
-      // One pair just fits, once the weights' signs have moved to x.
-      const auto magnitudes = hn::Abs(hn::BitCast(hn::Repartition<int8_t, Wide>(), weights));
-      return hn::Add(sum,
-                     add_pairs(multiply_pairs(hn::BitCast(WideInts(), magnitudes), with_signs(x, weights))));
-    }
-  }
-
-  static HWY_INLINE Ints total(Ints sum) { return kKind == Quantization::Int4 ? add_pairs(sum) : sum; }
-};
-
 // VNNI.
 template <Quantization kKind>
 struct FusedDot {
-  static constexpr float kExcess = kKind == Quantization::Int4 ? 0 : 128;
+  static HWY_INLINE Ints add(Ints sum, Ints weights, Ints x) { return add_fours(sum, weights, x); }
+  static HWY_INLINE Ints total(Ints sum) { return sum; }
+};
 
+// Without it, neighbours are added in 16 bits. A whole group of int4 fits there, 16 x 15 x 127, and so does
+// one pair of int8, since tokens are rounded to make it 255 x 128 at most.
+template <Quantization kKind>
+struct BasicDot {
   static HWY_INLINE Ints add(Ints sum, Ints weights, Ints x) {
-    return add_fours(sum, kExcess == 0 ? weights : hn::Xor(weights, hn::Set(WideInts(), ~0x7F7F7F7F)), x);
+    const Ints pairs = multiply_pairs(weights, x);
+    if (kKind == Quantization::Int8) return hn::Add(sum, add_pairs(pairs));
+    const hn::Repartition<int16_t, Wide> d;
+    return hn::BitCast(WideInts(), hn::Add(hn::BitCast(d, sum), hn::BitCast(d, pairs)));
   }
 
-  static HWY_INLINE Ints total(Ints sum) { return sum; }
+  static HWY_INLINE Ints total(Ints sum) { return kKind == Quantization::Int4 ? add_pairs(sum) : sum; }
 };
 
 #else

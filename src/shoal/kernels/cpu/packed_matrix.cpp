@@ -27,6 +27,16 @@ constexpr int64_t kWideningTokens = 19;
 
 int64_t panel_width() { return kPanelColumns; }
 
+// AMD's cores widen in pipes that multiply-adds leave idle, and their caches mind no stride. Copying weights
+// or tokens only costs time there.
+bool multiplies_in_place() {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // `rows` lie within one panel, and `to` is the first one's place in it.
 void pack_panel(const Matrix& rows, Array to) {
   constexpr int64_t kSteps = 64;
@@ -106,6 +116,7 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
 // Some inputs of each token, close together. Rows that lie a power of two apart, as those of most models do,
 // would push each other out of the caches.
 TokenRows compact(const TokenRows& x, int64_t first_input, int64_t depth) {
+  if (multiplies_in_place()) return {x.values + first_input, x.stride, x.count, x.picks};
   thread_local Scratch scratch;
   const int64_t stride = round_up(depth, 32) + 16;
   float* copy = scratch.floats(x.count * stride);
@@ -185,8 +196,9 @@ void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
   const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
   for (int64_t row = 0; row < x.count; row += band) {
     const int64_t height = std::min(band, x.count - row);
-    const auto multiply =
-        height < kWideningTokens ? multiply_band<kDType, kDType> : multiply_band<kDType, DType::Fp32>;
+    const auto multiply = height < kWideningTokens || multiplies_in_place()
+                              ? multiply_band<kDType, kDType>
+                              : multiply_band<kDType, DType::Fp32>;
     multiply(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
              row + band < x.count ? matrix.panel(first) : upcoming);
   }
@@ -257,7 +269,7 @@ TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& s
       scratch.matrix(x.rows, coding.groups(x.columns) * quantized::rounded_group_floats(coding.group));
   parallel_blocks(x.rows, ceil_div(kTaskValues, x.columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      quantized::round_row(row_of(x, row), x.columns, coding.group, row_of(rounded, row));
+      quantized::round_row(row_of(x, row), x.columns, coding, row_of(rounded, row));
     }
   });
   return {row_of(rounded, 0), rounded.row_stride, x.rows};

@@ -38,7 +38,10 @@ class Patch {
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = hn::Set(Wide(), left(row));
 #pragma GCC unroll 16
-      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::MulAdd(factor, columns[v], sums_[row][v]);
+      for (int64_t v = 0; v < kVectors; ++v) {
+        sums_[row][v] = hn::MulAdd(factor, columns[v], sums_[row][v]);
+        keep_in_register(sums_[row][v]);
+      }
     }
   }
 

@@ -9,14 +9,23 @@
 
 namespace shoal::kernels::quantized {
 
+// What is added to each int8 code. x86 multiplies unsigned bytes by signed ones.
+#ifdef __x86_64__
+inline constexpr int kInt8Excess = 128;
+#else
+inline constexpr int kInt8Excess = 0;
+#endif
+
 // `rows` become the outputs from `first` on, which lie within one panel.
 void pack_panel(const Matrix& rows, int64_t first, const PackedMatrix& matrix);
 
 void unpack_row(const PackedMatrix& matrix, int64_t output, float* to);
 
-// Each group of a token is rounded to int8, and followed by its scale and its codes' sum, both in fp32.
+// Each group of a token is rounded to int8, and followed by its fp32 scale and its codes' sum. For int4
+// weights that sum is fp32. For int8 it is an int32, times -kInt8Excess, and the scale keeps each pair of
+// neighbours within 128 together, which saves x86 a quarter of its instructions.
 constexpr int64_t rounded_group_floats(int64_t group) { return group / 4 + 2; }
-void round_row(const float* x, int64_t inputs, int64_t group, float* rounded);
+void round_row(const float* x, int64_t inputs, Coding coding, float* rounded);
 
 void multiply_panels(const TokenRows& rounded, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming);

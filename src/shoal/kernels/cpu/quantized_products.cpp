@@ -41,9 +41,9 @@ struct Stretch {
   int64_t spacing, distance;  // In outputs, and in bytes.
 };
 
-HWY_INLINE Ints in_every_lane(const float* four_codes) {
+HWY_INLINE Ints in_every_lane(const float* bits) {
   int32_t word = 0;
-  std::memcpy(&word, four_codes, sizeof(word));
+  std::memcpy(&word, bits, sizeof(word));
   return hn::Set(WideInts(), word);
 }
 
@@ -114,8 +114,9 @@ class IntegerPatch {
     Dots dots;
 #pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
+      const Ints start = kInt4 ? hn::Zero(WideInts()) : in_every_lane(rows_[row] + at_ + words + 1);
 #pragma GCC unroll 16
-      for (int64_t v = 0; v < kVectors; ++v) dots[row][v] = hn::Zero(WideInts());
+      for (int64_t v = 0; v < kVectors; ++v) dots[row][v] = start;
     }
 #pragma GCC unroll 1
     for (int64_t word = 0; word < words; ++word, weights_ += kWordLineBytes) {
@@ -132,7 +133,7 @@ class IntegerPatch {
 #pragma GCC unroll 16
       for (int64_t row = 0; row < kRows; ++row) {
         Vector dot = hn::ConvertTo(Wide(), Dot::total(dots[row][v]));
-        if (kInt4 || Dot::kExcess != 0) dot = hn::NegMulAdd(zero, hn::Set(Wide(), rows_[row][at_ + 1]), dot);
+        if (kInt4) dot = hn::NegMulAdd(zero, hn::Set(Wide(), rows_[row][at_ + 1]), dot);
         totals[row][v] = hn::MulAdd(dot, hn::Mul(scale, hn::Set(Wide(), rows_[row][at_])), totals[row][v]);
       }
     }
@@ -141,7 +142,7 @@ class IntegerPatch {
   }
 
   HWY_INLINE Vector zeros(int64_t v) const {
-    if (!kInt4) return hn::Set(Wide(), Dot::kExcess);
+    if (!kInt4) return hn::Zero(Wide());
     const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Wide>(), line<uint8_t>(v, 2 * kPanelColumns));
     return hn::Mul(hn::ConvertTo(Wide(), hn::PromoteTo(WideInts(), bytes)), hn::Set(Wide(), 1 / kZeroParts));
   }

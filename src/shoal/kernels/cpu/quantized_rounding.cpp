@@ -116,7 +116,9 @@ HWY_INLINE void encode(const GroupWeights& weights, int64_t column, Block& block
     for (int64_t i = 0; i < kPerWord; ++i) {
       const Vector exact = hn::Add(hn::Mul(weights[k + i], per_scale), line.zero);
       const Ints code = hn::NearestInt(kInt4 ? round_within(exact, 0, 15) : round_within(exact, -127, 127));
-      word = hn::Or(word, hn::ShiftLeftSame(hn::And(code, hn::Set(di, kInt4 ? 0xF : 0xFF)), shift_of(i)));
+      const Ints bits =
+          kInt4 ? code : hn::And(hn::Add(code, hn::Set(di, quantized::kInt8Excess)), hn::Set(di, 0xFF));
+      word = hn::Or(word, hn::ShiftLeftSame(bits, shift_of(i)));
     }
     hn::Store(word, di, &block.words[k / kPerWord][column]);
   }
@@ -164,14 +166,25 @@ void pack_quantized_panel(const Matrix& rows, int64_t first, const PackedMatrix&
   }
 }
 
+// Inputs 2i and 2i + 1 both get their sum.
+HWY_INLINE Vector pair_sums(const float* x, int64_t i) {
+#if HWY_TARGET == HWY_SCALAR
+  return all(x[i] + x[i ^ 1]);
+#else
+  const Vector values = hn::LoadU(Wide(), x + i);
+  return hn::Add(values, hn::Reverse2(Wide(), values));
+#endif
+}
+
 template <int64_t kGroup>
-HWY_INLINE void round_group(const float* x, float* rounded) {
+HWY_INLINE void round_group(const float* x, Quantization weights, float* rounded) {
   const WideInts di;
   const hn::Rebind<int8_t, Wide> bytes;
   // Compared as integers, among which NaN is the largest. So it reaches the scale, and then the result.
   Ints bits = hn::Zero(di);
   for (int64_t i = 0; i < kGroup; i += kLanes) {
     bits = hn::Max(bits, hn::BitCast(di, hn::Abs(hn::LoadU(Wide(), x + i))));
+    if (weights == Quantization::Int8) bits = hn::Max(bits, hn::BitCast(di, hn::Abs(pair_sums(x, i))));
   }
   const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(di, bits)));
   const Vector factor = all(127 / std::max(largest, kLeastRange));
@@ -182,24 +195,27 @@ HWY_INLINE void round_group(const float* x, float* rounded) {
     hn::StoreU(hn::DemoteTo(bytes, codes), bytes, reinterpret_cast<int8_t*>(rounded) + i);
   }
   rounded[kGroup / 4] = largest * (1.0F / 127);
-  rounded[kGroup / 4 + 1] = static_cast<float>(hn::GetLane(hn::SumOfLanes(di, sum)));
+  const int32_t total = hn::GetLane(hn::SumOfLanes(di, sum));
+  const int32_t word = weights == Quantization::Int8 ? -quantized::kInt8Excess * total
+                                                     : std::bit_cast<int32_t>(static_cast<float>(total));
+  std::memcpy(rounded + kGroup / 4 + 1, &word, sizeof(word));
 }
 
 template <int64_t kGroup>
-void round_groups(const float* x, int64_t inputs, float* rounded) {
+void round_groups(const float* x, int64_t inputs, Quantization weights, float* rounded) {
   for (; inputs >= kGroup;
        inputs -= kGroup, x += kGroup, rounded += quantized::rounded_group_floats(kGroup)) {
-    round_group<kGroup>(x, rounded);
+    round_group<kGroup>(x, weights, rounded);
   }
   if (inputs == 0) return;
   float padded[kGroup] = {};
   std::copy_n(x, inputs, padded);
-  round_group<kGroup>(padded, rounded);
+  round_group<kGroup>(padded, weights, rounded);
 }
 
-void round_token(const float* x, int64_t inputs, int64_t group, float* rounded) {
-  group == kUsualGroup ? round_groups<kUsualGroup>(x, inputs, rounded)
-                       : round_groups<kUsualGroup / 2>(x, inputs, rounded);
+void round_token(const float* x, int64_t inputs, Coding coding, float* rounded) {
+  const auto round = coding.group == kUsualGroup ? round_groups<kUsualGroup> : round_groups<kUsualGroup / 2>;
+  round(x, inputs, coding.kind, rounded);
 }
 
 }  // namespace
@@ -216,8 +232,8 @@ void quantized::pack_panel(const Matrix& rows, int64_t first, const PackedMatrix
   HWY_DYNAMIC_DISPATCH(pack_quantized_panel)(rows, first, matrix);
 }
 
-void quantized::round_row(const float* x, int64_t inputs, int64_t group, float* rounded) {
-  HWY_DYNAMIC_DISPATCH(round_token)(x, inputs, group, rounded);
+void quantized::round_row(const float* x, int64_t inputs, Coding coding, float* rounded) {
+  HWY_DYNAMIC_DISPATCH(round_token)(x, inputs, coding, rounded);
 }
 
 void quantized::unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
@@ -233,7 +249,7 @@ void quantized::unpack_row(const PackedMatrix& matrix, int64_t output, float* to
     for (int64_t k = 0; k < std::min(coding.group, matrix.inputs - input); ++k) {
       to[input + k] = scale * (coding.has_zeros() ? (byte(k / 8, k) >> (k & 4) & 0xF) -
                                                         scales[2 * width + column] / kZeroParts
-                                                  : static_cast<int8_t>(byte(k / 4, k)));
+                                                  : static_cast<int8_t>(byte(k / 4, k) - kInt8Excess));
     }
   }
 }

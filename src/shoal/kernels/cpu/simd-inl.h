@@ -97,6 +97,15 @@ HWY_INLINE void store(hn::Vec<D> value, D d, Array to, int64_t index) {
   hn::StoreU(hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), bits)), d16, address);
 }
 
+// Stops the compiler from regrouping a product's sums and loads, which it does in ways that overflow the
+// registers.
+template <typename V>
+HWY_INLINE void keep_in_register([[maybe_unused]] V& sum) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  asm volatile("" : "+v"(sum.raw));
+#endif
+}
+
 // Calls body(tag, index) on whole vectors, then on single elements. Both round alike, so an element's result
 // does not depend on where its array was cut.
 template <typename Body>
