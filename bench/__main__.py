@@ -73,7 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{board.hardware}\n{board.limits}\n", flush=True)
     measured = []
     for name in arguments.workloads or WORKLOADS:
-        rounds = [WORKLOADS[name](setup) for setup in setups]
+        rounds = []
+        for setup in setups:
+            limits.measured.cache_clear()  # On shared cores they drift as the speeds do.
+            rounds.append(WORKLOADS[name](setup))
         tables = [report.pooled(runs) for runs in zip(*rounds, strict=True) if runs[0].rows]
         for table in tables:
             print(report.markdown(table), flush=True)

@@ -15,6 +15,7 @@ class Goal:
     peers: str  # A pattern for their names. The fastest counts.
     speed: float | None = None  # Against that peer.
     share: float | None = None  # Or of the machine's limit.
+    on_request: bool = False  # Its peer may run only when --only names it.
 
 
 def generation(label: str, weights: str, *speeds: float) -> list[Goal]:
@@ -33,6 +34,14 @@ GOALS = [
     Goal("Training in fp32, against fp32", STAGE_3, "Shoal, fp32", FP32_PEER),
     Goal("Training in fp32 at stage 2", "Training .*: stage 2", "Shoal, fp32, stage 2", ANY_PEER),
     Goal("From Python in bf16", STAGE_3, "Shoal from Python, bf16", ANY_PEER),
+    Goal(
+        "From Python in bf16, against bf16",
+        STAGE_3,
+        "Shoal from Python, bf16",
+        "DeepSpeed, bf16",
+        12,
+        on_request=True,
+    ),
     Goal("From Python in fp32, against fp32", STAGE_3, "Shoal from Python, fp32", FP32_PEER, 1.4),
     Goal("AdamW step", "AdamW", "Shoal AdamW", ANY_PEER, share=0.9),
     Goal("Muon step", "Muon", "Shoal Muon", ANY_PEER, 2.5),
@@ -65,6 +74,10 @@ class Score:
     @property
     def speed(self) -> float:
         return self.peer_seconds / self.seconds
+
+    def share_at(self, goal: Goal) -> float | None:
+        """Of the limit, that reaching the goal would take."""
+        return self.share * goal.speed / self.speed if self.share and goal.speed else None
 
     def meets(self, goal: Goal) -> bool:
         return self.speed >= (goal.speed or 0) and (self.share or 0) >= (goal.share or 0)

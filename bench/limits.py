@@ -17,14 +17,15 @@ class Limits:
     fp32: float
     bf16: float
     int8: float
+    int4: float
     read: float
     update: float
 
     def __str__(self) -> str:
         return (
-            f"{self.fp32 / 1e9:,.0f} GFLOP/s in fp32, {self.bf16 / 1e9:,.0f} in bf16 and "
-            f"{self.int8 / 1e9:,.0f} in int8; {self.read / 1e9:.0f} GB/s reading and "
-            f"{self.update / 1e9:.0f} updating in place"
+            f"{self.fp32 / 1e9:,.0f} GFLOP/s in fp32, {self.bf16 / 1e9:,.0f} in bf16, "
+            f"{self.int8 / 1e9:,.0f} in int8 and {self.int4 / 1e9:,.0f} in int4; "
+            f"{self.read / 1e9:.0f} GB/s reading and {self.update / 1e9:.0f} updating in place"
         )
 
 
@@ -104,7 +105,7 @@ class Shape:
     ) -> float:
         """To take `tokens` of each sequence, if arithmetic and reading overlap and routing is even."""
         products = 2 * sequences * (tokens * self.block_weights(self.chosen) + self.head)
-        arithmetic = products / (limits.fp32 if weights == "fp16" else limits.int8)
+        arithmetic = products / {"fp16": limits.fp32, "int8": limits.int8, "int4": limits.int4}[weights]
         arithmetic += sequences * self.attention_operations(tokens, cached) / limits.fp32
         visited = self.experts * (1 - (1 - self.chosen / self.experts) ** (sequences * tokens))
         bits = self.block_weights(visited, BITS[weights]) + BITS[weights][0] * self.head

@@ -54,6 +54,7 @@ def pooled(rounds: Sequence[Table]) -> Table:
             seconds=[seconds for run in runs for seconds in run.seconds],
             stalled_seconds=tuple(seconds for run in runs for seconds in run.stalled_seconds),
             peak_memory_bytes=max(run.peak_memory_bytes for run in runs),
+            least_seconds=statistics.median(run.least_seconds or 0 for run in runs) or None,
         )
         for runs in by_side.values()
     ]

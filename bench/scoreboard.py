@@ -40,7 +40,7 @@ class Scoreboard:
         return f"{self.hardware}.\nIts limits: {self.limits}.\n\n{report.grid(rows)}"
 
     def publish(self, page: Path) -> None:
-        if missing := [goal.name for goal in GOALS if goal.name not in self.scores]:
+        if missing := [goal.name for goal in GOALS if goal.name not in self.scores and not goal.on_request]:
             raise BenchError(f"this machine has no score for {'; '.join(missing)}. Run those workloads first")
         text = page.read_text()
         picture = f"![Shoal's speed over the fastest peer's, and each goal]({CHART})"
@@ -58,6 +58,7 @@ def cells(goal: Goal, score: Score) -> dict[str, str]:
         return f"{seconds * scale:.3g} {unit}"
 
     target = f"{goal.speed:g}x" if goal.speed else f"{goal.share:.0%}" if goal.share else ""
+    needed = score.share_at(goal)
     memory = f"{score.memory_bytes / 2**20:,.0f} / {score.smallest_peer_bytes / 2**20:,.0f}"
     return {
         "Work": goal.name,
@@ -68,14 +69,15 @@ def cells(goal: Goal, score: Score) -> dict[str, str]:
         "Spread": f"{score.slowest:.2f} to {score.fastest:.2f}",
         "Share of the limit": f"{score.share:.0%}" if score.share else "",
         "Goal": target if score.meets(goal) else f"**{target}, missed**",
+        "The goal's share": f"{needed:.0%}" if needed and not score.meets(goal) else "",
         "MiB / smallest peer's": memory if score.memory_bytes else "",
     }
 
 
 def chart(entries: list[tuple[Goal, Score]]) -> Iterator[str]:
-    """A bar for each speed, with a line for its spread and a tick for its goal."""
+    """A bar for each speed, with a line for its spread and a tick for its goal. All three stop at 5x."""
     left, top, width, pitch = 270, 50, 480, 18
-    most = int(max(max(score.speed, goal.speed or 0) for goal, score in entries)) + 1
+    most = min(5, int(max(max(score.speed, goal.speed or 0) for goal, score in entries)) + 1)
     bottom = top + pitch * len(entries)
 
     def x(speed: float) -> int:

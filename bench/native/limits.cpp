@@ -66,10 +66,13 @@ double operations(V start, int products, const Add& add) {
   });
 }
 
-template <typename Dot>
+template <Quantization kKind>
 double byte_operations() {
-  return operations(hn::Set(WideInts(), 0x01020304), 4,
-                    [](Ints sum, Ints x) HWY_ATTR { return Dot::add(sum, x, x); });
+  const Ints start = hn::Set(WideInts(), 0x01020304);
+  if (has_dot_instruction()) {
+    return operations(start, 4, [](Ints sum, Ints x) HWY_ATTR { return FusedDot<kKind>::add(sum, x, x); });
+  }
+  return operations(start, 4, [](Ints sum, Ints x) HWY_ATTR { return BasicDot<kKind>::add(sum, x, x); });
 }
 
 // Where there are no such instructions, bf16 is widened.
@@ -114,8 +117,8 @@ Json measure(std::span<float> memory) {
                                  [](Vector sum, Vector x) HWY_ATTR { return hn::MulAdd(x, x, sum); });
   return {{"fp32", fp32},
           {"bf16", bf16_operations(fp32)},
-          {"int8", has_dot_instruction() ? byte_operations<FusedDot<Quantization::Int4>>()
-                                         : byte_operations<BasicDot<Quantization::Int4>>()},
+          {"int8", byte_operations<Quantization::Int8>()},
+          {"int4", byte_operations<Quantization::Int4>()},
           {"read", best_traffic<false>(memory)},
           {"update", best_traffic<true>(memory)}};
 }

@@ -154,8 +154,10 @@ def test_publishing_needs_every_score_of_one_machine_and_shows_the_misses(tmp_pa
     Scoreboard.read(kept, "ours").publish(page)
     text = page.read_text()
     assert text.startswith("before") and text.endswith("after") and "stale" not in text
-    assert "| Training in bf16 | 1 s | 2.2 s | theirs | 2.20x | 2.00 to 2.40 | 50% | 2.1x | 1 / 2 |" in text
-    assert "**2.5x, missed**" in text and "**90%, missed**" in text
+    assert (
+        "| Training in bf16 | 1 s | 2.2 s | theirs | 2.20x | 2.00 to 2.40 | 50% | 2.1x |  | 1 / 2 |" in text
+    )
+    assert "**2.5x, missed** | 57% |" in text and "**90%, missed**" in text
     assert {goal.name for goal in goals.GOALS} < {
         part.text for part in ElementTree.parse(tmp_path / CHART).iter()
     }
