@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Shoal VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHOAL_DEVELOPER "Build the tests and benchmarks" ON)
+option(SHOAL_UNITY_BUILD "Compile each folder as one unit. OFF makes a full build slower, and an edit quicker" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -55,7 +56,7 @@ set_source_files_properties(src/shoal/cli/serve.cpp PROPERTIES
 # Programs load it when a job spans hosts.
 if(mpi_FOUND)
   add_library(shoal_mpi MODULE src/shoal/comm/remote/module/mpi.cpp)
-  target_include_directories(shoal_mpi PRIVATE src)
+  target_include_directories(shoal_mpi PRIVATE src include)
   target_link_libraries(shoal_mpi PRIVATE PkgConfig::mpi)
   set_target_properties(shoal_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
   add_dependencies(shoal_comm shoal_mpi)
@@ -66,15 +67,26 @@ shoal_program(shoal train ${cli_sources})
 target_link_libraries(shoal PRIVATE shoal::serve shoal::launch CLI11::CLI11)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 
+# The C++ library, libshoal.so. The layers under it are not exported.
+file(GLOB library_sources CONFIGURE_DEPENDS src/shoal/library/*.cpp)
+add_library(shoal_library SHARED ${library_sources})
+add_library(Shoal::shoal ALIAS shoal_library)
+shoal_compile_by_folder(shoal_library)
+set_target_properties(shoal_library PROPERTIES
+  OUTPUT_NAME shoal SOVERSION ${PROJECT_VERSION} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+target_include_directories(shoal_library PUBLIC include)
+target_link_libraries(shoal_library PUBLIC torch::cpu PRIVATE shoal::engine shoal::infer)
+target_link_options(shoal_library PRIVATE LINKER:--exclude-libs,ALL)
+target_precompile_headers(shoal_library REUSE_FROM tensor_headers)
+
 include(cmake/Vendors.cmake)
 include(cmake/PythonModule.cmake)
-if(SKBUILD)
-  include(cmake/Wheel.cmake)
-endif()
+include(cmake/Install.cmake)
 
 if(SHOAL_DEVELOPER)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(examples/cpp EXCLUDE_FROM_ALL) # For clang-tidy. A test builds them against an installation.
   shoal_program(bench_limits kernels bench/native/limits.cpp)
   target_include_directories(bench_limits PRIVATE bench)
   target_link_libraries(bench_limits PRIVATE hwy::hwy)

@@ -1,7 +1,7 @@
 # The GPU kernels, wherever their compilers are found. They are built only for a target that needs them. Each
 # compiler is run as a plain command, so one that does not suit this machine cannot stop a build for the CPU.
 
-set(gpu_kernel_flags -std=c++20 -O3 -DNDEBUG -I${PROJECT_SOURCE_DIR}/src)
+set(gpu_kernel_flags -std=c++20 -O3 -DNDEBUG -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include)
 set(gpu_host_flags -fPIC -Wall -Wextra -Wno-missing-field-initializers)
 
 # shoal_cuda_object(OBJECT FLAG...). One PTX serves both sets of machine code, and later GPUs compile it at load.

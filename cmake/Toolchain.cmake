@@ -6,6 +6,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 # It suspects any function that takes a temporary and returns a reference.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-dangling-reference>)
 
+# It takes the files of a unity build for headers.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+
 # Programs get it too, since a precompiled header is accepted only under the flags that made it.
 add_compile_options(-fPIC)
 
@@ -17,6 +20,9 @@ endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address) # What guides the fuzzer.
+    add_compile_options(-fsanitize=fuzzer-no-link)
+  endif()
   include(CheckLinkerFlag)
   check_linker_flag(CXX -fuse-ld=lld SHOAL_HAS_LLD)
   if(SHOAL_HAS_LLD)

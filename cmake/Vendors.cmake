@@ -4,6 +4,7 @@
 file(GLOB sources CONFIGURE_DEPENDS src/shoal/vendors/common/*.cpp)
 add_library(shoal_vendors STATIC ${sources})
 add_library(shoal::vendors ALIAS shoal_vendors)
+shoal_compile_by_folder(shoal_vendors)
 target_link_libraries(shoal_vendors PUBLIC shoal::comm)
 target_precompile_headers(shoal_vendors REUSE_FROM tensor_headers)
 
@@ -30,6 +31,7 @@ function(shoal_module name kernels)
     target_link_options(shoal_${name} PRIVATE LINKER:--no-undefined)
   endif()
   add_dependencies(shoal shoal_${name})
+  add_dependencies(shoal_library shoal_${name})
 endfunction()
 
 function(shoal_cuda_module)

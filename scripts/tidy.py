@@ -1,7 +1,8 @@
 """CLANG_TIDY FILE...: runs clang-tidy on source files, several to a process.
 
-Most of a run goes to walking the precompiled header, however short the file is. So files with the same flags
-share a run, provided that they open different namespaces, which keeps their private names apart.
+A file is checked along with the rest of its unit of the unity build. Much of a run goes to walking the
+precompiled header, so units with the same flags share a run, provided that they open different namespaces,
+which keeps their private names apart.
 """
 
 import json
@@ -28,6 +29,12 @@ def flags_by_file() -> dict[Path, str]:
     return {Path(entry["file"]): entry["command"].partition(" -o ")[0] for entry in commands}
 
 
+def sources_of(unit: Path) -> list[Path]:
+    if unit.parent.name != "Unity":
+        return [unit]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', unit.read_text())]
+
+
 def needs_a_toolchain(file: Path) -> bool:
     return "sycl" in file.name or file.parent.name == "sycl" or file.parent.parent.name == "vendors"
 
@@ -35,11 +42,12 @@ def needs_a_toolchain(file: Path) -> bool:
 def batches_of(files: list[Path]) -> list[Batch]:
     known = flags_by_file()
     batches: list[Batch] = []
-    for file in files:
+    units = {source: unit for unit in known for source in sources_of(unit)}
+    for file in dict.fromkeys(units.get(source, source) for source in files):
         # Code for a GPU has a compile command only where its toolchain was found.
         if file not in known and needs_a_toolchain(file):
             continue
-        text = file.read_text()
+        text = "".join(source.read_text() for source in sources_of(file))
         scopes = set(re.findall(r"^namespace ([\w:]+)", text, re.MULTILINE))
         # Highway's files include themselves, and names in `shoal` itself would hide those of other files.
         is_alone = "foreach_target" in text or "int main(" in text or not scopes or "shoal" in scopes
@@ -56,11 +64,8 @@ def main(program: str, *names: str) -> int:
     def passes(batch: Batch) -> bool:
         first, *others = batch.files
         included = [f"--extra-arg=-include{file}" for file in others]
-        if included:
-            included.append("--checks=-bugprone-suspicious-include")
-        return (
-            subprocess.run([program, "-p", BUILD, "--quiet", *included, first], check=False).returncode == 0
-        )
+        words = [program, "-p", BUILD, "--quiet", "--checks=-bugprone-suspicious-include", *included, first]
+        return subprocess.run(list(map(str, words)), check=False).returncode == 0
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(passes, batches_of([Path(name).absolute() for name in names])))

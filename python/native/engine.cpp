@@ -15,9 +15,7 @@ using config::OptimizerSettings;
 using config::TrainSettings;
 using engine::Engine;
 
-// In the order of their enums.
-const std::vector<std::string> kRuleNames = {"AdamW", "Adam", "Lion", "Adagrad", "SGD", "Lamb", "Muon"};
-const std::vector<std::string> kMethodNames = {"gram", "standard"};
+// In the order of its enum.
 const std::vector<std::string> kRoleNames = {"embedding", "matrix", "vector"};
 
 template <typename Enum>
@@ -34,7 +32,7 @@ void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   const auto of = [&](auto... kinds) { return ((settings.kind == kinds) || ...); };
   std::pair betas(settings.beta1, settings.beta2);
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): one of the visitors writes it.
-  std::string method = kMethodNames[static_cast<size_t>(settings.ns_method)];
+  std::string method = name_of(settings.ns_method);
   visit("lr", settings.lr);
   visit("weight_decay", settings.weight_decay);
   if (!of(Sgd, Adagrad)) visit("betas", betas);
@@ -53,7 +51,7 @@ void for_each_key(OptimizerSettings& settings, const Visit& visit) {
     visit("per_head_muon", settings.per_head_muon);
   }
   std::tie(settings.beta1, settings.beta2) = betas;
-  settings.ns_method = named<config::NewtonSchulz>(kMethodNames, method);
+  settings.ns_method = named<config::NewtonSchulz>(config::kNewtonSchulzNames, method);
 }
 
 // The rule's name, and the keys of a group that has these settings.
@@ -61,7 +59,7 @@ std::pair<std::string, py::dict> as_group(OptimizerSettings settings) {
   py::dict group;
   for_each_key(settings, [&](const char* key, const auto& value) { group[key] = value; });
   if (settings.kind == config::OptimizerKind::Muon) group["muon_lr"] = settings.muon_lr;
-  return {kRuleNames[static_cast<size_t>(settings.kind)], group};
+  return {name_of(settings.kind), group};
 }
 
 void add_rule(py::module_& module) {
@@ -210,7 +208,7 @@ void add_training(EngineClass& methods) {
            [](Engine& engine, bool last) { engine.passes().set_last_micro_batch(last); })
       .def("set_accumulation", &Engine::set_accumulation)
       .def_property_readonly("loss_scale", [](Engine& engine) { return engine.scaler().scale(); })
-      .def_property_readonly("scale_at_floor", [](Engine& engine) { return engine.scaler().at_floor(); })
+      .def("refuse_endless_skips", &Engine::refuse_endless_skips)
       .def("collect_gradients", &Engine::collect_gradients, WithoutGil())
       .def("expect", &Engine::expect, WithoutGil())
       .def(
@@ -283,7 +281,7 @@ void add_checkpoints(EngineClass& methods) {
 }  // namespace
 
 OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
-  OptimizerSettings settings{.kind = named<config::OptimizerKind>(kRuleNames, rule)};
+  OptimizerSettings settings{.kind = named<config::OptimizerKind>(config::kOptimizerNames, rule)};
   for_each_key(settings, [&]<typename Value>(const char* key, Value& value) {
     if (group.contains(key)) value = group[key].cast<Value>();
   });

@@ -1,9 +1,7 @@
-#include <ATen/Parallel.h>
-
 #include "native/module.h"
 #include "shoal/base/error.h"
-#include "shoal/base/rank_environment.h"
 #include "shoal/comm/communicator.h"
+#include "shoal/infer/mii.h"
 #include "shoal/infer/pipeline.h"
 
 namespace shoal::python {
@@ -13,19 +11,12 @@ using infer::Pipeline;
 using OptionalText = std::optional<std::string>;
 
 std::unique_ptr<Pipeline> make_pipeline(
-    const std::shared_ptr<comm::Communicator>& world, const std::string& model, const std::string& dtype,
+    const std::shared_ptr<comm::Communicator>& world, const std::string& model, const OptionalText& dtype,
     const OptionalText& quantize, const std::optional<fs::path>& tokenizer, std::optional<int64_t> max_length,
     std::optional<int64_t> kv_cache_tokens, std::optional<int64_t> max_batch_tokens) {
   const py::gil_scoped_release released;
-  const std::optional<Quantization> quantization = quantization_named(quantize.value_or(""));
-  require(quantization || !quantize, "quantize is \"", quantize.value_or(""), "\"; use int8 or int4");
-  const Pipeline::Options options{
-      .model = {.name = model, .dtype = dtype_named(dtype), .quantization = quantization},
-      .tokenizer_folder = tokenizer,
-      .max_length = max_length,
-      .limits = {kv_cache_tokens, max_batch_tokens},
-      .threads = at::get_num_threads(),
-      .neighbours = rank_from_environment().value_or(RankInfo()).local_size};
+  const Pipeline::Options options{model,     dtype,      quantize,
+                                  tokenizer, max_length, {kv_cache_tokens, max_batch_tokens}};
   return std::make_unique<Pipeline>(options, world);
 }
 
@@ -36,7 +27,15 @@ std::string generate(Pipeline& pipeline, const std::vector<std::string>& prompts
     const py::gil_scoped_acquire held;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
-  return pipeline.generate(prompts, parse_json(parameters, "the parameters"), notice_interrupts).dump();
+  const auto describe = [&] {
+    const infer::MiiParameters asked =
+        infer::read_mii_parameters(parse_json(parameters, "the parameters"), "the call");
+    require(!asked.stream, "a pipeline does not stream; use mii.serve, and give its client a streaming_fn");
+    Pipeline::Call call{.options = asked.options, .return_full_text = asked.return_full_text};
+    for (const std::string& prompt : prompts) call.prompts.push_back({{"prompt", prompt}});
+    return call;
+  };
+  return pipeline.generate(describe, notice_interrupts).dump();
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include "shoal/base/memory.h"
 #include "shoal/base/rank_environment.h"
 #include "shoal/checkpoint/manifest.h"
-#include "shoal/config/lenient_json.h"
+#include "shoal/config/config_file.h"
 #include "shoal/hub/safetensors.h"
 #include "shoal/train/monitor.h"
 
@@ -34,8 +34,7 @@ void add_host(py::module_& module) {
   module.def("available_bytes", [] { return available_bytes(); });
 
   module.def("read_config", [](const fs::path& path) {
-    const std::string strict = config::parse_lenient_json(read_file(path), concat(path)).dump();
-    return py::module_::import("json").attr("loads")(strict);
+    return py::module_::import("json").attr("loads")(config::read_config(path).dump());
   });
   module.def(
       "verify_checkpoint",

@@ -24,7 +24,7 @@ def test_a_folder_includes_only_lower_rows():
     assert {layer_of(str(file.relative_to(SOURCE)), rows) for file in FILES} == set(rows)
     for file in FILES:
         own = layer_of(str(file.relative_to(SOURCE)), rows)
-        for header in re.findall(r'#include "shoal/(.*?)"', file.read_text()):
+        for header in re.findall(r'#include "shoal/(.*/.*?)"', file.read_text()):
             other = layer_of(header, rows)
             assert other == own or rows[other] < rows[own], f"{file} includes {header}"
 

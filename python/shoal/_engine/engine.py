@@ -19,8 +19,6 @@ from shoal._engine.reports import Reports
 from shoal._engine.units import Hooks
 from shoal._native import InputError
 
-_MAX_HOPELESS_SKIPS = 5
-
 
 class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
     """A model in training. Attributes that it lacks are the model's. docs/python.md describes it."""
@@ -55,7 +53,6 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         self._syncs = True
         self._loss_was_scaled = self._step_applied = False
         self._gradient_norm: float | None = None
-        self._hopeless_skips = 0
         self._announce()
 
     def __getattr__(self, name: str) -> Any:
@@ -152,14 +149,13 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
             raise InputError(
                 "fp16 needs a scaled loss: call engine.backward(loss), or engine.scale(loss).backward()"
             )
-        at_floor, loss_scale = self._native.scale_at_floor, self._native.loss_scale
+        loss_scale = self._native.loss_scale
         with self._reports.timing("step"):
             self._gradient_norm, non_finite = optimizer.update()
         self._hooks.loose_ends.clear()
         self._loss_was_scaled, self._step_applied = False, non_finite is None
         self.global_steps += 1
         self.global_samples += self.train_batch_size()
-        self._hopeless_skips = self._hopeless_skips + 1 if non_finite and at_floor else 0
         if non_finite:
             self.skipped_steps += 1
             scaled = f" at loss scale {loss_scale:g}" if self._config.settings.scales_loss else ""
@@ -170,12 +166,7 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         self._reports.end_step(
             self.global_steps, self.skipped_steps, self.global_samples, self.get_lr(), loss_scale
         )
-        if self._hopeless_skips >= _MAX_HOPELESS_SKIPS:
-            raise RuntimeError(
-                f"{self._hopeless_skips} steps in a row had a non-finite gradient, the last in "
-                f"{non_finite}, and there is no lower loss scale to try. Lower the learning rate, or check "
-                "the weights for NaN"
-            )
+        self._native.refuse_endless_skips()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients, unless step() is in the middle of accumulating them."""

@@ -1,22 +1,11 @@
 #pragma once
 
 #include <sstream>
-#include <stdexcept>
 #include <string>
 
+#include "shoal/error.h"
+
 namespace shoal {
-
-// Any failure. The program exits with 1.
-class Error : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-// Something that the user gave is wrong; the message names it and the remedy. The program exits with 2.
-class InputError : public Error {
- public:
-  using Error::Error;
-};
 
 // Another rank died or left. It follows from a failure elsewhere, which is the one worth reporting.
 class PeerLost : public Error {

@@ -5,13 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
 #include "shoal/base/encoding.h"
-#include "shoal/base/error.h"
+#include "shoal/base/strings.h"
 
 namespace shoal {
 namespace {
@@ -72,12 +73,15 @@ void File::sync() {
 
 std::string errno_text() { return std::generic_category().message(errno); }
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path, size_t most_bytes) {
   const File file(path, File::Mode::Read);
   std::string contents;
   std::array<char, 1 << 16> buffer{};
   while (const ssize_t count = ::read(file.descriptor(), buffer.data(), buffer.size())) {
     if (count > 0) {
+      require(std::cmp_less_equal(std::max(file.size(), std::ssize(contents) + count), most_bytes), path,
+              " has more than ", format_bytes(most_bytes),
+              ", which no such file needs; check that it is the right one");
       contents.append(buffer.data(), count);
     } else if (errno != EINTR) {
       fail("cannot read ", path, ": ", errno_text());

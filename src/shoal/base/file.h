@@ -52,8 +52,11 @@ class File {
 // The text of the last failed system call.
 std::string errno_text();
 
-// A file's bytes as they are. Pipes work too.
-std::string read_file(const fs::path& path);
+// Several times the largest tokenizer.json, which is the largest file that is read whole.
+inline constexpr size_t kMaxReadBytes = size_t{256} << 20;
+
+// A file's bytes as they are. Pipes work too. A longer one is an InputError.
+std::string read_file(const fs::path& path, size_t most_bytes = kMaxReadBytes);
 
 // A text file as UTF-8: a byte-order mark is dropped and UTF-16 is converted.
 std::string read_text_file(const fs::path& path);

@@ -7,14 +7,14 @@
 namespace shoal {
 namespace {
 
-// The folder that holds lib/. The Python module lies in it, and the program in its bin/.
+// The folder that holds lib/. The Python module lies in it, the program in its bin/, and the library in lib/.
 fs::path installation() {
   Dl_info own{};
   ::dladdr(reinterpret_cast<void*>(installation), &own);
-  if (own.dli_fname != nullptr && fs::path(own.dli_fname).extension() == ".so") {
-    return fs::canonical(own.dli_fname).parent_path();
-  }
-  return fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const fs::path file = own.dli_fname == nullptr ? "" : own.dli_fname;
+  const bool is_library = file.filename().string().starts_with("libshoal.so");
+  if (!is_library && file.extension() == ".so") return fs::canonical(file).parent_path();
+  return (is_library ? fs::canonical(file) : fs::read_symlink("/proc/self/exe")).parent_path().parent_path();
 }
 
 }  // namespace

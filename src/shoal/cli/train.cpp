@@ -16,7 +16,7 @@ struct TrainCommand {
   LoraFlags lora;
 };
 
-void add_length_flags(CLI::App& group, train::TrainOptions& options) {
+void add_duration_flags(CLI::App& group, train::TrainOptions& options) {
   CLI::Option* steps =
       group.add_option("--steps", options.steps, "Stop at this step, repeating the data as needed")
           ->check(at_least(0));
@@ -73,7 +73,7 @@ void add_train(CLI::App& app, const std::vector<std::string>& arguments) {
       ->check(at_least(1));
   flags.option_defaults()->group("Data");
   add_data_flags(flags, options.data, options.rows);
-  add_length_flags(flags, options);
+  add_duration_flags(flags, options);
   flags.option_defaults()->group("Settings");
   add_settings_flags(flags, options.flags);
   flags.add_flag("--print-plan", options.print_plan, "Show how tensor parallelism cuts each layer");

@@ -72,16 +72,16 @@ std::string abbreviate(const std::vector<std::string>& paths) {
   return join(parts);
 }
 
-std::string read_config(const fs::path& path) {
+}  // namespace
+
+Json read_config(const fs::path& path) {
   require(!path.string().starts_with('{'), "the config must be a file; save the JSON and give its path");
   std::error_code unreadable;  // Left for read_text_file to explain.
   const auto bytes = static_cast<int64_t>(fs::file_size(path, unreadable));
   require(bytes <= kMaxFileBytes, path.string(), " has ", format_bytes(bytes),
           ", too much for a DeepSpeed config");
-  return read_text_file(path);
+  return parse_lenient_json(read_text_file(path), path.string());
 }
-
-}  // namespace
 
 bool is_comment(std::string_view name) {
   return name.starts_with('_') || name.starts_with('#') || name.starts_with("//") || name == "comment";
@@ -125,7 +125,7 @@ ConfigFile::ConfigFile(const std::optional<fs::path>& path, const std::optional<
     : strict_(strict) {
   if (!path) return;
   name_ = path->string();
-  visit_section(parse_lenient_json(text ? *text : read_config(*path), name_), "", "");
+  visit_section(text ? parse_lenient_json(*text, name_) : read_config(*path), "", "");
   require(refusals_.empty(), join(refusals_, "\n"));
 }
 

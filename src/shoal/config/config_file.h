@@ -17,6 +17,9 @@ using Pair = std::array<double, 2>;
 template <typename T>
 T convert(const Json& value, const std::string& source, Range range = {});
 
+// A config file as it is written, with no key checked.
+Json read_config(const fs::path& path);
+
 // Whether a key's name marks it as a comment.
 bool is_comment(std::string_view name);
 

@@ -6,20 +6,17 @@
 namespace shoal::config {
 namespace {
 
-// In the order of OptimizerKind.
-const std::vector<std::string> kNames = {"AdamW", "Adam", "Lion", "Adagrad", "SGD", "Lamb", "Muon"};
-
 // OptimizerSettings starts with transformers' defaults, which are what "auto" means.
 constexpr OptimizerSettings kAuto;
 
-std::string param(std::string_view name) { return join_path("optimizer.params", name); }
+std::string optimizer_param(std::string_view name) { return join_path("optimizer.params", name); }
 
 Given<std::string> optimizer_name(Given<std::string> given) {
   if (!given) return given;
   const std::string name = to_lower(given->value);
   require(!name.starts_with("onebit") && name != "zerooneadam", given->source, " is \"", given->value,
           "\", but 1-bit optimizers are not supported; use ", name.ends_with("lamb") ? "Lamb" : "AdamW");
-  return one_of(given, kNames);
+  return one_of(given, kOptimizerNames);
 }
 
 OptimizerKind resolve_kind(Resolver& resolver) {
@@ -31,7 +28,7 @@ OptimizerKind resolve_kind(Resolver& resolver) {
 
   // A config's "Adam" is AdamW unless adam_w_mode says otherwise. The flag's is torch.optim.Adam.
   const bool has_mode = name.value == "Adam" || name.value == "AdamW" || name.value == "Muon";
-  const Given<bool> decoupled = has_mode ? file.read<bool>(param("adam_w_mode")) : std::nullopt;
+  const Given<bool> decoupled = has_mode ? file.read<bool>(optimizer_param("adam_w_mode")) : std::nullopt;
   if (name.value == "Adam") {
     if (decoupled ? decoupled->value : key.has_value()) name.value = "AdamW";
   } else if (decoupled && !decoupled->value) {
@@ -40,7 +37,7 @@ OptimizerKind resolve_kind(Resolver& resolver) {
   }
   if (key && flag && !flag_repeats_key && name.value != flag->value) conflict(*key, *flag);
   resolver.show("optimizer", name);
-  return static_cast<OptimizerKind>(std::ranges::find(kNames, name.value) - kNames.begin());
+  return static_cast<OptimizerKind>(std::ranges::find(kOptimizerNames, name.value) - kOptimizerNames.begin());
 }
 
 // DeepSpeed's defaults, for the keys that an optimizer section leaves out.
@@ -53,40 +50,42 @@ OptimizerSettings defaults_of(OptimizerKind kind) {
 }
 
 void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
-  const bool automatic = !resolver.file().has("optimizer") || resolver.file().is_auto(param("lr"));
-  optimizer.lr = resolver.show("lr", resolver.choose(param("lr"), automatic ? kAuto.lr : optimizer.lr,
-                                                     kNotNegative, from_flag("--lr", resolver.flags().lr)));
+  const bool automatic = !resolver.file().has("optimizer") || resolver.file().is_auto(optimizer_param("lr"));
+  optimizer.lr =
+      resolver.show("lr", resolver.choose(optimizer_param("lr"), automatic ? kAuto.lr : optimizer.lr,
+                                          kNotNegative, from_flag("--lr", resolver.flags().lr)));
 }
 
 // Each half takes its own key, else the shared rate, else its default.
 void resolve_muon_rates(Resolver& resolver, OptimizerSettings& optimizer) {
   ConfigFile& file = resolver.file();
   const Given<double> flag = from_flag("--lr", resolver.flags().lr);
-  const Given<double> muon = file.read<double>(param("muon_lr"));
-  const Given<double> adam = file.read<double>(param("adam_lr"));
+  const Given<double> muon = file.read<double>(optimizer_param("muon_lr"));
+  const Given<double> adam = file.read<double>(optimizer_param("adam_lr"));
   Given<double> shared;
   if (muon && adam) {
     if (flag && flag->value != muon->value) agree(adam, flag);
-    file.dismiss(param("lr"), "muon_lr and adam_lr replace it");
+    file.dismiss(optimizer_param("lr"), "muon_lr and adam_lr replace it");
   } else {
-    shared = agree(file.read<double>(param("lr")), flag);
-    if (file.is_auto(param("lr"))) shared = resolver.or_default(shared, param("lr"), kAuto.lr);
+    shared = agree(file.read<double>(optimizer_param("lr")), flag);
+    if (file.is_auto(optimizer_param("lr")))
+      shared = resolver.or_default(shared, optimizer_param("lr"), kAuto.lr);
   }
   optimizer.muon_lr = resolver.show(
-      "muon_lr", resolver.or_default(muon ? muon : shared, param("muon_lr"), optimizer.muon_lr));
-  optimizer.lr =
-      resolver.show("adam_lr", resolver.or_default(adam ? adam : shared, param("adam_lr"), optimizer.lr));
+      "muon_lr", resolver.or_default(muon ? muon : shared, optimizer_param("muon_lr"), optimizer.muon_lr));
+  optimizer.lr = resolver.show(
+      "adam_lr", resolver.or_default(adam ? adam : shared, optimizer_param("adam_lr"), optimizer.lr));
 }
 
 void resolve_decay(Resolver& resolver, OptimizerSettings& optimizer) {
   ConfigFile& file = resolver.file();
-  const std::string key = param("weight_decay");
+  const std::string key = optimizer_param("weight_decay");
   double fallback = 0;
   if (optimizer.kind == OptimizerKind::AdamW && !file.has(key) && !resolver.flags().weight_decay) {
     // PyTorch's class has another default, which is all that choosing it changes.
-    if (resolver.choose(param("torch_adam"), false).value) fallback = 0.01;
+    if (resolver.choose(optimizer_param("torch_adam"), false).value) fallback = 0.01;
   } else {
-    file.dismiss(param("torch_adam"), "it would only change the default weight decay of AdamW");
+    file.dismiss(optimizer_param("torch_adam"), "it would only change the default weight decay of AdamW");
   }
   const Given<double> given = file.read<double>(key);
   const Given<double> flag = from_flag("--weight-decay", resolver.flags().weight_decay);
@@ -97,9 +96,10 @@ void resolve_decay(Resolver& resolver, OptimizerSettings& optimizer) {
 }
 
 void resolve_betas(Resolver& resolver, OptimizerSettings& optimizer) {
-  const OptimizerSettings& fallback = resolver.file().is_auto(param("betas")) ? kAuto : optimizer;
-  const auto [betas, source] = resolver.or_default(resolver.file().read<Pair>(param("betas"), kBelowOne),
-                                                   param("betas"), Pair{fallback.beta1, fallback.beta2});
+  const OptimizerSettings& fallback = resolver.file().is_auto(optimizer_param("betas")) ? kAuto : optimizer;
+  const auto [betas, source] =
+      resolver.or_default(resolver.file().read<Pair>(optimizer_param("betas"), kBelowOne),
+                          optimizer_param("betas"), Pair{fallback.beta1, fallback.beta2});
   optimizer.beta1 = betas[0];
   optimizer.beta2 = betas[1];
   resolver.show("betas",
@@ -107,40 +107,41 @@ void resolve_betas(Resolver& resolver, OptimizerSettings& optimizer) {
 }
 
 void resolve_eps(Resolver& resolver, OptimizerSettings& optimizer) {
-  if (resolver.file().is_auto(param("eps"))) optimizer.eps = kAuto.eps;
-  resolver.fill(param("eps"), optimizer.eps);
+  if (resolver.file().is_auto(optimizer_param("eps"))) optimizer.eps = kAuto.eps;
+  resolver.fill(optimizer_param("eps"), optimizer.eps);
 }
 
 void resolve_moments(Resolver& resolver, OptimizerSettings& optimizer) {
   resolve_betas(resolver, optimizer);
   resolve_eps(resolver, optimizer);
-  resolver.fill_if_given(param("bias_correction"), optimizer.bias_correction);
+  resolver.fill_if_given(optimizer_param("bias_correction"), optimizer.bias_correction);
 }
 
 void resolve_sgd(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolver.fill(param("momentum"), optimizer.momentum, kFraction);
-  resolver.fill_if_given(param("dampening"), optimizer.dampening, kFraction);
-  resolver.fill_if_given(param("nesterov"), optimizer.nesterov);
-  require(!optimizer.nesterov || (optimizer.momentum > 0 && optimizer.dampening == 0), param("nesterov"),
-          " needs a momentum above 0 and no dampening");
+  resolver.fill(optimizer_param("momentum"), optimizer.momentum, kFraction);
+  resolver.fill_if_given(optimizer_param("dampening"), optimizer.dampening, kFraction);
+  resolver.fill_if_given(optimizer_param("nesterov"), optimizer.nesterov);
+  require(!optimizer.nesterov || (optimizer.momentum > 0 && optimizer.dampening == 0),
+          optimizer_param("nesterov"), " needs a momentum above 0 and no dampening");
 }
 
 void resolve_lamb(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolver.fill(param("min_coeff"), optimizer.min_coeff);
-  resolver.fill(param("max_coeff"), optimizer.max_coeff);
-  resolver.fill_if_given(param("eps_inside_sqrt"), optimizer.eps_inside_sqrt);
-  require(optimizer.min_coeff <= optimizer.max_coeff, param("min_coeff"), " is ", optimizer.min_coeff,
-          ", but must not exceed max_coeff, which is ", optimizer.max_coeff);
+  resolver.fill(optimizer_param("min_coeff"), optimizer.min_coeff);
+  resolver.fill(optimizer_param("max_coeff"), optimizer.max_coeff);
+  resolver.fill_if_given(optimizer_param("eps_inside_sqrt"), optimizer.eps_inside_sqrt);
+  require(optimizer.min_coeff <= optimizer.max_coeff, optimizer_param("min_coeff"), " is ",
+          optimizer.min_coeff, ", but must not exceed max_coeff, which is ", optimizer.max_coeff);
 }
 
 void resolve_muon(Resolver& resolver, OptimizerSettings& optimizer) {
-  static const std::vector<std::string> methods = {"gram", "standard"};
-  resolver.fill(param("momentum"), optimizer.momentum, kBelowOne);
-  const auto method = one_of(resolver.file().read<std::string>(param("ns_method")), methods);
-  if (resolver.show("ns_method", resolver.or_default(method, param("ns_method"), methods[0])) == "standard") {
+  resolver.fill(optimizer_param("momentum"), optimizer.momentum, kBelowOne);
+  const auto method =
+      one_of(resolver.file().read<std::string>(optimizer_param("ns_method")), kNewtonSchulzNames);
+  if (resolver.show("ns_method", resolver.or_default(method, optimizer_param("ns_method"),
+                                                     kNewtonSchulzNames[0])) == "standard") {
     optimizer.ns_method = NewtonSchulz::Standard;
   }
-  resolver.fill_if_given(param("per_head_muon"), optimizer.per_head_muon);
+  resolver.fill_if_given(optimizer_param("per_head_muon"), optimizer.per_head_muon);
 }
 
 }  // namespace
@@ -176,7 +177,7 @@ OptimizerSettings resolve_optimizer(Resolver& resolver) {
       resolve_muon(resolver, optimizer);
       break;
   }
-  resolver.file().warn_unread("optimizer.params", kNames[static_cast<size_t>(optimizer.kind)]);
+  resolver.file().warn_unread("optimizer.params", kOptimizerNames[static_cast<size_t>(optimizer.kind)]);
   return optimizer;
 }
 

@@ -7,14 +7,14 @@ namespace shoal::config {
 namespace {
 
 // In the order of ScheduleKind. The flag takes the first three, and the config the rest.
-const std::vector<std::string> kNames = {"constant",      "linear",         "cosine",   "WarmupLR",
-                                         "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"};
+const std::vector<std::string> kScheduleNames = {
+    "constant", "linear", "cosine", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"};
 constexpr size_t kFlagNames = 3;
 
 constexpr Range kSteps{.high = 1e15};
 constexpr Range kPositiveSteps{.low = 1, .high = kSteps.high};
 
-std::string param(std::string_view name) { return join_path("scheduler.params", name); }
+std::string scheduler_param(std::string_view name) { return join_path("scheduler.params", name); }
 
 class ScheduleResolver {
  public:
@@ -26,7 +26,8 @@ class ScheduleResolver {
 
   ScheduleSettings resolve() {
     const Sourced<std::string> name = choose_name();
-    schedule_.kind = static_cast<ScheduleKind>(std::ranges::find(kNames, name.value) - kNames.begin());
+    schedule_.kind =
+        static_cast<ScheduleKind>(std::ranges::find(kScheduleNames, name.value) - kScheduleNames.begin());
     switch (schedule_.kind) {
       case ScheduleKind::Constant:
       case ScheduleKind::Linear:
@@ -40,8 +41,8 @@ class ScheduleResolver {
         break;
       case ScheduleKind::WarmupCosine:
         resolve_warmup();
-        resolver_.fill(param("warmup_min_ratio"), schedule_.warmup_min_ratio, kFraction);
-        resolver_.fill(param("cos_min_ratio"), schedule_.cos_min_ratio, kFraction);
+        resolver_.fill(scheduler_param("warmup_min_ratio"), schedule_.warmup_min_ratio, kFraction);
+        resolver_.fill(scheduler_param("cos_min_ratio"), schedule_.cos_min_ratio, kFraction);
         break;
       case ScheduleKind::OneCycle:
         if (ratio_flag_) conflict(name, *ratio_flag_);
@@ -59,18 +60,18 @@ class ScheduleResolver {
 
  private:
   Sourced<std::string> choose_name() {
-    const std::span<const std::string> names(kNames);
+    const std::span<const std::string> names(kScheduleNames);
     const auto key = one_of(file_.read<std::string>("scheduler.type"), names.subspan(kFlagNames));
     const auto flag = one_of(from_flag("--schedule", resolver_.flags().schedule), names.first(kFlagNames));
     require(key || flag || !file_.has("scheduler.params"),
             "the config's scheduler has params but no type; add one, such as \"WarmupDecayLR\"");
-    Sourced<std::string> name = resolver_.or_default(agree(key, flag), "scheduler.type", kNames[0]);
+    Sourced<std::string> name = resolver_.or_default(agree(key, flag), "scheduler.type", kScheduleNames[0]);
     resolver_.show("schedule", name);
     return name;
   }
 
   void resolve_warmup() {
-    const std::string key = param("warmup_num_steps");
+    const std::string key = scheduler_param("warmup_num_steps");
     const Given<int64_t> steps = file_.read<int64_t>(key, kSteps);
     if (steps && ratio_flag_) conflict(*steps, *ratio_flag_);
     if (ratio_flag_ || file_.is_auto(key)) {
@@ -83,14 +84,15 @@ class ScheduleResolver {
     }
 
     static const std::vector<std::string> types = {"log", "linear"};
-    const auto type = one_of(file_.read<std::string>(param("warmup_type")), types);
-    if (resolver_.show("warmup_type", resolver_.or_default(type, param("warmup_type"), types[0])) ==
+    const auto type = one_of(file_.read<std::string>(scheduler_param("warmup_type")), types);
+    if (resolver_.show("warmup_type", resolver_.or_default(type, scheduler_param("warmup_type"), types[0])) ==
         "linear") {
       schedule_.warmup_type = WarmupType::Linear;
     }
 
     if (schedule_.kind == ScheduleKind::Warmup) return;
-    if (const Given<int64_t> total = file_.read<int64_t>(param("total_num_steps"), kPositiveSteps)) {
+    if (const Given<int64_t> total =
+            file_.read<int64_t>(scheduler_param("total_num_steps"), kPositiveSteps)) {
       schedule_.total_steps = resolver_.show("total_num_steps", *total);
     } else {
       resolver_.show("total_num_steps", Sourced<std::string>{"auto", "the length of the run"});
@@ -99,7 +101,7 @@ class ScheduleResolver {
 
   void resolve_warmup_rates() {
     constexpr double kDecayDefault = 1e-3;
-    resolver_.fill(param("warmup_min_lr"), schedule_.min_lr);
+    resolver_.fill(scheduler_param("warmup_min_lr"), schedule_.min_lr);
     Given<double> peak = own_rate("warmup_max_lr");
     if (schedule_.kind == ScheduleKind::WarmupDecay && is_left_out("warmup_max_lr")) {
       peak = Sourced<double>{kDecayDefault, "WarmupDecayLR's default warmup_max_lr"};
@@ -114,19 +116,19 @@ class ScheduleResolver {
   }
 
   void resolve_cycle() {
-    require(file_.has(param("cycle_min_lr")), "OneCycle needs ", param("cycle_min_lr"));
-    require(!is_left_out("cycle_max_lr"), "OneCycle needs ", param("cycle_max_lr"), " or --lr");
-    resolver_.fill(param("cycle_min_lr"), schedule_.min_lr);
+    require(file_.has(scheduler_param("cycle_min_lr")), "OneCycle needs ", scheduler_param("cycle_min_lr"));
+    require(!is_left_out("cycle_max_lr"), "OneCycle needs ", scheduler_param("cycle_max_lr"), " or --lr");
+    resolver_.fill(scheduler_param("cycle_min_lr"), schedule_.min_lr);
     set_peak("cycle_max_lr", own_rate("cycle_max_lr"));
     OneCycleSettings& cycle = schedule_.cycle;
-    resolver_.fill(param("cycle_first_step_size"), cycle.first_steps, kPositiveSteps);
+    resolver_.fill(scheduler_param("cycle_first_step_size"), cycle.first_steps, kPositiveSteps);
     cycle.second_steps = cycle.first_steps;
-    resolver_.fill(param("cycle_second_step_size"), cycle.second_steps, kSteps);
-    resolver_.fill_if_given(param("cycle_first_stair_count"), cycle.first_stairs, kSteps);
+    resolver_.fill(scheduler_param("cycle_second_step_size"), cycle.second_steps, kSteps);
+    resolver_.fill_if_given(scheduler_param("cycle_first_stair_count"), cycle.first_stairs, kSteps);
     cycle.second_stairs = cycle.first_stairs;
-    resolver_.fill_if_given(param("cycle_second_stair_count"), cycle.second_stairs, kSteps);
-    resolver_.fill_if_given(param("decay_step_size"), cycle.decay_steps, kSteps);
-    resolver_.fill_if_given(param("decay_lr_rate"), cycle.decay_lr_rate);
+    resolver_.fill_if_given(scheduler_param("cycle_second_stair_count"), cycle.second_stairs, kSteps);
+    resolver_.fill_if_given(scheduler_param("decay_step_size"), cycle.decay_steps, kSteps);
+    resolver_.fill_if_given(scheduler_param("decay_lr_rate"), cycle.decay_lr_rate);
   }
 
   void resolve_cycle_momentum() {
@@ -137,19 +139,19 @@ class ScheduleResolver {
                            optimizer_.kind != OptimizerKind::Muon;
     cycle.cycle_momentum = has_betas;
     if (has_betas) {
-      resolver_.fill(param("cycle_momentum"), cycle.cycle_momentum);
+      resolver_.fill(scheduler_param("cycle_momentum"), cycle.cycle_momentum);
     } else {
-      file_.dismiss(param("cycle_momentum"), "momentum is not cycled");
+      file_.dismiss(scheduler_param("cycle_momentum"), "momentum is not cycled");
     }
     if (!cycle.cycle_momentum) {
       for (const char* name : {"cycle_min_mom", "cycle_max_mom", "decay_mom_rate"}) {
-        file_.dismiss(param(name), "momentum is not cycled");
+        file_.dismiss(scheduler_param(name), "momentum is not cycled");
       }
       return;
     }
-    resolver_.fill(param("cycle_min_mom"), cycle.min_momentum, kBelowOne);
-    resolver_.fill(param("cycle_max_mom"), cycle.max_momentum, kBelowOne);
-    resolver_.fill_if_given(param("decay_mom_rate"), cycle.decay_momentum_rate);
+    resolver_.fill(scheduler_param("cycle_min_mom"), cycle.min_momentum, kBelowOne);
+    resolver_.fill(scheduler_param("cycle_max_mom"), cycle.max_momentum, kBelowOne);
+    resolver_.fill_if_given(scheduler_param("decay_mom_rate"), cycle.decay_momentum_rate);
     file_.dismiss("optimizer.params.betas", "OneCycle sets the first beta, and makes the second 0.99");
   }
 
@@ -159,17 +161,19 @@ class ScheduleResolver {
     schedule_.min_lr = optimizer_.lr;
     if (start) schedule_.min_lr = resolver_.show(kStart, *start) * adopt_rate(*start);
     RangeTestSettings& test = schedule_.range_test;
-    resolver_.fill(param("lr_range_test_step_size"), test.step_size, kPositiveSteps);
-    resolver_.fill(param("lr_range_test_step_rate"), test.step_rate);
-    resolver_.fill_if_given(param("lr_range_test_staircase"), test.staircase);
+    resolver_.fill(scheduler_param("lr_range_test_step_size"), test.step_size, kPositiveSteps);
+    resolver_.fill(scheduler_param("lr_range_test_step_rate"), test.step_rate);
+    resolver_.fill_if_given(scheduler_param("lr_range_test_staircase"), test.staircase);
   }
 
   // Whether neither the file nor --lr speaks for a rate of the scheduler's.
-  bool is_left_out(std::string_view name) const { return !file_.has(param(name)) && !resolver_.flags().lr; }
+  bool is_left_out(std::string_view name) const {
+    return !file_.has(scheduler_param(name)) && !resolver_.flags().lr;
+  }
 
   // A rate that replaces the optimizer's. Nothing means the optimizer's, which --lr has already filled.
   Given<double> own_rate(std::string_view name) {
-    Given<double> rate = file_.read<double>(param(name));
+    Given<double> rate = file_.read<double>(scheduler_param(name));
     agree(rate, from_flag("--lr", resolver_.flags().lr));
     return rate;
   }

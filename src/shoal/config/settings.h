@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
@@ -13,8 +14,17 @@ namespace shoal::config {
 
 // Adam adds the decay to the gradient; AdamW applies it to the weight.
 enum class OptimizerKind { AdamW, Adam, Lion, Adagrad, Sgd, Lamb, Muon };
-
 enum class NewtonSchulz { Gram, Standard };
+
+// In the order of those two, as configs and checkpoints spell them.
+inline const std::vector<std::string> kOptimizerNames = {"AdamW", "Adam", "Lion", "Adagrad",
+                                                         "SGD",   "Lamb", "Muon"};
+inline const std::vector<std::string> kNewtonSchulzNames = {"gram", "standard"};
+
+inline const std::string& name_of(OptimizerKind kind) { return kOptimizerNames[static_cast<size_t>(kind)]; }
+inline const std::string& name_of(NewtonSchulz method) {
+  return kNewtonSchulzNames[static_cast<size_t>(method)];
+}
 
 // Under Muon, lr, the betas and eps belong to the parameters that get AdamW.
 struct OptimizerSettings {

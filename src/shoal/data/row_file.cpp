@@ -16,7 +16,7 @@ constexpr int64_t kSniffedBytes = 256;
 RowFile::RowFile(fs::path path) : path_(std::move(path)) {
   std::error_code ignored;
   if (fs::is_fifo(path_, ignored)) {
-    piped_ = read_file(path_);
+    piped_ = read_file(path_, SIZE_MAX);
   } else {
     file_.emplace(path_, File::Mode::Read);
   }

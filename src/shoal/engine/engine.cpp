@@ -126,6 +126,8 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
   stepper_.finish(survey, {});
   passes_.forget_gradients();
   passes_.refresh_weights();
+  hopeless_skips_ = survey.non_finite && scaler_.at_floor() ? hopeless_skips_ + 1 : 0;
+  last_non_finite_ = survey.non_finite.value_or("");
   scaler_.update(survey.non_finite.has_value());
   if (survey.non_finite) return {survey.norm, survey.non_finite};
 
@@ -133,6 +135,10 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
   for (const zero::Piece* used : survey.used) used->parameter().value().unsafeGetTensorImpl()->bump_version();
   for (size_t i = 0; i < size(); ++i) slots_[i].version = tensor(i)._version();
   return {survey.norm};
+}
+
+void Engine::refuse_endless_skips() const {
+  optim::refuse_endless_skips(hopeless_skips_, last_non_finite_, model_.policy().dtype);
 }
 
 void Engine::collect_gradients() {

@@ -58,6 +58,9 @@ class Engine {
   StepResult step(std::vector<optim::Group> rules);
   void discard_gradients();
 
+  // After a step, once the caller has accounted for it.
+  void refuse_endless_skips() const;
+
   // The whole tensor, or else this rank's flat piece, in fp32. Undefined if the parameter has no such values
   // now.
   at::Tensor read(size_t index, zero::Field field, bool whole);
@@ -103,6 +106,8 @@ class Engine {
   std::vector<int64_t> resting_;  // By unit: how many of its parameters are not lent.
   double max_gradient_norm_;
   int64_t accumulation_ = 1;
+  int64_t hopeless_skips_ = 0;  // In a row, with no lower loss scale left to try.
+  std::string last_non_finite_;
   optim::LossScaler scaler_;
   optim::Optimizer optimizer_;
   zero::ShardedModel model_;

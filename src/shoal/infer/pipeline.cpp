@@ -2,9 +2,11 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "shoal/base/error.h"
+#include "shoal/base/parallel.h"
+#include "shoal/base/rank_environment.h"
+#include "shoal/base/strings.h"
 #include "shoal/comm/communicator.h"
-#include "shoal/infer/mii.h"
+#include "shoal/data/prompts.h"
 
 namespace shoal::infer {
 namespace {
@@ -20,23 +22,40 @@ Json share(comm::Communicator& world, const Json& outcome) {
   return Json::from_cbor(bytes);
 }
 
+model::PredictorOptions settle_model(const Pipeline::Options& options) {
+  const auto& [cache_tokens, batch_tokens] = options.limits;
+  require(cache_tokens.value_or(1) >= 1 && batch_tokens.value_or(1) >= 1,
+          "kv_cache_tokens and max_batch_tokens must be at least 1");
+  const model::PredictorOptions model{
+      .name = options.model,
+      .dtype = dtype_named(to_lower(options.dtype.value_or(""))),
+      .quantization = quantization_named(to_lower(options.quantize.value_or("")))};
+  require(model.dtype || !options.dtype, "dtype is \"", options.dtype.value_or(""),
+          "\"; use fp32, bf16 or fp16");
+  require(model.quantization || !options.quantize, "quantize is \"", options.quantize.value_or(""),
+          "\"; use int8 or int4");
+  return model;
+}
+
 }  // namespace
 
 Pipeline::Pipeline(const Options& options, std::shared_ptr<comm::Communicator> world)
-    : world_(std::move(world)), max_length_(options.max_length), predictor_(options.model, world_) {
-  const Resources resources = find_resources(options.threads, options.neighbours, *world_);
+    : world_(std::move(world)),
+      max_length_(options.max_length),
+      predictor_(settle_model(options), world_),
+      encoder_(options.tokenizer_folder.value_or(predictor_.facts().text_folder), std::nullopt) {
+  const int neighbours = rank_from_environment().value_or(RankInfo()).local_size;
+  const Resources resources = find_resources(thread_count(), neighbours, *world_);
   on_first_rank([&] {
-    const model::PredictorFacts& facts = predictor_.facts();
-    engine_.emplace(predictor_, choose_limits(facts, options.limits, resources),
-                    text::Tokenizer(options.tokenizer_folder.value_or(facts.text_folder)));
+    engine_.emplace(predictor_, choose_limits(predictor_.facts(), options.limits, resources),
+                    encoder_.tokenizer());
     engine_->load();
     return Json();
   });
 }
 
-Json Pipeline::generate(const std::vector<std::string>& prompts, const Json& parameters,
-                        const std::function<void()>& between_passes) {
-  return on_first_rank([&] { return answer(prompts, parameters, between_passes); });
+Json Pipeline::generate(const std::function<Call()>& describe, const std::function<void()>& between_passes) {
+  return on_first_rank([&] { return answer(describe(), between_passes); });
 }
 
 Json Pipeline::on_first_rank(const std::function<Json()>& work) {
@@ -60,20 +79,17 @@ Json Pipeline::on_first_rank(const std::function<Json()>& work) {
   return result;
 }
 
-Json Pipeline::answer(const std::vector<std::string>& prompts, const Json& parameters,
-                      const std::function<void()>& between_passes) {
-  MiiParameters asked = read_mii_parameters(parameters, "the call");
-  if (!asked.options.max_length) asked.options.max_length = max_length_;
-  require(!asked.stream, "a pipeline does not stream; use mii.serve, and give its client a streaming_fn");
+Json Pipeline::answer(Call call, const std::function<void()>& between_passes) {
+  if (!call.options.max_length) call.options.max_length = max_length_;
   std::map<RequestId, Json> responses;
   const auto cancel_the_rest = c10::make_scope_exit([&] {
     for (const auto& entry : responses) engine_->cancel(entry.first);
   });
-  std::map<std::string_view, int64_t> repeats;  // Under one seed, each repeat asks for another sample.
-  for (const std::string& prompt : prompts) {
-    const std::vector<int32_t> ids = engine_->context().tokenizer->encode(prompt, true);
-    const RequestId request = engine_->add({ids, asked.options, repeats[prompt]++});
-    responses[request] = {{"generated_text", asked.return_full_text ? prompt : ""},
+  std::map<std::vector<int32_t>, int64_t> repeats;  // Under one seed, each repeat asks for another sample.
+  for (const Json& prompt : call.prompts) {
+    const std::vector<int32_t> ids = data::encode_prompt(prompt, encoder_, /*as_chat=*/false);
+    const RequestId request = engine_->add({ids, call.options, repeats[ids]++});
+    responses[request] = {{"generated_text", call.return_full_text ? prompt.value("prompt", "") : ""},
                           {"prompt_length", ids.size()},
                           {"generated_length", 0}};
   }

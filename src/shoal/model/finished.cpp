@@ -10,7 +10,7 @@ namespace shoal::model {
 namespace {
 
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
-fs::path fetch(const std::string& name) {
+fs::path fetch_finished(const std::string& name) {
   if (!fs::is_directory(name)) {
     const fs::path folder = hub::resolve_model(name, hub::Needs::Metadata);
     if (fs::exists(folder / "config.json")) check_supported(folder);
@@ -46,7 +46,7 @@ DType own_dtype(const Model& model, const std::optional<Json>& checkpoint_state)
 }  // namespace
 
 Finished::Finished(const Source& source, const std::shared_ptr<comm::Communicator>& ranks)
-    : folder(fetch(source.name)),
+    : folder(fetch_finished(source.name)),
       checkpoint_state(checkpoint::verify_if_checkpoint(folder, *ranks)),
       model(describe(folder, source.base, {ranks})),
       dtype(source.dtype ? *source.dtype : own_dtype(model, checkpoint_state)) {

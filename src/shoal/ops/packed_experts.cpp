@@ -11,7 +11,7 @@
 namespace shoal::ops {
 namespace {
 
-at::Tensor plain(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
+at::Tensor plain_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
   const ExpertGroups groups(routing, std::ssize(experts));
   const auto multiply = [&](const at::Tensor& rows, PackedWeight PackedExpert::* weight) {
     if ((experts[0].*weight).quantized()) {  // In turn, so that only one is ever widened.
@@ -48,7 +48,7 @@ at::Tensor decoded(const at::Tensor& x, std::span<const PackedExpert> experts, c
   return (rows.unflatten(0, routing.weights.sizes()) * routing.weights.unsqueeze(2)).sum(1);
 }
 
-at::Tensor tuned(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
+at::Tensor tuned_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
   std::vector<kernels::Expert> packed;
   packed.reserve(experts.size());
   for (const PackedExpert& expert : experts) {
@@ -83,8 +83,8 @@ at::Tensor mix_experts(const at::Tensor& x, std::span<const PackedExpert> expert
              routing.weights.sizes() == routing.experts.sizes() && routing.experts.is_contiguous() &&
              routing.weights.is_contiguous(),
          "the routing ", routing.experts.sizes(), " does not fit ", x.size(0), " tokens");
-  if (down.packed()) return tuned(x, experts, routing);
-  return (suits_decode_kernel(experts, routing) ? decoded : plain)(x, experts, routing);
+  if (down.packed()) return tuned_experts(x, experts, routing);
+  return (suits_decode_kernel(experts, routing) ? decoded : plain_experts)(x, experts, routing);
 }
 
 }  // namespace shoal::ops

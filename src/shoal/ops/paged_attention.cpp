@@ -84,8 +84,8 @@ at::Tensor attend_chunk(const at::Tensor& queries, const at::Tensor& keys, const
   return at::bmm(scores.softmax(-1), gather(values)).transpose(0, 1).flatten(1);
 }
 
-at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values, KvCache& cache,
-                 const PagedAttention& attention) {
+at::Tensor plain_paged(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                       KvCache& cache, const PagedAttention& attention) {
   const int64_t size = head_size_of(cache);
   at::Tensor cached_keys = cache.keys(attention.layer);
   at::Tensor cached_values = cache.values(attention.layer);
@@ -110,8 +110,8 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
   return out;
 }
 
-at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values, KvCache& cache,
-                 const PagedAttention& attention) {
+at::Tensor tuned_paged(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                       KvCache& cache, const PagedAttention& attention) {
   const at::Tensor bias =
       attention.key_bias.defined() ? with_contiguous_rows(attention.key_bias) : at::Tensor();
   at::Tensor out = at::empty(queries.sizes(), queries.options());
@@ -156,7 +156,7 @@ at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, co
     return attention.on_device->attend(with_contiguous_rows(queries), with_contiguous_rows(keys),
                                        with_contiguous_rows(values), cache, attention);
   }
-  return (accelerator::has_cpu_kernels(queries) ? tuned : plain)(
+  return (accelerator::has_cpu_kernels(queries) ? tuned_paged : plain_paged)(
       with_contiguous_rows(queries), with_contiguous_rows(keys), with_contiguous_rows(values), cache,
       attention);
 }

@@ -6,7 +6,7 @@
 namespace shoal::ops {
 namespace {
 
-at::Tensor plain(const at::Tensor& x, Parameter& weight, float epsilon) {
+at::Tensor plain_norm(const at::Tensor& x, Parameter& weight, float epsilon) {
   const at::Tensor wide = x.to(at::kFloat);
   const at::Tensor normed = wide * at::rsqrt(wide.square().mean(-1, true) + epsilon);
   return (normed * weight.tracked_fp32()).to(x.scalar_type());
@@ -18,7 +18,7 @@ at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, float epsilo
   return out;
 }
 
-at::Tensor tuned(const at::Tensor& x, Parameter& weight, float epsilon) {
+at::Tensor tuned_norm(const at::Tensor& x, Parameter& weight, float epsilon) {
   const auto backward = [=, &weight](const at::Tensor& gradient) -> Tensors {
     const at::Tensor x_gradient = at::empty_like(x);
     accelerator::kernels_for(x)->rms_norm_backward(
@@ -34,7 +34,8 @@ at::Tensor tuned(const at::Tensor& x, Parameter& weight, float epsilon) {
 
 at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon) {
   const at::Tensor runs = x.contiguous().view({-1, weight.spec().elements()});
-  const at::Tensor out = (accelerator::kernels_for(x) != nullptr ? tuned : plain)(runs, weight, epsilon);
+  const at::Tensor out =
+      (accelerator::kernels_for(x) != nullptr ? tuned_norm : plain_norm)(runs, weight, epsilon);
   return out.sizes() == x.sizes() ? out : out.view_as(x);  // A view would hide its recipe.
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shoal/base/error.h"
+
 namespace shoal::optim {
 
 LossScaler::LossScaler(const config::LossScaleSettings& settings)
@@ -29,6 +31,13 @@ bool LossScaler::at_floor() const { return !settings_.dynamic || state_.scale <=
 
 void LossScaler::restore(const State& state) {
   if (settings_.dynamic) state_ = state;
+}
+
+void refuse_endless_skips(int64_t skips, std::string_view parameter, DType dtype) {
+  constexpr int64_t kTooMany = 5;
+  ensure(skips < kTooMany, skips, " steps in a row had a non-finite gradient, the last in ", parameter,
+         ", and there is no lower loss scale to try. Lower the learning rate, ",
+         dtype == DType::Fp16 ? "train in bf16, " : "", "or check the weights for NaN");
 }
 
 }  // namespace shoal::optim

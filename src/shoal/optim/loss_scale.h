@@ -36,4 +36,7 @@ class LossScaler {
   State state_;
 };
 
+// Throws after too many steps in a row were skipped at_floor(). `parameter` had the last bad gradient.
+void refuse_endless_skips(int64_t skips, std::string_view parameter, DType dtype);
+
 }  // namespace shoal::optim

@@ -13,7 +13,6 @@ namespace {
 using layout::TensorSpec;
 using model::Wiring;
 
-constexpr double kFp32 = 4;
 constexpr double kIndex = 8;
 
 // A GPU's product of 16-bit values makes a weight's gradient in fp32, and only then adds it to the sum.

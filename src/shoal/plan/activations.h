@@ -10,6 +10,8 @@
 // What the operations in ops/ allocate. tests/python/test_plan.py holds these counts to real runs.
 namespace shoal::plan {
 
+inline constexpr double kFp32 = 4;  // Bytes.
+
 // Bytes that grow with a micro-batch. Sizes are doubles throughout the plan, so that no product overflows.
 struct Demand {
   double per_token = 0;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "shoal/config/lenient_json.h"
+#include "shoal/config/config_file.h"
 
 namespace shoal::plan {
 namespace {
@@ -182,9 +182,7 @@ Json ds_config_for(const Choice& choice, const config::TrainFlags& flags) {
   // Any config at all changes the default dtype.
   Json config = {{"bf16", {{"enabled", settings.dtype == DType::Bf16}}}};
   if (settings.dtype == DType::Fp16) config = {{"fp16", {{"enabled", true}}}};
-  if (flags.config) {
-    config = config::parse_lenient_json(read_text_file(*flags.config), flags.config->string());
-  }
+  if (flags.config) config = config::read_config(*flags.config);
   config["train_micro_batch_size_per_gpu"] = settings.micro_batch;
   config["gradient_accumulation_steps"] = settings.grad_accum;
   Json& zero = config["zero_optimization"];

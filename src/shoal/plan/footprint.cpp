@@ -13,7 +13,6 @@ using config::Tier;
 using Unit = Inventory::Unit;
 
 constexpr double kMiB = 1 << 20;
-constexpr double kFp32 = 4;
 
 // Measured: LibTorch and the program once they have run a step, a thread's packed operands, a GPU's runtime.
 constexpr double kProgramBytes = 58 * kMiB;

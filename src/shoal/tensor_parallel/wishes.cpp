@@ -14,7 +14,7 @@ namespace shoal::tensor_parallel {
 namespace {
 
 using layout::Style;
-using Names = std::vector<std::string_view>;
+using NameList = std::vector<std::string_view>;
 
 struct Rule {
   std::function<std::optional<Style>(const Layer&)> style_for;
@@ -32,12 +32,12 @@ struct Source {
 // A plan that goes by the last part of each layer's name, and the presets or model types that have it.
 struct BuiltIn {
   std::vector<std::string> owners;
-  Names columns;
-  Names rows;
+  NameList columns;
+  NameList rows;
 };
 
-const Names kStandardColumns = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"};
-const Names kStandardRows = {"o_proj", "down_proj"};
+const NameList kStandardColumns = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"};
+const NameList kStandardRows = {"o_proj", "down_proj"};
 const BuiltIn kPhi3 = {{"phi3"}, {"qkv_proj", "gate_up_proj"}, kStandardRows};
 
 // Neither table names experts, which are always split.
@@ -60,7 +60,7 @@ const BuiltIn kFamilies[] = {
 
 // The styles of transformers 4 and 5. Those without a value sum the outputs of a module that holds other
 // layers, which its Row layers do here.
-const std::pair<std::optional<Style>, Names> kTransformersStyles[] = {
+const std::pair<std::optional<Style>, NameList> kTransformersStyles[] = {
     {Style::Column, {"colwise", "unit_colwise", "packed_colwise", "local_colwise"}},
     {Style::GatheredColumn, {"colwise_rep", "colwise_gather_output"}},
     {Style::Row, {"rowwise", "unit_rowwise", "packed_rowwise", "local_rowwise", "local_packed_rowwise"}},

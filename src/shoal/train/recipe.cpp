@@ -14,8 +14,7 @@ const char* named(Enumeration value, const std::array<const char*, kCount>& name
 }
 
 Json describe(const config::OptimizerSettings& optimizer) {
-  return {{"optimizer",
-           named(optimizer.kind, std::array{"AdamW", "Adam", "Lion", "Adagrad", "SGD", "Lamb", "Muon"})},
+  return {{"optimizer", name_of(optimizer.kind)},
           {"lr", optimizer.lr},
           {"betas", {optimizer.beta1, optimizer.beta2}},
           {"eps", optimizer.eps},
@@ -28,7 +27,7 @@ Json describe(const config::OptimizerSettings& optimizer) {
           {"trust_bounds", {optimizer.min_coeff, optimizer.max_coeff}},
           {"eps_inside_sqrt", optimizer.eps_inside_sqrt},
           {"muon_lr", optimizer.muon_lr},
-          {"ns_method", named(optimizer.ns_method, std::array{"gram", "standard"})},
+          {"ns_method", name_of(optimizer.ns_method)},
           {"per_head_muon", optimizer.per_head_muon}};
 }
 

@@ -18,8 +18,6 @@
 namespace shoal::train {
 namespace {
 
-constexpr int64_t kMaxHopelessSkips = 5;
-
 config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
   const config::Resolved resolved = config::resolve_settings(flags, ranks);
   log_line(resolved.description);
@@ -175,10 +173,8 @@ void Run::train(const std::function<bool()>& stop_requested) {
     if (gpu) step.peak_device_bytes = largest[2];
     if (reporter_) reporter_->report(progress_, step);
 
-    ensure(progress_.hopeless_skips < kMaxHopelessSkips, progress_.hopeless_skips,
-           " steps in a row had a non-finite gradient, the last in ", step.outcome.non_finite.value_or(""),
-           ", and there is no lower loss scale to try. Lower the learning rate, ",
-           settings_.dtype == DType::Fp16 ? "train in bf16, " : "", "or check the weights for NaN");
+    optim::refuse_endless_skips(progress_.hopeless_skips, step.outcome.non_finite.value_or(""),
+                                settings_.dtype);
     const bool stopping = largest[1] != 0 && !last;
     if (stopping || is_due(options_.save_every) || (last && (options_.save_every || options_.resume))) {
       save_checkpoint();

@@ -21,8 +21,6 @@ using jinja::trim;
 using jinja::trim_right;
 using jinja::Value;
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 // A stand-in replaces a message's text: the message's index between two runs that no template prints.
 constexpr std::string_view kStandInEdge = "7305861924";
 
@@ -123,7 +121,7 @@ class SpanFinder {
     const auto after_answer = [&](const Turn& turn, size_t end) {
       const std::string answer = stand_in(turn.index);
       const size_t at = text_in(rendering, turn.span).rfind(answer);
-      require(at != kNowhere, "it does not print an answer in the answer's own turn");
+      require(at != std::string::npos, "it does not print an answer in the answer's own turn");
       return text_in(rendering, {turn.span.first + at + answer.size(), end});
     };
     const std::string_view middle = after_answer(turns[0], turns[0].span.second);
@@ -211,7 +209,7 @@ class SpanFinder {
   }
 
   void check_owners(const std::string& text, const std::vector<Turn>& turns) const {
-    for (size_t at = find_text(text, kStandInEdge); at != kNowhere;
+    for (size_t at = find_text(text, kStandInEdge); at != std::string::npos;
          at = find_text(text, kStandInEdge, at + 1)) {
       size_t owner = 0;
       std::from_chars(&text[std::min(at + kStandInEdge.size() + 1, text.size())], text.data() + text.size(),

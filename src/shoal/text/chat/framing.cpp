@@ -13,8 +13,6 @@ using jinja::trim;
 using jinja::trim_left;
 using jinja::trim_right;
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool is_word_byte(char byte) {
   return (byte & 0x80) != 0 || (byte >= '0' && byte <= '9') || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z');
 }
@@ -24,7 +22,7 @@ bool is_tag(std::string_view piece) { return piece.size() > 1 && (piece[0] == '<
 std::string_view first_piece(std::string_view text) {
   if (text.starts_with('<') || text.starts_with('[')) {
     const size_t end = text.find_first_of("<>[] \n", 1);
-    if (end != kNowhere && text[end] == (text[0] == '<' ? '>' : ']')) return text.substr(0, end + 1);
+    if (end != std::string::npos && text[end] == (text[0] == '<' ? '>' : ']')) return text.substr(0, end + 1);
   }
   const size_t word_size = std::ranges::find_if_not(text, is_word_byte) - text.begin();
   return text.substr(0, std::max<size_t>(word_size, 1));
@@ -32,7 +30,8 @@ std::string_view first_piece(std::string_view text) {
 
 bool mentions(std::string_view piece, std::initializer_list<std::string_view> words) {
   const std::string lower = to_lower(piece);
-  return std::ranges::any_of(words, [&](std::string_view word) { return lower.find(word) != kNowhere; });
+  return std::ranges::any_of(words,
+                             [&](std::string_view word) { return lower.find(word) != std::string::npos; });
 }
 
 bool opens_a_turn(std::string_view text) {
@@ -70,7 +69,7 @@ std::optional<size_t> skip_header(std::string_view turn, std::string_view before
     return shared_start(turn, prompt.substr(std::min(num_before, prompt.size())));
   }
   const size_t found = find_text(turn, header);
-  if (found == kNowhere) return std::nullopt;
+  if (found == std::string::npos) return std::nullopt;
   const size_t end = found + header.size();
   return end + shared_start(turn.substr(end), prompt.substr(header.size()));
 }
@@ -86,8 +85,8 @@ bool opens_with_role(std::string_view text) {
 }
 
 size_t closer_size(std::string_view after_answer, std::string_view eos_token) {
-  const size_t eos = eos_token.empty() ? kNowhere : find_text(after_answer, eos_token);
-  if (eos != kNowhere) return eos + eos_token.size();
+  const size_t eos = eos_token.empty() ? std::string::npos : find_text(after_answer, eos_token);
+  if (eos != std::string::npos) return eos + eos_token.size();
   std::string_view rest = trim_left(after_answer);
   if (!is_tag(first_piece(rest))) return opens_a_turn(rest) ? 0 : trim_right(after_answer).size();
   for (size_t size = 0;;) {

@@ -8,8 +8,6 @@
 namespace shoal::text::jinja {
 namespace {
 
-using Kind = Expression::Kind;
-
 // A higher level binds tighter. Unlike most languages, Jinja puts `~` between sums and products.
 constexpr int kComparisonLevel = 0;
 constexpr int kProductLevel = 3;
@@ -80,7 +78,7 @@ Slot ExpressionParser::slot_of(const std::string& name) {
 }
 
 // A long chain such as a + b + c makes a tall tree without any recursion here, so height has its own limit.
-Expression ExpressionParser::make(Kind kind, std::vector<Expression> operands) const {
+Expression ExpressionParser::make(Expression::Kind kind, std::vector<Expression> operands) const {
   int height = 0;
   for (const Expression& operand : operands) height = std::max(height, operand.height);
   require(height < kMaxEvaluationDepth, "an expression is more than ", kMaxEvaluationDepth, " levels deep");
@@ -88,11 +86,11 @@ Expression ExpressionParser::make(Kind kind, std::vector<Expression> operands) c
 }
 
 Expression ExpressionParser::constant(Value value) const {
-  return {.kind = Kind::Constant, .line = line_, .constant = std::move(value)};
+  return {.kind = Expression::Kind::Constant, .line = line_, .constant = std::move(value)};
 }
 
 Expression ExpressionParser::binary(Operator operation, Expression left, Expression right) const {
-  Expression result = make(Kind::Operation, moved(left, right));
+  Expression result = make(Expression::Kind::Operation, moved(left, right));
   result.operators = {operation};
   return result;
 }
@@ -115,7 +113,7 @@ Expression ExpressionParser::expression_list(bool with_conditional) {
   if (!at(",")) return first;
   std::vector<Expression> items = moved(first);
   while (accept(",") && !at(")") && peek().kind != Token::Kind::Close) items.push_back(one());
-  return make(Kind::Tuple, std::move(items));
+  return make(Expression::Kind::Tuple, std::move(items));
 }
 
 Expression ExpressionParser::expression() {
@@ -124,27 +122,27 @@ Expression ExpressionParser::expression() {
   while (accept("if")) {
     Expression condition = disjunction();
     Expression otherwise = accept("else") ? expression() : constant({});
-    result = make(Kind::Conditional, moved(condition, result, otherwise));
+    result = make(Expression::Kind::Conditional, moved(condition, result, otherwise));
   }
   return result;
 }
 
 Expression ExpressionParser::disjunction() {
   Expression result = conjunction();
-  while (accept("or")) result = make(Kind::Or, moved(result, conjunction()));
+  while (accept("or")) result = make(Expression::Kind::Or, moved(result, conjunction()));
   return result;
 }
 
 Expression ExpressionParser::conjunction() {
   Expression result = negation();
-  while (accept("and")) result = make(Kind::And, moved(result, negation()));
+  while (accept("and")) result = make(Expression::Kind::And, moved(result, negation()));
   return result;
 }
 
 Expression ExpressionParser::negation() {
   if (!accept("not")) return comparison();
   const Nesting nesting(depth_, kMaxSyntaxNesting);
-  return make(Kind::Not, moved(negation()));
+  return make(Expression::Kind::Not, moved(negation()));
 }
 
 Expression ExpressionParser::comparison() {
@@ -155,7 +153,7 @@ Expression ExpressionParser::comparison() {
     operands.push_back(arithmetic(kComparisonLevel + 1));
   }
   if (operators.empty()) return std::move(operands[0]);
-  Expression result = make(Kind::Operation, std::move(operands));
+  Expression result = make(Expression::Kind::Operation, std::move(operands));
   result.operators = std::move(operators);
   return result;
 }
@@ -181,14 +179,14 @@ Expression ExpressionParser::primary() {
   if (kind == Token::Kind::Name) return named();
   if (kind == Token::Kind::Integer || kind == Token::Kind::Real) return number();
   if (kind == Token::Kind::String) {
-    Expression result = make(Kind::String);
+    Expression result = make(Expression::Kind::String);
     while (peek().kind == Token::Kind::String) result.text += next().text;
     return result;
   }
-  if (accept("[")) return collection(Kind::List, "]");
-  if (accept("{")) return collection(Kind::Mapping, "}");
+  if (accept("[")) return collection(Expression::Kind::List, "]");
+  if (accept("{")) return collection(Expression::Kind::Mapping, "}");
   if (!accept("(")) reject("expected a value but found '", next().text, "'");
-  Expression inner = at(")") ? make(Kind::Tuple) : expression_list();
+  Expression inner = at(")") ? make(Expression::Kind::Tuple) : expression_list();
   expect(")");
   return inner;
 }
@@ -198,7 +196,7 @@ Expression ExpressionParser::named() {
   if (name == "true" || name == "True") return constant(true);
   if (name == "false" || name == "False") return constant(false);
   if (name == "none" || name == "None") return constant(Value::None{});
-  return {.kind = Kind::Variable, .line = line_, .text = name, .slot = slot_of(name)};
+  return {.kind = Expression::Kind::Variable, .line = line_, .text = name, .slot = slot_of(name)};
 }
 
 Expression ExpressionParser::number() {
@@ -213,11 +211,11 @@ Expression ExpressionParser::number() {
   return token.kind == Token::Kind::Integer ? read(int64_t{0}) : read(0.0);
 }
 
-Expression ExpressionParser::collection(Kind kind, std::string_view closer) {
+Expression ExpressionParser::collection(Expression::Kind kind, std::string_view closer) {
   std::vector<Expression> operands;
   while (!accept(closer)) {
     operands.push_back(expression());
-    if (kind == Kind::Mapping) {
+    if (kind == Expression::Kind::Mapping) {
       expect(":");
       operands.push_back(expression());
     }
@@ -233,17 +231,17 @@ Expression ExpressionParser::with_postfixes(Expression object) {
     } else if (accept("[")) {
       object = subscript(std::move(object));
     } else {
-      object = call(Kind::Call, std::move(object), nullptr);
+      object = call(Expression::Kind::Call, std::move(object), nullptr);
     }
   }
   return object;
 }
 
 Expression ExpressionParser::member(Expression object) {
-  if (peek().kind == Token::Kind::Integer) return make(Kind::Item, moved(object, number()));
+  if (peek().kind == Token::Kind::Integer) return make(Expression::Kind::Item, moved(object, number()));
   const std::string& name = expect(Token::Kind::Name, "an attribute");
-  Expression result = at("(") ? call(Kind::Method, std::move(object), find_method(name))
-                              : make(Kind::Attribute, moved(object));
+  Expression result = at("(") ? call(Expression::Kind::Method, std::move(object), find_method(name))
+                              : make(Expression::Kind::Attribute, moved(object));
   result.text = name;
   return result;
 }
@@ -251,12 +249,12 @@ Expression ExpressionParser::member(Expression object) {
 Expression ExpressionParser::subscript(Expression object) {
   const auto bound = [&] { return at(":") || at("]") ? constant(Value::None{}) : expression(); };
   Expression start = at(":") ? bound() : expression();
-  if (accept("]")) return make(Kind::Item, moved(object, start));
+  if (accept("]")) return make(Expression::Kind::Item, moved(object, start));
   require(accept(":"), "expected ']' but found '", peek().text, "'");
   Expression stop = bound();
   Expression step = accept(":") ? bound() : constant(Value::None{});
   expect("]");
-  return make(Kind::Slice, moved(object, start, stop, step));
+  return make(Expression::Kind::Slice, moved(object, start, stop, step));
 }
 
 Expression ExpressionParser::with_filters(Expression subject) {
@@ -265,7 +263,7 @@ Expression ExpressionParser::with_filters(Expression subject) {
       subject = test(std::move(subject));
     } else {
       const Builtin& filter = filter_named(expect(Token::Kind::Name, "a filter"));
-      subject = call(Kind::Builtin, std::move(subject), &filter);
+      subject = call(Expression::Kind::Builtin, std::move(subject), &filter);
     }
   }
   return subject;
@@ -277,15 +275,16 @@ Expression ExpressionParser::test(Expression subject) {
   const Builtin& builtin = test_named(expect(Token::Kind::Name, "a test"));
   // One argument may go without parentheses, as in `x is equalto 1`.
   const bool has_bare_argument = builtin.num_required == 1 && !at("(");
-  Expression result = has_bare_argument ? make(Kind::Builtin, moved(subject, with_postfixes(primary())))
-                                        : call(Kind::Builtin, std::move(subject), nullptr);
+  Expression result = has_bare_argument
+                          ? make(Expression::Kind::Builtin, moved(subject, with_postfixes(primary())))
+                          : call(Expression::Kind::Builtin, std::move(subject), nullptr);
   result.builtin = &builtin;
-  if (negated) return make(Kind::Not, moved(result));
+  if (negated) return make(Expression::Kind::Not, moved(result));
   return result;
 }
 
 // Reads the arguments in parentheses, if there are any.
-Expression ExpressionParser::call(Kind kind, Expression first, const Builtin* builtin) {
+Expression ExpressionParser::call(Expression::Kind kind, Expression first, const Builtin* builtin) {
   std::vector<Expression> operands = moved(first);
   std::vector<std::string> keywords;
   const bool has_arguments = accept("(");

@@ -25,7 +25,7 @@ Value through_method(Call& call, std::string_view name) {
   return invoke(*find_method(name), stringify(call.subject, call.budget), std::move(arguments), call.runtime);
 }
 
-Value replace(Call& call) {
+Value replace_filter(Call& call) {
   for (const size_t parameter : {0, 1}) call.bound[parameter] = stringify(call[parameter], call.budget);
   return through_method(call, "replace");
 }
@@ -106,7 +106,7 @@ Items items_or_nothing(Call& call) {
   return call.subject.truthy() ? iterate(call.subject, call.budget) : Items{};
 }
 
-Value join(Call& call) {
+Value join_filter(Call& call) {
   const std::string separator = call.bound[0] ? to_text(call[0], call.budget) : "";
   const Items items = iterate(call.subject, call.budget);
   std::string text;
@@ -223,7 +223,7 @@ constexpr Builtin kFilters[] = {
     {"float", to_real, {"default"}},
     {"int", to_integer, {"default"}},
     {"items", items},
-    {"join", join, {"d", "attribute"}},
+    {"join", join_filter, {"d", "attribute"}},
     {"last", pick<-1>},
     {"length", length},
     {"list", [](Call& call) { return Value(iterate(call.subject, call.budget)); }},
@@ -231,7 +231,7 @@ constexpr Builtin kFilters[] = {
     {"map", map, {"filter"}, 0, true},
     {"reject", select<false, false>, {"test"}, 0, true},
     {"rejectattr", select<false, true>, {"attribute", "test"}, 1, true},
-    {"replace", replace, {"old", "new", "count"}, 2},
+    {"replace", replace_filter, {"old", "new", "count"}, 2},
     {"reverse", reverse},
     {"safe", [](Call& call) { return Value::markup(to_text(call.subject, call.budget)); }},
     {"select", select<true, false>, {"test"}, 0, true},

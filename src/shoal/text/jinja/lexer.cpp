@@ -10,9 +10,6 @@
 namespace shoal::text::jinja {
 namespace {
 
-using Kind = Token::Kind;
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
 bool is_name_start(char byte) { return byte == '_' || ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z'); }
 
@@ -41,13 +38,13 @@ class Lexer {
       read_text();
       if (!rest_.empty()) read_tag();
     }
-    emit(Kind::End, "the end of the template");
+    emit(Token::Kind::End, "the end of the template");
     return std::move(tokens_);
   }
 
  private:
   char peek(size_t ahead = 0) const { return ahead < rest_.size() ? rest_[ahead] : '\0'; }
-  void emit(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
+  void emit(Token::Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
   void skip_space() { take(rest_.size() - trim_left(rest_).size()); }
 
   std::string_view take(size_t count) {
@@ -65,16 +62,16 @@ class Lexer {
 
   void read_text() {
     size_t end = rest_.find('{');
-    while (end != kNowhere && peek(end + 1) != '{' && peek(end + 1) != '%' && peek(end + 1) != '#') {
+    while (end != std::string::npos && peek(end + 1) != '{' && peek(end + 1) != '%' && peek(end + 1) != '#') {
       end = rest_.find('{', end + 1);
     }
     std::string_view text = rest_.substr(0, end);
-    if (end != kNowhere && peek(end + 2) == '-') {
+    if (end != std::string::npos && peek(end + 2) == '-') {
       text = trim_right(text);
-    } else if (end != kNowhere && peek(end + 1) != '{' && peek(end + 2) != '+') {
+    } else if (end != std::string::npos && peek(end + 1) != '{' && peek(end + 2) != '+') {
       text = without_indentation(text);
     }
-    if (!text.empty()) emit(Kind::Text, text);
+    if (!text.empty()) emit(Token::Kind::Text, text);
     take(end);
   }
 
@@ -91,7 +88,7 @@ class Lexer {
     if (opener == "{#") return skip_comment();
     const bool is_block = opener == "{%";
     const int first_line = line_;
-    emit(is_block ? Kind::BlockOpen : Kind::OutputOpen, opener);
+    emit(is_block ? Token::Kind::BlockOpen : Token::Kind::OutputOpen, opener);
     open_braces_ = 0;
     for (skip_space(); open_braces_ > 0 || !accept_close(is_block ? "%}" : "}}"); skip_space()) {
       if (rest_.empty()) {
@@ -100,7 +97,7 @@ class Lexer {
       }
       read_token();
       // What follows it is not Jinja, so it must be refused before the parser gets its turn.
-      if (tokens_.back().text == "raw" && tokens_.end()[-2].kind == Kind::BlockOpen) {
+      if (tokens_.back().text == "raw" && tokens_.end()[-2].kind == Token::Kind::BlockOpen) {
         unsupported("the statement 'raw'");
       }
     }
@@ -108,7 +105,7 @@ class Lexer {
 
   void skip_comment() {
     const size_t end = rest_.find("#}");
-    require(end != kNowhere, "'{#' is never closed");
+    require(end != std::string::npos, "'{#' is never closed");
     const char sign = end > 0 ? rest_[end - 1] : '\0';
     take(end + 2);
     trim_after_tag(sign);
@@ -118,7 +115,7 @@ class Lexer {
     const bool is_block = closer == "%}";
     const char sign = peek() == '-' || (is_block && peek() == '+') ? peek() : '\0';
     if (!rest_.substr(sign ? 1 : 0).starts_with(closer)) return false;
-    emit(Kind::Close, closer);
+    emit(Token::Kind::Close, closer);
     take(sign ? 3 : 2);
     if (is_block || sign) trim_after_tag(sign);
     return true;
@@ -135,17 +132,17 @@ class Lexer {
     if (is_name_start(peek())) {
       size_t size = 1;
       while (is_name_start(peek(size)) || is_digit(peek(size))) ++size;
-      return emit(Kind::Name, take(size));
+      return emit(Token::Kind::Name, take(size));
     }
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (accept(pair)) return emit(Kind::Symbol, pair);
+      if (accept(pair)) return emit(Token::Kind::Symbol, pair);
     }
-    if (std::string_view("+-*/%~<>=.,:|()[]{}").find(peek()) == kNowhere) {
+    if (std::string_view("+-*/%~<>=.,:|()[]{}").find(peek()) == std::string::npos) {
       reject("unexpected character '", first_character(rest_), "'");
     }
     if (peek() == '{') ++open_braces_;
     if (peek() == '}') --open_braces_;
-    emit(Kind::Symbol, take(1));
+    emit(Token::Kind::Symbol, take(1));
   }
 
   void read_number() {
@@ -160,7 +157,7 @@ class Lexer {
       const size_t exponent = size + (peek(size + 1) == '+' || peek(size + 1) == '-' ? 2 : 1);
       if ((peek(size) | 0x20) == 'e' && is_digit(peek(exponent))) size = after_digits(exponent);
     }
-    emit(size == whole ? Kind::Integer : Kind::Real, take(size));
+    emit(size == whole ? Token::Kind::Integer : Token::Kind::Real, take(size));
     std::erase(tokens_.back().text, '_');
   }
 
@@ -179,14 +176,14 @@ class Lexer {
         value += take(1);
       }
     }
-    tokens_.push_back({Kind::String, std::move(value), first_line});
+    tokens_.push_back({Token::Kind::String, std::move(value), first_line});
   }
 
   void read_escape(std::string& value) {
-    if (const size_t at = std::string_view("\\'\"abfnrtv").find(peek()); at != kNowhere) {
+    if (const size_t at = std::string_view("\\'\"abfnrtv").find(peek()); at != std::string::npos) {
       value += "\\'\"\a\b\f\n\r\t\v"[at];
       take(1);
-    } else if (const size_t width = std::string_view("xuU").find(peek()); width != kNowhere) {
+    } else if (const size_t width = std::string_view("xuU").find(peek()); width != std::string::npos) {
       take(1);
       read_code_point(value, 16, size_t{2} << width);
     } else if (peek() >= '0' && peek() <= '7') {

@@ -8,8 +8,6 @@
 namespace shoal::text::jinja {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 std::string_view read_subject(Call& call) {
   call.budget.scan(call.subject.extent());
   return call.subject.as_string();
@@ -26,7 +24,7 @@ Value strip(Call& call) {
     call.budget.spend(1);
     if (!call.has(0)) return is_space(character);
     call.budget.scan(call[0].extent());
-    return find_text(call[0].as_string(), character) != kNowhere;
+    return find_text(call[0].as_string(), character) != std::string::npos;
   };
   std::string_view text = call.subject.as_string();
   while (Left && !text.empty() && strips(first_character(text))) {
@@ -69,7 +67,7 @@ Value split(Call& call) {
   const std::string& separator = call[0].as_string();
   require(!separator.empty(), "cannot split at an empty separator");
   Items parts;
-  for (size_t at = find_text(text, separator); at != kNowhere && parts.size() < limit;
+  for (size_t at = find_text(text, separator); at != std::string::npos && parts.size() < limit;
        at = find_text(text, separator)) {
     parts.push_back(paid(text.substr(0, at), call.budget));
     text.remove_prefix(at + separator.size());
@@ -86,7 +84,7 @@ Value replace(Call& call) {
     // An empty pattern matches before each character and at the end.
     const size_t from = old.empty() && done > 0 ? std::max<size_t>(first_character(text).size(), 1) : 0;
     const size_t at = find_text(text, old, from);
-    if (at == kNowhere) break;
+    if (at == std::string::npos) break;
     replaced.append(text.substr(0, at)).append(call[1].as_string());
     text.remove_prefix(at + old.size());
     require_text_fits(replaced.size());

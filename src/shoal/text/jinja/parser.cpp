@@ -7,8 +7,6 @@
 namespace shoal::text::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 class StatementParser {
  public:
   StatementParser(std::string_view source, Program& program, int& line)
@@ -53,7 +51,7 @@ class StatementParser {
 
   Statement statement(Place place) {
     const Token& token = in_.next();
-    Statement result{.kind = Kind::Output, .line = token.line};
+    Statement result{.kind = Statement::Kind::Output, .line = token.line};
     if (token.kind == Token::Kind::Text) {
       result.value = Expression{.kind = Expression::Kind::String, .line = token.line, .text = token.text};
       return result;
@@ -79,12 +77,12 @@ class StatementParser {
       if (place.in_scope) unsupported("a macro defined inside a loop, macro or block");
       read_macro(result);
     } else if (word == "generation") {
-      result.kind = Kind::Generation;
+      result.kind = Statement::Kind::Generation;
       result.body = body_through(result, {.in_scope = true}, "endgeneration");
       program_.marks_generation = true;
     } else if (word == "break" || word == "continue") {
       require(place.in_loop, "'", word, "' is not directly inside a loop");
-      result.kind = word == "break" ? Kind::Break : Kind::Continue;
+      result.kind = word == "break" ? Statement::Kind::Break : Statement::Kind::Continue;
     } else {
       require(!word.starts_with("end") && word != "else" && word != "elif", "unexpected '", word, "'");
       unsupported("the statement '", word, "'");
@@ -92,7 +90,7 @@ class StatementParser {
   }
 
   void read_if(Statement& result, Place place) {
-    result.kind = Kind::If;
+    result.kind = Statement::Kind::If;
     do {
       Expression condition = in_.expression_list(/*with_conditional=*/false);
       result.branches.push_back({std::move(condition), body(result, place, {"endif", "elif", "else"})});
@@ -101,7 +99,7 @@ class StatementParser {
   }
 
   void read_for(Statement& result, Place place) {
-    result.kind = Kind::For;
+    result.kind = Statement::Kind::For;
     result.target = target();
     in_.expect("in");
     result.value = in_.expression_list(/*with_conditional=*/false);
@@ -117,17 +115,17 @@ class StatementParser {
       result.target.attribute = in_.expect(Token::Kind::Name, "an attribute");
     }
     if (in_.accept("=")) {
-      result.kind = Kind::Set;
+      result.kind = Statement::Kind::Set;
       result.value = in_.expression_list();
     } else {
       if (in_.at("|")) unsupported("a filter on a 'set' block");
-      result.kind = Kind::SetBlock;
+      result.kind = Statement::Kind::SetBlock;
       result.body = body_through(result, {.in_scope = true}, "endset");
     }
   }
 
   void read_macro(Statement& result) {
-    result.kind = Kind::Macro;
+    result.kind = Statement::Kind::Macro;
     result.target.slots = {variable()};
     in_.expect("(");
     while (!in_.accept(")")) {
