@@ -26,6 +26,16 @@ endforeach()
 # It starts its own ranks.
 target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 
+# The parsers' fuzz targets. Any build replays inputs through them, and the `sanitizers` preset also fuzzes.
+add_library(fuzz_targets STATIC fuzz/targets.cpp)
+target_link_libraries(fuzz_targets PUBLIC shoal::serve shoal::launch)
+target_precompile_headers(fuzz_targets REUSE_FROM tensor_headers)
+shoal_test_program(replay_inputs base fuzz/replay.cpp)
+target_link_libraries(replay_inputs PRIVATE fuzz_targets)
+shoal_test_program(fuzzer base EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)
+target_link_libraries(fuzzer PRIVATE fuzz_targets)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+
 # What ./run test-sycl has test_ops load.
 if(TARGET shoal_kernels_sycl)
   shoal_sycl_library(shoal_sycl_on_cpu ${CMAKE_CURRENT_SOURCE_DIR}/cpp/support/sycl_on_cpu.cpp shoal_kernels_sycl)
@@ -34,6 +44,7 @@ endif()
 # SHOAL_ACCELERATOR=simulated loads it, as it would a vendor's module.
 file(GLOB simulated_sources CONFIGURE_DEPENDS simulated_device/*.cpp)
 add_library(shoal_simulated MODULE ${simulated_sources})
+shoal_compile_by_folder(shoal_simulated)
 target_include_directories(shoal_simulated PRIVATE cpp)
 target_link_libraries(shoal_simulated PRIVATE shoal::base torch::cpu)
 target_precompile_headers(shoal_simulated REUSE_FROM tensor_headers)

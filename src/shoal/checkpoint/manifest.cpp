@@ -93,10 +93,15 @@ Inspection inspect(const fs::path& folder, comm::Communicator& world) {
   const std::string text = read_file(path);
   if (text.size() < kCheckedFrom || text != seal(text)) return {concat(path, " does not match its checksum")};
   const Json manifest = parse_json(text, concat(path));
-  require(manifest.at("format_version") == kFormatVersion, folder, " has checkpoint format ",
-          manifest.at("format_version"), ", and this Shoal reads format ", kFormatVersion, "; upgrade Shoal");
-  if (auto damage = find_damage(folder, manifest.at("files"), world)) return {std::move(damage)};
-  return {std::nullopt, manifest.at("state")};
+  try {
+    require(manifest.at("format_version") == kFormatVersion, folder, " has checkpoint format ",
+            manifest.at("format_version"), ", and this Shoal reads format ", kFormatVersion,
+            "; upgrade Shoal");
+    if (auto damage = find_damage(folder, manifest.at("files"), world)) return {std::move(damage)};
+    return {std::nullopt, manifest.at("state")};
+  } catch (const Json::exception& error) {
+    return {concat(path, " is not a manifest that Shoal wrote: ", error.what())};
+  }
 }
 
 bool is_checkpoint(const fs::path& folder) {

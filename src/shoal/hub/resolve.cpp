@@ -123,13 +123,24 @@ fs::path resolve_name(const ModelName& name, Needs needs) {
 void refuse_gguf(const fs::path& path) {
   std::error_code error;
   const auto check = [](const fs::path& file) {
-    require(file.extension() != ".gguf", file,
-            " is GGUF, which cannot be read; name the model that it was converted from, to which generating "
-            "can apply --quantize");
+    require(file.extension() != ".gguf", file, " is ", kGgufRemedy);
   };
   if (!fs::is_directory(path, error)) return check(path);
   if (fs::exists(path / "config.json", error) || fs::exists(path / "adapter_config.json", error)) return;
   for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) check(entry.path());
+}
+
+// An archive can hold a pipe or a link to a device, and reading one may never end.
+void refuse_endless_files(const fs::path& folder) {
+  for (const fs::path& within : {folder, folder / "additional_chat_templates"}) {
+    std::error_code error;
+    for (const fs::directory_entry& entry : fs::directory_iterator(within, error)) {
+      const fs::path extension = entry.path().extension();
+      const bool may_be_read = extension == ".json" || extension == ".jinja" || extension == ".safetensors";
+      require(!may_be_read || !entry.is_other(error), entry.path(),
+              " is a pipe or a device; replace it with a file");
+    }
+  }
 }
 
 }  // namespace
@@ -154,7 +165,10 @@ fs::path resolve_model(const std::string& folder_or_name, Needs needs) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   refuse_gguf(path);
-  if (fs::is_directory(status)) return path;
+  if (fs::is_directory(status)) {
+    refuse_endless_files(path);
+    return path;
+  }
   require(!fs::exists(status), path, " is a file; name the model's folder");
   const auto name = parse_model_name(folder_or_name);
   require(name.has_value(), "cannot open the folder ", path, ": ", error.message(),

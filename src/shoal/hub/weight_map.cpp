@@ -49,9 +49,7 @@ void reject_missing_weights(const std::string& source, const std::string& stem,
           *other, "; name the model that it adapts");
   require(!other->ends_with(".safetensors"), problem, ", but has ", *other,
           "; add the index that lists it, or rename it if it is the whole model");
-  require(!other->ends_with(".gguf"), problem, ", but has ", *other,
-          "; GGUF cannot be read, so name the model that it was converted from, to which generating can "
-          "apply --quantize");
+  require(!other->ends_with(".gguf"), problem, ", but has ", *other, ", in ", kGgufRemedy);
   reject(problem, ", but has ", *other,
          "; only safetensors can be read, so load the model in transformers and call save_pretrained");
 }

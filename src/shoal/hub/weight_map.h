@@ -10,6 +10,10 @@
 // What reading a folder of weights and downloading one have in common.
 namespace shoal::hub {
 
+inline constexpr std::string_view kGgufRemedy =
+    "GGUF, which cannot be read; name the model that it was converted from, to which generating can apply "
+    "--quantize";
+
 // Whether a name from a file or a reply can be joined to a folder without leading out of it.
 bool stays_inside(std::string_view relative_path);
 

@@ -50,7 +50,7 @@ void WeightFiles::add_file(const fs::path& file) {
 // As in transformers, a shard's tensors count even if the index leaves them out.
 void WeightFiles::add_shards(const fs::path& index) {
   for (const auto& [shard, tensors] : read_weight_map(index)) {
-    require(fs::exists(folder_ / shard), index, " names the shard ", shard,
+    require(fs::is_regular_file(folder_ / shard), index, " names the shard ", shard,
             ", which is missing; download or copy the whole model");
     add_file(folder_ / shard);
     const std::vector<std::string> present = files_.back().names();

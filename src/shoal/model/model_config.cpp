@@ -67,6 +67,16 @@ bool is_on(const Fields& file, const Switch& option) {
   return option.key.empty() ? option.by_default : file.get(option.key, option.by_default);
 }
 
+// Each layer and expert is described before any weight is read, so absurd counts would fill the memory.
+constexpr int64_t kMaxLayers = 4096;
+constexpr int64_t kMaxExpertsInAll = 1 << 18;
+
+int64_t count_layers(const Fields& file, const std::string& key) {
+  if (file.size(key) > kMaxLayers)
+    file.refuse(key, concat("a model may have at most ", kMaxLayers, " layers"));
+  return file.size(key);
+}
+
 bool slides_by_default(const Fields& file, Windows windows, int64_t layer) {
   const auto boundary = file.get<int64_t>("max_window_layers", 28);
   if (windows == Windows::OptInLaterLayers) return layer >= boundary;
@@ -105,6 +115,9 @@ void read_experts(const Fields& file, const Family& family, ModelConfig& config)
                                           : 0};
   if (config.experts.per_token > config.experts.count) {
     file.refuse("num_experts_per_tok", concat("the model has ", config.experts.count, " experts"));
+  }
+  if (config.experts.count * std::ssize(config.layers) > kMaxExpertsInAll) {
+    file.refuse(count_key, concat("all layers together may have at most ", kMaxExpertsInAll, " experts"));
   }
   const auto dense = file.get<std::vector<int64_t>>("mlp_only_layers", {});
   for (int64_t i = 0; i < std::ssize(config.layers); ++i) {
@@ -150,7 +163,7 @@ ModelConfig read_common(const Fields& file, const Family& family) {
                                                      ? query_heads
                                                      : defaults.key_heads.value_or(query_heads)),
           .head_size = head_size,
-          .layers = std::vector(file.size(keys.layers), layer),
+          .layers = std::vector(count_layers(file, keys.layers), layer),
           .activation = read_activation(file, family),
           .qkv_bias = is_on(file, family.qkv_bias),
           .output_bias = is_on(file, family.output_bias),

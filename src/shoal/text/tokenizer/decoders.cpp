@@ -10,10 +10,13 @@ namespace {
 using Tokens = std::vector<std::string>;
 
 std::string replaced(std::string_view text, const Pattern& pattern, std::string_view replacement) {
+  constexpr size_t kLongest = 64 << 10;
   std::string result;
   size_t written = 0;
   pattern(text, [&](Range match) {
     result.append(text, written, match.begin - written).append(replacement);
+    require(result.size() <= std::max(text.size(), kLongest),
+            "tokenizer.json makes a token longer than 64 KiB; correct its decoder");
     written = match.end;
   });
   return result.append(text, written);

@@ -19,6 +19,7 @@ void require_short_enough(size_t bytes) {
 Pieces::Pieces(std::string_view input) {
   require_short_enough(input.size());
   text_.text = input;
+  text_.most_bytes = kMaxGrowth * (input.size() + 64);
   text_.origins.resize(input.size());
   for (size_t at = 0; at < input.size();) {
     const Character next = character_at(input, at);
@@ -49,7 +50,7 @@ void Pieces::split(const std::function<void(std::string_view, std::vector<Piece>
 }
 
 void Pieces::rewrite(const std::function<void(TracedView, TracedText&)>& write) {
-  TracedText result;
+  TracedText result{.most_bytes = text_.most_bytes};
   result.text.reserve(2 * text_.text.size());
   result.origins.reserve(2 * text_.text.size());
   for (Piece& piece : pieces_) {

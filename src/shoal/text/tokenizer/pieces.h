@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shoal/base/error.h"
+
 namespace shoal::text {
 
 // Bytes [begin, end) of some text. Pieces keeps one for every byte, hence 32 bits.
@@ -29,18 +31,28 @@ struct TracedView {
   Range origin_of(Range range) const { return {origins[range.begin].begin, origins[range.end - 1].end}; }
 };
 
+inline constexpr size_t kMaxGrowth = 64;
+
 struct TracedText {
   std::string text;
   std::vector<Range> origins;
+  size_t most_bytes = 0;  // A few steps that each multiply the text could otherwise fill any memory.
 
   TracedView view() const { return {text, origins}; }
 
+  void require_room(size_t bytes) const {
+    require(text.size() + bytes <= most_bytes, "tokenizer.json makes the text more than ", kMaxGrowth,
+            " times as long; correct its normalizer and pre_tokenizer");
+  }
+
   void append(TracedView part) {
+    require_room(part.text.size());
     text += part.text;
     origins.insert(origins.end(), part.origins.begin(), part.origins.end());
   }
 
   void append(std::string_view part, Range origin) {
+    require_room(part.size());
     for (const char byte : part) {
       text.push_back(byte);
       origins.push_back(origin);

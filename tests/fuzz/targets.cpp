@@ -1,0 +1,160 @@
+#include "targets.h"
+
+#include <iomanip>
+#include <map>
+#include <numeric>
+
+#include "shoal/checkpoint/deepspeed/pickle.h"
+#include "shoal/checkpoint/deepspeed/zip.h"
+#include "shoal/checkpoint/manifest.h"
+#include "shoal/config/resolve.h"
+#include "shoal/data/row_file.h"
+#include "shoal/hub/safetensors.h"
+#include "shoal/hub/weight_map.h"
+#include "shoal/launch/hosts.h"
+#include "shoal/model/model_config.h"
+#include "shoal/serve/protocols.h"
+
+namespace shoal::fuzz {
+namespace {
+
+constexpr std::string_view kText = "Hello, wörld!\r\n  It's 12345 <s>日本語</s>\t🙂 e\xCC\x81 ";
+
+fs::path put(const fs::path& file, std::string_view bytes) {
+  File(file, File::Mode::Replace).write(bytes);
+  return file;
+}
+
+void safetensors(std::string_view bytes, const fs::path& folder) {
+  // A header alone gets its length and the data that it asks for, which mutation would seldom get right.
+  std::string file(bytes);
+  if (bytes.starts_with('{')) {
+    const uint64_t length = bytes.size();
+    file = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + file + std::string(64, '\0');
+  }
+  const hub::SafetensorsReader reader(put(folder / "model.safetensors", file));
+  for (const std::string& name : reader.names()) {
+    std::vector<std::byte> values(reader.find(name)->bytes());
+    reader.read(name, 0, values);
+  }
+}
+
+void index(std::string_view bytes, const fs::path& folder) {
+  for (const auto& [shard, tensors] : hub::read_weight_map(put(folder / "index.json", bytes))) {
+    ensure((folder / shard).lexically_normal().string().starts_with(folder.string()), shard, " is outside");
+  }
+}
+
+void tokenizer(std::string_view bytes, const fs::path& folder) {
+  put(folder / "tokenizer.json", bytes);
+  const text::Tokenizer tokenizer(folder);
+  tokenizer.decode(tokenizer.encode(kText, true));
+  for (const text::Tokenizer::Token& token : tokenizer.encode_with_offsets(kText, false)) {
+    ensure(token.begin <= token.end && token.end <= kText.size(), "a token lies outside its text");
+  }
+  std::vector<int32_t> ids(40);
+  std::iota(ids.begin(), ids.end(), 0);
+  tokenizer.decode(ids);
+  tokenizer.is_settled(ids);
+  for (const int32_t id : ids) tokenizer.bytes_of(id);
+}
+
+void jinja(std::string_view bytes, const fs::path& folder) {
+  static const text::Conversation conversation{
+      .messages =
+          Json::parse(R"([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Né?"},
+          {"role": "assistant", "content": "<think>Hm</think>So", "tool_calls": [{"function": {"name": "f",
+          "arguments": {"a": [1, 2.5, null]}}}]}, {"role": "tool", "content": "3"},
+          {"role": "assistant", "content": "Yes"}])"),
+      .tools = Json::parse(R"([{"type": "function", "function": {"name": "f", "parameters": {}}}])")};
+  const auto chat_template = text::ChatTemplate::from_file(put(folder / "template.jinja", bytes), folder);
+  chat_template.render(conversation, true);
+  const text::ChatTemplate::Marked marked = chat_template.render_marked(conversation);
+  for (const auto& [begin, end] : marked.assistant_spans) {
+    ensure(begin <= end && end <= marked.text.size(), "a span lies outside its text");
+  }
+}
+
+void ds_config(std::string_view bytes, const fs::path& folder) {
+  config::resolve_settings({.config = put(folder / "ds_config.json", bytes)}, 2);
+}
+
+void model_config(std::string_view bytes, const fs::path& folder) {
+  put(folder / "config.json", bytes);
+  model::read_model_config(folder);
+}
+
+void hostfile(std::string_view bytes, const fs::path& folder) {
+  const size_t cut = bytes.find('|');
+  const auto hosts = launch::read_hostfile(put(folder / "hostfile", bytes.substr(0, cut)));
+  if (cut != std::string_view::npos)
+    launch::select_hosts(hosts, {.include = std::string(bytes.substr(cut + 1))});
+}
+
+// With the right checksum, without which nothing would be parsed.
+void manifest(std::string_view bytes, const fs::path& folder) {
+  const std::string rest = concat("\",", bytes.substr(bytes.empty() ? 0 : 1));
+  checkpoint::Checksum checksum;
+  checksum.add(std::as_bytes(std::span(rest)));
+  put(folder / checkpoint::kManifestName,
+      concat("{\n  \"checksum\": \"", std::hex, std::setfill('0'), std::setw(16), checksum.value(), rest));
+  const checkpoint::Inspection found = checkpoint::inspect(folder, *comm::single_rank());
+  require(!found.damage, found.damage.value_or(""));
+}
+
+void pickle(std::string_view bytes, const fs::path& /*folder*/) {
+  const checkpoint::deepspeed::Pickle read(std::string(bytes), "the pickle");
+}
+
+void zip(std::string_view bytes, const fs::path& folder) {
+  for (const auto& [name, member] : checkpoint::deepspeed::list_zip(put(folder / "archive.pt", bytes))) {
+    member->read();
+  }
+}
+
+void rows(std::string_view bytes, const fs::path& folder) {
+  static const data::Encoder encoder(folder, std::nullopt);
+  const data::RowFile file(put(folder / "rows.jsonl", bytes));
+  for (int64_t row = 0; row < file.size(); ++row) {
+    file.with_row(row, [](const Json& json) { encoder.encode(data::RowFormats({}).read(json)); });
+  }
+}
+
+template <auto kRead>
+void request(std::string_view bytes, const fs::path& folder) {
+  static const data::Encoder encoder(folder, std::nullopt);
+  static const model::PredictorFacts facts{.vocabulary_size = encoder.tokenizer().size(),
+                                           .max_positions = 4096};
+  static const infer::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
+  static const serve::ServedModel model{"model", 0, encoder, engine, serve::CallForm::Tagged, 4096, 8};
+  const serve::Order order = kRead(serve::Body(bytes), model);
+  for (int64_t sequence = 0; sequence < std::ssize(order.sequences); ++sequence) {
+    const infer::Request& asked = order.sequences[sequence];
+    infer::Reply reply(asked, engine);
+    const std::vector<float> logits(facts.vocabulary_size, 1);
+    order.format->piece(sequence, reply.next(logits, asked.prompt));
+  }
+}
+
+}  // namespace
+
+Target target_named(std::string_view name) {
+  static const std::map<std::string_view, Target> targets = {{"safetensors", safetensors},
+                                                             {"index", index},
+                                                             {"tokenizer", tokenizer},
+                                                             {"jinja", jinja},
+                                                             {"ds_config", ds_config},
+                                                             {"model_config", model_config},
+                                                             {"hostfile", hostfile},
+                                                             {"manifest", manifest},
+                                                             {"pickle", pickle},
+                                                             {"zip", zip},
+                                                             {"rows", rows},
+                                                             {"completion", request<serve::read_completion>},
+                                                             {"chat", request<serve::read_chat>},
+                                                             {"mii", request<serve::read_mii>}};
+  require(targets.contains(name), "there is no target named ", name);
+  return targets.at(name);
+}
+
+}  // namespace shoal::fuzz

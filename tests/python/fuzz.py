@@ -1,0 +1,174 @@
+"""./run fuzz SECONDS [TARGET...]: runs libFuzzer on each target of tests/fuzz, starting from valid inputs."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from conftest import BUILD, ROOT
+from test_tokenizer import FAMILIES as TOKENIZERS
+from tiny_models import FAMILIES as MODELS
+from transformers import AutoConfig
+
+HERE = Path(__file__).parent
+CHECKPOINT = HERE / "checkpoint_v1" / "checkpoints" / "step-2"
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "2", "tool_call_id": "a"},
+    {"role": "assistant", "content": "Two"},
+]
+SAMPLING = {"temperature": 0.5, "top_p": 0.9, "top_k": 4, "seed": 1, "stop": ["a"], "stream": False}
+OPENAI = SAMPLING | {"model": "model", "n": 2, "max_tokens": 3, "logit_bias": {"5": 1}, "presence_penalty": 1}
+LANGUAGE = """{% macro m(a, b=2) %}{{ a * b }}{% endmacro %}{% set n = namespace(c=0) %}
+{% for x in range(1, 9, 2)|list + [1.5, 'é'] if x is not string %}{% set n.c = n.c + x * 2 // 3 % 4 %}
+{{ loop.index0 }}{{ m('ab') }}{% else %}{% endfor %}{{ messages[::-1][0:2]|tojson(indent=2) }}
+{{ 'a b'.split(' ', 1)|map('upper')|join('-')|replace('A', 'c') }}{{ strftime_now('%d %b') }}
+{% for m in messages|selectattr('role', 'in', ['user', 'assistant']) %}
+{% generation %}{{ m.content|trim|default('') }}{% endgeneration %}{% endfor %}"""
+
+
+def small(tokenizer):
+    """With the merges and their tokens cut down, so that it loads quickly."""
+    model = tokenizer["model"]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    dropped = {"".join(merge) for merge in merges} - {"".join(m) for m in merges if len("".join(m)) == 2}
+    kept = [token for token in model["vocab"] if token not in dropped]
+    model["vocab"] = {token: index for index, token in enumerate(kept)}
+    model["merges"] = [merge for merge in merges if len("".join(merge)) == 2][:20]
+    return tokenizer
+
+
+def ds_configs():
+    yield from (ROOT / "examples").glob("*.json")
+    yield b"# Lenient\n{fp16: {enabled: True, loss_scale: 'auto',}, /* c */ steps_per_print: 1e3}"
+    nvme = {"device": "nvme", "nvme_path": "/tmp", "buffer_count": 4}
+    yield {
+        "zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme},
+        "aio": {"block_size": 4096},
+    }
+    zenflow = {"topk_ratio": 0.1, "update_interval": 4, "select_strategy": "step", "select_interval": 8}
+    yield {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "zenflow": zenflow}}
+    rule = {"patterns": [".*proj"], "partition_type": "column", "shape": [[1, 2], -1]}
+    yield {"tensor_parallel": {"autotp_size": 2, "partition_config": {"layer_specs": [rule]}}}
+    cycle = {"cycle_min_lr": 0.1, "cycle_max_lr": 1, "cycle_first_step_size": 3, "decay_step_size": 2}
+    yield {
+        "train_batch_size": 8,
+        "gradient_accumulation_steps": 2,
+        "scheduler": {"type": "OneCycle", "params": cycle},
+    }
+
+
+def pickles():
+    with zipfile.ZipFile(next(HERE.glob("deepspeed_checkpoints/stage3/*/*model_states.pt"))) as archive:
+        yield archive.read(next(name for name in archive.namelist() if name.endswith(".pkl")))
+    yield from (pickle.dumps({"a": [1, 2**70, 0.5, (b"x", {3})], 4: Path()}, protocol) for protocol in (2, 5))
+
+
+def archives():
+    with tempfile.TemporaryFile() as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("a/data.pkl", "some")
+            with archive.open("a/data/0", "w", force_zip64=True) as member:
+                member.write(b"bytes")
+        file.seek(0)
+        yield file.read()
+
+
+# Each gives files, bytes, or values to write as JSON.
+SEEDS = {
+    "safetensors": lambda: [
+        {
+            "__metadata__": {"format": "pt"},
+            "a": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
+            "b": {"dtype": "BF16", "shape": [16], "data_offsets": [32, 64]},
+        },
+        b"\2\0\0\0\0\0\0\0{}",
+    ],
+    "index": lambda: [{"metadata": {}, "weight_map": {"a": "one.safetensors", "b": "x/two.safetensors"}}],
+    "tokenizer": lambda: [small(make()) for make in TOKENIZERS.values()],
+    "jinja": lambda: [*HERE.glob("templates/*"), LANGUAGE.encode()],
+    "ds_config": ds_configs,
+    "model_config": lambda: [AutoConfig.for_model(**keys).to_dict() for keys in MODELS.values()],
+    "hostfile": lambda: [b"# Two\r\na slots=2\nb.c slots = 4 max_slots=8|a@b.c:0,2"],
+    "manifest": lambda: [
+        {
+            key: value
+            for key, value in json.loads((CHECKPOINT / "manifest.json").read_text()).items()
+            if key != "checksum"
+        }
+    ],
+    "pickle": pickles,
+    "zip": archives,
+    "rows": lambda: [
+        {"messages": MESSAGES, "tools": TOOLS},
+        [{"text": "a"}, {"prompt": "b", "completion": "c"}, {"input_ids": [1, 2], "labels": [-100, 2]}],
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "system": "f"},
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        '{"text": "é"}\r\n\r\n{"text": "b"}'.encode("utf-16"),
+    ],
+    "completion": lambda: [
+        OPENAI | {"prompt": prompt, "logprobs": 2} for prompt in ("a", ["b", "c"], [[1, 2]])
+    ],
+    "chat": lambda: [OPENAI | {"messages": MESSAGES, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}],
+    "mii": lambda: [SAMPLING | {"prompts": ["a", "b"], "max_new_tokens": 2, "return_full_text": True}],
+}
+
+
+def as_bytes(seed):
+    if isinstance(seed, Path):
+        return seed.read_bytes()
+    return seed if isinstance(seed, bytes) else json.dumps(seed).encode()
+
+
+def write_inputs(folder, inputs):
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {folder / f"input-{index}": as_bytes(one) for index, one in enumerate(inputs)}
+    for file, contents in files.items():
+        file.write_bytes(contents)
+    return list(files)
+
+
+def make_folder(folder, target):
+    """What the target finds beside its input."""
+    if target == "manifest":
+        return shutil.copytree(CHECKPOINT, folder)
+    folder.mkdir()
+    if target != "tokenizer":
+        (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
+    if target in ("rows", "completion", "chat", "mii"):
+        (folder / "tokenizer.json").write_text(json.dumps(TOKENIZERS["llama3"]()))
+        shutil.copy(HERE / "templates" / "reasoning.jinja", folder / "chat_template.jinja")
+    return folder
+
+
+def fuzz(target, seconds):
+    """Keeps what it has learned, its log and any finding under the build folder."""
+    kept = BUILD / "fuzz" / target
+    write_inputs(kept / "corpus", SEEDS[target]())
+    limits = [f"-max_total_time={seconds}", "-timeout=25", "-rss_limit_mb=4096", "-print_final_stats=1"]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch, (kept / "log").open("w") as log:
+        own = {"SHOAL_FUZZ_TARGET": target, "SHOAL_FUZZ_FOLDER": str(make_folder(Path(scratch, "m"), target))}
+        words = [BUILD / "tests" / "fuzzer", *limits, "corpus"]
+        passed = subprocess.run(words, cwd=kept, env=os.environ | own, stderr=log).returncode == 0
+    print(f"{target}: {'nothing found' if passed else 'a finding'}; see {kept / 'log'}", flush=True)
+    return passed
+
+
+def main(seconds="", *targets):
+    if not seconds.isdigit() or int(seconds) == 0 or not set(targets) <= set(SEEDS):
+        sys.exit(f"usage: ./run fuzz SECONDS [TARGET...], with any of {', '.join(SEEDS)}")
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        sys.exit(not all(list(pool.map(lambda target: fuzz(target, seconds), targets or SEEDS))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
