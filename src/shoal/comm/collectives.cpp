@@ -19,6 +19,9 @@ constexpr int64_t kDirectReduceBytes = 16 << 10;
 // A piece this long is still in the core's cache when its sum is taken.
 constexpr int64_t kCachedBytes = 64 << 10;
 
+// A longer tensor most likely comes from memory.
+constexpr int64_t kUncachedBytes = 2 << 20;
+
 struct Piece {
   int64_t offset;
   int64_t length;
@@ -168,8 +171,8 @@ class Collectives final : public Transport {
   }
 
   void reduce_sources(const Call& call, std::byte* result, int64_t length) const {
-    reducer_for(call.signature.type, call.signature.reduction)(result, sources_,
-                                                               length / call.element_bytes());
+    reducer_for(call.signature.type, call.signature.reduction)(
+        result, sources_, length / call.element_bytes(), call.bytes() > kUncachedBytes);
   }
 
   // Every rank checks every pair of counts, so that all throw or none does.
