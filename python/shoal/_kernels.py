@@ -1,12 +1,14 @@
-"""Tunes a model's nn.Linear layers on a CPU.
+"""Tunes a model's layers on a CPU.
 
-They get Shoal's 16-bit products where those beat ATen's, and add weight gradients straight into the engine's.
+nn.Linear gets Shoal's 16-bit products where those beat ATen's, and adds weight gradients straight into the
+engine's. Attention computes in fp32 where 16 bits are slow.
 """
 
+import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 from shoal import _native, _world
 
-_SWITCH = "SHOAL_TUNED_LINEAR"
+_SWITCH = "SHOAL_TUNED_LAYERS"
 
 # With these, oneDNN multiplies 16-bit values directly, whereas Shoal's kernels widen them to fp32.
 _NATIVE_INSTRUCTIONS = {
@@ -48,15 +50,56 @@ def _always(x: Tensor, weight: Tensor) -> bool:
 
 
 def install(model: nn.Module) -> None:
-    """Leaves alone any layer whose forward is not nn.Linear's own."""
+    """Leaves alone any layer whose forward is not its class's own."""
     switch = os.environ.get(_SWITCH) or "auto"
     if switch not in ("auto", "0", "1"):
         raise _native.InputError(f'{_SWITCH} is "{switch}"; use 0 for never, 1 for always, or auto')
     if switch == "0" or _world.device().type != "cpu" or not _native.has_cpu_kernels(torch.empty(0)):
         return
     for layer in model.modules():
-        if type(layer).forward is nn.Linear.forward and "forward" not in vars(layer):
+        if "forward" in vars(layer):
+            continue
+        if type(layer).forward is nn.Linear.forward:
             layer.forward = functools.partial(_forward, layer, _wins if switch == "auto" else _always)
+        elif type(layer).__module__.startswith("transformers.") and type(layer).__name__.endswith(
+            "Attention"
+        ):
+            layer.forward = functools.partial(
+                _attend, layer, _DTYPES[1:] if switch == "1" else _slow_dtypes()
+            )
+
+
+class _WideAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, dtypes: Container[torch.dtype]) -> None:
+        super().__init__()
+        self._dtypes = dtypes
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if function is not nn.functional.scaled_dot_product_attention or len(arguments) < 3:
+            return function(*arguments, **options)
+        is_cast = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if is_cast else arguments[0].dtype
+        # For a few queries, widening all the keys costs more than it saves.
+        if dtype not in self._dtypes or arguments[0].shape[-2] < 4:
+            return function(*arguments, **options)
+
+        def widened(value: Any) -> Any:
+            return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
+
+        with torch.autocast("cpu", enabled=False):
+            wide = function(*map(widened, arguments), **{name: widened(one) for name, one in options.items()})
+        return wide.to(dtype)
+
+
+def _attend(layer: nn.Module, dtypes: Container[torch.dtype], *arguments: Any, **options: Any) -> Any:
+    is_narrow = torch.is_autocast_enabled("cpu") or any(one.dtype in dtypes for one in layer.parameters())
+    with (
+        _WideAttention(dtypes)
+        if is_narrow and not torch.compiler.is_compiling()
+        else contextlib.nullcontext()
+    ):
+        return type(layer).forward(layer, *arguments, **options)
 
 
 def _forward(layer: nn.Linear, choice: Choice, input: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def test_cases(tmp_path, ranks, selection):
 def test_models_with_every_linear_layer_tuned(tmp_path, selection):
     """The cases' layers are too small to be chosen otherwise."""
     command = [sys.executable, CASES / "ranks.py", 2, tmp_path, "-k", "model_cases", "-m", selection]
-    assert run(*command, SHOAL_TUNED_LINEAR="1").count(" passed") == 2
+    assert run(*command, SHOAL_TUNED_LAYERS="1").count(" passed") == 2
 
 
 def test_under_shoal_launch():

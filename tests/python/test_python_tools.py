@@ -9,7 +9,9 @@ import types
 import pytest
 import reference_rules
 import torch
+import transformers
 from shoal.runtime import lr_schedules
+from tiny_models import tiny_model
 from torch import nn
 
 import shoal
@@ -136,7 +138,7 @@ def layers(monkeypatch):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(7, 19), nn.ReLU(inplace=True), nn.Linear(19, 1, bias=False), nn.Tanh())
     tuned = copy.deepcopy(plain)
-    monkeypatch.setenv("SHOAL_TUNED_LINEAR", "1")
+    monkeypatch.setenv("SHOAL_TUNED_LAYERS", "1")
     _kernels.install(tuned)
     return plain, copy.deepcopy(tuned)
 
@@ -170,9 +172,27 @@ def test_tuned_linear_layers_have_a_switch_and_torchs_errors(layers, monkeypatch
     assert "Product" in tuned[0](torch.ones(2, 7)).grad_fn.name()
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         tuned(torch.ones(2, 8))
-    monkeypatch.setenv("SHOAL_TUNED_LINEAR", "0")
+    monkeypatch.setenv("SHOAL_TUNED_LAYERS", "0")
     _kernels.install(plain)
     assert "Addmm" in plain[0](torch.ones(99, 7)).grad_fn.name()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_in_16_bits_is_computed_in_fp32(monkeypatch, autocast):
+    exact = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama_tied"), dtype=torch.bfloat16)
+    tuned = copy.deepcopy(exact.float()).to(torch.float32 if autocast else torch.bfloat16)
+    monkeypatch.setenv("SHOAL_TUNED_LAYERS", "1")
+    _kernels.install(tuned)
+    ids, mask = torch.arange(22).view(2, 11), torch.arange(11) < torch.tensor([[11], [7]])
+    with (
+        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
+        torch.profiler.profile(record_shapes=True) as seen,
+    ):
+        logits = tuned(ids, attention_mask=mask).logits
+    calls = [event for event in seen.events() if event.name == "aten::scaled_dot_product_attention"]
+    assert [call.input_dtypes[0] for call in calls] == ["float", "float"] and logits.dtype == torch.bfloat16
+    expected = exact(ids, attention_mask=mask).logits
+    assert (logits - expected).norm() < 0.03 * expected.norm()
 
 
 def test_checkpointing_calls_again_with_the_same_randomness(tmp_path):
