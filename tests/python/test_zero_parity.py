@@ -1,5 +1,6 @@
 """The layout never changes the answer: `shoal train` against transformers and torch.optim.AdamW."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -105,6 +106,14 @@ def test_family_matches(tmp_path, family, layout):
     job = Job(tiny_model(family))
     assert min(reference.train(job).grad_norms) > job.clipping
     check(tmp_path, job, layout)
+
+
+def test_the_norm_is_also_reported_after_clipping(tmp_path):
+    job = Job(tiny_model("llama_tied"), clipping=1e9)
+    first = reference.train(job).grad_norms[0]
+    for limit in (2 * first, first / 3):
+        run = train(tmp_path, dataclasses.replace(job, clipping=limit), Layout(3, 2))
+        assert run.column("clipped_grad_norm")[0] == pytest.approx(min(first, limit), rel=1e-4)
 
 
 @pytest.mark.parametrize("family", cases(LLAMA_LIKE, usual=["llama_biased", "mistral", "qwen3"]))

@@ -78,6 +78,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   outcome.disk = sharded_.take_disk_traffic();
   if (survey.non_finite) return outcome;
   outcome.gradient_norm = survey.norm;
+  outcome.clipped_norm = survey.clipped_norm;
   outcome.speculation_kept = stepper_.speculation_kept();
   return outcome;
 }

@@ -22,8 +22,9 @@ struct PhaseSeconds {
 };
 
 struct StepOutcome {
-  std::optional<double> loss;             // None if no token was supervised.
-  std::optional<double> gradient_norm;    // Before clipping. None if the step was skipped.
+  std::optional<double> loss;           // None if no token was supervised.
+  std::optional<double> gradient_norm;  // Before clipping. None if the step was skipped.
+  std::optional<double> clipped_norm;
   std::optional<std::string> non_finite;  // A parameter whose gradient made the step be skipped.
   int64_t tokens = 0;
   int64_t supervised_tokens = 0;

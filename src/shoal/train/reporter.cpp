@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <fstream>
 #include <iomanip>
 
@@ -51,6 +52,7 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
   Json line = {{"step", progress.step},
                {"loss", or_null(step.outcome.loss)},
                {"grad_norm", or_null(step.outcome.gradient_norm)},
+               {"clipped_grad_norm", or_null(step.outcome.clipped_norm)},
                {"lr", step.rates.lr},
                {"tokens", step.outcome.tokens},
                {"supervised_tokens", step.outcome.supervised_tokens},
@@ -92,16 +94,25 @@ void Reporter::print_progress(const Progress& progress, const StepReport& step) 
   };
   std::string line =
       concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss), "  grad norm ",
-             figure(outcome.gradient_norm), "  lr ", std::scientific, std::setprecision(2), step.rates.lr,
-             "  ", std::llround(static_cast<double>(outcome.tokens) / step.seconds), " tokens/s  memory ",
+             figure(outcome.gradient_norm),
+             outcome.clipped_norm < outcome.gradient_norm
+                 ? concat(" (clipped to ", std::setprecision(4), *outcome.clipped_norm, ")")
+                 : "",
+             "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
+             std::llround(static_cast<double>(outcome.tokens) / step.seconds), " tokens/s  memory ",
              format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
              format_duration(mean_seconds_ * static_cast<double>(total_steps_ - progress.step)), " left");
-  if (step.eval_loss) line += "  eval loss " + figure(step.eval_loss);
+  if (step.eval_loss) {
+    line += concat("  eval loss ", figure(step.eval_loss), "  perplexity ", std::setprecision(5),
+                   std::exp(*step.eval_loss));
+  }
   if (settings_.wall_clock_breakdown) {
     line += "\n";
     for (const auto& [name, seconds] : by_name(outcome.phases)) {
       line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
     }
+    if (outcome.disk)
+      line += concat("  disk, within those, ", std::llround(1e3 * outcome.disk->seconds), " ms");
   }
   log_line(line);
 }

@@ -159,6 +159,12 @@ void Run::train(const std::function<bool()>& stop_requested) {
   output_.clear_earlier_run();
   log_info("Training to step ", total_steps, " at ", rows_per_step_, " rows a step; ranks: ", world_->size(),
            ", threads a rank: ", thread_count(), ", device: ", accelerator::describe_device());
+  if (const auto& zenflow = settings_.offload.zenflow) {
+    log_info("ZenFlow leaves that batch as it is, but updates the unimportant columns from ",
+             zenflow->update_interval ? concat(*zenflow->update_interval * rows_per_step_, " rows")
+                                      : "several steps' rows",
+             " at a time");
+  }
 
   if (eval_data_ && progress_.step >= total_steps) log_info("eval loss ", learner_->evaluate(*eval_data_));
   PeakMemory memory;

@@ -90,6 +90,7 @@ GradientSurvey Stepper::survey(double loss_scale, double max_norm) {
   }
   survey.norm = std::sqrt(squares) / loss_scale;
   const double excess = max_norm > 0 ? std::max(1.0, (survey.norm + 1e-6) / max_norm) : 1;
+  survey.clipped_norm = survey.norm / excess;
   survey.gradient_scale = gradient_scale(loss_scale, excess);
   return survey;
 }

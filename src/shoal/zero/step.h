@@ -16,7 +16,8 @@ class ZenFlow;
 
 // The same on every rank.
 struct GradientSurvey {
-  double norm = 0;                        // Over all trainable parameters, without the loss scale.
+  double norm = 0;  // Over all trainable parameters, without the loss scale.
+  double clipped_norm = 0;
   std::optional<std::string> non_finite;  // The last parameter whose gradient has an infinity or NaN.
   std::vector<Piece*> used;  // Those to which some rank gave a gradient. The rest are left alone.
   float gradient_scale = 1;  // Unscales and clips.
