@@ -30,14 +30,15 @@ template <typename Visit>
 void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   using enum config::OptimizerKind;
   const auto of = [&](auto... kinds) { return ((settings.kind == kinds) || ...); };
+  const config::OptimizerType& type = type_of(settings.kind);
   std::pair betas(settings.beta1, settings.beta2);
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): one of the visitors writes it.
   std::string method = name_of(settings.ns_method);
   visit("lr", settings.lr);
   visit("weight_decay", settings.weight_decay);
-  if (!of(Sgd, Adagrad)) visit("betas", betas);
-  if (!of(Sgd, Lion)) visit("eps", settings.eps);
-  if (!of(Sgd, Adagrad, Lion)) visit("bias_correction", settings.bias_correction);
+  if (type.has_betas) visit("betas", betas);
+  if (type.has_eps) visit("eps", settings.eps);
+  if (type.has_bias_correction) visit("bias_correction", settings.bias_correction);
   if (of(Sgd, Muon)) visit("momentum", settings.momentum);
   if (of(Sgd)) {
     visit("dampening", settings.dampening);
@@ -97,6 +98,7 @@ void add_settings(py::module_& module) {
       .def("scale_loss_as_amp", [](TrainSettings& settings) {
         settings.loss_scale = {.dynamic = true, .initial_scale = 0x1p16, .window = 2000, .hysteresis = 1};
       });
+  module.def("optimizer_names", config::optimizer_names);
   module.def("resolve_settings", [](const std::string& json, int ranks) {
     return config::resolve_settings({.config = "config", .config_text = json}, ranks).settings;
   });
@@ -281,7 +283,7 @@ void add_checkpoints(EngineClass& methods) {
 }  // namespace
 
 OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
-  OptimizerSettings settings{.kind = named<config::OptimizerKind>(config::kOptimizerNames, rule)};
+  OptimizerSettings settings{.kind = named<config::OptimizerKind>(config::optimizer_names(), rule)};
   for_each_key(settings, [&]<typename Value>(const char* key, Value& value) {
     if (group.contains(key)) value = group[key].cast<Value>();
   });

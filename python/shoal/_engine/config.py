@@ -15,7 +15,7 @@ _DTYPES = {
     **dict.fromkeys(["fp16", "float16", "half"], torch.float16),
 }
 _GATHER_KEYS = ["stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"]
-_NATIVE_OPTIMIZERS = {"adam", "adamw", "adagrad", "lamb", "lion", "muon", "sgd"}
+_NATIVE_OPTIMIZERS = {name.lower() for name in _native.optimizer_names()}
 
 
 def read(config: Any) -> dict[str, Any]:

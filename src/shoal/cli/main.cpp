@@ -66,7 +66,7 @@ void refuse_unknown(const CLI::App& app) {
 }
 
 int run(const std::vector<std::string>& arguments) {
-  CLI::App app("Fine-tunes Hugging Face language models over many ranks.", "shoal");
+  CLI::App app("Fine-tunes and serves Hugging Face language models over many ranks.", "shoal");
   app.set_version_flag("--version", SHOAL_VERSION);
   app.require_subcommand(1);
   app.get_formatter()->column_width(36);

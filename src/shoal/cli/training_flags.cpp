@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "shoal/base/strings.h"
 #include "shoal/cli/flags.h"
 
 namespace shoal::cli {
@@ -30,7 +31,7 @@ void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
   group.add_option("--dtype", flags.dtype, "fp32, bf16 or fp16");
   group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass");
   group.add_option("--grad-accum", flags.grad_accum, "Passes in each step");
-  group.add_option("--optimizer", flags.optimizer, "AdamW, Muon, Lion, Adagrad, SGD or Lamb");
+  group.add_option("--optimizer", flags.optimizer, join(config::optimizer_names()));
   group.add_option("--lr", flags.lr, "The learning rate");
   group.add_option("--schedule", flags.schedule, "constant, linear or cosine");
   group.add_option("--warmup-ratio", flags.warmup_ratio, "The share of the steps that warm up");
@@ -43,7 +44,8 @@ void add_tuning_flags(CLI::App& group, train::TrainOptions& options, LoraFlags& 
   group.add_option("--freeze", model.tuning.freeze, "Leave matching parameters unchanged; repeatable")
       ->type_name("GLOB");
   CLI::Option* rank = group.add_option("--lora-rank", lora.rank, "Train a LoRA adapter")->check(at_least(1));
-  group.add_option("--lora-alpha", lora.alpha, "It is scaled by alpha / rank; by default 1")->needs(rank);
+  group.add_option("--lora-alpha", lora.alpha, "It is scaled by alpha / rank; by default the rank")
+      ->needs(rank);
   group.add_option("--lora-dropout", lora.rest.dropout, "On the adapter's input")->needs(rank);
   group
       .add_option("--lora-targets", lora.rest.targets, "Modules such as q_proj,v_proj; by default all-linear")

@@ -16,7 +16,7 @@ Given<std::string> optimizer_name(Given<std::string> given) {
   const std::string name = to_lower(given->value);
   require(!name.starts_with("onebit") && name != "zerooneadam", given->source, " is \"", given->value,
           "\", but 1-bit optimizers are not supported; use ", name.ends_with("lamb") ? "Lamb" : "AdamW");
-  return one_of(given, kOptimizerNames);
+  return one_of(given, optimizer_names());
 }
 
 OptimizerKind resolve_kind(Resolver& resolver) {
@@ -37,16 +37,8 @@ OptimizerKind resolve_kind(Resolver& resolver) {
   }
   if (key && flag && !flag_repeats_key && name.value != flag->value) conflict(*key, *flag);
   resolver.show("optimizer", name);
-  return static_cast<OptimizerKind>(std::ranges::find(kOptimizerNames, name.value) - kOptimizerNames.begin());
-}
-
-// DeepSpeed's defaults, for the keys that an optimizer section leaves out.
-OptimizerSettings defaults_of(OptimizerKind kind) {
-  if (kind == OptimizerKind::Muon) {
-    return {.kind = kind, .lr = 3e-4, .beta2 = 0.95, .eps = 1e-10, .momentum = 0.95};
-  }
-  if (kind == OptimizerKind::Adagrad) return {.kind = kind, .lr = 1e-2, .eps = 1e-10};
-  return {.kind = kind, .lr = 1e-3};
+  return static_cast<OptimizerKind>(std::ranges::find(kOptimizerTypes, name.value, &OptimizerType::name) -
+                                    kOptimizerTypes.begin());
 }
 
 void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
@@ -111,12 +103,6 @@ void resolve_eps(Resolver& resolver, OptimizerSettings& optimizer) {
   resolver.fill(optimizer_param("eps"), optimizer.eps);
 }
 
-void resolve_moments(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolve_betas(resolver, optimizer);
-  resolve_eps(resolver, optimizer);
-  resolver.fill_if_given(optimizer_param("bias_correction"), optimizer.bias_correction);
-}
-
 void resolve_sgd(Resolver& resolver, OptimizerSettings& optimizer) {
   resolver.fill(optimizer_param("momentum"), optimizer.momentum, kFraction);
   resolver.fill_if_given(optimizer_param("dampening"), optimizer.dampening, kFraction);
@@ -147,37 +133,24 @@ void resolve_muon(Resolver& resolver, OptimizerSettings& optimizer) {
 }  // namespace
 
 OptimizerSettings resolve_optimizer(Resolver& resolver) {
-  OptimizerSettings optimizer = defaults_of(resolve_kind(resolver));
+  const OptimizerKind kind = resolve_kind(resolver);
+  const OptimizerType& type = type_of(kind);
+  OptimizerSettings optimizer{
+      .kind = kind, .lr = type.lr, .beta2 = type.beta2, .eps = type.eps, .momentum = type.momentum};
   if (optimizer.kind == OptimizerKind::Muon) {
     resolve_muon_rates(resolver, optimizer);
   } else {
     resolve_rate(resolver, optimizer);
   }
   resolve_decay(resolver, optimizer);
-  switch (optimizer.kind) {
-    case OptimizerKind::AdamW:
-    case OptimizerKind::Adam:
-      resolve_moments(resolver, optimizer);
-      break;
-    case OptimizerKind::Lion:
-      resolve_betas(resolver, optimizer);
-      break;
-    case OptimizerKind::Adagrad:
-      resolve_eps(resolver, optimizer);
-      break;
-    case OptimizerKind::Sgd:
-      resolve_sgd(resolver, optimizer);
-      break;
-    case OptimizerKind::Lamb:
-      resolve_moments(resolver, optimizer);
-      resolve_lamb(resolver, optimizer);
-      break;
-    case OptimizerKind::Muon:
-      resolve_moments(resolver, optimizer);
-      resolve_muon(resolver, optimizer);
-      break;
-  }
-  resolver.file().warn_unread("optimizer.params", kOptimizerNames[static_cast<size_t>(optimizer.kind)]);
+  if (type.has_betas) resolve_betas(resolver, optimizer);
+  if (type.has_eps) resolve_eps(resolver, optimizer);
+  if (type.has_bias_correction)
+    resolver.fill_if_given(optimizer_param("bias_correction"), optimizer.bias_correction);
+  if (kind == OptimizerKind::Sgd) resolve_sgd(resolver, optimizer);
+  if (kind == OptimizerKind::Lamb) resolve_lamb(resolver, optimizer);
+  if (kind == OptimizerKind::Muon) resolve_muon(resolver, optimizer);
+  resolver.file().warn_unread("optimizer.params", type.name);
   return optimizer;
 }
 

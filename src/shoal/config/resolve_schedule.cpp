@@ -134,9 +134,7 @@ class ScheduleResolver {
   void resolve_cycle_momentum() {
     OneCycleSettings& cycle = schedule_.cycle;
     // DeepSpeed cycles the betas, and only when every parameter has them.
-    const bool has_betas = optimizer_.kind != OptimizerKind::Sgd &&
-                           optimizer_.kind != OptimizerKind::Adagrad &&
-                           optimizer_.kind != OptimizerKind::Muon;
+    const bool has_betas = type_of(optimizer_.kind).has_betas && optimizer_.kind != OptimizerKind::Muon;
     cycle.cycle_momentum = has_betas;
     if (has_betas) {
       resolver_.fill(scheduler_param("cycle_momentum"), cycle.cycle_momentum);

@@ -8,20 +8,16 @@
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
 #include "shoal/config/offload.h"
+#include "shoal/config/optimizers.h"
 #include "shoal/config/partition.h"
 
 namespace shoal::config {
 
-// Adam adds the decay to the gradient; AdamW applies it to the weight.
-enum class OptimizerKind { AdamW, Adam, Lion, Adagrad, Sgd, Lamb, Muon };
 enum class NewtonSchulz { Gram, Standard };
 
-// In the order of those two, as configs and checkpoints spell them.
-inline const std::vector<std::string> kOptimizerNames = {"AdamW", "Adam", "Lion", "Adagrad",
-                                                         "SGD",   "Lamb", "Muon"};
+// In that order, as configs and checkpoints spell them.
 inline const std::vector<std::string> kNewtonSchulzNames = {"gram", "standard"};
 
-inline const std::string& name_of(OptimizerKind kind) { return kOptimizerNames[static_cast<size_t>(kind)]; }
 inline const std::string& name_of(NewtonSchulz method) {
   return kNewtonSchulzNames[static_cast<size_t>(method)];
 }
