@@ -69,8 +69,9 @@ def run(arguments: argparse.Namespace) -> None:
         for turn in range(arguments.rounds)
     ]
     board = Scoreboard.read(SCORES, machine.describe())
-    board.limits = str(limits.measured())
-    print(f"{board.hardware}\n{board.limits}\n", flush=True)
+    print(f"{board.hardware}\n{limits.measured()}\n", flush=True)
+    if not (arguments.only and board.limits):  # A few sides are too little to speak for the whole table.
+        board.limits = str(limits.measured())
     measured = []
     for name in arguments.workloads or WORKLOADS:
         rounds = []

@@ -37,7 +37,7 @@ class Scoreboard:
 
     def markdown(self) -> str:
         rows = [cells(goal, score) for goal, score in self.entries()]
-        return f"{self.hardware}.\nIts limits: {self.limits}.\n\n{report.grid(rows)}"
+        return f"{self.hardware}.\nIts limits in the last whole run: {self.limits}.\n\n{report.grid(rows)}"
 
     def publish(self, page: Path) -> None:
         if missing := [goal.name for goal in GOALS if goal.name not in self.scores and not goal.on_request]:
