@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "shoal/base/error.h"
 #include "shoal/base/json.h"
@@ -27,14 +30,16 @@ class Fields {
   std::optional<Value> find(const std::string& key) const {
     if (!has(key)) return std::nullopt;
     const Json& value = object_[key];
+    if constexpr (std::is_same_v<Value, int64_t> || std::is_same_v<Value, std::vector<int64_t>>) {
+      // A lone value is its own only item.
+      if (!std::all_of(value.begin(), value.end(), converts_exactly))
+        refuse(key, "it must be a whole number");
+    }
     try {
-      if (!std::is_same_v<Value, int64_t> || value.get<double>() == value.get<int64_t>()) {
-        return value.get<Value>();
-      }
+      return value.get<Value>();
     } catch (const Json::type_error&) {
       refuse(key, "that is not the kind of value it takes");
     }
-    refuse(key, "it must be a whole number");
   }
 
   template <typename Value>
@@ -61,6 +66,13 @@ class Fields {
   }
 
  private:
+  static bool converts_exactly(const Json& value) {
+    if (value.is_number_unsigned()) return value.get<uint64_t>() <= INT64_MAX;
+    if (!value.is_number_float()) return true;
+    const auto number = value.get<double>();
+    return std::abs(number) < 0x1p63 && number == std::trunc(number);
+  }
+
   Json object_;
   std::string source_;
 };

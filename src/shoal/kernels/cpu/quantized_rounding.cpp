@@ -196,8 +196,9 @@ HWY_INLINE void round_group(const float* x, Quantization weights, float* rounded
   }
   rounded[kGroup / 4] = largest * (1.0F / 127);
   const int32_t total = hn::GetLane(hn::SumOfLanes(di, sum));
-  const int32_t word = weights == Quantization::Int8 ? -quantized::kInt8Excess * total
-                                                     : std::bit_cast<int32_t>(static_cast<float>(total));
+  // Unsigned, since the codes of a NaN may be anything.
+  const uint32_t word = weights == Quantization::Int8 ? static_cast<uint32_t>(total) * -quantized::kInt8Excess
+                                                      : std::bit_cast<uint32_t>(static_cast<float>(total));
   std::memcpy(rounded + kGroup / 4 + 1, &word, sizeof(word));
 }
 
