@@ -20,8 +20,9 @@ endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
-  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address) # What guides the fuzzer.
-    add_compile_options(-fsanitize=fuzzer-no-link)
+  if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
+    add_compile_options(-fsanitize=fuzzer-no-link) # What guides the fuzzer.
+    add_link_options(-shared-libsan -frtlib-add-rpath) # Python must preload it, and its children inherit that.
   endif()
   include(CheckLinkerFlag)
   check_linker_flag(CXX -fuse-ld=lld SHOAL_HAS_LLD)

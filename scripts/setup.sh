@@ -105,3 +105,12 @@ set_up() {
     ninja -C "$root/build" -j "$(nproc)" "$@" | sed -u -E '/^ninja: (Entering|no work)|Re-checking globbed/d' >&2
   } 9<"$root/run"
 }
+
+# set_up_tests TARGET...
+set_up_tests() {
+  install_system iproute2 libopenmpi-dev openmpi-bin openssh-client
+  set_up "$@"
+  unpack_ssh_server
+  install_python requirements-dev.txt
+  cd "$root" || exit
+}
