@@ -76,8 +76,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name in arguments.workloads or WORKLOADS:
         rounds = []
         for setup in setups:
-            limits.measured.cache_clear()  # On shared cores they drift as the speeds do.
             rounds.append(WORKLOADS[name](setup))
+            limits.measured.cache_clear()  # On shared cores they drift as the speeds do.
         tables = [report.pooled(runs) for runs in zip(*rounds, strict=True) if runs[0].rows]
         for table in tables:
             print(report.markdown(table), flush=True)

@@ -3,6 +3,7 @@
 #include "shoal/accelerator/device.h"
 #include "shoal/config/settings.h"
 #include "shoal/model/tensor_group.h"
+#include "shoal/ops/cpu_attention.h"
 #include "shoal/ops/matmul.h"
 #include "shoal/tensor_parallel/plan.h"
 
@@ -70,6 +71,32 @@ void add_plan(py::module_& module) {
       .def("gather", &model::TensorGroup::gather, WithoutGil());
 }
 
+// Of tensors that are [rows, tokens, heads, head size].
+ops::CpuAttention causal_attention(const at::Tensor& queries, const at::Tensor& keys,
+                                   const at::Tensor& values, float scale) {
+  ops::AttentionShape shape{.head_size = queries.size(3), .scale = scale};
+  for (int64_t row = 0; row <= queries.size(0); ++row) shape.offsets.push_back(row * queries.size(1));
+  const auto ragged = [](const at::Tensor& heads) { return heads.flatten(2).flatten(0, 1).contiguous(); };
+  return {ragged(queries), ragged(keys), ragged(values), std::move(shape)};
+}
+
+void add_attention(py::module_& module) {
+  py::class_<ops::CpuAttention>(module, "CausalAttention")
+      .def(py::init(&causal_attention))
+      .def(
+          "forward",
+          [](const ops::CpuAttention& attention) {
+            const auto [out, log_sums] = attention.forward();
+            return std::pair(out, log_sums);
+          },
+          WithoutGil())
+      .def(
+          "backward",
+          [](const ops::CpuAttention& attention, const at::Tensor& out, const at::Tensor& log_sums,
+             const at::Tensor& gradient) { return attention.backward({out, log_sums}, gradient); },
+          WithoutGil());
+}
+
 }  // namespace
 
 void add_layers(py::module_& module) {
@@ -81,6 +108,7 @@ void add_layers(py::module_& module) {
         ops::matmul_into(out, a, b, {.accumulate = accumulate});
       },
       WithoutGil());
+  add_attention(module);
 }
 
 }  // namespace shoal::python

@@ -195,6 +195,25 @@ def test_attention_in_16_bits_is_computed_in_fp32(monkeypatch, autocast):
     assert (logits - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_causal_attention_matches_atens(monkeypatch, dtype, recompute):
+    exact = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama_tied"), dtype=dtype).float()
+    tuned = copy.deepcopy(exact).to(dtype).train()
+    monkeypatch.setenv("SHOAL_TUNED_LAYERS", "1")
+    _kernels.install(tuned)
+    if recompute:
+        tuned.gradient_checkpointing_enable({"use_reentrant": False})
+    ids = torch.arange(33).view(3, 11)
+    with torch.profiler.profile() as seen:
+        tuned(ids, labels=ids).loss.backward()
+    assert not [event.name for event in seen.events() if "scaled_dot_product" in event.name]
+    exact(ids, labels=ids).loss.backward()
+    for found, expected in zip(tuned.parameters(), exact.parameters(), strict=True):
+        error = (found.grad - expected.grad).norm() / expected.grad.norm()
+        assert error < (1e-5 if dtype == torch.float32 else 0.05)
+
+
 def test_checkpointing_calls_again_with_the_same_randomness(tmp_path):
     (tmp_path / "ds.json").write_text("{activation_checkpointing: {cpu_checkpointing: True,}} // lenient")
     shoal.checkpointing.configure(None, deepspeed_config=tmp_path / "ds.json")

@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include "shoal/base/team.h"
@@ -22,6 +23,25 @@ void omp_set_num_threads(int threads);
 
 namespace shoal {
 namespace {
+
+// Runs `body` on every thread of the pool: the runtime ends and restarts threads when the team's size
+// changes. The counter repeats the order that the runtime keeps, where ThreadSanitizer can see it.
+void run_on_pool(void (*body)(void*), void* argument) {
+  struct Region {
+    std::atomic<int> edges;
+    void (*body)(void*);
+    void* argument;
+  } region{.body = body, .argument = argument};
+  region.edges.store(0, std::memory_order_release);
+  const auto enter = [](void* shared) {
+    Region& region = *static_cast<Region*>(shared);
+    std::ignore = region.edges.load(std::memory_order_acquire);
+    region.body(region.argument);
+    region.edges.fetch_add(1, std::memory_order_release);
+  };
+  GOMP_parallel(enter, &region, 0, 0);
+  std::ignore = region.edges.load(std::memory_order_acquire);
+}
 
 struct Loop {
   const std::function<void(int64_t)>& task;
@@ -126,7 +146,7 @@ void join_team(void* argument) {
 void keep_threads_ready(const std::function<void()>& body) {
   if (omp_in_parallel() != 0 || omp_get_max_threads() == 1) return body();
   Assembly assembly{.body = body};
-  GOMP_parallel(join_team, &assembly, 0, 0);
+  run_on_pool(join_team, &assembly);
   if (assembly.failure) std::rethrow_exception(assembly.failure);
 }
 
@@ -149,8 +169,7 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
     team->lead(loop);
     idle_team = team;
   } else {
-    // Always the whole team: the runtime ends and restarts threads when the size changes.
-    GOMP_parallel(claim_tasks, &loop, 0, 0);
+    run_on_pool(claim_tasks, &loop);
   }
   if (loop.failure) std::rethrow_exception(loop.failure);
 }

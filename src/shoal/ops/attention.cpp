@@ -2,9 +2,8 @@
 
 #include <limits>
 
-#include "shoal/accelerator/pair_multiplier.h"
-#include "shoal/kernels/cpu/attention.h"
 #include "shoal/ops/autograd.h"
+#include "shoal/ops/cpu_attention.h"
 #include "shoal/ops/flash_attention.h"
 #include "shoal/ops/raw.h"
 
@@ -44,39 +43,12 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
   return at::cat(results).to(queries.scalar_type());
 }
 
-kernels::Attention describe(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                            const AttentionShape& shape) {
-  return {.queries = matrix_of(queries),
-          .keys = matrix_of(keys),
-          .values = matrix_of(values),
-          .offsets = shape.offsets,
-          .head_size = shape.head_size,
-          .window = shape.window.value_or(queries.size(0)),
-          .scale = shape.scale,
-          .pairs = queries.scalar_type() == at::kBFloat16 ? accelerator::pair_multiplier() : nullptr};
-}
-
 at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
-  const at::TensorOptions fp32 = queries.options().dtype(at::kFloat);
-  const at::Tensor out = at::empty_like(queries);
-  const at::Tensor log_sums = at::empty({queries.size(1) / shape.head_size, queries.size(0)}, fp32);
-  kernels::attend(describe(queries, keys, values, shape), matrix_of(out), log_sums.data_ptr<float>());
-
-  return attach_backward(out, {queries, keys, values}, [=](const at::Tensor& gradient) -> Tensors {
-    const at::Tensor of_queries = at::empty_like(queries);
-    const at::Tensor of_keys = at::zeros_like(queries, fp32);
-    const at::Tensor of_values = at::zeros_like(queries, fp32);
-    kernels::attend_backward(
-        describe(queries, keys, values, shape), matrix_of(out), log_sums.data_ptr<float>(),
-        {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys), matrix_of(of_values)});
-    const auto by_key_head = [&](const at::Tensor& by_query_head) {
-      const at::Tensor groups =
-          by_query_head.unflatten(1, {keys.size(1) / shape.head_size, -1, shape.head_size});
-      return groups.sum(2).flatten(1).to(keys.scalar_type());
-    };
-    return {of_queries, by_key_head(of_keys), by_key_head(of_values)};
-  });
+  const CpuAttention attention{queries, keys, values, shape};
+  const CpuAttention::Result result = attention.forward();
+  return attach_backward(result.out, {queries, keys, values},
+                         [=](const at::Tensor& gradient) { return attention.backward(result, gradient); });
 }
 
 // Sequence by sequence, with no mask and in their own dtype, which lets ATen choose a fused kernel.

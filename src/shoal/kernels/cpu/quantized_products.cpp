@@ -2,6 +2,7 @@
 // in order with one rounding each, so no shape or blocking here changes a bit.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "shoal/base/parallel.h"
 #include "shoal/kernels/cpu/quantized_panels.h"
@@ -23,6 +24,8 @@ namespace {
 constexpr int64_t kTokensAtOnce = 4;
 // So many inputs of a panel stay in the L1 cache while the strips pass by.
 constexpr int64_t kStretchInputs = 1024;
+// From here on, unpacking int4 once a stretch beats unpacking it in the registers of every strip.
+constexpr int64_t kUnpackingTokens = 32;
 constexpr int64_t kWordLineBytes = 4 * kPanelColumns;
 constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefetched for each such line.
 
@@ -47,8 +50,50 @@ HWY_INLINE Ints in_every_lane(const float* bits) {
   return hn::Set(WideInts(), word);
 }
 
+template <int kShift>
+HWY_INLINE Ints int4_codes(Ints word) {
+  return hn::And(hn::ShiftRight<kShift>(word), hn::Set(WideInts(), 0x0F0F0F0F));
+}
+
+// Vector v's part of the scales that follow a block's codes, and of the zeros that follow those.
+HWY_INLINE Vector scales_at(const std::byte* line, int64_t v) {
+  return load(Wide(), {const_cast<std::byte*>(line), DType::Bf16}, v * kLanes);
+}
+
+HWY_INLINE Vector zeros_at(const std::byte* line, int64_t v) {
+  const auto* zeros = reinterpret_cast<const uint8_t*>(line) + 2 * kPanelColumns + v * kLanes;
+  const Ints parts = hn::PromoteTo(WideInts(), hn::LoadU(hn::Rebind<uint8_t, Wide>(), zeros));
+  return hn::Mul(hn::ConvertTo(Wide(), parts), hn::Set(Wide(), 1 / kZeroParts));
+}
+
+// A copy of one panel's int4 with a byte for each code, and fp32 scales and zeros. Valid until this thread's
+// next call.
+HWY_NOINLINE Stretch unpack_int4(Stretch stretch) {
+  thread_local Scratch scratch;
+  float* to = scratch.floats(stretch.groups * (stretch.group / 4 + 2) * kPanelColumns);
+  const std::byte* from = std::exchange(stretch.blocks, reinterpret_cast<const std::byte*>(to));
+  const auto put_two_lines = [&](const auto& vectors) HWY_ATTR {
+    for (int64_t v = 0; v < kPanelVectors; ++v) {
+      const auto [first, second] = vectors(v);
+      hn::Store(hn::BitCast(Wide(), first), Wide(), to + v * kLanes);
+      hn::Store(hn::BitCast(Wide(), second), Wide(), to + kPanelColumns + v * kLanes);
+    }
+    to += 2 * kPanelColumns;
+  };
+  for (int64_t group = 0; group < stretch.groups; ++group, from += 3 * kPanelColumns) {
+    for (int64_t word = 0; word < stretch.group / 8; ++word, from += kWordLineBytes) {
+      put_two_lines([&](int64_t v) HWY_ATTR {
+        const Ints codes = hn::LoadU(WideInts(), reinterpret_cast<const int32_t*>(from) + v * kLanes);
+        return std::pair(int4_codes<0>(codes), int4_codes<4>(codes));
+      });
+    }
+    put_two_lines([&](int64_t v) HWY_ATTR { return std::pair(scales_at(from, v), zeros_at(from, v)); });
+  }
+  return stretch;
+}
+
 // A patch of the result: kRows tokens by kPanels panels.
-template <Quantization kKind, typename Dot, int64_t kRows, int64_t kPanels>
+template <Quantization kKind, typename Dot, int64_t kRows, int64_t kPanels, bool kUnpacked = false>
 class IntegerPatch {
  public:
   static HWY_NOINLINE void multiply(const TokenRows& x, int64_t first_row, const Stretch& stretch,
@@ -82,21 +127,21 @@ class IntegerPatch {
   HWY_INLINE IntegerPatch(const Stretch& stretch, Lookahead ahead)
       : weights_(stretch.blocks), distance_(stretch.distance), ahead_(ahead) {}
 
-  // Vector v's part of the line that `weights_` has reached.
-  template <typename T>
-  HWY_INLINE const T* line(int64_t v, int64_t bytes_on = 0) const {
-    return reinterpret_cast<const T*>(weights_ + v / kPanelVectors * distance_ + bytes_on) +
-           v % kPanelVectors * kLanes;
+  // The line that `weights_` has reached, in vector v's panel.
+  HWY_INLINE const std::byte* line(int64_t v) const { return weights_ + v / kPanelVectors * distance_; }
+
+  HWY_INLINE Ints words_in(int64_t v, int64_t lines_on = 0) const {
+    const auto* words = reinterpret_cast<const int32_t*>(line(v) + lines_on * kWordLineBytes);
+    return hn::LoadU(WideInts(), words + v % kPanelVectors * kLanes);
   }
 
-  // Four inputs, whose codes are kShift bits up in the line's bytes.
-  template <int kShift>
+  // Four inputs. Those of int4 are the word's first or second half.
+  template <int kHalf>
   HWY_INLINE void add_four(Dots& dots) {
     Ints codes[kVectors];
 #pragma GCC unroll 16
     for (int64_t v = 0; v < kVectors; ++v) {
-      codes[v] = hn::LoadU(WideInts(), line<int32_t>(v));
-      if (kInt4) codes[v] = hn::And(hn::ShiftRight<kShift>(codes[v]), hn::Set(WideInts(), 0x0F0F0F0F));
+      codes[v] = kInt4 && !kUnpacked ? int4_codes<4 * kHalf>(words_in(v)) : words_in(v, kHalf);
     }
 #pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
@@ -119,17 +164,20 @@ class IntegerPatch {
       for (int64_t v = 0; v < kVectors; ++v) dots[row][v] = start;
     }
 #pragma GCC unroll 1
-    for (int64_t word = 0; word < words; ++word, weights_ += kWordLineBytes) {
+    for (int64_t word = 0; word < words; ++word, weights_ += (kUnpacked ? 2 : 1) * kWordLineBytes) {
       for (int64_t i = 0; i < (kPanels > 1 ? 0 : kLinesAhead); ++i, ahead_.address += ahead_.step) {
         __builtin_prefetch(ahead_.address, 0, 2);
       }
       add_four<0>(dots);
-      if (kInt4) add_four<4>(dots);
+      if (kInt4) add_four<1>(dots);
     }
 #pragma GCC unroll 16
     for (int64_t v = 0; v < kVectors; ++v) {
-      const Vector scale = load(Wide(), {const_cast<uint16_t*>(line<uint16_t>(v)), DType::Bf16}, 0);
-      const Vector zero = zeros(v);
+      const Vector scale =
+          kUnpacked ? hn::BitCast(Wide(), words_in(v)) : scales_at(line(v), v % kPanelVectors);
+      const Vector zero = kUnpacked ? hn::BitCast(Wide(), words_in(v, 1))
+                          : kInt4   ? zeros_at(line(v), v % kPanelVectors)
+                                    : hn::Zero(Wide());
 #pragma GCC unroll 16
       for (int64_t row = 0; row < kRows; ++row) {
         Vector dot = hn::ConvertTo(Wide(), Dot::total(dots[row][v]));
@@ -138,13 +186,7 @@ class IntegerPatch {
       }
     }
     at_ += 2;
-    weights_ += (kInt4 ? 3 : 2) * kPanelColumns;
-  }
-
-  HWY_INLINE Vector zeros(int64_t v) const {
-    if (!kInt4) return hn::Zero(Wide());
-    const auto bytes = hn::LoadU(hn::Rebind<uint8_t, Wide>(), line<uint8_t>(v, 2 * kPanelColumns));
-    return hn::Mul(hn::ConvertTo(Wide(), hn::PromoteTo(WideInts(), bytes)), hn::Set(Wide(), 1 / kZeroParts));
+    weights_ += (kUnpacked ? 8 : kInt4 ? 3 : 2) * kPanelColumns;
   }
 
   const float* rows_[kRows] = {};
@@ -155,7 +197,7 @@ class IntegerPatch {
 };
 
 // The two orders of work are those of packed_matrix.cpp, for the same reasons.
-template <Quantization kKind, typename Dot>
+template <Quantization kKind, typename Dot, bool kUnpacked>
 void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
   const Strips strips(x.count, kTokensAtOnce);
@@ -173,11 +215,12 @@ void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t fir
             input + step < matrix.inputs ? matrix.panel(first, input + step).data : upcoming.data;
         lookahead.address = next == nullptr ? stretch.blocks : static_cast<const std::byte*>(next);
       }
+      const Stretch held = kUnpacked ? unpack_int4(stretch) : stretch;
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height<kTokensAtOnce>(strips.height(strip), [&](auto height) HWY_ATTR {
-          IntegerPatch<kKind, Dot, height(), 1>::multiply(x, row, stretch, lookahead,
-                                                          row_of(sums, row) + column, sums.row_stride);
+          IntegerPatch<kKind, Dot, height(), 1, kUnpacked>::multiply(
+              x, row, held, lookahead, row_of(sums, row) + column, sums.row_stride);
         });
       }
     }
@@ -205,7 +248,11 @@ void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
                   Array upcoming) {
   if (x.count == 1) return multiply_runs<kKind, Dot, 1, 4>(x, matrix, first, sums);
   if (x.count == 2) return multiply_runs<kKind, Dot, 2, 2>(x, matrix, first, sums);
-  multiply_strips<kKind, Dot>(x, matrix, first, sums, upcoming);
+  if constexpr (kKind == Quantization::Int4) {
+    if (x.count >= kUnpackingTokens)
+      return multiply_strips<kKind, Dot, true>(x, matrix, first, sums, upcoming);
+  }
+  multiply_strips<kKind, Dot, false>(x, matrix, first, sums, upcoming);
 }
 
 template <Quantization kKind>
