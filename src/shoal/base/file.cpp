@@ -75,13 +75,17 @@ std::string errno_text() { return std::generic_category().message(errno); }
 
 std::string read_file(const fs::path& path, size_t most_bytes) {
   const File file(path, File::Mode::Read);
+  const auto check_size = [&](size_t bytes) {
+    if (bytes <= most_bytes) return;
+    reject(path, " has more than ", format_bytes(most_bytes),
+           ", which no such file needs; check that it is the right one");
+  };
+  check_size(file.size());  // A pipe has none, so what arrives is counted too.
   std::string contents;
   std::array<char, 1 << 16> buffer{};
   while (const ssize_t count = ::read(file.descriptor(), buffer.data(), buffer.size())) {
     if (count > 0) {
-      require(std::cmp_less_equal(std::max(file.size(), std::ssize(contents) + count), most_bytes), path,
-              " has more than ", format_bytes(most_bytes),
-              ", which no such file needs; check that it is the right one");
+      check_size(contents.size() + count);
       contents.append(buffer.data(), count);
     } else if (errno != EINTR) {
       fail("cannot read ", path, ": ", errno_text());

@@ -35,6 +35,15 @@ TEST(TextFile, NamesWhatCannotBeRead) {
   EXPECT_THAT([&] { read_file(folder.path()); }, is_rejected_with("is a folder"));
 }
 
+TEST(TextFile, TheLimitHoldsWithAndWithoutAKnownSize) {
+  const ScratchFolder folder;
+  const fs::path file = folder.path() / "five";
+  write_file_atomically(file, "12345");
+  EXPECT_EQ(read_file(file, 5), "12345");
+  EXPECT_THAT([&] { read_file(file, 4); }, is_rejected_with("more than 4 B"));
+  EXPECT_THAT([] { read_file("/dev/zero", 200 << 10); }, is_rejected_with("more than 200.0 KiB"));
+}
+
 TEST(Json, RefusesDeepNestingButNotBracketsInStrings) {
   EXPECT_THAT([] { parse_json(std::string(100000, '['), "input"); }, is_rejected_with("input nests"));
   EXPECT_EQ(parse_json(R"("\")" + std::string(500, '[') + "\"", "input"), "\"" + std::string(500, '['));
