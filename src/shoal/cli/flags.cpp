@@ -6,6 +6,7 @@
 #include "shoal/base/log.h"
 #include "shoal/base/strings.h"
 #include "shoal/launch/local.h"
+#include "shoal/model/format_names.h"
 
 namespace shoal::cli {
 
@@ -42,17 +43,13 @@ void add_base_flag(CLI::App& command, std::optional<std::string>& base) {
 }
 
 void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype) {
-  const auto set = [&dtype](const std::string& name) {
-    dtype = dtype_named(to_lower(name));
-    require(dtype.has_value(), "--dtype is \"", name, "\"; use fp32, bf16 or fp16");
-  };
+  const auto set = [&dtype](const std::string& name) { dtype = model::parse_dtype(name, "--dtype"); };
   command.add_option_function<std::string>("--dtype", set, "fp32, bf16 or fp16; by default as stored");
 }
 
 void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantization) {
   const auto set = [&quantization](const std::string& name) {
-    quantization = quantization_named(to_lower(name));
-    require(quantization.has_value(), "--quantize is \"", name, "\"; use int8 or int4");
+    quantization = model::parse_quantization(name, "--quantize");
   };
   command.add_option_function<std::string>("--quantize", set,
                                            "int8 or int4: convert the weights as they load");

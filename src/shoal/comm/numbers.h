@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <span>
+#include <vector>
 
 #include "shoal/comm/communicator.h"
 
@@ -21,6 +22,16 @@ template <typename Number>
 Number all_reduce_number(Communicator& group, Number number, Reduction reduction, std::string_view what) {
   all_reduce_numbers(group, std::span<Number>(&number, 1), reduction, what);
   return number;
+}
+
+// Gives every rank the root's list, of whatever length.
+template <typename Number>
+void broadcast_numbers(Communicator& group, std::vector<Number>& numbers, int root, std::string_view what) {
+  int64_t count = std::ssize(numbers);
+  group.broadcast(at::from_blob(&count, {1}, at::kLong), root, what);
+  numbers.resize(count);
+  group.broadcast(at::from_blob(numbers.data(), {count}, c10::CppTypeToScalarType<Number>::value), root,
+                  what);
 }
 
 }  // namespace shoal::comm

@@ -4,21 +4,17 @@
 
 #include "shoal/base/parallel.h"
 #include "shoal/base/rank_environment.h"
-#include "shoal/base/strings.h"
-#include "shoal/comm/communicator.h"
+#include "shoal/comm/numbers.h"
 #include "shoal/data/prompts.h"
+#include "shoal/model/format_names.h"
 
 namespace shoal::infer {
 namespace {
 
 // Returns rank 0's on every rank.
 Json share(comm::Communicator& world, const Json& outcome) {
-  constexpr const char* kWhat = "the pipeline's responses";
   std::vector<uint8_t> bytes = Json::to_cbor(outcome);
-  int64_t size = std::ssize(bytes);
-  world.broadcast(at::from_blob(&size, {1}, at::kLong), 0, kWhat);
-  bytes.resize(size);
-  world.broadcast(at::from_blob(bytes.data(), {size}, at::kByte), 0, kWhat);
+  comm::broadcast_numbers(world, bytes, 0, "the pipeline's responses");
   return Json::from_cbor(bytes);
 }
 
@@ -26,14 +22,9 @@ model::PredictorOptions settle_model(const Pipeline::Options& options) {
   const auto& [cache_tokens, batch_tokens] = options.limits;
   require(cache_tokens.value_or(1) >= 1 && batch_tokens.value_or(1) >= 1,
           "kv_cache_tokens and max_batch_tokens must be at least 1");
-  const model::PredictorOptions model{
-      .name = options.model,
-      .dtype = dtype_named(to_lower(options.dtype.value_or(""))),
-      .quantization = quantization_named(to_lower(options.quantize.value_or("")))};
-  require(model.dtype || !options.dtype, "dtype is \"", options.dtype.value_or(""),
-          "\"; use fp32, bf16 or fp16");
-  require(model.quantization || !options.quantize, "quantize is \"", options.quantize.value_or(""),
-          "\"; use int8 or int4");
+  model::PredictorOptions model{.name = options.model};
+  if (options.dtype) model.dtype = model::parse_dtype(*options.dtype, "dtype");
+  if (options.quantize) model.quantization = model::parse_quantization(*options.quantize, "quantize");
   return model;
 }
 

@@ -55,10 +55,7 @@ Order share(comm::Communicator& world, Order order) {
   if (world.size() == 1) return order;
   constexpr const char* kWhat = "the next pass";
   world.await(0, kWhat);
-  int64_t size = std::ssize(order);
-  world.broadcast(at::from_blob(&size, {1}, at::kLong), 0, kWhat);
-  order.resize(size);
-  world.broadcast(at::from_blob(order.data(), {size}, at::kLong), 0, kWhat);
+  comm::broadcast_numbers(world, order, 0, kWhat);
   return order;
 }
 
@@ -136,8 +133,8 @@ class Predictor::State {
   PredictorFacts facts;
   std::optional<ops::KvCache> cache;
   bool has_dismissed = false;
-  bool in_step =
-      true;  // False after an error in the middle of an order, when the ranks cannot be told to stop.
+  // False after an error in the middle of an order, when the ranks cannot be told to stop.
+  bool in_step = true;
 };
 
 Predictor::Predictor(const PredictorOptions& options, std::shared_ptr<comm::Communicator> world)
