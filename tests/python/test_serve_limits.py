@@ -348,6 +348,7 @@ def test_a_killed_rank_fails_every_request_and_ends_the_server(model, busy):
     [
         ([], "Address already in use; choose another --host or --port"),
         (["--port", 0, "--max-length", 600, "--kv-cache-tokens", 512], "the KV cache holds 512 tokens"),
+        (["--port", 65536], '--port: "65536" is not a whole number from 0 to 65535'),
         (["--port", 0, "--api-keys", ""], "--api-keys has an empty key"),
         (["--port", 0, "--api-keys", "sesame, two"], "--api-keys may hold only ASCII, without spaces"),
     ],

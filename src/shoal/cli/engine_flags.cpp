@@ -10,13 +10,14 @@
 namespace shoal::cli {
 
 void add_engine_flags(CLI::App& group, EngineFlags& command) {
+  constexpr int kMostThreads = 4096;
   add_dtype_flag(group, command.model.dtype);
   add_quantize_flag(group, command.model.quantization);
   group.add_option("--tensor-parallel", command.ranks, "Split the model over this many ranks")
       ->check(at_least(1));
   group.add_flag("--print-plan", command.print_plan, "Show how that cuts each layer");
   group.add_option("--threads", command.threads, "For each rank; by default its share of the cores")
-      ->check(at_least(1));
+      ->check(between(1, kMostThreads));
   group.add_option("--kv-cache-tokens", command.limits.cache_tokens, "By default, what the memory allows")
       ->check(at_least(1));
   group.add_option("--max-batch-tokens", command.limits.batch_tokens, "The tokens of one pass")
@@ -25,9 +26,6 @@ void add_engine_flags(CLI::App& group, EngineFlags& command) {
 
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
                     const std::function<void(model::Predictor&, const infer::Resources&)>& lead) {
-  constexpr int kMostThreads = 4096;
-  require(command.threads.value_or(1) <= kMostThreads, "--threads is ", command.threads.value_or(1),
-          ", but it must be at most ", kMostThreads);
   const RankInfo rank = start_or_join_ranks("--tensor-parallel", command.ranks, arguments);
   const int threads = command.threads.value_or(threads_for_rank(rank));
   accelerator::configure_process(threads);

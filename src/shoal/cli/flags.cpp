@@ -10,18 +10,19 @@
 
 namespace shoal::cli {
 
-CLI::Validator at_least(int64_t least) {
-  const auto check = [least](const std::string& text) {
-    constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+CLI::Validator between(int64_t least, int64_t most) {
+  const auto check = [least, most](const std::string& text) {
     int64_t value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= kMost) {
+    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
       return std::string();
     }
-    return concat("\"", text, "\" is not a whole number from ", least, " to ", kMost);
+    return concat("\"", text, "\" is not a whole number from ", least, " to ", most);
   };
   return {check, ""};
 }
+
+CLI::Validator at_least(int64_t least) { return between(least, std::numeric_limits<int32_t>::max()); }
 
 CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<fs::path>& paths,
                        const std::string& help) {
@@ -55,6 +56,10 @@ void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantizat
                                            "int8 or int4: convert the weights as they load");
 }
 
+void add_chat_template_flag(CLI::App& command, std::optional<fs::path>& file) {
+  add_path(command, "--chat-template", file, "A Jinja template to use instead of the model's");
+}
+
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows) {
   const auto add_columns = [&rows](const std::vector<std::string>& pairs) {
     for (const std::string& pair : pairs) {
@@ -72,7 +77,7 @@ void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowO
       .add_option_function<std::vector<std::string>>("--columns", add_columns, "The data's own field names")
       ->delimiter(',')
       ->type_name("FIELD=NAME,...");
-  add_path(command, "--chat-template", rows.chat_template, "A Jinja template to use instead of the model's");
+  add_chat_template_flag(command, rows.chat_template);
 }
 
 RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,

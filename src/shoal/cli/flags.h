@@ -9,7 +9,8 @@
 // What several commands share.
 namespace shoal::cli {
 
-// Accepts whole numbers from `least` up, with a plain message.
+// Both accept whole numbers only, and refuse the rest with a plain message.
+CLI::Validator between(int64_t least, int64_t most);
 CLI::Validator at_least(int64_t least);
 
 // For a path or an optional one. CLI11's own conversion would end a path at its first space.
@@ -30,6 +31,7 @@ void add_model_flag(CLI::App& command, std::string& model);
 void add_base_flag(CLI::App& command, std::optional<std::string>& base);
 void add_dtype_flag(CLI::App& command, std::optional<DType>& dtype);
 void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantization);
+void add_chat_template_flag(CLI::App& command, std::optional<fs::path>& file);
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowOptions& rows);
 
 // This process's place among the ranks, whose number `flag` may have given as `count`. If they have yet to be

@@ -20,7 +20,7 @@ void add_prompt_flags(CLI::App& group, GenerateCommand& command) {
   CLI::Option* chat =
       group.add_flag("--chat", command.chat, "Take each prompt as a user's turn; without one, converse");
   group.add_option("--system", command.system, "The system message")->needs(chat);
-  add_path(group, "--chat-template", command.chat_template, "A Jinja template to use instead of the model's");
+  add_chat_template_flag(group, command.chat_template);
 }
 
 void add_length_flags(CLI::App& group, infer::GenerationOptions& options) {

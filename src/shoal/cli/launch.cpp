@@ -10,7 +10,7 @@ namespace {
 using launch::LaunchOptions;
 using launch::Verbosity;
 
-CLI::Validator port_number() { return CLI::Range(1, 65535).description(""); }
+CLI::Validator port_number() { return between(1, UINT16_MAX); }
 
 void add_program_flags(CLI::App& group, LaunchOptions& options) {
   CLI::Option* module = group.add_flag("--module", options.module, "PROGRAM is a Python module");

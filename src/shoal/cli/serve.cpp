@@ -22,7 +22,7 @@ void add_address_flags(CLI::App& group, ServeCommand& command) {
   serve::ServerOptions& server = command.server;
   group.add_option("--host", server.http.host, "0.0.0.0 lets other machines in")->capture_default_str();
   group.add_option("--port", server.http.port, "0 takes any that is free")
-      ->check(CLI::Range(0, 65535).description(""))
+      ->check(between(0, UINT16_MAX))
       ->capture_default_str();
   // Not bound directly, since CLI11 would take an empty list for none, and so let everyone in.
   const auto set_keys = [&command](const std::string& keys) { command.api_keys = keys; };
@@ -98,8 +98,7 @@ void add_serve(CLI::App& app, const std::vector<std::string>& arguments) {
   CLI::App& flags = *app.add_subcommand("serve", "Answer OpenAI's and MII's HTTP protocols");
   add_model_flag(flags, command->engine.model.name);
   add_base_flag(flags, command->engine.model.base);
-  add_path(flags, "--chat-template", command->server.chat_template,
-           "A Jinja template to use instead of the model's");
+  add_chat_template_flag(flags, command->server.chat_template);
   flags.option_defaults()->group("Access");
   add_address_flags(flags, *command);
   flags.option_defaults()->group("Limits");
