@@ -9,6 +9,7 @@
 #include "shoal/base/strings.h"
 #include "shoal/cli/commands.h"
 #include "shoal/comm/device_backend.h"
+#include "shoal/comm/world.h"
 #include "shoal/kernels/cpu/instruction_sets.h"
 
 namespace shoal::cli {
@@ -30,18 +31,6 @@ std::string describe_gpus(const std::string& kind) {
   }
 }
 
-std::string describe_mpi() {
-  if (!fs::exists(Module::path_of("mpi"))) {
-    return "not usable: this build has no MPI part. Install Open MPI, and run ./run build";
-  }
-  try {
-    const Module module("mpi");
-    return "usable between hosts, under mpirun or srun";
-  } catch (const InputError& error) {
-    return concat("not usable: ", error.what());
-  }
-}
-
 void report() {
   const accelerator::Choice choice = accelerator::choose_kind();
   std::cout << "shoal " << SHOAL_VERSION << ", built against torch " << TORCH_VERSION << "\n"
@@ -52,8 +41,7 @@ void report() {
   std::vector<std::string> kinds(accelerator::kGpuKinds.begin(), accelerator::kGpuKinds.end());
   if (choice.kind != "cpu" && std::ranges::count(kinds, choice.kind) == 0) kinds.push_back(choice.kind);
   for (const std::string& kind : kinds) std::cout << kind << ": " << describe_gpus(kind) << "\n";
-  std::cout << "shared memory: usable within a host\n"
-            << "mpi: " << describe_mpi() << "\n";
+  for (const auto& [name, state] : comm::describe_transports()) std::cout << name << ": " << state << "\n";
 }
 
 }  // namespace

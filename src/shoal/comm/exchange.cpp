@@ -1,12 +1,11 @@
 #include "shoal/comm/exchange.h"
 
-#include <atomic>
 #include <utility>
 
 #include "shoal/base/error.h"
 #include "shoal/base/strings.h"
+#include "shoal/comm/traffic.h"
 #include "shoal/comm/transport.h"
-#include "shoal/comm/world.h"
 
 namespace shoal::comm {
 namespace {
@@ -19,13 +18,9 @@ constexpr std::chrono::milliseconds kWatchInterval(50);
 // A longer gap between two checks means that the job was suspended, which is no rank's stall.
 constexpr std::chrono::seconds kLongestGap(1);
 
-std::atomic<int64_t> sent_bytes = 0;
-
 std::string ranks_named(const std::vector<int>& names) { return "rank " + join(names, " and rank "); }
 
 }  // namespace
-
-int64_t bytes_sent() { return sent_bytes; }
 
 Exchange::Exchange(int rank, std::vector<Member> members, std::unique_ptr<Region> region, Network* network,
                    std::chrono::seconds stall_timeout)
@@ -51,13 +46,13 @@ int64_t Exchange::lane_offset(int sender, int receiver) const {
 }
 
 void Exchange::put_for_all(const std::byte* bytes, int64_t length) {
-  sent_bytes += length * (size() - 1);
+  count_sent(length * (size() - 1));
   if (region_->size() > 1) copy_bytes(region_->outbox(), bytes, length);
   if (links_) links_->put_for_all(bytes, length);
 }
 
 void Exchange::put_for(int peer, const std::byte* bytes, int64_t length) {
-  sent_bytes += length;
+  count_sent(length);
   if (members_[peer].seat) {
     copy_bytes(region_->outbox() + lane_offset(rank_, peer), bytes, length);
   } else {

@@ -1,8 +1,5 @@
 #include "shoal/comm/world.h"
 
-#include <utility>
-#include <vector>
-
 #include "shoal/accelerator/device.h"
 #include "shoal/base/cores.h"
 #include "shoal/base/error.h"
@@ -19,11 +16,6 @@ namespace {
 
 // Ranks that differ in it share no memory, as if they were on different hosts.
 constexpr const char* kHostGroup = "SHOAL_HOST_GROUP";
-
-std::chrono::seconds seconds_from(const char* variable, int minimum, std::chrono::seconds usual) {
-  const std::optional<std::string> text = environment(variable);
-  return text ? std::chrono::seconds(parse_variable(variable, *text, minimum)) : usual;
-}
 
 std::unique_ptr<Region> meet_in_region(const Meeting& meeting) {
   return std::make_unique<Region>(meet(meeting, Region::bytes_for(meeting.size)),
@@ -77,6 +69,16 @@ std::shared_ptr<Communicator> join_hosts(const RankInfo& info, const Timeouts& t
       info.rank, std::move(members), std::move(region), &network, timeouts.stall)));
 }
 
+std::string describe_mpi() {
+  try {
+    load_mpi_module();
+    return "usable between hosts, under mpirun or srun";
+  } catch (const InputError& error) {
+    return concat("not usable: ", error.what());
+  }
+}
+
+// The one place that chooses a transport. describe_transports() lists them.
 std::shared_ptr<Communicator> join_on_cpus(const RankInfo& info, const Timeouts& timeouts) {
   if (info.local_size < info.world_size || info.local_rank != info.rank || environment(kHostGroup)) {
     return join_hosts(info, timeouts);
@@ -86,11 +88,8 @@ std::shared_ptr<Communicator> join_on_cpus(const RankInfo& info, const Timeouts&
 
 }  // namespace
 
-Timeouts timeouts_from_environment() {
-  const Timeouts usual;
-  return {.join = seconds_from("SHOAL_JOIN_TIMEOUT", 1, usual.join),
-          .stall = seconds_from("SHOAL_STALL_TIMEOUT", 0, usual.stall),
-          .link = seconds_from("SHOAL_LINK_TIMEOUT", 2, usual.link)};
+std::vector<std::pair<std::string, std::string>> describe_transports() {
+  return {{"shared memory", "usable within a host"}, {"mpi", describe_mpi()}};
 }
 
 std::shared_ptr<Communicator> join_world() {

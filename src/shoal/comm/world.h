@@ -2,14 +2,13 @@
 
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "shoal/comm/communicator.h"
 #include "shoal/comm/timeouts.h"
 
 namespace shoal::comm {
-
-// From SHOAL_JOIN_TIMEOUT, SHOAL_STALL_TIMEOUT and SHOAL_LINK_TIMEOUT.
-Timeouts timeouts_from_environment();
 
 // All ranks of this job, as the environment describes them, or single_rank() outside a launcher. Waits until
 // every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI. GPUs use
@@ -20,7 +19,7 @@ std::shared_ptr<Communicator> join_world();
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
                                                const Timeouts& timeouts = {});
 
-// What this process has sent so far through shared memory or MPI, counted once for each receiver.
-int64_t bytes_sent();
+// For `shoal report`: each transport's name, and where it is usable or why it is not.
+std::vector<std::pair<std::string, std::string>> describe_transports();
 
 }  // namespace shoal::comm

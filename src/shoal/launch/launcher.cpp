@@ -6,7 +6,6 @@
 #include <iomanip>
 
 #include "shoal/base/log.h"
-#include "shoal/base/rank_environment.h"
 #include "shoal/base/strings.h"
 #include "shoal/comm/timeouts.h"
 #include "shoal/launch/keeper.h"
@@ -118,9 +117,7 @@ Job describe_job(const LaunchOptions& options, const Variables& own) {
   job.bind = options.bind_cores_to_rank || options.bind_core_list || (job.is_native && binds_own_ranks());
   if (options.bind_core_list) job.core_list = parse_core_list(*options.bind_core_list);
   if (!options.rank_logs.empty()) job.log_prefix = fs::absolute(options.rank_logs) / time_stamp();
-  const std::optional<std::string> timeout = value_of(own, "SHOAL_LINK_TIMEOUT");
-  job.link_timeout =
-      timeout ? parse_variable("SHOAL_LINK_TIMEOUT", *timeout, 2) : comm::Timeouts().link.count();
+  job.link_timeout = comm::timeouts_from_environment().link.count();
   return job;
 }
 

@@ -8,7 +8,7 @@
 #include "shoal/base/log.h"
 #include "shoal/base/stopwatch.h"
 #include "shoal/comm/numbers.h"
-#include "shoal/comm/world.h"
+#include "shoal/comm/traffic.h"
 
 namespace shoal::train {
 namespace {

@@ -29,21 +29,24 @@ constexpr auto kExitGrace = 1s;
 // For MPI_Finalize, which waits for all ranks.
 constexpr auto kFinishTime = 3s;
 
-Mpi* load_module() {
+}  // namespace
+
+Module load_mpi_module() {
   require(fs::exists(Module::path_of(Mpi::kModule)), "a job that spans several hosts needs ",
           Module::path_of(Mpi::kModule),
           ", which is built where MPI is installed; install libopenmpi-dev and build again");
   try {
-    return Module(Mpi::kModule).find<Mpi*()>(Mpi::kSymbol)();
+    return Module(Mpi::kModule);
   } catch (const InputError& error) {
     reject(error.what(), "; install openmpi-bin on every host");
   }
 }
 
-}  // namespace
-
 Network::Network(Mpi::Place place, std::chrono::seconds link_timeout)
-    : mpi_(load_module()), place_(place), link_timeout_(link_timeout), peers_(place.size) {}
+    : mpi_(load_mpi_module().find<Mpi*()>(Mpi::kSymbol)()),
+      place_(place),
+      link_timeout_(link_timeout),
+      peers_(place.size) {}
 
 Network& Network::join(Mpi::Place expected, const Timeouts& timeouts) {
   static std::atomic<Network*> only = nullptr;  // Never freed: its thread may be inside MPI to the very end.

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/base/module.h"
 #include "shoal/comm/remote/mpi.h"
 #include "shoal/comm/timeouts.h"
 
@@ -82,6 +83,9 @@ class Network {
   bool is_finishing_ = false;
   bool is_finished_ = false;
 };
+
+// It does not start MPI. If it cannot be loaded, an InputError says what to install.
+Module load_mpi_module();
 
 // Gives up the core for a small part of the time that has been waited. MPI has no wait with a time limit.
 void pause_between_polls(std::chrono::nanoseconds waited);
