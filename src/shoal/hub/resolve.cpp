@@ -126,7 +126,7 @@ void refuse_gguf(const fs::path& path) {
     require(file.extension() != ".gguf", file, " is ", kGgufRemedy);
   };
   if (!fs::is_directory(path, error)) return check(path);
-  if (fs::exists(path / "config.json", error) || fs::exists(path / "adapter_config.json", error)) return;
+  if (fs::exists(path / kConfig, error) || fs::exists(path / kAdapterConfig, error)) return;
   for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) check(entry.path());
 }
 

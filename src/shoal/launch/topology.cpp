@@ -10,6 +10,7 @@
 #include <climits>
 #include <memory>
 
+#include "shoal/base/affinity.h"
 #include "shoal/base/cores.h"
 #include "shoal/base/error.h"
 
@@ -30,13 +31,8 @@ void prefer_node(int node) {
 }  // namespace
 
 Cpus allowed_cpus() {
-  CpuMask mask{};
-  if (::sched_getaffinity(0, sizeof(mask), mask.data()) != 0) fail("cannot read the CPU set: ", errno_text());
-  Cpus cpus;
-  for (int cpu = 0; cpu < kMaxCpus; ++cpu) {
-    if (CPU_ISSET_S(cpu, sizeof(mask), mask.data())) cpus.insert(cpu);
-  }
-  return cpus;
+  const std::vector<int> cpus = cores_of(0);
+  return {cpus.begin(), cpus.end()};
 }
 
 Machine read_machine(const Cpus& allowed) {

@@ -8,7 +8,8 @@
 
 namespace shoal::serve {
 
-// Json finds a key by a linear search, so an object takes time that grows with the square of its width.
+// Tighter than a file's. A template finds a key by a linear search, so one that visits every key of a
+// client's object takes time that grows with the square of its width.
 inline constexpr JsonLimits kBodyLimits{.depth = 64, .keys = 1024};
 
 // A request's JSON object. Null counts as absent. A wrong value is an ApiError that names its field, so the

@@ -10,6 +10,8 @@
 namespace shoal::serve {
 namespace {
 
+constexpr int64_t kMostTokens = INT32_MAX;
+
 // What else would change the reply, at OpenAI or in vLLM, each with the value at which it does nothing.
 const Json& unsupported_fields() {
   static const Json fields = Json::parse(R"({
@@ -78,13 +80,13 @@ bool read_streams_usage(const Body& body) {
   return usage != nullptr && usage->get<bool>();
 }
 
-}  // namespace
-
 void require_model(const ServedModel& model, const std::string& name) {
   if (name == model.name) return;
   throw ApiError(404, concat("this server has only the model \"", model.name, '"'), "model",
                  "model_not_found");
 }
+
+}  // namespace
 
 infer::GenerationOptions read_openai_options(const Body& body, const ServedModel& model) {
   if (const Json* name = body.find("model")) {

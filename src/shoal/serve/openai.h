@@ -8,11 +8,6 @@
 // What OpenAI's two protocols share.
 namespace shoal::serve {
 
-inline constexpr int64_t kMostTokens = INT32_MAX;
-
-// A 404 unless that is the model's name.
-void require_model(const ServedModel& model, const std::string& name);
-
 // Also checks the model's name, and refuses what Shoal does not support. The length is left open.
 infer::GenerationOptions read_openai_options(const Body& body, const ServedModel& model);
 
