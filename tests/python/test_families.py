@@ -59,7 +59,7 @@ def test_generation_matches_in_16_bits(family, dtype):
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "phi3", "falcon_alibi"])
 def test_the_plain_forms_generate_the_same(family, monkeypatch):
-    monkeypatch.setenv("SHOAL_KERNELS", "plain")
+    monkeypatch.setenv("SHOAL_KERNELS", "Plain")
     assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
 
 

@@ -149,7 +149,7 @@ def test_a_killed_launcher_leaves_nothing(start):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
-@pytest.mark.parametrize(("variables", "bound"), [({}, True), ({"SHOAL_BIND": "off"}, False)])
+@pytest.mark.parametrize(("variables", "bound"), [({}, True), ({"SHOAL_BIND": "Off"}, False)])
 def test_ranks_are_bound_unless_that_is_turned_off(start, variables, bound):
     job = start(2, "train", **variables)
     first, second = (os.sched_getaffinity(int(rank)) for rank in hear(job, "ready", 2).values())

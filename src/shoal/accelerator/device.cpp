@@ -19,13 +19,14 @@ std::atomic<bool>& plain_forms_forced() {
   static std::atomic<bool> forced = [] {
     const std::string choice = environment("SHOAL_KERNELS").value_or("tuned");
     const std::vector<std::string> sets = kernels::instruction_sets();
-    if (std::ranges::count(sets, choice) == 1) {
-      kernels::force_instruction_set(choice);
+    const std::string word = to_lower(choice);
+    if (const auto set = std::ranges::find(sets, word, to_lower); set != sets.end()) {
+      kernels::force_instruction_set(*set);
     } else {
-      require(choice == "plain" || choice == "tuned", "SHOAL_KERNELS is \"", choice,
+      require(word == "plain" || word == "tuned", "SHOAL_KERNELS is \"", choice,
               "\"; use plain, tuned, or one of this CPU's instruction sets: ", join(sets));
     }
-    return choice == "plain";
+    return word == "plain";
   }();
   return forced;
 }

@@ -16,8 +16,9 @@ std::string new_job_name() { return concat(::getpid(), "-", std::hex, std::rando
 
 bool binds_own_ranks() {
   const std::string choice = environment("SHOAL_BIND").value_or("on");
-  require(choice == "on" || choice == "off", "SHOAL_BIND is \"", choice, "\"; use on or off");
-  return choice == "on";
+  const std::string word = to_lower(choice);
+  require(word == "on" || word == "off", "SHOAL_BIND is \"", choice, "\"; use on or off");
+  return word == "on";
 }
 
 std::vector<Command> prepare_ranks(const Job& job, int host) {
