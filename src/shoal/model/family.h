@@ -34,6 +34,7 @@ struct Keys {
   std::string activation = "hidden_act";
   std::string norm_epsilon = "rms_norm_eps";
   std::string initializer_range = "initializer_range";
+  std::vector<std::string> dropouts = {"attention_dropout"};  // All that ask for noise in training.
 };
 
 // For keys that the file lacks: those of transformers' config classes.

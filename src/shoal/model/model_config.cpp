@@ -132,9 +132,7 @@ std::optional<int64_t> read_padding_id(const Fields& file, const Family& family,
   return id && *id < 0 ? *id + vocabulary_size : id;
 }
 
-std::vector<std::string> find_dropouts(const Fields& file) {
-  std::vector<std::string> keys = {"attention_dropout", "attn_pdrop", "dropout",     "embd_pdrop",
-                                   "hidden_dropout",    "layerdrop",  "resid_pdrop", "router_jitter_noise"};
+std::vector<std::string> find_dropouts(const Fields& file, std::vector<std::string> keys) {
   std::erase_if(keys, [&](const std::string& key) { return file.get(key, 0.0) == 0; });
   return keys;
 }
@@ -173,7 +171,7 @@ ModelConfig read_common(const Fields& file, const Family& family) {
           .norm_epsilon = file.get(keys.norm_epsilon, defaults.norm_epsilon),
           .padding_id = read_padding_id(file, family, vocabulary_size),
           .initializer_range = file.get(keys.initializer_range, 0.02),
-          .unapplied_dropouts = find_dropouts(file)};
+          .unapplied_dropouts = find_dropouts(file, keys.dropouts)};
 }
 
 }  // namespace
