@@ -29,6 +29,12 @@ from bench.parity.compare import compare
 PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (1, 7, 33, 70)]
 CHUNKED = ("--max-batch-tokens", 13)
 PLAIN = {"SHOAL_KERNELS": "plain"}
+# These only combine options that other families have.
+RECOMBINED = ["ministral", "starcoder2"]
+
+
+def most_of(families):
+    return cases(families, usual=[family for family in families if family not in RECOMBINED])
 
 
 def short_job(model, **options):
@@ -92,7 +98,7 @@ def test_phi3_starts_again_when_a_sequence_outgrows_its_short_rope():
             ids.append(token)
 
 
-@pytest.mark.parametrize("family", [*MIXTURES, *OTHER_DENSE])
+@pytest.mark.parametrize("family", most_of([*MIXTURES, *OTHER_DENSE]))
 def test_training_matches(tmp_path, family):
     check_training(tmp_path, short_job(tiny_model(family)), SHARDED)
 
@@ -185,6 +191,14 @@ def test_dropout_is_reported_in_training_only(tmp_path):
     )
 
 
+def test_a_family_has_its_own_dropout_keys(tmp_path):
+    model = copy_with_config(
+        tiny_model("starcoder2"), tmp_path / "model", residual_dropout=0.1, attn_pdrop=0.1
+    )
+    stderr = train(tmp_path, Job(model, steps=1), ONE_PROCESS).stderr
+    assert '"residual_dropout" is not applied' in stderr and "attn_pdrop" not in stderr
+
+
 def test_rows_are_cut_where_learned_positions_end(tmp_path):
     model = tiny_model("opt", max_position_embeddings=50)
     cut = [{key: values[:50] for key, values in row.items()} for row in ragged_rows(24)]
@@ -193,7 +207,7 @@ def test_rows_are_cut_where_learned_positions_end(tmp_path):
     assert "to 50 tokens" in run.stderr
 
 
-@pytest.mark.parametrize("family", [*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon"])
+@pytest.mark.parametrize("family", most_of([*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon", *RECOMBINED]))
 def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
     optional = [
         "rope_parameters",
@@ -213,6 +227,8 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
         "ffn_hidden_size",
         "multi_query",
         "parallel_attn",
+        "norm_epsilon",
+        "use_bias",
     ]
     optional += ["tie_word_embeddings"] * (family != "granitemoe")
     overrides = {"hidden_size": 48} if family == "phi3" else {}
