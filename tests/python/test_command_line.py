@@ -37,6 +37,7 @@ def tokenizer_folder():
         (["--lora-rank", 2, "--lora-train-full", "lmhead"], "lmhead"),
         (["--zero_stage", 1], "--zero-stage"),  # Understood, and in conflict with the config.
         (["--eval-data", "no such file.jsonl"], "no such file.jsonl"),
+        (["--train-on", "prompt"], "responses, last-response, all"),
     ],
 )
 def test_a_bad_flag_is_named_once_and_nothing_is_written(tmp_path, flags, message):

@@ -72,7 +72,7 @@ class Model:
         self.folder, self.scratch = folder, scratch
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    def run(self, rows, mode="samples", seq_len=4096, template=None):
+    def run(self, rows, mode="samples", seq_len=4096, template=None, train_on="responses"):
         text = "".join(json.dumps(row) + "\n" for row in rows)
         data = self.scratch / "rows.jsonl"
         data.write_text(text)
@@ -80,7 +80,7 @@ class Model:
             (self.scratch / "given.jinja").write_text(template)
         template_file = self.scratch / "given.jinja" if template else ""
         source = data if mode == "samples" else "/dev/stdin"
-        command = [driver("dump_data"), mode, self.folder, str(seq_len), template_file, source]
+        command = [driver("dump_data"), mode, self.folder, str(seq_len), template_file, train_on, source]
         return subprocess.run(command, input=text, capture_output=True, text=True, timeout=60)
 
     def dump(self, rows, **options):
@@ -221,8 +221,25 @@ def test_turns_of_a_prompt_or_of_no_weight_are_not_trained(model):
         {"prompt": TWO_ROUNDS[:-1], "completion": TWO_ROUNDS[-1:]},
         {"prompt": TWO_ROUNDS[:-1], "completion": "Edith"},
         {"messages": [{**each, "weight": int(each is TWO_ROUNDS[-1])} for each in TWO_ROUNDS]},
+        {"messages": [{**each, "train": each is TWO_ROUNDS[-1]} for each in TWO_ROUNDS]},
     ]
-    assert model.samples(rows) == [(ids, [-100] * masked + labels[masked:])] * 3
+    last_only = (ids, [-100] * masked + labels[masked:])
+    assert model.samples(rows) == [last_only] * 4
+    assert model.samples([*rows, {"messages": TWO_ROUNDS}], train_on="last-response") == [last_only] * 5
+
+
+def test_all_trains_the_prompts_too_but_no_turn_that_the_row_excludes(model):
+    ids, labels = model.expected_chat(TWO_ROUNDS)
+    first_end = len(model.expected_chat(TWO_ROUNDS[:3])[0])
+    rest = [-100 if at < first_end and labels[at] != -100 else token for at, token in enumerate(ids)]
+    plain = model.tokenizer.encode("Fair tide<|close|>")
+    rows = [
+        {"messages": TWO_ROUNDS},
+        {"prompt": TWO_ROUNDS[:-1], "completion": "Edith"},
+        {"messages": [{**each, "weight": int(each is TWO_ROUNDS[-1])} for each in TWO_ROUNDS]},
+        {"prompt": "Fair", "completion": " tide"},
+    ]
+    assert model.samples(rows, train_on="all") == [(ids, ids), (ids, ids), (ids, rest), (plain, plain)]
 
 
 def test_a_row_can_set_template_variables(model):

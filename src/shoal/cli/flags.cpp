@@ -70,6 +70,9 @@ void add_data_flags(CLI::App& command, std::vector<fs::path>& files, train::RowO
     }
   };
   add_paths(command, "--data", files, "JSON Lines or a JSON array; repeatable")->required();
+  const auto set_train_on = [&rows](const std::string& name) { rows.train_on = data::parse_train_on(name); };
+  command.add_option_function<std::string>("--train-on", set_train_on,
+                                           "responses (the default), last-response, or all with the prompts");
   command.add_option("--seq-len", rows.seq_len, "Rows are cut to this many tokens")
       ->check(at_least(2))
       ->capture_default_str();

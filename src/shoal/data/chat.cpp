@@ -98,11 +98,16 @@ Json read_message(const Json& given) {
   return message;
 }
 
-bool has_weight(const Json& message) {
+// OpenAI's files say so with "weight", and axolotl's with "train".
+bool is_excluded(const Json& message) {
   const Json* weight = find_field(message, "weight");
-  if (weight == nullptr) return true;
-  if (*weight != 0 && *weight != 1) reject("\"weight\" must be 0 or 1, not ", excerpt(*weight));
-  return *weight == 1;
+  const Json* train = find_field(message, "train");
+  if (weight != nullptr && *weight != 0 && *weight != 1) {
+    reject("\"weight\" must be 0 or 1, not ", excerpt(*weight));
+  }
+  if (train != nullptr && !train->is_boolean())
+    reject("\"train\" must be true or false, not ", excerpt(*train));
+  return (weight != nullptr && *weight == 0) || (train != nullptr && !train->get<bool>());
 }
 
 }  // namespace
@@ -118,14 +123,14 @@ Chat::Chat(const Json& row) {
 }
 
 void Chat::add_turn(std::string_view role, const std::string& content, bool train) {
-  add({{"role", role}, {"content", content}}, train);
+  add({{"role", role}, {"content", content}}, {.is_response = train});
 }
 
 void Chat::add_messages(const Json& row, std::string_view field, bool train) {
   const Json& messages = list_field(row, field);
   for (size_t index = 0; index < messages.size(); ++index) {
     try {
-      add(read_message(messages[index]), has_weight(messages[index]) && train);
+      add(read_message(messages[index]), {.is_response = train, .is_excluded = is_excluded(messages[index])});
     } catch (const InputError& error) {
       reject("message ", index + 1, " of \"", field, "\": ", error.what());
     }
@@ -138,11 +143,21 @@ void Chat::wrap_bare_tools() {
   }
 }
 
-void Chat::add(Json message, bool train) {
+std::vector<bool> Chat::trained_turns(TrainOn train_on) const {
+  std::vector<bool> trained(assistant_turns_.size());
+  for (size_t turn = trained.size(); turn-- > 0;) {
+    const auto [is_response, is_excluded] = assistant_turns_[turn];
+    trained[turn] = !is_excluded && (is_response || train_on == TrainOn::All);
+    if (trained[turn] && train_on == TrainOn::LastResponse) break;
+  }
+  return trained;
+}
+
+void Chat::add(Json message, AssistantTurn turn) {
   Json& messages = conversation_.messages;
   // Some files give the system prompt both as a field and as the first message.
   if (message["role"] == "system" && messages.size() == 1 && messages.front() == message) return;
-  if (message["role"] == "assistant") trained_turns_.push_back(train);
+  if (message["role"] == "assistant") assistant_turns_.push_back(turn);
   messages.push_back(std::move(message));
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shoal/base/json.h"
+#include "shoal/data/train_on.h"
 #include "shoal/text/chat_template.h"
 
 namespace shoal::data {
@@ -15,7 +16,7 @@ class Chat {
   // Starts from what a row gives beside its turns: `system`, `tools` and `chat_template_kwargs`.
   explicit Chat(const Json& row);
 
-  // `train` says whether the loss falls on the turn, if it is the assistant's.
+  // `train` says whether the turn, if it is the assistant's, is a response rather than part of a prompt.
   void add_turn(std::string_view role, const std::string& content, bool train);
 
   // The messages in the row's `field`, spelled with `role` and `content` or with ShareGPT's `from` and
@@ -28,13 +29,18 @@ class Chat {
   const text::Conversation& conversation() const { return conversation_; }
 
   // One for each of the assistant's turns.
-  const std::vector<bool>& trained_turns() const { return trained_turns_; }
+  std::vector<bool> trained_turns(TrainOn train_on) const;
 
  private:
-  void add(Json message, bool train);
+  struct AssistantTurn {
+    bool is_response = false;
+    bool is_excluded = false;  // By the message's own `weight` or `train`.
+  };
+
+  void add(Json message, AssistantTurn turn);
 
   text::Conversation conversation_{.messages = Json::array()};
-  std::vector<bool> trained_turns_;
+  std::vector<AssistantTurn> assistant_turns_;
 };
 
 }  // namespace shoal::data

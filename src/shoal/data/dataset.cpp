@@ -105,7 +105,7 @@ struct Dataset::State {
   }
 
   Row tokenize(const Example& example) const {
-    Sample sample = encoder.encode(example);
+    Sample sample = encoder.encode(example, options.train_on);
     for (const int32_t id : sample.ids) require_in_vocabulary(id, options.vocabulary_size, "token id");
     for (const int32_t label : sample.labels) {
       if (label != kIgnoredLabel) require_in_vocabulary(label, options.vocabulary_size, "label");

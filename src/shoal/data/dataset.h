@@ -11,6 +11,7 @@
 
 #include "shoal/base/file.h"
 #include "shoal/data/sample.h"
+#include "shoal/data/train_on.h"
 
 namespace shoal::data {
 
@@ -21,6 +22,7 @@ struct DataOptions {
   int64_t seq_len = 0;
   std::optional<fs::path> chat_template;
   std::map<std::string, std::string> columns;  // From our field to the file's, as in {"text", "body"}.
+  TrainOn train_on = TrainOn::Responses;
 };
 
 // Ranks share the scan: each checks every count-th row, and `sum` adds the findings over the ranks in place.

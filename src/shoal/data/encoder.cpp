@@ -21,9 +21,13 @@ Encoder::Encoder(fs::path model_folder, const std::optional<fs::path>& template_
   if (template_file) chat_template_ = text::ChatTemplate::from_file(*template_file, model_folder_);
 }
 
-Sample Encoder::encode(const Example& example) const {
-  if (const auto* plain = std::get_if<PlainText>(&example.content)) return encode(*plain);
-  if (const auto* chat = std::get_if<Chat>(&example.content)) return encode(*chat);
+Sample Encoder::encode(const Example& example, TrainOn train_on) const {
+  if (const auto* plain = std::get_if<PlainText>(&example.content)) return encode(*plain, train_on);
+  if (const auto* chat = std::get_if<Chat>(&example.content)) return encode(*chat, train_on);
+  if (train_on != TrainOn::Responses) {
+    reject("--train-on ", name_of(train_on),
+           " needs text or messages, but the row has \"input_ids\"; drop the flag, and give \"labels\"");
+  }
   return std::get<Sample>(example.content);
 }
 
@@ -43,12 +47,12 @@ const text::ChatTemplate& Encoder::chat_template() const {
 
 // Prompt and completion are tokenized as one text, which is how the model meets them in use. A token that
 // straddles the two is trained: it is the first that the model has to produce.
-Sample Encoder::encode(const PlainText& plain) const {
+Sample Encoder::encode(const PlainText& plain, TrainOn train_on) const {
   const std::optional<int32_t> end_token = tokenizer().end_token();
   require(end_token.has_value(), "the model in ", model_folder_,
           " names no end token to append; set \"eos_token\" in its tokenizer_config.json");
   Sample sample;
-  bool train = plain.prompt_bytes == 0;
+  bool train = plain.prompt_bytes == 0 || train_on == TrainOn::All;
   for (const auto& token : tokenizer().encode_with_offsets(plain.text, /*add_special_tokens=*/true)) {
     train = train || token.end > plain.prompt_bytes;
     append(sample, token.id, train);
@@ -58,13 +62,13 @@ Sample Encoder::encode(const PlainText& plain) const {
   return sample;
 }
 
-Sample Encoder::encode(const Chat& chat) const {
+Sample Encoder::encode(const Chat& chat, TrainOn train_on) const {
   if (chat.conversation().messages.empty()) return {};
   const auto [text, spans] = chat_template().render_marked(chat.conversation());
-  const std::vector<bool>& trained = chat.trained_turns();
+  const std::vector<bool> trained = chat.trained_turns(train_on);
   // A template's own generation blocks need not match the turns, which matters only if some are left out.
-  const bool train_all = std::ranges::count(trained, false) == 0;
-  require(train_all || spans.size() == trained.size(), "only some of the ", trained.size(),
+  const bool every_turn = std::ranges::count(trained, false) == 0;
+  require(every_turn || spans.size() == trained.size(), "only some of the ", trained.size(),
           " assistant turns are to be trained, but the chat template has ", spans.size(),
           " generation blocks for them; give it one for each turn");
 
@@ -72,8 +76,8 @@ Sample Encoder::encode(const Chat& chat) const {
   size_t turn = 0;
   for (const auto& token : tokenizer().encode_with_offsets(text, /*add_special_tokens=*/false)) {
     while (turn < spans.size() && spans[turn].second <= token.begin) ++turn;
-    append(sample, token.id,
-           turn < spans.size() && token.end > spans[turn].first && (train_all || trained[turn]));
+    const bool is_assistants = turn < spans.size() && token.end > spans[turn].first;
+    append(sample, token.id, is_assistants ? every_turn || trained[turn] : train_on == TrainOn::All);
   }
   return sample;
 }

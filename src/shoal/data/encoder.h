@@ -20,14 +20,14 @@ class Encoder {
   Encoder(fs::path model_folder, const std::optional<fs::path>& template_file);
 
   // The whole row, however long.
-  Sample encode(const Example& example) const;
+  Sample encode(const Example& example, TrainOn train_on = TrainOn::Responses) const;
 
   const text::Tokenizer& tokenizer() const;
   const text::ChatTemplate& chat_template() const;
 
  private:
-  Sample encode(const PlainText& plain) const;
-  Sample encode(const Chat& chat) const;
+  Sample encode(const PlainText& plain, TrainOn train_on) const;
+  Sample encode(const Chat& chat, TrainOn train_on) const;
 
   fs::path model_folder_;
   mutable std::mutex loading_;

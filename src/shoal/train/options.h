@@ -16,6 +16,7 @@ struct RowOptions {
   int64_t seq_len = 2048;
   std::optional<fs::path> chat_template;
   std::map<std::string, std::string> columns;
+  data::TrainOn train_on = data::TrainOn::Responses;
 };
 
 inline data::DataOptions data_options(const std::vector<fs::path>& files, const RowOptions& rows,
@@ -27,7 +28,8 @@ inline data::DataOptions data_options(const std::vector<fs::path>& files, const 
           model.vocabulary_size,
           bounded ? std::min(rows.seq_len, model.max_positions) : rows.seq_len,
           rows.chat_template,
-          rows.columns};
+          rows.columns,
+          rows.train_on};
 }
 
 // A run, as the flags of `shoal train` describe it. The model's seed also drives shuffling and dropout.

@@ -76,6 +76,7 @@ Json describe_recipe(const TrainOptions& options, const config::TrainSettings& s
   Json recipe = {{"model", concat(std::hex, model.fingerprint())},
                  {"data", concat(data.size(), " rows, ", std::hex, data.fingerprint())},
                  {"seq_len", options.rows.seq_len},
+                 {"train_on", name_of(options.rows.train_on)},
                  {"shuffle", options.shuffle},
                  {"seed", options.model.seed},
                  {"freeze", options.model.tuning.freeze},

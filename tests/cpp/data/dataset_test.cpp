@@ -103,6 +103,12 @@ TEST_F(DatasetTest, RejectsDataThatTrainsNothing) {
               is_rejected_with("raise --seq-len"));
 }
 
+TEST_F(DatasetTest, RowsOfIdsCannotFollowTrainOn) {
+  DataOptions last = options(R"({"input_ids": [1, 2]})");
+  last.train_on = TrainOn::LastResponse;
+  EXPECT_THAT([&] { Dataset{last}; }, is_rejected_with("line 1: --train-on last-response needs text"));
+}
+
 TEST_F(DatasetTest, RejectsAColumnThatNoRowHas) {
   DataOptions mapped = options(R"({"input_ids": [1, 2]} {"input_ids": [1, 2], "targets": [-100, 3]})");
   mapped.columns = {{"labels", "targets"}};

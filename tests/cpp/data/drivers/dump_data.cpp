@@ -1,4 +1,4 @@
-// dump_data samples|prompts|chat-prompts MODEL_FOLDER SEQ_LEN TEMPLATE_OR_EMPTY FILE...
+// dump_data samples|prompts|chat-prompts MODEL_FOLDER SEQ_LEN TEMPLATE_OR_EMPTY TRAIN_ON FILE...
 // Prints the rows of the files as one JSON value.
 
 #include <iostream>
@@ -25,10 +25,11 @@ Json dump_samples(const data::DataOptions& options) {
 }
 
 Json dump(const std::vector<std::string>& arguments) {
-  data::DataOptions options{.files = {arguments.begin() + 4, arguments.end()},
+  data::DataOptions options{.files = {arguments.begin() + 5, arguments.end()},
                             .model_folder = arguments[1],
                             .vocabulary_size = std::numeric_limits<int32_t>::max(),
-                            .seq_len = std::stoll(arguments[2])};
+                            .seq_len = std::stoll(arguments[2]),
+                            .train_on = data::parse_train_on(arguments[4])};
   if (!arguments[3].empty()) options.chat_template = arguments[3];
   if (arguments[0] == "samples") return dump_samples(options);
   return data::read_prompts(options.files[0], {.model_folder = options.model_folder,
@@ -39,7 +40,7 @@ Json dump(const std::vector<std::string>& arguments) {
 }  // namespace
 
 int main(int count, char** arguments) try {
-  ensure(count >= 6, "too few arguments");
+  ensure(count >= 7, "too few arguments");
   std::cout << dump({arguments + 1, arguments + count}) << '\n';
 } catch (const InputError& error) {
   std::cerr << error.what() << '\n';
