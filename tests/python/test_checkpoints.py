@@ -116,6 +116,23 @@ def test_any_layout_resumes_any_other(tmp_path, rule, move):
     assert "warning" not in resumed.stderr
 
 
+def test_a_split_holds_out_the_same_rows_after_resuming_on_other_ranks(tmp_path):
+    rows, held = ragged_rows(50), [1, 6, 9, 28, 42]  # As tests/cpp/data/dataset_test.cpp has them.
+    job = Job(tiny_model("llama_tied"), rows=rows, batch=18, steps=7)  # An epoch takes three steps.
+    flags = ["--eval-split", 0.1, "--eval-every", "epoch", "--save-every", "epoch"]
+    first = train(tmp_path, replace(job, steps=4), SHARDED, *flags)
+    run = train(tmp_path, job, ONE_PROCESS, *flags, "--resume", output=first.output)
+    assert steps_saved(run) == ["step-3", "step-4", "step-6", "step-7"] and "warning" not in run.stderr
+
+    kept = [row for number, row in enumerate(rows) if number not in held]
+    expected = reference.train(replace(job, rows=kept, eval_rows=[rows[number] for number in held]))
+    assert_matches(run, expected)
+    evaluated = {line["step"]: line["eval_loss"] for line in run.metrics if "eval_loss" in line}
+    assert evaluated == pytest.approx(
+        {step: expected.eval_losses[step - 1] for step in (3, 4, 6, 7)}, rel=1e-4
+    )
+
+
 def test_accumulation_adjusts_when_only_the_ranks_change(tmp_path):
     job = shuffled()
     stopped = stop_after_five(tmp_path, job, Layout(3, 2))
@@ -248,8 +265,8 @@ def test_keep_last_and_resuming_a_finished_run(tmp_path):
 def test_changed_data_and_settings_get_warnings(tmp_path, stopped):
     model = copy_with_config(tiny_model("llama_tied"), tmp_path / "model", rms_norm_eps=0.1)
     changed = Job(model, optimizer("Lion", lr=1e-4), rows=ragged_rows(4, seed=3), batch=2, steps=6)
-    stderr = resume(tmp_path, changed, SHARDED, stopped, "--seed", 7).stderr
-    for name in ("model", "data", "optimizer", "lr", "seed", "batch"):
+    stderr = resume(tmp_path, changed, SHARDED, stopped, "--seed", 7, "--eval-split", 1).stderr
+    for name in ("model", "data", "optimizer", "lr", "seed", "batch", "eval_split"):
         assert f"{name} has changed" in stderr
     assert "no optimizer state" in stderr
 

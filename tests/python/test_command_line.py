@@ -38,6 +38,9 @@ def tokenizer_folder():
         (["--zero_stage", 1], "--zero-stage"),  # Understood, and in conflict with the config.
         (["--eval-data", "no such file.jsonl"], "no such file.jsonl"),
         (["--train-on", "prompt"], "responses, last-response, all"),
+        (["--eval-every", "epoch"], "--eval-split"),
+        (["--save-every", "often"], '"epoch"'),
+        (["--eval-split", 24], "nothing to train on"),
     ],
 )
 def test_a_bad_flag_is_named_once_and_nothing_is_written(tmp_path, flags, message):

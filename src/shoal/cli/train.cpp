@@ -1,5 +1,6 @@
 #include "shoal/accelerator/device.h"
 #include "shoal/base/cores.h"
+#include "shoal/base/strings.h"
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
 #include "shoal/cli/training_flags.h"
@@ -16,6 +17,18 @@ struct TrainCommand {
   LoraFlags lora;
 };
 
+void add_interval(CLI::App& group, const std::string& flag, train::Interval& interval,
+                  const std::string& help) {
+  const auto set = [&interval, flag](const std::string& text) {
+    interval.each_epoch = to_lower(text) == "epoch";
+    if (interval.each_epoch) return;
+    const std::string fault = at_least(1)(text);
+    require(fault.empty(), flag, ": ", fault, "; give a number of steps, or \"epoch\"");
+    interval.steps = std::stoll(text);
+  };
+  group.add_option_function<std::string>(flag, set, help)->type_name("N|epoch");
+}
+
 void add_duration_flags(CLI::App& group, train::TrainOptions& options) {
   CLI::Option* steps =
       group.add_option("--steps", options.steps, "Stop at this step, repeating the data as needed")
@@ -29,16 +42,21 @@ void add_duration_flags(CLI::App& group, train::TrainOptions& options) {
       ->capture_default_str();
   group.add_flag_callback(
       "--no-shuffle", [&options] { options.shuffle = false; }, "Take the rows in file order");
+}
+
+void add_evaluation_flags(CLI::App& group, train::TrainOptions& options) {
   CLI::Option* eval_data =
       add_paths(group, "--eval-data", options.eval_data, "Report the loss on these rows at the end");
-  group.add_option("--eval-every", options.eval_every, "And every this many steps")
-      ->check(at_least(1))
-      ->needs(eval_data);
+  group
+      .add_option("--eval-split", options.eval_split,
+                  "Or on this many rows of --data, or a share such as 0.05")
+      ->type_name("N|SHARE")
+      ->excludes(eval_data);
+  add_interval(group, "--eval-every", options.eval_every, "And every N steps, or after each epoch");
 }
 
 void add_saving_flags(CLI::App& group, train::TrainOptions& options) {
-  group.add_option("--save-every", options.save_every, "Checkpoint every this many steps, and at the end")
-      ->check(at_least(1));
+  add_interval(group, "--save-every", options.save_every, "Checkpoint this often, and at the end");
   group.add_option("--keep-last", options.keep_last, "Remove all but this many checkpoints")
       ->check(at_least(1));
   CLI::Option* resume =
@@ -48,11 +66,14 @@ void add_saving_flags(CLI::App& group, train::TrainOptions& options) {
 }
 
 void run(TrainCommand& command, const std::vector<std::string>& arguments) {
+  const train::TrainOptions& options = command.options;
+  require(!options.eval_every.is_given() || options.eval_split || !options.eval_data.empty(),
+          "--eval-every needs rows to evaluate; add --eval-data or --eval-split");
   command.options.model.tuning.lora = command.lora.settle();
-  if (!command.ranks && !rank_from_environment()) command.ranks = command.options.flags.tensor_parallel;
+  if (!command.ranks && !rank_from_environment()) command.ranks = options.flags.tensor_parallel;
   const RankInfo rank = start_or_join_ranks("--ranks", command.ranks, arguments);
   accelerator::configure_process(threads_for_rank(rank));
-  train::Run run(command.options, comm::join_world());
+  train::Run run(options, comm::join_world());
   // Only now: until training starts there is nothing to save, so a signal may end the process at once.
   launch::catch_stop_signals();
   run.train(launch::stop_requested);
@@ -74,6 +95,8 @@ void add_train(CLI::App& app, const std::vector<std::string>& arguments) {
   flags.option_defaults()->group("Data");
   add_data_flags(flags, options.data, options.rows);
   add_duration_flags(flags, options);
+  flags.option_defaults()->group("Evaluation");
+  add_evaluation_flags(flags, options);
   flags.option_defaults()->group("Settings");
   add_settings_flags(flags, options.flags);
   flags.add_flag("--print-plan", options.print_plan, "Show how tensor parallelism cuts each layer");

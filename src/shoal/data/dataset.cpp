@@ -6,6 +6,7 @@
 #include "shoal/base/random.h"
 #include "shoal/base/strings.h"
 #include "shoal/data/encoder.h"
+#include "shoal/data/eval_split.h"
 #include "shoal/data/foreign_files.h"
 #include "shoal/data/formats.h"
 #include "shoal/data/preview.h"
@@ -59,23 +60,29 @@ class RowFiles {
   std::vector<int64_t> starts_ = {0};
 };
 
-struct Tally {
-  int64_t rows = 0;  // Dropped rows count in nothing but `drops`.
-  int64_t tokens = 0;
-  int64_t supervised_tokens = 0;
-  int64_t longest_row = 0;
-  int64_t truncated_rows = 0;
-  int64_t fully_masked_rows = 0;
-  std::vector<int64_t> drops;  // For each dropped row, the number of kept rows before it.
-  uint32_t formats = 0;
-  uint32_t columns = 0;
-  RandomKey hash{0};
+struct Row {
+  Sample sample;
+  Finding finding;  // All but the hash, which only the scan needs.
+};
 
-  void add(const Finding& finding, int64_t seq_len) {
-    columns |= finding.columns;
+}  // namespace
+
+// The rows for training, or those for evaluation. A "stored row" is numbered as in the files, where the other
+// part's rows and dropped ones count too.
+struct Dataset::Part {
+  // Rows that follow one another in the files too.
+  struct Stretch {
+    int64_t first_row;
+    int64_t skipped;  // The stored rows before it that are not this part's.
+  };
+
+  void add(int64_t stored_row, const Finding& finding, int64_t seq_len) {
     if (finding.uncut_tokens == 0) {
-      drops.push_back(rows);
+      ++dropped_rows;
       return;
+    }
+    if (stretches.empty() || stretches.back().skipped != stored_row - rows) {
+      stretches.push_back({rows, stored_row - rows});
     }
     ++rows;
     tokens += std::min(finding.uncut_tokens, seq_len);
@@ -86,16 +93,24 @@ struct Tally {
     formats |= finding.format;
     hash = hash.with(finding.hash);
   }
+
+  int64_t stored_row(int64_t row) const {
+    require(row >= 0 && row < rows, "there is no row ", row + 1, "; the data has ", rows);
+    return row + std::prev(std::ranges::upper_bound(stretches, row, {}, &Stretch::first_row))->skipped;
+  }
+
+  std::vector<Stretch> stretches;
+  int64_t dropped_rows = 0;  // They count in nothing else.
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  int64_t supervised_tokens = 0;
+  int64_t longest_row = 0;
+  int64_t truncated_rows = 0;
+  int64_t fully_masked_rows = 0;
+  uint32_t formats = 0;
+  RandomKey hash{0};
 };
 
-struct Row {
-  Sample sample;
-  Finding finding;  // All but the hash, which only the scan needs.
-};
-
-}  // namespace
-
-// A "stored row" is numbered as in the files, where dropped rows count too.
 struct Dataset::State {
   explicit State(DataOptions given) : options(std::move(given)) {}
 
@@ -126,50 +141,55 @@ struct Dataset::State {
     return row.finding;
   }
 
-  int64_t stored_row(int64_t row) const {
-    require(row >= 0 && row < tally.rows, "there is no row ", row + 1, "; the data has ", tally.rows);
-    return row + (std::ranges::upper_bound(tally.drops, row) - tally.drops.begin());
+  void scan(const ScanShare& share) {
+    require(options.seq_len >= 2, "--seq-len is ", options.seq_len, ", but it takes 2 tokens to predict one");
+    std::optional<EvalSplit> split;
+    if (options.eval_split) split.emplace(files.size(), *options.eval_split);
+    uint32_t used_columns = 0;
+    scan_rows(
+        files.size(), share, [&](int64_t row) { return inspect(row); },
+        [&](int64_t row, const Finding& finding) {
+          used_columns |= finding.columns;
+          (split && split->holds(row) ? held_out : kept).add(row, finding, options.seq_len);
+        });
+    formats.require_all_used(used_columns);
   }
 
   DataOptions options;
   RowFormats formats{options.columns};
   RowFiles files{options.files};
   Encoder encoder{options.model_folder, options.chat_template};
-  Tally tally;
+  Part kept, held_out;
 };
 
-Dataset::Dataset(DataOptions options, const ScanShare& share)
-    : state_(std::make_unique<State>(std::move(options))) {
-  State& state = *state_;
-  Tally& tally = state.tally;
-  const int64_t seq_len = state.options.seq_len;
-  require(seq_len >= 2, "--seq-len is ", seq_len, ", but it takes 2 tokens to predict one");
-  scan_rows(
-      state.files.size(), share, [&](int64_t row) { return state.inspect(row); },
-      [&](const Finding& finding) { tally.add(finding, seq_len); });
-
-  state.formats.require_all_used(tally.columns);
-  require(tally.supervised_tokens > 0, "no token of ", join(state.options.files), " would be trained (",
+Dataset::Dataset(DataOptions options, const ScanShare& share) {
+  const auto state = std::make_shared<State>(std::move(options));
+  state->scan(share);
+  state_ = state;
+  part_ = &state->kept;
+  require(part_->supervised_tokens > 0, "no token of ", join(state->options.files), " would be trained (",
           summary(), "); ",
-          tally.truncated_rows > 0
+          part_->truncated_rows > 0
               ? "raise --seq-len so that the answers fit"
               : "rows need an assistant turn, or a label after the first that is not -100");
 }
 
-Dataset::Dataset(Dataset&&) noexcept = default;
-Dataset& Dataset::operator=(Dataset&&) noexcept = default;
-Dataset::~Dataset() = default;
-
-int64_t Dataset::size() const { return state_->tally.rows; }
-
-int64_t Dataset::longest_row() const { return std::min(state_->tally.longest_row, state_->options.seq_len); }
-
-double Dataset::mean_row() const {
-  return static_cast<double>(state_->tally.tokens) / static_cast<double>(size());
+Dataset Dataset::held_out() const {
+  Dataset rows = *this;
+  rows.part_ = &state_->held_out;
+  require(rows.part_->supervised_tokens > 0,
+          "the rows that --eval-split holds out have no token to evaluate (", rows.summary(), "); raise it");
+  return rows;
 }
 
+int64_t Dataset::size() const { return part_->rows; }
+
+int64_t Dataset::longest_row() const { return std::min(part_->longest_row, state_->options.seq_len); }
+
+double Dataset::mean_row() const { return static_cast<double>(part_->tokens) / static_cast<double>(size()); }
+
 Sample Dataset::sample(int64_t row) const {
-  const int64_t stored_row = state_->stored_row(row);
+  const int64_t stored_row = part_->stored_row(row);
   try {
     return state_->read(stored_row).sample;
   } catch (const InputError& error) {
@@ -178,18 +198,18 @@ Sample Dataset::sample(int64_t row) const {
 }
 
 std::string Dataset::summary() const {
-  const Tally& tally = state_->tally;
-  return concat(counted(tally.rows, "row"), tally.rows > 0 ? " of " : "", RowFormats::names(tally.formats),
-                ": ", counted(tally.tokens, "token"), ", ", tally.supervised_tokens, " trained; ",
-                tally.truncated_rows, " truncated",
-                tally.truncated_rows > 0
-                    ? concat(" to ", state_->options.seq_len, " tokens (longest ", tally.longest_row, ")")
+  const Part& part = *part_;
+  return concat(counted(part.rows, "row"), part.rows > 0 ? " of " : "", RowFormats::names(part.formats), ": ",
+                counted(part.tokens, "token"), ", ", part.supervised_tokens, " trained; ",
+                part.truncated_rows, " truncated",
+                part.truncated_rows > 0
+                    ? concat(" to ", state_->options.seq_len, " tokens (longest ", part.longest_row, ")")
                     : "",
-                ", ", tally.fully_masked_rows, " fully masked, ", tally.drops.size(), " dropped as empty");
+                ", ", part.fully_masked_rows, " fully masked, ", part.dropped_rows, " dropped as empty");
 }
 
 std::string Dataset::preview(int64_t row, bool colour) const {
-  const int64_t stored_row = state_->stored_row(row);
+  const int64_t stored_row = part_->stored_row(row);
   const auto [sample, finding] = state_->read(stored_row);
   const bool has_tokenizer = fs::exists(state_->options.model_folder / "tokenizer.json");
   return concat(
@@ -199,6 +219,6 @@ std::string Dataset::preview(int64_t row, bool colour) const {
       mark_trained_tokens(sample, has_tokenizer ? &state_->encoder.tokenizer() : nullptr, colour));
 }
 
-uint64_t Dataset::fingerprint() const { return state_->tally.hash.bits(0); }
+uint64_t Dataset::fingerprint() const { return part_->hash.bits(0); }
 
 }  // namespace shoal::data

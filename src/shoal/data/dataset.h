@@ -23,6 +23,7 @@ struct DataOptions {
   std::optional<fs::path> chat_template;
   std::map<std::string, std::string> columns;  // From our field to the file's, as in {"text", "body"}.
   TrainOn train_on = TrainOn::Responses;
+  std::optional<double> eval_split;  // A number or a share of the rows, which go to Dataset::held_out.
 };
 
 // Ranks share the scan: each checks every count-th row, and `sum` adds the findings over the ranks in place.
@@ -35,13 +36,13 @@ struct ScanShare {
 };
 
 // The rows of some data files, in order. The constructor checks every row but keeps only where it lies, and
-// a row is tokenized again whenever it is read. Threads may read at once.
+// a row is tokenized again whenever it is read. Threads may read at once, and copies are cheap.
 class Dataset {
  public:
   explicit Dataset(DataOptions options, const ScanShare& share = {});
-  Dataset(Dataset&& other) noexcept;
-  Dataset& operator=(Dataset&& other) noexcept;
-  ~Dataset();
+
+  // The rows of the options' eval_split, which this data set lacks.
+  Dataset held_out() const;
 
   int64_t size() const;
 
@@ -64,7 +65,10 @@ class Dataset {
 
  private:
   struct State;
-  std::unique_ptr<State> state_;
+  struct Part;
+
+  std::shared_ptr<const State> state_;
+  const Part* part_;  // Within the state.
 };
 
 }  // namespace shoal::data

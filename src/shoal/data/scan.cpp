@@ -39,7 +39,7 @@ void gather(std::vector<Finding>& findings, const ScanShare& share) {
 }  // namespace
 
 void scan_rows(int64_t rows, const ScanShare& share, const std::function<Finding(int64_t)>& inspect,
-               const std::function<void(const Finding&)>& record) {
+               const std::function<void(int64_t, const Finding&)>& record) {
   const int64_t batch_rows = kBatchRowsPerRank * share.count;
   for (int64_t first = 0; first < rows; first += batch_rows) {
     std::vector<Finding> findings = inspect_share(first, std::min(batch_rows, rows - first), share, inspect);
@@ -49,7 +49,7 @@ void scan_rows(int64_t rows, const ScanShare& share, const std::function<Finding
         inspect(first + at);  // Meets the other rank's error here.
         fail("row ", first + at + 1, " is bad on another rank only; give every host the same data files");
       }
-      record(findings[at]);
+      record(first + at, findings[at]);
     }
   }
 }

@@ -17,9 +17,9 @@ struct Finding {
   int64_t columns = 0;
 };
 
-// Spreads inspect(row) over the ranks and their threads, and calls record(finding) for every row, in
+// Spreads inspect(row) over the ranks and their threads, and calls record(row, finding) for every row, in
 // order, on every rank. If `inspect` rejects rows, every rank throws the InputError of the first.
 void scan_rows(int64_t rows, const ScanShare& share, const std::function<Finding(int64_t)>& inspect,
-               const std::function<void(const Finding&)>& record);
+               const std::function<void(int64_t, const Finding&)>& record);
 
 }  // namespace shoal::data

@@ -32,6 +32,14 @@ inline data::DataOptions data_options(const std::vector<fs::path>& files, const 
           rows.train_on};
 }
 
+// How often something is done along the way; by default never.
+struct Interval {
+  std::optional<int64_t> steps;
+  bool each_epoch = false;
+
+  bool is_given() const { return steps || each_epoch; }
+};
+
 // A run, as the flags of `shoal train` describe it. The model's seed also drives shuffling and dropout.
 struct TrainOptions {
   model::ModelOptions model;
@@ -39,12 +47,13 @@ struct TrainOptions {
 
   std::vector<fs::path> data;
   std::vector<fs::path> eval_data;
+  std::optional<double> eval_split;  // In place of eval_data.
   RowOptions rows;
   bool shuffle = true;
 
   std::optional<int64_t> steps;  // Wins over epochs.
   int64_t epochs = 1;
-  std::optional<int64_t> eval_every;
+  Interval eval_every;
   bool activation_checkpointing = false;
   bool print_plan = false;
   bool check_memory = true;
@@ -52,7 +61,7 @@ struct TrainOptions {
   fs::path output;
   bool overwrite = false;
   bool resume = false;
-  std::optional<int64_t> save_every;
+  Interval save_every;
   std::optional<int64_t> keep_last;
 };
 

@@ -77,6 +77,7 @@ Json describe_recipe(const TrainOptions& options, const config::TrainSettings& s
                  {"data", concat(data.size(), " rows, ", std::hex, data.fingerprint())},
                  {"seq_len", options.rows.seq_len},
                  {"train_on", name_of(options.rows.train_on)},
+                 {"eval_split", or_null(options.eval_split)},
                  {"shuffle", options.shuffle},
                  {"seed", options.model.seed},
                  {"freeze", options.model.tuning.freeze},

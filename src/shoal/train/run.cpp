@@ -63,13 +63,13 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       groups_(zero::Groups::of(zero::Policy::from(settings_, world->size()).mesh, world)),
       output_(options_, *world),
       outline_(options_.model),
-      data_(read_rows(options_.data, "Data")),
+      data_(read_training_rows()),
+      eval_data_(read_evaluation_rows()),
       model_(open_model()),
       recipe_(describe_recipe(options_, settings_, model_, data_)),
       rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
                      settings_.tensor_parallel),
       scaler_(settings_.loss_scale) {
-  if (!options_.eval_data.empty()) eval_data_ = read_rows(options_.eval_data, "Evaluation data");
   log_line(describe(model_));
   log_plan(model_.plan(), options_.print_plan);
   for (const std::string& key : model_.config().unapplied_dropouts) {
@@ -92,14 +92,26 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
   log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));
 }
 
-data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::string_view label) const {
+data::Dataset Run::read_rows(const std::vector<fs::path>& files, std::optional<double> eval_split) const {
   const auto sum = [this](std::span<int64_t> findings) {
     comm::all_reduce_numbers(*world_, findings, comm::Reduction::Sum, "checking the data");
   };
-  data::Dataset rows(
-      data_options(files, row_options(options_, outline_.folder), outline_.folder, outline_.config),
-      {world_->rank(), world_->size(), sum});
-  log_info(label, ": ", rows.summary());
+  data::DataOptions options =
+      data_options(files, row_options(options_, outline_.folder), outline_.folder, outline_.config);
+  options.eval_split = eval_split;
+  return data::Dataset(std::move(options), {world_->rank(), world_->size(), sum});
+}
+
+data::Dataset Run::read_training_rows() const {
+  data::Dataset rows = read_rows(options_.data, options_.eval_split);
+  log_info("Data: ", rows.summary());
+  return rows;
+}
+
+std::optional<data::Dataset> Run::read_evaluation_rows() const {
+  if (!options_.eval_split && options_.eval_data.empty()) return std::nullopt;
+  data::Dataset rows = options_.eval_split ? data_.held_out() : read_rows(options_.eval_data, std::nullopt);
+  log_info("Evaluation data: ", rows.summary());
   return rows;
 }
 
@@ -182,7 +194,8 @@ void Run::train(const std::function<bool()>& stop_requested) {
     optim::refuse_endless_skips(progress_.hopeless_skips, step.outcome.non_finite.value_or(""),
                                 settings_.dtype);
     const bool stopping = largest[1] != 0 && !last;
-    if (stopping || is_due(options_.save_every) || (last && (options_.save_every || options_.resume))) {
+    if (stopping || is_due(options_.save_every) ||
+        (last && (options_.save_every.is_given() || options_.resume))) {
       save_checkpoint();
     }
     if (stopping) return log_info("Stopped after step ", progress_.step, "; add --resume to continue");
@@ -190,6 +203,10 @@ void Run::train(const std::function<bool()>& stop_requested) {
   refuse_diverged_weights();
   output_.save_result(model_, learner_->sharded());
   log_info("Wrote the ", model_.adapter_config() ? "adapter" : "model", " to ", options_.output);
+}
+
+bool Run::is_due(const Interval& every) const {
+  return every.steps ? progress_.step % *every.steps == 0 : every.each_epoch && progress_.position.row == 0;
 }
 
 StepReport Run::take_step(data::BatchOrder& order, const optim::Schedule& schedule) {

@@ -20,7 +20,9 @@ class Run {
   void train(const std::function<bool()>& stop_requested);
 
  private:
-  data::Dataset read_rows(const std::vector<fs::path>& files, std::string_view label) const;
+  data::Dataset read_rows(const std::vector<fs::path>& files, std::optional<double> eval_split) const;
+  data::Dataset read_training_rows() const;
+  std::optional<data::Dataset> read_evaluation_rows() const;
   model::Model open_model() const;
   void restore_progress(const Json& state);
   void restore_optimizer(const checkpoint::Store::Found& found);
@@ -29,8 +31,7 @@ class Run {
   void note_outcome(const StepOutcome& outcome);
   void refuse_diverged_weights();
   void save_checkpoint();
-
-  bool is_due(std::optional<int64_t> every) const { return every && progress_.step % *every == 0; }
+  bool is_due(const Interval& every) const;
 
   TrainOptions options_;
   std::shared_ptr<comm::Communicator> world_;
@@ -39,8 +40,8 @@ class Run {
   OutputFolder output_;
   model::Outline outline_;
   data::Dataset data_;
-  model::Model model_;
   std::optional<data::Dataset> eval_data_;
+  model::Model model_;
   Json recipe_;
   int64_t rows_per_step_;
   Progress progress_;

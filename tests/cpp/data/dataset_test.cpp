@@ -135,6 +135,58 @@ TEST_F(DatasetTest, IsTheSameAtAnyRankCount) {
   }
 }
 
+// Each row starts with its own number.
+std::string numbered_rows(int count) {
+  std::string rows;
+  for (int row = 0; row < count; ++row) rows += concat(R"({"input_ids": [)", row, ", 1]}\n");
+  return rows;
+}
+
+std::vector<int32_t> numbers_in(const Dataset& data) {
+  std::vector<int32_t> numbers(data.size());
+  for (int64_t row = 0; row < data.size(); ++row) numbers[row] = data.sample(row).ids[0];
+  return numbers;
+}
+
+TEST_F(DatasetTest, ASplitPutsEachRowInOnePartAndKeepsTheOrder) {
+  DataOptions split = options(numbered_rows(50));
+  std::vector<int32_t> smaller;
+  for (const auto& [size, count] : {std::pair{0.001, 1}, {1.0, 1}, {0.14, 7}, {20.0, 20}, {49.0, 49}}) {
+    split.eval_split = size;
+    const Dataset data(split);
+    const std::vector<int32_t> held = numbers_in(data.held_out());
+    ASSERT_EQ(held.size(), count);
+    std::vector<int32_t> all;
+    std::ranges::merge(held, numbers_in(data), std::back_inserter(all));
+    EXPECT_EQ(all, numbers_in(Dataset({.files = split.files, .vocabulary_size = 50, .seq_len = 4})));
+    EXPECT_TRUE(std::ranges::includes(held, smaller));
+    EXPECT_THAT(data.summary(), HasSubstr(concat(2 * (50 - count), " tokens, ", 50 - count, " trained")));
+    smaller = held;
+  }
+}
+
+// Checkpoints depend on it: other rows would be ones that the run has trained on.
+TEST_F(DatasetTest, ASplitTakesTheSameRowsInEveryRelease) {
+  DataOptions split = options(numbered_rows(50));
+  split.eval_split = 5;
+  EXPECT_THAT(numbers_in(Dataset(split).held_out()), ElementsAre(1, 6, 9, 28, 42));
+}
+
+TEST_F(DatasetTest, RejectsASplitThatLeavesEitherPartNothing) {
+  const auto hold_out = [&](std::string_view rows, double size) {
+    DataOptions split = options(rows);
+    split.eval_split = size;
+    Dataset(split).held_out();
+  };
+  EXPECT_THAT([&] { hold_out(numbered_rows(3), 3); }, is_rejected_with("nothing to train on"));
+  EXPECT_THAT([&] { hold_out(numbered_rows(3), 0.9); }, is_rejected_with("nothing to train on"));
+  for (const double size : {0.0, -1.0, 1.5}) {
+    EXPECT_THAT([&] { hold_out(numbered_rows(3), size); }, is_rejected_with("give a number of rows"));
+  }
+  EXPECT_THAT([&] { hold_out(R"({"input_ids": [1, 2]} {"input_ids": [1]})", 1); },
+              is_rejected_with("no token to evaluate"));
+}
+
 TEST_F(DatasetTest, EveryRankNamesTheFirstBadRow) {
   const DataOptions bad = options(concat(many_rows(3101), "{\"a\": 1}\n{\"b\": 1}\n{\"c\": 1}\n"));
   for (const int ranks : {1, 2, 3}) {
