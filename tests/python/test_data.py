@@ -242,6 +242,13 @@ def test_all_trains_the_prompts_too_but_no_turn_that_the_row_excludes(model):
     assert model.samples(rows, train_on="all") == [(ids, ids), (ids, ids), (ids, rest), (plain, plain)]
 
 
+@pytest.mark.parametrize("train_on", ["responses", "all"])
+def test_the_end_token_is_the_one_that_the_template_closes_a_turn_with(model, train_on):
+    template = MARKED_TEMPLATE.replace("'<|close|>'", "'<s>'")
+    dump = model.dump([{"messages": TWO_ROUNDS}], template=template, train_on=train_on)
+    assert dump["end_token"] == model.tokenizer.bos_token_id
+
+
 def test_a_row_can_set_template_variables(model):
     row = {"messages": ONE_ROUND, "chat_template_kwargs": {"mood": " Please."}}
     assert model.samples([row]) == [model.expected_chat(ONE_ROUND, mood=" Please.")]

@@ -21,6 +21,7 @@ from runs import (
     shoal,
     train,
 )
+from safetensors.torch import save_file
 from tiny_models import ragged_rows, read_weights, tiny_adapter, tiny_model
 
 with_both_rules = pytest.mark.parametrize("rule", [ADAMW, MUON], ids=["adamw", "muon"])
@@ -133,6 +134,26 @@ def test_peft_loads_the_adapter_and_export_merges_it_as_peft_does(tmp_path):
     merged = reference.saved_weights(adapted.merge_and_unload())
     torch.testing.assert_close(read_weights(tmp_path / "merged"), merged, rtol=0, atol=1e-6)
     assert reference.mean_loss(reference.load(tmp_path / "merged"), job.eval_rows).item() == loss
+
+
+def test_an_untrained_end_token_that_stays_frozen_gets_a_warning(tmp_path):
+    # The twins lie far apart in a large table, so different ranks read them.
+    model = shutil.copytree(tiny_model("llama_tied", vocab_size=6000), tmp_path / "model")
+    weights = {name: tensor.clone() for name, tensor in read_weights(model).items()}
+    table = weights["model.embed_tokens.weight"]
+    table[5990], table[8] = 1.01 * table[7], 0
+    save_file(weights, model / "model.safetensors")
+
+    def warning(end_token, layout, *flags):
+        rows = [{"input_ids": [*row["input_ids"], end_token]} for row in ragged_rows(6)]
+        stderr = train(tmp_path, Job(model, rows=rows, steps=1), layout, *flags).stderr
+        return "".join(line for line in stderr.splitlines() if "looks untrained" in line)
+
+    lora = ["--lora-rank", 2]
+    assert "--lora-train-full lm_head" in warning(7, replace(SHARDED, tensor=SHARDED.ranks), *lora)
+    assert "narrow --freeze" in warning(8, ONE_PROCESS, "--freeze", "lm_head.*")
+    assert not warning(7, ONE_PROCESS, *lora, "--lora-train-full", "lm_head")
+    assert not warning(9, ONE_PROCESS, *lora)
 
 
 def test_lora_dropout_is_the_same_in_every_layout(tmp_path):

@@ -90,6 +90,7 @@ struct Dataset::Part {
     longest_row = std::max(longest_row, finding.uncut_tokens);
     truncated_rows += finding.uncut_tokens > seq_len ? 1 : 0;
     fully_masked_rows += finding.supervised_tokens == 0 ? 1 : 0;
+    if (finding.end_token != kIgnoredLabel) ++rows_by_end_token[static_cast<int32_t>(finding.end_token)];
     formats |= finding.format;
     hash = hash.with(finding.hash);
   }
@@ -107,6 +108,7 @@ struct Dataset::Part {
   int64_t longest_row = 0;
   int64_t truncated_rows = 0;
   int64_t fully_masked_rows = 0;
+  std::map<int32_t, int64_t> rows_by_end_token;
   uint32_t formats = 0;
   RandomKey hash{0};
 };
@@ -126,13 +128,24 @@ struct Dataset::State {
       if (label != kIgnoredLabel) require_in_vocabulary(label, options.vocabulary_size, "label");
     }
     const int64_t uncut_tokens = std::ssize(sample.ids);
+    const int32_t end_token =
+        end_token_of(sample, /*is_text=*/!std::holds_alternative<Sample>(example.content));
     sample.ids.resize(std::min(uncut_tokens, options.seq_len));
     sample.labels.resize(sample.ids.size());
     const Finding finding{.uncut_tokens = uncut_tokens,
                           .supervised_tokens = supervised_tokens(sample),
+                          .end_token = end_token,
                           .format = example.format,
                           .columns = example.columns};
     return {std::move(sample), finding};
+  }
+
+  // A chat template may end a turn with another token than the tokenizer's own, and print a newline after it.
+  int32_t end_token_of(const Sample& sample, bool is_text) const {
+    const auto last = std::find_if(sample.labels.rbegin(), sample.labels.rend(), [&](int32_t label) {
+      return label != kIgnoredLabel && (!is_text || encoder.tokenizer().is_special(label));
+    });
+    return last == sample.labels.rend() ? kIgnoredLabel : *last;
   }
 
   Finding inspect(int64_t stored_row) const {
@@ -187,6 +200,13 @@ int64_t Dataset::size() const { return part_->rows; }
 int64_t Dataset::longest_row() const { return std::min(part_->longest_row, state_->options.seq_len); }
 
 double Dataset::mean_row() const { return static_cast<double>(part_->tokens) / static_cast<double>(size()); }
+
+std::optional<int32_t> Dataset::end_token() const {
+  for (const auto& [token, rows] : part_->rows_by_end_token) {
+    if (2 * rows > size()) return token;
+  }
+  return std::nullopt;
+}
 
 Sample Dataset::sample(int64_t row) const {
   const int64_t stored_row = part_->stored_row(row);

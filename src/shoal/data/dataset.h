@@ -50,6 +50,9 @@ class Dataset {
   int64_t longest_row() const;
   double mean_row() const;
 
+  // The token that most rows teach the model to stop with, if they agree on one.
+  std::optional<int32_t> end_token() const;
+
   // Between 1 and seq_len tokens, of which none may be supervised.
   Sample sample(int64_t row) const;
 

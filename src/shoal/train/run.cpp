@@ -11,6 +11,7 @@
 #include "shoal/checkpoint/manifest.h"
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/comm/numbers.h"
+#include "shoal/train/end_token_check.h"
 #include "shoal/train/memory_check.h"
 #include "shoal/train/recipe.h"
 #include "shoal/zero/step.h"
@@ -77,6 +78,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
   }
   checkpoint::verify_if_checkpoint(model_.folder(), *world);
   if (options_.model.adapter) checkpoint::verify_if_checkpoint(*options_.model.adapter, *world);
+  if (options_.steps != 0) check_end_token(model_, data_, *world);
   Stopwatch watch;
   std::optional<checkpoint::Store::Found> found;
   if (options_.resume) {

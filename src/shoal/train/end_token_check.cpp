@@ -1,0 +1,66 @@
+#include "shoal/train/end_token_check.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "shoal/base/log.h"
+#include "shoal/comm/numbers.h"
+
+namespace shoal::train {
+namespace {
+
+// Tokens that pretraining never saw all get the same gradients, so their rows of the output layer end up
+// alike, or at zero, and no hidden state can single one out. This is "alike", in lengths of a typical row.
+// <|im_end|> is 0.015 from its nearest in SmolLM2-135M, and 0.14 once that model is instruction-tuned.
+constexpr double kUntrainedDistance = 0.05;
+
+constexpr int64_t kElementsAtOnce = 1 << 18;
+
+layout::TensorSpec whole_head(const model::Model& model) {
+  const model::ModelConfig& config = model.config();
+  layout::TensorSpec head =
+      *model.parameters().find(config.tied ? config.names.embedding_weight() : model::kHeadName);
+  head.shape = head.whole_shape();
+  head.split = {};
+  return head;
+}
+
+// Each rank reads a share of the rows.
+bool looks_untrained(const model::Model& model, const layout::TensorSpec& head, int64_t token,
+                     comm::Communicator& world) {
+  const int64_t rows = head.shape[0], width = head.shape[1];
+  const auto read_rows = [&](int64_t begin, int64_t end) {
+    return model.read(head, {begin * width, end * width}).view({end - begin, width}).to(at::kFloat);
+  };
+  const at::Tensor own = read_rows(token, token + 1);
+  auto nearest = own.square().sum().item<double>();  // Squared, as `lengths` are.
+  double lengths = 0;
+  const int64_t step = std::max<int64_t>(1, kElementsAtOnce / width);
+  for (int64_t first = step * world.rank(); first < rows; first += step * world.size()) {
+    const at::Tensor others = read_rows(first, std::min(rows, first + step));
+    lengths += others.square().sum().item<double>();
+    const at::Tensor distances = (others - own).square_().sum(1);
+    if (token >= first && token < first + step) {
+      distances[token - first].fill_(std::numeric_limits<float>::infinity());
+    }
+    nearest = std::min(nearest, distances.min().item<double>());
+  }
+  constexpr const char* kWhat = "checking the end token";
+  lengths = comm::all_reduce_number(world, lengths, comm::Reduction::Sum, kWhat);
+  nearest = -comm::all_reduce_number(world, -nearest, comm::Reduction::Max, kWhat);
+  return nearest < kUntrainedDistance * kUntrainedDistance * lengths / static_cast<double>(rows);
+}
+
+}  // namespace
+
+void check_end_token(const model::Model& model, const data::Dataset& data, comm::Communicator& world) {
+  const std::optional<int32_t> token = data.end_token();
+  const layout::TensorSpec head = whole_head(model);
+  if (!token || head.trainable || !looks_untrained(model, head, *token, world)) return;
+  log_warning("the rows end with token ", *token, ", which looks untrained in this model, and ", head.name,
+              " is frozen, so the result may never stop generating; ",
+              model.parameters().lora() ? "add --lora-train-full lm_head" : "narrow --freeze",
+              ", or start from an instruction-tuned model");
+}
+
+}  // namespace shoal::train
