@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 import subprocess
 
 import pytest
@@ -92,14 +93,19 @@ def test_metrics_progress_and_monitors(tmp_path):
     assert run.column("tokens")[0] == sum(len(row["input_ids"]) for row in job.rows[:6])
     for line in run.metrics:
         assert line["peak_memory_bytes"] > 2**20
-        phases = [line[f"{name}_seconds"] for name in ("forward", "backward", "communication", "optimizer")]
+        assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"])
+        mean = statistics.mean(run.column("seconds")[: line["step"]])
+        assert line["seconds_left"] == pytest.approx(mean * (4 - line["step"]))
+        names = ("data", "forward", "backward", "communication", "optimizer")
+        phases = [line[f"{name}_seconds"] for name in names]
         assert min(phases) > 0 and sum(phases) <= line["seconds"]
     printed = re.findall(r"^step (\d)/4  loss .* tokens/s  memory .*B  .* left$", run.stderr, re.MULTILINE)
     assert printed == ["1", "2", "4"]
-    (curve,) = run.output.rglob("*train_loss.csv")
-    points = [line.split(",") for line in curve.read_text().splitlines()[1:]]
-    assert [int(samples) for samples, _ in points] == [6, 12, 18, 24]
-    assert [float(loss) for _, loss in points] == pytest.approx(run.column("loss"))
+    for name in ("loss", "lr", "grad_norm", "tokens_per_second", "seconds_left", "peak_memory_bytes"):
+        (curve,) = run.output.rglob(f"*_{name}.csv")
+        points = [line.split(",") for line in curve.read_text().splitlines()[1:]]
+        assert [int(samples) for samples, _ in points] == [6, 12, 18, 24]
+        assert [float(value) for _, value in points] == pytest.approx(run.column(name))
 
 
 def test_epochs_and_a_step_with_no_supervised_token(tmp_path):

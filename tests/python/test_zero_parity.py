@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import shutil
 
 import pytest
@@ -287,4 +288,5 @@ def test_evaluation_loss(tmp_path, layout):
     run, expected = train(tmp_path, job, layout, "--eval-every", 4), reference.train(job)
     evaluated = {line["step"]: line["eval_loss"] for line in run.metrics if "eval_loss" in line}
     assert evaluated == pytest.approx({step: expected.eval_losses[step - 1] for step in (4, 8, 10)}, rel=1e-4)
+    assert run.metrics[-1]["eval_perplexity"] == pytest.approx(math.exp(evaluated[10]))
     assert_matches(run, expected)

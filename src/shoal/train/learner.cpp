@@ -43,7 +43,9 @@ void Learner::sum_over_rows(std::span<Number> numbers, std::string_view what) co
 
 StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
                           const optim::Schedule::Values& rates, double loss_scale) {
+  Stopwatch watch;
   const std::vector<MicroBatch> batches = read_share(data, rows, noise);
+  const double reading = watch.lap();
   std::array<int64_t, 2> counts{};
   for (const MicroBatch& batch : batches) {
     counts[0] += batch.tokens;
@@ -51,7 +53,9 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   }
   // Every token weighs the same, whichever rank and micro-batch it fell to.
   sum_over_rows<int64_t>(counts, "token count");
-  StepOutcome outcome{.tokens = counts[0], .supervised_tokens = counts[1]};
+  StepOutcome outcome{.tokens = counts[0],
+                      .supervised_tokens = counts[1],
+                      .phases = {.data = reading, .communication = watch.lap()}};
   if (outcome.supervised_tokens == 0) return outcome;
 
   const auto supervised = static_cast<double>(outcome.supervised_tokens);
@@ -64,7 +68,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
     losses.push_back(accumulate(batch, static_cast<float>(loss_scale / supervised), &batch == &batches.back(),
                                 outcome.phases));
   }
-  Stopwatch watch;
+  watch.lap();  // The passes have timed themselves.
   auto loss = at::stack(losses).sum().item<double>();
   sum_over_rows<double>({&loss, 1}, "loss");
   outcome.loss = loss / supervised;

@@ -15,6 +15,7 @@ namespace shoal::train {
 
 // On this rank. Communication is the time spent waiting for it, and is part of none of the others.
 struct PhaseSeconds {
+  double data = 0;  // Reading and tokenizing the rows.
   double forward = 0;
   double backward = 0;
   double communication = 0;

@@ -14,11 +14,16 @@
 namespace shoal::train {
 namespace {
 
-std::array<std::pair<const char*, double>, 4> by_name(const PhaseSeconds& phases) {
-  return {{{"forward", phases.forward},
+std::array<std::pair<const char*, double>, 5> by_name(const PhaseSeconds& phases) {
+  return {{{"data", phases.data},
+           {"forward", phases.forward},
            {"backward", phases.backward},
            {"communication", phases.communication},
            {"optimizer", phases.optimizer}}};
+}
+
+std::string figure(std::optional<double> value) {
+  return value ? concat(std::fixed, std::setprecision(4), *value) : "-";
 }
 
 File open_metrics(const fs::path& path, int64_t steps_done) {
@@ -35,6 +40,10 @@ File open_metrics(const fs::path& path, int64_t steps_done) {
 
 }  // namespace
 
+std::string describe_evaluation(double loss) {
+  return concat("eval loss ", figure(loss), "  perplexity ", std::setprecision(5), std::exp(loss));
+}
+
 Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t steps_done,
                    int64_t total_steps)
     : settings_(settings),
@@ -43,9 +52,16 @@ Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings
       metrics_(open_metrics(output / kMetricsFile, steps_done)) {}
 
 void Reporter::report(const Progress& progress, const StepReport& step) {
+  // A plain mean at first, then one that follows the last steps.
+  mean_seconds_ +=
+      (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
   metrics_.write(metrics_line(progress, step).dump() + "\n");
   print_progress(progress, step);
   feed_monitors(progress, step);
+}
+
+double Reporter::seconds_left(const Progress& progress) const {
+  return mean_seconds_ * static_cast<double>(total_steps_ - progress.step);
 }
 
 Json Reporter::metrics_line(const Progress& progress, const StepReport& step) const {
@@ -57,13 +73,17 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
                {"tokens", step.outcome.tokens},
                {"supervised_tokens", step.outcome.supervised_tokens},
                {"seconds", step.seconds},
+               {"tokens_per_second", step.tokens_per_second()},
+               {"seconds_left", seconds_left(progress)},
                {"skipped", !step.outcome.gradient_norm},
                {"peak_memory_bytes", step.peak_memory_bytes}};
   if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
   if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
   if (step.peak_device_bytes) line["peak_device_bytes"] = *step.peak_device_bytes;
   if (step.outcome.speculation_kept) line["speculation_kept"] = *step.outcome.speculation_kept;
-  if (step.eval_loss) line["eval_loss"] = *step.eval_loss;
+  if (step.eval_loss) {
+    line.update({{"eval_loss", *step.eval_loss}, {"eval_perplexity", std::exp(*step.eval_loss)}});
+  }
   if (settings_.wall_clock_breakdown) {
     for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
     line["sent_bytes"] = step.outcome.sent_bytes;
@@ -77,9 +97,6 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
 }
 
 void Reporter::print_progress(const Progress& progress, const StepReport& step) {
-  // A plain mean at first, then one that follows the last steps.
-  mean_seconds_ +=
-      (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
   seconds_since_print_ += step.seconds;
   // Stock configs print every 2,000 steps, which on a CPU would be hours of silence.
   const bool due = settings_.steps_per_print == 0
@@ -89,30 +106,24 @@ void Reporter::print_progress(const Progress& progress, const StepReport& step) 
   seconds_since_print_ = 0;
 
   const StepOutcome& outcome = step.outcome;
-  const auto figure = [](std::optional<double> value) {
-    return value ? concat(std::fixed, std::setprecision(4), *value) : "-";
-  };
-  std::string line =
-      concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss), "  grad norm ",
-             figure(outcome.gradient_norm),
-             outcome.clipped_norm < outcome.gradient_norm
-                 ? concat(" (clipped to ", std::setprecision(4), *outcome.clipped_norm, ")")
-                 : "",
-             "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
-             std::llround(static_cast<double>(outcome.tokens) / step.seconds), " tokens/s  memory ",
-             format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
-             format_duration(mean_seconds_ * static_cast<double>(total_steps_ - progress.step)), " left");
-  if (step.eval_loss) {
-    line += concat("  eval loss ", figure(step.eval_loss), "  perplexity ", std::setprecision(5),
-                   std::exp(*step.eval_loss));
-  }
+  std::string line = concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss),
+                            "  grad norm ", figure(outcome.gradient_norm),
+                            outcome.clipped_norm < outcome.gradient_norm
+                                ? concat(" (clipped to ", std::setprecision(4), *outcome.clipped_norm, ")")
+                                : "",
+                            "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
+                            std::llround(step.tokens_per_second()), " tokens/s  memory ",
+                            format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
+                            format_duration(seconds_left(progress)), " left");
+  if (step.eval_loss) line += "  " + describe_evaluation(*step.eval_loss);
   if (settings_.wall_clock_breakdown) {
     line += "\n";
     for (const auto& [name, seconds] : by_name(outcome.phases)) {
       line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
     }
-    if (outcome.disk)
+    if (outcome.disk) {
       line += concat("  disk, within those, ", std::llround(1e3 * outcome.disk->seconds), " ms");
+    }
   }
   log_line(line);
 }
@@ -125,6 +136,10 @@ void Reporter::feed_monitors(const Progress& progress, const StepReport& step) {
   record("lr", step.rates.lr);
   record("grad_norm", step.outcome.gradient_norm);
   record("eval_loss", step.eval_loss);
+  record("tokens_per_second", step.tokens_per_second());
+  record("seconds_left", seconds_left(progress));
+  record("peak_memory_bytes", step.peak_memory_bytes);
+  record("peak_device_bytes", step.peak_device_bytes);
   if (settings_.dtype == DType::Fp16) record("loss_scale", step.loss_scale);
   if (settings_.wall_clock_breakdown) {
     for (const auto& [name, seconds] : by_name(step.outcome.phases)) {

@@ -16,7 +16,12 @@ struct StepReport {
   int64_t peak_memory_bytes = 0;
   std::optional<int64_t> peak_device_bytes;
   std::optional<double> eval_loss;
+
+  double tokens_per_second() const { return static_cast<double>(outcome.tokens) / seconds; }
 };
+
+// As in "eval loss 1.6094  perplexity 5".
+std::string describe_evaluation(double loss);
 
 // Writes metrics.jsonl, the progress line and the config's monitors. Only one rank has one.
 class Reporter {
@@ -31,6 +36,7 @@ class Reporter {
   void sync() { metrics_.sync(); }
 
  private:
+  double seconds_left(const Progress& progress) const;
   Json metrics_line(const Progress& progress, const StepReport& step) const;
   void print_progress(const Progress& progress, const StepReport& step);
   void feed_monitors(const Progress& progress, const StepReport& step);

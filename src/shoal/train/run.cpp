@@ -180,7 +180,9 @@ void Run::train(const std::function<bool()>& stop_requested) {
              " at a time");
   }
 
-  if (eval_data_ && progress_.step >= total_steps) log_info("eval loss ", learner_->evaluate(*eval_data_));
+  if (eval_data_ && progress_.step >= total_steps) {
+    log_line(describe_evaluation(learner_->evaluate(*eval_data_)));
+  }
   PeakMemory memory;
   while (progress_.step < total_steps) {
     StepReport step = take_step(order, schedule);
