@@ -16,6 +16,13 @@ bool is_filler(char32_t unit) {
          unit == 0xBF || unit == 0xFEFF;
 }
 
+// What people leave between rows, known by its first character.
+std::string_view remedy_for(char32_t unit) {
+  if (unit == '`') return "; remove the Markdown fence";
+  if (unit == '/' || unit == '#') return "; JSON has no comments, so remove this one";
+  return "";
+}
+
 char32_t unit_at(std::string_view bytes, size_t at, Encoding encoding) {
   const char32_t first = static_cast<unsigned char>(bytes[at]);
   if (encoding == Encoding::Utf8) return first;
@@ -60,7 +67,8 @@ void RowSplitter::between_rows(char32_t unit) {
   } else if (unit == (in_array_ ? U']' : U'[')) {
     in_array_ = !in_array_;
   } else if (!is_filler(unit)) {
-    reject(path_, " line ", line_, R"(: expected a row, which is a JSON object such as {"text": "..."})");
+    reject(path_, " line ", line_, R"(: expected a row, which is a JSON object such as {"text": "..."})",
+           remedy_for(unit));
   }
 }
 

@@ -71,6 +71,8 @@ TEST_F(RowFileTest, NamesTheLineOfBrokenJson) {
            {"{}\n{\"a\": 1\n{}\n{}", "line 2: the row that starts here has no closing brace"},
            {"{}\n{\"a\": \"one\ntwo\"}", "line 2: a string is still open"},
            {"{}\n\n\"text\"", "line 3: expected a row"},
+           {"```json\n{}\n```", "remove the Markdown fence"},
+           {"{}\n// Old rows\n{}", "JSON has no comments"},
            {"[[1, 2]]", "line 1: expected a row"},
            {"[{},\n{}", "ends before the ]"},
            {"", "has no rows"},
