@@ -89,8 +89,7 @@ bool omits_tool_calls(const Items& messages, std::string_view text) {
 
 struct ChatTemplate::Loaded {
   Loaded(const Sources& sources, const fs::path& model_folder)
-      : source(sources.plain->text),
-        plain(compile(*sources.plain)),
+      : plain(compile(*sources.plain)),
         for_tools(sources.for_tools ? std::optional(compile(*sources.for_tools)) : std::nullopt),
         special_tokens(read_special_tokens(model_folder)) {}
 
@@ -134,7 +133,6 @@ struct ChatTemplate::Loaded {
     return found == special_tokens.end() ? std::string_view() : found->second;
   }
 
-  const std::string source;
   const jinja::Program plain;
   const std::optional<jinja::Program> for_tools;
   const std::map<std::string, std::string> special_tokens;
@@ -176,8 +174,6 @@ std::optional<ChatTemplate> ChatTemplate::of_model(const fs::path& model_folder)
 ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& model_folder) {
   return ChatTemplate(std::make_shared<const Loaded>(Sources{.plain = read_source(file)}, model_folder));
 }
-
-const std::string& ChatTemplate::source() const { return loaded_->source; }
 
 std::string ChatTemplate::render(const Conversation& conversation, bool add_generation_prompt) const {
   Items messages = chat::prepare_messages(conversation.messages);

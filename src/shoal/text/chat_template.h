@@ -34,8 +34,6 @@ class ChatTemplate {
   // The template in `file`, with the model's special tokens.
   static ChatTemplate from_file(const fs::path& file, const fs::path& model_folder);
 
-  const std::string& source() const;
-
   // The text already holds any BOS token, so encode it without adding special tokens.
   std::string render(const Conversation& conversation, bool add_generation_prompt) const;
 

@@ -16,7 +16,6 @@ TEST(ChatTemplate, ThreadsShareOneTemplate) {
   const testing::ScratchFolder scratch;
   scratch.write("chat_template.jinja", source);
   const ChatTemplate chat = ChatTemplate::of_model(scratch.path()).value();
-  EXPECT_EQ(chat.source(), source);
 
   const auto render_many = [&](int thread) {
     for (int row = 0; row < 200; ++row) {
