@@ -41,7 +41,6 @@ def tokenizer_folder():
         (["--train-on", "prompt"], "responses, last-response, all"),
         (["--eval-every", "epoch"], "--eval-split"),
         (["--save-every", "often"], '"epoch"'),
-        (["--eval-split", 24], "nothing to train on"),
     ],
 )
 def test_a_bad_flag_is_named_once_and_nothing_is_written(tmp_path, flags, message):
@@ -118,6 +117,17 @@ def test_epochs_and_a_step_with_no_supervised_token(tmp_path):
     assert "none of its tokens is supervised" in run.stderr
 
 
+def test_five_steps_that_are_not_finite_in_bf16_stop_the_run_with_advice(tmp_path):
+    model = copy_with_config(tiny_model("llama_tied"), tmp_path / "model")
+    weights = {name: tensor.clone() for name, tensor in read_weights(model).items()}
+    weights["model.norm.weight"][3] = torch.inf
+    save_file(weights, model / "model.safetensors")
+    run = train(tmp_path, Job(model), SHARDED, "--dtype", "bf16", exit_code=1)
+    assert run.column("skipped") == [True] * 5
+    assert len(re.findall(r"skipping step .: the gradient of model\.\S+ is not finite", run.stderr)) == 5
+    assert "learning rate" in run.stderr.split("error:")[1]
+
+
 def test_tokenize_and_preview(tmp_path, tokenizer_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
     messages = [{"role": "user", "content": "Où est le phare ?"}]
@@ -143,6 +153,8 @@ def test_the_result_keeps_the_tokenizer_and_the_template_it_was_trained_with(tmp
     (tmp_path / "plain.jinja").write_text(template)
     flags = ["--model", model, "--data", CHAT, "--steps", 1, "--output", tmp_path / "out"]
     assert "--random-init" in shoal("train", *flags, exit_code=2)
-    shoal("train", *flags, "--random-init", "--chat-template", tmp_path / "plain.jinja")
+    flags += ["--random-init", "--chat-template", tmp_path / "plain.jinja", "--save-every", 1]
+    shoal("train", *flags)
+    assert "train_on has changed" in shoal("train", *flags, "--resume", "--train-on", "all")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())

@@ -93,6 +93,20 @@ def test_saving_resuming_and_exporting_stream(tmp_path, job, overhead):
     assert peak_of("export", out / "checkpoints" / "step-2", tmp_path / "model") < overhead + 32 * MIB
 
 
+@pytest.mark.exhaustive
+def test_merging_an_adapter_streams(tmp_path, job, overhead):
+    adapter = train(tmp_path, replace(job, steps=0), ONE_PROCESS, "--lora-rank", 2).output
+    assert peak_of("export", adapter, tmp_path / "merged") < overhead + 32 * MIB
+
+
+@pytest.mark.exhaustive
+def test_memory_is_flat_over_twenty_saves(tmp_path, job):
+    small = replace(job, model=tiny_model("llama_tied", hidden_size=192, intermediate_size=320), steps=21)
+    run = train(tmp_path, replace(small, batch=4), Layout(3, 2), "--save-every", 1, "--keep-last", 1)
+    peaks = run.column("peak_memory_bytes")
+    assert peaks[20] - peaks[2] < 2 * MIB  # One checkpoint takes 7 MiB.
+
+
 def test_activation_checkpointing_saves_most_of_the_activations(tmp_path, job):
     long = replace(job, rows=[{"input_ids": list(range(90)) * 4}], batch=1, freeze=ALL_BUT_NORMS)
     kept, recomputed = (

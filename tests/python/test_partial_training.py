@@ -136,6 +136,21 @@ def test_peft_loads_the_adapter_and_export_merges_it_as_peft_does(tmp_path):
     assert reference.mean_loss(reference.load(tmp_path / "merged"), job.eval_rows).item() == loss
 
 
+def test_a_tied_matrix_that_is_trained_in_full_stays_one_parameter(tmp_path):
+    job = Job(tiny_model("llama_tied"), steps=2, eval_rows=ragged_rows(3, seed=1))
+    expected = reference.load(job.model, first_adapter(tmp_path, job, "--lora-rank", 3))
+    expected.get_input_embeddings().weight.requires_grad_()
+    reference.mean_loss(expected, job.rows[: job.batch]).backward()
+
+    layout = replace(SHARDED, tensor=SHARDED.ranks)
+    run = train(tmp_path, job, layout, "--lora-rank", 3, "--lora-train-full", "lm_head")
+    assert run.column("grad_norm")[0] == pytest.approx(reference.clip(expected, 0), rel=1e-4)
+    loss = reference.mean_loss(reference.load(job.model, run.output), job.eval_rows).item()
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
+    # PEFT wants it under both names.
+    assert torch.equal(*(tensor for name, tensor in run.weights.items() if "lora_" not in name))
+
+
 def test_an_untrained_end_token_that_stays_frozen_gets_a_warning(tmp_path):
     # The twins lie far apart in a large table, so different ranks read them.
     model = shutil.copytree(tiny_model("llama_tied", vocab_size=6000), tmp_path / "model")

@@ -164,6 +164,7 @@ def start(tmp_path, model):
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, case, record_property):
     model = write_model(tmp_path / "model", case.config())
     zero = {"stage": case.stage} | OFFLOADS[case.offload]
+    zero |= {"reduce_bucket_size": 1e9, "allgather_bucket_size": 1e9}  # They must cost nothing.
     config = write_config(tmp_path / "ds.json", zero_optimization=zero, bf16={"enabled": "auto"})
     flags = ["--config", config, "--ranks", case.ranks, "--seq-len", case.tokens, *case.flags.split()]
     predicted = plan("--model", model, *flags, "--device", "gpu" if case.gpu else "cpu")
