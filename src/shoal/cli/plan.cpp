@@ -13,6 +13,7 @@
 #include "shoal/cli/flags.h"
 #include "shoal/cli/training_flags.h"
 #include "shoal/config/lenient_json.h"
+#include "shoal/launch/routes.h"
 #include "shoal/plan/choice.h"
 
 namespace shoal::cli {
@@ -108,16 +109,6 @@ std::vector<std::string> flags_for_train(const CLI::App& command, const plan::Jo
   return words;
 }
 
-std::string quote_for_shell(const std::string& word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("-_./@=:").find(letter) != std::string_view::npos;
-  };
-  if (std::ranges::all_of(word, is_plain)) return word;
-  std::string quoted = "'";
-  for (const char letter : word) quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return quoted + "'";
-}
-
 Json to_json(const plan::Bytes& bytes) {
   return {{"host_bytes", plan::whole_bytes(bytes.host)},
           {"device_bytes", plan::whole_bytes(bytes.device)},
@@ -181,9 +172,8 @@ void run(PlanCommand& command, const CLI::App& flags) {
     std::cout << "shoal launch --hostfile HOSTS --num_nodes " << command.hosts << " --num_gpus "
               << job.ranks_per_host << ' ';
   }
-  std::cout << "shoal train --config ds_config.json";
-  for (const Json& word : answer["flags"]) std::cout << ' ' << quote_for_shell(word.get<std::string>());
-  std::cout << " --data FILE --output FOLDER\n";
+  std::cout << "shoal train --config ds_config.json "
+            << launch::shell_line(flags_for_train(flags, choice.job)) << " --data FILE --output FOLDER\n";
 }
 
 void add_machine_flags(CLI::App& group, PlanCommand& command) {
