@@ -144,7 +144,7 @@ def test_the_result_keeps_the_tokenizer_and_the_template_it_was_trained_with(tmp
     config = json.loads((tokenizer_folder / "config.json").read_text())
     model = tmp_path / "model"
     model.mkdir()
-    small = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 8}
+    small = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 8, "eos_token_id": 0}
     (model / "config.json").write_text(json.dumps(config | small))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (model / name).symlink_to(tokenizer_folder / name)
@@ -157,4 +157,5 @@ def test_the_result_keeps_the_tokenizer_and_the_template_it_was_trained_with(tmp
     shoal("train", *flags)
     assert "train_on has changed" in shoal("train", *flags, "--resume", "--train-on", "all")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == template
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [0, 2]
     assert not any(path.is_symlink() for path in (tmp_path / "out").iterdir())

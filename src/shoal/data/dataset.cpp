@@ -91,6 +91,7 @@ struct Dataset::Part {
     truncated_rows += finding.uncut_tokens > seq_len ? 1 : 0;
     fully_masked_rows += finding.supervised_tokens == 0 ? 1 : 0;
     if (finding.end_token != kIgnoredLabel) ++rows_by_end_token[static_cast<int32_t>(finding.end_token)];
+    text_rows += finding.is_text;
     formats |= finding.format;
     hash = hash.with(finding.hash);
   }
@@ -108,6 +109,7 @@ struct Dataset::Part {
   int64_t longest_row = 0;
   int64_t truncated_rows = 0;
   int64_t fully_masked_rows = 0;
+  int64_t text_rows = 0;
   std::map<int32_t, int64_t> rows_by_end_token;
   uint32_t formats = 0;
   RandomKey hash{0};
@@ -128,13 +130,14 @@ struct Dataset::State {
       if (label != kIgnoredLabel) require_in_vocabulary(label, options.vocabulary_size, "label");
     }
     const int64_t uncut_tokens = std::ssize(sample.ids);
-    const int32_t end_token =
-        end_token_of(sample, /*is_text=*/!std::holds_alternative<Sample>(example.content));
+    const bool is_text = !std::holds_alternative<Sample>(example.content);
+    const int32_t end_token = end_token_of(sample, is_text);
     sample.ids.resize(std::min(uncut_tokens, options.seq_len));
     sample.labels.resize(sample.ids.size());
     const Finding finding{.uncut_tokens = uncut_tokens,
                           .supervised_tokens = supervised_tokens(sample),
                           .end_token = end_token,
+                          .is_text = is_text ? 1 : 0,
                           .format = example.format,
                           .columns = example.columns};
     return {std::move(sample), finding};
@@ -142,10 +145,12 @@ struct Dataset::State {
 
   // A chat template may end a turn with another token than the tokenizer's own, and print a newline after it.
   int32_t end_token_of(const Sample& sample, bool is_text) const {
-    const auto last = std::find_if(sample.labels.rbegin(), sample.labels.rend(), [&](int32_t label) {
-      return label != kIgnoredLabel && (!is_text || encoder.tokenizer().is_special(label));
-    });
-    return last == sample.labels.rend() ? kIgnoredLabel : *last;
+    for (auto label = sample.labels.rbegin(); label != sample.labels.rend(); ++label) {
+      if (*label == kIgnoredLabel) continue;
+      if (!is_text || encoder.tokenizer().is_special(*label)) return *label;
+      if (encoder.tokenizer().bytes_of(*label).find_first_not_of(" \n") != std::string::npos) break;
+    }
+    return kIgnoredLabel;
   }
 
   Finding inspect(int64_t stored_row) const {
@@ -207,6 +212,8 @@ std::optional<int32_t> Dataset::end_token() const {
   }
   return std::nullopt;
 }
+
+bool Dataset::is_text() const { return part_->text_rows == size(); }
 
 Sample Dataset::sample(int64_t row) const {
   const int64_t stored_row = part_->stored_row(row);

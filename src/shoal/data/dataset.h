@@ -53,6 +53,9 @@ class Dataset {
   // The token that most rows teach the model to stop with, if they agree on one.
   std::optional<int32_t> end_token() const;
 
+  // False if any row came as token ids, whose last one need not be an end token at all.
+  bool is_text() const;
+
   // Between 1 and seq_len tokens, of which none may be supervised.
   Sample sample(int64_t row) const;
 

@@ -13,6 +13,7 @@ struct Finding {
   int64_t uncut_tokens = 0;
   int64_t supervised_tokens = 0;
   int64_t end_token = 0;  // kIgnoredLabel if it has none.
+  int64_t is_text = 0;
   int64_t hash = 0;
   int64_t format = 0;
   int64_t columns = 0;

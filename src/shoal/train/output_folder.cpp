@@ -4,6 +4,7 @@
 #include <array>
 #include <random>
 
+#include "shoal/base/log.h"
 #include "shoal/checkpoint/optimizer_state.h"
 #include "shoal/checkpoint/staging.h"
 #include "shoal/comm/numbers.h"
@@ -21,6 +22,26 @@ std::vector<fs::path> weight_sources(const TrainOptions& options, const model::M
   std::vector<fs::path> sources = {model.folder()};
   if (options.model.adapter) sources.push_back(*options.model.adapter);
   return sources;
+}
+
+// A base model's settings know the token that ends a document, but not the one that ends a turn.
+void stop_at(int32_t token, const model::Model& model, model::Companions& companions) {
+  constexpr const char* kFile = "generation_config.json";
+  Json settings = Json::object();
+  if (companions.contains(kFile)) {
+    settings = parse_json(companions[kFile], concat(model.folder() / kFile));
+    require(settings.is_object(), model.folder() / kFile, " must hold a JSON object");
+  } else {
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+      if (model.config().json.contains(key)) settings[key] = model.config().json[key];
+    }
+  }
+  Json& ends = settings["eos_token_id"];
+  if (ends.is_primitive()) ends = ends.is_null() ? Json::array() : Json::array({ends});
+  if (!ends.is_array() || std::find(ends.begin(), ends.end(), token) != ends.end()) return;
+  ends.push_back(token);
+  companions[kFile] = settings.dump(2) + "\n";
+  log_info("The rows end with token ", token, ", so it joins eos_token_id in the result's ", kFile);
 }
 
 }  // namespace
@@ -45,7 +66,7 @@ void OutputFolder::lock_and_check() {
          "; pass --resume to continue that run, --overwrite to replace it, or another --output");
 }
 
-void OutputFolder::claim(const model::Model& model) {
+void OutputFolder::claim(const model::Model& model, std::optional<int32_t> end_token) {
   if (world_.rank() == 0) {
     model::prepare_destination(options_.output, weight_sources(options_, model));
     if (!lock_) lock_and_check();  // Another run may have made the folder meanwhile.
@@ -55,6 +76,7 @@ void OutputFolder::claim(const model::Model& model) {
     if (options_.rows.chat_template) {
       companions_[model::kChatTemplate] = read_text_file(*options_.rows.chat_template);
     }
+    if (end_token) stop_at(*end_token, model, companions_);
     for (const fs::path& parent : {options_.output, options_.output / kCheckpointsFolder}) {
       checkpoint::Staging::clear_leftovers(parent);
     }

@@ -86,7 +86,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     model_.overlay(found->folder);
     restore_progress(found->state);
   }
-  output_.claim(model_);
+  output_.claim(model_, data_.is_text() ? data_.end_token() : std::nullopt);
   learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_,
                    ceil_div(data_.size(), rows_per_step_));
   if (!found) return;
