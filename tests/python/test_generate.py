@@ -339,6 +339,10 @@ def test_an_adapter_works_as_the_model_even_when_its_base_has_moved(tmp_path, mo
     )
     assert generate(moved, [{"input_ids": ids}], "--max-new-tokens", 8, "--base", model) == [reply]
 
+    (moved / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))
+    [short] = generate(moved, [{"input_ids": ids}], "--base", model)
+    assert short["token_ids"] == reply["token_ids"][:3]
+
 
 @pytest.mark.parametrize("flags", [[], ["--lora-rank", 3]], ids=["full", "lora"])
 def test_a_checkpoint_works_as_the_model(tmp_path, model, flags):

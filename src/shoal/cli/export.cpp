@@ -14,9 +14,7 @@ void add_export(CLI::App& app) {
   add_path(flags, "destination", options->destination, "The folder to write")->required();
   add_dtype_flag(flags, options->dtype);
   add_base_flag(flags, options->base);
-  flags.add_option("--max-shard-size", options->max_file_bytes, "The largest weight file; by default 5GB")
-      ->transform(CLI::AsSizeValue(true).description(""))
-      ->type_name("SIZE");
+  add_size(flags, "--max-shard-size", options->max_file_bytes, "The largest weight file; by default 5GB");
   flags.add_flag("--overwrite", options->overwrite, "Replace a model in the destination");
   flags.callback([options] {
     accelerator::configure_process(threads_for_rank({}));

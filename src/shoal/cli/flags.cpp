@@ -1,10 +1,12 @@
 #include "shoal/cli/flags.h"
 
 #include <charconv>
+#include <cmath>
 #include <limits>
 
 #include "shoal/base/log.h"
 #include "shoal/base/strings.h"
+#include "shoal/config/lenient_json.h"
 #include "shoal/launch/local.h"
 #include "shoal/model/format_names.h"
 
@@ -23,6 +25,19 @@ CLI::Validator between(int64_t least, int64_t most) {
 }
 
 CLI::Validator at_least(int64_t least) { return between(least, std::numeric_limits<int32_t>::max()); }
+
+double parse_size(const std::string& flag, const std::string& text) {
+  const size_t unit_start = std::min(text.find_first_not_of("0123456789."), text.size());
+  const std::optional<double> number = config::parse_number(text.substr(0, unit_start));
+  std::string unit = to_lower(text.substr(unit_start));
+  std::erase(unit, ' ');
+  if (number && (unit.empty() || unit == "b")) return *number;
+  const size_t power = number ? std::string_view("kmgt").find(unit.front()) : std::string::npos;
+  const std::string ending = unit.empty() ? "" : unit.substr(1);
+  require(power != std::string::npos && (ending.empty() || ending == "b" || ending == "ib"), flag, " is \"",
+          text, "\"; write a size such as 24GB or 80GiB");
+  return *number * std::pow(ending == "b" ? 1000 : 1024, power + 1);
+}
 
 CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<fs::path>& paths,
                        const std::string& help) {

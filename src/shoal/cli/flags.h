@@ -13,6 +13,17 @@ namespace shoal::cli {
 CLI::Validator between(int64_t least, int64_t most);
 CLI::Validator at_least(int64_t least);
 
+// "24GB", "1.5 GiB" or plain bytes.
+double parse_size(const std::string& flag, const std::string& text);
+
+template <typename Bytes>
+void add_size(CLI::App& command, const std::string& flag, Bytes& bytes, const std::string& help) {
+  const auto set = [&bytes, flag](const std::string& text) {
+    bytes = std::min(parse_size(flag, text), 1e18);
+  };
+  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
+}
+
 // For a path or an optional one. CLI11's own conversion would end a path at its first space.
 template <typename Path>
 CLI::Option* add_path(CLI::App& command, const std::string& name, Path& path, const std::string& help) {

@@ -68,6 +68,10 @@ class Generation {
   void answer_prompts() {
     if (command_.prompt) {
       add({{"prompt", *command_.prompt}});
+      if (!command_.chat && !command_.options.max_new_tokens) {
+        log_info("Continuing the text until an end token or a full context; --max-new-tokens sets a limit, ",
+                 "and --chat asks it as a question");
+      }
     } else {
       const data::RowFile rows(*command_.prompts);
       for (int64_t index = 0; index < rows.size(); ++index) {

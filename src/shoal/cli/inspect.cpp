@@ -61,8 +61,7 @@ void add_tokenize(CLI::App& app) {
   add_model_flag(flags, command->model);
   add_path(flags, "--prompts", command->prompts, "JSON Lines of prompt, messages or input_ids")->required();
   flags.add_flag("--chat", command->options.chat, "Take each prompt as a user's turn");
-  add_path(flags, "--chat-template", command->options.chat_template,
-           "A Jinja template to use instead of the model's");
+  add_chat_template_flag(flags, command->options.chat_template);
   flags.callback([command] { tokenize(*command); });
 }
 

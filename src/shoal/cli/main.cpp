@@ -6,6 +6,7 @@
 
 #include "shoal/base/strings.h"
 #include "shoal/cli/commands.h"
+#include "shoal/cli/help.h"
 #include "shoal/launch/failure.h"
 
 namespace shoal::cli {
@@ -69,7 +70,7 @@ int run(const std::vector<std::string>& arguments) {
   CLI::App app("Fine-tunes and serves Hugging Face language models over many ranks.", "shoal");
   app.set_version_flag("--version", SHOAL_VERSION);
   app.require_subcommand(1);
-  app.get_formatter()->column_width(36);
+  app.formatter(std::make_shared<Help>());
   CommandLine line;
   add_train(app, arguments);
   add_plan(app);

@@ -12,7 +12,6 @@
 #include "shoal/cli/commands.h"
 #include "shoal/cli/flags.h"
 #include "shoal/cli/training_flags.h"
-#include "shoal/config/lenient_json.h"
 #include "shoal/launch/routes.h"
 #include "shoal/plan/choice.h"
 
@@ -36,26 +35,6 @@ struct PlanCommand {
 
   bool has_budget() const { return host_memory || device_memory || disk_space; }
 };
-
-// "24GB", "1.5 GiB" or plain bytes.
-double parse_size(const std::string& flag, const std::string& text) {
-  const size_t unit_start = std::min(text.find_first_not_of("0123456789."), text.size());
-  const std::optional<double> number = config::parse_number(text.substr(0, unit_start));
-  std::string unit = to_lower(text.substr(unit_start));
-  std::erase(unit, ' ');
-  if (number && (unit.empty() || unit == "b")) return *number;
-  const size_t power = number ? std::string_view("kmgt").find(unit.front()) : std::string::npos;
-  const std::string ending = unit.empty() ? "" : unit.substr(1);
-  require(power != std::string::npos && (ending.empty() || ending == "b" || ending == "ib"), flag, " is \"",
-          text, "\"; write a size such as 24GB or 80GiB");
-  return *number * std::pow(ending == "b" ? 1000 : 1024, power + 1);
-}
-
-void add_size(CLI::App& command, const std::string& flag, std::optional<double>& size,
-              const std::string& help) {
-  const auto set = [&size, flag](const std::string& text) { size = parse_size(flag, text); };
-  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
-}
 
 bool plans_for_gpu(const PlanCommand& command) {
   const bool gpu = command.device ? *command.device == "gpu"

@@ -24,19 +24,20 @@ void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
   add_path(group, "--config,--deepspeed-config", flags.config,
            "A DeepSpeed config; flags fill what is missing or \"auto\"");
   group.add_flag("--strict-config", flags.strict, "Make the config's warnings errors");
-  group.add_option("--zero-stage", flags.zero_stage, "0 to 3");
+  group.add_option("--zero-stage", flags.zero_stage, "0 to 3; without a config, 2");
   group
       .add_option("--tensor-parallel", flags.tensor_parallel, "Split each layer among this many of the ranks")
       ->check(at_least(1));
-  group.add_option("--dtype", flags.dtype, "fp32, bf16 or fp16");
-  group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass");
-  group.add_option("--grad-accum", flags.grad_accum, "Passes in each step");
+  group.add_option("--dtype", flags.dtype, "fp32, bf16 or fp16; without a config, bf16");
+  group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass; by default 1");
+  group.add_option("--grad-accum", flags.grad_accum, "Passes in each step; by default 1");
   group.add_option("--optimizer", flags.optimizer, join(config::optimizer_names()));
-  group.add_option("--lr", flags.lr, "The learning rate");
-  group.add_option("--schedule", flags.schedule, "constant, linear or cosine");
+  group.add_option("--lr", flags.lr, "The learning rate; without a config, 5e-5");
+  group.add_option("--schedule", flags.schedule, "constant (the default), linear or cosine");
   group.add_option("--warmup-ratio", flags.warmup_ratio, "The share of the steps that warm up");
   group.add_option("--weight-decay", flags.weight_decay, "Spares norms and biases");
-  group.add_option("--max-grad-norm", flags.max_grad_norm, "The clipping limit; 0 turns it off");
+  group.add_option("--max-grad-norm", flags.max_grad_norm,
+                   "The clipping limit, by default 1; 0 turns it off");
 }
 
 void add_tuning_flags(CLI::App& group, train::TrainOptions& options, LoraFlags& lora) {

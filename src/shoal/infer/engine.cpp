@@ -29,7 +29,7 @@ std::vector<Event> one_for_each_request(const Batch& batch, std::vector<Event> e
 Engine::Engine(model::Predictor& predictor, const Limits& limits, std::optional<text::Tokenizer> tokenizer)
     : predictor_(predictor),
       context_{.model = predictor.facts(),
-               .defaults = read_model_defaults(predictor.facts().folder),
+               .defaults = read_model_defaults(predictor.facts().settings_folder),
                .tokenizer = std::move(tokenizer),
                .cache_tokens = limits.cache_blocks * kBlockTokens},
       scheduler_(limits) {}

@@ -77,8 +77,12 @@ PredictorFacts gather_facts(const Finished& finished, std::optional<Quantization
   std::array<int64_t, 4> largest = {bytes, elements, multiplies,
                                     model.decoder().cache_shape(finished.dtype).bytes_per_token()};
   comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
-  return {.folder = model.folder(),
-          .text_folder = fs::exists(finished.folder / "tokenizer.json") ? finished.folder : model.folder(),
+  // An adapter's own files win over its base's.
+  const auto holder_of = [&](const char* file) {
+    return fs::exists(finished.folder / file) ? finished.folder : model.folder();
+  };
+  return {.settings_folder = holder_of("generation_config.json"),
+          .text_folder = holder_of("tokenizer.json"),
           .dtype = finished.dtype,
           .vocabulary_size = config.vocabulary_size,
           .max_positions = config.max_positions,

@@ -29,8 +29,8 @@ struct PredictorOptions {
 
 // What a scheduler must know of a model.
 struct PredictorFacts {
-  fs::path folder;       // Has config.json, and perhaps generation_config.json.
-  fs::path text_folder;  // Has the tokenizer and chat template, if there are any.
+  fs::path settings_folder;  // Has generation_config.json, or else config.json.
+  fs::path text_folder;      // Has the tokenizer and chat template, if there are any.
   DType dtype;
   int64_t vocabulary_size;
   int64_t max_positions;  // The longest sequence that it was made for.
