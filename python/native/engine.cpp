@@ -28,8 +28,6 @@ Enum named(const std::vector<std::string>& names, const std::string& name) {
 // Calls visit(key, value) for each setting that the rule reads.
 template <typename Visit>
 void for_each_key(OptimizerSettings& settings, const Visit& visit) {
-  using enum config::OptimizerKind;
-  const auto of = [&](auto... kinds) { return ((settings.kind == kinds) || ...); };
   const config::OptimizerType& type = type_of(settings.kind);
   std::pair betas(settings.beta1, settings.beta2);
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): one of the visitors writes it.
@@ -38,19 +36,10 @@ void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   visit("weight_decay", settings.weight_decay);
   if (type.has_betas) visit("betas", betas);
   if (type.has_eps) visit("eps", settings.eps);
-  if (type.has_bias_correction) visit("bias_correction", settings.bias_correction);
-  if (of(Sgd, Muon)) visit("momentum", settings.momentum);
-  if (of(Sgd)) {
-    visit("dampening", settings.dampening);
-    visit("nesterov", settings.nesterov);
-  } else if (of(Lamb)) {
-    visit("min_coeff", settings.min_coeff);
-    visit("max_coeff", settings.max_coeff);
-    visit("eps_inside_sqrt", settings.eps_inside_sqrt);
-  } else if (of(Muon)) {
-    visit("ns_method", method);
-    visit("per_head_muon", settings.per_head_muon);
+  for (const config::OptimizerKey& key : type.keys) {
+    std::visit([&](auto setting) { visit(key.name.c_str(), settings.*setting); }, key.setting);
   }
+  if (settings.kind == config::OptimizerKind::Muon) visit("ns_method", method);
   std::tie(settings.beta1, settings.beta2) = betas;
   settings.ns_method = named<config::NewtonSchulz>(config::kNewtonSchulzNames, method);
 }

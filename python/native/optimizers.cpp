@@ -13,18 +13,16 @@ using Betas = std::pair<double, double>;
 class UpdateRule {
  public:
   UpdateRule(const std::string& rule, const py::dict& group)
-      : settings_(read_group(rule, group)), optimizer_(settings_) {}
+      : optimizer_(optim::Optimizer::of_groups({{read_group(rule, group)}})) {}
 
   std::vector<std::string> state_names() const { return optimizer_.state_names({}); }
 
   void apply(int64_t step, const at::Tensor& weight, const at::Tensor& gradient,
              const std::vector<at::Tensor>& state) const {
-    const optim::Schedule::Values now{.lr = settings_.lr, .beta1 = settings_.beta1, .beta2 = settings_.beta2};
-    optim::update_alone(optimizer_, optimizer_.rule({}, now, step), weight, gradient, state);
+    optim::update_alone(optimizer_, optimizer_.rule({}, {}, step), weight, gradient, state);
   }
 
  private:
-  config::OptimizerSettings settings_;
   optim::Optimizer optimizer_;
 };
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <set>
 
 #include "shoal/base/strings.h"
+#include "shoal/config/optimizers.h"
 
 namespace shoal::config {
 namespace {
@@ -116,10 +118,16 @@ void add_top_level(Rows& top) {
 
 void add_optimizer(Rows optimizer) {
   optimizer.applied({"type"}).no_effect({"legacy_fusion"}, kOneImplementation);
-  optimizer.section("params")
-      .applied({"lr", "betas", "eps", "weight_decay", "bias_correction", "adam_w_mode", "torch_adam",
-                "momentum", "dampening", "nesterov", "min_coeff", "max_coeff", "eps_inside_sqrt", "muon_lr",
-                "adam_lr", "ns_method", "per_head_muon"})
+  Rows params = optimizer.section("params");
+  std::set<std::string> own_keys;
+  for (const OptimizerType& type : optimizer_types()) {
+    for (const OptimizerKey& key : type.keys) {
+      if (own_keys.insert(key.name).second) params.applied({key.name.c_str()});
+    }
+  }
+  params
+      .applied({"lr", "betas", "eps", "weight_decay", "adam_w_mode", "torch_adam", "muon_lr", "adam_lr",
+                "ns_method"})
       .no_effect({"fused", "foreach", "capturable", "differentiable", "set_grad_none"}, kOneImplementation)
       .unsupported({"amsgrad", "maximize", "lr_decay", "initial_accumulator_value"}, kRemove)
       .unsupported({"fp32_optimizer_states"}, kFp32Masters, {"true"}, kAlwaysSo)

@@ -37,8 +37,8 @@ OptimizerKind resolve_kind(Resolver& resolver) {
   }
   if (key && flag && !flag_repeats_key && name.value != flag->value) conflict(*key, *flag);
   resolver.show("optimizer", name);
-  return static_cast<OptimizerKind>(std::ranges::find(kOptimizerTypes, name.value, &OptimizerType::name) -
-                                    kOptimizerTypes.begin());
+  const std::vector<std::string> names = optimizer_names();
+  return static_cast<OptimizerKind>(std::ranges::find(names, name.value) - names.begin());
 }
 
 void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
@@ -60,8 +60,9 @@ void resolve_muon_rates(Resolver& resolver, OptimizerSettings& optimizer) {
     file.dismiss(optimizer_param("lr"), "muon_lr and adam_lr replace it");
   } else {
     shared = agree(file.read<double>(optimizer_param("lr")), flag);
-    if (file.is_auto(optimizer_param("lr")))
+    if (file.is_auto(optimizer_param("lr"))) {
       shared = resolver.or_default(shared, optimizer_param("lr"), kAuto.lr);
+    }
   }
   optimizer.muon_lr = resolver.show(
       "muon_lr", resolver.or_default(muon ? muon : shared, optimizer_param("muon_lr"), optimizer.muon_lr));
@@ -103,31 +104,13 @@ void resolve_eps(Resolver& resolver, OptimizerSettings& optimizer) {
   resolver.fill(optimizer_param("eps"), optimizer.eps);
 }
 
-void resolve_sgd(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolver.fill(optimizer_param("momentum"), optimizer.momentum, kFraction);
-  resolver.fill_if_given(optimizer_param("dampening"), optimizer.dampening, kFraction);
-  resolver.fill_if_given(optimizer_param("nesterov"), optimizer.nesterov);
-  require(!optimizer.nesterov || (optimizer.momentum > 0 && optimizer.dampening == 0),
-          optimizer_param("nesterov"), " needs a momentum above 0 and no dampening");
-}
-
-void resolve_lamb(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolver.fill(optimizer_param("min_coeff"), optimizer.min_coeff);
-  resolver.fill(optimizer_param("max_coeff"), optimizer.max_coeff);
-  resolver.fill_if_given(optimizer_param("eps_inside_sqrt"), optimizer.eps_inside_sqrt);
-  require(optimizer.min_coeff <= optimizer.max_coeff, optimizer_param("min_coeff"), " is ",
-          optimizer.min_coeff, ", but must not exceed max_coeff, which is ", optimizer.max_coeff);
-}
-
-void resolve_muon(Resolver& resolver, OptimizerSettings& optimizer) {
-  resolver.fill(optimizer_param("momentum"), optimizer.momentum, kBelowOne);
+void resolve_newton_schulz(Resolver& resolver, OptimizerSettings& optimizer) {
   const auto method =
       one_of(resolver.file().read<std::string>(optimizer_param("ns_method")), kNewtonSchulzNames);
   if (resolver.show("ns_method", resolver.or_default(method, optimizer_param("ns_method"),
                                                      kNewtonSchulzNames[0])) == "standard") {
     optimizer.ns_method = NewtonSchulz::Standard;
   }
-  resolver.fill_if_given(optimizer_param("per_head_muon"), optimizer.per_head_muon);
 }
 
 }  // namespace
@@ -135,8 +118,8 @@ void resolve_muon(Resolver& resolver, OptimizerSettings& optimizer) {
 OptimizerSettings resolve_optimizer(Resolver& resolver) {
   const OptimizerKind kind = resolve_kind(resolver);
   const OptimizerType& type = type_of(kind);
-  OptimizerSettings optimizer{
-      .kind = kind, .lr = type.lr, .beta2 = type.beta2, .eps = type.eps, .momentum = type.momentum};
+  OptimizerSettings optimizer = type.defaults;
+  optimizer.kind = kind;
   if (optimizer.kind == OptimizerKind::Muon) {
     resolve_muon_rates(resolver, optimizer);
   } else {
@@ -145,11 +128,12 @@ OptimizerSettings resolve_optimizer(Resolver& resolver) {
   resolve_decay(resolver, optimizer);
   if (type.has_betas) resolve_betas(resolver, optimizer);
   if (type.has_eps) resolve_eps(resolver, optimizer);
-  if (type.has_bias_correction)
-    resolver.fill_if_given(optimizer_param("bias_correction"), optimizer.bias_correction);
-  if (kind == OptimizerKind::Sgd) resolve_sgd(resolver, optimizer);
-  if (kind == OptimizerKind::Lamb) resolve_lamb(resolver, optimizer);
-  if (kind == OptimizerKind::Muon) resolve_muon(resolver, optimizer);
+  for (const OptimizerKey& key : type.keys) {
+    std::visit([&](auto setting) { resolver.fill(optimizer_param(key.name), optimizer.*setting, key.range); },
+               key.setting);
+  }
+  if (kind == OptimizerKind::Muon) resolve_newton_schulz(resolver, optimizer);
+  if (type.check != nullptr) type.check(optimizer);
   resolver.file().warn_unread("optimizer.params", type.name);
   return optimizer;
 }

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "shoal/base/dtype.h"
 #include "shoal/base/file.h"
@@ -12,39 +11,6 @@
 #include "shoal/config/partition.h"
 
 namespace shoal::config {
-
-enum class NewtonSchulz { Gram, Standard };
-
-// In that order, as configs and checkpoints spell them.
-inline const std::vector<std::string> kNewtonSchulzNames = {"gram", "standard"};
-
-inline const std::string& name_of(NewtonSchulz method) {
-  return kNewtonSchulzNames[static_cast<size_t>(method)];
-}
-
-// Under Muon, lr, the betas and eps belong to the parameters that get AdamW.
-struct OptimizerSettings {
-  OptimizerKind kind = OptimizerKind::AdamW;
-  double lr = 5e-5;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 0;
-  bool decay_spares_vectors = false;  // True when the decay came from the flag, as in transformers.
-  bool bias_correction = true;
-
-  double momentum = 0;  // SGD and Muon.
-  double dampening = 0;
-  bool nesterov = false;
-
-  double min_coeff = 0.01;  // Lamb's bounds on its trust ratio.
-  double max_coeff = 10;
-  bool eps_inside_sqrt = false;
-
-  double muon_lr = 0.02;
-  NewtonSchulz ns_method = NewtonSchulz::Gram;
-  bool per_head_muon = false;
-};
 
 // The first three are transformers' schedules, and the rest DeepSpeed's.
 enum class ScheduleKind { Constant, Linear, Cosine, Warmup, WarmupDecay, WarmupCosine, OneCycle, RangeTest };

@@ -7,7 +7,8 @@ namespace {
 
 at::Tensor root(const at::Tensor& values) { return values.sqrt(); }
 
-#include "shoal/kernels/common/formulas-inl.h"
+#define SHOAL_WANTS_ARITHMETIC
+#include "shoal/kernels/common/formulas.h"
 
 template <typename Kind>
 void apply_plain(const Kind& formula, float gradient_scale, const Chunk& chunk) {

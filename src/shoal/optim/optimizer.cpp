@@ -11,69 +11,12 @@ namespace {
 
 using config::OptimizerKind;
 
-// Coefficients are worked out in double and rounded once.
-float single(double value) { return static_cast<float>(value); }
-
-kernels::Average average(double beta) { return {single(beta), single(1 - beta)}; }
-
-kernels::Descend descent(double rate, double decay) { return {single(rate), single(1 - rate * decay)}; }
-
-struct StepContext {
-  const config::OptimizerSettings& settings;
-  const Schedule::Values& now;
-  int64_t step;
-  double decay;
-
-  double correction(double beta) const { return settings.bias_correction ? 1 - std::pow(beta, step) : 1; }
-};
-
-Rule adam(const StepContext& in, bool decoupled) {
-  return {kernels::Adam{.first = average(in.now.beta1),
-                        .second = average(in.now.beta2),
-                        .rate = single(in.now.lr / in.correction(in.now.beta1)),
-                        .root_factor = single(1 / std::sqrt(in.correction(in.now.beta2))),
-                        .epsilon = single(in.settings.eps),
-                        .coupled_decay = single(decoupled ? 0 : in.decay),
-                        .shrink = single(decoupled ? 1 - in.now.lr * in.decay : 1)}};
+size_t count_states(const kernels::Formula& formula) {
+  return std::visit([]<typename Kind>(const Kind& /*kind*/) { return Kind::kStates; }, formula);
 }
 
-Rule lion(const StepContext& in) {
-  return {kernels::Lion{.blend = average(in.now.beta1),
-                        .momentum = average(in.now.beta2),
-                        .rate = single(in.now.lr),
-                        .shrink = single(1 - in.now.lr * in.decay)}};
-}
-
-Rule adagrad(const StepContext& in) {
-  return {kernels::Adagrad{
-      .rate = single(in.now.lr), .epsilon = single(in.settings.eps), .coupled_decay = single(in.decay)}};
-}
-
-Rule sgd(const StepContext& in) {
-  const double momentum = in.settings.momentum;
-  if (momentum == 0) return {descent(in.now.lr, in.decay)};
-  // As in PyTorch, the first gradient is not dampened.
-  return {kernels::MomentumSgd{
-      .momentum = {single(momentum), single(in.step == 1 ? 1 : 1 - in.settings.dampening)},
-      .momentum_rate = single(in.now.lr * (in.settings.nesterov ? momentum : 1)),
-      .gradient_rate = single(in.settings.nesterov ? in.now.lr : 0),
-      .coupled_decay = single(in.decay)}};
-}
-
-Rule lamb(const StepContext& in) {
-  const bool inside = in.settings.eps_inside_sqrt;
-  return {kernels::LambDirection{.first = average(in.now.beta1),
-                                 .second = average(in.now.beta2),
-                                 .inner_epsilon = single(inside ? in.settings.eps : 0),
-                                 .outer_epsilon = single(inside ? 0 : in.settings.eps),
-                                 .decay = single(in.decay)},
-          Shaping::TrustRatio,
-          descent(in.now.lr * std::sqrt(in.correction(in.now.beta2)) / in.correction(in.now.beta1), 0)};
-}
-
-Rule muon(const StepContext& in) {
-  return {kernels::MuonDirection{average(in.settings.momentum)}, Shaping::Orthogonalize,
-          descent(in.now.muon_lr, in.decay)};
+size_t count_states(const config::OptimizerSettings& settings) {
+  return count_states(type_of(settings.kind).update(settings, 1).formula);
 }
 
 }  // namespace
@@ -94,12 +37,10 @@ Optimizer Optimizer::of_groups(std::vector<Group> groups) {
 void Optimizer::set_groups(std::vector<Group> groups) {
   ensure(groups.size() == groups_.size(), "the number of parameter groups has changed");
   for (size_t i = 0; i < groups.size(); ++i) {
-    const config::OptimizerSettings& settings = groups[i].settings;
-    require(settings.kind != OptimizerKind::Sgd ||
-                (settings.momentum == 0) == (groups_[i].settings.momentum == 0),
+    require(count_states(groups[i].settings) == count_states(groups_[i].settings),
             "the momentum of parameter group ", i,
-            " has changed from or to 0, but its state was laid out at "
-            "the start; use a tiny momentum in place of 0");
+            " has changed from or to 0, but its state was laid out at the start; use a tiny momentum in "
+            "place of 0");
   }
   groups_ = std::move(groups);
 }
@@ -111,52 +52,26 @@ OptimizerKind Optimizer::kind_for(const layout::TensorSpec& spec) const {
 
 std::vector<std::string> Optimizer::state_names(const layout::TensorSpec& spec) const {
   if (group_of(spec).foreign) return group_of(spec).foreign_states;
-  switch (kind_for(spec)) {
-    case OptimizerKind::AdamW:
-    case OptimizerKind::Adam:
-    case OptimizerKind::Lamb:
-      return {"exp_avg", "exp_avg_sq"};
-    case OptimizerKind::Lion:
-      return {"exp_avg"};
-    case OptimizerKind::Adagrad:
-      return {"sum"};
-    case OptimizerKind::Sgd:
-      if (group_of(spec).settings.momentum == 0) return {};
-      [[fallthrough]];
-    case OptimizerKind::Muon:
-      return {"momentum_buffer"};
-  }
-  fail("unknown optimizer");
+  std::vector<std::string> names = type_of(kind_for(spec)).states;
+  const size_t kept = count_states(rule(spec, {}, 1).formula);
+  ensure(kept <= names.size(), name_of(kind_for(spec)), " keeps state that has no name");
+  names.resize(kept);
+  return names;
 }
 
 Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const {
   const auto& [settings, foreign, foreign_states] = group_of(spec);
   if (foreign) {
-    return {
-        .foreign = [update = foreign, name = spec.name](const Values& values, const at::Tensor& gradient) {
-          update(name, values.master, gradient, values.state);
-        }};
+    return {{}, [update = foreign, name = spec.name](const Values& values, const at::Tensor& gradient) {
+              update(name, values.master, gradient, values.state);
+            }};
   }
-  const Schedule::Values own{settings.lr, settings.muon_lr, settings.beta1, settings.beta2};
-  const bool spared = settings.decay_spares_vectors && spec.role == layout::Role::Vector;
-  const StepContext in{settings, scheduled_ ? now : own, step, spared ? 0 : settings.weight_decay};
-  switch (kind_for(spec)) {
-    case OptimizerKind::AdamW:
-      return adam(in, true);
-    case OptimizerKind::Adam:
-      return adam(in, false);
-    case OptimizerKind::Lion:
-      return lion(in);
-    case OptimizerKind::Adagrad:
-      return adagrad(in);
-    case OptimizerKind::Sgd:
-      return sgd(in);
-    case OptimizerKind::Lamb:
-      return lamb(in);
-    case OptimizerKind::Muon:
-      return muon(in);
+  config::OptimizerSettings own = settings;
+  if (scheduled_) {
+    std::tie(own.lr, own.muon_lr, own.beta1, own.beta2) = std::tie(now.lr, now.muon_lr, now.beta1, now.beta2);
   }
-  fail("unknown optimizer");
+  if (own.decay_spares_vectors && spec.role == layout::Role::Vector) own.weight_decay = 0;
+  return {type_of(kind_for(spec)).update(own, step)};
 }
 
 Optimizer::Blocks Optimizer::muon_blocks(const layout::TensorSpec& spec) const {
@@ -174,7 +89,7 @@ Optimizer::Blocks Optimizer::muon_blocks(const layout::TensorSpec& spec) const {
 void Optimizer::orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const {
   const Blocks blocks = muon_blocks(spec);
   const double aspect = static_cast<double>(blocks.outputs) / static_cast<double>(blocks.inputs);
-  const float scale = single(std::sqrt(std::max(1.0, aspect)));
+  const auto scale = static_cast<float>(std::sqrt(std::max(1.0, aspect)));
   // The iteration commutes with transposing, so each matrix stays as it is stored.
   const int64_t columns = spec.transposed ? blocks.outputs * blocks.heads : blocks.inputs;
   for (const at::Tensor& matrix : direction.view({blocks.matrices, -1, columns}).unbind()) {

@@ -8,19 +8,13 @@
 #include <vector>
 
 #include "shoal/config/settings.h"
-#include "shoal/kernels/common/formulas.h"
 #include "shoal/layout/tensor_spec.h"
 #include "shoal/optim/elementwise.h"
 #include "shoal/optim/schedule.h"
 
 namespace shoal::optim {
 
-// What a formula's direction needs of the whole tensor before it is applied.
-enum class Shaping {
-  None,           // The formula has moved the weight itself.
-  Orthogonalize,  // Muon.
-  TrustRatio,     // LAMB.
-};
+using config::Shaping;
 
 // Someone else's elementwise update. It changes a chunk of the named parameter's master and state in place.
 using ForeignUpdate = std::function<void(const std::string& name, const at::Tensor& master,
@@ -33,11 +27,8 @@ struct Group {
   std::vector<std::string> foreign_states;
 };
 
-// How one parameter changes at one step.
-struct Rule {
-  kernels::Formula formula;
-  Shaping shaping = Shaping::None;
-  kernels::Descend descent{};                                              // Applies the shaped direction.
+// An update that may also be someone else's.
+struct Rule : config::Update {
   std::function<void(const Values&, const at::Tensor& gradient)> foreign;  // Replaces the formula, if set.
 
   void apply(float gradient_scale, const Chunk& chunk) const;
@@ -46,7 +37,7 @@ struct Rule {
   bool can_be_taken_back() const { return shaping == Shaping::None && !foreign; }
 };
 
-// The mathematics of every optimizer. It holds no state and knows nothing of ranks.
+// Gives each parameter its rule. It holds no state and knows nothing of ranks.
 class Optimizer {
  public:
   // One group, whose rates and betas come from a schedule.

@@ -145,7 +145,7 @@ void update(const ShardedModel& model, std::span<Piece* const> pieces, const opt
     for (const auto& [piece, descent] : *shaped) {
       Operands operands = in_place(*piece);
       operands.before = operands.after = {operands.before[0]};  // Descending needs no state.
-      visits.push_back(update_visit(*piece, operands, {descent}, 1));
+      visits.push_back(update_visit(*piece, operands, {{descent}}, 1));
     }
   }
   sweep(visits);

@@ -192,7 +192,7 @@ void ZenFlow::select(Matrix& matrix, const at::Tensor& scores, const optim::Sche
 void ZenFlow::add_to_sum(Matrix& matrix, float gradient_scale) {
   const kernels::Descend add{.rate = -1, .shrink = matrix.progress.summed++ == 0 ? 0.0F : 1.0F};
   run(adder_, update_visit(matrix.piece, {&matrix.piece.store(kGradient), {&matrix.sum()}, {&matrix.sum()}},
-                           {add}, gradient_scale));
+                           {{add}}, gradient_scale));
 }
 
 bool ZenFlow::rest_is_due() const {

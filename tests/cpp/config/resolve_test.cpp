@@ -185,6 +185,22 @@ TEST(Optimizer, EachReadsItsOwnParameters) {
               ::testing::FieldsAre(OptimizerKind::Muon, 0.95, NewtonSchulz::Standard, true));
 }
 
+TEST(Optimizer, EachKeyOfTheTableReachesItsSetting) {
+  for (const OptimizerType& type : optimizer_types()) {
+    for (const OptimizerKey& key : type.keys) {
+      if (key.name == "nesterov") continue;  // It needs another key.
+      const Json value = std::visit(
+          [&](auto setting) {
+            const Json usual = type.defaults.*setting;
+            return usual.is_boolean() ? Json(!usual.template get<bool>()) : Json(0.25);
+          },
+          key.setting);
+      const OptimizerSettings read = optimizer(type.name, concat(key.name, ": ", value), {.strict = true});
+      EXPECT_EQ(values_of_keys(read).at(key.name), value) << type.name << " " << key.name;
+    }
+  }
+}
+
 TEST(Optimizer, MuonsHalvesTakeTheirOwnRateElseTheSharedOne) {
   const auto rates = [](const char* params, const TrainFlags& flags = {}) {
     const OptimizerSettings muon = optimizer("Muon", params, flags);

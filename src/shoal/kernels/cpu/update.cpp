@@ -21,7 +21,7 @@ constexpr int64_t kSmallestShare = 1 << 12;
 constexpr int64_t kPrefetchDistance = 256;
 constexpr int64_t kSumBlock = 1 << 14;
 
-// What formulas-inl.h asks of its value type. There is no fused multiply-add, so every CPU gives the same
+// What formulas.h asks of its value type. There is no fused multiply-add, so every CPU gives the same
 // bits.
 template <typename V, typename D = hn::DFromV<V>>
 HWY_INLINE V operator*(V vector, float factor) {
@@ -43,7 +43,8 @@ HWY_INLINE V sign(V vector) {
   return hn::IfThenZeroElse(hn::Eq(vector, hn::Zero(D())), hn::CopySign(hn::Set(D(), 1.0F), vector));
 }
 
-#include "shoal/kernels/common/formulas-inl.h"
+#define SHOAL_WANTS_ARITHMETIC
+#include "shoal/kernels/common/formulas.h"
 
 // By value, so that the compiler knows that no store changes a coefficient or a pointer.
 template <typename Kind>

@@ -11,11 +11,12 @@
 
 namespace shoal::kernels::gpu {
 
-// What formulas-inl.h asks of its value type.
+// What formulas.h asks of its value type.
 SHOAL_DEVICE inline float root(float value) { return std::sqrt(value); }
 SHOAL_DEVICE inline float sign(float value) { return value == 0 ? 0.0F : std::copysign(1.0F, value); }
 
-#include "shoal/kernels/common/formulas-inl.h"
+#define SHOAL_WANTS_ARITHMETIC
+#include "shoal/kernels/common/formulas.h"
 
 template <typename Kind>
 struct Update {
