@@ -42,7 +42,7 @@ Placement resolve_placement(Resolver& resolver, std::string_view section,
   ConfigFile& file = resolver.file();
   const std::string name = resolver.show(section.substr(section.rfind('.') + 1), device);
   Placement placement{.tier = static_cast<Tier>(std::ranges::find(kDevices, name) - kDevices.begin())};
-  resolver.fill_if_given(join_path(section, "pin_memory"), placement.pinned);
+  resolver.fill(join_path(section, "pin_memory"), placement.pinned);
   const std::string path_key = join_path(section, "nvme_path");
   if (placement.tier != Tier::Disk) {
     file.dismiss(path_key, kNotOnDisk);
@@ -66,7 +66,7 @@ void resolve_buffer_count(Resolver& resolver, OffloadSettings& offload) {
     const auto count = resolver.file().read<int64_t>(join_path(section, "buffer_count"), {.high = 1024});
     if (count && (!largest || count->value > largest->value)) largest = count;
   }
-  if (!largest) return;
+  if (!largest) largest = Sourced<int64_t>{offload.disk.parts_in_flight, "default"};
   if (largest->value < kFewest) *largest = {kFewest, largest->source + ", raised to the fewest that overlap"};
   offload.disk.parts_in_flight = static_cast<int>(resolver.show("buffer_count", *largest));
 }
@@ -78,15 +78,15 @@ void resolve_disk(Resolver& resolver, OffloadSettings& offload) {
     return file.dismiss("aio", kNotOnDisk);
   }
   resolve_buffer_count(resolver, offload);
-  if (Given<int64_t> block = file.read<int64_t>("aio.block_size", {.low = 1, .high = 1 << 30})) {
-    if (block->value % kPage != 0) {
-      *block = {(block->value / kPage + 1) * kPage, block->source + ", rounded up for direct I/O"};
-    }
-    offload.disk.block_bytes = resolver.show("block_size", *block);
+  Sourced<int64_t> block =
+      resolver.choose("aio.block_size", offload.disk.block_bytes, {.low = 1, .high = 1 << 30});
+  if (block.value % kPage != 0) {
+    block = {(block.value / kPage + 1) * kPage, block.source + ", rounded up for direct I/O"};
   }
-  if (const Given<int64_t> depth = file.read<int64_t>("aio.queue_depth", {.low = 1, .high = 4096})) {
-    offload.disk.queue_depth = static_cast<int>(resolver.show("queue_depth", *depth));
-  }
+  offload.disk.block_bytes = resolver.show("block_size", block);
+  const auto depth =
+      resolver.choose<int64_t>("aio.queue_depth", offload.disk.queue_depth, {.low = 1, .high = 4096});
+  offload.disk.queue_depth = static_cast<int>(resolver.show("queue_depth", depth));
 }
 
 void resolve_weights(Resolver& resolver, TrainSettings& settings) {
@@ -142,8 +142,8 @@ void resolve_zenflow(Resolver& resolver, OffloadSettings& offload) {
   resolver.fill(zenflow_key("topk_ratio"), zenflow.important_share, kFraction);
   resolve_selection(resolver, zenflow);
   resolve_update_interval(resolver, zenflow);
-  resolver.fill_if_given(zenflow_key("full_warm_up_rounds"), zenflow.warm_up_steps);
-  resolver.fill_if_given(zenflow_key("offload"), zenflow.offload_moments);
+  resolver.fill(zenflow_key("full_warm_up_rounds"), zenflow.warm_up_steps);
+  resolver.fill(zenflow_key("offload"), zenflow.offload_moments);
   resolver.fill(zenflow_key("overlap_step"), zenflow.overlap);
   const std::string cores_key = zenflow_key("pt_reserved_cores_perc");
   if (!zenflow.overlap) {
@@ -195,7 +195,7 @@ void resolve_offload(Resolver& resolver, TrainSettings& settings) {
   }
   if (device) {
     offload.optimizer = resolve_placement(resolver, kOptimizerSection, *device);
-    resolver.fill_if_given(optimizer_key("ratio"), offload.ratio, kFraction);
+    resolver.fill(optimizer_key("ratio"), offload.ratio, kFraction);
   }
   resolve_weights(resolver, settings);
   resolve_disk(resolver, offload);

@@ -55,10 +55,10 @@ LossScaleSettings resolve_loss_scale(Resolver& resolver) {
   int64_t power = 16;
   resolver.fill("fp16.initial_scale_power", power, {.high = kMaxPower});
   scale.initial_scale = std::exp2(power);
-  resolver.fill_if_given("fp16.loss_scale_window", scale.window, {.low = 1});
-  resolver.fill_if_given("fp16.hysteresis", scale.hysteresis);
-  resolver.fill_if_given("fp16.consecutive_hysteresis", scale.consecutive_hysteresis);
-  resolver.fill_if_given("fp16.min_loss_scale", scale.min_scale, {.high = scale.initial_scale});
+  resolver.fill("fp16.loss_scale_window", scale.window, {.low = 1});
+  resolver.fill("fp16.hysteresis", scale.hysteresis);
+  resolver.fill("fp16.consecutive_hysteresis", scale.consecutive_hysteresis);
+  resolver.fill("fp16.min_loss_scale", scale.min_scale, {.high = scale.initial_scale});
   // With a floor of 0 a diverged run would skip for ever. This one is the smallest number in fp16.
   scale.min_scale = std::max(scale.min_scale, 0x1p-24);
   return scale;

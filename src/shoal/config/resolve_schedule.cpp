@@ -32,7 +32,8 @@ class ScheduleResolver {
       case ScheduleKind::Constant:
       case ScheduleKind::Linear:
       case ScheduleKind::Cosine:
-        if (ratio_flag_) schedule_.warmup_ratio = resolver_.show("warmup_ratio", *ratio_flag_);
+        schedule_.warmup_ratio =
+            resolver_.show("warmup_ratio", ratio_flag_.value_or(Sourced<double>{0, "default"}));
         break;
       case ScheduleKind::Warmup:
       case ScheduleKind::WarmupDecay:
@@ -124,11 +125,11 @@ class ScheduleResolver {
     resolver_.fill(scheduler_param("cycle_first_step_size"), cycle.first_steps, kPositiveSteps);
     cycle.second_steps = cycle.first_steps;
     resolver_.fill(scheduler_param("cycle_second_step_size"), cycle.second_steps, kSteps);
-    resolver_.fill_if_given(scheduler_param("cycle_first_stair_count"), cycle.first_stairs, kSteps);
+    resolver_.fill(scheduler_param("cycle_first_stair_count"), cycle.first_stairs, kSteps);
     cycle.second_stairs = cycle.first_stairs;
-    resolver_.fill_if_given(scheduler_param("cycle_second_stair_count"), cycle.second_stairs, kSteps);
-    resolver_.fill_if_given(scheduler_param("decay_step_size"), cycle.decay_steps, kSteps);
-    resolver_.fill_if_given(scheduler_param("decay_lr_rate"), cycle.decay_lr_rate);
+    resolver_.fill(scheduler_param("cycle_second_stair_count"), cycle.second_stairs, kSteps);
+    resolver_.fill(scheduler_param("decay_step_size"), cycle.decay_steps, kSteps);
+    resolver_.fill(scheduler_param("decay_lr_rate"), cycle.decay_lr_rate);
   }
 
   void resolve_cycle_momentum() {
@@ -149,7 +150,7 @@ class ScheduleResolver {
     }
     resolver_.fill(scheduler_param("cycle_min_mom"), cycle.min_momentum, kBelowOne);
     resolver_.fill(scheduler_param("cycle_max_mom"), cycle.max_momentum, kBelowOne);
-    resolver_.fill_if_given(scheduler_param("decay_mom_rate"), cycle.decay_momentum_rate);
+    resolver_.fill(scheduler_param("decay_mom_rate"), cycle.decay_momentum_rate);
     file_.dismiss("optimizer.params.betas", "OneCycle sets the first beta, and makes the second 0.99");
   }
 
@@ -161,7 +162,7 @@ class ScheduleResolver {
     RangeTestSettings& test = schedule_.range_test;
     resolver_.fill(scheduler_param("lr_range_test_step_size"), test.step_size, kPositiveSteps);
     resolver_.fill(scheduler_param("lr_range_test_step_rate"), test.step_rate);
-    resolver_.fill_if_given(scheduler_param("lr_range_test_staircase"), test.staircase);
+    resolver_.fill(scheduler_param("lr_range_test_staircase"), test.staircase);
   }
 
   // Whether neither the file nor --lr speaks for a rate of the scheduler's.

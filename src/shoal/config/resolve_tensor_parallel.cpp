@@ -78,9 +78,9 @@ PartitionRules resolve_rules(Resolver& resolver) {
     rules.preset = to_lower(preset->value);
     rules.source = rules.source.empty() ? preset->source : rules.source + " and preset_model";
   }
-  resolver.fill_if_given("tensor_parallel.partition_config.strict_mode", rules.strict);
-  resolver.fill_if_given("tensor_parallel.vocab_parallel_lm_head", rules.split_head);
-  resolver.fill_if_given("tensor_parallel.vocab_parallel_embedding", rules.split_embedding);
+  resolver.fill("tensor_parallel.partition_config.strict_mode", rules.strict);
+  resolver.fill("tensor_parallel.vocab_parallel_lm_head", rules.split_head);
+  resolver.fill("tensor_parallel.vocab_parallel_embedding", rules.split_embedding);
   return rules;
 }
 

@@ -43,7 +43,7 @@ class Resolver {
     setting = show(name_of_key(key), choose(key, setting, range));
   }
 
-  // The same, but a default is too dull for the table.
+  // The same for a key that only concerns reports, whose default stays out of the table.
   template <typename T>
   void fill_if_given(std::string_view key, T& setting, Range range = {}) {
     if (const Given<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);

@@ -41,6 +41,17 @@ TEST(Flags, FillWhatIsMissingOrAuto) {
                     ContainsRegex("global_batch +10 +micro_batch x grad_accum x 2 ranks")));
 }
 
+TEST(Defaults, AreShownLikeAnyOtherValue) {
+  const std::string shown = resolve(R"({fp16: {enabled: true}, optimizer: {type: Lamb},
+      zero_optimization: {offload_optimizer: {device: nvme, nvme_path: swap}}})")
+                                .description;
+  for (const char* line : {"hysteresis +2", "min_loss_scale +1", "bias_correction +true",
+                           "eps_inside_sqrt +false", "warmup_ratio +0", "pin_memory +true", " ratio +1",
+                           "buffer_count +4", "block_size +1048576", "queue_depth +8"}) {
+    EXPECT_THAT(shown, ContainsRegex(concat(line, " +default")));
+  }
+}
+
 TEST(Flags, ThatContradictTheFileNameBoth) {
   const auto expect = [](const char* text, const TrainFlags& flags, const char* message) {
     EXPECT_THAT(rejection(text, flags), HasSubstr(message));
