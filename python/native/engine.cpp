@@ -1,6 +1,6 @@
 #include "shoal/engine/engine.h"
 
-#include "native/groups.h"
+#include "native/names.h"
 #include "shoal/accelerator/device.h"
 #include "shoal/base/strings.h"
 #include "shoal/config/resolve.h"
@@ -14,9 +14,6 @@ namespace {
 using config::OptimizerSettings;
 using config::TrainSettings;
 using engine::Engine;
-
-// In the order of its enum.
-const std::vector<std::string> kRoleNames = {"embedding", "matrix", "vector"};
 
 template <typename Enum>
 Enum named(const std::vector<std::string>& names, const std::string& name) {
@@ -123,7 +120,7 @@ void add_members(py::module_& module) {
                        const std::optional<layout::Split>& split, const std::shared_ptr<Stowed>& stowed) {
              return engine::Member{{.name = name,
                                     .shape = tensor.sizes().vec(),
-                                    .role = named<layout::Role>(kRoleNames, role),
+                                    .role = role_named(role),
                                     .trainable = group.has_value(),
                                     .heads = heads,
                                     .split = split.value_or(layout::Split()),
@@ -149,7 +146,9 @@ std::shared_ptr<Engine> make_engine(const std::vector<std::string>& units,
     delete ended;
   };
   std::shared_ptr<Engine> made(
-      new Engine(units, members, settings, std::move(rules), groups, steps_per_epoch), destroy);
+      new Engine(units, members, settings, optim::Optimizer::of_groups(std::move(rules)), groups,
+                 steps_per_epoch),
+      destroy);
   engine::enrol(made);
   return made;
 }
@@ -201,11 +200,18 @@ void add_training(EngineClass& methods) {
       .def_property_readonly("loss_scale", [](Engine& engine) { return engine.scaler().scale(); })
       .def("refuse_endless_skips", &Engine::refuse_endless_skips)
       .def("collect_gradients", &Engine::collect_gradients, WithoutGil())
-      .def("expect", &Engine::expect, WithoutGil())
+      .def(
+          "expect",
+          [](Engine& engine, std::vector<optim::Group> rules) {
+            engine.set_groups(std::move(rules));
+            engine.expect({});
+          },
+          WithoutGil())
       .def(
           "step",
           [](Engine& engine, std::vector<optim::Group> rules) {
-            const engine::StepResult result = engine.step(std::move(rules));
+            engine.set_groups(std::move(rules));
+            const engine::StepResult result = engine.step({});
             return std::pair(result.gradient_norm, result.non_finite);
           },
           WithoutGil())
@@ -270,6 +276,10 @@ void add_checkpoints(EngineClass& methods) {
 }
 
 }  // namespace
+
+layout::Role role_named(const std::string& name) {
+  return named<layout::Role>({"embedding", "matrix", "vector"}, name);
+}
 
 OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
   OptimizerSettings settings{.kind = named<config::OptimizerKind>(config::optimizer_names(), rule)};

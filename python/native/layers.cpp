@@ -1,11 +1,12 @@
 // What a live model's layers need: the tensor-parallel plan, its collectives, and the tuned products.
-#include "native/module.h"
+#include "native/names.h"
 #include "shoal/accelerator/device.h"
 #include "shoal/config/settings.h"
 #include "shoal/model/tensor_group.h"
 #include "shoal/ops/cpu_attention.h"
 #include "shoal/ops/matmul.h"
 #include "shoal/tensor_parallel/plan.h"
+#include "shoal/zero/regroup.h"
 
 namespace shoal::python {
 namespace {
@@ -19,12 +20,7 @@ using Described = std::tuple<std::string, std::vector<int64_t>, std::string, boo
 
 layout::TensorSpec spec_of(const Described& tensor) {
   const auto& [name, shape, role, transposed] = tensor;
-  return {.name = name,
-          .shape = shape,
-          .role = role == "matrix"      ? layout::Role::Matrix
-                  : role == "embedding" ? layout::Role::Embedding
-                                        : layout::Role::Vector,
-          .transposed = transposed};
+  return {.name = name, .shape = shape, .role = role_named(role), .transposed = transposed};
 }
 
 Plan make_plan(const std::vector<Described>& tensors, const config::TrainSettings& settings,
@@ -57,9 +53,9 @@ void add_plan(py::module_& module) {
       .value("VOCABULARY", Style::Vocabulary);
   py::class_<Split>(module, "Split")
       .def_readonly("style", &Split::style)
-      .def_readonly("axis", &Split::axis)
       .def_readonly("extent", &Split::extent)
-      .def_property_readonly("own", own_ranges);
+      .def_property_readonly("own", own_ranges)
+      .def("share_of", zero::share_of, WithoutGil());
   py::class_<Plan>(module, "Plan")
       .def(py::init(&make_plan))
       .def("split", [](const Plan& plan, const Described& tensor,

@@ -1,5 +1,5 @@
 // The update rules and schedules, for optimizers and schedulers that Python steps.
-#include "native/groups.h"
+#include "native/names.h"
 #include "shoal/config/resolver.h"
 #include "shoal/optim/lone_update.h"
 

@@ -69,9 +69,7 @@ def apply(
         value = whole_value(parameter)
         if parameter in splits:
             named[name] = split = splits[parameter]
-            if split.own:
-                shares = [value.narrow(split.axis, begin, end - begin) for begin, end in split.own]
-                value = torch.cat(shares, split.axis)
+            value = split.share_of(value)
         set_value(parameter, value)
         if name in named and named[name].own:  # Only now, since a weak reference prevents a swap.
             parameters.cut[parameter] = name

@@ -94,10 +94,7 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
     sets[0].tensors.push_back({spec.name, &piece, field, piece.dtype(field)});
   }
   require(!sets[0].tensors.empty(), "there are no parameters to save");
-  const optim::LossScaler::State& scale = engine.scaler().state();
-  state["progress"].update({{"loss_scale", scale.scale},
-                            {"hysteresis_left", scale.hysteresis_left},
-                            {"clean_steps", scale.clean_steps}});
+  state["progress"].update(engine.scaler().state().to_json());
   state["update_counts"] = checkpoint::update_counts(model);
   state["stepper"] = engine.stepper().state();
 
@@ -132,12 +129,10 @@ Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
   checkpoint::load_optimizer_state(engine.model(), folder,
                                    same_rule ? state.at("update_counts") : Json::object());
   engine.stepper().restore(same_rule ? state.value("stepper", Json()) : Json());
-  const Json& progress = state.at("progress");
-  if (progress.at("loss_scale") != 1) {  // Otherwise it may never have been scaled.
-    engine.scaler().restore(
-        {progress.at("loss_scale"), progress.at("hysteresis_left"), progress.at("clean_steps")});
-  }
-  return std::move(inspection.state);
+  const auto scale = optim::LossScaler::State::from_json(state.at("progress"));
+  // A scale of 1 may never have been in use, and is no start for one that is.
+  if (scale.scale != 1 || engine.scaler().scale() == 1) engine.scaler().restore(scale);
+  return state;
 }
 
 std::vector<double> load_deepspeed(Engine& engine, const fs::path& folder, const LoadOptions& options) {

@@ -14,19 +14,6 @@ namespace {
 
 using Kind = zero::Field::Kind;
 
-// A range of this rank's flat share, from the whole tensor.
-at::Tensor share_of(const layout::TensorSpec& spec, const at::Tensor& whole, layout::Range part) {
-  at::Tensor share = whole;
-  if (spec.split.cuts()) {
-    std::vector<at::Tensor> ranges;
-    for (const layout::Range range : spec.split.own()) {
-      ranges.push_back(whole.narrow(spec.split.axis, range.begin, range.size()));
-    }
-    share = at::cat(ranges, spec.split.axis);
-  }
-  return share.reshape(-1).slice(0, part.begin, part.end);
-}
-
 // On one rank, or on all.
 at::Tensor collect_whole(const zero::ShardedModel& model, const zero::Piece& piece, zero::Field field,
                          std::optional<int> only = std::nullopt) {
@@ -51,11 +38,11 @@ void assign_in_chunks(const zero::Piece& piece, const at::Tensor& flat_share) {
 }  // namespace
 
 Engine::Engine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
-               const config::TrainSettings& settings, std::vector<optim::Group> rules,
-               const zero::Groups& groups, int64_t steps_per_epoch)
+               const config::TrainSettings& settings, optim::Optimizer optimizer, const zero::Groups& groups,
+               int64_t steps_per_epoch)
     : max_gradient_norm_(settings.max_grad_norm),
       scaler_(settings.loss_scale),
-      optimizer_(optim::Optimizer::of_groups(std::move(rules))),
+      optimizer_(std::move(optimizer)),
       model_(adopt(unit_names, members), zero::Policy::from(settings, groups.world->size()), optimizer_,
              groups),
       stepper_(model_, optimizer_, steps_per_epoch),
@@ -103,13 +90,17 @@ double Engine::gradient_factor() const {
   return scaler_.scale() * static_cast<double>(accumulation_ * model_.world().size());
 }
 
-void Engine::expect(std::vector<optim::Group> rules) {
+void Engine::set_groups(std::vector<optim::Group> groups) {
   passes_.wait();
-  optimizer_.set_groups(std::move(rules));
-  stepper_.expect({}, gradient_factor());
+  optimizer_.set_groups(std::move(groups));
 }
 
-StepResult Engine::step(std::vector<optim::Group> rules) {
+void Engine::expect(const optim::Schedule::Values& now) {
+  passes_.wait();
+  stepper_.expect(now, gradient_factor());
+}
+
+StepResult Engine::step(const optim::Schedule::Values& now) {
   const at::NoGradGuard no_graph;
   for (size_t i = 0; i < size(); ++i) {
     require(!slots_[i].lent, "cannot step while ", piece(i).spec().name,
@@ -120,13 +111,11 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
   }
   passes_.abandon();
   settle();
-  optimizer_.set_groups(std::move(rules));
   complete_gradients();
   const zero::GradientSurvey survey = stepper_.survey(gradient_factor(), max_gradient_norm_);
-  stepper_.finish(survey, {});
+  stepper_.finish(survey, now);
   passes_.forget_gradients();
   passes_.refresh_weights();
-  hopeless_skips_ = survey.non_finite && scaler_.at_floor() ? hopeless_skips_ + 1 : 0;
   last_non_finite_ = survey.non_finite.value_or("");
   scaler_.update(survey.non_finite.has_value());
   if (survey.non_finite) return {survey.norm, survey.non_finite};
@@ -138,7 +127,7 @@ StepResult Engine::step(std::vector<optim::Group> rules) {
 }
 
 void Engine::refuse_endless_skips() const {
-  optim::refuse_endless_skips(hopeless_skips_, last_non_finite_, model_.policy().dtype);
+  scaler_.refuse_endless_skips(last_non_finite_, model_.policy().dtype);
 }
 
 void Engine::collect_gradients() {
@@ -186,8 +175,12 @@ void Engine::write(size_t index, zero::Field field, const at::Tensor& values, bo
   const int64_t wanted = whole ? spec.whole_elements() : own.range().size();
   require(values.numel() == wanted, whole ? "" : "this rank's piece of ", spec.name, " has ", wanted,
           " values, but ", values.numel(), " were given");
-  at::Tensor part =
-      whole ? share_of(spec, values.detach().reshape(spec.whole_shape()), own.range()) : values.detach();
+  at::Tensor part = values.detach();
+  if (whole) {
+    part = zero::share_of(spec.split, part.reshape(spec.whole_shape()))
+               .reshape(-1)
+               .slice(0, own.range().begin, own.range().end);
+  }
   passes_.wait();
   if (field.kind == Kind::Master) {
     own.assign(own.range(), part);
@@ -214,11 +207,10 @@ at::Tensor Engine::lend(size_t index) {
   if (!releases_weights()) return {};
   const c10::InferenceMode for_any_use(false);
   passes_.wait();
-  const layout::TensorSpec& spec = piece(index).spec();
   const at::Tensor whole = collect_whole(model_, piece(index), zero::kWeight);
   slots_[index].lent = true;
   passes_.set_lent(unit_of(index), --resting_[unit_of(index)] == 0);
-  return share_of(spec, whole, {0, spec.elements()}).view(spec.shape);
+  return zero::share_of(piece(index).spec().split, whole);
 }
 
 void Engine::take_back(size_t index) {

@@ -34,7 +34,7 @@ struct StepResult {
 class Engine {
  public:
   Engine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
-         const config::TrainSettings& settings, std::vector<optim::Group> rules, const zero::Groups& groups,
+         const config::TrainSettings& settings, optim::Optimizer optimizer, const zero::Groups& groups,
          int64_t steps_per_epoch);
 
   size_t size() const { return slots_.size(); }
@@ -53,9 +53,12 @@ class Engine {
   // After a backward, on any ranks: takes what it left in .grad, since it went through no unit.
   void collect_gradients();
 
+  // For an optimizer of groups: their settings from now on.
+  void set_groups(std::vector<optim::Group> groups);
+
   // Before the last backward of a step, for SuperOffload: what step() will probably be given.
-  void expect(std::vector<optim::Group> rules);
-  StepResult step(std::vector<optim::Group> rules);
+  void expect(const optim::Schedule::Values& now);
+  StepResult step(const optim::Schedule::Values& now);
   void discard_gradients();
 
   // After a step, once the caller has accounted for it.
@@ -106,7 +109,6 @@ class Engine {
   std::vector<int64_t> resting_;  // By unit: how many of its parameters are not lent.
   double max_gradient_norm_;
   int64_t accumulation_ = 1;
-  int64_t hopeless_skips_ = 0;  // In a row, with no lower loss scale left to try.
   std::string last_non_finite_;
   optim::LossScaler scaler_;
   optim::Optimizer optimizer_;

@@ -20,8 +20,11 @@ config::TrainSettings read_settings(const fs::path& config, int ranks) {
   accelerator::require_support(settings.dtype);
   require(settings.tensor_parallel == 1, config,
           " asks for tensor parallelism, which needs a model whose layers Shoal knows; remove autotp_size");
-  if (settings.tensorboard.enabled || settings.csv_monitor.enabled) {
-    log_warning(config, ": the monitors have no effect on a Trainer; record what step() returns");
+  if (settings.tensorboard.enabled || settings.csv_monitor.enabled || settings.wall_clock_breakdown ||
+      settings.steps_per_print > 0) {
+    log_warning(config,
+                ": the monitors, wall_clock_breakdown and steps_per_print have no effect on a Trainer; "
+                "record what step() returns");
   }
   return settings;
 }
@@ -77,25 +80,23 @@ class Trainer::State {
         settings(read_settings(config, world->size())),
         schedule(settings.schedule, settings.optimizer, total_steps),
         blocks(model.blocks.size()),
-        engine(name_units(model), enlist(model, *world), settings, rules(),
+        engine(name_units(model), enlist(model, *world), settings, optim::Optimizer(settings.optimizer),
                zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world), 0) {}
 
-  std::vector<optim::Group> rules() const {
-    const optim::Schedule::Values now = schedule.at(applied_steps);
-    config::OptimizerSettings own = settings.optimizer;
-    std::tie(own.lr, own.muon_lr, own.beta1, own.beta2) = std::tie(now.lr, now.muon_lr, now.beta1, now.beta2);
-    return {{own}};
-  }
-
-  // Returns the result, and the token from which backward can go through the pass.
-  std::pair<at::Tensor, at::Tensor> run_pass(const std::function<at::Tensor()>& forward) {
+  // Given a `seed`, it also runs backward from the result. A failure takes the step's gradients with it.
+  at::Tensor run_pass(const std::function<at::Tensor()>& forward, std::optional<double> seed = std::nullopt) {
     require_rest();
     is_in_pass = true;
     try {
       engine.passes().enter(kSharedUnit);
       at::Tensor result = forward();
+      const at::Tensor token = engine.passes().leave(kSharedUnit);
+      if (seed) {
+        engine.passes().backward(token, {result}, {at::full_like(result, *seed)});
+        engine.collect_gradients();
+      }
       is_in_pass = false;
-      return {std::move(result), engine.passes().leave(kSharedUnit)};
+      return result;
     } catch (...) {
       is_in_pass = false;
       engine.passes().abandon();
@@ -115,6 +116,7 @@ class Trainer::State {
   size_t blocks;
   int64_t steps = 0;
   int64_t applied_steps = 0;
+  int64_t samples = 0;
   bool is_in_pass = false;
   engine::Engine engine;
 };
@@ -140,37 +142,36 @@ Trainer::Step Trainer::step(const std::function<at::Tensor(int64_t)>& loss) {
   state_->require_rest();
   engine::Engine& engine = state_->engine;
   const at::AutoGradMode with_graph(true);
-  const std::vector<optim::Group> rules = state_->rules();
+  const optim::Schedule::Values now = state_->schedule.at(state_->applied_steps);
   const int64_t count = micro_batches();
   at::Tensor sum = at::zeros({}, accelerator::options(DType::Fp32));
   for (int64_t micro_batch = 0; micro_batch < count; ++micro_batch) {
     const bool is_last = micro_batch + 1 == count;
     engine.passes().set_last_micro_batch(is_last);
-    if (is_last) engine.expect(rules);
-    const auto [value, token] = state_->run_pass([&] {
+    if (is_last) engine.expect(now);
+    const auto forward = [&] {
       const at::Tensor own = loss(micro_batch);
       require(own.defined() && own.numel() == 1, "the loss must be a tensor of one value");
       return own.reshape({}).to(at::kFloat);
-    });
-    engine.passes().backward(token, {value}, {at::full_like(value, engine.scaler().scale() / count)});
-    engine.collect_gradients();
-    sum += value.detach();
+    };
+    sum += state_->run_pass(forward, engine.scaler().scale() / count).detach();
   }
-  const engine::StepResult result = engine.step(rules);
+  const engine::StepResult result = engine.step(now);
+  comm::Communicator& world = *state_->world;
   ++state_->steps;
+  state_->samples += micro_batch_size() * count * world.size();
   if (!result.non_finite) ++state_->applied_steps;
   engine.refuse_endless_skips();
-  comm::Communicator& world = *state_->world;
   const double total = comm::all_reduce_number(world, sum.item<double>(), comm::Reduction::Sum, "the loss");
   return {.loss = total / (count * world.size()),
           .gradient_norm = result.gradient_norm,
-          .learning_rate = rules.front().settings.lr,
+          .learning_rate = now.lr,
           .skipped = result.non_finite.has_value()};
 }
 
 at::Tensor Trainer::evaluate(const std::function<at::Tensor()>& forward) {
   const at::NoGradGuard no_graph;
-  return state_->run_pass(forward).first;
+  return state_->run_pass(forward);
 }
 
 at::Tensor Trainer::run_block(size_t block, const std::function<at::Tensor()>& forward) {
@@ -195,7 +196,8 @@ void Trainer::save(const fs::path& folder) {
   state_->require_rest();
   const config::TrainSettings& settings = state_->settings;
   const Json state = {
-      {"progress", {{"step", state_->steps}, {"applied_steps", state_->applied_steps}}},
+      {"progress",
+       {{"step", state_->steps}, {"applied_steps", state_->applied_steps}, {"samples", state_->samples}}},
       {"settings", {{"dtype", name_of(settings.dtype)}, {"optimizer", name_of(settings.optimizer.kind)}}}};
   const fs::path named = (fs::absolute(folder) / "").parent_path();  // Without a last slash.
   engine::save(state_->engine, named.parent_path(), named.filename(), state, /*with_frozen=*/true,
@@ -207,6 +209,7 @@ void Trainer::load(const fs::path& folder) {
   const Json state = engine::load(state_->engine, folder, {.rule = name_of(state_->settings.optimizer.kind)});
   state_->steps = state.at("progress").at("step");
   state_->applied_steps = state.at("progress").at("applied_steps");
+  state_->samples = state.at("progress").value("samples", int64_t{0});
 }
 
 }  // namespace shoal

@@ -6,10 +6,25 @@
 
 namespace shoal::optim {
 
+Json LossScaler::State::to_json() const {
+  return {{"loss_scale", scale},
+          {"hysteresis_left", hysteresis_left},
+          {"clean_steps", clean_steps},
+          {"hopeless_skips", hopeless_skips}};
+}
+
+LossScaler::State LossScaler::State::from_json(const Json& progress) {
+  return {.scale = progress.at("loss_scale"),
+          .hysteresis_left = progress.at("hysteresis_left"),
+          .clean_steps = progress.at("clean_steps"),
+          .hopeless_skips = progress.value("hopeless_skips", int64_t{0})};
+}
+
 LossScaler::LossScaler(const config::LossScaleSettings& settings)
     : settings_(settings), state_{.scale = settings.initial_scale, .hysteresis_left = settings.hysteresis} {}
 
 void LossScaler::update(bool overflowed) {
+  state_.hopeless_skips = overflowed && at_floor() ? state_.hopeless_skips + 1 : 0;
   if (!settings_.dynamic) return;
   if (overflowed) {
     if (state_.hysteresis_left > 1) {
@@ -31,6 +46,11 @@ bool LossScaler::at_floor() const { return !settings_.dynamic || state_.scale <=
 
 void LossScaler::restore(const State& state) {
   if (settings_.dynamic) state_ = state;
+  state_.hopeless_skips = state.hopeless_skips;
+}
+
+void LossScaler::refuse_endless_skips(std::string_view parameter, DType dtype) const {
+  optim::refuse_endless_skips(state_.hopeless_skips, parameter, dtype);
 }
 
 void refuse_endless_skips(int64_t skips, std::string_view parameter, DType dtype) {

@@ -2,18 +2,25 @@
 
 #include <cstdint>
 
+#include "shoal/base/json.h"
 #include "shoal/config/settings.h"
 
 namespace shoal::optim {
 
-// The factor by which fp16 training multiplies the loss, so that small gradients survive.
+// The factor by which fp16 training multiplies the loss, so that small gradients survive. In any dtype,
+// it also knows when skipping steps has stopped helping.
 class LossScaler {
  public:
   // All that a checkpoint must hold.
   struct State {
     double scale = 1;
     int64_t hysteresis_left = 0;
-    int64_t clean_steps = 0;  // Since the last overflow.
+    int64_t clean_steps = 0;     // Since the last overflow.
+    int64_t hopeless_skips = 0;  // Overflows in a row, with no lower scale left to try.
+
+    // As a manifest's `progress` has it, beside other keys.
+    Json to_json() const;
+    static State from_json(const Json& progress);
   };
 
   explicit LossScaler(const config::LossScaleSettings& settings);
@@ -26,9 +33,12 @@ class LossScaler {
   // True when skipping steps can no longer cure an overflow: the scale is fixed, or at its lowest.
   bool at_floor() const;
 
+  // Throws after too many hopeless skips. `parameter` had the last bad gradient.
+  void refuse_endless_skips(std::string_view parameter, DType dtype) const;
+
   const State& state() const { return state_; }
 
-  // A fixed scale ignores the state, since the run that saved it may have had another precision.
+  // A fixed scale takes only the skips, since the run that saved it may have had another precision.
   void restore(const State& state);
 
  private:

@@ -126,4 +126,12 @@ void distribute(const ShardedModel& model, std::span<const Request> requests,
   exchange(model, requests, values, Direction::ToPieces);
 }
 
+at::Tensor share_of(const layout::Split& split, const at::Tensor& whole) {
+  if (!split.cuts()) return whole;
+  std::vector<at::Tensor> parts;
+  for (const layout::Range range : split.own())
+    parts.push_back(whole.narrow(split.axis, range.begin, range.size()));
+  return at::cat(parts, split.axis);
+}
+
 }  // namespace shoal::zero

@@ -23,4 +23,7 @@ std::vector<at::Tensor> collect(const ShardedModel& model, std::span<const Reque
 void distribute(const ShardedModel& model, std::span<const Request> requests,
                 std::span<const at::Tensor> values);
 
+// What the split's own rank holds of a whole tensor: that very tensor, unless it is cut.
+at::Tensor share_of(const layout::Split& split, const at::Tensor& whole);
+
 }  // namespace shoal::zero

@@ -42,10 +42,20 @@ TEST(LossScaler, ConsecutiveHysteresisForgivesLoneOverflows) {
 
 TEST(LossScaler, StopsAtItsFloor) {
   LossScaler scaler(kDynamic);
-  scales(scaler, "xxx");
-  EXPECT_FALSE(scaler.at_floor());
-  EXPECT_THAT(scales(scaler, "xx"), ElementsAre(2, 2));
-  EXPECT_TRUE(scaler.at_floor());
+  EXPECT_THAT(scales(scaler, "xxxxx"), ElementsAre(16, 8, 4, 2, 2));
+}
+
+TEST(LossScaler, GivesUpAfterFiveSkipsInARowAtItsFloor) {
+  for (const auto& [settings, steps] :
+       {std::pair{kDynamic, "xxxxxxxx"}, std::pair{config::LossScaleSettings{}, "xxxx.xxxx"}}) {
+    LossScaler first(settings), resumed(settings);
+    scales(first, steps);
+    resumed.restore(LossScaler::State::from_json(first.state().to_json()));
+    const auto check = [&] { resumed.refuse_endless_skips("head", DType::Fp16); };
+    EXPECT_NO_THROW(check());
+    scales(resumed, "x");
+    EXPECT_THAT(check, ::testing::ThrowsMessage<Error>(::testing::ContainsRegex("5 steps in a row.*head")));
+  }
 }
 
 TEST(LossScaler, AFixedScaleNeverMoves) {
@@ -53,7 +63,6 @@ TEST(LossScaler, AFixedScaleNeverMoves) {
   LossScaler scaler({.initial_scale = 128, .window = 1});
   scaler.restore(LossScaler(kDynamic).state());
   EXPECT_THAT(scales(scaler, "xxx..."), ::testing::Each(128));
-  EXPECT_TRUE(scaler.at_floor());
 }
 
 TEST(LossScaler, ContinuesFromItsStateAtAnyStep) {
@@ -62,7 +71,7 @@ TEST(LossScaler, ContinuesFromItsStateAtAnyStep) {
     LossScaler first(kDynamic);
     scales(first, kSteps.substr(0, stop));
     LossScaler second(kDynamic);
-    second.restore(first.state());
+    second.restore(LossScaler::State::from_json(first.state().to_json()));
     EXPECT_EQ(scales(second, kSteps.substr(stop)), scales(first, kSteps.substr(stop))) << stop;
   }
 }
