@@ -8,6 +8,8 @@ function(shoal_test_program target layer)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 endfunction()
 
+add_library(shoal::library ALIAS shoal_library)
+
 file(GLOB layers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/cpp cpp/*)
 foreach(layer IN LISTS layers)
   file(GLOB sources CONFIGURE_DEPENDS cpp/${layer}/*_test.cpp)
@@ -22,6 +24,9 @@ foreach(layer IN LISTS layers)
     shoal_test_program(${name} ${layer} ${driver})
   endforeach()
 endforeach()
+
+# For the scratch folder, since the library exports nothing of the layers under it.
+target_link_libraries(test_library PRIVATE shoal::base)
 
 # It starts its own ranks.
 target_link_libraries(act_as_ranks PRIVATE shoal::launch)

@@ -32,8 +32,8 @@ class Trainer {
   struct Step {
     double loss;           // The mean over micro-batches and ranks.
     double gradient_norm;  // Before clipping.
-    double learning_rate;
-    bool skipped;  // Because a gradient was not finite.
+    double learning_rate;  // Under Muon, that of the parameters which get AdamW.
+    bool skipped;          // Because a gradient was not finite.
   };
 
   // `config` is a ds_config.json. `total_steps` is the length of a schedule for which it gives none.
@@ -51,7 +51,7 @@ class Trainer {
   int64_t steps_taken() const;
 
   // Calls `loss` for each micro-batch and runs backward from the one value that it returns, then clips and
-  // updates. If `loss` throws on every rank, the step leaves no trace.
+  // updates. If `loss` or its backward throws on every rank, the step leaves no trace.
   Step step(const std::function<at::Tensor(int64_t micro_batch)>& loss);
 
   // Calls `forward` with gradients off.
@@ -63,7 +63,8 @@ class Trainer {
   // A whole copy in fp32.
   at::Tensor read(const std::string& name);
 
-  // The folder appears only when it is complete, and loads at any stage and rank count.
+  // The folder appears only when it is complete, and loads at any stage and rank count. It may replace
+  // an earlier checkpoint, but nothing else.
   void save(const std::filesystem::path& folder);
   void load(const std::filesystem::path& folder);
 

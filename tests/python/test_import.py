@@ -262,6 +262,18 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path, tag, words):
     assert words in refusal(tag, tmp_path).replace(str(tmp_path), "")
 
 
+def test_without_its_config_a_checkpoint_must_not_hold_transposed_views(tmp_path, tag):
+    name = "model.layers.0.self_attn.o_proj.weight"
+
+    def as_zenflow_keeps_it(contents):
+        contents["module"][name] = contents["module"][name].T.contiguous().T
+
+    in_model_file(ds_config="ds_config.json")(tag)
+    imported(tag, tmp_path / "plain")
+    edit(tag / MODEL_FILE, as_zenflow_keeps_it)
+    assert f"[{name}] should be contiguous" in refusal(tag, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

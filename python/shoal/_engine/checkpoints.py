@@ -104,8 +104,6 @@ def save(
 def load(engine: "DeepSpeedEngine", folder: Path, strict: bool, optimizer: bool) -> dict[str, Any]:
     """Loads the model and the optimizer. Returns `counters`, `lr_scheduler` and `client_state`."""
     optimizer = optimizer and engine._rules is not None
-    if not folder.is_dir():
-        raise InputError(f"there is no checkpoint {folder}")
     for name in _DEEPSPEED_MODEL_FILES:
         if (folder / name).exists():
             return _load_deepspeed(engine, folder / name, strict, optimizer)

@@ -112,11 +112,15 @@ bool is_checkpoint(const fs::path& folder) {
   return fs::is_regular_file(path / kManifestName) && read_file(path / kManifestName).starts_with(kOpening);
 }
 
-std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world) {
-  if (!is_checkpoint(folder)) return std::nullopt;
+Json verify(const fs::path& folder, comm::Communicator& world) {
+  require(fs::is_directory(folder), "there is no checkpoint ", folder, "; name a folder that was saved");
   Inspection inspection = inspect(folder, world);
   if (inspection.damage) reject("the checkpoint is damaged: ", *inspection.damage, "; use another");
   return std::move(inspection.state);
+}
+
+std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world) {
+  return is_checkpoint(folder) ? std::optional(verify(folder, world)) : std::nullopt;
 }
 
 }  // namespace shoal::checkpoint

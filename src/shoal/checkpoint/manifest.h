@@ -29,8 +29,10 @@ Inspection inspect(const fs::path& folder, comm::Communicator& world);
 // By its manifest or, should that be damaged, by its name and place.
 bool is_checkpoint(const fs::path& folder);
 
-// For a folder that the user named as a model: a checkpoint's state, and an InputError if it is damaged.
-// Collective.
+// A checkpoint's state, or an InputError if it is missing or damaged. Collective.
+Json verify(const fs::path& folder, comm::Communicator& world);
+
+// The same for a folder that the user named as a model, which may be no checkpoint at all.
 std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world);
 
 }  // namespace shoal::checkpoint

@@ -22,6 +22,16 @@ bool holds_state_of(const std::optional<hub::WeightFiles>& files, const zero::Pi
   return true;
 }
 
+// An engine may have trained before it loads.
+void forget_updates(zero::Piece& piece) {
+  if (std::exchange(piece.steps, 0) == 0) return;
+  for (size_t i = 0; i < piece.rule_states(); ++i) {
+    for (const layout::Range chunk : layout::chunks_of(piece.range())) {
+      piece.write(zero::state_field(i), chunk, at::zeros({chunk.size()}));
+    }
+  }
+}
+
 }  // namespace
 
 TensorSet optimizer_tensors(const zero::ShardedModel& model) {
@@ -58,6 +68,7 @@ void load_optimizer_state(zero::ShardedModel& model, const fs::path& folder, con
     if (!piece.spec().trainable) continue;
     if (!counts.contains(piece.spec().name) || !holds_state_of(files, piece)) {
       afresh.push_back(piece.spec().name);
+      forget_updates(piece);
       continue;
     }
     piece.steps = counts[piece.spec().name];

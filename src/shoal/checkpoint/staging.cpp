@@ -1,5 +1,8 @@
 #include "shoal/checkpoint/staging.h"
 
+#include <fcntl.h>
+
+#include <cstdio>
 #include <vector>
 
 namespace shoal::checkpoint {
@@ -7,6 +10,14 @@ namespace {
 
 constexpr const char* kIncoming = ".shoal-incoming";
 constexpr const char* kOutgoing = ".shoal-outgoing";
+
+// The old folder keeps its name until the new one has it. On a file system that cannot exchange two names,
+// such as NFS, neither has it between two renames.
+void replace_folder(const fs::path& target, const fs::path& staged) {
+  if (::renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) return;
+  if (fs::exists(target)) fs::rename(target, target.parent_path() / kOutgoing);
+  fs::rename(staged, target);
+}
 
 }  // namespace
 
@@ -30,11 +41,11 @@ void Staging::publish_as(const std::string& name) {
   clears_ = world_.rank() == 0;
   world_.barrier("files of a save");
   if (world_.rank() == 0) {
-    const fs::path target = path_.parent_path() / name;
+    const fs::path parent = path_.parent_path();
     sync_directory(path_);
-    if (fs::exists(target)) discard(target);
-    fs::rename(path_, target);
-    sync_directory(path_.parent_path());
+    replace_folder(parent / name, path_);
+    sync_directory(parent);
+    clear_leftovers(parent);
   }
   clears_ = false;
   world_.barrier("end of a save");

@@ -17,7 +17,7 @@ class Staging {
 
   const fs::path& path() const { return path_; }
 
-  // Collective. The folder becomes parent/name, in one step.
+  // Collective. The folder becomes parent/name in one step, and only then is an older one removed.
   void publish_as(const std::string& name);
 
   // Collective. The files move into the parent, `last` after the others, so that its presence marks them

@@ -78,6 +78,10 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
   engine.settle();
   const zero::ShardedModel& model = engine.model();
   model.world().barrier("saving the tag " + tag);
+  const fs::path target = parent / tag;
+  require(!fs::exists(target) || fs::is_empty(target) || checkpoint::is_checkpoint(target) ||
+              deepspeed::is_tag(target),
+          target, " is not a checkpoint, and saving would replace all of it; name a new folder");
   const std::optional<std::string> diverged = zero::find_diverged(model);
   ensure(!diverged, "training has diverged: ", diverged.value_or(""), " is not finite, so ", tag,
          " is not saved. Lower the learning rate; any earlier checkpoints are intact");
@@ -109,9 +113,7 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
 
 Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
   engine.settle();
-  checkpoint::Inspection inspection = checkpoint::inspect(folder, engine.model().world());
-  if (inspection.damage) reject("the checkpoint is damaged: ", *inspection.damage, "; use another");
-  const Json& state = inspection.state;
+  Json state = checkpoint::verify(folder, engine.model().world());
   const hub::WeightFiles files(folder);
   Shapes stored;
   for (const std::string& name : files.names()) stored[name] = files.find(name)->shape;
@@ -123,7 +125,7 @@ Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
   }
   engine.publish_weights();
   engine.discard_gradients();
-  if (!options.optimizer) return std::move(inspection.state);
+  if (!options.optimizer) return state;
 
   const bool same_rule = state.at("settings").at("optimizer") == options.rule;
   checkpoint::load_optimizer_state(engine.model(), folder,

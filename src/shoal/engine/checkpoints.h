@@ -8,8 +8,8 @@
 // An engine's checkpoints, in the format of docs/checkpoints.md. All of this is collective.
 namespace shoal::engine {
 
-// Writes parent/tag, which appears only when whole. `state` goes into the manifest, along with the engine's
-// own. Rank 0 calls `add_files` with the folder that is being written.
+// Writes parent/tag, which appears only when whole and replaces only a checkpoint. `state` goes into the
+// manifest, along with the engine's own. Rank 0 calls `add_files` with the folder that is being written.
 void save(Engine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
           const std::function<void(const fs::path&)>& add_files);
 

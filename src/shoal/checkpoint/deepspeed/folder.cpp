@@ -21,8 +21,6 @@ bool holds(const fs::path& folder, std::string_view prefix, std::string_view suf
   });
 }
 
-bool is_tag(const fs::path& folder) { return holds(folder, "", "_states.pt"); }
-
 std::string suggest_tags(const fs::path& source) {
   std::set<std::string> tags;
   for (const fs::path& entry : fs::directory_iterator(source)) {
@@ -54,6 +52,8 @@ fs::path require_file(const fs::path& file, int64_t rank) {
 }
 
 }  // namespace
+
+bool is_tag(const fs::path& folder) { return holds(folder, "", "_states.pt"); }
 
 TagFolder::TagFolder(const fs::path& source, const std::optional<std::string>& tag)
     : path_(find_tag(source, tag)),

@@ -11,6 +11,9 @@ namespace shoal::checkpoint::deepspeed {
 inline constexpr const char* kWeightsOnlyRemedy =
     "; to train from its weights alone, make a model folder of them with DeepSpeed and give that as --model";
 
+// Whether DeepSpeed has saved into this very folder.
+bool is_tag(const fs::path& folder);
+
 // The files of one tag.
 class TagFolder {
  public:

@@ -8,7 +8,7 @@
 namespace shoal::checkpoint::deepspeed {
 namespace {
 
-// The config is saved as it was given, so it may be a mere path, and any key may be absent.
+// Any key of the saved config may be absent, and a release before 0.20.3 may have kept a mere path.
 std::optional<Value> find_path(std::optional<Value> value, std::initializer_list<std::string_view> keys) {
   for (const std::string_view key : keys) value = value ? value->find(key) : std::nullopt;
   return value;
@@ -36,6 +36,15 @@ void refuse_other_layouts(const fs::path& folder, const Value& model) {
     require(!name.starts_with("base_model.model.") && name.find(".lora_") == std::string::npos, folder,
             " holds PEFT parameters, such as ", name,
             ", which cannot be imported; give its adapter's folder to `shoal train` as --adapter");
+  }
+}
+
+// Without the config, ZenFlow shows only in weights that are transposed views, or at stage 3 in the shapes.
+void refuse_transposed_views(const ZeroCheckpoint& found, const TorchFile& model) {
+  const std::optional<Value> config = model.root().find("ds_config");
+  if (config && config->is(Node::Kind::Dict)) return;
+  for (const Parameter& parameter : found.parameters) {
+    if (parameter.trainable) model.tensor(model.root()["module"][parameter.name]);  // Only if contiguous.
   }
 }
 
@@ -106,6 +115,7 @@ ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::
   require(found.steps > found.skipped_steps && !found.parameters.empty(), folder.path(),
           " was saved before any update; train from the model itself");
   model["global_samples"].expect(found.samples >= found.steps, "at least global_steps");
+  refuse_transposed_views(found, model_file);
   // Stage 3 empties the tensors of the state dict, but they keep their dtype.
   found.dtype = model_file.tensor(model["module"][found.parameters.front().name]).extent.dtype;
   found.micro_batch = read_micro_batch(model, found.samples / found.steps / found.ranks);
