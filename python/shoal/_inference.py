@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal import _autotp, _kernels, _native, _stored_weights, _world, comm
+from shoal._dtypes import DTYPES, dtype_name
 from shoal._engine import parameters
-from shoal._engine.sharding import DTYPES, move_buffers
+from shoal._engine.sharding import move_buffers
 from shoal.utils.logging import log_dist
 
 # Shoal runs the model's own layers, finds the layers to cut by itself, and cuts them before it moves them.
@@ -82,15 +83,6 @@ def _merge(config: dict[str, Any] | str | os.PathLike[str] | None, kwargs: dict[
                 f"{name} is {given[name]} in the config and {kwargs[name]} as an argument"
             )
     return given | kwargs
-
-
-def dtype_name(given: object) -> str:
-    """As the --dtype flag spells a torch dtype or any of its names."""
-    word = str(given).lower().removeprefix("torch.")
-    for name, dtype in DTYPES.items():
-        if word == name or vars(torch).get(word) is dtype:
-            return name
-    raise _native.InputError(f"dtype is {given}; use fp32, fp16 or bf16. To quantize, see mii.pipeline")
 
 
 def _tensor_parallel_section(options: dict[str, Any]) -> dict[str, Any]:

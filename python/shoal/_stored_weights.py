@@ -1,4 +1,4 @@
-"""Reads named tensors from the files that `init_inference` and `zero_to_fp32` are given."""
+"""Finds saved weights, and reads named tensors from their files without an engine."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -9,6 +9,11 @@ import torch
 from shoal import _native
 
 Readers = dict[str, Callable[[], torch.Tensor]]  # By name. Nothing is read until one is called.
+
+
+def latest_tag(saves: Path) -> str | None:
+    latest = saves / "latest"
+    return latest.read_text(encoding="utf-8-sig").strip() if latest.is_file() else None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shoal import _native
+from shoal._engine.config import is_on
 
 
 class Monitor:
@@ -42,4 +43,4 @@ def _start_wandb(section: dict[str, Any]) -> Any:
 
 def from_config(config: dict[str, Any], settings: _native.Settings) -> Monitor:
     wandb = config.get("wandb") or {}
-    return Monitor(settings, wandb if wandb.get("enabled") else None)
+    return Monitor(settings, wandb if is_on(wandb.get("enabled")) else None)

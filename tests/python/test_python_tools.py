@@ -10,6 +10,7 @@ import pytest
 import reference_rules
 import torch
 import transformers
+from shoal._engine import config as configs
 from shoal.runtime import lr_schedules
 from tiny_models import tiny_model
 from torch import nn
@@ -120,7 +121,7 @@ def test_schedulers_treat_each_group_on_its_own():
 @pytest.mark.parametrize(
     ("name", "params", "complaint"),
     [
-        ("WarmupLr", {}, "use one of"),
+        ("WarmLR", {}, "use one of"),
         ("WarmupLR", {"warmup_steps": 3}, "warmup_steps"),
         ("WarmupLR", {"warmup_num_steps": -1}, "warmup_num_steps"),
         ("WarmupLR", {"warmup_max_lr": [1, 2]}, "2 values for 1 groups"),
@@ -221,6 +222,31 @@ def test_checkpointing_calls_again_with_the_same_randomness(tmp_path):
     output = shoal.checkpointing.checkpoint(lambda y: calls.append(1) or nn.functional.dropout(y), x)
     output.sum().backward()
     assert shoal.checkpointing.is_configured() and len(calls) == 2 and torch.equal(x.grad, output)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_config_is_read_as_windows_saves_it(tmp_path, encoding):
+    keys = {"train_batch_size": 8, "csv_monitor": {"job_name": "Höhe 🐟"}}
+    text = json.dumps(keys, indent=2, ensure_ascii=False)
+    (tmp_path / "ds.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert configs.read(tmp_path / "ds.json") == keys
+
+
+def test_the_keys_that_only_python_reads_are_read_as_the_others_are():
+    def resolve(**keys):
+        return configs.resolve(keys, 1, replaces_optimizer=False)
+
+    off = resolve(torch_autocast={"enabled": "false"}, dataloader_drop_last="False")
+    assert (off.autocast, off.drop_last) == (None, False)
+    assert resolve(torch_autocast={"enabled": 1, "dtype": "torch.Half"}).autocast == torch.float16
+    assert configs.half_dtype({"bf16": {"enabled": "true"}}) == torch.bfloat16
+    sgd = torch.optim.SGD([torch.zeros(1)])
+    assert isinstance(lr_schedules.from_config(sgd, "warmuplr", {}), lr_schedules.WarmupLR)
+    for keys in ({"scheduler": "WarmupLR"}, {"torch_autocast": True}, {"wandb": True}):
+        with pytest.raises(ValueError, match=f"{next(iter(keys))} is .* must be a section"):
+            resolve(**keys)
+    with pytest.raises(ValueError, match=r"torch_autocast\.dtype"):
+        resolve(torch_autocast={"enabled": True, "dtype": "fp32"})
 
 
 def test_monitors_write_files_and_report_to_wandb(tmp_path, monkeypatch):

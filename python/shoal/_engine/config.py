@@ -1,5 +1,6 @@
 """Reads a DeepSpeed config. The keys that concern only Python are taken out here; C++ checks the rest."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -8,12 +9,9 @@ from typing import Any
 import torch
 
 from shoal import _native
+from shoal._dtypes import DTYPES, dtype_name
 from shoal._native import InputError
 
-_DTYPES = {
-    **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
-    **dict.fromkeys(["fp16", "float16", "half"], torch.float16),
-}
 _GATHER_KEYS = ["stage3_gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"]
 _NATIVE_OPTIMIZERS = {name.lower() for name in _native.optimizer_names()}
 
@@ -29,11 +27,15 @@ def read(config: Any) -> dict[str, Any]:
 
 def half_dtype(config: dict[str, Any]) -> torch.dtype | None:
     """The 16-bit dtype that the config enables outright, in one that may still say "auto"."""
-    sections = {name: config.get(name) for name in ("bf16", "bfloat16", "fp16")}
-    enabled = [
-        name for name, keys in sections.items() if isinstance(keys, dict) and keys.get("enabled") is True
-    ]
-    return _DTYPES[enabled[0]] if enabled else None
+    for name in ("bf16", "bfloat16", "fp16"):
+        if is_on(section(config, name).get("enabled")):
+            return DTYPES[dtype_name(name)]
+    return None
+
+
+def is_on(value: Any) -> bool:
+    """As the C++ parser reads a switch."""
+    return str(value).lower() in ("true", "1", "1.0", "yes", "on")
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -41,11 +43,19 @@ def section(config: dict[str, Any], name: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _take_section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """One that C++ never sees, and so cannot check."""
+    value = config.pop(name, None) or {}
+    if not isinstance(value, dict):
+        raise InputError(f"config: {name} is {json.dumps(value)}, but must be a section such as {{...}}")
+    return value
+
+
 @dataclass
 class Config:
     given: dict[str, Any]
     settings: _native.Settings
-    scheduler: dict[str, Any] | None
+    scheduler: dict[str, Any]
     has_optimizer: bool
     torch_optimizer: dict[str, Any] | None  # The optimizer section, if it names a class with no native rule.
     autocast: torch.dtype | None
@@ -57,7 +67,7 @@ class Config:
 
 def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> Config:
     rest = json.loads(json.dumps(given, default=str))
-    rest.pop("wandb", None)
+    _take_section(rest, "wandb")  # For the monitor.
     rest.pop("activation_checkpointing", None)  # For checkpointing.configure.
     optimizer = section(rest, "optimizer")
     kind = str(optimizer.get("type"))
@@ -67,15 +77,15 @@ def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> C
     _drop_batch_of_all_ranks(rest, ranks)
     zero = section(rest, "zero_optimization")
     gathers = [zero.pop(name, None) for key in _GATHER_KEYS for name in (key, key.removeprefix("stage3_"))]
-    own = {
-        "scheduler": rest.pop("scheduler", None),
+    own: dict[str, Any] = {
+        "scheduler": _take_section(rest, "scheduler"),
         "has_optimizer": bool(optimizer),
         "torch_optimizer": optimizer if from_torch else None,
-        "autocast": _autocast_dtype(rest.pop("torch_autocast", None) or {}),
-        "casts_inputs": section(rest, "fp16").pop("auto_cast", False) is True,
-        "gathers_on_save": any(value not in (None, False) for value in gathers),
-        "leaves": zero.pop("leaf_module", None) or {},
-        "drop_last": bool(rest.pop("dataloader_drop_last", False)),
+        "autocast": _autocast_dtype(_take_section(rest, "torch_autocast")),
+        "casts_inputs": is_on(section(rest, "fp16").pop("auto_cast", False)),
+        "gathers_on_save": any(is_on(value) or value == "auto" for value in gathers),
+        "leaves": _take_section(zero, "leaf_module"),
+        "drop_last": is_on(rest.pop("dataloader_drop_last", False)),
     }
     config = Config(given, _native.resolve_settings(json.dumps(rest), ranks), **own)
     config.casts_inputs &= config.settings.dtype == "fp16"
@@ -96,9 +106,10 @@ def _drop_batch_of_all_ranks(config: dict[str, Any], ranks: int) -> None:
 
 
 def _autocast_dtype(keys: dict[str, Any]) -> torch.dtype | None:
-    if not keys.get("enabled"):
+    if not is_on(keys.get("enabled")):
         return None
-    name = str(keys.get("dtype") or torch.get_autocast_dtype(torch.device(_native.device_name()).type))
-    if (dtype := _DTYPES.get(name.lower().removeprefix("torch."))) is None:
-        raise InputError(f'config: torch_autocast.dtype is "{name}"; use bfloat16 or float16')
-    return dtype
+    given = keys.get("dtype") or torch.get_autocast_dtype(torch.device(_native.device_name()).type)
+    with contextlib.suppress(InputError):
+        if (name := dtype_name(given)) != "fp32":
+            return DTYPES[name]
+    raise InputError(f'config: torch_autocast.dtype is "{given}"; use bfloat16 or float16')

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal import _native, _world, comm
+from shoal import _native, _stored_weights, _world, comm
 from shoal._engine import checkpoints
 from shoal._engine.config import Config
 from shoal._engine.loader import DeepSpeedDataLoader
@@ -224,11 +224,12 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
             raise NotImplementedError(
                 "Shoal has no custom_load_fn; load, then use utils.safe_set_full_fp32_param"
             )
-        latest = Path(load_dir) / "latest"
-        if tag is None and not latest.is_file():
-            _native.log(f"warning: nothing is loaded, since there is no {latest}; pass a tag")
+        if tag is None and (tag := _stored_weights.latest_tag(Path(load_dir))) is None:
+            _native.log(
+                f"warning: nothing is loaded, since there is no {Path(load_dir, 'latest')}; pass a tag"
+            )
             return None, None
-        folder = Path(load_dir) / (latest.read_text().strip() if tag is None else str(tag))
+        folder = Path(load_dir, str(tag))
         found = checkpoints.load(
             self, folder, load_module_strict, load_optimizer_states and not load_module_only
         )

@@ -107,7 +107,7 @@ def _make_scheduler(given: Any, optimizer: Any, config: configs.Config) -> Any:
     if not config.scheduler or optimizer is None:
         return None
     return lr_schedules.from_config(
-        optimizer, config.scheduler.get("type", ""), config.scheduler.get("params") or {}
+        optimizer, str(config.scheduler.get("type", "")), config.scheduler.get("params") or {}
     )
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from shoal import _autotp, _native, _world
+from shoal._dtypes import DTYPES
 from shoal._engine import parameters
 from shoal._engine.config import Config
 from shoal._engine.optimizers import Rules, roles_of
 from shoal._engine.units import Hooks, Units, mark_leaves
 from shoal._native import InputError
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _QUERY = re.compile(r"(^|\.)(q_proj|query|wq|q_b_proj|kv_b_proj)[^.]*\.weight$")
 _KEY_OR_VALUE = re.compile(r"(^|\.)([kv]_proj|key|value|w[kv])[^.]*\.weight$")
 

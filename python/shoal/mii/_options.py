@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from shoal import _native
-from shoal._inference import dtype_name
+from shoal._dtypes import dtype_name
 from shoal.utils.logging import log_dist
 
 # Shoal's ranks need no ports, and its server is one process.

@@ -155,6 +155,7 @@ class LRRangeTest(_Scheduler):
 
 def from_config(optimizer: Any, name: str, params: dict[str, Any]) -> Any:
     """The scheduler that a config's section names: one of these, or one of torch's."""
+    name = next((own for own in VALID_LR_SCHEDULES if own.lower() == name.lower()), name)
     kind = globals()[name] if name in VALID_LR_SCHEDULES else getattr(torch.optim.lr_scheduler, name, None)
     if not callable(kind):
         raise _native.InputError(

@@ -80,9 +80,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 
 
 def _tag_folder(root: Path, tag: str | None) -> Path:
-    if tag is None and (root / "latest").is_file():
-        tag = (root / "latest").read_text().strip()
-    folder = root / (tag or "")
+    folder = root / (tag or _stored_weights.latest_tag(root) or "")
     if any(folder.glob("*_model_states.pt")):
         raise _native.InputError(
             f"DeepSpeed wrote {folder}; open it with engine.load_checkpoint or `shoal import` instead"
