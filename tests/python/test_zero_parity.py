@@ -87,7 +87,11 @@ def check(scratch, job, layout, **options):
     usual=EVERY_LAYOUT,
 )
 def test_tied_llama_matches_in_every_layout(tmp_path, layout):
-    check(tmp_path, Job(tiny_model("llama_tied")), layout)
+    job = Job(tiny_model("llama_tied"))
+    run, expected = train(tmp_path, job, layout), reference.train(job)
+    assert_same_metrics(run, expected, tolerance=1e-5)
+    assert_same_change(run.weights, expected)
+    torch.testing.assert_close(run.weights, expected.weights, rtol=1e-5, atol=1e-5, check_dtype=False)
 
 
 @pytest.mark.parametrize(

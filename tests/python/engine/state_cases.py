@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import weakref
+from pathlib import Path
 
 import make_deepspeed_checkpoints as made
 import pytest
@@ -310,12 +311,40 @@ def test_checkpoints_that_do_not_fit_are_refused():
         start(Awkward, 2).load_checkpoint(folder)
     with pytest.raises(ValueError, match="no checkpoint"):
         engine.load_checkpoint(folder, "missing")
+    with pytest.raises(ValueError, match="is not a checkpoint"):
+        engine.save_checkpoint(folder.parent, folder.name)
     dist.barrier()
     if dist.get_rank() == 0:
         (folder / "global_step0" / "client.pt").write_bytes(b"")
     dist.barrier()
     with pytest.raises(ValueError, match=r"damaged.*client\.pt"):
         engine.load_checkpoint(folder)
+
+
+def test_another_rules_checkpoint_clears_the_state_of_an_engine_that_has_trained():
+    folder, trained, fresh = shared_folder("other_rule"), start(Mlp, 2), start(Mlp, 2)
+    start(Mlp, 2, lambda model: torch.optim.SGD(model.parameters(), 0.1)).save_checkpoint(folder)
+    train(trained, 2)
+    trained.load_checkpoint(folder)
+    assert train(trained, 2) == train(fresh, 2)
+
+
+def test_a_checkpoint_of_the_first_release_loads():
+    """The fixture is never regenerated. It was saved after two steps of this engine."""
+    saves = Path(__file__).parents[1] / "release_0_1" / "engine"
+    keys = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.1}},
+        "scheduler": {"type": "StepLR", "params": {"step_size": 1, "gamma": 0.5}},
+    }
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+    engine = shoal.initialize(model=model, config=config_of(3, **keys))[0]
+    folder, client_state = engine.load_checkpoint(saves)
+    assert (client_state["epoch"], engine.global_steps, engine.global_samples) == (7, 2, 8)
+    assert (engine.get_lr(), engine.lr_scheduler.last_epoch, model[1].num_batches_tracked) == ([0.025], 2, 2)
+    weights, state = (load_file(f"{folder}/{stem}.safetensors") for stem in ("model", "optimizer"))
+    torch.testing.assert_close(weights_of(engine), weights, check_device=False, **exactly)
+    moment = utils.safe_get_full_optimizer_state(model[0].weight, "exp_avg")
+    assert torch.equal(moment.cpu(), state["0.weight.exp_avg"].cpu())
 
 
 def deepspeeds_engine(case, stage):
@@ -394,7 +423,7 @@ def test_initialize_reads_a_file_and_makes_a_loader_and_a_schedule():
         "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
         "scheduler": {"type": "StepLR", "params": {"step_size": 1}},
     }
-    path.write_text("// A comment\n" + json.dumps(config_of(1, 2, **keys)))
+    path.write_text("// A comment\n" + json.dumps(config_of(1, 2, **keys)), encoding="utf-16")
     args = shoal.add_config_arguments(argparse.ArgumentParser()).parse_args(["--deepspeed_config", str(path)])
     data = torch.arange(6.0 * dist.get_world_size())[:, None].expand(-1, WIDTH)
     engine, optimizer, loader, scheduler = shoal.initialize(args, Mlp(), training_data=data)
