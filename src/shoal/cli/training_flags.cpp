@@ -35,6 +35,7 @@ void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
   group.add_option("--lr", flags.lr, "The learning rate; without a config, 5e-5");
   group.add_option("--schedule", flags.schedule, "constant (the default), linear or cosine");
   group.add_option("--warmup-ratio", flags.warmup_ratio, "The share of the steps that warm up");
+  group.add_option("--warmup-steps", flags.warmup_steps, "Or their number");
   group.add_option("--weight-decay", flags.weight_decay, "Spares norms and biases");
   group.add_option("--max-grad-norm", flags.max_grad_norm,
                    "The clipping limit, by default 1; 0 turns it off");

@@ -19,6 +19,7 @@ struct TrainFlags {
   std::optional<std::string> optimizer;
   std::optional<std::string> schedule;
   std::optional<double> warmup_ratio;
+  std::optional<int64_t> warmup_steps;
   std::optional<double> weight_decay;
   std::optional<double> max_grad_norm;
   std::optional<std::string> dtype;

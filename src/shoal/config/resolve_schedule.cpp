@@ -22,7 +22,10 @@ class ScheduleResolver {
       : resolver_(resolver),
         file_(resolver.file()),
         optimizer_(optimizer),
-        ratio_flag_(from_flag("--warmup-ratio", resolver.flags().warmup_ratio, kFraction)) {}
+        ratio_flag_(from_flag("--warmup-ratio", resolver.flags().warmup_ratio, kFraction)),
+        steps_flag_(from_flag("--warmup-steps", resolver.flags().warmup_steps, kSteps)) {
+    require(!ratio_flag_ || !steps_flag_, "--warmup-ratio and --warmup-steps are both given; remove one");
+  }
 
   ScheduleSettings resolve() {
     const Sourced<std::string> name = choose_name();
@@ -32,8 +35,12 @@ class ScheduleResolver {
       case ScheduleKind::Constant:
       case ScheduleKind::Linear:
       case ScheduleKind::Cosine:
-        schedule_.warmup_ratio =
-            resolver_.show("warmup_ratio", ratio_flag_.value_or(Sourced<double>{0, "default"}));
+        if (steps_flag_) {
+          schedule_.warmup_steps = resolver_.show("warmup_num_steps", *steps_flag_);
+        } else {
+          schedule_.warmup_ratio =
+              resolver_.show("warmup_ratio", ratio_flag_.value_or(Sourced<double>{0, "default"}));
+        }
         break;
       case ScheduleKind::Warmup:
       case ScheduleKind::WarmupDecay:
@@ -46,12 +53,12 @@ class ScheduleResolver {
         resolver_.fill(scheduler_param("cos_min_ratio"), schedule_.cos_min_ratio, kFraction);
         break;
       case ScheduleKind::OneCycle:
-        if (ratio_flag_) conflict(name, *ratio_flag_);
+        refuse_warmup_flags(name);
         resolve_cycle();
         resolve_cycle_momentum();
         break;
       case ScheduleKind::RangeTest:
-        if (ratio_flag_) conflict(name, *ratio_flag_);
+        refuse_warmup_flags(name);
         resolve_range_test();
         break;
     }
@@ -71,11 +78,16 @@ class ScheduleResolver {
     return name;
   }
 
+  void refuse_warmup_flags(const Sourced<std::string>& name) const {
+    if (ratio_flag_) conflict(name, *ratio_flag_);
+    if (steps_flag_) conflict(name, *steps_flag_);
+  }
+
   void resolve_warmup() {
     const std::string key = scheduler_param("warmup_num_steps");
-    const Given<int64_t> steps = file_.read<int64_t>(key, kSteps);
+    const Given<int64_t> steps = agree(file_.read<int64_t>(key, kSteps), steps_flag_);
     if (steps && ratio_flag_) conflict(*steps, *ratio_flag_);
-    if (ratio_flag_ || file_.is_auto(key)) {
+    if (ratio_flag_ || (!steps && file_.is_auto(key))) {
       Sourced<double> ratio = resolver_.or_default(ratio_flag_, key, 0.0);
       ratio.source += ", but at least 2 steps";
       schedule_.warmup_ratio = resolver_.show("warmup_ratio", ratio);
@@ -212,6 +224,7 @@ class ScheduleResolver {
   ConfigFile& file_;
   const OptimizerSettings& optimizer_;
   Given<double> ratio_flag_;
+  const Given<int64_t> steps_flag_;
   ScheduleSettings schedule_;
 };
 

@@ -24,7 +24,8 @@ LossScaler::LossScaler(const config::LossScaleSettings& settings)
     : settings_(settings), state_{.scale = settings.initial_scale, .hysteresis_left = settings.hysteresis} {}
 
 void LossScaler::update(bool overflowed) {
-  state_.hopeless_skips = overflowed && at_floor() ? state_.hopeless_skips + 1 : 0;
+  const bool at_floor = !settings_.dynamic || state_.scale <= settings_.min_scale;
+  state_.hopeless_skips = overflowed && at_floor ? state_.hopeless_skips + 1 : 0;
   if (!settings_.dynamic) return;
   if (overflowed) {
     if (state_.hysteresis_left > 1) {
@@ -42,20 +43,15 @@ void LossScaler::update(bool overflowed) {
   ++state_.clean_steps;
 }
 
-bool LossScaler::at_floor() const { return !settings_.dynamic || state_.scale <= settings_.min_scale; }
-
 void LossScaler::restore(const State& state) {
   if (settings_.dynamic) state_ = state;
   state_.hopeless_skips = state.hopeless_skips;
 }
 
 void LossScaler::refuse_endless_skips(std::string_view parameter, DType dtype) const {
-  optim::refuse_endless_skips(state_.hopeless_skips, parameter, dtype);
-}
-
-void refuse_endless_skips(int64_t skips, std::string_view parameter, DType dtype) {
   constexpr int64_t kTooMany = 5;
-  ensure(skips < kTooMany, skips, " steps in a row had a non-finite gradient, the last in ", parameter,
+  ensure(state_.hopeless_skips < kTooMany, state_.hopeless_skips,
+         " steps in a row had a non-finite gradient, the last in ", parameter,
          ", and there is no lower loss scale to try. Lower the learning rate, ",
          dtype == DType::Fp16 ? "train in bf16, " : "", "or check the weights for NaN");
 }

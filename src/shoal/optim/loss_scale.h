@@ -30,9 +30,6 @@ class LossScaler {
   // Call once a step, after the step's gradients have been unscaled.
   void update(bool overflowed);
 
-  // True when skipping steps can no longer cure an overflow: the scale is fixed, or at its lowest.
-  bool at_floor() const;
-
   // Throws after too many hopeless skips. `parameter` had the last bad gradient.
   void refuse_endless_skips(std::string_view parameter, DType dtype) const;
 
@@ -45,8 +42,5 @@ class LossScaler {
   config::LossScaleSettings settings_;
   State state_;
 };
-
-// Throws after too many steps in a row were skipped at_floor(). `parameter` had the last bad gradient.
-void refuse_endless_skips(int64_t skips, std::string_view parameter, DType dtype);
 
 }  // namespace shoal::optim

@@ -12,7 +12,6 @@ struct Progress {
   int64_t step = 0;           // Skipped ones included.
   int64_t applied_steps = 0;  // What the schedule counts.
   int64_t samples = 0;
-  int64_t hopeless_skips = 0;  // In a row, with no lower loss scale left to try.
   data::BatchOrder::Position position;
   optim::LossScaler::State loss_scale;
 };

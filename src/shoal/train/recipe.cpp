@@ -14,21 +14,16 @@ const char* named(Enumeration value, const std::array<const char*, kCount>& name
 }
 
 Json describe(const config::OptimizerSettings& optimizer) {
-  return {{"optimizer", name_of(optimizer.kind)},
-          {"lr", optimizer.lr},
-          {"betas", {optimizer.beta1, optimizer.beta2}},
-          {"eps", optimizer.eps},
-          {"weight_decay", optimizer.weight_decay},
-          {"decay_spares_vectors", optimizer.decay_spares_vectors},
-          {"bias_correction", optimizer.bias_correction},
-          {"momentum", optimizer.momentum},
-          {"dampening", optimizer.dampening},
-          {"nesterov", optimizer.nesterov},
-          {"trust_bounds", {optimizer.min_coeff, optimizer.max_coeff}},
-          {"eps_inside_sqrt", optimizer.eps_inside_sqrt},
-          {"muon_lr", optimizer.muon_lr},
-          {"ns_method", name_of(optimizer.ns_method)},
-          {"per_head_muon", optimizer.per_head_muon}};
+  Json described = {{"optimizer", name_of(optimizer.kind)},
+                    {"lr", optimizer.lr},
+                    {"betas", {optimizer.beta1, optimizer.beta2}},
+                    {"eps", optimizer.eps},
+                    {"weight_decay", optimizer.weight_decay},
+                    {"decay_spares_vectors", optimizer.decay_spares_vectors},
+                    {"muon_lr", optimizer.muon_lr},
+                    {"ns_method", name_of(optimizer.ns_method)}};
+  described.update(values_of_keys(optimizer));
+  return described;
 }
 
 Json describe(const config::ScheduleSettings& schedule) {

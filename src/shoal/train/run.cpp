@@ -195,8 +195,7 @@ void Run::train(const std::function<bool()>& stop_requested) {
     if (gpu) step.peak_device_bytes = largest[2];
     if (reporter_) reporter_->report(progress_, step);
 
-    optim::refuse_endless_skips(progress_.hopeless_skips, step.outcome.non_finite.value_or(""),
-                                settings_.dtype);
+    scaler_.refuse_endless_skips(step.outcome.non_finite.value_or(""), settings_.dtype);
     const bool stopping = largest[1] != 0 && !last;
     if (stopping || is_due(options_.save_every) ||
         (last && (options_.save_every.is_given() || options_.resume))) {
@@ -236,7 +235,6 @@ void Run::note_outcome(const StepOutcome& outcome) {
   } else {
     ++progress_.applied_steps;
   }
-  progress_.hopeless_skips = outcome.non_finite && scaler_.at_floor() ? progress_.hopeless_skips + 1 : 0;
   scaler_.update(outcome.non_finite.has_value());
 }
 
@@ -260,7 +258,7 @@ void Run::save_checkpoint() {
                 {"update_counts", checkpoint::update_counts(learner_->sharded())}};
   if (Json stepper = learner_->stepper().state(); !stepper.is_null()) state["stepper"] = std::move(stepper);
   // While steps are being skipped, the older checkpoints may be the only ones that can still train.
-  const bool prune = progress_.hopeless_skips == 0;
+  const bool prune = scaler_.state().hopeless_skips == 0;
   const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state, prune);
   log_info("Saved ", folder, " in ", in_seconds(watch.lap()));
 }

@@ -69,6 +69,9 @@ TEST(Flags, ThatContradictTheFileNameBoth) {
          "is LRRangeTest, but --warmup-ratio is 0.1");
   expect("{scheduler: {type: WarmupLR, params: {warmup_num_steps: 5}}}", {.warmup_ratio = 0.1},
          "warmup_num_steps is 5, but --warmup-ratio is 0.1");
+  expect("{scheduler: {type: WarmupLR, params: {warmup_num_steps: 5}}}", {.warmup_steps = 6},
+         "warmup_num_steps is 5, but --warmup-steps is 6");
+  expect("{scheduler: {type: LRRangeTest}}", {.warmup_steps = 6}, "is LRRangeTest, but --warmup-steps is 6");
   expect("{scheduler: {type: WarmupLR, params: {warmup_max_lr: 0.5}}}", {.lr = 0.1},
          "warmup_max_lr is 0.5, but --lr is 0.1");
   expect("{optimizer: {type: Muon, params: {muon_lr: 0.5, adam_lr: 0.25}}}", {.lr = 0.1},
@@ -83,6 +86,7 @@ TEST(Flags, AreChecked) {
       {{.optimizer = "rmsprop"}, "--optimizer is \"rmsprop\""},
       {{.schedule = "cosin"}, "the nearest is cosine"},
       {{.warmup_ratio = 10}, "--warmup-ratio is 10"},
+      {{.warmup_ratio = 0.1, .warmup_steps = 3}, "are both given"},
       {{.weight_decay = -1}, "--weight-decay is -1"},
       {{.max_grad_norm = -1}, "--max-grad-norm is -1"},
       {{.dtype = "fp8"}, "one of fp32, fp16, bf16"},
@@ -240,6 +244,7 @@ TEST(Scheduler, AutoLeavesTheRateAndLengthsToTheRun) {
   EXPECT_EQ(outcome.schedule.warmup_ratio, 0.5);
   EXPECT_FALSE(outcome.schedule.max_lr || outcome.schedule.warmup_steps || outcome.schedule.total_steps);
   EXPECT_EQ(scheduled("WarmupLR", "").schedule.warmup_steps, 1000);
+  EXPECT_EQ(scheduled("WarmupLR", "warmup_num_steps: auto", {.warmup_steps = 7}).schedule.warmup_steps, 7);
 }
 
 TEST(Scheduler, SaysWhenItReplacesTheOptimizersRate) {
