@@ -22,7 +22,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
   if(CMAKE_CXX_FLAGS MATCHES -fsanitize=address)
     add_compile_options(-fsanitize=fuzzer-no-link) # What guides the fuzzer.
-    add_link_options(-shared-libsan -frtlib-add-rpath) # Python must preload it, and its children inherit that.
+    # The runtime is shared, since Python must preload it and its children inherit that.
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-${CMAKE_SYSTEM_PROCESSOR}.so
+      OUTPUT_VARIABLE sanitizer_runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+    cmake_path(GET sanitizer_runtime PARENT_PATH sanitizer_folder)
+    add_link_options(-shared-libsan LINKER:-rpath,${sanitizer_folder})
   endif()
   include(CheckLinkerFlag)
   check_linker_flag(CXX -fuse-ld=lld SHOAL_HAS_LLD)

@@ -48,7 +48,7 @@ test_with_thread_sanitizer() {
   collect_reports
   if (($# == 0)); then
     ctest --preset thread-sanitizer || status=1
-    set -- tests/python/test_{offload,serve,training}*.py
+    set -- --numprocesses 2 tests/python/test_{offload,zenflow,serve,serve_limits}.py
   fi
   "$python" -m pytest -q "$@" || status=1
   check_reports && return "$status"

@@ -25,3 +25,12 @@ def hub_model(name, patterns=("*.json", "*.jinja", "*.safetensors")):
         return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def is_sanitized():
+    return "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("unsanitized") and is_sanitized():
+        pytest.skip("sanitizers take memory and time of their own")

@@ -1,6 +1,7 @@
 """Installs the C++ library, builds the examples with find_package, and checks what they compute."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -24,6 +25,8 @@ def prefix(tmp_path_factory):
     prefix = (folder / "first").rename(folder / "moved")
     cache = (BUILD / "CMakeCache.txt").read_text()
     same = [f"-D{line}" for line in re.findall(r"^CMAKE_CXX_(?:COMPILER|FLAGS):.*", cache, re.MULTILINE)]
+    if "LD_PRELOAD" in os.environ and "-fsanitize=address" in cache:  # ./run test-asan
+        same.append("-DCMAKE_EXE_LINKER_FLAGS=-shared-libsan")
     source = shutil.copytree(ROOT / "examples" / "cpp", folder / "source")
     succeed("cmake", "-S", source, "-B", prefix / "examples", f"-DCMAKE_PREFIX_PATH={prefix}", *same)
     succeed("cmake", "--build", prefix / "examples")

@@ -55,6 +55,7 @@ def a_row_each(job, ranks):
 
 
 @STAGES_AND_RANKS
+@pytest.mark.unsanitized
 def test_each_stage_holds_what_zeros_formula_says(tmp_path, job, weight_bytes, overhead, stage, ranks):
     whole = [4, 2, 1, 0][stage]  # Of the weights, gradients and two moments.
     copies = whole + (4 - whole) / ranks
@@ -80,6 +81,7 @@ def test_each_stage_sends_what_zeros_formula_says(tmp_path, stage, ranks, dtype,
     assert run.column("sent_bytes")[1] == pytest.approx(whole * (ranks - 1) / ranks, rel=0.01)
 
 
+@pytest.mark.unsanitized
 def test_at_stage_3_no_rank_holds_the_whole_model_from_load_to_export(tmp_path, job, weight_bytes, overhead):
     held = training_peak(tmp_path, replace(job, freeze=ALL_BUT_NORMS), Layout(3, 3)) - overhead
     assert held < 0.75 * weight_bytes
@@ -100,6 +102,7 @@ def test_merging_an_adapter_streams(tmp_path, job, overhead):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.unsanitized
 def test_memory_is_flat_over_twenty_saves(tmp_path, job):
     small = replace(job, model=tiny_model("llama_tied", hidden_size=192, intermediate_size=320), steps=21)
     run = train(tmp_path, replace(small, batch=4), Layout(3, 2), "--save-every", 1, "--keep-last", 1)
@@ -107,6 +110,7 @@ def test_memory_is_flat_over_twenty_saves(tmp_path, job):
     assert peaks[20] - peaks[2] < 2 * MIB  # One checkpoint takes 7 MiB.
 
 
+@pytest.mark.unsanitized
 def test_activation_checkpointing_saves_most_of_the_activations(tmp_path, job):
     long = replace(job, rows=[{"input_ids": list(range(90)) * 4}], batch=1, freeze=ALL_BUT_NORMS)
     kept, recomputed = (

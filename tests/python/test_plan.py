@@ -161,6 +161,7 @@ def start(tmp_path, model):
 @pytest.mark.parametrize(
     "case", QUICK + [pytest.param(case, marks=pytest.mark.exhaustive) for case in GRID], ids=str
 )
+@pytest.mark.unsanitized
 def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, case, record_property):
     model = write_model(tmp_path / "model", case.config())
     zero = {"stage": case.stage} | OFFLOADS[case.offload]
@@ -241,6 +242,7 @@ def test_several_hosts_get_a_launcher_and_zenflow_stays(tmp_path):
     assert "--num_nodes 2 --num_gpus 2 shoal train" in command and "--ranks" not in command
 
 
+@pytest.mark.unsanitized
 def test_the_printed_command_trains_within_the_budget(tmp_path):
     model = write_model(tmp_path / "my model", MODELS["llama"])
     given = write_config(tmp_path / "given.json", train_batch_size=2, optimizer={"type": "Lamb"})

@@ -38,6 +38,7 @@ def test_first_step_of_smollm2_matches_transformers(tmp_path, smollm2):
     [["--lr", 3e-4], pytest.param(["--lr", 2e-3, "--lora-rank", 16], marks=pytest.mark.exhaustive)],
     ids=["full", "lora"],
 )
+@pytest.mark.unsanitized
 def test_smollm2_repeats_the_answers_it_was_taught(tmp_path, smollm2, flags):
     rows = [json.loads(line) for line in (ROOT / "examples" / "chat.jsonl").read_text().splitlines()[:2]]
     data, output = write_rows(tmp_path / "chat.jsonl", rows), tmp_path / "out"

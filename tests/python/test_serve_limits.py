@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from cluster import wait_until
-from conftest import SHOAL
+from conftest import SHOAL, is_sanitized
 from servers import NAME, PATIENCE, events, message, response, serving
 from test_generate import generate, random_ids
 from test_serve import CHAT, COMPLETE, HELLO, TOOLS, complete, talking_model
@@ -158,12 +158,12 @@ def test_a_crowd_and_then_ten_thousand_malformed_requests(model):
         send_malformed(server, seed=0, count=1000)
         settled = server.memory()
         send_malformed(server, seed=1, count=9000)
-        assert server.memory() - settled < 512 << 10  # Under 60 bytes a request.
+        assert server.memory() - settled < 512 << 10 or is_sanitized()  # Under 60 bytes a request.
         run_again()
         settled = server.memory()
         for _ in range(3):
             run_again()
-        assert server.memory() - settled < 2 << 20
+        assert server.memory() - settled < 2 << 20 or is_sanitized()
         assert server.ask("/health") == (200, {"status": "ok"})
         assert "secret" not in server.log() and "secret" not in server.ask("/metrics")[1]
 

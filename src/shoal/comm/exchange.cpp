@@ -4,6 +4,7 @@
 
 #include "shoal/base/error.h"
 #include "shoal/base/strings.h"
+#include "shoal/comm/current_step.h"
 #include "shoal/comm/traffic.h"
 #include "shoal/comm/transport.h"
 
@@ -134,7 +135,9 @@ void Exchange::check_none_is_late(const Call& call) const {
 }
 
 std::string Exchange::while_waiting(const Call& call) const {
-  return concat(" while rank ", name_of(rank_), " waited in the ", describe(call));
+  const int64_t step = current_step;
+  return concat(" while rank ", name_of(rank_), " waited in the ", describe(call),
+                step > 0 ? concat(", in step ", step) : "");
 }
 
 // All compare with the first rank, so all give the same error.

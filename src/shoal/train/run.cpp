@@ -10,6 +10,7 @@
 #include "shoal/base/stopwatch.h"
 #include "shoal/checkpoint/manifest.h"
 #include "shoal/checkpoint/optimizer_state.h"
+#include "shoal/comm/current_step.h"
 #include "shoal/comm/numbers.h"
 #include "shoal/train/end_token_check.h"
 #include "shoal/train/memory_check.h"
@@ -185,6 +186,7 @@ void Run::train(const std::function<bool()>& stop_requested) {
   }
   PeakMemory memory;
   while (progress_.step < total_steps) {
+    comm::current_step = progress_.step + 1;
     StepReport step = take_step(order, schedule);
     const bool last = progress_.step == total_steps;
     if (eval_data_ && (last || is_due(options_.eval_every))) step.eval_loss = learner_->evaluate(*eval_data_);

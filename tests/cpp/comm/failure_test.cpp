@@ -1,10 +1,12 @@
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <gmock/gmock.h>
 
 #include <array>
 #include <future>
 #include <vector>
 
+#include "shoal/comm/current_step.h"
 #include "support/ranks.h"
 #include "support/scratch.h"
 
@@ -59,14 +61,16 @@ void with_stuck_rank(const std::function<void(Communicator&)>& body) {
 
 TEST(Stall, NamesOnlyTheLateRankEvenInAnAwaitOnAnother) {
   std::atomic<int> stalls = 0;
+  current_step = 7;
+  const auto restore = c10::make_scope_exit([] { current_step = 0; });
   with_stuck_rank([&](Communicator& group) {
     try {
       group.await(0, "the next pass");
     } catch (const PeerLost&) {
       return;  // The other rank gave up first.
     } catch (const Error& error) {
-      EXPECT_THAT(error.what(),
-                  AllOf(::testing::StartsWith("rank 2 stalled for 1 s"), HasSubstr("the next pass")));
+      EXPECT_THAT(error.what(), AllOf(::testing::StartsWith("rank 2 stalled for 1 s"),
+                                      HasSubstr("the next pass\", in step 7")));
       ++stalls;
     }
   });
