@@ -1,1 +1,1 @@
-"""Checks what `shoal generate` gives against transformers. See docs/parity.md."""
+"""Checks what `shoal generate` gives against transformers. See docs/models.md."""
