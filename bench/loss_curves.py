@@ -92,4 +92,5 @@ def main(output: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with processes.as_program():
+        main(*sys.argv[1:])

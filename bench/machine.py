@@ -39,5 +39,5 @@ def describe() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return (
         f"{name[1] if name else platform.machine()} ({', '.join(simd) or 'no wide SIMD'}), "
-        f"{len(cores())} cores, {memory / 2**30:.0f} GiB, Linux {platform.release()}"
+        f"{len(cores())} cores, {memory / 2**30:.0f} GiB, Linux {platform.release().split('-')[0]}"
     )

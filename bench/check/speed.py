@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from bench.report import Row, Table
 from bench.sides import Setup, shoal_program
 from bench.workloads import offload
 from bench.workloads.generate import Case, Result, disagreements
+from bench.workloads.train import write_rows
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 8
 STEPS = WARM_UP_STEPS + TIMED_STEPS
@@ -94,17 +94,10 @@ def run_peer(env: dict[str, str], program: str, *arguments: object) -> dict[str,
         return result
 
 
-def write_rows(path: Path, model: Path, work: Work) -> None:
-    vocabulary = range(json.loads((model / "config.json").read_text())["vocab_size"])
-    generator = random.Random(0)
-    rows = (generator.choices(vocabulary, k=work.row_tokens) for _ in range(work.rows * STEPS))
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-
-
 def training(model: Path, work: Work, peer: Callable[..., dict[str, Any]]) -> Iterator[Table]:
     with tempfile.TemporaryDirectory(prefix="shoal-check-") as scratch:
         data, output = Path(scratch, "rows.jsonl"), Path(scratch, "output")
-        write_rows(data, model, work)
+        write_rows(data, Setup(str(model), STEPS - 1, (), ranks=1), work.row_tokens, work.rows)
         words = [shoal_program("shoal"), "train", "--model", model, "--data", data, "--output", output]
         words += ["--ranks", 1, "--micro-batch", work.rows, "--seq-len", work.row_tokens, "--no-shuffle"]
         words += ["--lr", RATE, "--schedule", "constant", "--weight-decay", 0, "--max-grad-norm", 1]

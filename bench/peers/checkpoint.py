@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
+from bench.peers.ranks import join_ranks
 from bench.peers.train import fused_adamw
 
 
@@ -33,8 +34,7 @@ def timed(action: Callable[[Path], object], folder: Path) -> float:
 
 
 def main(scratch: str, model_folder: str, config_file: str, folder: str, rounds: str) -> None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    rank, ranks = join_ranks(scratch)
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).train()
     config = json.loads(Path(config_file).read_text())
     engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model, config), config=config)

@@ -1,7 +1,6 @@
 """SCRATCH PEER BATCHES [BYTES CALLS]...: the loop of bench/native/time_all_reduce.h, for a peer in Python."""
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from bench.peers.ranks import join_ranks
 
 AllReduce = Callable[[torch.Tensor], object]
 
@@ -44,8 +45,7 @@ def time_batches(all_reduce: AllReduce, size: int, batches: int, calls: int) -> 
 
 
 def main(scratch: str, peer: str, batches: str, *plan: str) -> None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    rank, ranks = join_ranks(scratch)
     all_reduce = deepspeed_all_reduce() if peer == "deepspeed" else dist.all_reduce
     sizes = zip(map(int, plan[::2]), map(int, plan[1::2]), strict=True)
     seconds = [time_batches(all_reduce, size, int(batches), calls) for size, calls in sizes if all_reduce]

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
+from bench.peers.ranks import join_ranks
 from bench.peers.train import fused_adamw
 
 
@@ -27,8 +28,7 @@ def make_engine(folder: str, config_file: str) -> deepspeed.DeepSpeedEngine:
 
 
 def main(scratch: str, folder: str, data: str, config: str) -> None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    rank, ranks = join_ranks(scratch)
     engine = make_engine(folder, config)
     steps: dict[str, list[float]] = {"seconds": [], "optimizer_seconds": [], "loss": []}
     for line in Path(data).read_text().splitlines()[rank::ranks]:

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
+
+from bench.peers.ranks import join_ranks
 
 Step = Callable[[torch.Tensor], torch.Tensor]  # Trains on a row and returns its loss.
 
@@ -63,9 +64,7 @@ ENGINES: dict[str, Callable[[torch.nn.Module, dict[str, Any]], Step]] = {
 
 
 def main(scratch: str, engine: str, folder: str, data: str, config: str) -> None:
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # A file, since torch's TCP store would listen on every interface.
-    dist.init_process_group("gloo", init_method=Path(scratch, "store").as_uri(), rank=rank, world_size=ranks)
+    rank, ranks = join_ranks(scratch)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
     step = ENGINES[engine](model, json.loads(Path(config).read_text()))
     seconds, losses = [], []

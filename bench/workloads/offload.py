@@ -169,6 +169,5 @@ def compare_disk(setup: Setup, work: Work) -> Table:
     return Table(title, rows, bytes_per_step=read + written)
 
 
-def run(setup: Setup, work: Work | None = None) -> list[Table]:
-    work = work or Work()
-    return [compare_modes(setup, work), compare_disk(setup, work)]
+def run(setup: Setup) -> list[Table]:
+    return [compare_modes(setup, Work()), compare_disk(setup, Work())]

@@ -43,4 +43,4 @@ def _start_wandb(section: dict[str, Any]) -> Any:
 
 def from_config(config: dict[str, Any], settings: _native.Settings) -> Monitor:
     wandb = config.get("wandb") or {}
-    return Monitor(settings, wandb if is_on(wandb.get("enabled")) else None)
+    return Monitor(settings, wandb if is_on(wandb.get("enabled"), "wandb.enabled") else None)

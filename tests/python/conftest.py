@@ -27,6 +27,14 @@ def hub_model(name, patterns=("*.json", "*.jinja", "*.safetensors")):
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
+def children(pid):
+    """No ids if the process has ended."""
+    try:
+        return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    except OSError:
+        return []
+
+
 def is_sanitized():
     return "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
 

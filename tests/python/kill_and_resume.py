@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from conftest import ROOT, SHOAL
+from conftest import ROOT, SHOAL, children
 
 FIXTURE = ROOT / "tests" / "python" / "checkpoint_v1"
 STEPS = 30
@@ -54,8 +54,9 @@ def start(output):
 
 def kill(job, generator):
     """Kills one rank, the launcher, or all at once."""
-    ranks = [int(pid) for pid in Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()]
-    for pid in generator.choice([*([rank] for rank in ranks), [job.pid], [job.pid, *ranks]]):
+    keepers = children(job.pid)
+    ranks = [rank for keeper in keepers for rank in children(keeper)]
+    for pid in generator.choice([*([rank] for rank in ranks), [job.pid], [job.pid, *keepers, *ranks]]):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import openai
-from conftest import SHOAL
+from conftest import SHOAL, children
 
 PATIENCE = 60
 NAME = "tiny/model"
@@ -77,10 +77,6 @@ class Server:
 
     def ranks(self):
         """The process ids, in the order of their ranks."""
-
-        def children(pid):
-            return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
-
         return children(*children(self.process.pid))
 
 

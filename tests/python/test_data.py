@@ -236,10 +236,12 @@ def test_all_trains_the_prompts_too_but_no_turn_that_the_row_excludes(model):
     rows = [
         {"messages": TWO_ROUNDS},
         {"prompt": TWO_ROUNDS[:-1], "completion": "Edith"},
-        {"messages": [{**each, "weight": int(each is TWO_ROUNDS[-1])} for each in TWO_ROUNDS]},
+        {"messages": [{**each, "weight": int(each is not TWO_ROUNDS[2])} for each in TWO_ROUNDS]},
         {"prompt": "Fair", "completion": " tide"},
     ]
     assert model.samples(rows, train_on="all") == [(ids, ids), (ids, ids), (ids, rest), (plain, plain)]
+    secret = {"messages": [{**each, "train": each["role"] != "user"} for each in TWO_ROUNDS]}
+    assert "cannot leave out a message" in model.run([secret], train_on="all").stderr
 
 
 @pytest.mark.parametrize("train_on", ["responses", "all"])

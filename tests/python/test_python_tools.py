@@ -215,6 +215,26 @@ def test_causal_attention_matches_atens(monkeypatch, dtype, recompute):
         assert error < (1e-5 if dtype == torch.float32 else 0.05)
 
 
+def test_causal_attention_has_a_second_derivative():
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny_model("llama_tied"), dtype=torch.float32)
+    tuned, ids, results = copy.deepcopy(plain), torch.arange(22).view(2, 11), []
+    _kernels.install(tuned)
+    for model in (plain, tuned):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            loss = model(ids, labels=ids).loss
+        slopes = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        penalty = sum(slope.square().sum() for slope in slopes)
+        results.append(
+            torch.cat([one.flatten() for one in torch.autograd.grad(penalty, [*model.parameters()])])
+        )
+    assert (results[1] - results[0]).norm() < 1e-5 * results[0].norm()
+
+
+def test_a_misspelt_switch_is_refused():
+    with pytest.raises(ValueError, match=r'torch_autocast\.enabled is "ture"'):
+        configs.resolve({"torch_autocast": {"enabled": "ture"}}, 1, replaces_optimizer=False)
+
+
 def test_checkpointing_calls_again_with_the_same_randomness(tmp_path):
     (tmp_path / "ds.json").write_text("{activation_checkpointing: {cpu_checkpointing: True,}} // lenient")
     shoal.checkpointing.configure(None, deepspeed_config=tmp_path / "ds.json")

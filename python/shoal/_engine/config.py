@@ -28,14 +28,19 @@ def read(config: Any) -> dict[str, Any]:
 def half_dtype(config: dict[str, Any]) -> torch.dtype | None:
     """The 16-bit dtype that the config enables outright, in one that may still say "auto"."""
     for name in ("bf16", "bfloat16", "fp16"):
-        if is_on(section(config, name).get("enabled")):
+        if is_on(section(config, name).get("enabled"), f"{name}.enabled"):
             return DTYPES[dtype_name(name)]
     return None
 
 
-def is_on(value: Any) -> bool:
+def is_on(value: Any, key: str, *, if_auto: bool = False) -> bool:
     """As the C++ parser reads a switch."""
-    return str(value).lower() in ("true", "1", "1.0", "yes", "on")
+    word = str(value).lower()
+    if word in ("true", "1", "1.0", "yes", "on"):
+        return True
+    if word not in ("false", "0", "0.0", "no", "off", "none", "auto"):
+        raise InputError(f"config: {key} is {json.dumps(value, default=str)}, but must be true or false")
+    return if_auto and word == "auto"
 
 
 def section(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -76,16 +81,17 @@ def resolve(given: dict[str, Any], ranks: int, *, replaces_optimizer: bool) -> C
         rest.pop("optimizer", None)
     _drop_batch_of_all_ranks(rest, ranks)
     zero = section(rest, "zero_optimization")
-    gathers = [zero.pop(name, None) for key in _GATHER_KEYS for name in (key, key.removeprefix("stage3_"))]
+    names = [name for key in _GATHER_KEYS for name in (key, key.removeprefix("stage3_"))]
+    gathers = [is_on(zero.pop(name, None), f"zero_optimization.{name}", if_auto=True) for name in names]
     own: dict[str, Any] = {
         "scheduler": _take_section(rest, "scheduler"),
         "has_optimizer": bool(optimizer),
         "torch_optimizer": optimizer if from_torch else None,
         "autocast": _autocast_dtype(_take_section(rest, "torch_autocast")),
-        "casts_inputs": is_on(section(rest, "fp16").pop("auto_cast", False)),
-        "gathers_on_save": any(is_on(value) or value == "auto" for value in gathers),
+        "casts_inputs": is_on(section(rest, "fp16").pop("auto_cast", False), "fp16.auto_cast"),
+        "gathers_on_save": any(gathers),
         "leaves": _take_section(zero, "leaf_module"),
-        "drop_last": is_on(rest.pop("dataloader_drop_last", False)),
+        "drop_last": is_on(rest.pop("dataloader_drop_last", False), "dataloader_drop_last"),
     }
     config = Config(given, _native.resolve_settings(json.dumps(rest), ranks), **own)
     config.casts_inputs &= config.settings.dtype == "fp16"
@@ -106,7 +112,7 @@ def _drop_batch_of_all_ranks(config: dict[str, Any], ranks: int) -> None:
 
 
 def _autocast_dtype(keys: dict[str, Any]) -> torch.dtype | None:
-    if not is_on(keys.get("enabled")):
+    if not is_on(keys.get("enabled"), "torch_autocast.enabled"):
         return None
     given = keys.get("dtype") or torch.get_autocast_dtype(torch.device(_native.device_name()).type)
     with contextlib.suppress(InputError):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal import _native
 from shoal._kernels.operands import are_plain, slow_dtypes
@@ -69,9 +70,10 @@ class _Causal(torch.autograd.Function):  # type: ignore[misc]
         return out.view(queries.shape)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, out, log_sums = context.saved_tensors
+        if torch.is_grad_enabled():
+            return *_gradients_with_a_graph([queries, keys, values], context.scale, gradient), None
         attention = _native.CausalAttention(queries, keys, values, context.scale)
         gradients = attention.backward(out, log_sums, gradient.reshape(out.shape).contiguous())
         return (
@@ -80,3 +82,13 @@ class _Causal(torch.autograd.Function):  # type: ignore[misc]
             gradients[2].view(keys.shape),
             None,
         )
+
+
+def _gradients_with_a_graph(inputs: list[Tensor], scale: float, gradient: Tensor) -> list[Tensor]:
+    """For create_graph. Only ATen's plainest form has a second derivative."""
+    wide = [one.float() if one.requires_grad else one.float().detach().requires_grad_() for one in inputs]
+    heads = [one.transpose(1, 2) for one in wide]
+    with torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
+        out = nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
+    found = torch.autograd.grad(out.transpose(1, 2), heads, gradient.float(), create_graph=True)
+    return [one.transpose(1, 2).to(gradient.dtype) for one in found]

@@ -104,12 +104,17 @@ Inspection inspect(const fs::path& folder, comm::Communicator& world) {
   }
 }
 
+bool has_manifest(const fs::path& folder) {
+  const fs::path path = folder / kManifestName;
+  return fs::is_regular_file(path) && read_file(path).starts_with(kOpening);
+}
+
 bool is_checkpoint(const fs::path& folder) {
   const fs::path path = fs::weakly_canonical(folder);
   if (path.parent_path().filename() == "checkpoints" && path.filename().string().starts_with("step-")) {
     return true;
   }
-  return fs::is_regular_file(path / kManifestName) && read_file(path / kManifestName).starts_with(kOpening);
+  return has_manifest(path);
 }
 
 Json verify(const fs::path& folder, comm::Communicator& world) {

@@ -26,6 +26,9 @@ struct Inspection {
 // all. A whole checkpoint of a later format is an InputError.
 Inspection inspect(const fs::path& folder, comm::Communicator& world);
 
+// One of Shoal's, sound or not.
+bool has_manifest(const fs::path& folder);
+
 // By its manifest or, should that be damaged, by its name and place.
 bool is_checkpoint(const fs::path& folder);
 

@@ -15,8 +15,14 @@ constexpr const char* kOutgoing = ".shoal-outgoing";
 // such as NFS, neither has it between two renames.
 void replace_folder(const fs::path& target, const fs::path& staged) {
   if (::renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) return;
-  if (fs::exists(target)) fs::rename(target, target.parent_path() / kOutgoing);
-  fs::rename(staged, target);
+  const fs::path aside = target.parent_path() / kOutgoing;
+  if (fs::exists(target)) fs::rename(target, aside);
+  try {
+    fs::rename(staged, target);
+  } catch (const fs::filesystem_error&) {
+    if (fs::exists(aside)) fs::rename(aside, target);
+    throw;
+  }
 }
 
 }  // namespace

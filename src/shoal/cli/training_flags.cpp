@@ -32,7 +32,7 @@ void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
   group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass; by default 1");
   group.add_option("--grad-accum", flags.grad_accum, "Passes in each step; by default 1");
   group.add_option("--optimizer", flags.optimizer, join(config::optimizer_names()));
-  group.add_option("--lr", flags.lr, "The learning rate; without a config, 5e-5");
+  group.add_option("--lr", flags.lr, "The learning rate; without a config 5e-5, except for Muon");
   group.add_option("--schedule", flags.schedule, "constant (the default), linear or cosine");
   group.add_option("--warmup-ratio", flags.warmup_ratio, "The share of the steps that warm up");
   group.add_option("--warmup-steps", flags.warmup_steps, "Or their number");

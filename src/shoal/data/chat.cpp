@@ -144,6 +144,9 @@ void Chat::wrap_bare_tools() {
 }
 
 std::vector<bool> Chat::trained_turns(TrainOn train_on) const {
+  require(train_on != TrainOn::All || !excludes_other_turn_,
+          "--train-on all cannot leave out a message that is not the assistant's; ",
+          R"(remove its "train" or "weight", or drop the flag)");
   std::vector<bool> trained(assistant_turns_.size());
   for (size_t turn = trained.size(); turn-- > 0;) {
     const auto [is_response, is_excluded] = assistant_turns_[turn];
@@ -157,7 +160,11 @@ void Chat::add(Json message, AssistantTurn turn) {
   Json& messages = conversation_.messages;
   // Some files give the system prompt both as a field and as the first message.
   if (message["role"] == "system" && messages.size() == 1 && messages.front() == message) return;
-  if (message["role"] == "assistant") assistant_turns_.push_back(turn);
+  if (message["role"] == "assistant") {
+    assistant_turns_.push_back(turn);
+  } else if (turn.is_excluded) {
+    excludes_other_turn_ = true;
+  }
   messages.push_back(std::move(message));
 }
 

@@ -41,6 +41,7 @@ class Chat {
 
   text::Conversation conversation_{.messages = Json::array()};
   std::vector<AssistantTurn> assistant_turns_;
+  bool excludes_other_turn_ = false;
 };
 
 }  // namespace shoal::data

@@ -79,7 +79,7 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
   const zero::ShardedModel& model = engine.model();
   model.world().barrier("saving the tag " + tag);
   const fs::path target = parent / tag;
-  require(!fs::exists(target) || fs::is_empty(target) || checkpoint::is_checkpoint(target) ||
+  require(!fs::exists(target) || fs::is_empty(target) || checkpoint::has_manifest(target) ||
               deepspeed::is_tag(target),
           target, " is not a checkpoint, and saving would replace all of it; name a new folder");
   const std::optional<std::string> diverged = zero::find_diverged(model);

@@ -32,7 +32,8 @@ void stop_at(int32_t token, const model::Model& model, model::Companions& compan
     settings = parse_json(companions[kFile], concat(model.folder() / kFile));
     require(settings.is_object(), model.folder() / kFile, " must hold a JSON object");
   } else {
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature",
+                            "top_k", "top_p", "repetition_penalty", "min_length", "max_length"}) {
       if (model.config().json.contains(key)) settings[key] = model.config().json[key];
     }
   }

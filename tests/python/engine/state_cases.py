@@ -313,6 +313,11 @@ def test_checkpoints_that_do_not_fit_are_refused():
         engine.load_checkpoint(folder, "missing")
     with pytest.raises(ValueError, match="is not a checkpoint"):
         engine.save_checkpoint(folder.parent, folder.name)
+    lookalike = folder / "checkpoints" / "step-1"
+    lookalike.mkdir(parents=True, exist_ok=True)
+    (lookalike / "hidden_states.pt").touch()
+    with pytest.raises(ValueError, match="is not a checkpoint"):
+        engine.save_checkpoint(lookalike.parent, lookalike.name)
     dist.barrier()
     if dist.get_rank() == 0:
         (folder / "global_step0" / "client.pt").write_bytes(b"")

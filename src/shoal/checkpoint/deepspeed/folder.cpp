@@ -53,7 +53,9 @@ fs::path require_file(const fs::path& file, int64_t rank) {
 
 }  // namespace
 
-bool is_tag(const fs::path& folder) { return holds(folder, "", "_states.pt"); }
+bool is_tag(const fs::path& folder) {
+  return holds(folder, "", "_model_states.pt") || holds(folder, "", "_optim_states.pt");
+}
 
 TagFolder::TagFolder(const fs::path& source, const std::optional<std::string>& tag)
     : path_(find_tag(source, tag)),
