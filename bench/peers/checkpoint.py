@@ -34,7 +34,7 @@ def timed(action: Callable[[Path], object], folder: Path) -> float:
 
 
 def main(scratch: str, model_folder: str, config_file: str, folder: str, rounds: str) -> None:
-    rank, ranks = join_ranks(scratch)
+    rank, _ = join_ranks(scratch)
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).train()
     config = json.loads(Path(config_file).read_text())
     engine, *_ = deepspeed.initialize(model=model, optimizer=fused_adamw(model, config), config=config)

@@ -45,7 +45,7 @@ def time_batches(all_reduce: AllReduce, size: int, batches: int, calls: int) -> 
 
 
 def main(scratch: str, peer: str, batches: str, *plan: str) -> None:
-    rank, ranks = join_ranks(scratch)
+    rank, _ = join_ranks(scratch)
     all_reduce = deepspeed_all_reduce() if peer == "deepspeed" else dist.all_reduce
     sizes = zip(map(int, plan[::2]), map(int, plan[1::2]), strict=True)
     seconds = [time_batches(all_reduce, size, int(batches), calls) for size, calls in sizes if all_reduce]
