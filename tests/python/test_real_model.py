@@ -33,11 +33,8 @@ def test_first_step_of_smollm2_matches_transformers(tmp_path, smollm2):
     assert_same_metrics(train(tmp_path, job, Layout(3, 2)), uncached(job))
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [["--lr", 3e-4], pytest.param(["--lr", 2e-3, "--lora-rank", 16], marks=pytest.mark.exhaustive)],
-    ids=["full", "lora"],
-)
+@pytest.mark.parametrize("flags", [["--lr", 3e-4], ["--lr", 2e-3, "--lora-rank", 16]], ids=["full", "lora"])
+@pytest.mark.heavy
 @pytest.mark.unsanitized
 def test_smollm2_repeats_the_answers_it_was_taught(tmp_path, smollm2, flags):
     rows = [json.loads(line) for line in (ROOT / "examples" / "chat.jsonl").read_text().splitlines()[:2]]
