@@ -39,7 +39,7 @@ shoal_test_program(replay_inputs base fuzz/replay.cpp)
 target_link_libraries(replay_inputs PRIVATE fuzz_targets)
 shoal_test_program(fuzzer base EXCLUDE_FROM_ALL fuzz/fuzzer.cpp)
 target_link_libraries(fuzzer PRIVATE fuzz_targets)
-target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer -static-libsan) # The shared runtime would not load first.
 
 # What ./run test-sycl has test_ops load.
 if(TARGET shoal_kernels_sycl)
