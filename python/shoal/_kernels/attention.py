@@ -90,5 +90,5 @@ def _gradients_with_a_graph(inputs: list[Tensor], scale: float, gradient: Tensor
     heads = [one.transpose(1, 2) for one in wide]
     with torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):
         out = nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
-    found = torch.autograd.grad(out.transpose(1, 2), heads, gradient.float(), create_graph=True)
-    return [one.transpose(1, 2).to(gradient.dtype) for one in found]
+    found = torch.autograd.grad(out.transpose(1, 2), wide, gradient.float(), create_graph=True)
+    return [one.to(gradient.dtype) for one in found]
