@@ -7,7 +7,7 @@ set(gpu_host_flags -fPIC -Wall -Wextra -Wno-missing-field-initializers)
 # shoal_cuda_object(OBJECT FLAG...). One PTX serves both sets of machine code, and later GPUs compile it at load.
 # Nothing is fused unasked, so an update gives the CPU's bits.
 function(shoal_cuda_object object)
-  set(source ${PROJECT_SOURCE_DIR}/src/shoal/kernels/cuda/kernels.cu)
+  set(source ${PROJECT_SOURCE_DIR}/src/shoal/backend/kernels/cuda/kernels.cu)
   list(JOIN gpu_host_flags , host_flags)
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
     COMMENT "Compiling the CUDA kernels"
@@ -53,5 +53,5 @@ endfunction()
 
 find_program(SHOAL_ICPX icpx DOC "Intel's SYCL compiler")
 if(SHOAL_ICPX)
-  shoal_sycl_library(shoal_kernels_sycl ${PROJECT_SOURCE_DIR}/src/shoal/kernels/sycl/kernels.cpp)
+  shoal_sycl_library(shoal_kernels_sycl ${PROJECT_SOURCE_DIR}/src/shoal/backend/kernels/sycl/kernels.cpp)
 endif()

@@ -26,13 +26,14 @@ function(shoal_compile_by_folder target)
   endforeach()
 endfunction()
 
-# shoal_layer(NAME [TENSORS] PUBLIC ... PRIVATE ...) builds src/shoal/NAME as shoal::NAME.
+# shoal_layer([GROUP/]NAME [TENSORS] PUBLIC ... PRIVATE ...) builds that folder of src/shoal as shoal::NAME.
 # Only layers marked TENSORS see LibTorch.
-function(shoal_layer name)
+function(shoal_layer path)
+  cmake_path(GET path FILENAME name)
   cmake_parse_arguments(layer TENSORS "" "PUBLIC;PRIVATE" ${ARGN})
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/shoal/${name}/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/shoal/${path}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/module/[^/]*$") # Loaded at run time, and so built apart.
-  list(FILTER sources EXCLUDE REGEX /shoal/kernels/sycl/) # GpuKernels.cmake has its compiler.
+  list(FILTER sources EXCLUDE REGEX /kernels/sycl/) # GpuKernels.cmake has its compiler.
   add_library(shoal_${name} STATIC ${sources})
   add_library(shoal::${name} ALIAS shoal_${name})
   shoal_compile_by_folder(shoal_${name})

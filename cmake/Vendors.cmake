@@ -1,7 +1,7 @@
 # Each vendor's glue is a module, lib/libshoal_NAME.so, so that the program itself needs no GPU library.
 # Where one cannot be built, lib/libshoal_NAME.missing says why.
 
-file(GLOB sources CONFIGURE_DEPENDS src/shoal/vendors/common/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/shoal/backend/vendors/common/*.cpp)
 add_library(shoal_vendors STATIC ${sources})
 add_library(shoal::vendors ALIAS shoal_vendors)
 shoal_compile_by_folder(shoal_vendors)
@@ -16,11 +16,11 @@ function(shoal_no_module name reason)
   file(REMOVE ${module_folder}/libshoal_${name}.so)
 endfunction()
 
-# shoal_module(NAME KERNELS) builds src/shoal/vendors/NAME, along with the program.
+# shoal_module(NAME KERNELS) builds src/shoal/backend/vendors/NAME, along with the program.
 function(shoal_module name kernels)
   message(STATUS "Building support for ${name}")
   file(REMOVE ${module_folder}/libshoal_${name}.missing)
-  file(GLOB sources CONFIGURE_DEPENDS src/shoal/vendors/${name}/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS src/shoal/backend/vendors/${name}/*.cpp)
   add_library(shoal_${name} MODULE ${sources})
   set_target_properties(shoal_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${module_folder})
   target_link_libraries(shoal_${name} PRIVATE shoal::vendors ${kernels}

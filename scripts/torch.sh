@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Installs the torch that suits this machine. A part of setup.sh.
 
-# Prints cuda, xpu or nothing, by the rules of accelerator/detection.cpp, which is not built yet.
+# Prints cuda, xpu or nothing, by the rules of backend/accelerator/detection.cpp, which is not built yet.
 visible_gpu() {
   local asked=${SHOAL_ACCELERATOR:-${DS_ACCELERATOR:-}} node device
   asked=${asked,,}

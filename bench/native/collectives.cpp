@@ -2,10 +2,10 @@
 // Usage: bench_collectives BATCHES [BYTES CALLS]...
 #include <ATen/ATen.h>
 
-#include "shoal/base/rank_environment.h"
-#include "shoal/comm/world.h"
-#include "shoal/launch/failure.h"
-#include "shoal/launch/local.h"
+#include "shoal/backend/comm/world.h"
+#include "shoal/core/rank_environment.h"
+#include "shoal/frontends/launch/failure.h"
+#include "shoal/frontends/launch/local.h"
 #include "time_all_reduce.h"
 
 int main(int argc, char** argv) {

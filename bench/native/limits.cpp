@@ -6,19 +6,19 @@
 #include <iostream>
 #include <span>
 
-#include "shoal/base/cores.h"
-#include "shoal/base/error.h"
-#include "shoal/base/json.h"
-#include "shoal/base/parallel.h"
-#include "shoal/base/stopwatch.h"
-#include "shoal/base/team.h"
+#include "shoal/core/cores.h"
+#include "shoal/core/error.h"
+#include "shoal/core/json.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/stopwatch.h"
+#include "shoal/core/team.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "native/limits.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/kernels/cpu/byte_dot-inl.h"
-#include "shoal/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/byte_dot-inl.h"
+#include "shoal/backend/kernels/cpu/patch-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

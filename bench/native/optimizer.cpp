@@ -4,11 +4,11 @@
 
 #include <iostream>
 
-#include "shoal/accelerator/device.h"
-#include "shoal/base/cores.h"
-#include "shoal/base/stopwatch.h"
-#include "shoal/model/model.h"
-#include "shoal/zero/step.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/core/cores.h"
+#include "shoal/core/stopwatch.h"
+#include "shoal/models/model.h"
+#include "shoal/training/zero/step.h"
 
 namespace shoal {
 namespace {
@@ -18,7 +18,7 @@ void wait_for_device() { at::zeros({1}, accelerator::options(DType::Fp32)).cpu()
 
 Json time_steps(const std::string& name, bool muon, int steps) {
   accelerator::configure_process(threads_for_rank({}));
-  const model::Model model({.name = name});
+  const models::Model model({.name = name});
   const optim::Optimizer optimizer({.kind = muon ? config::OptimizerKind::Muon : config::OptimizerKind::AdamW,
                                     .weight_decay = 0.01,
                                     .momentum = 0.95});

@@ -7,20 +7,20 @@
 #include <iostream>
 #include <numeric>
 
-#include "shoal/accelerator/device.h"
-#include "shoal/base/cores.h"
-#include "shoal/base/error.h"
-#include "shoal/base/json.h"
-#include "shoal/base/parallel.h"
-#include "shoal/comm/communicator.h"
-#include "shoal/model/predictor.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/comm/communicator.h"
+#include "shoal/core/cores.h"
+#include "shoal/core/error.h"
+#include "shoal/core/json.h"
+#include "shoal/core/parallel.h"
+#include "shoal/inference/predictor.h"
 
 namespace shoal {
 namespace {
 
-double loss_of(model::Predictor& predictor, const std::vector<int64_t>& ids) {
+double loss_of(inference::Predictor& predictor, const std::vector<int64_t>& ids) {
   const int64_t count = std::ssize(ids);
-  model::Pass pass{ids, {{0, count}}, {count}, std::vector<int64_t>(count - 1)};
+  inference::Pass pass{ids, {{0, count}}, {count}, std::vector<int64_t>(count - 1)};
   std::vector<int32_t>& blocks = pass.chunks[0].blocks;
   blocks.resize(ceil_div(count, layout::kBlockTokens));
   std::iota(blocks.begin(), blocks.end(), 0);
@@ -33,7 +33,7 @@ void score(const std::string& name, std::string_view weights, const fs::path& fi
   require(weights == "fp16" || quantization_named(weights), "there are no weights ", weights);
   accelerator::configure_process(threads_for_rank({}));
   const auto windows = Json::parse(read_file(file)).get<std::vector<std::vector<int64_t>>>();
-  model::Predictor predictor(
+  inference::Predictor predictor(
       {.name = name, .dtype = DType::Fp16, .quantization = quantization_named(weights)}, comm::single_rank());
   predictor.load(ceil_div(std::ssize(windows.at(0)), layout::kBlockTokens));
   std::ofstream out(losses, std::ios::app);

@@ -1,13 +1,13 @@
-#include "shoal/engine/engine.h"
+#include "shoal/training/engine/engine.h"
 
 #include "native/names.h"
-#include "shoal/accelerator/device.h"
-#include "shoal/base/strings.h"
-#include "shoal/config/resolve.h"
-#include "shoal/engine/checkpoints.h"
-#include "shoal/engine/parking.h"
-#include "shoal/engine/registry.h"
-#include "shoal/ops/markers.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/markers.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/config/resolve.h"
+#include "shoal/training/engine/checkpoints.h"
+#include "shoal/training/engine/parking.h"
+#include "shoal/training/engine/registry.h"
 
 namespace shoal::python {
 namespace {

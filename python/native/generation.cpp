@@ -1,13 +1,13 @@
 #include "native/module.h"
-#include "shoal/base/error.h"
-#include "shoal/comm/communicator.h"
-#include "shoal/infer/mii.h"
-#include "shoal/infer/pipeline.h"
+#include "shoal/backend/comm/communicator.h"
+#include "shoal/core/error.h"
+#include "shoal/inference/mii.h"
+#include "shoal/inference/pipeline.h"
 
 namespace shoal::python {
 namespace {
 
-using infer::Pipeline;
+using inference::Pipeline;
 using OptionalText = std::optional<std::string>;
 
 std::unique_ptr<Pipeline> make_pipeline(
@@ -29,8 +29,8 @@ std::string generate(Pipeline& pipeline, const std::vector<std::string>& prompts
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
   const auto describe = [&] {
-    const infer::MiiParameters asked =
-        infer::read_mii_parameters(parse_json(parameters, "the parameters"), "the call");
+    const inference::MiiParameters asked =
+        inference::read_mii_parameters(parse_json(parameters, "the parameters"), "the call");
     require(!asked.stream, "a pipeline does not stream; use mii.serve, and give its client a streaming_fn");
     Pipeline::Call call{.options = asked.options,
                         .return_full_text = asked.return_full_text,

@@ -1,13 +1,13 @@
 // What this process can learn from its host, and the files that it reads and writes without an engine.
 #include "native/module.h"
-#include "shoal/accelerator/device.h"
-#include "shoal/base/error.h"
-#include "shoal/base/memory.h"
-#include "shoal/base/rank_environment.h"
-#include "shoal/checkpoint/manifest.h"
-#include "shoal/config/config_file.h"
-#include "shoal/hub/safetensors.h"
-#include "shoal/train/monitor.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/core/error.h"
+#include "shoal/core/memory.h"
+#include "shoal/core/rank_environment.h"
+#include "shoal/io/checkpoint/manifest.h"
+#include "shoal/io/config/config_file.h"
+#include "shoal/io/hub/safetensors.h"
+#include "shoal/training/trainer/monitor.h"
 
 namespace shoal::python {
 namespace {
@@ -52,10 +52,10 @@ void add_host(py::module_& module) {
   module.def("has_monitors", [](const config::TrainSettings& settings) {
     return settings.tensorboard.enabled || settings.csv_monitor.enabled;
   });
-  py::class_<train::Monitors>(module, "Monitors")
-      .def(py::init([](const config::TrainSettings& settings) { return train::Monitors(settings, "."); }))
-      .def("record", &train::Monitors::record)
-      .def("flush", &train::Monitors::flush);
+  py::class_<trainer::Monitors>(module, "Monitors")
+      .def(py::init([](const config::TrainSettings& settings) { return trainer::Monitors(settings, "."); }))
+      .def("record", &trainer::Monitors::record)
+      .def("flush", &trainer::Monitors::flush);
 }
 
 }  // namespace shoal::python

@@ -1,12 +1,12 @@
 // What a live model's layers need: the tensor-parallel plan, its collectives, and the tuned products.
 #include "native/names.h"
-#include "shoal/accelerator/device.h"
-#include "shoal/config/settings.h"
-#include "shoal/model/tensor_group.h"
-#include "shoal/ops/cpu_attention.h"
-#include "shoal/ops/matmul.h"
-#include "shoal/tensor_parallel/plan.h"
-#include "shoal/zero/regroup.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/cpu_attention.h"
+#include "shoal/backend/ops/matmul.h"
+#include "shoal/io/config/settings.h"
+#include "shoal/nn/tensor_group.h"
+#include "shoal/parallel/tensor_parallel/plan.h"
+#include "shoal/training/zero/regroup.h"
 
 namespace shoal::python {
 namespace {
@@ -61,10 +61,10 @@ void add_plan(py::module_& module) {
       .def("split", [](const Plan& plan, const Described& tensor,
                        int rank) { return plan.apply(spec_of(tensor), rank).split; })
       .def("describe", &Plan::describe);
-  py::class_<model::TensorGroup>(module, "TensorGroup")
+  py::class_<nn::TensorGroup>(module, "TensorGroup")
       .def(py::init<std::shared_ptr<comm::Communicator>>())
-      .def("sum", &model::TensorGroup::sum, WithoutGil())
-      .def("gather", &model::TensorGroup::gather, WithoutGil());
+      .def("sum", &nn::TensorGroup::sum, WithoutGil())
+      .def("gather", &nn::TensorGroup::gather, WithoutGil());
 }
 
 // Of tensors that are [rows, tokens, heads, head size].

@@ -1,6 +1,6 @@
 #include "native/module.h"
 
-#include "shoal/base/error.h"
+#include "shoal/core/error.h"
 
 // From libtorch_python.
 extern PyObject* THPVariableClass;

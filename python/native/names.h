@@ -1,8 +1,8 @@
 #pragma once
 
 #include "native/module.h"
-#include "shoal/config/settings.h"
-#include "shoal/layout/tensor_spec.h"
+#include "shoal/core/layout/tensor_spec.h"
+#include "shoal/io/config/settings.h"
 
 // Reads what Python passes by name.
 namespace shoal::python {

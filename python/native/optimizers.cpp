@@ -2,9 +2,9 @@
 #include <ATen/core/grad_mode.h>
 
 #include "native/names.h"
-#include "shoal/config/resolver.h"
-#include "shoal/engine/engine.h"
-#include "shoal/optim/lone_update.h"
+#include "shoal/io/config/resolver.h"
+#include "shoal/training/engine/engine.h"
+#include "shoal/training/optim/lone_update.h"
 
 namespace shoal::python {
 namespace {

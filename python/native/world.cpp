@@ -1,13 +1,13 @@
-#include "shoal/comm/world.h"
+#include "shoal/backend/comm/world.h"
 
 #include "native/module.h"
-#include "shoal/accelerator/detection.h"
-#include "shoal/accelerator/device.h"
-#include "shoal/accelerator/host_arena.h"
-#include "shoal/accelerator/placement.h"
-#include "shoal/base/log.h"
-#include "shoal/comm/host_count.h"
-#include "shoal/comm/staged.h"
+#include "shoal/backend/accelerator/detection.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/accelerator/host_arena.h"
+#include "shoal/backend/accelerator/placement.h"
+#include "shoal/backend/comm/host_count.h"
+#include "shoal/backend/comm/staged.h"
+#include "shoal/core/log.h"
 
 namespace shoal::python {
 namespace {

@@ -2,9 +2,9 @@
 #include <array>
 #include <random>
 
-#include "shoal/base/json.h"
-#include "shoal/base/log.h"
-#include "shoal/base/strings.h"
+#include "shoal/core/json.h"
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
 #include "targets.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t room);

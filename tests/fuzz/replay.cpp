@@ -2,8 +2,8 @@
 // error.
 #include <iostream>
 
-#include "shoal/base/json.h"
-#include "shoal/base/log.h"
+#include "shoal/core/json.h"
+#include "shoal/core/log.h"
 #include "targets.h"
 
 int main(int argc, char** argv) try {

@@ -4,16 +4,16 @@
 #include <map>
 #include <numeric>
 
-#include "shoal/checkpoint/deepspeed/pickle.h"
-#include "shoal/checkpoint/deepspeed/zip.h"
-#include "shoal/checkpoint/manifest.h"
-#include "shoal/config/resolve.h"
-#include "shoal/data/row_file.h"
-#include "shoal/hub/safetensors.h"
-#include "shoal/hub/weight_map.h"
-#include "shoal/launch/hosts.h"
-#include "shoal/model/model_config.h"
-#include "shoal/serve/protocols.h"
+#include "shoal/frontends/launch/hosts.h"
+#include "shoal/frontends/serve/protocols.h"
+#include "shoal/io/checkpoint/manifest.h"
+#include "shoal/io/config/resolve.h"
+#include "shoal/io/data/row_file.h"
+#include "shoal/io/hub/safetensors.h"
+#include "shoal/io/hub/weight_map.h"
+#include "shoal/nn/model_config.h"
+#include "shoal/training/deepspeed/pickle.h"
+#include "shoal/training/deepspeed/zip.h"
 
 namespace shoal::fuzz {
 namespace {
@@ -81,7 +81,7 @@ void ds_config(std::string_view bytes, const fs::path& folder) {
 
 void model_config(std::string_view bytes, const fs::path& folder) {
   put(folder / "config.json", bytes);
-  model::read_model_config(folder);
+  models::read_model_config(folder);
 }
 
 void hostfile(std::string_view bytes, const fs::path& folder) {
@@ -103,11 +103,11 @@ void manifest(std::string_view bytes, const fs::path& folder) {
 }
 
 void pickle(std::string_view bytes, const fs::path& /*folder*/) {
-  const checkpoint::deepspeed::Pickle read(std::string(bytes), "the pickle");
+  const deepspeed::Pickle read(std::string(bytes), "the pickle");
 }
 
 void zip(std::string_view bytes, const fs::path& folder) {
-  for (const auto& [name, member] : checkpoint::deepspeed::list_zip(put(folder / "archive.pt", bytes))) {
+  for (const auto& [name, member] : deepspeed::list_zip(put(folder / "archive.pt", bytes))) {
     member->read();
   }
 }
@@ -123,14 +123,14 @@ void rows(std::string_view bytes, const fs::path& folder) {
 template <auto kRead>
 void request(std::string_view bytes, const fs::path& folder) {
   static const data::Encoder encoder(folder, std::nullopt);
-  static const model::PredictorFacts facts{.vocabulary_size = encoder.tokenizer().size(),
-                                           .max_positions = 4096};
-  static const infer::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
+  static const inference::PredictorFacts facts{.vocabulary_size = encoder.tokenizer().size(),
+                                               .max_positions = 4096};
+  static const inference::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
   static const serve::ServedModel model{"model", 0, encoder, engine, serve::CallForm::Tagged, 4096, 8};
   const serve::Order order = kRead(serve::Body(bytes), model);
   for (int64_t sequence = 0; sequence < std::ssize(order.sequences); ++sequence) {
-    const infer::Request& asked = order.sequences[sequence];
-    infer::Reply reply(asked, engine);
+    const inference::Request& asked = order.sequences[sequence];
+    inference::Reply reply(asked, engine);
     const std::vector<float> logits(facts.vocabulary_size, 1);
     order.format->piece(sequence, reply.next(logits, asked.prompt));
   }

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "shoal/base/file.h"
+#include "shoal/core/file.h"
 
 namespace shoal::fuzz {
 

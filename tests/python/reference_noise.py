@@ -25,7 +25,7 @@ def splitmix64(state, index=0):
 
 @dataclass(frozen=True)
 class Key:
-    """The RandomKey of src/shoal/base/random.h. An array of labels gives an array of keys."""
+    """The RandomKey of src/shoal/core/random.h. An array of labels gives an array of keys."""
 
     state: np.ndarray
 

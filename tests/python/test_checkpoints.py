@@ -117,7 +117,7 @@ def test_any_layout_resumes_any_other(tmp_path, rule, move):
 
 
 def test_a_split_holds_out_the_same_rows_after_resuming_on_other_ranks(tmp_path):
-    rows, held = ragged_rows(50), [1, 6, 9, 28, 42]  # As tests/cpp/data/dataset_test.cpp has them.
+    rows, held = ragged_rows(50), [1, 6, 9, 28, 42]  # As tests/cpp/io/data/dataset_test.cpp has them.
     job = Job(tiny_model("llama_tied"), rows=rows, batch=18, steps=7)  # An epoch takes three steps.
     flags = ["--eval-split", 0.1, "--eval-every", "epoch", "--save-every", "epoch"]
     first = train(tmp_path, replace(job, steps=4), SHARDED, *flags)

@@ -33,8 +33,8 @@ def test_slow_headers_and_openmp_stay_in_their_files():
     def users(pattern):
         return [str(file.relative_to(SOURCE)) for file in FILES if re.search(pattern, file.read_text())]
 
-    assert [file for file in users(r"#include <torch/(?!version)") if not file.startswith("vendors/")] == [
-        "ops/autograd.cpp",
-        "ops/markers.cpp",
+    assert [file for file in users(r"#include <torch/(?!version)") if "/vendors/" not in file] == [
+        "backend/ops/autograd.cpp",
+        "backend/ops/markers.cpp",
     ]
-    assert users(r"GOMP_[a-z]|#pragma omp|at::parallel_for") == ["base/parallel.cpp"]
+    assert users(r"GOMP_[a-z]|#pragma omp|at::parallel_for") == ["core/parallel.cpp"]

@@ -1,4 +1,4 @@
-"""`shoal generate --quantize` on tiny models. tests/cpp/ops checks the codes and products exactly."""
+"""`shoal generate --quantize` on tiny models. tests/cpp/backend/ops checks the codes and products exactly."""
 
 import statistics
 

@@ -9,7 +9,7 @@
 
 #include <set>
 
-#include "shoal/base/error.h"
+#include "shoal/core/error.h"
 #include "simulated.h"
 
 namespace shoal::simulated {

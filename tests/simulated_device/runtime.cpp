@@ -9,9 +9,9 @@
 #include <map>
 #include <mutex>
 
-#include "shoal/base/error.h"
-#include "shoal/base/json.h"
-#include "shoal/base/strings.h"
+#include "shoal/core/error.h"
+#include "shoal/core/json.h"
+#include "shoal/core/strings.h"
 #include "simulated.h"
 
 namespace shoal::simulated {

@@ -1,9 +1,9 @@
 // The simulated device as a vendor. By default it is like a recent NVIDIA GPU. With SHOAL_SIMULATED_BASIC
 // set, it has no fast forms and no collectives of its own.
-#include "shoal/accelerator/vendor.h"
+#include "shoal/backend/accelerator/vendor.h"
 
-#include "shoal/base/strings.h"
-#include "shoal/comm/device_backend.h"
+#include "shoal/backend/comm/device_backend.h"
+#include "shoal/core/strings.h"
 #include "simulated.h"
 #include "support/host_gpu_kernels.h"
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "shoal/base/error.h"
+#include "shoal/core/error.h"
 #include "support/host_gpu_kernels.h"
 
 // Full work-groups on the host, shaped like CUDA's. Each item is a fiber that runs until it must wait for

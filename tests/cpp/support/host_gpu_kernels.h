@@ -7,7 +7,7 @@
 #include <limits>
 #include <new>
 
-#include "shoal/kernels/gpu/launched_kernels.h"
+#include "shoal/backend/kernels/gpu/launched_kernels.h"
 
 // The bodies of the CUDA and SYCL kernels, run at once on the calling thread, in host memory.
 namespace shoal::testing {

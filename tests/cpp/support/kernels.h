@@ -6,9 +6,9 @@
 #include <string>
 #include <tuple>
 
-#include "shoal/accelerator/device.h"
-#include "shoal/base/error.h"
-#include "shoal/kernels/cpu/instruction_sets.h"
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/kernels/cpu/instruction_sets.h"
+#include "shoal/core/error.h"
 
 namespace shoal::testing {
 

@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
-#include "shoal/base/error.h"
-#include "shoal/comm/world.h"
+#include "shoal/backend/comm/world.h"
+#include "shoal/core/error.h"
 
 namespace shoal::testing {
 

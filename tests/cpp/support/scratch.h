@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
-#include "shoal/base/error.h"
-#include "shoal/base/file.h"
+#include "shoal/core/error.h"
+#include "shoal/core/file.h"
 
 namespace shoal::testing {
 

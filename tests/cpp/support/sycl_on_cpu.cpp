@@ -4,8 +4,8 @@
 
 #include <cstring>
 
-#include "shoal/base/error.h"
-#include "shoal/kernels/sycl/kernels.h"
+#include "shoal/backend/kernels/sycl/kernels.h"
+#include "shoal/core/error.h"
 
 namespace {
 

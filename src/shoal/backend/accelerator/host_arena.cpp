@@ -1,0 +1,87 @@
+#include "shoal/backend/accelerator/host_arena.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <dlfcn.h>
+#include <malloc.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <mutex>
+
+#include "shoal/backend/accelerator/extents.h"
+#include "shoal/core/parallel.h"
+
+namespace shoal::accelerator {
+namespace {
+
+constexpr size_t kSmallestTensor = 1 << 16;
+// Arrays that lie a power of two apart compete for the same cache sets, which made an update 3 times slower.
+constexpr int64_t kStagger = 17 * kCacheLine;
+
+class HostArena final : public c10::Allocator {
+ public:
+  // Never destroyed, since tensors may be freed while the process exits.
+  static HostArena& instance() {
+    static auto* arena = new HostArena;
+    return *arena;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes >= kSmallestTensor && bytes <= capacity_) {
+      const std::scoped_lock lock(mutex_);
+      const size_t start = extents_.take(round_up(static_cast<int64_t>(bytes), kCacheLine) + kStagger);
+      if (extents_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
+      extents_.give_back(start);
+    }
+    void* outside = c10::alloc_cpu(bytes);
+    return {outside, outside, release, c10::kCPU};
+  }
+
+  // oneDNN keeps bare pointers, so one function must be able to free them all.
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  // Addresses for all of the machine's memory, which cost nothing until touched. If the system refuses them,
+  // the capacity is 0 and LibTorch's allocator does the work.
+  HostArena() {
+    const auto wanted = static_cast<size_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+    void* base =
+        ::mmap(nullptr, wanted, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED) return;
+    ::madvise(base, wanted, MADV_HUGEPAGE);
+    base_ = static_cast<std::byte*>(base);
+    capacity_ = wanted;
+  }
+
+  static void release(void* address) {
+    HostArena& arena = instance();
+    const size_t start = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena.base_);
+    if (start >= arena.capacity_) return c10::free_cpu(address);
+    const std::scoped_lock lock(arena.mutex_);
+    arena.extents_.give_back(start);
+  }
+
+  std::byte* base_ = nullptr;
+  size_t capacity_ = 0;
+  std::mutex mutex_;
+  Extents extents_;
+};
+
+}  // namespace
+
+void use_host_arena() { c10::SetCPUAllocator(&HostArena::instance(), /*priority=*/1); }
+
+void trim_host_heap() {
+  ::malloc_trim(0);
+  // tcmalloc, which is often preloaded for torch, has a call of its own. jemalloc returns pages unasked.
+  if (void* release = ::dlsym(RTLD_DEFAULT, "MallocExtension_ReleaseFreeMemory")) {
+    reinterpret_cast<void (*)()>(release)();
+  }
+}
+
+}  // namespace shoal::accelerator

@@ -1,0 +1,56 @@
+#include "shoal/backend/accelerator/pair_multiplier.h"
+
+#include <ATen/native/CPUBlas.h>
+
+#include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace shoal::accelerator {
+namespace {
+
+// oneDNN generates and keeps a kernel for each shape, of which the fixed rows and columns leave few.
+class OneDnnMultiplier final : public kernels::PairMultiplier {
+ public:
+  void multiply(const void* a, int64_t a_stride, const void* b, int64_t pairs, float* out) const override {
+    at::native::cpublas::brgemm(kRows, kColumns, 2 * pairs, 2 * a_stride, kColumns, kColumns, /*add_C=*/false,
+                                static_cast<const at::BFloat16*>(a), static_cast<const at::BFloat16*>(b),
+                                out);
+  }
+
+  void release() const override { at::native::cpublas::brgemm_release(); }
+
+  // LibTorch throws if it was built without these products or may not use them.
+  bool works() const {
+    std::vector<float> zeros(kPairsAtOnce * kColumns), out(kRows * kColumns);
+    try {
+      multiply(zeros.data(), kPairsAtOnce, zeros.data(), kPairsAtOnce, out.data());
+    } catch (const std::exception&) {
+      return false;
+    }
+    release();
+    return true;
+  }
+};
+
+// Every CPU with AMX has these too.
+bool has_bf16_instructions() {
+#if defined(__x86_64__)
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVX512BF16) != 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+const kernels::PairMultiplier* pair_multiplier() {
+  static const OneDnnMultiplier multiplier;
+  static const bool usable = has_bf16_instructions() && multiplier.works();
+  return usable ? &multiplier : nullptr;
+}
+
+}  // namespace shoal::accelerator

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "shoal/backend/comm/reduction.h"
+
+namespace shoal::comm {
+
+enum class Operation : uint8_t {
+  AllReduce,
+  AllGather,
+  ReduceScatter,
+  AllToAll,
+  Broadcast,
+  Barrier,
+  Await,
+  Split
+};
+
+// The arguments of a collective on which all ranks must agree. Plain data, so that it can be sent.
+struct Signature {
+  Operation operation = Operation::Barrier;
+  c10::ScalarType type = c10::kByte;
+  Reduction reduction = Reduction::Sum;
+  int root = 0;
+  int64_t count = 0;  // The elements of the whole tensor.
+
+  bool operator==(const Signature&) const = default;
+};
+
+struct Call {
+  Signature signature;
+  std::string_view what;
+
+  int64_t element_bytes() const { return static_cast<int64_t>(c10::elementSize(signature.type)); }
+  int64_t bytes() const { return signature.count * element_bytes(); }
+};
+
+// A call as it is shown to other ranks. Plain data, and valid as zeros.
+struct Label {
+  Signature signature;
+  size_t what_hash = 0;
+  std::array<char, 160> what{};  // Cut short if need be.
+
+  Call call() const { return {signature, what.data()}; }
+};
+
+Label label_of(const Call& call);
+
+// As in: all-reduce (sum) of 3 Float values for "the loss".
+std::string describe(const Call& call);
+
+}  // namespace shoal::comm

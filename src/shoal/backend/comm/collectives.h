@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "shoal/backend/comm/exchange.h"
+#include "shoal/backend/comm/transport.h"
+
+namespace shoal::comm {
+
+// Runs collectives of any size as a series of the exchange's rounds. The arithmetic does not depend on where
+// the ranks are, so many hosts give the same bits as one.
+std::unique_ptr<Transport> collectives_over(std::unique_ptr<Exchange> exchange);
+
+}  // namespace shoal::comm

@@ -1,0 +1,136 @@
+#include "shoal/backend/comm/host_count.h"
+
+#include <sys/socket.h>
+
+#include <map>
+#include <thread>
+
+#include "shoal/backend/accelerator/detection.h"
+#include "shoal/backend/comm/local/socket.h"
+#include "shoal/backend/comm/remote/master.h"
+#include "shoal/backend/comm/timeouts.h"
+#include "shoal/core/error.h"
+#include "shoal/core/random.h"
+
+// Each rank greets rank 0 with its host, and is answered with its place there.
+namespace shoal::comm {
+namespace {
+
+// For a rank that will be refused anyway to reach rank 0, which would otherwise go on waiting for it.
+constexpr std::chrono::seconds kTimeToTellMaster(3);
+
+constexpr uint64_t kGreetingMark = 0x74736f686c616f68;  // Tells a rank from other callers.
+
+struct Greeting {
+  uint64_t mark;
+  uint64_t host;
+  int32_t rank;
+  int32_t world_size;
+};
+
+struct PlaceOnHost {
+  int32_t rank;
+  int32_t size;
+};
+
+void send_value(const Descriptor& socket, const auto& value) {
+  ::send(socket.get(), &value, sizeof(value), MSG_NOSIGNAL);
+}
+
+bool receive_value(const Descriptor& socket, auto& value) {
+  return ::recv(socket.get(), &value, sizeof(value), MSG_WAITALL) == sizeof(value);
+}
+
+PlaceOnHost count_as_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
+  std::vector<Descriptor> sockets(info.world_size);
+  std::vector<uint64_t> hosts(info.world_size, host_identity());
+  const Deadline deadline = std::chrono::steady_clock::now() + timeout;
+  sockets[0] = master.listen();
+  for (int present = 1; present < info.world_size;) {
+    ensure(wait_for_any({sockets.data(), 1}, deadline).has_value(), "only ", present, " of ", info.world_size,
+           " ranks came to ", master.host, ":", master.port, " within ", timeout.count(),
+           " s; SHOAL_JOIN_TIMEOUT sets a longer wait");
+    Descriptor caller(::accept4(sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!caller && errno != ECONNABORTED && errno != EINTR)
+      fail("rank 0 cannot accept a rank: ", errno_text());
+    set_socket_timeout(caller, kTimeToTellMaster);
+    Greeting greeting{};
+    if (!receive_value(caller, greeting) || greeting.mark != kGreetingMark) continue;
+    require(greeting.world_size == info.world_size && greeting.rank > 0 && greeting.rank < info.world_size &&
+                !sockets[greeting.rank],
+            "an unexpected rank ", greeting.rank, " of ", greeting.world_size, " came to the job of ",
+            describe_rank_variables(), "; give each job its own MASTER_PORT, and each rank its own number");
+    hosts[greeting.rank] = greeting.host;
+    sockets[greeting.rank] = std::move(caller);
+    ++present;
+  }
+  // The port is freed first, since a rank that has its answer may come straight back for torch's store.
+  sockets[0] = Descriptor();
+  std::map<uint64_t, int32_t> sizes, seated = {{hosts[0], 1}};
+  for (const uint64_t host : hosts) ++sizes[host];
+  for (int rank = 1; rank < info.world_size; ++rank) {
+    send_value(sockets[rank], PlaceOnHost{seated[hosts[rank]]++, sizes[hosts[rank]]});
+  }
+  return {0, sizes[hosts[0]]};
+}
+
+PlaceOnHost ask_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
+  const bool can_cross_hosts = has_mpi_launcher() || accelerator::choose_kind().kind != "cpu";
+  const auto start = std::chrono::steady_clock::now();
+  Descriptor socket;
+  while (!(socket = master.connect())) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (!can_cross_hosts && waited > std::min(timeout, kTimeToTellMaster) && master.is_another_host()) {
+      refuse_several_hosts();
+    }
+    ensure(waited < timeout, "rank 0 did not answer at ", master.host, ":", master.port, " within ",
+           timeout.count(), " s; check MASTER_ADDR and MASTER_PORT, or set a longer SHOAL_JOIN_TIMEOUT");
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+  }
+  set_socket_timeout(socket, 2 * timeout);  // Longer than rank 0 waits, since its error says more.
+  send_value(socket, Greeting{kGreetingMark, host_identity(), info.rank, info.world_size});
+  PlaceOnHost place{};
+  if (!receive_value(socket, place) || place.rank < 0 || place.rank >= place.size ||
+      place.size > info.world_size) {
+    throw PeerLost(concat("rank 0 at ", master.host, ":", master.port, " left while the job was starting"));
+  }
+  return place;
+}
+
+}  // namespace
+
+uint64_t host_identity() {
+  return RandomKey(0)
+      .with(read_file("/proc/sys/kernel/random/boot_id"))
+      .with(fs::read_symlink("/proc/self/ns/net").string())
+      .with(environment(kHostGroup).value_or(""))
+      .bits(0);
+}
+
+bool has_mpi_launcher() { return environment("PMIX_RANK") || environment("PMI_RANK"); }
+
+void refuse_several_hosts() {
+  const RankInfo info = rank_from_environment().value_or(RankInfo());
+  reject("the job of ", describe_rank_variables(), " spans several hosts",
+         info.knows_host ? concat(" (this one has ", info.local_size, " of its ranks)") : "",
+         ", and ranks on CPUs cross hosts through MPI; start it with shoal launch, Open MPI's mpirun or srun "
+         "--mpi=pmix");
+}
+
+void count_ranks_on_host(const RankInfo& info) {
+  const Master master{environment("MASTER_ADDR").value_or(""), environment("MASTER_PORT").value_or("")};
+  const bool has_master = !master.host.empty() && !master.port.empty();
+  if (!has_master && info.local_rank != info.rank) refuse_several_hosts();
+  // Without an address, or with one that other hosts cannot reach, the ranks can only meet on one host.
+  if (!has_master || (master.is_loopback() && !environment(kHostGroup))) {
+    return set_place_on_host(info.rank, info.world_size);
+  }
+  require(parse_variable("MASTER_PORT", master.port, 1) <= UINT16_MAX, "MASTER_PORT is ", master.port,
+          ", but the last port is ", UINT16_MAX);
+  const std::chrono::seconds timeout = timeouts_from_environment().join;
+  const PlaceOnHost place =
+      info.rank == 0 ? count_as_master(master, info, timeout) : ask_master(master, info, timeout);
+  set_place_on_host(place.rank, place.size);
+}
+
+}  // namespace shoal::comm

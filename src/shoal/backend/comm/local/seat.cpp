@@ -1,0 +1,61 @@
+#include "shoal/backend/comm/local/seat.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "shoal/core/error.h"
+#include "shoal/core/parallel.h"
+
+namespace shoal::comm {
+namespace {
+
+struct flock lock_on(int64_t byte) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+}
+
+// A duplicate would share its locks with the original.
+Descriptor open_anew(const Descriptor& memory) {
+  return Descriptor(::open(concat("/proc/self/fd/", memory.get()).c_str(), O_RDWR | O_CLOEXEC));
+}
+
+}  // namespace
+
+bool Seat::is_taken(int other_rank) const {
+  struct flock lock = lock_on(start + other_rank);
+  if (::fcntl(memory.get(), F_OFD_GETLK, &lock) != 0) {
+    fail("cannot watch rank ", other_rank, ": ", errno_text());
+  }
+  return lock.l_type != F_UNLCK;
+}
+
+Descriptor create_memory(int64_t bytes) {
+  Descriptor memory(::memfd_create("shoal-ranks", MFD_CLOEXEC));
+  if (!memory || ::ftruncate(memory.get(), bytes) != 0) fail("cannot create shared memory: ", errno_text());
+  return memory;
+}
+
+int64_t extend_memory(const Descriptor& memory, int64_t bytes) {
+  // Other groups may be extending it too. The turn ends when `own` is closed.
+  const Descriptor own = open_anew(memory);
+  while (!own || ::flock(own.get(), LOCK_EX) != 0) {
+    ensure(errno == EINTR, "cannot lock shared memory: ", errno_text());
+  }
+  const int64_t start = round_up(::lseek(own.get(), 0, SEEK_END), ::sysconf(_SC_PAGESIZE));
+  if (::ftruncate(own.get(), start + bytes) != 0) fail("cannot extend shared memory: ", errno_text());
+  return start;
+}
+
+Descriptor reserve_seat(const Descriptor& memory, int64_t byte) {
+  Descriptor seat = open_anew(memory);
+  const struct flock lock = lock_on(byte);
+  if (!seat || ::fcntl(seat.get(), F_OFD_SETLK, &lock) != 0) {
+    fail("cannot share memory with another rank: ", errno_text());
+  }
+  return seat;
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,114 @@
+#include "shoal/backend/comm/world.h"
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/comm/collectives.h"
+#include "shoal/backend/comm/device_backend.h"
+#include "shoal/backend/comm/host_count.h"
+#include "shoal/backend/comm/local/rendezvous.h"
+#include "shoal/backend/comm/staged.h"
+#include "shoal/core/cores.h"
+#include "shoal/core/error.h"
+#include "shoal/core/rank_environment.h"
+#include "shoal/core/strings.h"
+
+namespace shoal::comm {
+namespace {
+
+std::unique_ptr<Region> meet_in_region(const Meeting& meeting) {
+  return std::make_unique<Region>(meet(meeting, Region::bytes_for(meeting.size)),
+                                  meeting.size <= cores_of_all_ranks());
+}
+
+// With every peer taken to be on another host.
+Exchange exchange_over(Network& network, const RankInfo& info, const Timeouts& timeouts) {
+  std::vector<Exchange::Member> members(info.world_size);
+  for (int rank = 0; rank < info.world_size; ++rank) {
+    members[rank] = {.name = rank, .tag = Network::kFirstGroupTag};
+  }
+  members[info.rank].seat = 0;
+  auto alone = std::make_unique<Region>(Seat{create_memory(Region::bytes_for(1))}, /*has_own_core=*/false);
+  return {info.rank, std::move(members), std::move(alone), &network, timeouts.stall};
+}
+
+Network& join_network(const RankInfo& info, const Timeouts& timeouts) {
+  if (!has_mpi_launcher()) refuse_several_hosts();
+  try {
+    return Network::join({info.rank, info.world_size}, timeouts);
+  } catch (const InputError& error) {
+    reject("the job of ", describe_rank_variables(), " spans several hosts: ", error.what());
+  }
+}
+
+std::shared_ptr<Communicator> join_hosts(const RankInfo& info, const Timeouts& timeouts) {
+  Network& network = join_network(info, timeouts);
+  struct Introduction {
+    uint64_t host;
+    int64_t tag;
+  };
+  const Introduction own{host_identity(), network.new_tag()};
+  const std::vector<Introduction> all =
+      exchange_over(network, info, timeouts).gather({.what = "finding the hosts"}, own);
+
+  std::vector<Exchange::Member> members(info.world_size);
+  int seats = 0;
+  for (int rank = 0; rank < info.world_size; ++rank) {
+    members[rank] = {.name = rank, .tag = static_cast<int>(all[rank].tag)};
+    if (all[rank].host == own.host) members[rank].seat = seats++;
+  }
+  std::unique_ptr<Region> region = meet_in_region({concat(job_from_environment(), " on host ", own.host),
+                                                   *members[info.rank].seat, seats, timeouts.join});
+  return communicator_over(collectives_over(std::make_unique<Exchange>(
+      info.rank, std::move(members), std::move(region), &network, timeouts.stall)));
+}
+
+std::string describe_mpi() {
+  try {
+    load_mpi_module();
+    return "usable between hosts, under mpirun or srun";
+  } catch (const InputError& error) {
+    return concat("not usable: ", error.what());
+  }
+}
+
+// The one place that chooses a transport. describe_transports() lists them.
+std::shared_ptr<Communicator> join_on_cpus(const RankInfo& info, const Timeouts& timeouts) {
+  if (info.local_size < info.world_size || environment(kHostGroup)) return join_hosts(info, timeouts);
+  return join_local_ranks(job_from_environment(), info.rank, info.world_size, timeouts);
+}
+
+}  // namespace
+
+std::vector<std::pair<std::string, std::string>> describe_transports() {
+  return {{"shared memory", "usable within a host"}, {"mpi", describe_mpi()}};
+}
+
+RankInfo find_place() {
+  const RankInfo given = rank_from_environment().value_or(RankInfo());
+  if (given.knows_host) return given;
+  count_ranks_on_host(given);
+  return *rank_from_environment();
+}
+
+std::shared_ptr<Communicator> join_world() {
+  const RankInfo info = find_place();
+  if (info.world_size == 1) return single_rank();
+  const Timeouts timeouts = timeouts_from_environment();
+  const Module* vendor = accelerator::vendor_module();
+  const DeviceBackend* backend = vendor == nullptr ? nullptr : backend_of(*vendor);
+  if (backend == nullptr) return join_on_cpus(info, timeouts);
+  const at::Device device = accelerator::device();
+  const auto stall = timeouts.stall.count() == 0 ? std::nullopt : std::optional(timeouts.stall);
+  return staged_on(device, backend->join(info, device, {timeouts.join, stall},
+                                         [&] { return join_on_cpus(info, timeouts); }));
+}
+
+std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
+                                               const Timeouts& timeouts) {
+  std::unique_ptr<Region> region = meet_in_region({job, rank, size, timeouts.join});
+  std::vector<Exchange::Member> members(size);
+  for (int peer = 0; peer < size; ++peer) members[peer] = {.name = peer, .seat = peer};
+  return communicator_over(collectives_over(
+      std::make_unique<Exchange>(rank, std::move(members), std::move(region), nullptr, timeouts.stall)));
+}
+
+}  // namespace shoal::comm

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "shoal/backend/kernels/common/array.h"
+#include "shoal/core/layout/paging.h"
+
+namespace shoal::kernels {
+
+// One layer of the KV cache. In a block, each key head has its keys as [head_size, kBlockTokens], so that a
+// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_size].
+struct KvLayer {
+  // Whole vectors are loaded, so this much after the last block must be readable.
+  static constexpr int64_t kSlackBytes = 256;
+
+  Array first_block;
+  int64_t block_stride;
+  int64_t key_heads, head_size;
+
+  SHOAL_HOST_DEVICE Array keys(int64_t block, int64_t head) const {
+    return first_block + (block * block_stride + 2 * head * head_size * layout::kBlockTokens);
+  }
+  SHOAL_HOST_DEVICE Array values(int64_t block, int64_t head) const {
+    return keys(block, head) + head_size * layout::kBlockTokens;
+  }
+};
+
+}  // namespace shoal::kernels

@@ -1,0 +1,139 @@
+// Copies blocks of gemm's operands into the order in which they are multiplied. The guard toggles as in
+// simd-inl.h.
+#if defined(SHOAL_GEMM_PACKING_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_GEMM_PACKING_INL_H
+#undef SHOAL_GEMM_PACKING_INL_H
+#else
+#define SHOAL_GEMM_PACKING_INL_H
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "shoal/backend/kernels/cpu/gemm.h"
+#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/scratch.h"
+#include "shoal/core/parallel.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+
+inline constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+
+// An odd number of cache lines, so that rows this far apart use all of a cache's sets.
+constexpr int64_t spread_stride(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
+
+// Asks for a block that will be packed next, a few lines at a time while this one is multiplied.
+class Fetcher {
+ public:
+  Fetcher() = default;
+
+  Fetcher(const Matrix& block, int64_t turns) {
+    const Matrix runs = block.column_stride == 1 ? block : block.transposed();
+    run_ = static_cast<const std::byte*>(runs.values.data);
+    run_bytes_ = runs.columns * bytes_of(runs.values.dtype);
+    run_distance_ = runs.row_stride * bytes_of(runs.values.dtype);
+    left_ = runs.rows * ceil_div(run_bytes_, kCacheLine);
+    each_turn_ = ceil_div(left_, turns);
+  }
+
+  HWY_INLINE void take_turn() {
+    for (int64_t lines = std::min(each_turn_, left_); lines > 0; --lines, --left_) {
+      __builtin_prefetch(run_ + offset_, 0, 2);
+      offset_ += kCacheLine;
+      if (offset_ < run_bytes_) continue;
+      offset_ = 0;
+      run_ += run_distance_;
+    }
+  }
+
+ private:
+  const std::byte* run_ = nullptr;
+  int64_t run_bytes_ = 0, run_distance_ = 0, offset_ = 0, left_ = 0, each_turn_ = 0;
+};
+
+// An fp32 copy with contiguous rows, and rows of zeros up to a multiple of `multiple`.
+inline Matrix pack_left(const Matrix& a, int64_t multiple, Scratch& scratch) {
+  const int64_t stride = spread_stride(a.columns);
+  const int64_t rows = round_up(a.rows, multiple);
+  float* packed = scratch.floats(rows * stride);
+  if (a.column_stride == 1) {
+    for (int64_t row = 0; row < a.rows; ++row) convert(a.at(row), {packed + row * stride}, a.columns);
+  } else {
+    transpose_into(a, packed, stride);
+  }
+  std::fill(packed + a.rows * stride, packed + rows * stride, 0.0F);
+  return {{packed}, a.rows, a.columns, stride};
+}
+
+// fp32 panels of [depth, kPanelColumns]; the last is padded with zeros.
+inline const float* pack_right(const Matrix b, Scratch& scratch) {
+  const int64_t depth = b.rows;
+  const int64_t whole = b.columns / kPanelColumns * kPanelColumns;
+  float* packed = scratch.floats(round_up(b.columns, kPanelColumns) * depth);
+  if (whole < b.columns) std::fill_n(packed + whole * depth, kPanelColumns * depth, 0.0F);
+  if (b.column_stride != 1) {
+    for (int64_t column = 0; column < b.columns; column += kPanelColumns) {
+      transpose_into(b.block(0, column, depth, std::min(kPanelColumns, b.columns - column)),
+                     packed + column * depth, kPanelColumns);
+    }
+    return packed;
+  }
+  for (int64_t k = 0; k < depth; ++k) {
+    const Array row = b.at(k);
+    float* to = packed + k * kPanelColumns;
+    for (int64_t column = 0; column < whole; column += kPanelColumns) {
+      for (int64_t i = 0; i < kPanelColumns; i += kLanes) {
+        hn::Store(load(Wide(), row, column + i), Wide(), to + column * depth + i);
+      }
+    }
+    convert(row + whole, {to + whole * depth}, b.columns - whole);
+  }
+  return packed;
+}
+
+template <typename D>
+HWY_INLINE Bits<D> bf16_bits(D d, Array from, int64_t index) {
+  if (from.dtype != DType::Bf16) return narrow_bf16(d, load(d, from, index));
+  return hn::PromoteTo(hn::RebindToUnsigned<D>(),
+                       hn::LoadU(hn::Rebind<uint16_t, D>(), static_cast<const uint16_t*>(from.data) + index));
+}
+
+// `lines` is [any, depth]. Returns it in bf16 with each two steps of the depth as one word, padded with zeros
+// for a PairMultiplier. The words pass for fp32 values, which the two functions above only move.
+inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
+  const int64_t depth = lines.columns;
+  const int64_t pairs = round_up(ceil_div(depth, 2), PairMultiplier::kPairsAtOnce);
+  if (lines.column_stride == 1) {
+    const bool aligned = lines.row_stride % 2 == 0 && reinterpret_cast<uintptr_t>(lines.values.data) % 4 == 0;
+    if (lines.values.dtype == DType::Bf16 && depth == 2 * pairs && aligned) {
+      return {{lines.values.data}, lines.rows, pairs, lines.row_stride / 2};
+    }
+    const Matrix words = scratch.matrix(lines.rows, pairs);
+    for (int64_t row = 0; row < lines.rows; ++row) {
+      const Array halves{row_of(words, row), DType::Bf16};
+      convert(lines.at(row), halves, depth);
+      std::memset((halves + depth).data, 0, 2 * (2 * pairs - depth));
+    }
+    return words;
+  }
+  const int64_t stride = spread_stride(lines.rows);
+  float* words = scratch.floats(pairs * stride);
+  for (int64_t k = 0; k < depth; k += 2) {
+    const Array even = lines.at(0, k);
+    const Array odd = lines.at(0, std::min(k + 1, depth - 1));
+    const uint32_t kept = k + 1 < depth ? ~0U : 0xFFFFU;
+    for_each_vector(lines.rows, [&](auto d, int64_t i) HWY_ATTR {
+      const auto both = hn::Or(bf16_bits(d, even, i), hn::ShiftLeft<16>(bf16_bits(d, odd, i)));
+      const auto word = hn::And(both, hn::Set(hn::RebindToUnsigned<decltype(d)>(), kept));
+      hn::StoreU(hn::BitCast(d, word), d, words + k / 2 * stride + i);
+    });
+  }
+  std::fill(words + ceil_div(depth, 2) * stride, words + pairs * stride, 0.0F);
+  return {{words}, lines.rows, pairs, 1, stride};
+}
+
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

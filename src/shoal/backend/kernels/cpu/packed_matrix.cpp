@@ -1,0 +1,286 @@
+#include "shoal/backend/kernels/cpu/packed_matrix.h"
+
+#include <algorithm>
+
+#include "shoal/backend/kernels/cpu/quantized_panels.h"
+#include "shoal/backend/kernels/cpu/scratch.h"
+#include "shoal/core/error.h"
+#include "shoal/core/parallel.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/packed_matrix.cpp"
+#include <hwy/foreach_target.h>
+#include "shoal/backend/kernels/cpu/patch-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+namespace {
+
+// The inputs are summed in blocks of at most this many, and then the blocks in order.
+constexpr int64_t kBlockDepth = 640;
+// The tokens whose block of inputs stays in the L2 cache while the panels pass by.
+constexpr int64_t kBandTokens = 96;
+// From here on, widening a block once beats widening it in the registers of every strip.
+constexpr int64_t kWideningTokens = 19;
+
+int64_t panel_width() { return kPanelColumns; }
+
+// AMD's cores widen in pipes that multiply-adds leave idle, and their caches mind no stride. Copying weights
+// or tokens only costs time there.
+bool multiplies_in_place() {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+// `rows` lie within one panel, and `to` is the first one's place in it.
+void pack_panel(const Matrix& rows, Array to) {
+  constexpr int64_t kSteps = 64;
+  HWY_ALIGN float lines[kSteps * kPanelColumns];
+  for (int64_t first = 0; first < rows.columns; first += kSteps) {
+    Matrix part = rows.block(0, first, rows.rows, std::min(kSteps, rows.columns - first)).transposed();
+    if (part.column_stride != 1) {
+      transpose_into(part, lines, kPanelColumns);
+      part = {{lines}, part.rows, part.columns, kPanelColumns};
+    }
+    for (int64_t k = 0; k < part.rows; ++k) {
+      convert(part.at(k), to + (first + k) * kPanelColumns, part.columns);
+    }
+  }
+}
+
+void unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
+  const Array from = matrix.panel(output) + output % kPanelColumns;
+  for (int64_t k = 0; k < matrix.inputs; ++k) to[k] = hn::GetLane(load(Single(), from, k * kPanelColumns));
+}
+
+int64_t block_depth(const PackedMatrix& matrix) {
+  return round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kBlockDepth)), 16);
+}
+
+// Some inputs of one panel, or of several that are `spacing` outputs apart.
+struct Block {
+  void* weights;
+  int64_t first_input, depth;
+  int64_t inputs, spacing;
+  bool continues = first_input > 0;  // The sums of earlier blocks are to be added to.
+};
+
+// The one inner loop. Its shape decides the speed, and never a bit of the result.
+template <DType kDType, int64_t kRows, int64_t kPanels>
+HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Block& block,
+                                 Lookahead& lookahead, float* sums, int64_t sums_stride) {
+  constexpr int64_t kSteps = 4;
+  constexpr int64_t kLines =
+      kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kCacheLine);
+  const Wide d;
+  const float* rows[kRows];
+  for (int64_t row = 0; row < kRows; ++row) rows[row] = x.row(first_row + row) + block.first_input;
+  const int64_t depth = block.depth;
+  const int64_t distance = block.spacing * block.inputs;
+  Array weights{block.weights, kDType};
+  Lookahead ahead = lookahead;
+
+  Patch<kRows, kPanels * kPanelVectors> patch;
+  // Inlining is forced for the instruction sets that widen fp16 in many steps.
+  const auto add = [&](int64_t k, int64_t step) HWY_ATTR __attribute__((always_inline)) {
+    patch.add([&](int64_t row) { return rows[row][k + step]; },
+              [&](int64_t column) HWY_ATTR __attribute__((always_inline)) {
+                return load(d, weights + column / kPanelColumns * distance,
+                            step * kPanelColumns + column % kPanelColumns);
+              });
+  };
+  int64_t k = 0;
+  for (; k + kSteps <= depth; k += kSteps, weights = weights + kSteps * kPanelColumns) {
+    for (int64_t line = 0; line < kLines; ++line, ahead.address += ahead.step) {
+      __builtin_prefetch(ahead.address, 0, 2);
+    }
+#pragma GCC unroll 4
+    for (int64_t step = 0; step < kSteps; ++step) add(k, step);
+  }
+  for (; k < depth; ++k, weights = weights + kPanelColumns) add(k, 0);
+
+  lookahead = ahead;
+  const bool continues = block.continues;
+  const int64_t spacing = block.spacing;
+  patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+    float* to = sums + row * sums_stride + column / kPanelColumns * spacing + column % kPanelColumns;
+    hn::StoreU(continues ? hn::Add(hn::LoadU(d, to), sum) : sum, d, to);
+  });
+}
+
+// Some inputs of each token, close together. Rows that lie a power of two apart, as those of most models do,
+// would push each other out of the caches.
+TokenRows compact(const TokenRows& x, int64_t first_input, int64_t depth) {
+  if (multiplies_in_place()) return {x.values + first_input, x.stride, x.count, x.picks};
+  thread_local Scratch scratch;
+  const int64_t stride = round_up(depth, 32) + 16;
+  float* copy = scratch.floats(x.count * stride);
+  for (int64_t row = 0; row < x.count; ++row) {
+    std::copy_n(x.row(row) + first_input, depth, copy + row * stride);
+  }
+  return {copy, stride, x.count};
+}
+
+template <DType kDType>
+HWY_NOINLINE float* widen(void* weights, int64_t depth) {
+  thread_local Scratch scratch;
+  float* wide = scratch.floats(kBlockDepth * kPanelColumns);
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < depth * kPanelColumns; i += kLanes) {
+    hn::Store(load(Wide(), {weights, kDType}, i), Wide(), wide + i);
+  }
+  return wide;
+}
+
+// For more tokens than memory can keep up with: every strip multiplies a block while it is in the cache.
+template <DType kDType, DType kMultiplied>
+void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                   Array upcoming) {
+  const Strips strips(x.count);
+  const int64_t step = block_depth(matrix);
+  const int64_t ahead_step = ceil_div(kCacheLine * bytes_of(kDType) / bytes_of(kMultiplied), strips.count());
+  for (int64_t input = 0; input < matrix.inputs; input += step) {
+    const int64_t depth = std::min(step, matrix.inputs - input);
+    const TokenRows near = compact(x, input, depth);
+    for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
+      const Array weights = matrix.panel(first + column, input);
+      Array next = upcoming.data == nullptr ? weights : upcoming;
+      if (input + step < matrix.inputs) next = matrix.panel(first, input + step);
+      if (column + kPanelColumns < sums.columns) next = weights + matrix.inputs * kPanelColumns;
+      void* const values = kDType == kMultiplied ? weights.data : widen<kDType>(weights.data, depth);
+      const Block block{values, 0, depth, matrix.inputs, 0, input > 0};
+      Lookahead lookahead{static_cast<const std::byte*>(next.data), ahead_step};
+      for (int64_t strip = 0; strip < strips.count(); ++strip) {
+        const int64_t row = strips.first_row(strip);
+        with_height(strips.height(strip), [&](auto height) HWY_ATTR {
+          multiply_patch<kMultiplied, height(), 1>(near, row, block, lookahead, row_of(sums, row) + column,
+                                                   sums.row_stride);
+        });
+      }
+    }
+  }
+}
+
+// For so few tokens that memory sets the pace. It is quickest when several long runs are read side by side
+// and the hardware prefetches them: a core gets half as much again as from one run, and software prefetches
+// hurt.
+template <DType kDType, int64_t kRows, int64_t kRuns>
+void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
+  const int64_t step = block_depth(matrix);
+  const int64_t run = sums.columns / (kRuns * kPanelColumns) * kPanelColumns;
+  for (int64_t column = 0; column < run; column += kPanelColumns) {
+    for (int64_t input = 0; input < matrix.inputs; input += step) {
+      const Block block{matrix.panel(first + column, input).data, input,
+                        std::min(step, matrix.inputs - input), matrix.inputs, run};
+      Lookahead none{static_cast<const std::byte*>(block.weights), 0};
+      multiply_patch<kDType, kRows, kRuns>(x, 0, block, none, row_of(sums, 0) + column, sums.row_stride);
+    }
+  }
+  if constexpr (kRuns > 1) {
+    const int64_t done = kRuns * run;
+    multiply_runs<kDType, kRows, kRuns / 2>(x, matrix, first + done,
+                                            sums.block(0, done, kRows, sums.columns - done));
+  }
+}
+
+template <DType kDType>
+void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                  Array upcoming) {
+  if (x.count == 1) return multiply_runs<kDType, 1, 4>(x, matrix, first, sums);
+  if (x.count == 2) return multiply_runs<kDType, 2, 2>(x, matrix, first, sums);
+  const int64_t band = round_up(ceil_div(x.count, ceil_div(x.count, kBandTokens)), kStripRows);
+  for (int64_t row = 0; row < x.count; row += band) {
+    const int64_t height = std::min(band, x.count - row);
+    const auto multiply = height < kWideningTokens || multiplies_in_place()
+                              ? multiply_band<kDType, kDType>
+                              : multiply_band<kDType, DType::Fp32>;
+    multiply(x.part(row, height), matrix, first, sums.block(row, 0, height, sums.columns),
+             row + band < x.count ? matrix.panel(first) : upcoming);
+  }
+}
+
+void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  with_dtype(matrix.values.dtype,
+             [&](auto dtype) HWY_ATTR { multiply_any<dtype()>(x, matrix, first, sums, upcoming); });
+}
+
+}  // namespace
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::kernels {
+
+HWY_EXPORT(panel_width);
+HWY_EXPORT(pack_panel);
+HWY_EXPORT(unpack_row);
+HWY_EXPORT(multiply_panels);
+
+namespace {
+
+void check_format(const PackedMatrix& matrix) {
+  ensure(matrix.panel_width == panel_width(), "the weights were packed for another instruction set");
+}
+
+}  // namespace
+
+int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(panel_width)(); }
+
+void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
+  check_format(matrix);
+  const int64_t width = matrix.panel_width;
+  const int64_t skipped = first % width;
+  // A task takes enough for a huge page or so: threads that touch a fresh one together wait for each other.
+  const int64_t task_rows =
+      round_up(std::min(ceil_div(1 << 20, matrix.inputs), ceil_div(rows.rows + 1, thread_count())), width);
+  parallel_blocks(skipped + rows.rows, task_rows, [&](int64_t begin, int64_t end) {
+    for (int64_t panel = begin; panel < end; panel += width) {
+      const int64_t row = std::max(panel, skipped) - skipped;
+      const int64_t count = std::min(panel + width, end) - skipped - row;
+      const Matrix part = rows.block(row, 0, count, rows.columns);
+      if (matrix.coding) {
+        quantized::pack_panel(part, first + row, matrix);
+      } else {
+        HWY_DYNAMIC_DISPATCH(pack_panel)(part, matrix.panel(first + row) + (first + row) % width);
+      }
+    }
+  });
+}
+
+void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const Matrix& out) {
+  check_format(matrix);
+  const auto unpack = matrix.coding ? quantized::unpack_row : HWY_DYNAMIC_DISPATCH(unpack_row);
+  parallel_blocks(std::ssize(ids), 8, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) unpack(matrix, ids[i], row_of(out, i));
+  });
+}
+
+TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch) {
+  if (!matrix.coding) return {row_of(x, 0), x.row_stride, x.rows};
+  constexpr int64_t kTaskValues = 16 << 10;
+  const Coding coding = *matrix.coding;
+  const Matrix rounded =
+      scratch.matrix(x.rows, coding.groups(x.columns) * quantized::rounded_group_floats(coding.group));
+  parallel_blocks(x.rows, ceil_div(kTaskValues, x.columns), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      quantized::round_row(row_of(x, row), x.columns, coding, row_of(rounded, row));
+    }
+  });
+  return {row_of(rounded, 0), rounded.row_stride, x.rows};
+}
+
+void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  check_format(matrix);
+  if (matrix.coding) return quantized::multiply_panels(x, matrix, first, sums, upcoming);
+  HWY_DYNAMIC_DISPATCH(multiply_panels)(x, matrix, first, sums, upcoming);
+}
+
+}  // namespace shoal::kernels
+#endif

@@ -1,0 +1,327 @@
+// Keys are taken in spans that are fixed by position. Each span gets a softmax of its own, and the spans are
+// merged in order. Keys that a query cannot see add exact zeros. So a query's result is the same whichever
+// queries share its tile, and whether one thread takes all its spans or several do.
+#include "shoal/backend/kernels/cpu/paged_attention.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "shoal/backend/kernels/cpu/scratch.h"
+#include "shoal/core/layout/range.h"
+#include "shoal/core/parallel.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/paged_attention.cpp"
+#include <hwy/foreach_target.h>
+#include "shoal/backend/kernels/cpu/patch-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+namespace {
+
+using layout::kBlockTokens;
+using layout::Range;
+
+constexpr int64_t kSpanKeys = 256;
+constexpr int64_t kTileRows = 48;
+constexpr int64_t kVectors = 2;
+constexpr int64_t kColumns = kVectors * kLanes;
+constexpr int64_t kKeysAhead = std::max(kColumns, kBlockTokens);
+static_assert(kBlockTokens % kLanes == 0 && kSpanKeys % kColumns == 0 && kSpanKeys % kBlockTokens == 0);
+static_assert(kColumns * bytes_of(DType::Fp32) <= KvLayer::kSlackBytes);
+
+// Some tokens of one chunk, under one key head. Its rows are their queries, token by token.
+struct Tile {
+  const PagedAttention* attention;
+  const layout::PagedChunk* chunk;
+  int64_t key_head;
+  int64_t first_token;  // In the pass.
+  Range positions;
+  int64_t group = attention->queries.columns / attention->keys.columns;
+
+  int64_t head_size() const { return attention->cache.head_size; }
+  int64_t rows() const { return positions.size() * group; }
+  int64_t head(int64_t row) const { return key_head * group + row % group; }
+
+  // The positions that any of these rows attends to.
+  Range seen_by(Range rows) const {
+    return {std::max<int64_t>(0, positions.begin + rows.begin / group - attention->window + 1),
+            positions.begin + ceil_div(rows.end, group)};
+  }
+
+  Range spans() const { return {seen_by({0, 1}).begin / kSpanKeys, ceil_div(positions.end, kSpanKeys)}; }
+
+  // A row's part of a matrix shaped like the queries.
+  float* own(const Matrix& all, int64_t row) const {
+    return row_of(all, first_token + row / group) + head(row) * head_size();
+  }
+};
+
+// The tile lies within one block.
+void store_tile(const Tile& tile) {
+  const PagedAttention& attention = *tile.attention;
+  const int64_t size = tile.head_size();
+  const int64_t block = tile.chunk->blocks[tile.positions.begin / kBlockTokens];
+  const Array keys = attention.cache.keys(block, tile.key_head);
+  const Array values = attention.cache.values(block, tile.key_head);
+  for (int64_t i = 0; i < tile.positions.size(); ++i) {
+    const int64_t slot = tile.positions.begin % kBlockTokens + i;
+    const float* key = row_of(attention.keys, tile.first_token + i) + tile.key_head * size;
+    for (int64_t k = 0; k < size; ++k) {
+      store(hn::Set(Single(), key[k]), Single(), keys, k * kBlockTokens + slot);
+    }
+    convert(attention.values.at(tile.first_token + i, tile.key_head * size), values + slot * size, size);
+  }
+}
+
+// For each row of a tile, a softmax over some keys that has yet to be divided by its sum.
+class Partial {
+ public:
+  Partial(const Tile& tile, float* memory) : memory_(memory), stride_(stride(tile)) {}
+
+  static int64_t floats(const Tile& tile) { return tile.rows() * stride(tile); }
+
+  float* mix(int64_t row) const { return memory_ + row * stride_; }  // The weighted values, padded.
+  float& peak(int64_t row) const { return mix(row + 1)[-2]; }        // The weights are e^(score - peak).
+  float& sum(int64_t row) const { return mix(row + 1)[-1]; }
+
+ private:
+  static int64_t stride(const Tile& tile) { return round_up(tile.head_size(), kColumns) + 16; }
+
+  float* memory_;
+  int64_t stride_;
+};
+
+// Where a tile's key head has one span, and a few blocks more for prefetching. From here to attend_span(),
+// keys are counted from the span's first.
+class Span {
+ public:
+  Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_size_(tile.head_size()) {
+    const int64_t last = (tile.positions.end - 1) / kBlockTokens;  // The table may end here.
+    for (int64_t i = 0; i < std::ssize(blocks_); ++i) {
+      const int32_t block = tile.chunk->blocks[std::min(origin_ / kBlockTokens + i, last)];
+      blocks_[i] = tile.attention->cache.keys(block, tile.key_head).data;
+    }
+  }
+
+  int64_t origin() const { return origin_; }
+  Range part(Range positions) const {
+    return Range{0, kSpanKeys}.overlap({positions.begin - origin_, positions.end - origin_});
+  }
+
+  Array keys(DType dtype, size_t key) const {
+    return Array{blocks_[key / kBlockTokens], dtype} + key % kBlockTokens;
+  }
+  Array values(DType dtype, size_t key) const {
+    return Array{blocks_[key / kBlockTokens], dtype} + (kBlockTokens + key % kBlockTokens) * head_size_;
+  }
+
+ private:
+  int64_t origin_, head_size_;
+  std::array<void*, (kSpanKeys + kKeysAhead) / kBlockTokens> blocks_;
+};
+
+// Some rows of a tile, at work on the keys of a span that any of them sees.
+struct Strip {
+  const Tile& tile;
+  const Span& span;
+  int64_t first_row;
+  Range keys;
+  float* scores;  // [rows, kSpanKeys]
+};
+
+// Scores whole vectors of keys, so those beyond the strip's get whatever their slots hold.
+template <DType kDType, int64_t kRows>
+HWY_NOINLINE void score_strip(const Strip strip) {
+  const Wide d;
+  const int64_t depth = strip.tile.head_size();
+  const float scale = strip.tile.attention->scale;
+  const float* queries[kRows];
+  for (int64_t row = 0; row < kRows; ++row) {
+    queries[row] = strip.tile.own(strip.tile.attention->queries, strip.first_row + row);
+  }
+  for (int64_t key = strip.keys.begin / kColumns * kColumns; key < strip.keys.end; key += kColumns) {
+    Array keys[kVectors];
+    for (int64_t v = 0; v < kVectors; ++v) keys[v] = strip.span.keys(kDType, key + v * kLanes);
+    Patch<kRows, kVectors> patch;
+    const auto add = [&](int64_t k) HWY_ATTR {
+      patch.add([&](int64_t row) { return queries[row][k]; },
+                [&](int64_t column) HWY_ATTR {
+                  return kColumns <= kBlockTokens ? load(d, keys[0], k * kBlockTokens + column)
+                                                  : load(d, keys[column / kLanes], k * kBlockTokens);
+                });
+    };
+    int64_t k = 0;
+    // A tile's first strip finds the cache in memory, so it asks for the next keys and these values as it
+    // goes.
+    for (; strip.first_row == 0 && k < depth; ++k) {
+      for (int64_t at = key; at < key + kColumns; at += kBlockTokens) {
+        __builtin_prefetch((strip.span.keys(kDType, at + kKeysAhead) + k * kBlockTokens).data, 0, 2);
+        __builtin_prefetch((strip.span.values(kDType, at) + k * kBlockTokens).data, 0, 2);
+      }
+      add(k);
+    }
+#pragma GCC unroll 4
+    for (; k < depth; ++k) add(k);
+    patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+      hn::Store(hn::Mul(sum, hn::Set(d, scale)), d, strip.scores + row * kSpanKeys + key + column);
+    });
+  }
+}
+
+// Turns the scores of one of the tile's rows into weights, which are 0 for the keys that it cannot see.
+void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
+  const Tile& tile = strip.tile;
+  float* scores = strip.scores + (row - strip.first_row) * kSpanKeys;
+  const Range seen = strip.span.part(tile.seen_by({row, row + 1}));
+  if (const Matrix& bias = tile.attention->key_bias; bias.rows > 0) {
+    const float* biases = row_of(bias, tile.head(row)) + strip.span.origin();
+    for (int64_t key = seen.begin; key < seen.end; ++key) scores[key] += biases[key];
+  }
+  const Range padded{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};
+  std::fill(scores + padded.begin, scores + seen.begin, -std::numeric_limits<float>::infinity());
+  std::fill(scores + seen.end, scores + padded.end, -std::numeric_limits<float>::infinity());
+  partial.peak(row) = max_of(scores + padded.begin, padded.size());
+  partial.sum(row) = exponentiate(scores + padded.begin, padded.size(), partial.peak(row));
+  std::fill(scores + strip.keys.begin, scores + seen.begin, 0.0F);
+  std::fill(scores + seen.end, scores + strip.keys.end, 0.0F);
+}
+
+// Slots outside the strip's keys may hold anything, so they reach nothing but the padding of a mix.
+template <DType kDType, int64_t kRows>
+HWY_NOINLINE void mix_strip(const Strip strip, const Partial partial) {
+  const Wide d;
+  const int64_t size = strip.tile.head_size();
+  for (int64_t first = 0; first < size; first += kColumns) {
+    Patch<kRows, kVectors> patch;
+    for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
+      Array values = strip.span.values(kDType, key) + first;
+      const int64_t end = std::min(strip.keys.end, (key | (kBlockTokens - 1)) + 1);
+      for (; key < end; ++key, values = values + size) {
+        patch.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
+                  [&](int64_t column) HWY_ATTR { return load(d, values, column); });
+      }
+    }
+    patch.for_each([&](int64_t row, int64_t column, Vector sum)
+                       HWY_ATTR { hn::Store(sum, d, partial.mix(strip.first_row + row) + first + column); });
+  }
+}
+
+void attend_span(const Tile& tile, int64_t index, const Partial& partial) {
+  HWY_ALIGN float scores[kStripRows * kSpanKeys];
+  const Span span(tile, index);
+  const Strips strips(tile.rows());
+  for (int64_t i = 0; i < strips.count(); ++i) {
+    const Range rows{strips.first_row(i), strips.first_row(i + 1)};
+    const Strip strip{tile, span, rows.begin, span.part(tile.seen_by(rows)), scores};
+    with_dtype(tile.attention->cache.first_block.dtype, [&](auto dtype) HWY_ATTR {
+      with_height(rows.size(), [&](auto height) HWY_ATTR {
+        score_strip<decltype(dtype)::value, height()>(strip);
+        for (int64_t row = rows.begin; row < rows.end; ++row) weigh_row(strip, row, partial);
+        mix_strip<decltype(dtype)::value, height()>(strip, partial);
+      });
+    });
+  }
+}
+
+void merge(const Tile& tile, const Partial& next, const Partial& total) {
+  for (int64_t row = 0; row < tile.rows(); ++row) {
+    const float peak = std::max(total.peak(row), next.peak(row));
+    const float old_share = hn::GetLane(exponential(Single(), hn::Set(Single(), total.peak(row) - peak)));
+    const float new_share = hn::GetLane(exponential(Single(), hn::Set(Single(), next.peak(row) - peak)));
+    total.peak(row) = peak;
+    total.sum(row) = total.sum(row) * old_share + next.sum(row) * new_share;
+    for_each_vector(tile.head_size(), [&](auto d, int64_t i) HWY_ATTR {
+      const auto faded = hn::Mul(hn::LoadU(d, total.mix(row) + i), hn::Set(d, old_share));
+      hn::StoreU(hn::MulAdd(hn::LoadU(d, next.mix(row) + i), hn::Set(d, new_share), faded), d,
+                 total.mix(row) + i);
+    });
+  }
+}
+
+void finish(const Tile& tile, const Partial& total, const Matrix& out) {
+  for (int64_t row = 0; row < tile.rows(); ++row) {
+    scale_into({total.mix(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_size());
+  }
+}
+
+void attend_tile(const Tile& tile, const Matrix& out) {
+  thread_local Scratch total_scratch, next_scratch;
+  const Partial total(tile, total_scratch.floats(Partial::floats(tile)));
+  const Partial next(tile, next_scratch.floats(Partial::floats(tile)));
+  const Range spans = tile.spans();
+  attend_span(tile, spans.begin, total);
+  for (int64_t span = spans.begin + 1; span < spans.end; ++span) {
+    attend_span(tile, span, next);
+    merge(tile, next, total);
+  }
+  finish(tile, total, out);
+}
+
+// For tiles of one token each that are too few to keep the threads busy: every span is a task.
+void attend_by_span(const std::vector<Tile>& tiles, const Matrix& out) {
+  thread_local Scratch scratch;
+  std::vector<std::pair<const Tile*, int64_t>> tasks;
+  for (const Tile& tile : tiles) {
+    for (int64_t span = tile.spans().begin; span < tile.spans().end; ++span) tasks.emplace_back(&tile, span);
+  }
+  const Matrix memory = scratch.matrix(std::ssize(tasks), Partial::floats(tiles[0]));
+  const auto partial = [&](int64_t task) { return Partial(tiles[0], row_of(memory, task)); };
+  parallel_for(std::ssize(tasks),
+               [&](int64_t i) { attend_span(*tasks[i].first, tasks[i].second, partial(i)); });
+  int64_t first = 0;
+  for (const Tile& tile : tiles) {
+    for (int64_t i = 1; i < tile.spans().size(); ++i) merge(tile, partial(first + i), partial(first));
+    finish(tile, partial(first), out);
+    first += tile.spans().size();
+  }
+}
+
+// Cut at multiples of `tokens` positions. A head's tiles are neighbours, since they read the same keys.
+std::vector<Tile> cut_tiles(const PagedAttention& attention, int64_t tokens) {
+  std::vector<Tile> tiles;
+  int64_t first_token = 0;
+  for (const layout::PagedChunk& chunk : attention.chunks) {
+    const Range all{chunk.cached, chunk.cached + chunk.count};
+    for (int64_t head = 0; head < attention.cache.key_heads; ++head) {
+      for (int64_t at = all.begin / tokens * tokens; at < all.end; at += tokens) {
+        const Range positions = all.overlap({at, at + tokens});
+        tiles.push_back({&attention, &chunk, head, first_token + positions.begin - all.begin, positions});
+      }
+    }
+    first_token += chunk.count;
+  }
+  return tiles;
+}
+
+void attend_paged(const PagedAttention& attention, const Matrix& out) {
+  const std::vector<Tile> blocks = cut_tiles(attention, kBlockTokens);
+  parallel_blocks(std::ssize(blocks), 8, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) store_tile(blocks[i]);
+  });
+  const std::vector<Tile> tiles = cut_tiles(attention, ceil_div(kTileRows, blocks[0].group));
+  const bool decoding = attention.queries.rows == std::ssize(attention.chunks);
+  if (decoding && thread_count() > 1 && std::ssize(tiles) < 4 * thread_count()) {
+    return attend_by_span(tiles, out);
+  }
+  parallel_for(std::ssize(tiles), [&](int64_t i) { attend_tile(tiles[i], out); });
+}
+
+}  // namespace
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::kernels {
+
+HWY_EXPORT(attend_paged);
+
+void attend_paged(const PagedAttention& attention, const Matrix& out) {
+  if (out.rows > 0 && out.columns > 0) HWY_DYNAMIC_DISPATCH(attend_paged)(attention, out);
+}
+
+}  // namespace shoal::kernels
+#endif

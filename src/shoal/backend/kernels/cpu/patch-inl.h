@@ -1,0 +1,143 @@
+// What the matrix products share. A patch of the result is summed in registers, from a strip of the left
+// operand's rows and a panel of the right operand's columns. The guard toggles as in simd-inl.h.
+#if defined(SHOAL_PATCH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_PATCH_INL_H
+#undef SHOAL_PATCH_INL_H
+#else
+#define SHOAL_PATCH_INL_H
+#endif
+
+#include <type_traits>
+
+#include "shoal/backend/kernels/cpu/simd-inl.h"
+#include "shoal/core/parallel.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+
+inline constexpr bool kHas32Registers = HWY_ARCH_X86 ? HWY_TARGET <= HWY_AVX3 : HWY_ARCH_ARM_A64;
+inline constexpr int64_t kStripRows = 6;
+inline constexpr int64_t kPanelVectors = kHas32Registers ? 4 : 2;
+inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
+
+// Each element is one chain of multiply-adds, so its bits do not depend on the patch's shape.
+template <int64_t kRows, int64_t kVectors>
+class Patch {
+ public:
+  HWY_INLINE Patch() {
+    for_each([](int64_t, int64_t, Vector& sum) HWY_ATTR { sum = hn::Zero(Wide()); });
+  }
+
+  // One step of the depth: adds the number left(row) times the vector right(column).
+  template <typename Left, typename Right>
+  HWY_INLINE void add(const Left& left, const Right& right) {
+    Vector columns[kVectors];
+#pragma GCC unroll 16
+    for (int64_t v = 0; v < kVectors; ++v) columns[v] = right(v * kLanes);
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector factor = hn::Set(Wide(), left(row));
+#pragma GCC unroll 16
+      for (int64_t v = 0; v < kVectors; ++v) {
+        sums_[row][v] = hn::MulAdd(factor, columns[v], sums_[row][v]);
+        keep_in_register(sums_[row][v]);
+      }
+    }
+  }
+
+  // Calls visit(row, column, sum) for each vector.
+  template <typename Visit>
+  HWY_INLINE void for_each(const Visit& visit) {
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 16
+      for (int64_t v = 0; v < kVectors; ++v) visit(row, v * kLanes, sums_[row][v]);
+    }
+  }
+
+ private:
+  Vector sums_[kRows][kVectors];
+};
+
+// Calls body(height), with a height of 1 to kStripRows as a compile-time constant.
+template <int64_t kHeight = kStripRows, typename Body>
+HWY_INLINE void with_height(int64_t height, const Body& body) {
+  if constexpr (kHeight > 1) {
+    if (height < kHeight) return with_height<kHeight - 1>(height, body);
+  }
+  body(std::integral_constant<int64_t, kHeight>());
+}
+
+// The same for a format, which a product's inner loop cannot afford to branch on.
+template <typename Body>
+HWY_INLINE void with_dtype(DType dtype, const Body& body) {
+  if (dtype == DType::Fp16) return body(std::integral_constant<DType, DType::Fp16>());
+  if (dtype == DType::Bf16) return body(std::integral_constant<DType, DType::Bf16>());
+  body(std::integral_constant<DType, DType::Fp32>());
+}
+
+// Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
+struct Lookahead {
+  const std::byte* address = nullptr;
+  int64_t step = 0;  // A cache line, divided among the strips.
+};
+
+// Cuts rows into strips of nearly equal height, since a short one has too few sums to keep the core busy.
+class Strips {
+ public:
+  explicit Strips(int64_t rows, int64_t tallest = kStripRows)
+      : count_((rows + tallest - 1) / tallest), height_(rows / count_), taller_(rows % count_) {}
+
+  int64_t count() const { return count_; }
+  int64_t first_row(int64_t strip) const { return strip * height_ + HWY_MIN(strip, taller_); }
+  int64_t height(int64_t strip) const { return height_ + (strip < taller_ ? 1 : 0); }
+
+ private:
+  int64_t count_, height_, taller_;
+};
+
+HWY_INLINE void transpose_square([[maybe_unused]] Vector (&lines)[kLanes]) {
+#if HWY_TARGET != HWY_SCALAR
+  // Each round moves a bit of the lane's number into the line's.
+#pragma GCC unroll 4
+  for (int64_t round = 1; round < kLanes; round *= 2) {
+    Vector parted[kLanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      parted[i] = hn::ConcatEven(Wide(), lines[2 * i + 1], lines[2 * i]);
+      parted[i + kLanes / 2] = hn::ConcatOdd(Wide(), lines[2 * i + 1], lines[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kLanes; ++i) lines[i] = parted[i];
+  }
+#endif
+}
+
+// Copies b, whose columns are contiguous, to fp32 rows that are `stride` apart.
+inline void transpose_into(const Matrix b, float* rows, int64_t stride) {
+  const int64_t done_columns = b.columns / kLanes * kLanes;
+  const int64_t done_depth = b.rows / kLanes * kLanes;
+  with_dtype(b.values.dtype, [&](auto dtype) HWY_ATTR {
+    for (int64_t column = 0; column < done_columns; column += kLanes) {
+      const Array source{b.at(0, column).data, dtype()};
+      for (int64_t k = 0; k < done_depth; k += kLanes) {
+        Vector lines[kLanes];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) lines[i] = load(Wide(), source, i * b.column_stride + k);
+        transpose_square(lines);
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) hn::StoreU(lines[i], Wide(), rows + (k + i) * stride + column);
+      }
+    }
+  });
+  for (int64_t column = 0; column < b.columns; ++column) {
+    for (int64_t k = column < done_columns ? done_depth : 0; k < b.rows; ++k) {
+      hn::StoreU(load(Single(), b.at(k, column), 0), Single(), rows + k * stride + column);
+    }
+  }
+}
+
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,286 @@
+// Products of rounded tokens and quantized panels. A group's dot product is exact, and the groups are added
+// in order with one rounding each, so no shape or blocking here changes a bit.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "shoal/backend/kernels/cpu/quantized_panels.h"
+#include "shoal/backend/kernels/cpu/scratch.h"
+#include "shoal/core/parallel.h"
+
+// clang-format off
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/quantized_products.cpp"
+#include <hwy/foreach_target.h>
+#include "shoal/backend/kernels/cpu/byte_dot-inl.h"
+#include "shoal/backend/kernels/cpu/patch-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+namespace {
+
+// Fewer than floats take, since unpacking the codes needs registers too.
+constexpr int64_t kTokensAtOnce = 4;
+// So many inputs of a panel stay in the L1 cache while the strips pass by.
+constexpr int64_t kStretchInputs = 1024;
+// From here on, unpacking int4 once a stretch beats unpacking it in the registers of every strip.
+constexpr int64_t kUnpackingTokens = 32;
+constexpr int64_t kWordLineBytes = 4 * kPanelColumns;
+constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefetched for each such line.
+
+// Some groups of one panel, or of several that are `spacing` outputs apart.
+struct Stretch {
+  Stretch(const PackedMatrix& matrix, int64_t output, int64_t input, int64_t inputs, int64_t apart = 0)
+      : blocks(static_cast<const std::byte*>(matrix.panel(output, input).data)),
+        group(matrix.coding->group),
+        first_group(input / group),
+        groups(matrix.coding->groups(inputs)),
+        spacing(apart),
+        distance(apart / kPanelColumns * matrix.panel_bytes()) {}
+
+  const std::byte* blocks;
+  int64_t group, first_group, groups;
+  int64_t spacing, distance;  // In outputs, and in bytes.
+};
+
+HWY_INLINE Ints in_every_lane(const float* bits) {
+  int32_t word = 0;
+  std::memcpy(&word, bits, sizeof(word));
+  return hn::Set(WideInts(), word);
+}
+
+template <int kShift>
+HWY_INLINE Ints int4_codes(Ints word) {
+  return hn::And(hn::ShiftRight<kShift>(word), hn::Set(WideInts(), 0x0F0F0F0F));
+}
+
+// Vector v's part of the scales that follow a block's codes, and of the zeros that follow those.
+HWY_INLINE Vector scales_at(const std::byte* line, int64_t v) {
+  return load(Wide(), {const_cast<std::byte*>(line), DType::Bf16}, v * kLanes);
+}
+
+HWY_INLINE Vector zeros_at(const std::byte* line, int64_t v) {
+  const auto* zeros = reinterpret_cast<const uint8_t*>(line) + 2 * kPanelColumns + v * kLanes;
+  const Ints parts = hn::PromoteTo(WideInts(), hn::LoadU(hn::Rebind<uint8_t, Wide>(), zeros));
+  return hn::Mul(hn::ConvertTo(Wide(), parts), hn::Set(Wide(), 1 / kZeroParts));
+}
+
+// A copy of one panel's int4 with a byte for each code, and fp32 scales and zeros. Valid until this thread's
+// next call.
+HWY_NOINLINE Stretch unpack_int4(Stretch stretch) {
+  thread_local Scratch scratch;
+  float* to = scratch.floats(stretch.groups * (stretch.group / 4 + 2) * kPanelColumns);
+  const std::byte* from = std::exchange(stretch.blocks, reinterpret_cast<const std::byte*>(to));
+  const auto put_two_lines = [&](const auto& vectors) HWY_ATTR {
+    for (int64_t v = 0; v < kPanelVectors; ++v) {
+      const auto [first, second] = vectors(v);
+      hn::Store(hn::BitCast(Wide(), first), Wide(), to + v * kLanes);
+      hn::Store(hn::BitCast(Wide(), second), Wide(), to + kPanelColumns + v * kLanes);
+    }
+    to += 2 * kPanelColumns;
+  };
+  for (int64_t group = 0; group < stretch.groups; ++group, from += 3 * kPanelColumns) {
+    for (int64_t word = 0; word < stretch.group / 8; ++word, from += kWordLineBytes) {
+      put_two_lines([&](int64_t v) HWY_ATTR {
+        const Ints codes = hn::LoadU(WideInts(), reinterpret_cast<const int32_t*>(from) + v * kLanes);
+        return std::pair(int4_codes<0>(codes), int4_codes<4>(codes));
+      });
+    }
+    put_two_lines([&](int64_t v) HWY_ATTR { return std::pair(scales_at(from, v), zeros_at(from, v)); });
+  }
+  return stretch;
+}
+
+// A patch of the result: kRows tokens by kPanels panels.
+template <Quantization kKind, typename Dot, int64_t kRows, int64_t kPanels, bool kUnpacked = false>
+class IntegerPatch {
+ public:
+  static HWY_NOINLINE void multiply(const TokenRows& x, int64_t first_row, const Stretch& stretch,
+                                    Lookahead& lookahead, float* sums, int64_t sums_stride) {
+    const Coding coding{kKind, stretch.group};
+    const int64_t group_floats = quantized::rounded_group_floats(coding.group);
+    IntegerPatch patch(stretch, lookahead);
+    for (int64_t row = 0; row < kRows; ++row) patch.rows_[row] = x.row(first_row + row);
+    patch.at_ = stretch.first_group * group_floats;
+    Vector totals[kRows][kVectors];
+    const auto place = [&](int64_t row, int64_t v) {
+      return sums + row * sums_stride + v / kPanelVectors * stretch.spacing + v % kPanelVectors * kLanes;
+    };
+    for (int64_t row = 0; row < kRows; ++row) {
+      for (int64_t v = 0; v < kVectors; ++v) {
+        totals[row][v] = stretch.first_group > 0 ? hn::LoadU(Wide(), place(row, v)) : hn::Zero(Wide());
+      }
+    }
+    for (int64_t left = stretch.groups; left > 0; --left) patch.add_group(coding.code_bytes() / 4, totals);
+    for (int64_t row = 0; row < kRows; ++row) {
+      for (int64_t v = 0; v < kVectors; ++v) hn::StoreU(totals[row][v], Wide(), place(row, v));
+    }
+    lookahead = patch.ahead_;
+  }
+
+ private:
+  static constexpr bool kInt4 = kKind == Quantization::Int4;
+  static constexpr int64_t kVectors = kPanels * kPanelVectors;
+  using Dots = Ints[kRows][kVectors];
+
+  HWY_INLINE IntegerPatch(const Stretch& stretch, Lookahead ahead)
+      : weights_(stretch.blocks), distance_(stretch.distance), ahead_(ahead) {}
+
+  // The line that `weights_` has reached, in vector v's panel.
+  HWY_INLINE const std::byte* line(int64_t v) const { return weights_ + v / kPanelVectors * distance_; }
+
+  HWY_INLINE Ints words_in(int64_t v, int64_t lines_on = 0) const {
+    const auto* words = reinterpret_cast<const int32_t*>(line(v) + lines_on * kWordLineBytes);
+    return hn::LoadU(WideInts(), words + v % kPanelVectors * kLanes);
+  }
+
+  // Four inputs. Those of int4 are the word's first or second half.
+  template <int kHalf>
+  HWY_INLINE void add_four(Dots& dots) {
+    Ints codes[kVectors];
+#pragma GCC unroll 16
+    for (int64_t v = 0; v < kVectors; ++v) {
+      codes[v] = kInt4 && !kUnpacked ? int4_codes<4 * kHalf>(words_in(v)) : words_in(v, kHalf);
+    }
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Ints x = in_every_lane(rows_[row] + at_);
+#pragma GCC unroll 16
+      for (int64_t v = 0; v < kVectors; ++v) {
+        dots[row][v] = Dot::add(dots[row][v], codes[v], x);
+        keep_in_register(dots[row][v]);
+      }
+    }
+    ++at_;
+  }
+
+  HWY_INLINE void add_group(int64_t words, Vector (&totals)[kRows][kVectors]) {
+    Dots dots;
+#pragma GCC unroll 16
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Ints start = kInt4 ? hn::Zero(WideInts()) : in_every_lane(rows_[row] + at_ + words + 1);
+#pragma GCC unroll 16
+      for (int64_t v = 0; v < kVectors; ++v) dots[row][v] = start;
+    }
+#pragma GCC unroll 1
+    for (int64_t word = 0; word < words; ++word, weights_ += (kUnpacked ? 2 : 1) * kWordLineBytes) {
+      for (int64_t i = 0; i < (kPanels > 1 ? 0 : kLinesAhead); ++i, ahead_.address += ahead_.step) {
+        __builtin_prefetch(ahead_.address, 0, 2);
+      }
+      add_four<0>(dots);
+      if (kInt4) add_four<1>(dots);
+    }
+#pragma GCC unroll 16
+    for (int64_t v = 0; v < kVectors; ++v) {
+      const Vector scale =
+          kUnpacked ? hn::BitCast(Wide(), words_in(v)) : scales_at(line(v), v % kPanelVectors);
+      const Vector zero = kUnpacked ? hn::BitCast(Wide(), words_in(v, 1))
+                          : kInt4   ? zeros_at(line(v), v % kPanelVectors)
+                                    : hn::Zero(Wide());
+#pragma GCC unroll 16
+      for (int64_t row = 0; row < kRows; ++row) {
+        Vector dot = hn::ConvertTo(Wide(), Dot::total(dots[row][v]));
+        if (kInt4) dot = hn::NegMulAdd(zero, hn::Set(Wide(), rows_[row][at_ + 1]), dot);
+        totals[row][v] = hn::MulAdd(dot, hn::Mul(scale, hn::Set(Wide(), rows_[row][at_])), totals[row][v]);
+      }
+    }
+    at_ += 2;
+    weights_ += (kUnpacked ? 8 : kInt4 ? 3 : 2) * kPanelColumns;
+  }
+
+  const float* rows_[kRows] = {};
+  int64_t at_ = 0;  // In each of those.
+  const std::byte* weights_;
+  int64_t distance_;
+  Lookahead ahead_;
+};
+
+// The two orders of work are those of packed_matrix.cpp, for the same reasons.
+template <Quantization kKind, typename Dot, bool kUnpacked>
+void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                     Array upcoming) {
+  const Strips strips(x.count, kTokensAtOnce);
+  const Coding coding = *matrix.coding;
+  const int64_t step =
+      round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kStretchInputs)), kUsualGroup);
+  const int64_t ahead_step =
+      ceil_div(coding.bytes() * kWordLineBytes, coding.code_bytes() * kLinesAhead * strips.count());
+  for (int64_t input = 0; input < matrix.inputs; input += step) {
+    for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
+      const Stretch stretch(matrix, first + column, input, std::min(step, matrix.inputs - input));
+      Lookahead lookahead{stretch.blocks + matrix.panel_bytes(), ahead_step};
+      if (column + kPanelColumns == sums.columns) {
+        const void* next =
+            input + step < matrix.inputs ? matrix.panel(first, input + step).data : upcoming.data;
+        lookahead.address = next == nullptr ? stretch.blocks : static_cast<const std::byte*>(next);
+      }
+      const Stretch held = kUnpacked ? unpack_int4(stretch) : stretch;
+      for (int64_t strip = 0; strip < strips.count(); ++strip) {
+        const int64_t row = strips.first_row(strip);
+        with_height<kTokensAtOnce>(strips.height(strip), [&](auto height) HWY_ATTR {
+          IntegerPatch<kKind, Dot, height(), 1, kUnpacked>::multiply(
+              x, row, held, lookahead, row_of(sums, row) + column, sums.row_stride);
+        });
+      }
+    }
+  }
+}
+
+template <Quantization kKind, typename Dot, int64_t kRows, int64_t kRuns>
+void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
+  const int64_t run = sums.columns / (kRuns * kPanelColumns) * kPanelColumns;
+  for (int64_t column = 0; column < run; column += kPanelColumns) {
+    const Stretch stretch(matrix, first + column, 0, matrix.inputs, run);
+    Lookahead none{stretch.blocks, 0};
+    IntegerPatch<kKind, Dot, kRows, kRuns>::multiply(x, 0, stretch, none, row_of(sums, 0) + column,
+                                                     sums.row_stride);
+  }
+  if constexpr (kRuns > 1) {
+    const int64_t done = kRuns * run;
+    multiply_runs<kKind, Dot, kRows, kRuns / 2>(x, matrix, first + done,
+                                                sums.block(0, done, kRows, sums.columns - done));
+  }
+}
+
+template <Quantization kKind, typename Dot>
+void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
+                  Array upcoming) {
+  if (x.count == 1) return multiply_runs<kKind, Dot, 1, 4>(x, matrix, first, sums);
+  if (x.count == 2) return multiply_runs<kKind, Dot, 2, 2>(x, matrix, first, sums);
+  if constexpr (kKind == Quantization::Int4) {
+    if (x.count >= kUnpackingTokens)
+      return multiply_strips<kKind, Dot, true>(x, matrix, first, sums, upcoming);
+  }
+  multiply_strips<kKind, Dot, false>(x, matrix, first, sums, upcoming);
+}
+
+template <Quantization kKind>
+auto best_product() {
+  static const bool fused = has_dot_instruction();
+  return fused ? multiply_any<kKind, FusedDot<kKind>> : multiply_any<kKind, BasicDot<kKind>>;
+}
+
+void multiply_quantized_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
+                               const Matrix& sums, Array upcoming) {
+  const auto multiply = matrix.coding->kind == Quantization::Int4 ? best_product<Quantization::Int4>()
+                                                                  : best_product<Quantization::Int8>();
+  multiply(x, matrix, first, sums, upcoming);
+}
+
+}  // namespace
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::kernels {
+
+HWY_EXPORT(multiply_quantized_panels);
+
+void quantized::multiply_panels(const TokenRows& rounded, const PackedMatrix& matrix, int64_t first,
+                                const Matrix& sums, Array upcoming) {
+  HWY_DYNAMIC_DISPATCH(multiply_quantized_panels)(rounded, matrix, first, sums, upcoming);
+}
+
+}  // namespace shoal::kernels
+#endif

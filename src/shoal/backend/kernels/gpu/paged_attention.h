@@ -1,0 +1,330 @@
+// Keys are taken in spans that are fixed by position. A work-group takes one span for the query heads that
+// share a key head, so one long sequence fills the device and the cache is read once. A second kernel merges
+// the spans in order. A query's result therefore does not depend on the other tokens of the pass.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "shoal/backend/kernels/common/kernel_set.h"
+#include "shoal/backend/kernels/gpu/head_sizes.h"
+#include "shoal/backend/kernels/gpu/packet.h"
+#include "shoal/backend/kernels/gpu/queue.h"
+#include "shoal/core/error.h"
+
+namespace shoal::kernels::gpu {
+
+inline constexpr int kBlockTokens = layout::kBlockTokens;
+inline constexpr int kSpanKeys = 256;
+inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+
+// More tokens than this much scratch memory serves are taken in several rounds.
+inline constexpr int64_t kMaxPartialFloats = int64_t{16} << 20;
+
+struct StoreInCache {
+  template <typename Group>
+  SHOAL_DEVICE void run(int64_t i) const {
+    const int64_t token = i / keys.columns, column = i % keys.columns;
+    const int64_t head = column / cache.head_size, dimension = column % cache.head_size;
+    const int position = places.positions[token];
+    const int64_t block = places.tables[places.table_starts[token] + position / kBlockTokens];
+    const int slot = position % kBlockTokens;
+    const float key = floats(keys.at(token))[column], value = floats(values.at(token))[column];
+    store<Group>(key, cache.keys(block, head) + (dimension * kBlockTokens + slot));
+    store<Group>(value, cache.values(block, head) + (slot * cache.head_size + dimension));
+  }
+
+  Matrix keys, values;
+  KvLayer cache;
+  TokenPlaces places;
+};
+
+// The positions that one token sees.
+struct SeenKeys {
+  SHOAL_DEVICE SeenKeys(const CachedAttention& attention, int64_t token)
+      : end(attention.places.positions[token] + 1),
+        begin(end > attention.window ? end - attention.window : 0) {}
+
+  SHOAL_DEVICE int first_span() const { return begin / kSpanKeys; }
+  SHOAL_DEVICE int spans() const { return (end - 1) / kSpanKeys - first_span() + 1; }
+
+  int end, begin;
+};
+
+// For each token, head and span that the token sees, a softmax that has yet to be divided by its sum.
+struct Partials {
+  // The weighted values, then the peak and the sum. The weights are e^(score - peak).
+  SHOAL_HOST_DEVICE int64_t stride() const { return head_size + 2; }
+
+  SHOAL_DEVICE float* of(int64_t token, int64_t head, int64_t span) const {
+    return memory + ((token * heads + head) * spans + span) * stride();
+  }
+  SHOAL_DEVICE float& peak(float* partial) const { return partial[head_size]; }
+  SHOAL_DEVICE float& sum(float* partial) const { return partial[head_size + 1]; }
+
+  float* memory;
+  int64_t heads, spans, head_size;
+};
+
+// One work-group's task. Keys count from the span's start.
+struct Span {
+  SHOAL_DEVICE int first_block() const { return begin / kBlockTokens; }
+  SHOAL_DEVICE int end_block() const { return (end + kBlockTokens - 1) / kBlockTokens; }
+
+  int64_t token;
+  int index;   // Among the token's spans.
+  int origin;  // Its first position.
+  int key_head, first_head, heads;
+  int begin, end;         // The keys that the token sees.
+  const int32_t* blocks;  // From the span's first. Only those that hold a seen key may be read.
+};
+
+// Serves up to kHeads query heads. Both of its products have one form: an item owns two neighbouring columns
+// of a matrix in the cache (two keys, then two dimensions of the values), and sums down them for every head.
+template <DType kDType, int kHeads>
+struct AttendSpan {
+  static constexpr int kItems = kSpanKeys / 2;
+  static constexpr int kDepth = kBlockTokens;  // The rows that an item asks for at once.
+  static_assert(kMaxHeadSize == kSpanKeys);
+
+  using Pair = StoredPacket<kDType, 2>;
+  using Sums = Packet<float, 2>[kHeads];
+  using HeadRows = Packet<float, kDepth>[kHeads][kSpanKeys / kDepth];
+
+  struct Local {
+    HeadRows vectors;  // The queries, padded with zeros; later each crew's weighted values, end to end.
+    HeadRows weights;  // At first the scores.
+  };
+
+  SHOAL_DEVICE static float& at(HeadRows& rows, int head, unsigned i) {
+    return rows[head][i / kDepth][i % kDepth];
+  }
+
+  SHOAL_HOST_DEVICE int sharers() const { return partials.heads / attention.cache.key_heads; }
+  SHOAL_HOST_DEVICE int tiles() const { return (sharers() + kHeads - 1) / kHeads; }
+  SHOAL_DEVICE int head_size() const { return partials.head_size; }
+
+  int64_t groups() const {
+    return attention.queries.rows * partials.spans * attention.cache.key_heads * tiles();
+  }
+
+  template <typename Group>
+  SHOAL_DEVICE void operator()(const Group& group, Local& local) const {
+    const Span span = span_of(group.index);
+    if (span.end <= 0) return;
+    read_queries(group, span, local);
+    group.barrier();
+    score(group, span, local);
+    group.barrier();
+    weigh(group, span, local);
+    group.barrier();
+    mix(group, span, local);
+    group.barrier();
+    write_mixes(group, span, local);
+  }
+
+  SHOAL_DEVICE Span span_of(int64_t group) const {
+    const int per_span = attention.cache.key_heads * tiles();
+    const int key_head = static_cast<int>(group % per_span) / tiles();
+    const int skipped = static_cast<int>(group % per_span) % tiles() * kHeads;
+    const int index = group / per_span % partials.spans;
+    const int64_t token = group / per_span / partials.spans;
+    const SeenKeys seen(attention, token);
+    const int origin = (seen.first_span() + index) * kSpanKeys;
+    return {.token = token,
+            .index = index,
+            .origin = origin,
+            .key_head = key_head,
+            .first_head = key_head * sharers() + skipped,
+            .heads = std::min(sharers() - skipped, int{kHeads}),
+            .begin = std::max(seen.begin - origin, 0),
+            .end = std::min(seen.end - origin, int{kSpanKeys}),
+            .blocks = attention.places.tables + attention.places.table_starts[token] + origin / kBlockTokens};
+  }
+
+  template <typename Group>
+  SHOAL_DEVICE void read_queries(const Group& group, const Span& span, Local& local) const {
+    const float* queries = floats(attention.queries.at(span.token)) + span.first_head * head_size();
+    for (int i = group.item; i < round_up(head_size(), kDepth); i += group.items) {
+      SHOAL_UNROLL
+      for (int head = 0; head < kHeads; ++head) {
+        at(local.vectors, head, i) =
+            head < span.heads && i < head_size() ? queries[head * head_size() + i] : 0;
+      }
+    }
+  }
+
+  // Adds kDepth rows of a pair of columns, times each head's factors. Rows outside [begin, end) may hold
+  // anything, so they are not read.
+  template <typename Group>
+  SHOAL_DEVICE static void add_rows(const Pair* column, int stride, int begin, int end,
+                                    const HeadRows& factors, int step, Sums& sums) {
+    Pair stored[kDepth];
+    SHOAL_UNROLL
+    for (int row = 0; row < kDepth; ++row) {
+      stored[row] = row >= begin && row < end ? column[row * stride] : Pair{};
+    }
+    Packet<float, 2> pairs[kDepth];
+    SHOAL_UNROLL
+    for (int row = 0; row < kDepth; ++row) pairs[row] = widen<Group, kDType, 2>(stored[row]);
+    SHOAL_UNROLL
+    for (int head = 0; head < kHeads; ++head) {
+      SHOAL_UNROLL
+      for (int row = 0; row < kDepth; ++row) {
+        sums[head][0] = Group::multiply_add(pairs[row][0], factors[head][step][row], sums[head][0]);
+        sums[head][1] = Group::multiply_add(pairs[row][1], factors[head][step][row], sums[head][1]);
+      }
+    }
+  }
+
+  // Scores whole blocks. The keys that the token cannot see get kNoScore, whatever their slots hold.
+  template <typename Group>
+  SHOAL_DEVICE void score(const Group& group, const Span& span, Local& local) const {
+    constexpr int kStride = kBlockTokens / 2;
+    for (int key = span.first_block() * kBlockTokens + 2 * group.item; key < span.end_block() * kBlockTokens;
+         key += 2 * group.items) {
+      const Array keys = attention.cache.keys(span.blocks[key / kBlockTokens], span.key_head);
+      const Pair* column = static_cast<const Pair*>(keys.data) + key % kBlockTokens / 2;
+      Sums sums = {};
+      for (int step = 0; step * kDepth < head_size(); ++step, column += kDepth * kStride) {
+        add_rows<Group>(column, kStride, 0, head_size() - step * kDepth, local.vectors, step, sums);
+      }
+      SHOAL_UNROLL
+      for (int i = 0; i < 2 * kHeads; ++i) {
+        const bool seen = key + i % 2 >= span.begin && key + i % 2 < span.end;
+        at(local.weights, i / 2, key + i % 2) = seen ? sums[i / 2][i % 2] * attention.scale : kNoScore;
+      }
+    }
+  }
+
+  // Turns the scores into weights, with a subgroup for each head.
+  template <typename Group>
+  SHOAL_DEVICE void weigh(const Group& group, const Span& span, Local& local) const {
+    const int first = span.first_block() * kBlockTokens + group.lane, end = span.end_block() * kBlockTokens;
+    for (int head = group.subgroup; head < span.heads; head += group.subgroups) {
+      float peak = kNoScore, sum = 0;
+      for (int key = first; key < end; key += group.lanes) {
+        float& score = at(local.weights, head, key);
+        if (attention.key_bias.rows > 0 && key < span.end) {
+          score += floats(attention.key_bias.at(span.first_head + head))[span.origin + key];
+        }
+        peak = std::fmax(peak, score);
+      }
+      peak = group.subgroup_max(peak);
+      for (int key = first; key < end; key += group.lanes) {
+        float& weight = at(local.weights, head, key);
+        weight = std::exp(weight - peak);
+        sum += weight;
+      }
+      sum = group.subgroup_sum(sum);
+      if (group.lane != 0) continue;
+      float* partial = partials.of(span.token, span.first_head + head, span.index);
+      partials.peak(partial) = peak;
+      partials.sum(partial) = sum;
+    }
+  }
+
+  // A small head needs only some of the items, so they form crews, which take the blocks in turn.
+  SHOAL_DEVICE int crews(const Span& span) const {
+    return std::min(kMaxHeadSize / head_size(), span.end_block() - span.first_block());
+  }
+
+  template <typename Group>
+  SHOAL_DEVICE void mix(const Group& group, const Span& span, Local& local) const {
+    const int pairs = head_size() / 2, crew_count = crews(span);
+    for (int item = group.item; item < crew_count * pairs; item += group.items) {
+      Sums sums = {};
+      for (int block = span.first_block() + item / pairs; block < span.end_block(); block += crew_count) {
+        const Array values = attention.cache.values(span.blocks[block], span.key_head);
+        add_rows<Group>(static_cast<const Pair*>(values.data) + item % pairs, pairs,
+                        span.begin - block * kBlockTokens, span.end - block * kBlockTokens, local.weights,
+                        block, sums);
+      }
+      SHOAL_UNROLL
+      for (int i = 0; i < 2 * kHeads; ++i) at(local.vectors, i / 2, 2 * item + i % 2) = sums[i / 2][i % 2];
+    }
+  }
+
+  template <typename Group>
+  SHOAL_DEVICE void write_mixes(const Group& group, const Span& span, Local& local) const {
+    const int crew_count = crews(span);
+    for (int i = group.item; i < span.heads * head_size(); i += group.items) {
+      const int head = i / head_size(), dimension = i % head_size();
+      float sum = 0;
+      for (int crew = 0; crew < crew_count; ++crew) {
+        sum += at(local.vectors, head, crew * head_size() + dimension);
+      }
+      partials.of(span.token, span.first_head + head, span.index)[dimension] = sum;
+    }
+  }
+
+  CachedAttention attention;
+  Partials partials;
+};
+
+struct MergeSpans {
+  template <typename Group>
+  SHOAL_DEVICE void run(int64_t i) const {
+    const int64_t token = i / out.columns, column = i % out.columns;
+    const int64_t dimension = column % partials.head_size;
+    const int spans = SeenKeys(attention, token).spans();
+    float* const first = partials.of(token, column / partials.head_size, 0);
+    float peak = kNoScore, sum = 0, mix = 0;
+    for (int span = 0; span < spans; ++span) {
+      peak = std::fmax(peak, partials.peak(first + span * partials.stride()));
+    }
+    for (int span = 0; span < spans; ++span) {
+      float* partial = first + span * partials.stride();
+      const float share = std::exp(partials.peak(partial) - peak);
+      sum = Group::multiply_add(partials.sum(partial), share, sum);
+      mix = Group::multiply_add(partial[dimension], share, mix);
+    }
+    floats(out.at(token))[column] = mix / sum;
+  }
+
+  CachedAttention attention;
+  Partials partials;
+  Matrix out;
+};
+
+// Four heads cost no more than one, since the wait is for memory.
+template <DType kDType, typename Launcher>
+void attend_spans(const Queue<Launcher>& queue, const CachedAttention& attention, const Partials& partials) {
+  const auto run = [&](const auto& kernel) { queue.run_groups(kernel.groups(), kernel); };
+  if (partials.heads <= 4 * attention.cache.key_heads) return run(AttendSpan<kDType, 4>{attention, partials});
+  run(AttendSpan<kDType, 8>{attention, partials});
+}
+
+inline CachedAttention some_tokens(CachedAttention attention, int64_t first, int64_t count) {
+  attention.queries = attention.queries.block(first, 0, count, attention.queries.columns);
+  attention.places.positions += first;
+  attention.places.table_starts += first;
+  return attention;
+}
+
+template <typename Launcher>
+void attend_cached(const Queue<Launcher>& queue, const CachedAttention& attention, const Matrix& out) {
+  if (out.rows == 0 || out.columns == 0) return;
+  const int64_t head_size = attention.cache.head_size;
+  ensure(takes_head_size(head_size), "the attention kernel cannot take a head size of ", head_size);
+  const int64_t window = std::min(attention.window, attention.longest);
+  const int64_t spans = std::min(ceil_div(attention.longest, kSpanKeys), ceil_div(window - 1, kSpanKeys) + 1);
+  Partials partials{nullptr, out.columns / head_size, spans, head_size};
+  const int64_t per_token = partials.heads * spans * partials.stride();
+  const int64_t round_tokens = std::clamp<int64_t>(kMaxPartialFloats / per_token, 1, out.rows);
+  const Scratch memory = queue.scratch(round_tokens * per_token);
+  partials.memory = memory.get();
+  const DType dtype = attention.cache.first_block.dtype;
+  for (int64_t first = 0; first < out.rows; first += round_tokens) {
+    const int64_t tokens = std::min(round_tokens, out.rows - first);
+    const CachedAttention some = some_tokens(attention, first, tokens);
+    if (dtype == DType::Fp32) attend_spans<DType::Fp32>(queue, some, partials);
+    if (dtype == DType::Fp16) attend_spans<DType::Fp16>(queue, some, partials);
+    if (dtype == DType::Bf16) attend_spans<DType::Bf16>(queue, some, partials);
+    queue.run_each(tokens * out.columns,
+                   MergeSpans{some, partials, out.block(first, 0, tokens, out.columns)});
+  }
+}
+
+}  // namespace shoal::kernels::gpu

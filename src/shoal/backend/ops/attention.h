@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "shoal/core/random.h"
+
+namespace shoal::ops {
+
+struct AttentionShape {
+  std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
+  int64_t head_size = 0;
+  float scale = 1;
+  std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
+  at::Tensor
+      key_bias;  // If defined, fp32 [query heads, positions], added to the scaled scores. Plain form only.
+
+  // Dropout on the softmax's weights. `noise` then has a key for each query head of each sequence, and a
+  // weight draws key.with(its query's position).uniform(its key's position).
+  double dropout = 0;
+  std::vector<RandomKey> noise;
+};
+
+// Causal attention within each sequence. Tensors are [tokens, heads x head size]; keys and values
+// may have fewer heads, each shared by neighbouring query heads.
+at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                     const AttentionShape& shape);
+
+}  // namespace shoal::ops

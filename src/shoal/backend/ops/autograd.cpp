@@ -1,0 +1,115 @@
+#include "shoal/backend/ops/autograd.h"
+
+#include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "shoal/core/error.h"
+
+namespace shoal::ops {
+namespace {
+
+struct Closure : torch::CustomClassHolder {
+  Backward backward;
+  Recipe again;
+  size_t input_count = 0;
+};
+
+Closure& closure_in(torch::autograd::AutogradContext& context) {
+  return static_cast<Closure&>(*context.saved_data["closure"].toCapsule());
+}
+
+// A struct, so that autograd does not take the outputs for more inputs.
+struct Step {
+  const Tensors& outputs;
+  Backward& backward;
+};
+
+struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
+  static Tensors forward(torch::autograd::AutogradContext* context, const Step& step, at::TensorList inputs) {
+    auto closure = c10::make_intrusive<Closure>();
+    closure->backward = std::move(step.backward);
+    closure->input_count = inputs.size();
+    context->saved_data["closure"] = at::IValue::make_capsule(std::move(closure));
+    Tensors aliases;
+    for (const at::Tensor& output : step.outputs) aliases.push_back(output.variable_data());
+    return aliases;
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& output_gradients) {
+    Closure& closure = closure_in(*context);
+    ensure(closure.backward != nullptr, "backward ran twice through one forward pass");
+    closure.again = nullptr;
+    Tensors gradients = std::exchange(closure.backward, nullptr)(output_gradients);
+    gradients.resize(closure.input_count);
+    gradients.insert(gradients.begin(), at::Tensor());  // For `step`.
+    return gradients;
+  }
+};
+
+// Null unless x comes straight from one of these operations.
+Closure* maker_of(const at::Tensor& x) {
+  auto* node = dynamic_cast<torch::autograd::CppNode<ShoalOperation>*>(x.grad_fn().get());
+  return node == nullptr ? nullptr : &closure_in(node->ctx_);
+}
+
+}  // namespace
+
+Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward) {
+  if (!at::GradMode::is_enabled()) return outputs;
+  return ShoalOperation::apply(Step{outputs, backward}, at::TensorList(inputs));
+}
+
+at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
+                           std::function<Tensors(const at::Tensor&)> backward, Recipe again) {
+  auto of_first = [backward = std::move(backward)](const Tensors& gradients) {
+    return backward(gradients[0].contiguous());
+  };
+  at::Tensor attached = attach_backward(Tensors{output}, inputs, std::move(of_first))[0];
+  if (Closure* closure = maker_of(attached)) closure->again = std::move(again);
+  return attached;
+}
+
+Recipe keep_for_backward(const at::Tensor& x) {
+  // Beside a GPU's products, even a norm takes a noticeable time.
+  const Closure* closure = x.is_cpu() ? maker_of(x) : nullptr;
+  if (closure != nullptr && closure->again) return closure->again;
+  return [x] { return x; };
+}
+
+at::Tensor make_anchor() { return at::empty({0}).requires_grad_(); }
+
+void run_backward(const Tensors& outputs, const Tensors& gradients) {
+  Tensors roots, seeds;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].requires_grad()) continue;
+    roots.push_back(outputs[i]);
+    seeds.push_back(gradients[i]);
+  }
+  if (roots.empty()) return;
+  // With a thread for each device, steps on the host and on a GPU would run in no fixed order, and so would
+  // their collectives.
+  const c10::AutogradState before = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  torch::autograd::backward(roots, seeds);
+}
+
+at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains) {
+  at::Tensor output;
+  {
+    const at::NoGradGuard no_graph;
+    output = block(input);
+  }
+  Tensors inputs = {input};
+  if (trains) inputs.push_back(make_anchor());
+  return attach_backward(output, inputs, [block, input](const at::Tensor& gradient) -> Tensors {
+    const at::AutoGradMode with_graph(true);
+    const at::Tensor leaf = input.detach().requires_grad_(input.requires_grad());
+    run_backward({block(leaf)}, {gradient});
+    return {leaf.grad()};
+  });
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "shoal/backend/ops/attention.h"
+
+namespace shoal::ops {
+
+// The CPU kernel of attention(), with no graph. Every tensor is contiguous.
+struct CpuAttention {
+  at::Tensor queries, keys, values;
+  AttentionShape shape;
+
+  struct Result {
+    at::Tensor out;
+    at::Tensor log_sums;  // [heads, tokens]: what backward needs of each softmax.
+  };
+
+  Result forward() const;
+
+  // The gradients of the queries, keys and values.
+  std::vector<at::Tensor> backward(const Result& result, const at::Tensor& gradient) const;
+};
+
+}  // namespace shoal::ops

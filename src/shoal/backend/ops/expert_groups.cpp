@@ -1,0 +1,147 @@
+#include "shoal/backend/ops/expert_groups.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/matmul.h"
+
+namespace shoal::ops {
+namespace {
+
+// Grouped products need every address and stride to be a multiple of 16 bytes.
+constexpr int64_t kAlignment = 8;
+
+// For so few rows, as in decoding, copying each one's matrix spares the host its wait for the groups' sizes.
+constexpr int64_t kGatheredRows = 8;
+
+// For a matrix, or a stack of them.
+bool suits_grouped_products(const at::Tensor& weights) {
+  const accelerator::Abilities* abilities = accelerator::fast_forms_for(weights);
+  const auto is_aligned = [](int64_t elements) { return elements % kAlignment == 0; };
+  return abilities != nullptr && abilities->grouped_products && weights.scalar_type() == at::kBFloat16 &&
+         is_aligned(weights.size(-1)) && is_aligned(weights.size(-2)) &&
+         is_aligned(weights.storage_offset()) && (weights.dim() == 2 || is_aligned(weights.stride(0)));
+}
+
+// The matrices as one [experts, outputs, inputs] view, if they lie evenly in one buffer of a GPU.
+std::optional<at::Tensor> as_stack(const Tensors& matrices) {
+  const at::Tensor& first = matrices.front();
+  if (accelerator::fast_forms_for(first) == nullptr || matrices.size() == 1) return std::nullopt;
+  const int64_t step = matrices[1].storage_offset() - first.storage_offset();
+  for (int64_t i = 0; i < std::ssize(matrices); ++i) {
+    if (step <= 0 || !matrices[i].is_alias_of(first) ||
+        matrices[i].storage_offset() != first.storage_offset() + i * step)
+      return std::nullopt;
+  }
+  return first.as_strided({std::ssize(matrices), first.size(0), first.size(1)},
+                          {step, first.stride(0), first.stride(1)});
+}
+
+// Taken anew at each use, since a parameter's bytes come and go.
+Tensors matrices_of(const std::vector<Parameter*>& weights) {
+  if (weights.front()->value().dim() == 3) return weights.front()->value().detach().unbind();
+  Tensors matrices;
+  for (const Parameter* weight : weights) matrices.push_back(weight->value().detach());
+  return matrices;
+}
+
+}  // namespace
+
+ExpertGroups::ExpertGroups(const Routing& routing, int64_t experts)
+    : weights_(routing.weights), host_sizes_(std::make_shared<std::vector<int64_t>>()) {
+  const at::Tensor choices = routing.experts.flatten();
+  std::tie(experts_, order_) = choices.sort(/*stable=*/std::optional(true), 0);
+  rows_of_pairs_ = order_.argsort();
+  // Not bincount, which waits for the device to learn its own length.
+  sizes_ = at::zeros({experts}, choices.options()).scatter_add_(0, choices, at::ones_like(choices));
+  ends_ = sizes_.cumsum(0, at::kInt);
+}
+
+// Backward gathers too, here and in combine. ATen's own would scatter, which on a GPU is slow and adds in no
+// fixed order.
+at::Tensor ExpertGroups::spread(const at::Tensor& x) const {
+  const int64_t per_token = weights_.size(1);
+  return attach_backward(x.detach().index_select(0, order_.floor_divide(per_token)), {x},
+                         [per_token, rows = rows_of_pairs_](const at::Tensor& gradient) -> Tensors {
+                           const at::Tensor pairs =
+                               gradient.index_select(0, rows).unflatten(0, {-1, per_token});
+                           return {pairs.sum(1, false, at::kFloat).to(gradient.scalar_type())};
+                         });
+}
+
+at::Tensor ExpertGroups::combine(const at::Tensor& rows) const {
+  const at::Tensor pairs = attach_backward(
+      rows.detach().index_select(0, rows_of_pairs_), {rows},
+      [order = order_](const at::Tensor& gradient) { return Tensors{gradient.index_select(0, order)}; });
+  return (pairs.unflatten(0, weights_.sizes()) * weights_.unsqueeze(2)).sum(1).to(rows.scalar_type());
+}
+
+Tensors ExpertGroups::split(const at::Tensor& rows) const {
+  if (host_sizes_->empty()) {
+    const at::Tensor sizes = sizes_.cpu();
+    host_sizes_->assign(sizes.data_ptr<int64_t>(), sizes.data_ptr<int64_t>() + sizes.numel());
+  }
+  return rows.split_with_sizes(*host_sizes_);
+}
+
+at::Tensor ExpertGroups::multiply(const at::Tensor& rows, const Tensors& matrices) const {
+  const at::NoGradGuard no_graph;
+  if (rows.size(0) == 0) return at::empty({0, matrices.front().size(0)}, rows.options());
+  const std::optional<at::Tensor> stack = as_stack(matrices);
+  if (stack && suits_grouped_products(*stack)) {
+    return at::_grouped_mm(rows.to(stack->scalar_type()), stack->transpose(1, 2), ends_)
+        .to(rows.scalar_type());
+  }
+  if (stack && rows.size(0) <= kGatheredRows) {
+    const at::Tensor columns = rows.to(stack->scalar_type()).unsqueeze(2);
+    return at::bmm(stack->index_select(0, experts_), columns).squeeze(2).to(rows.scalar_type());
+  }
+  at::Tensor out = at::empty({rows.size(0), matrices.front().size(0)}, rows.options());
+  const Tensors inputs = split(rows);
+  const Tensors outputs = split(out);
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    if (inputs[i].size(0) > 0) matmul_into(outputs[i], inputs[i], matrices[i].t());
+  }
+  return out;
+}
+
+at::Tensor ExpertGroups::linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const {
+  Tensors inputs = {rows};
+  for (const Parameter* weight : weights) inputs.push_back(weight->value());
+  return attach_backward(multiply(rows, matrices_of(weights)), inputs,
+                         [groups = *this, rows, weights](const at::Tensor& gradient) -> Tensors {
+                           if (std::ranges::any_of(weights, &Parameter::trainable)) {
+                             groups.add_weight_gradients(gradient, rows, weights);
+                           }
+                           if (!rows.requires_grad()) return {};
+                           Tensors transposes = matrices_of(weights);
+                           for (at::Tensor& matrix : transposes) matrix = matrix.t();
+                           return {groups.multiply(gradient, transposes)};
+                         });
+}
+
+void ExpertGroups::add_weight_gradients(const at::Tensor& gradient, const at::Tensor& rows,
+                                        const std::vector<Parameter*>& weights) const {
+  const bool stacked = weights.front()->value().dim() == 3;
+  const auto for_each_sink = [&](const auto& add) {
+    for (int64_t i = 0; i < sizes_.numel(); ++i) {
+      Parameter& weight = *weights[stacked ? 0 : i];
+      if (weight.trainable()) add(i, stacked ? weight.gradient_sink()[i] : weight.gradient_sink());
+    }
+  };
+  if (suits_grouped_products(matrices_of(weights).front())) {
+    // What the product leaves for an empty group is not specified.
+    const at::Tensor sums =
+        at::_grouped_mm(gradient.t(), rows, ends_).masked_fill_((sizes_ == 0).view({-1, 1, 1}), 0);
+    return for_each_sink([&](int64_t i, const at::Tensor& sink) { sink.add_(sums[i]); });
+  }
+  const Tensors gradients = split(gradient);
+  const Tensors inputs = split(rows);
+  for_each_sink([&](int64_t i, const at::Tensor& sink) {
+    if (inputs[i].size(0) > 0) matmul_into(sink, gradients[i].t(), inputs[i], {.accumulate = true});
+  });
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,77 @@
+#include "shoal/backend/ops/head_loss.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "shoal/backend/kernels/cpu/cross_entropy.h"
+#include "shoal/backend/ops/matmul.h"
+#include "shoal/backend/ops/raw.h"
+#include "shoal/core/parallel.h"
+
+namespace shoal::ops {
+namespace {
+
+// Returns each row's loss, and replaces the logits with the gradient of scale x that loss.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale) {
+  at::Tensor losses = at::empty({logits.size(0)}, logits.options());
+  if (accelerator::has_cpu_kernels(logits)) {
+    kernels::cross_entropy(matrix_of(logits), targets.data_ptr<int64_t>(), scale, losses.data_ptr<float>());
+    return losses;
+  }
+  const at::Tensor columns = targets.unsqueeze(1);
+  logits.copy_(logits.log_softmax(1));
+  losses = -logits.gather(1, columns).squeeze(1);
+  logits.exp_().scatter_add_(1, columns, at::full_like(columns, -1, logits.options())).mul_(scale);
+  return losses;
+}
+
+// The same, where `logits` are only this holder's columns.
+at::Tensor cross_entropy_of_part(const at::Tensor& logits, const at::Tensor& targets, float scale,
+                                 const OutputLayer& layer) {
+  const at::Tensor places = (targets - layer.first_id).unsqueeze(1);
+  const at::Tensor columns = places.clamp(0, logits.size(1) - 1);
+  const at::Tensor is_here = (columns == places).to(at::kFloat);
+  const at::Tensor peaks = logits.amax(1, /*keepdim=*/true);
+  layer.max_of_parts(peaks);
+  const at::Tensor picked = logits.sub_(peaks).gather(1, columns) * is_here;
+  const at::Tensor sums = at::stack({logits.exp_().sum(1, /*keepdim=*/true), picked});
+  layer.sum_parts(sums);
+  logits.mul_(scale / sums[0]).scatter_add_(1, columns, is_here * -scale);
+  return sums[0].log() - sums[1];
+}
+
+}  // namespace
+
+HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at::Tensor& targets,
+                   std::optional<float> gradient_scale) {
+  const at::NoGradGuard no_graph;
+  Parameter& weight = layer.weight;
+  HeadLoss result{.sum = at::zeros({}, hidden.options().dtype(at::kDouble))};
+  if (gradient_scale) result.hidden_gradient = at::empty_like(hidden);
+  const int64_t tokens = hidden.size(0);
+  if (tokens == 0) return result;
+
+  const int64_t most = accelerator::fast_forms_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
+  const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most));
+  const at::Tensor buffer = at::empty({chunk, weight.spec().shape[0]}, hidden.options().dtype(at::kFloat));
+  for (int64_t first = 0; first < tokens; first += chunk) {
+    const int64_t count = std::min(chunk, tokens - first);
+    const at::Tensor inputs = hidden.narrow(0, first, count);
+    const at::Tensor logits = buffer.narrow(0, 0, count);
+    matmul_into(logits, inputs, weight.value().t());
+    if (layer.bias != nullptr) logits.add_(layer.bias->value());
+    const at::Tensor wanted = targets.narrow(0, first, count);
+    const float scale = gradient_scale.value_or(0);
+    result.sum += (layer.sum_parts ? cross_entropy_of_part(logits, wanted, scale, layer)
+                                   : cross_entropy(logits, wanted, scale))
+                      .sum(at::kDouble);
+    if (!gradient_scale) continue;
+    matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value(), {.may_round = true});
+    if (weight.trainable()) {
+      matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});
+    }
+    if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
+  }
+  return result;
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,63 @@
+#include "shoal/backend/ops/matmul.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "shoal/backend/accelerator/pair_multiplier.h"
+#include "shoal/backend/ops/raw.h"
+
+namespace shoal::ops {
+
+namespace {
+
+// The device library's product, if it has one for these dtypes. It takes the narrower dtype of a and b.
+bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
+  const accelerator::Abilities* abilities = accelerator::fast_forms_for(out);
+  if (abilities == nullptr) return false;
+  const at::ScalarType type = b.scalar_type() == at::kFloat ? a.scalar_type() : b.scalar_type();
+  if (out.scalar_type() == type) {
+    out.addmm_(a.to(type), b.to(type), product.accumulate ? 1 : 0, product.scale);
+  } else if (out.scalar_type() != at::kFloat || a.numel() == 0 ||
+             (product.accumulate && !abilities->wide_products)) {
+    return false;
+  } else if (!abilities->wide_products) {
+    // One more rounding, rather than an fp32 copy of a weight for every token.
+    out.copy_(at::mm(a.to(type), b.to(type))).mul_(product.scale);
+  } else if (product.accumulate) {
+    out.add_(at::mm(a.to(type), b.to(type), at::kFloat), product.scale);
+  } else {
+    at::mm_out(out, a.to(type), b.to(type), at::kFloat);
+    if (product.scale != 1) out.mul_(product.scale);
+  }
+  return true;
+}
+
+const kernels::PairMultiplier* multiplier_for(const at::Tensor& a, const at::Tensor& b,
+                                              const Product& product) {
+  const int narrow = (a.scalar_type() == at::kBFloat16 ? 1 : 0) + (b.scalar_type() == at::kBFloat16 ? 1 : 0);
+  return narrow >= (product.may_round ? 1 : 2) ? accelerator::pair_multiplier() : nullptr;
+}
+
+}  // namespace
+
+void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
+  ensure(
+      a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1) && out.is_contiguous(),
+      "cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());
+  if (accelerator::has_cpu_kernels(out)) {
+    kernels::gemm(matrix_of(a), matrix_of(b), matrix_of(out),
+                  {product.accumulate, product.scale, product.symmetric, multiplier_for(a, b, product)});
+    return;
+  }
+  const at::NoGradGuard no_graph;
+  if (try_library_product(out, a, b, product)) return;
+  out.copy_(at::addmm(out.to(at::kFloat), a.to(at::kFloat), b.to(at::kFloat), product.accumulate ? 1 : 0,
+                      product.scale));
+}
+
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const Product& product) {
+  at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
+  matmul_into(out, a, b, product);
+  return out;
+}
+
+}  // namespace shoal::ops

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+
+#include "shoal/backend/kernels/common/kv_layer.h"
+#include "shoal/core/dtype.h"
+
+namespace shoal::ops {
+
+struct KvShape {
+  int64_t layers, key_heads, head_size;
+  DType dtype;
+
+  int64_t bytes_per_token() const { return 2 * layers * key_heads * head_size * bytes_of(dtype); }
+};
+
+// The keys and values of every layer. On the CPU, a block takes no memory until it is first written.
+class KvCache {
+ public:
+  KvCache(const KvShape& shape, int64_t blocks);
+
+  // [blocks, layers, key heads, 2, kBlockTokens x head size], with a head's keys as kernels::KvLayer has
+  // them.
+  const at::Tensor& storage() const { return storage_; }
+
+  // One layer, as the kernels take it and as views of [blocks, kBlockTokens, key heads, head size].
+  kernels::KvLayer layer(int64_t index) const;
+  at::Tensor keys(int64_t layer) const;
+  at::Tensor values(int64_t layer) const;
+
+ private:
+  at::Tensor storage_;
+};
+
+class DeviceChunks;
+
+struct PagedAttention {
+  int64_t layer;
+  std::span<const layout::PagedChunk> chunks;  // Their tokens lie end to end.
+  float scale;
+  std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
+  at::Tensor key_bias;            // If defined, fp32 [query heads, positions], added to the scaled scores.
+  const DeviceChunks* on_device = nullptr;  // The same chunks. Without it a GPU takes the plain form.
+};
+
+// Stores the keys and values, rounded, and then attends causally to the cache. Tensors are fp32 [tokens,
+// heads x head size], and may be column ranges of a wider tensor. On the CPU, a token's result depends only
+// on its sequence: not on the chunking, the other sequences or the thread count.
+at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                           KvCache& cache, const PagedAttention& attention);
+
+}  // namespace shoal::ops

@@ -1,0 +1,30 @@
+#include "shoal/core/cgroup.h"
+
+#include <fstream>
+
+#include "shoal/core/error.h"
+
+namespace shoal {
+
+std::vector<fs::path> cgroup_folders(std::string_view controller, const fs::path& root) {
+  std::vector<fs::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  std::string id;
+  std::string controllers;  // Empty in version 2.
+  std::string name;
+  while (std::getline(groups, id, ':') && std::getline(groups, controllers, ':') &&
+         std::getline(groups, name)) {
+    const bool is_listed =
+        concat(",", controllers, ",").find(concat(",", controller, ",")) != std::string::npos;
+    if (!controllers.empty() && !is_listed) continue;
+    const fs::path mount = root / "sys/fs/cgroup" / (is_listed ? controller : "");
+    // A container may see its group under the host's name, yet mounted at the top: the walk ends there too.
+    for (fs::path group = fs::path(name).relative_path();; group = group.parent_path()) {
+      folders.push_back(mount / group);
+      if (group.empty()) break;
+    }
+  }
+  return folders;
+}
+
+}  // namespace shoal

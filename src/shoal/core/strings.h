@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "shoal/core/error.h"
+
+namespace shoal {
+
+template <typename Items>
+std::string join(const Items& items, std::string_view separator = ", ") {
+  std::string text;
+  bool first = true;
+  for (const auto& item : items) {
+    text += concat(first ? "" : separator, item);
+    first = false;
+  }
+  return text;
+}
+
+// Changes ASCII letters only.
+std::string to_lower(std::string_view text);
+
+// The candidate that `word` is most likely a misspelling of, if any is near enough.
+std::optional<std::string> closest_match(std::string_view word, std::span<const std::string> candidates);
+
+// "512 B", "1.5 GiB".
+std::string format_bytes(int64_t bytes);
+
+// "42s", "3m05s", "2h10m".
+std::string format_duration(double seconds);
+
+// An environment variable's value; an empty one counts as unset.
+std::optional<std::string> environment(const char* name);
+
+}  // namespace shoal

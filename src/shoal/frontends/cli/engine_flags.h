@@ -1,0 +1,28 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <functional>
+
+#include "shoal/inference/limits.h"
+
+// What `shoal generate` and `shoal serve` share.
+namespace shoal::cli {
+
+struct EngineFlags {
+  inference::PredictorOptions model;
+  inference::LimitChoices limits;
+  std::optional<fs::path> generation_config;
+  std::optional<int> ranks;
+  std::optional<int> threads;
+  bool print_plan = false;
+};
+
+void add_engine_flags(CLI::App& group, EngineFlags& command);
+
+// Starts or joins the ranks and opens the model. Rank 0 then calls `lead`, and the others follow until it
+// returns.
+void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
+                    const std::function<void(inference::Predictor&, const inference::Resources&)>& lead);
+
+}  // namespace shoal::cli

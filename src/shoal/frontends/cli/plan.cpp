@@ -1,0 +1,195 @@
+#include <array>
+#include <cmath>
+#include <iomanip>
+#include <iostream>
+#include <numeric>
+
+#include "shoal/backend/accelerator/detection.h"
+#include "shoal/core/cores.h"
+#include "shoal/core/log.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/strings.h"
+#include "shoal/frontends/cli/commands.h"
+#include "shoal/frontends/cli/flags.h"
+#include "shoal/frontends/cli/training_flags.h"
+#include "shoal/frontends/launch/routes.h"
+#include "shoal/training/memory/choice.h"
+
+namespace shoal::cli {
+namespace {
+
+constexpr const char* kOwnGroup = "The machine and its budget";
+
+// Of a GPU's stated memory, the driver's context and gaps in the allocator take the rest.
+constexpr double kUsableShareOfGpu = 0.95;
+
+struct PlanCommand {
+  trainer::TrainOptions options;
+  LoraFlags lora;
+  std::optional<int> ranks;
+  int hosts = 1;
+  std::optional<std::string> device;
+  std::optional<double> host_memory, device_memory, disk_space;
+  fs::path nvme_path = ".";
+  bool json = false;
+
+  bool has_budget() const { return host_memory || device_memory || disk_space; }
+};
+
+bool plans_for_gpu(const PlanCommand& command) {
+  const bool gpu = command.device ? *command.device == "gpu"
+                                  : command.device_memory || accelerator::choose_kind().kind != "cpu";
+  require(gpu || !command.device_memory,
+          "--device-memory is for a GPU, but --device is cpu; use --host-memory");
+  require(!gpu || command.device_memory || !command.has_budget(),
+          "a budget for a GPU needs --device-memory; add it, or plan with --device cpu");
+  return gpu;
+}
+
+memory::Job describe_job(const PlanCommand& command, const models::Outline& model) {
+  const trainer::TrainOptions& options = command.options;
+  const int ranks = command.ranks.value_or(options.flags.tensor_parallel.value_or(1));
+  require(ranks % command.hosts == 0, "--hosts is ", command.hosts, ", which does not divide ", ranks,
+          " ranks; --ranks counts those of all hosts");
+  const config::Resolved resolved = config::resolve_settings(options.flags, ranks);
+  if (!command.has_budget()) log_line(resolved.description);
+  const double length = trainer::data_options({}, options.rows, model.folder, model.config).seq_len;
+  const int local_ranks = ranks / command.hosts;
+  return {resolved.settings, options.activation_checkpointing,
+          {length, length},  ranks,
+          local_ranks,       threads_for_rank({.world_size = ranks, .local_size = local_ranks})};
+}
+
+memory::Choice choose(const PlanCommand& command, const memory::Inventory& model, const memory::Job& job) {
+  memory::Room room = memory::room_on_disk(job.settings.offload, command.nvme_path);
+  if (command.disk_space) room = {.disk = *command.disk_space, .swap_folder = room.swap_folder};
+  if (command.host_memory) room.host = *command.host_memory;
+  if (command.device_memory) room.device = kUsableShareOfGpu * *command.device_memory;
+  std::optional<memory::Choice> choice = memory::fastest_that_fits(model, job, room);
+  if (!choice) reject("this job is beyond the budget. ", memory::explain_no_fit(model, job, room));
+  return *std::move(choice);
+}
+
+// What `shoal train` needs beside the chosen config: the flags as given, less those that it replaces.
+std::vector<std::string> flags_for_train(const CLI::App& command, const memory::Job& chosen) {
+  constexpr std::array kReplaced = {"--config", "--zero-stage", "--micro-batch", "--grad-accum",
+                                    "--activation-checkpointing"};
+  std::vector<std::string> words;
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string name = option->get_name();
+    if (option->get_group() == kOwnGroup || std::ranges::count(kReplaced, name) > 0) continue;
+    if (name == "--ranks" && chosen.ranks > chosen.ranks_per_host) continue;  // A launcher starts them.
+    for (const std::string& value : option->results()) {
+      words.push_back(name);
+      if (option->get_items_expected_min() > 0) words.push_back(value);
+    }
+  }
+  if (chosen.activation_checkpointing) words.emplace_back("--activation-checkpointing");
+  return words;
+}
+
+Json to_json(const memory::Bytes& bytes) {
+  return {{"host_bytes", memory::whole_bytes(bytes.host)},
+          {"device_bytes", memory::whole_bytes(bytes.device)},
+          {"disk_bytes", memory::whole_bytes(bytes.disk)}};
+}
+
+void print_table(const memory::Footprint& footprint, const memory::Job& job) {
+  const auto print_row = [](std::string_view label, const auto&... cells) {
+    std::cout << std::left << std::setw(18) << label << std::right;
+    ((std::cout << std::setw(12) << cells), ...) << '\n';
+  };
+  const auto print_bytes = [&](std::string_view label, const memory::Bytes& bytes) {
+    const auto cell = [](double size) { return size == 0 ? "-" : format_bytes(memory::whole_bytes(size)); };
+    print_row(label, cell(bytes.host), cell(bytes.device), cell(bytes.disk));
+  };
+  print_row("", "host", "device", "disk");
+  for (const auto& [name, bytes] : footprint.by_name()) print_bytes(name, bytes);
+  const memory::Bytes total = footprint.total();
+  print_bytes("largest rank", total);
+  const double ranks = job.ranks_per_host;
+  if (ranks > 1) {
+    print_bytes(concat("host of ", ranks), {total.host * ranks, total.device * ranks, total.disk * ranks});
+  }
+}
+
+std::string dump(const Json& value, int indent) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+void run(PlanCommand& command, const CLI::App& flags) {
+  trainer::TrainOptions& options = command.options;
+  options.model.tuning.lora = command.lora.settle();
+  const bool on_gpu = plans_for_gpu(command);
+  const models::Outline outline(options.model);
+  const memory::Job job = describe_job(command, outline);
+  const memory::Inventory model(outline, job.settings, on_gpu, /*quiet=*/false);
+  const memory::Choice choice =
+      command.has_budget() ? choose(command, model, job) : memory::Choice{job, memory::predict(model, job)};
+  const int64_t trainable = std::reduce(model.trainable_parameters.begin(), model.trainable_parameters.end());
+
+  Json answer = to_json(choice.footprint.total());
+  answer["parameters"] = model.parameters;
+  answer["trainable_parameters"] = trainable;
+  for (const auto& [name, bytes] : choice.footprint.by_name()) answer["parts"][name] = to_json(bytes);
+  if (command.has_budget()) {
+    answer["ds_config"] = memory::ds_config_for(choice, options.flags);
+    answer["flags"] = flags_for_train(flags, choice.job);
+  }
+  if (command.json) {
+    std::cout << dump(answer, -1) << '\n';
+    return;
+  }
+  std::cout << outline.config.model_type << " on " << (on_gpu ? "GPUs" : "the CPU") << ": "
+            << model.parameters << " parameters, " << trainable << " of them trainable; rows of "
+            << job.rows.longest << " tokens\n\n";
+  print_table(choice.footprint, job);
+  if (!command.has_budget()) return;
+  std::cout << "\nThat is the fastest way to fit. Save this as ds_config.json:\n\n"
+            << dump(answer["ds_config"], 2) << "\n\nand run:\n\n";
+  if (command.hosts > 1) {
+    std::cout << "shoal launch --hostfile HOSTS --num_nodes " << command.hosts << " --num_gpus "
+              << job.ranks_per_host << ' ';
+  }
+  std::cout << "shoal train --config ds_config.json "
+            << launch::shell_line(flags_for_train(flags, choice.job)) << " --data FILE --output FOLDER\n";
+}
+
+void add_machine_flags(CLI::App& group, PlanCommand& command) {
+  group.add_option("--device", command.device, "cpu or gpu; by default what this machine has")
+      ->check(CLI::IsMember({"cpu", "gpu"}));
+  group.add_option("--hosts", command.hosts, "The ranks are spread over this many")
+      ->check(at_least(1))
+      ->capture_default_str();
+  add_size(group, "--host-memory", command.host_memory,
+           "Find the fastest config that fits in this much a host");
+  add_size(group, "--device-memory", command.device_memory, "And in this much a GPU, such as 80GB");
+  add_size(group, "--disk-space", command.disk_space, "And swaps this much a host; by default what is free");
+  add_path(group, "--nvme-path", command.nvme_path,
+           "Where it may swap, if the config does not say; by default here");
+  group.add_flag("--json", command.json, "Print one JSON object");
+}
+
+}  // namespace
+
+void add_plan(CLI::App& app) {
+  const auto command = std::make_shared<PlanCommand>();
+  trainer::TrainOptions& options = command->options;
+  CLI::App& flags =
+      *app.add_subcommand("plan", "Predict a run's memory, or find the fastest config that fits");
+  add_model_flag(flags, options.model.name);
+  flags.add_option("--ranks", command->ranks, "On all hosts, tensor-parallel ones included")
+      ->check(at_least(1));
+  flags.add_option("--seq-len", options.rows.seq_len, "The tokens of each row")
+      ->check(at_least(2))
+      ->capture_default_str();
+  flags.option_defaults()->group(kOwnGroup);
+  add_machine_flags(flags, *command);
+  flags.option_defaults()->group("Settings");
+  add_settings_flags(flags, options.flags);
+  flags.option_defaults()->group("What is trained");
+  add_tuning_flags(flags, options, command->lora);
+  flags.callback([command, &flags] { run(*command, flags); });
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+
+#include "shoal/core/strings.h"
+#include "shoal/frontends/cli/commands.h"
+#include "shoal/frontends/cli/engine_flags.h"
+#include "shoal/frontends/cli/flags.h"
+#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/serve/server.h"
+
+namespace shoal::cli {
+namespace {
+
+struct ServeCommand {
+  EngineFlags engine;
+  serve::ServerOptions server;
+  std::optional<std::string> api_keys;
+};
+
+std::vector<std::string> split_at_commas(std::string_view list) {
+  std::vector<std::string> items(1);
+  for (const char letter : list) {
+    if (letter == ',') {
+      items.emplace_back();
+    } else if (letter != ' ' || !items.back().empty()) {
+      items.back() += letter;
+    }
+  }
+  return items;
+}
+
+void add_address_flags(CLI::App& group, ServeCommand& command) {
+  serve::ServerOptions& server = command.server;
+  group.add_option("--host", server.http.host, "0.0.0.0 lets other machines in")->capture_default_str();
+  group.add_option("--port", server.http.port, "0 takes any that is free")
+      ->check(between(0, UINT16_MAX))
+      ->capture_default_str();
+  // Not bound directly, since CLI11 would take an empty list for none, and so let everyone in.
+  const auto set_keys = [&command](const std::string& keys) { command.api_keys = keys; };
+  group.add_option_function<std::string>("--api-keys", set_keys, "Or SHOAL_API_KEYS, which ps does not show")
+      ->type_name("KEY,...");
+  // Split here, since CLI11 would take the brackets of an IPv6 address for a list.
+  const auto add_list = [&](const std::string& name, std::vector<std::string>& items,
+                            const std::string& help) {
+    const auto append = [&items](const std::string& list) {
+      std::ranges::move(split_at_commas(list), std::back_inserter(items));
+    };
+    group.add_option_function<std::string>(name, append, help)->trigger_on_parse()->type_name("A,B");
+  };
+  add_list("--allowed-origins", server.access.origins,
+           "Web pages that may use it, such as http://localhost:3000");
+  add_list("--allowed-hosts", server.access.hosts,
+           "Names that clients may call it by, beyond this machine's");
+  group.add_option("--served-model-name", server.model_name, "What clients call it; by default MODEL");
+  group.add_option("--deployment-name", server.routes.deployment_name, "MII's route is /mii/NAME");
+  group.add_flag("--allow-terminate", server.routes.allows_terminate, "Let GET /terminate stop the server");
+}
+
+void add_limit_flags(CLI::App& group, serve::ServerOptions& server) {
+  group.add_option("--max-length", server.max_length, "The tokens of a prompt and its reply together")
+      ->check(at_least(2));
+  const auto add = [&](const std::string& name, auto& limit, const std::string& help) {
+    group.add_option(name, limit, help)->check(at_least(1))->capture_default_str();
+  };
+  add("--max-queue", server.max_queue, "Sequences, running or waiting; more get a 429");
+  add("--max-body-bytes", server.http.max_body_bytes, "A larger request gets a 413");
+  add("--client-timeout", server.http.client_timeout, "Seconds before a silent client is dropped");
+}
+
+// No message shows a key.
+std::vector<std::string> split_keys(const std::string& list, std::string_view source) {
+  require(std::ranges::all_of(list, [](char letter) { return letter > ' ' && letter <= '~'; }), source,
+          " may hold only ASCII, without spaces");
+  std::vector<std::string> keys = split_at_commas(list);
+  require(std::ranges::count(keys, "") == 0, source, " has an empty key; remove it");
+  return keys;
+}
+
+serve::ServerOptions settle(const ServeCommand& command) {
+  serve::ServerOptions options = command.server;
+  require(!options.http.host.empty(), "--host is empty; give an address");
+  if (const auto keys = command.api_keys ? command.api_keys : environment("SHOAL_API_KEYS")) {
+    options.routes.api_keys = split_keys(*keys, command.api_keys ? "--api-keys" : "SHOAL_API_KEYS");
+  }
+  options.generation_config = command.engine.generation_config;
+  if (options.model_name.empty()) options.model_name = command.engine.model.name;
+  if (options.routes.deployment_name.empty()) {
+    const fs::path named = (fs::path(options.model_name) / "").parent_path();  // Without a last slash.
+    options.routes.deployment_name = named.filename().string() + "-mii-deployment";
+  }
+  return options;
+}
+
+void run(const ServeCommand& command, const std::vector<std::string>& arguments) {
+  require(
+      SHOAL_HAS_BOOST,
+      "this build has no server, since Boost was missing; install its headers (libboost-dev on Debian and "
+      "Ubuntu), delete build/CMakeCache.txt and build again");
+  const serve::ServerOptions options = settle(command);
+  const auto announce = [](const std::string& url) {
+    std::signal(SIGPIPE, SIG_IGN);  // Whoever started the server may stop reading its log.
+    launch::catch_stop_signals();
+    std::cout << "listening on " << url << '\n' << std::flush;
+  };
+  lead_or_follow(command.engine, arguments,
+                 [&](inference::Predictor& predictor, const inference::Resources& rank) {
+                   const inference::Limits limits =
+                       inference::choose_limits(predictor.facts(), command.engine.limits, rank);
+                   if constexpr (SHOAL_HAS_BOOST)
+                     serve::run_server(options, predictor, limits, announce, launch::stop_requested);
+                 });
+}
+
+}  // namespace
+
+void add_serve(CLI::App& app, const std::vector<std::string>& arguments) {
+  const auto command = std::make_shared<ServeCommand>();
+  CLI::App& flags = *app.add_subcommand("serve", "Answer OpenAI's and MII's HTTP protocols");
+  add_model_flag(flags, command->engine.model.name);
+  add_base_flag(flags, command->engine.model.base);
+  add_chat_template_flag(flags, command->server.chat_template);
+  flags.option_defaults()->group("Access");
+  add_address_flags(flags, *command);
+  flags.option_defaults()->group("Limits");
+  add_limit_flags(flags, command->server);
+  flags.option_defaults()->group("Engine");
+  add_engine_flags(flags, command->engine);
+  flags.callback([command, arguments] { run(*command, arguments); });
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <functional>
+#include <utility>
+
+#include "shoal/core/file.h"
+#include "shoal/frontends/launch/signals.h"
+#include "shoal/frontends/launch/stop.h"
+#include "shoal/io/checkpoint/store.h"
+
+namespace shoal::cli {
+
+// Runs `job`, which fills `folder`, so that a stop signal leaves nothing behind. The job is given a function
+// to call before it writes anything, and often from then on. Until the first call a signal ends the process
+// at once, as a download needs. After it, the next call throws, and the job clears up as it unwinds.
+template <typename Job>
+void run_stoppable(const fs::path& folder, const Job& job) {
+  bool is_catching = false;
+  const std::function<void()> throw_if_stopped = [&] {
+    if (!std::exchange(is_catching, true)) launch::catch_stop_signals();
+    if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
+  };
+  std::error_code ignored;
+  const bool is_new = !fs::exists(fs::symlink_status(folder, ignored));
+  try {
+    job(throw_if_stopped);
+  } catch (...) {
+    if (is_new && is_catching) {
+      // These remove only empty folders.
+      fs::remove(folder / checkpoint::kStoreFolder, ignored);
+      fs::remove(folder, ignored);
+    }
+    throw;
+  }
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,66 @@
+#include "shoal/frontends/cli/training_flags.h"
+
+#include <cmath>
+
+#include "shoal/core/strings.h"
+#include "shoal/frontends/cli/flags.h"
+
+namespace shoal::cli {
+
+std::optional<nn::Lora> LoraFlags::settle() const {
+  if (!rank) return std::nullopt;
+  nn::Lora lora = rest;
+  lora.rank = *rank;
+  lora.alpha = alpha.value_or(lora.rank);
+  if (lora.targets == std::vector<std::string>{"all-linear"}) lora.targets.clear();
+  require(lora.alpha > 0 && std::isfinite(lora.alpha), "--lora-alpha is ", lora.alpha,
+          ", but it must be above 0");
+  require(lora.dropout >= 0 && lora.dropout < 1, "--lora-dropout is ", lora.dropout,
+          ", but it must be from 0 to below 1");
+  return lora;
+}
+
+void add_settings_flags(CLI::App& group, config::TrainFlags& flags) {
+  add_path(group, "--config,--deepspeed-config", flags.config,
+           "A DeepSpeed config; flags fill what is missing or \"auto\"");
+  group.add_flag("--strict-config", flags.strict, "Make the config's warnings errors");
+  group.add_option("--zero-stage", flags.zero_stage, "0 to 3; without a config, 2");
+  group
+      .add_option("--tensor-parallel", flags.tensor_parallel, "Split each layer among this many of the ranks")
+      ->check(at_least(1));
+  group.add_option("--dtype", flags.dtype, "fp32, bf16 or fp16; without a config, bf16");
+  group.add_option("--micro-batch", flags.micro_batch, "Rows a rank in each pass; by default 1");
+  group.add_option("--grad-accum", flags.grad_accum, "Passes in each step; by default 1");
+  group.add_option("--optimizer", flags.optimizer, join(config::optimizer_names()));
+  group.add_option("--lr", flags.lr, "The learning rate; without a config 5e-5, except for Muon");
+  group.add_option("--schedule", flags.schedule, "constant (the default), linear or cosine");
+  group.add_option("--warmup-ratio", flags.warmup_ratio, "The share of the steps that warm up");
+  group.add_option("--warmup-steps", flags.warmup_steps, "Or their number");
+  group.add_option("--weight-decay", flags.weight_decay, "Spares norms and biases");
+  group.add_option("--max-grad-norm", flags.max_grad_norm,
+                   "The clipping limit, by default 1; 0 turns it off");
+}
+
+void add_tuning_flags(CLI::App& group, trainer::TrainOptions& options, LoraFlags& lora) {
+  models::ModelOptions& model = options.model;
+  group.add_option("--freeze", model.tuning.freeze, "Leave matching parameters unchanged; repeatable")
+      ->type_name("GLOB");
+  CLI::Option* rank = group.add_option("--lora-rank", lora.rank, "Train a LoRA adapter")->check(at_least(1));
+  group.add_option("--lora-alpha", lora.alpha, "It is scaled by alpha / rank; by default the rank")
+      ->needs(rank);
+  group.add_option("--lora-dropout", lora.rest.dropout, "On the adapter's input")->needs(rank);
+  group
+      .add_option("--lora-targets", lora.rest.targets, "Modules such as q_proj,v_proj; by default all-linear")
+      ->delimiter(',')
+      ->needs(rank);
+  group.add_option("--lora-train-full", lora.rest.trained_whole, "Modules to train whole, such as lm_head")
+      ->delimiter(',')
+      ->needs(rank);
+  add_path(group, "--adapter", model.adapter, "Go on training this PEFT adapter, with its own settings")
+      ->excludes(rank);
+  group.add_flag("--random-init", model.random_weights, "Start from random weights; needs only config.json");
+  group.add_flag("--activation-checkpointing", options.activation_checkpointing,
+                 "Recompute each block in backward, to save memory");
+}
+
+}  // namespace shoal::cli

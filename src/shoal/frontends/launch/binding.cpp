@@ -1,0 +1,80 @@
+#include "shoal/frontends/launch/binding.h"
+
+#include <algorithm>
+#include <span>
+
+#include "shoal/core/error.h"
+#include "shoal/frontends/launch/text.h"
+
+namespace shoal::launch {
+namespace {
+
+std::vector<Core> one_cpu_each(const std::vector<Core>& cores) {
+  std::vector<Core> single;
+  for (const Core& core : cores) {
+    for (const int cpu : core.cpus) single.push_back({{cpu}, core.node});
+  }
+  return single;
+}
+
+Placement placement_on(std::span<const Core> cores, int threads) {
+  Placement placement{.node = cores.front().node, .threads = threads};
+  for (const Core& core : cores) {
+    placement.cpus.insert(core.cpus.begin(), core.cpus.end());
+    if (core.node != cores.front().node) placement.node.reset();
+  }
+  return placement;
+}
+
+}  // namespace
+
+Cpus parse_core_list(std::string_view text) {
+  Cpus cpus;
+  for (const std::string_view range : split(text, ',')) {
+    const std::vector<std::string_view> ends = split(range, '-');
+    const std::optional<int> first = whole_number(ends.front());
+    const std::optional<int> last = whole_number(ends.back());
+    require(ends.size() <= 2 && first && last && *first <= *last && *last < kMaxCpus,
+            "--bind_core_list has \"", range, "\"; write CPU numbers and rising ranges, as in 0-27,32-59");
+    for (int cpu = *first; cpu <= *last; ++cpu) {
+      require(cpus.insert(cpu).second, "--bind_core_list has CPU ", cpu, " twice");
+    }
+  }
+  return cpus;
+}
+
+Machine restricted_to(const Cpus& listed, Machine machine) {
+  Cpus missing = listed;
+  for (Core& core : machine.cores) std::erase_if(core.cpus, [&](int cpu) { return missing.erase(cpu) == 0; });
+  if (!missing.empty()) {
+    reject("--bind_core_list has CPU ", *missing.begin(),
+           ", which this process may not use; `taskset -cp $$` lists those that it may");
+  }
+  std::erase_if(machine.cores, [](const Core& core) { return core.cpus.empty(); });
+  return machine;
+}
+
+int count_nodes(const Machine& machine) {
+  std::set<int> nodes;
+  for (const Core& core : machine.cores) nodes.insert(core.node);
+  return std::ssize(nodes);
+}
+
+std::vector<Placement> place_ranks(const Machine& machine, int ranks) {
+  const int cores = std::ssize(machine.cores);
+  // The same for all ranks, since they wait for the slowest.
+  const int threads =
+      std::max(1, static_cast<int>(std::min<double>(cores, machine.quota.value_or(cores))) / ranks);
+  const std::vector<Core> units = ranks <= cores ? machine.cores : one_cpu_each(machine.cores);
+  const int count = std::ssize(units);
+  std::vector<Placement> placements(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    // Spreading the remainder puts a cut at each node's edge, if the ranks divide evenly among equal nodes.
+    const int begin = ranks <= count ? rank * count / ranks : 0;
+    const int end = ranks <= count ? (rank + 1) * count / ranks : count;
+    placements[rank] = placement_on(std::span(units).subspan(begin, end - begin), threads);
+  }
+  return placements;
+}
+
+}  // namespace shoal::launch

@@ -1,0 +1,98 @@
+#include "shoal/frontends/launch/keeper.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <set>
+#include <thread>
+
+#include "shoal/core/log.h"
+#include "shoal/frontends/launch/process.h"
+#include "shoal/frontends/launch/signals.h"
+#include "shoal/frontends/launch/text.h"
+
+namespace shoal::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+pid_t launcher = 0;
+
+std::set<pid_t> own_children() {
+  std::set<pid_t> children;
+  // Most often there are none, which is quicker to learn.
+  if (siginfo_t info; ::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
+    const std::optional<pid_t> process = whole_number(entry.path().filename().string());
+    if (process && parent_of(*process) == ::getpid()) children.insert(*process);
+  }
+  return children;
+}
+
+// A child's children become ours as it ends, and are met in the next round. Only this process can reap them,
+// so no id is reused between finding and signalling it.
+void end_descendants(std::chrono::milliseconds grace, std::set<pid_t> spared = {}) {
+  const Clock::time_point deadline = Clock::now() + grace;
+  std::set<pid_t> asked;
+  for (;; std::this_thread::sleep_for(10ms)) {
+    std::set<pid_t> children = own_children();
+    std::erase_if(children, [&](pid_t child) { return spared.contains(child); });
+    if (children.empty()) return;
+    for (const pid_t child : children) {
+      if (::waitpid(child, nullptr, WNOHANG) == child) continue;
+      if (Clock::now() < deadline) {
+        if (asked.insert(child).second) ::kill(child, SIGTERM);
+      } else if (::kill(child, SIGKILL) != 0) {
+        spared.insert(child);  // It has become another user's.
+      }
+    }
+  }
+}
+
+int keep(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  ::prctl(PR_SET_NAME, "keeper");  // So that `pkill shoal` leaves it to do its work.
+  for (const int signal : stop_signals()) std::signal(signal, SIG_IGN);
+  std::optional<Failure> failure;
+  try {
+    failure = job();
+  } catch (const std::exception& error) {
+    failure = failure_from(error);
+  }
+  end_descendants(grace);
+  if (!failure) return 0;
+  // Only now, so that the error is the last thing printed. The terminal must not stop this process for that.
+  std::signal(SIGTTOU, SIG_IGN);
+  if (!failure->message.empty()) log_line(concat("error: ", failure->message));
+  return failure->exit_code;
+}
+
+}  // namespace
+
+int run_in_keeper(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
+  share_stop_signals();
+  note_stop_signals(OnRepeat::Note);
+  // If SIGCHLD was inherited as ignored, the kernel would discard the children's statuses.
+  std::signal(SIGCHLD, SIG_DFL);
+  // A shell that replaced itself with this program may have left children, such as a `tee`.
+  const std::set<pid_t> strangers = own_children();
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  launcher = ::getpid();
+  const pid_t keeper = ::fork();
+  if (keeper < 0) fail("cannot start a process: ", errno_text());
+  if (keeper == 0) ::_exit(keep(grace, job));
+
+  int status = 0;
+  while (::waitpid(keeper, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  end_descendants(grace, strangers);
+  fail("the process that watched the ranks was killed by ", signal_name(WTERMSIG(status)));
+}
+
+pid_t launcher_id() { return launcher; }
+
+bool launcher_has_gone() { return ::getppid() != launcher; }
+
+}  // namespace shoal::launch

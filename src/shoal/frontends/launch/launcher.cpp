@@ -1,0 +1,191 @@
+#include "shoal/frontends/launch/launcher.h"
+
+#include <unistd.h>
+
+#include <ctime>
+#include <iomanip>
+
+#include "shoal/backend/comm/timeouts.h"
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
+#include "shoal/frontends/launch/keeper.h"
+#include "shoal/frontends/launch/local.h"
+#include "shoal/frontends/launch/network.h"
+#include "shoal/frontends/launch/routes.h"
+#include "shoal/frontends/launch/text.h"
+#include "shoal/frontends/launch/topology.h"
+#include "shoal/frontends/launch/watch.h"
+
+namespace shoal::launch {
+namespace {
+
+constexpr const char* kDefaultHostfile = "/job/hostfile";
+constexpr int kAgreedPort = 29500;  // Hosts that are started one by one cannot be told a free port.
+constexpr std::chrono::seconds kGraceForCarriers(3);
+
+// "<pid>.deepspeed" in the temporary folder, while this lives.
+class PidFile {
+ public:
+  explicit PidFile(pid_t process) : path_(fs::temp_directory_path() / concat(process, ".deepspeed")) {
+    write_file_atomically(path_, concat(process));
+  }
+  PidFile(const PidFile&) = delete;
+  PidFile& operator=(const PidFile&) = delete;
+  ~PidFile() { ::unlink(path_.c_str()); }
+
+ private:
+  fs::path path_;
+};
+
+fs::path require_program(const std::string& name, const Variables& own, std::string_view advice) {
+  const std::optional<fs::path> path = find_program(name, own);
+  require(path.has_value(), "cannot find the program \"", name, "\"; ", advice);
+  return *path;
+}
+
+std::vector<std::string> python_program(const LaunchOptions& options, const Variables& own) {
+  const std::string& name = options.command.front();
+  require(options.module || fs::exists(name), "cannot find the script \"", name,
+          "\"; for a module give --module, and for a program --no_python");
+  // The script that activates an environment decides which Python that is.
+  std::string python = "python3";
+  if (options.venv_script.empty()) {
+    python = require_program(value_of(own, "SHOAL_PYTHON").value_or(python), own,
+                             "SHOAL_PYTHON names the interpreter");
+  }
+  if (options.module) return {python, "-u", "-m", name};
+  return {python, "-u", name};
+}
+
+void describe_program(Job& job, const LaunchOptions& options, const Variables& own) {
+  const std::string& name = options.command.front();
+  const std::optional<fs::path> found = find_program(name, own);
+  job.is_native = !options.module && (name == "shoal" || (found && fs::equivalent(*found, own_program())));
+  if (job.is_native) {
+    job.program = {own_program()};
+  } else if (!options.no_python) {
+    job.program = python_program(options, own);
+  } else if (options.venv_script.empty()) {
+    job.program = {require_program(name, own, "give the path of an executable file")};
+  } else {
+    job.program = {name};
+  }
+  job.arguments.assign(options.command.begin() + 1, options.command.end());
+  job.pass_local_rank = !options.no_local_rank && !job.is_native;
+  if (!options.venv_script.empty()) job.venv_script = fs::absolute(options.venv_script);
+}
+
+int count_gpus() {
+  int count = 0;
+  for (const fs::directory_entry& device : fs::directory_iterator("/dev")) {
+    const std::string name = device.path().filename();
+    if (name.starts_with("nvidia") && whole_number(name.substr(std::size("nvidia") - 1))) ++count;
+  }
+  return count;
+}
+
+// Without a hostfile: one for each GPU, or else for each NUMA node.
+int local_slots(const Selection& selection, const Job& job, const Variables& own) {
+  if (selection.num_gpus || selection.include.find(':') != std::string::npos) return kMaxSlots;
+  if (const std::optional<std::string> name = visibility_variable(job, own)) {
+    const std::optional<std::string> granted = value_of(own, *name);
+    if (granted && !selection.names_slots()) return std::ssize(split(*granted, ','));
+    if (const int gpus = count_gpus(); gpus > 0) return gpus;
+  }
+  return count_nodes(read_machine());
+}
+
+std::vector<Host> offered_hosts(const LaunchOptions& options, const Job& job, const Variables& own) {
+  if (!options.hostfile.empty()) return read_hostfile(options.hostfile);
+  if (::access(kDefaultHostfile, F_OK) == 0) return read_hostfile(kDefaultHostfile);
+  return {host_with_slots("localhost", local_slots(options.selection, job, own))};
+}
+
+std::string time_stamp() {
+  const std::time_t now = std::time(nullptr);
+  return concat(std::put_time(std::localtime(&now), "%Y%m%d%H%M%S"));
+}
+
+Job describe_job(const LaunchOptions& options, const Variables& own) {
+  Job job{.name = new_job_name(),
+          .slots_are_devices = options.selection.names_slots(),
+          .folder = fs::current_path()};
+  describe_program(job, options, own);
+  job.accelerator = to_lower(value_of(own, "SHOAL_ACCELERATOR")
+                                 .value_or(value_of(own, "DS_ACCELERATOR").value_or(options.visible_gpus)));
+  job.hosts = select_hosts(offered_hosts(options, job, own), options.selection);
+  job.bind = options.bind_cores_to_rank || options.bind_core_list || (job.is_native && binds_own_ranks());
+  if (options.bind_core_list) job.core_list = parse_core_list(*options.bind_core_list);
+  if (!options.rank_logs.empty()) job.log_prefix = fs::absolute(options.rank_logs) / time_stamp();
+  job.link_timeout = comm::timeouts_from_environment().link.count();
+  return job;
+}
+
+std::string master_address(const LaunchOptions& options, const Job& job, Route route) {
+  if (!options.master_addr.empty()) return options.master_addr;
+  if (job.hosts.size() == 1) return "127.0.0.1";
+  std::string address = job.hosts.front().name;
+  if (route == Route::Ssh) address = address_behind(address, ssh_flags(options, job.link_timeout));
+  if (route == Route::OpenMpi) address = address_behind(address, {});
+  return address == "localhost" || address == "127.0.0.1" ? own_host_name() : address;
+}
+
+// Makes the files' variables this process's own too, so that they count in all that it decides.
+Variables load_environment_files(Verbosity verbosity) {
+  const Variables own = own_variables();
+  const std::vector<fs::path> files = environment_files(own, fs::current_path());
+  Variables variables = read_environment_files(files, own);
+  set_own_variables(variables);
+  if (!files.empty() && verbosity != Verbosity::Quiet) log_info("variables from ", join(files, " and "));
+  return variables;
+}
+
+void announce(const LaunchOptions& options, const Job& job, Route route,
+              const std::vector<Command>& commands) {
+  if (options.verbosity == Verbosity::Quiet) return;
+  if (route == Route::ThisHost &&
+      (!options.launcher.empty() || !options.launcher_args.empty() || options.ssh_port)) {
+    log_warning("all ranks are on this host, so they start without --launcher; --force_multi uses it anyway");
+  }
+  std::vector<std::string> hosts(job.hosts.size());
+  std::transform(job.hosts.begin(), job.hosts.end(), hosts.begin(),
+                 [](const Host& host) { return concat(host.slots.size(), " on ", host.name); });
+  log_info("ranks: ", join(hosts),
+           route == Route::ThisHost ? "" : ", through " + commands.front().arguments.front());
+  if (options.verbosity != Verbosity::Debug) return;
+  for (const Command& command : commands) {
+    log_info(command.name, command.placement ? " on CPUs " + join(command.placement->cpus, ",") : "", ": ",
+             shell_line(command.arguments));
+  }
+}
+
+}  // namespace
+
+int run_launcher(const LaunchOptions& options) {
+  const Variables from_files = load_environment_files(options.verbosity);
+  const Variables own = own_variables();
+  Job job = describe_job(options, own);
+  const Route route = choose_route(options, job, is_this_host(job.hosts.front().name));
+  const ReservedPort free_port;
+  job.master_address = master_address(options, job, route);
+  job.master_port =
+      options.master_port.value_or(options.no_ssh && job.hosts.size() > 1 ? kAgreedPort : free_port.number());
+
+  std::vector<Command> commands;
+  if (route == Route::ThisHost) {
+    commands = prepare_ranks(job, options.node_rank.value_or(0));
+  } else {
+    job.variables = forwarded_variables(own, job.folder);
+    job.variables.insert(from_files.begin(), from_files.end());
+    commands = remote_commands(route, job, options, own_program(), own);
+    require_program(commands.front().arguments.front(), own, "install it, or choose another --launcher");
+  }
+  announce(options, job, route, commands);
+  return run_in_keeper(route == Route::ThisHost ? grace_for_ranks(job) : kGraceForCarriers, [&] {
+    std::optional<PidFile> pid_file;
+    if (options.save_pid) pid_file.emplace(launcher_id());
+    return run_and_watch(commands);
+  });
+}
+
+}  // namespace shoal::launch

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+#include "shoal/frontends/launch/report.h"
+
+// ssh passes on no signals, and leaves its command running when the connection breaks. So the launcher keeps
+// writing to the agent's standard input: one line that describes the job, and then a byte at a time, which is
+// 0 or a stop signal. The agent ends its ranks when that input ends or falls silent.
+namespace shoal::launch {
+
+class Lifeline {
+ public:
+  explicit Lifeline(const std::string& greeting);
+
+  // For ssh's standard input.
+  int far_end() const { return far_.get(); }
+
+  // Call it often.
+  void beat();
+  void send_signal(int signal) const;
+
+ private:
+  Descriptor near_;
+  Descriptor far_;
+  Clock::time_point next_beat_;
+};
+
+// The agent's end. It takes over standard input, and leaves the ranks an empty one.
+class LifelineEnd {
+ public:
+  LifelineEnd();
+
+  const std::string& greeting() const { return greeting_; }
+
+  // Notes a stop signal if one has come.
+  bool holds(std::chrono::seconds longest_silence);
+
+ private:
+  Descriptor input_;
+  std::string greeting_;
+  Clock::time_point last_heard_;
+};
+
+}  // namespace shoal::launch

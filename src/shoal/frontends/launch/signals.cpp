@@ -1,0 +1,108 @@
+#include "shoal/frontends/launch/signals.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+
+#include "shoal/core/error.h"
+#include "shoal/core/file.h"
+
+namespace shoal::launch {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// `timeout` and its like signal a process and then its group. An echo that soon is the same request.
+constexpr std::chrono::milliseconds kEchoTime(50);
+
+struct Notes {
+  std::atomic<int> first_signal = 0;
+  std::atomic<Clock::time_point> first_time = Clock::time_point();
+  std::atomic<bool> from_terminal = false;
+  std::atomic<bool> repeated = false;
+  std::atomic<bool> relayed = false;
+};
+
+Notes own_notes;
+std::atomic<Notes*> notes = &own_notes;
+std::atomic<OnRepeat> repeat_action = OnRepeat::Note;
+
+void on_stop_signal(int signal, siginfo_t* details, void*) {
+  Notes& noted = *notes;
+  const Clock::time_point now = Clock::now();
+  if (Clock::time_point earlier; noted.first_time.compare_exchange_strong(earlier, now)) {
+    noted.from_terminal = details->si_code == SI_KERNEL;
+    note_stop(signal);
+  } else if (now - earlier > kEchoTime) {
+    noted.repeated = true;
+    if (repeat_action == OnRepeat::Die) {
+      std::signal(signal, SIG_DFL);
+      std::raise(signal);
+    }
+  }
+}
+
+// One closed terminal sends it several times, from the shell and from the kernel, and nobody means by it that
+// a save should be cut short.
+void on_hangup(int signal, siginfo_t*, void*) { note_stop(signal); }
+
+bool is_ignored(int signal) {
+  struct sigaction action{};
+  return ::sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+void catch_signal(int signal, void (*handler)(int, siginfo_t*, void*)) {
+  struct sigaction action{};
+  action.sa_sigaction = handler;
+  action.sa_flags = SA_RESTART | SA_SIGINFO;
+  ::sigaction(signal, &action, nullptr);
+}
+
+}  // namespace
+
+std::span<const int> stop_signals() {
+  static constexpr int kAll[] = {SIGINT, SIGTERM, SIGHUP};
+  static const size_t count = std::size(kAll) - (is_ignored(SIGHUP) ? 1 : 0);
+  return {kAll, count};
+}
+
+void ignore_write_signals() {
+  for (const int signal : kWriteSignals) std::signal(signal, SIG_IGN);
+}
+
+std::string signal_name(int signal) { return concat("signal ", signal, " (", ::strsignal(signal), ")"); }
+
+void note_stop_signals(OnRepeat on_repeat) {
+  repeat_action = on_repeat;
+  for (const int signal : stop_signals()) catch_signal(signal, signal == SIGHUP ? on_hangup : on_stop_signal);
+}
+
+void note_relayed_stops() {
+  catch_signal(kRelayedStop, [](int, siginfo_t*, void*) {
+    notes.load()->relayed = true;
+    note_stop(SIGTERM);
+  });
+}
+
+void share_stop_signals() {
+  void* page = ::mmap(nullptr, sizeof(Notes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED) fail("cannot map shared memory: ", errno_text());
+  notes = new (page) Notes;
+}
+
+void note_stop(int signal) {
+  int none = 0;
+  notes.load()->first_signal.compare_exchange_strong(none, signal);
+}
+
+int stop_signal() { return notes.load()->first_signal; }
+
+bool stop_signal_came_from_terminal() { return notes.load()->from_terminal; }
+
+bool stop_signal_was_relayed() { return notes.load()->relayed; }
+
+bool stop_signal_repeated() { return notes.load()->repeated; }
+
+}  // namespace shoal::launch

@@ -1,0 +1,13 @@
+#include "shoal/frontends/launch/stop.h"
+
+#include "shoal/frontends/launch/report.h"
+#include "shoal/frontends/launch/signals.h"
+
+namespace shoal::launch {
+
+// Under the launcher, one Ctrl-C comes twice: from the terminal, and passed on.
+void catch_stop_signals() { note_stop_signals(has_launcher() ? OnRepeat::Note : OnRepeat::Die); }
+
+bool stop_requested() { return stop_signal() != 0; }
+
+}  // namespace shoal::launch

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <charconv>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/core/file.h"
+
+// Pieces for reading the launcher's small files and lists.
+namespace shoal::launch {
+
+inline std::string_view trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+// Trimmed parts, empty ones included: there is always one.
+inline std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
+    end = text.find(separator);
+    parts.push_back(trimmed(text.substr(0, end)));
+  }
+  return parts;
+}
+
+// Digits and nothing else.
+inline std::optional<int> whole_number(std::string_view text) {
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error != std::errc() || end != text.end() || text.starts_with('-')) return std::nullopt;
+  return value;
+}
+
+struct Line {
+  int number;
+  std::string text;
+};
+
+// Those that are neither blank nor a comment.
+inline std::vector<Line> read_lines(const fs::path& file) {
+  const std::string text = read_text_file(file);
+  std::vector<Line> lines;
+  int number = 0;
+  for (const std::string_view line : split(text, text.find('\n') == std::string::npos ? '\r' : '\n')) {
+    ++number;
+    if (!line.empty() && !line.starts_with('#')) lines.push_back({number, std::string(line)});
+  }
+  return lines;
+}
+
+}  // namespace shoal::launch

@@ -1,0 +1,159 @@
+#include "shoal/frontends/launch/watch.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <thread>
+#include <tuple>
+
+#include "shoal/core/memory.h"
+#include "shoal/core/strings.h"
+#include "shoal/frontends/launch/keeper.h"
+#include "shoal/frontends/launch/lifeline.h"
+#include "shoal/frontends/launch/signals.h"
+
+namespace shoal::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kPollInterval = 50ms;
+
+// After a failure, the other ranks have this long to notice it and clean up before they are ended.
+constexpr auto kTimeToEnd = 1s;
+
+// A failing rank leaves its group as it unwinds, so the others can report that well before it says why.
+constexpr auto kTimeToExplain = 3s;
+
+class Child {
+ public:
+  explicit Child(Command command) : command_(std::move(command)) {
+    command_.variables.insert(report_.variable());
+    if (command_.role == Role::Ssh) lifeline_.emplace(command_.greeting);
+    id_ = start_process(command_, report_.descriptor(), lifeline_ ? lifeline_->far_end() : -1);
+  }
+
+  void note_end(pid_t process, int status) {
+    if (has_ended() || process != id_) return;
+    status_ = status;
+    failure_ = report_.read();
+    if (!failure_ && !has_obeyed_stop()) failure_ = failure_from_status(status);
+  }
+
+  // A report counts even while the rank runs: it may be stuck on its way out.
+  void poll() {
+    if (has_ended()) return;
+    failure_ = report_.read();
+    if (const int64_t bytes = resident_bytes(id_); bytes > 0) resident_bytes_ = bytes;
+    if (lifeline_) lifeline_->beat();
+  }
+
+  void ask_to_stop() const {
+    if (has_ended() || (command_.role == Role::Rank && stop_signal_came_from_terminal())) return;
+    if (lifeline_) {
+      lifeline_->send_signal(stop_signal());
+    } else {
+      ::kill(id_, command_.role == Role::Starter ? kRelayedStop : stop_signal());
+    }
+  }
+
+  bool has_ended() const { return status_.has_value(); }
+  const std::optional<Failure>& failure() const { return failure_; }
+
+  // Asked to stop, it did so and said which signal was the reason, as programs do.
+  bool has_obeyed_stop() const {
+    const int passed_on = command_.role == Role::Starter ? SIGTERM : stop_signal();
+    return stop_signal() != 0 && status_ && WIFEXITED(*status_) &&
+           WEXITSTATUS(*status_) == exit_code_for(passed_on);
+  }
+
+  // An agent has already given its own ranks their time.
+  Clock::duration time_for_others() const {
+    if (command_.role == Role::Ssh) return 0s;
+    return failure_->lost_peer ? kTimeToExplain : kTimeToEnd;
+  }
+
+ private:
+  std::optional<Failure> failure_from_status(int status) const {
+    if (status == 0) return std::nullopt;
+    const std::string hint = command_.log.empty() ? "" : concat("; its output is in ", command_.log);
+    if (WIFEXITED(status)) {
+      const int code = WEXITSTATUS(status);
+      if ((command_.role == Role::Ssh || command_.role == Role::Starter) && code >= kFirstCarrierCode) {
+        return Failure{
+            concat(command_.name, " could not connect or lost its connection; see its message above")};
+      }
+      return Failure{concat(command_.name, " exited with code ", code, hint), code};
+    }
+    const int signal = WTERMSIG(status);
+    std::string message = concat(command_.name, " was killed by ", signal_name(signal));
+    if (signal == SIGKILL) {
+      message += concat(" while using ", format_bytes(resident_bytes_),
+                        "; the usual cause is that the machine or container ran out of memory");
+    }
+    return Failure{message + hint, signal == stop_signal() ? exit_code_for(signal) : 1};
+  }
+
+  Command command_;
+  ReportFile report_;
+  std::optional<Lifeline> lifeline_;
+  pid_t id_ = 0;
+  std::optional<int> status_;  // As waitpid gives it.
+  std::optional<Failure> failure_;
+  int64_t resident_bytes_ = 0;
+};
+
+// Adopted orphans are reaped here too.
+void poll_all(std::deque<Child>& children) {
+  int status = 0;
+  for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+    for (Child& child : children) child.note_end(ended, status);
+  }
+  for (Child& child : children) child.poll();
+}
+
+// The one that failed earliest, and one that lost a peer only if there is no other.
+const Child* first_to_fail(const std::deque<Child>& children) {
+  const auto order = [](const Child& child) {
+    return std::tie(child.failure()->lost_peer, child.failure()->time);
+  };
+  const Child* first = nullptr;
+  for (const Child& child : children) {
+    if (child.failure() && (first == nullptr || order(child) < order(*first))) first = &child;
+  }
+  return first;
+}
+
+}  // namespace
+
+std::optional<Failure> run_and_watch(const std::vector<Command>& commands,
+                                     const std::function<bool()>& is_wanted) {
+  std::deque<Child> children(commands.begin(), commands.end());
+  // The ranks stay in the launcher's process group. The keeper leaves it, to survive a SIGKILL to them all.
+  ::setpgid(0, 0);
+  for (bool asked_to_stop = false;; std::this_thread::sleep_for(kPollInterval)) {
+    if (launcher_has_gone() || !is_wanted()) return Failure();
+    if (stop_signal_repeated()) {
+      return Failure{"interrupted twice, so the ranks were killed", exit_code_for(stop_signal())};
+    }
+    if (stop_signal() != 0 && !std::exchange(asked_to_stop, true)) {
+      for (const Child& child : children) child.ask_to_stop();
+    }
+    poll_all(children);
+    const bool all_ended = std::all_of(children.begin(), children.end(), std::mem_fn(&Child::has_ended));
+    if (const Child* failed = first_to_fail(children)) {
+      if (all_ended || Clock::now() > failed->failure()->time + failed->time_for_others()) {
+        return failed->failure();
+      }
+    } else if (all_ended) {
+      if (std::none_of(children.begin(), children.end(), std::mem_fn(&Child::has_obeyed_stop))) {
+        return std::nullopt;
+      }
+      return Failure{.exit_code = exit_code_for(stop_signal())};
+    }
+  }
+}
+
+}  // namespace shoal::launch

@@ -1,0 +1,222 @@
+#include "shoal/io/data/chat.h"
+
+#include "shoal/core/strings.h"
+#include "shoal/frontends/serve/openai.h"
+#include "shoal/io/data/fields.h"
+
+namespace shoal::serve {
+namespace {
+
+using data::find_field;
+
+// Forcing a call, or a schema, needs a mask on the tokens, which the engine lacks.
+Json read_tools(const Body& body, const ServedModel& model) {
+  const Json* choice = body.find("tool_choice");
+  if (choice != nullptr && *choice != "auto" && *choice != "none") {
+    body.refuse("tool_choice", R"(forcing a call is not supported; use "auto" or "none")");
+  }
+  const Json* tools = body.find("tools");
+  if (tools == nullptr) return nullptr;
+  if (!tools->is_array()) body.refuse("tools", "it must be a list");
+  if (tools->empty() || (choice != nullptr && *choice == "none")) return nullptr;
+  for (const Json& tool : *tools) {
+    const Json* function = find_field(tool, "function");
+    if (function == nullptr || find_field(*function, "name") == nullptr) {
+      body.refuse("tools", R"(each needs a "function" with a "name"; other kinds are not supported)");
+    }
+    if (function->value("strict", Json()) == true) {
+      body.refuse("tools", R"("strict" schemas are not supported; leave that out)");
+    }
+  }
+  if (!model.call_form) {
+    throw ApiError(400,
+                   "tools are not supported for this model, whose chat template writes calls in neither "
+                   "Qwen's nor Llama 3's form",
+                   "tools");
+  }
+  return *tools;
+}
+
+// The template gets these parsed, so the body's limits must hold inside them too.
+void check_arguments(const Json& call) {
+  require(call.is_object() || data::is_blank(call), "a tool call must be an object, not ",
+          data::excerpt(call));
+  const Json* function = find_field(call, "function");
+  const Json* arguments = find_field(function != nullptr ? *function : call, "arguments");
+  if (arguments != nullptr && arguments->is_string()) {
+    require_within(kBodyLimits, arguments->get_ref<const std::string&>(), "a call's \"arguments\"");
+  }
+}
+
+// Training data may hold calls in more forms than the protocol does.
+void check_calls(const Json& message) {
+  for (const Json& call : message.value("tool_calls", Json())) check_arguments(call);
+  if (const Json* call = find_field(message, "function_call")) check_arguments(*call);
+  for (const Json& part : message.value("content", Json())) {
+    require(!part.is_object() || part.value("type", Json()) != "tool_call",
+            R"(a tool call belongs in "tool_calls", not in "content")");
+  }
+}
+
+Json read_messages(const Body& body) {
+  Json messages = body.get("messages");
+  if (!messages.is_array() || messages.empty()) body.refuse("messages", "it must list at least one message");
+  for (size_t index = 0; index < messages.size(); ++index) {
+    Json& message = messages[index];
+    const Json role = message.is_object() ? message.value("role", Json()) : Json();
+    if (role == "developer") {
+      message["role"] = "system";  // Few templates know the newer name.
+    } else if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
+      throw ApiError(
+          400, concat("message ", index + 1, " needs a \"role\": system, developer, user, assistant or tool"),
+          "messages");
+    }
+    message.erase("from");  // Training data would take that for ShareGPT's form.
+    if (find_field(message, "content") == nullptr && message.value("tool_calls", Json()).empty()) {
+      message["content"] = "";
+    }
+    check_calls(message);
+  }
+  return messages;
+}
+
+// As in vLLM, the template gets the effort, and also the switch that most templates have instead.
+Json read_template_variables(const Body& body) {
+  constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",
+                                                        "high", "xhigh",   "max"};
+  const Json* given = body.find("chat_template_kwargs");
+  if (given != nullptr && !given->is_object()) body.refuse("chat_template_kwargs", "it must be an object");
+  Json variables = given != nullptr ? *given : Json::object();
+  if (const Json* effort = body.find("reasoning_effort"); effort != nullptr && *effort != "") {
+    if (!effort->is_string() || std::ranges::count(kEfforts, effort->get<std::string>()) == 0) {
+      body.refuse("reasoning_effort", concat("it must be one of ", join(kEfforts)));
+    }
+    variables["reasoning_effort"] = *effort;
+    variables.emplace("enable_thinking", *effort != "none");
+  }
+  return variables;
+}
+
+text::Conversation read_conversation(const Body& body, const Json& tools) {
+  const Json row = {{"tools", tools},
+                    {"chat_template_kwargs", read_template_variables(body)},
+                    {"messages", read_messages(body)}};
+  data::Chat chat(row, /*part_separator=*/"\n");
+  chat.add_messages(row, "messages", /*train=*/false);
+  text::Conversation conversation = chat.conversation();
+  conversation.time = std::time(nullptr);
+  return conversation;
+}
+
+class ChatFormat final : public OpenAiFormat {
+ public:
+  ChatFormat(const Body& body, const ServedModel& model, const MessageParser& parser, int64_t samples)
+      : OpenAiFormat({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, body, model),
+        has_logprobs_(body.flag("logprobs")),
+        allows_several_calls_(body.flag("parallel_tool_calls", true)),
+        shows_reasoning_(body.flag("include_reasoning", true)),
+        choices_(samples, {parser}) {}
+
+  Json piece(int64_t sequence, const inference::Output& output) override {
+    count_output();
+    Choice& choice = choices_[sequence];
+    const std::vector<bool> hidden = skips_special_tokens() ? output.special : std::vector<bool>();
+    Json delta = delta_of(choice, choice.parser.push(output.text, output.finish.has_value(), hidden));
+    if (delta.empty() && !output.finish && !has_logprobs_) return nullptr;
+    Json finish;
+    if (output.finish) {
+      finish = output.finish == inference::Finish::Stop && choice.calls > 0 ? "tool_calls"
+                                                                            : name_of(*output.finish);
+    }
+    return {{"index", sequence},
+            {"delta", std::move(delta)},
+            {"finish_reason", finish},
+            {"logprobs", has_logprobs_ ? logprobs_of(output) : Json()}};
+  }
+
+  Json whole(Json answers) const override {
+    for (Json& answer : answers) {
+      Json message = std::move(answer["delta"]);
+      answer.erase("delta");
+      if (message.contains("tool_calls")) {
+        for (Json& call : message["tool_calls"]) call.erase("index");
+        if (message["content"] == "") message["content"] = nullptr;
+      }
+      answer["message"] = std::move(message);
+    }
+    return OpenAiFormat::whole(std::move(answers));
+  }
+
+ private:
+  struct Choice {
+    MessageParser parser;
+    bool has_begun = false;
+    int64_t calls = 0;
+  };
+
+  Json delta_of(Choice& choice, const MessageParts& parts) const {
+    Json delta = Json::object();
+    if (!std::exchange(choice.has_begun, true)) delta = {{"role", "assistant"}, {"content", ""}};
+    if (!parts.content.empty()) delta["content"] = parts.content;
+    if (shows_reasoning_ && !parts.reasoning.empty()) {
+      // Clients know it by one name or the other.
+      for (const char* name : {"reasoning", "reasoning_content"}) delta[name] = parts.reasoning;
+    }
+    for (const ToolCall& call : parts.calls) {
+      if (choice.calls > 0 && !allows_several_calls_) break;
+      delta["tool_calls"].push_back({{"index", choice.calls++},
+                                     {"id", new_id("call_")},
+                                     {"type", "function"},
+                                     {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
+    }
+    return delta;
+  }
+
+  Json entry_of(int32_t token, float logprob) const {
+    const std::string bytes = model().engine.tokenizer->bytes_of(token);
+    return {{"token", spell_token(model(), token)},
+            {"logprob", writable(logprob)},
+            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
+  }
+
+  Json logprobs_of(const inference::Output& output) const {
+    Json entry = entry_of(output.token, output.score.logprob);
+    Json& top = entry["top_logprobs"] = Json::array();
+    for (const auto& [token, logprob] : output.score.likeliest) top.push_back(entry_of(token, logprob));
+    return {{"content", Json::array({std::move(entry)})}, {"refusal", nullptr}};
+  }
+
+  bool has_logprobs_;
+  bool allows_several_calls_;
+  bool shows_reasoning_;
+  std::vector<Choice> choices_;
+};
+
+}  // namespace
+
+Order read_chat(const Body& body, const ServedModel& model) {
+  inference::Request request = read_openai_request(body, model);
+  inference::GenerationOptions& options = request.options;
+  if (body.flag("echo")) body.refuse("echo", "only /v1/completions supports that");
+  options.top_logprobs = body.integer("top_logprobs", 0, inference::kMostTopLogprobs);
+  if (options.top_logprobs > 0 && !body.flag("logprobs")) {
+    body.refuse("top_logprobs", "\"logprobs\" is not true");
+  }
+  const std::optional<int64_t> asked = read_max_tokens(body, 1);
+  const int64_t samples = read_sample_count(body, model, 1);
+
+  const Json tools = read_tools(body, model);
+  request.prompt =
+      model.encoder.encode_prompt(read_conversation(body, tools), body.flag("add_special_tokens"));
+  options.max_new_tokens = settle_new_tokens(model, std::ssize(request.prompt), asked, std::nullopt);
+
+  const MessageParser parser(model.encoder.tokenizer().decode(request.prompt),
+                             tools.is_null() ? std::nullopt : model.call_form);
+  auto format = std::make_unique<ChatFormat>(body, model, parser, samples);
+  format->count_prompt(std::ssize(request.prompt));
+  Order order{.streams = body.flag("stream"), .format = std::move(format)};
+  order.add_samples(std::move(request), samples);
+  return order;
+}
+
+}  // namespace shoal::serve

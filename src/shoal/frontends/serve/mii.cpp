@@ -1,0 +1,88 @@
+#include "shoal/inference/mii.h"
+
+#include <algorithm>
+
+#include "shoal/frontends/serve/protocols.h"
+
+namespace shoal::serve {
+namespace {
+
+class MiiFormat final : public Format {
+ public:
+  explicit MiiFormat(bool skips_special_tokens) : skips_special_tokens_(skips_special_tokens) {}
+
+  void add_sequence(int64_t prompt_length, std::string opening) {
+    sequences_.push_back({prompt_length, std::move(opening)});
+  }
+
+  Json piece(int64_t index, const inference::Output& output) override {
+    Sequence& sequence = sequences_[index];
+    return {
+        {"generated_text", std::exchange(sequence.opening, "") + output.shown_text(skips_special_tokens_)},
+        {"prompt_length", sequence.prompt_length},
+        {"generated_length", ++sequence.generated},
+        {"finish_reason", output.finish ? Json(name_of(*output.finish)) : Json()}};
+  }
+
+  Json event(Json piece) const override {
+    if (piece["finish_reason"].is_null()) piece["finish_reason"] = "none";
+    return Json::array({std::move(piece)});
+  }
+
+  Json whole(Json answers) const override { return answers; }
+
+ private:
+  struct Sequence {
+    int64_t prompt_length;
+    std::string opening;  // What comes before the first token's text.
+    int64_t generated = 0;
+  };
+
+  bool skips_special_tokens_;
+  std::vector<Sequence> sequences_;
+};
+
+std::vector<std::string> read_prompts(const Body& body) {
+  const Json& given = body.get("prompts");
+  const Json prompts = given.is_array() ? given : Json::array({given});
+  if (prompts.empty() || !std::all_of(prompts.begin(), prompts.end(), std::mem_fn(&Json::is_string))) {
+    body.refuse("prompts", "it must be a string or a list of strings");
+  }
+  return prompts;
+}
+
+inference::GenerationOptions with_length(inference::GenerationOptions options, int64_t prompt,
+                                         const ServedModel& model) {
+  if (const std::optional<int64_t> total = std::exchange(options.max_length, std::nullopt)) {
+    require(*total > prompt, "\"max_length\" is ", *total, ", but the prompt already has ", prompt,
+            " tokens");
+    options.max_new_tokens = *total - prompt;
+  }
+  options.max_new_tokens = settle_new_tokens(model, prompt, options.max_new_tokens, std::nullopt);
+  return options;
+}
+
+}  // namespace
+
+Order read_mii(const Body& body, const ServedModel& model) {
+  const std::vector<std::string> prompts = read_prompts(body);
+  Json rest = body.json();
+  rest.erase("prompts");
+  const inference::MiiParameters parameters = inference::read_mii_parameters(rest, "the body");
+  require(!parameters.stream || prompts.size() == 1, "a stream takes one prompt; send each by itself");
+  require_few_sequences(model, std::ssize(prompts));
+  require_few_stops(parameters.options);
+
+  Order order{.streams = parameters.stream};
+  auto format = std::make_unique<MiiFormat>(parameters.skip_special_tokens);
+  for (const std::string& text : prompts) {
+    std::vector<int32_t> ids = model.encoder.encode_prompt(text);
+    const int64_t length = std::ssize(ids);
+    order.add_samples({std::move(ids), with_length(parameters.options, length, model)}, 1);
+    format->add_sequence(length, parameters.return_full_text ? text : "");
+  }
+  order.format = std::move(format);
+  return order;
+}
+
+}  // namespace shoal::serve

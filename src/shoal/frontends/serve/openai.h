@@ -1,0 +1,67 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/frontends/serve/protocols.h"
+
+// What OpenAI's two protocols share.
+namespace shoal::serve {
+
+// What all of a body's sequences share, so without a prompt or a length. Also checks the model's name, and
+// refuses what Shoal does not support.
+inference::Request read_openai_request(const Body& body, const ServedModel& model);
+
+// `n`, the replies to each of `prompts`.
+int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
+
+// Under either of its names.
+std::optional<int64_t> read_max_tokens(const Body& body, int64_t least);
+
+// `prefix` and random digits.
+std::string new_id(std::string_view prefix);
+
+// JSON has no infinity.
+inline float writable(float logprob) { return std::max(logprob, -9999.0F); }
+
+// A token as the protocol names it: its text if that is whole characters, else as in "bytes:\xe2\x80".
+std::string spell_token(const ServedModel& model, int32_t token);
+
+// The envelope around the choices, with the count of tokens.
+class OpenAiFormat : public Format {
+ public:
+  struct Names {
+    const char* id_prefix;
+    const char* whole;
+    const char* event;
+  };
+
+  OpenAiFormat(const Names& names, const Body& body, const ServedModel& model);
+
+  void count_prompt(int64_t tokens) { prompt_tokens_ += tokens; }
+
+  Json event(Json piece) const override;
+  Json last_event() const override;
+  Json whole(Json answers) const override;
+
+ protected:
+  const ServedModel& model() const { return model_; }
+  bool skips_special_tokens() const { return skips_special_tokens_; }
+  void count_output() { ++completion_tokens_; }
+
+ private:
+  Json envelope(const char* object, Json choices) const;
+  Json usage() const;
+
+  Names names_;
+  const ServedModel& model_;
+  std::string id_;
+  std::time_t created_ = std::time(nullptr);
+  bool streams_usage_;
+  bool repeats_usage_;  // In every event.
+  bool skips_special_tokens_;
+  int64_t prompt_tokens_ = 0;
+  int64_t completion_tokens_ = 0;
+};
+
+}  // namespace shoal::serve

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "shoal/frontends/serve/body.h"
+#include "shoal/frontends/serve/job.h"
+#include "shoal/frontends/serve/served_model.h"
+
+// Each reads one route's body, and may take long over a large one. A fault in it is an InputError.
+namespace shoal::serve {
+
+Order read_completion(const Body& body, const ServedModel& model);
+Order read_chat(const Body& body, const ServedModel& model);
+Order read_mii(const Body& body, const ServedModel& model);
+
+}  // namespace shoal::serve

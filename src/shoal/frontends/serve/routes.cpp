@@ -1,0 +1,162 @@
+#include "shoal/frontends/serve/routes.h"
+
+#include <typeinfo>
+
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
+
+namespace shoal::serve {
+namespace {
+
+constexpr int kReaders = 2;
+// Parsing and tokenizing a body takes many times its size in memory, so few are read at once.
+constexpr int kLargeBodyReaders = 2;
+constexpr int64_t kLeastUnreadBodies = 256;
+constexpr size_t kMostUnreadBytes = 64 << 20;
+// A smaller body never waits for large ones. It is read even if its client has gone, since that may have
+// closed only its sending half.
+constexpr size_t kLargeBodyBytes = 64 << 10;
+
+// Its time depends on the length of `given` alone. The key is not empty.
+bool is_same_key(std::string_view given, std::string_view key) {
+  volatile size_t difference = given.size() ^ key.size();
+  for (size_t at = 0; at < given.size(); ++at) {
+    difference = difference | static_cast<uint8_t>(given[at] ^ key[at % key.size()]);
+  }
+  return difference == 0;
+}
+
+HttpResponse text_response(std::string text) {
+  return {.content_type = "text/plain", .body = std::move(text)};
+}
+
+}  // namespace
+
+Routes::Routes(RouteOptions options, const Access& access, const ServedModel& model, EngineLoop& loop,
+               Metrics& metrics)
+    : options_(std::move(options)),
+      access_(access),
+      model_(model),
+      loop_(loop),
+      metrics_(metrics),
+      readers_(kReaders),
+      large_body_readers_(kLargeBodyReaders) {
+  const auto scrape = [this] {
+    return HttpResponse{.content_type = "text/plain; version=0.0.4", .body = metrics_.text(loop_.queued())};
+  };
+  const auto list_models = [this] {
+    return json_response({{"object", "list"}, {"data", Json::array({describe_model()})}});
+  };
+  routes_["/v1/completions"] = {.read = read_completion};
+  routes_["/v1/chat/completions"] = {.read = read_chat};
+  routes_["/mii/" + options_.deployment_name] = {.read = read_mii};
+  routes_["/v1/models"] = {.answer = list_models};
+  routes_["/v1/models/" + model.name] = {.answer = [this] { return json_response(describe_model()); }};
+  routes_["/terminate"] = {.answer = [this] { return terminate(); }, .has_effect = true};
+  routes_["/health"] = {.answer = [this] { return health(json_response({{"status", "ok"}})); },
+                        .needs_key = false};
+  routes_["/healthz"] = {.answer = [this] { return health(text_response("ok")); }, .needs_key = false};
+  routes_["/metrics"] = {.answer = scrape, .needs_key = false};
+}
+
+std::optional<size_t> Routes::find_client(const HttpRequest& head) const {
+  constexpr std::string_view kScheme = "bearer ";
+  if (options_.api_keys.empty()) return 0;
+  const std::string authorization = head.authorization.value_or("");
+  if (to_lower(authorization.substr(0, kScheme.size())) != kScheme) return std::nullopt;
+  std::optional<size_t> client;
+  for (size_t index = 0; index < options_.api_keys.size(); ++index) {
+    if (is_same_key(std::string_view(authorization).substr(kScheme.size()), options_.api_keys[index])) {
+      client = index;
+    }
+  }
+  return client;
+}
+
+std::optional<HttpResponse> Routes::screen(const HttpRequest& head) {
+  if (std::optional<HttpResponse> response = access_.screen(head)) return response;
+  const auto found = routes_.find(head.path);
+  if ((found == routes_.end() || found->second.needs_key) && !find_client(head)) {
+    return error_response({401, "the API key is missing or wrong; send \"Authorization: Bearer KEY\"",
+                           nullptr, "invalid_api_key"},
+                          "WWW-Authenticate: Bearer");
+  }
+  if (found == routes_.end()) {
+    std::vector<std::string_view> paths;
+    paths.reserve(routes_.size());
+    for (const auto& [path, route] : routes_) paths.push_back(path);
+    return error_response({404, concat("there is no such route; this server has ", join(paths))});
+  }
+  if (found->second.has_effect && options_.api_keys.empty() && may_hide_origin(head)) {
+    return error_response(
+        {403, "a web page may have sent this request; send it with curl, or from a script"});
+  }
+  const bool takes_body = found->second.read != nullptr;
+  if (head.method == (takes_body ? "POST" : "GET")) return std::nullopt;
+  return error_response({405, concat("this route takes ", takes_body ? "POST" : "GET")},
+                        takes_body ? "Allow: POST" : "Allow: GET, HEAD");
+}
+
+void Routes::handle(HttpRequest request, std::shared_ptr<Exchange> exchange) {
+  const Route& route = routes_.at(request.path);
+  if (route.read == nullptr) return exchange->respond(route.answer());
+  if (const std::optional<ApiError> refusal = loop_.lack_of_room(1)) {
+    return exchange->respond(error_response(*refusal));
+  }
+  const bool is_large = request.body.size() >= kLargeBodyBytes;
+  Workers& readers = is_large ? large_body_readers_ : readers_;
+  if (readers.unfinished() >= std::max(model_.max_sequences, kLeastUnreadBodies) ||
+      (is_large && unread_bytes_ > kMostUnreadBytes)) {
+    return exchange->respond(
+        error_response({429, "too many requests are waiting to be read; try again soon"}));
+  }
+  unread_bytes_ += request.body.size();
+  readers.post([this, is_large, read = route.read, request = std::move(request),
+                exchange = std::move(exchange), arrival = Clock::now()] {
+    if (!is_large || !exchange->is_abandoned()) submit(read, request, exchange, arrival);
+    unread_bytes_ -= request.body.size();
+  });
+}
+
+void Routes::submit(Reader read, const HttpRequest& request, const std::shared_ptr<Exchange>& exchange,
+                    Clock::time_point arrival) {
+  try {
+    Order order = read(Body(request.body), model_);
+    // A hit in the cache is quicker than a miss, which would tell one client what another has sent.
+    const std::string client = concat(*find_client(request), ':');
+    for (inference::Request& sequence : order.sequences) sequence.cache_salt.insert(0, client);
+    loop_.check(order);
+    loop_.submit(std::make_shared<Job>(std::move(order), exchange, arrival));
+  } catch (const ApiError& error) {
+    exchange->respond(error_response(error));
+  } catch (const InputError& error) {
+    exchange->respond(error_response({400, error.what()}));
+  } catch (const std::exception& error) {
+    // Its message may quote the prompt, so only the client sees that.
+    log_warning("reading a request failed with ", typeid(error).name());
+    exchange->respond(error_response({500, error.what()}));
+  }
+}
+
+HttpResponse Routes::health(HttpResponse if_ready) const {
+  return is_ready_ ? std::move(if_ready) : error_response({503, "the model is loading"});
+}
+
+// Not by default, since using the model should not be enough to take it from everyone else.
+HttpResponse Routes::terminate() {
+  if (!options_.allows_terminate) {
+    return error_response({403, "the server was started without --allow-terminate"});
+  }
+  is_terminated_ = true;
+  return text_response("terminating");
+}
+
+Json Routes::describe_model() const {
+  return {{"id", model_.name},
+          {"object", "model"},
+          {"created", model_.created},
+          {"owned_by", "shoal"},
+          {"max_model_len", model_.max_length}};
+}
+
+}  // namespace shoal::serve

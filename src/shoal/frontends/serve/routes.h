@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "shoal/frontends/serve/access.h"
+#include "shoal/frontends/serve/engine_loop.h"
+#include "shoal/frontends/serve/protocols.h"
+#include "shoal/frontends/serve/workers.h"
+
+namespace shoal::serve {
+
+struct RouteOptions {
+  std::vector<std::string> api_keys;  // Without any, everyone is let in.
+  std::string deployment_name;
+  bool allows_terminate = false;
+};
+
+// Says what each path does, and who may use it. Bodies are read on threads of its own, since templates and
+// tokenizers can take long.
+class Routes final : public HttpHandler {
+ public:
+  Routes(RouteOptions options, const Access& access, const ServedModel& model, EngineLoop& loop,
+         Metrics& metrics);
+
+  std::string headers_for(const HttpRequest& head) override { return access_.cors_headers(head); }
+  std::optional<HttpResponse> screen(const HttpRequest& head) override;
+  void handle(HttpRequest request, std::shared_ptr<Exchange> exchange) override;
+  void note_response(int status) override { metrics_.note_response(status); }
+
+  // Until then requests wait, and the health checks fail.
+  void set_ready() { is_ready_ = true; }
+
+  bool is_terminated() const { return is_terminated_; }
+  bool is_reading_bodies() const { return readers_.unfinished() + large_body_readers_.unfinished() > 0; }
+
+ private:
+  using Reader = Order (*)(const Body&, const ServedModel&);
+
+  // A GET that is answered at once, or a POST for the engine.
+  struct Route {
+    std::function<HttpResponse()> answer;
+    Reader read = nullptr;
+    bool needs_key = true;
+    bool has_effect = false;  // Any web page can make a browser send a GET, though not with a key.
+  };
+
+  // Which of the keys the request has. All clients of a server without keys are number 0.
+  std::optional<size_t> find_client(const HttpRequest& head) const;
+  HttpResponse health(HttpResponse if_ready) const;
+  HttpResponse terminate();
+  Json describe_model() const;
+  void submit(Reader read, const HttpRequest& request, const std::shared_ptr<Exchange>& exchange,
+              Clock::time_point arrival);
+
+  RouteOptions options_;
+  const Access& access_;
+  const ServedModel& model_;
+  EngineLoop& loop_;
+  Metrics& metrics_;
+  std::map<std::string, Route> routes_;
+  std::atomic<bool> is_ready_ = false;
+  std::atomic<bool> is_terminated_ = false;
+  std::atomic<size_t> unread_bytes_ = 0;
+  Workers readers_;
+  Workers large_body_readers_;
+};
+
+}  // namespace shoal::serve

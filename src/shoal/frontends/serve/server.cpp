@@ -1,0 +1,83 @@
+#include "shoal/frontends/serve/server.h"
+
+#include "shoal/core/log.h"
+
+namespace shoal::serve {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For clients to take the last of their replies. After a failure, the launcher ends every rank in a second.
+constexpr auto kPatience = 5s;
+constexpr auto kPatienceAfterFailure = 500ms;
+
+std::optional<text::Tokenizer> find_tokenizer(const data::Encoder& encoder, const fs::path& folder) {
+  if (fs::exists(folder / "tokenizer.json")) return encoder.tokenizer();
+  log_warning(folder, " has no tokenizer.json, so prompts must be token ids, and replies have no text");
+  return std::nullopt;
+}
+
+std::optional<CallForm> find_call_form(const data::Encoder& encoder) {
+  try {
+    return call_form_of(encoder.chat_template());
+  } catch (const InputError& error) {
+    log_warning("chat requests will be refused: ", error.what());
+    return std::nullopt;
+  }
+}
+
+int64_t settle_max_length(std::optional<int64_t> asked, const inference::ReplyContext& engine) {
+  const int64_t positions = engine.model.max_positions;
+  if (!asked) return std::min(positions, engine.cache_tokens);
+  require(*asked <= positions || !engine.model.positions_end, "--max-length is ", *asked,
+          ", but the model has ", positions, " positions; lower it");
+  require(*asked <= engine.cache_tokens, "--max-length is ", *asked, ", but the KV cache holds ",
+          engine.cache_tokens, " tokens; lower it, or raise --kv-cache-tokens");
+  return *asked;
+}
+
+}  // namespace
+
+void run_server(const ServerOptions& options, inference::Predictor& predictor,
+                const inference::Limits& limits, const std::function<void(const std::string&)>& on_ready,
+                const std::function<bool()>& must_stop) {
+  HttpServer http(options.http);
+  const Access access(options.access, options.http.host, http.port(), http.is_loopback());
+  if (!http.is_loopback() && options.routes.api_keys.empty()) {
+    log_warning("anyone who can reach ", http.url(), " can use the model; give --api-keys");
+  }
+  const fs::path& text_folder = predictor.facts().text_folder;
+  const data::Encoder encoder(text_folder, options.chat_template);
+  inference::Engine engine(predictor, limits, find_tokenizer(encoder, text_folder),
+                           options.generation_config);
+  const ServedModel model{.name = options.model_name,
+                          .created = std::time(nullptr),
+                          .encoder = encoder,
+                          .engine = engine.context(),
+                          .call_form = find_call_form(encoder),
+                          .max_length = settle_max_length(options.max_length, engine.context()),
+                          .max_sequences = options.max_queue};
+  Metrics metrics(engine.context().cache_tokens);
+  EngineLoop loop(engine, metrics, options.max_queue);
+  Routes routes(options.routes, access, model, loop, metrics);
+
+  http.start(routes);
+  try {
+    engine.load();
+    log_info("the KV cache holds ", engine.context().cache_tokens, " tokens, and one sequence may have ",
+             model.max_length);
+    routes.set_ready();
+    on_ready(http.url());
+    while (!must_stop() && !routes.is_terminated()) loop.turn();
+    http.drain();
+    // In this order, since a body that has been read is already in the queue.
+    while (routes.is_reading_bodies() || loop.queued() > 0) loop.turn();
+  } catch (...) {
+    loop.fail_all({503, "the engine has failed, and the server is stopping; its log says why"});
+    http.stop(kPatienceAfterFailure);
+    throw;
+  }
+  http.stop(kPatience);
+}
+
+}  // namespace shoal::serve

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "shoal/frontends/serve/http.h"
+#include "shoal/frontends/serve/routes.h"
+#include "shoal/inference/limits.h"
+
+namespace shoal::serve {
+
+struct ServerOptions {
+  HttpOptions http;
+  AccessOptions access;
+  RouteOptions routes;
+  std::string model_name;
+  std::optional<fs::path> chat_template;
+  std::optional<fs::path> generation_config;
+  std::optional<int64_t> max_length;  // By default, what both the model and the cache allow.
+  int64_t max_queue = 1024;
+};
+
+// Loads the model, tells `on_ready` the server's URL, and serves until `must_stop`. It then finishes the
+// requests that it has. The calling thread runs the engine; if that fails, so does every request, and then
+// this call.
+void run_server(const ServerOptions& options, inference::Predictor& predictor,
+                const inference::Limits& limits, const std::function<void(const std::string&)>& on_ready,
+                const std::function<bool()>& must_stop);
+
+}  // namespace shoal::serve

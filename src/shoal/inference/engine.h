@@ -1,0 +1,84 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "shoal/inference/reply.h"
+#include "shoal/inference/scheduler.h"
+
+namespace shoal::inference {
+
+struct Event {
+  RequestId request;
+  Output output;
+  std::optional<std::string> failure;  // Instead of an output: why this request, and no other, has ended.
+};
+
+struct Statistics {
+  double load_seconds = 0;
+  int64_t prompt_tokens = 0;  // As computed: without shared ones, and again after a pre-emption.
+  double prompt_seconds = 0;  // Of the passes with any prompt token.
+  int64_t decode_tokens = 0;  // These two are of the other passes.
+  double decode_seconds = 0;
+  int64_t generated_tokens = 0;
+  int64_t passes = 0;
+  int64_t preemptions = 0;
+  int64_t shared_tokens = 0;
+  int64_t peak_cache_bytes = 0;  // In use, on the largest rank.
+};
+
+// What the engine holds now.
+struct Occupancy {
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t cache_tokens = 0;  // Of the blocks in use.
+};
+
+// Generates for many requests at once. They may be added and cancelled between any two steps, and each gets
+// the reply that it would get alone. One thread at a time uses it, on rank 0.
+class Engine {
+ public:
+  // The predictor is not yet loaded, and outlives the engine. Without a tokenizer, replies have no text.
+  // The keys of a `generation_config` file override the model's.
+  Engine(Predictor& predictor, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
+         const std::optional<fs::path>& generation_config);
+
+  // Once, before the first step. Requests may be added earlier, so that bad ones are refused without the
+  // wait.
+  void load();
+
+  // Ids count up from 0. A request that can never be served is an InputError, and changes nothing.
+  RequestId add(Request request);
+
+  // Throws what add() would. Like context(), it may be called from any thread at any time.
+  void check(const Request& request) const;
+  const ReplyContext& context() const { return context_; }
+
+  // Frees its cache at once. One that has already finished is left alone.
+  void cancel(RequestId request);
+
+  bool is_idle() const { return replies_.empty(); }
+
+  // Runs one pass, unless idle. Returns at most one event for each request; one that finishes is its last.
+  std::vector<Event> step();
+
+  // Throws if a rank has gone. A step does that too.
+  void check_ranks() { predictor_.check_ranks(); }
+
+  Occupancy occupancy() const;
+  const Statistics& statistics() const { return statistics_; }
+
+ private:
+  std::vector<Event> choose_tokens(const Batch& batch, const at::Tensor& logits);
+  void record(const Batch& batch, double seconds);
+
+  Predictor& predictor_;
+  ReplyContext context_;
+  Scheduler scheduler_;
+  std::map<RequestId, Reply> replies_;
+  bool warned_of_length_ = false;
+  Statistics statistics_;
+};
+
+}  // namespace shoal::inference

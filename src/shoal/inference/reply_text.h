@@ -1,0 +1,45 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/io/text/detokenizer.h"
+
+namespace shoal::inference {
+
+// `text` without the bytes that came from special tokens. `special` says that of each byte, from `offset` on.
+std::string without_special(std::string_view text, const std::vector<bool>& special, size_t offset = 0);
+
+// The text of a reply, in pieces of whole characters that are never taken back. It ends before the first stop
+// string, so whatever could be the start of one is held until that is known.
+class ReplyText {
+ public:
+  // A stop string that ends within the first `exempt_tokens` is ordinary text.
+  ReplyText(text::Detokenizer detokenizer, std::vector<std::string> stop_strings, int64_t exempt_tokens)
+      : detokenizer_(std::move(detokenizer)),
+        stop_strings_(std::move(stop_strings)),
+        exempt_tokens_(exempt_tokens) {}
+
+  // Returns the next piece, which may be empty.
+  std::string push(int32_t token, bool is_special);
+  bool has_stopped() const { return stopped_; }
+
+  // The last piece: what is still held when the reply ends.
+  std::string rest() const { return stopped_ ? "" : held_ + detokenizer_.unsettled(); }
+
+  // For each of the next `count` bytes of the pieces, whether it came from a special token.
+  std::vector<bool> take_special(size_t count);
+
+ private:
+  bool could_begin_stop(std::string_view ending) const;
+
+  text::Detokenizer detokenizer_;
+  std::vector<std::string> stop_strings_;
+  int64_t exempt_tokens_;  // That are still to come.
+  std::string held_;
+  size_t exempt_bytes_ = 0;    // At the start of rest().
+  std::vector<bool> special_;  // Of the settled bytes that take_special() has not yet covered.
+  bool stopped_ = false;
+};
+
+}  // namespace shoal::inference

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <vector>
+
+namespace shoal::inference {
+
+// Added to the last token's logit whenever the history ends with the others. There is at least one token.
+struct SequenceBias {
+  std::vector<int64_t> tokens;
+  float bias;
+};
+
+// Applied in this order, which is transformers' as far as it has them.
+struct Sampling {
+  std::vector<SequenceBias> sequence_biases;
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;  // These two are OpenAI's: subtracted, and only for the output's tokens.
+  float presence_penalty = 0;
+  std::map<int32_t, float> biases;
+  int64_t no_repeat_ngram_size = 0;
+  float temperature = 0;  // At 0 the best token is taken, and the filters below do not apply.
+  int64_t top_k = 0;      // Off unless above 0. Ties with the k-th stay.
+  double top_p = 1;
+  double min_p = 0;
+  double typical_p = 1;
+  double epsilon_cutoff = 0;
+  double eta_cutoff = 0;
+};
+
+// What else decides one token.
+struct Draw {
+  std::span<const int32_t> history;  // The prompt and the output so far.
+  int64_t generated;                 // How many of those are output.
+  std::vector<int64_t> banned;
+  std::span<const int64_t> forced;  // If there are any, it is one of these, whatever the logits say.
+  double uniform;                   // In [0, 1).
+};
+
+struct Choice {
+  int32_t token;
+  float logprob;
+};
+
+// What the raw logits say of one place in a sequence.
+struct Score {
+  float logprob;                  // Of the token that stands there.
+  std::vector<Choice> likeliest;  // Best first.
+};
+
+// Both are functions of their arguments alone; threads may call them at once. Logits that are not finite are
+// an Error.
+Score score_token(std::span<const float> logits, int32_t token, int64_t likeliest);
+int32_t choose_token(std::span<const float> logits, const Sampling& sampling, const Draw& draw);
+
+}  // namespace shoal::inference

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "shoal/inference/block_allocator.h"
+#include "shoal/inference/limits.h"
+
+namespace shoal::inference {
+
+using RequestId = int64_t;
+
+// What one wanted row of logits is for.
+struct Row {
+  RequestId request;
+  int64_t position;  // In its sequence.
+  bool yields;       // Whether it gives the next token. If not, it scores a token of the prompt.
+};
+
+struct Batch {
+  Pass pass;
+  std::vector<Row> rows;
+  int64_t scored_rows = 0;
+  int64_t prompt_tokens = 0;  // Those that are not decodes, so also what is computed again.
+  int64_t shared_tokens = 0;  // Found in the cache by the sequences that start here.
+  int64_t preemptions = 0;
+};
+
+// Continuous batching with Dynamic SplitFuse, on integers. A pass holds one token of every decoding sequence,
+// and then chunks of prompts up to the budget.
+//
+// Sequences start in their order of arrival, when all their known tokens fit. If the cache runs short, the
+// youngest gives up its blocks and waits at the head of the queue with its tokens. The oldest therefore
+// always advances.
+class Scheduler {
+ public:
+  explicit Scheduler(const Limits& limits)
+      : limits_(limits), blocks_(limits.cache_blocks, limits.spare_blocks) {}
+
+  // The prompt is not empty, and the sequence will never outgrow the whole cache. With `scored`, each
+  // position of the prompt gets a row of logits, once and in order. It shares cache only with sequences of
+  // the same `salt`.
+  RequestId add(std::vector<int32_t> prompt, bool scored = false, std::string salt = {});
+  void remove(RequestId id);
+
+  // Never empty unless there is no sequence. The caller runs it, and then extends or removes each sequence
+  // that yields. A chunk may read blocks that an earlier chunk of the same pass writes.
+  Batch next_batch();
+  void extend(RequestId id, int32_t token);
+
+  std::span<const int32_t> tokens(RequestId id) const { return sequences_.at(id).tokens; }
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t blocks_in_use() const { return blocks_.in_use(); }
+
+ private:
+  struct Sequence {
+    RequestId id;
+    std::vector<int32_t> tokens;
+    std::string salt;
+    std::vector<int32_t> blocks;
+    int64_t cached = 0;            // Counts a batch from when it is made.
+    Prefix prefix = kEmptyPrefix;  // Of its full blocks.
+    bool decoding = false;
+    int64_t next_wanted;  // The first position whose logits are still needed.
+
+    int64_t length() const { return std::ssize(tokens); }
+    int64_t missing_blocks() const;
+    BlockTokens block_tokens(int64_t index) const;
+  };
+
+  bool may_share(const Sequence& sequence) const;
+  void share_prefix(Sequence& sequence);
+  void drop_cache(Sequence& sequence);
+  void grow_running(Batch& batch);
+  bool start_next(Batch& batch);
+  void add_chunk(Sequence& sequence, int64_t budget, Batch& batch);
+
+  Limits limits_;
+  BlockAllocator blocks_;
+  RequestId next_id_ = 0;
+  std::map<RequestId, Sequence> sequences_;
+  std::vector<Sequence*> running_;  // Both oldest first, and all of these are older than any that waits.
+  std::deque<Sequence*> waiting_;
+};
+
+}  // namespace shoal::inference

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shoal/core/layout/range.h"
+#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/hub/weights.h"
+
+namespace shoal::checkpoint {
+
+// Part of a stored tensor: flat, on the host, in its stored dtype.
+at::Tensor read_range(const hub::WeightFiles& files, const std::string& name, layout::Range range);
+
+// The same for several ranges, end to end.
+at::Tensor read_runs(const hub::WeightFiles& files, const std::string& name,
+                     std::span<const layout::Range> runs);
+
+// Streams one safetensors file.
+class TensorFileWriter {
+ public:
+  TensorFileWriter(const fs::path& folder, const hub::PlannedFile& plan, hub::Metadata metadata = {});
+
+  // The next values of the plan's tensors, converted to `dtype`.
+  void append(const at::Tensor& values, DType dtype);
+
+  // Returns once the file is on the disk.
+  FileRecord finish();
+
+ private:
+  void write(std::span<const std::byte> bytes);
+
+  File file_;
+  Checksum checksum_;
+};
+
+// Several files need an index; one does not.
+void write_index_if_sharded(const fs::path& folder, const std::string& stem,
+                            std::span<const hub::PlannedFile> plan);
+
+}  // namespace shoal::checkpoint

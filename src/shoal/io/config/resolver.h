@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/io/config/config_file.h"
+#include "shoal/io/config/resolve.h"
+
+namespace shoal::config {
+
+// Chooses each setting among the file, the flags and the defaults, and keeps a table of its choices.
+class Resolver {
+ public:
+  explicit Resolver(const TrainFlags& flags)
+      : flags_(flags), file_(flags.config, flags.config_text, flags.strict) {}
+
+  const TrainFlags& flags() const { return flags_; }
+  ConfigFile& file() { return file_; }
+
+  template <typename T>
+  Sourced<T> or_default(const Given<T>& given, std::string_view key, const T& fallback) const {
+    return given.value_or(Sourced<T>{fallback, file_.is_auto(key) ? "default for \"auto\"" : "default"});
+  }
+
+  // The key's value, else the flag's, else the fallback.
+  template <typename T>
+  Sourced<T> choose(std::string_view key, const T& fallback, Range range = {}, const Given<T>& flag = {}) {
+    return or_default(agree(file_.read<T>(key, range), flag), key, fallback);
+  }
+
+  // Adds a line to the table.
+  template <typename T>
+  T show(std::string_view name, const Sourced<T>& choice) {
+    lines_.push_back({std::string(name), value_text(choice.value), choice.source});
+    return choice.value;
+  }
+
+  // For a key with no flag: `setting` holds the default, and the table gets a line under the key's name.
+  template <typename T>
+  void fill(std::string_view key, T& setting, Range range = {}) {
+    setting = show(name_of_key(key), choose(key, setting, range));
+  }
+
+  // The same for a key that only concerns reports, whose default stays out of the table.
+  template <typename T>
+  void fill_if_given(std::string_view key, T& setting, Range range = {}) {
+    if (const Given<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);
+  }
+
+  std::string description() const;
+
+ private:
+  static std::string_view name_of_key(std::string_view key) { return key.substr(key.rfind('.') + 1); }
+
+  const TrainFlags& flags_;
+  ConfigFile file_;
+  std::vector<std::array<std::string, 3>> lines_;  // Name, value, source.
+};
+
+// The parts of resolve_settings, a file each. The schedule and offload need the optimizer to be resolved
+// first.
+void resolve_tensor_parallel(Resolver& resolver, int ranks, TrainSettings& settings);
+void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& settings);
+void resolve_precision(Resolver& resolver, TrainSettings& settings);
+OptimizerSettings resolve_optimizer(Resolver& resolver);
+void resolve_offload(Resolver& resolver, TrainSettings& settings);
+ScheduleSettings resolve_schedule(Resolver& resolver, const OptimizerSettings& optimizer);
+
+}  // namespace shoal::config

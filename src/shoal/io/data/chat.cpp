@@ -1,0 +1,115 @@
+#include "shoal/io/data/chat.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "shoal/core/error.h"
+#include "shoal/io/data/fields.h"
+
+namespace shoal::data {
+namespace {
+
+Json read_tools(const Json& row, std::string_view name) {
+  const Json* field = find_field(row, name);
+  if (field == nullptr) return nullptr;
+  Json tools = unpacked(*field, name);
+  if (tools.empty()) return nullptr;
+  if (!tools.is_array() || !std::all_of(tools.begin(), tools.end(), std::mem_fn(&Json::is_object))) {
+    reject('"', name, "\" must be a list of objects, not ", excerpt(tools));
+  }
+  return tools;
+}
+
+}  // namespace
+
+Chat::Chat(const Json& row, std::string_view part_separator) : part_separator_(part_separator) {
+  conversation_.tools = read_tools(row, "tools");
+  if (conversation_.tools.is_null()) {
+    conversation_.tools = read_tools(row, "functions");  // OpenAI's older spelling.
+    wrap_bare_tools();
+  }
+  if (const Json* extras = find_field(row, "chat_template_kwargs")) {
+    if (!extras->is_object()) reject("\"chat_template_kwargs\" must be an object, not ", excerpt(*extras));
+    conversation_.extras = *extras;
+  }
+  for (const std::string_view name : kSystemFields) {
+    const Json* system = find_field(row, name);
+    if (system == nullptr || system->empty() || *system == "") continue;
+    const Json content = system->is_array() ? *system : Json(string_field(row, name));
+    add(read_message({{"role", "system"}, {"content", content}}, part_separator_), false);
+    system_is_from_field_ = true;
+  }
+}
+
+void Chat::add_turn(std::string_view role, const std::string& content, bool train) {
+  add({{"role", role}, {"content", content}}, train);
+}
+
+void Chat::add_messages(const Json& row, std::string_view field, bool train) {
+  const Json* lone = find_field(row, field);
+  if (lone != nullptr && lone->is_object()) return add(read_message(*lone, part_separator_), train);
+  const Json& messages = list_field(row, field);
+  for (size_t index = 0; index < messages.size(); ++index) {
+    try {
+      add(read_message(messages[index], part_separator_), train);
+    } catch (const InputError& error) {
+      reject("message ", index + 1, " of \"", field, "\": ", error.what());
+    }
+  }
+}
+
+void Chat::wrap_bare_tools() {
+  for (Json& tool : conversation_.tools) {
+    if (find_field(tool, "function") == nullptr) tool = as_function(std::move(tool));
+  }
+}
+
+std::vector<bool> Chat::trained_turns(TrainOn train_on) const {
+  std::vector<bool> trained;
+  for (size_t index = 0; index < is_response_.size(); ++index) {
+    const Json& message = conversation_.messages[index];
+    try {
+      const bool excluded = is_excluded(message);
+      if (message["role"] == "assistant") {
+        trained.push_back(!excluded && (is_response_[index] || train_on == TrainOn::All));
+      } else {
+        require(!excluded || train_on != TrainOn::All,
+                "--train-on all cannot leave out a message that is not the assistant's; ",
+                R"(remove its "train" or "weight", or drop the flag)");
+      }
+    } catch (const InputError& error) {
+      reject("message ", index + 1, ": ", error.what());
+    }
+  }
+  if (train_on == TrainOn::LastResponse) {
+    const auto last = std::find(trained.rbegin(), trained.rend(), true);
+    if (last != trained.rend()) std::fill(last + 1, trained.rend(), false);
+  }
+  return trained;
+}
+
+void Chat::add(Json message, bool is_response) {
+  Json& messages = conversation_.messages;
+  // Some files give the system prompt both as a field and in the first message.
+  if (message["role"] == "system" && messages.size() == 1 && messages.front()["role"] == "system" &&
+      (messages.front()["content"] == message["content"] ||
+       (system_is_from_field_ && occurs_in(messages.front()["content"], message["content"])))) {
+    system_is_from_field_ = false;
+    messages.front() = std::move(message);
+    return;
+  }
+  is_response_.push_back(is_response);
+  messages.push_back(std::move(message));
+}
+
+bool has_chat_fields(const Json& row) {
+  const auto has = [&](std::string_view name) {
+    const Json* value = find_field(row, name);
+    return value != nullptr && !is_blank(*value);
+  };
+  return std::ranges::any_of(kSystemFields, has) || !read_tools(row, "tools").is_null() ||
+         !read_tools(row, "functions").is_null();
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,223 @@
+#include "shoal/io/data/dataset.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shoal/core/strings.h"
+#include "shoal/io/data/encoder.h"
+#include "shoal/io/data/eval_split.h"
+#include "shoal/io/data/formats.h"
+#include "shoal/io/data/preview.h"
+#include "shoal/io/data/row_files.h"
+#include "shoal/io/data/scan.h"
+#include "shoal/io/data/tally.h"
+
+namespace shoal::data {
+namespace {
+
+// Shorter documents are tokenized anew for each window, which costs little and keeps no memory.
+constexpr int64_t kLeastCachedWindows = 5;
+
+struct Row {
+  Sample sample;  // What is kept of it, in all its windows.
+  Finding finding;
+};
+
+// A document has no prompt, so any stretch of it can be trained alone.
+bool is_document(const Example& example) {
+  if (const auto* plain = std::get_if<PlainText>(&example.content)) return plain->prompt_bytes == 0;
+  const auto* ids = std::get_if<Sample>(&example.content);
+  return ids != nullptr && supervised_tokens(*ids) == std::ssize(ids->ids) - 1;
+}
+
+}  // namespace
+
+struct Dataset::State {
+  explicit State(DataOptions given) : options(std::move(given)) {}
+
+  Row read(int64_t stored_row) const {
+    const auto [file, number] = files.find(stored_row);
+    return file.with_row(number, [this](Json json) { return tokenize(formats.read(std::move(json))); });
+  }
+
+  Row tokenize(const Example& example) const {
+    Encoded encoded = encoder.encode(example, options.train_on);
+    const bool is_text = !std::holds_alternative<Sample>(example.content);
+    check_vocabulary(encoded.sample, is_text);
+    Row row{std::move(encoded.sample),
+            {.end_token = encoded.end_token.value_or(kIgnoredLabel),
+             .never_ends = encoded.never_ends ? 1 : 0,
+             .lacks_earlier_reasoning = encoded.lacks_earlier_reasoning ? 1 : 0,
+             .is_text = is_text ? 1 : 0,
+             .format = example.format,
+             .columns = example.columns}};
+    std::optional<LongRows> long_rows = options.long_rows;
+    if (!long_rows && !is_text && options.truncates_token_ids) long_rows = LongRows::Truncate;
+    if (!long_rows && is_document(example)) long_rows = LongRows::Split;
+    fit_to_length(row.sample, row.finding, options.seq_len, long_rows);
+    return row;
+  }
+
+  void check_vocabulary(const Sample& sample, bool is_text) const {
+    for (const int32_t id : sample.ids) {
+      if (is_text && id >= options.vocabulary_size) {
+        reject("the token ", describe_token(id), " is outside the model's vocabulary, 0 to ",
+               options.vocabulary_size - 1, "; resize the model's embeddings to fit its tokenizer");
+      }
+      require_in_vocabulary(id, options.vocabulary_size, "token id");
+    }
+    for (const int32_t label : sample.labels) {
+      if (label != kIgnoredLabel) require_in_vocabulary(label, options.vocabulary_size, "label");
+    }
+  }
+
+  Row read_again(int64_t stored_row) const {
+    constexpr const char* kAdvice = ". Restore the file, and leave it as it is while a run reads it";
+    Row row;
+    try {
+      row = read(stored_row);
+    } catch (const Error& error) {
+      fail("a data file changed after it was checked: ", error.what(), kAdvice);
+    }
+    if (row.finding.hash != hashes[stored_row]) {
+      fail("a data file changed after it was checked: ", files.location(stored_row), " is no longer the same",
+           kAdvice);
+    }
+    return row;
+  }
+
+  Sample sample(Tally::Place place) const {
+    if (!place.window) return read_again(place.stored_row).sample;
+    std::shared_ptr<const Sample> whole = documents.find(place.stored_row);
+    if (!whole) {
+      Row row = read_again(place.stored_row);
+      whole = std::make_shared<const Sample>(std::move(row.sample));
+      if (row.finding.windows >= kLeastCachedWindows) documents.add(place.stored_row, whole);
+    }
+    return window_of(*whole, *place.window, options.seq_len);
+  }
+
+  std::string describe_token(int32_t id) const {
+    return concat('"', encoder.tokenizer().decode({&id, 1}), "\" (", id, ")");
+  }
+
+  void scan(const ScanShare& share) {
+    require(options.seq_len >= 2, "--seq-len is ", options.seq_len, ", but it takes 2 tokens to predict one");
+    std::optional<EvalSplit> split;
+    if (options.eval_split) split.emplace(files.size(), *options.eval_split);
+    uint32_t used_columns = 0;
+    hashes.resize(files.size());
+    scan_rows(
+        files.size(), share, [&](int64_t row) { return read(row).finding; },
+        [&](int64_t row, const Finding& finding) {
+          used_columns |= finding.columns;
+          hashes[row] = finding.hash;
+          (split && split->holds(row) ? held_out : kept).add(row, finding, options.seq_len);
+        });
+    formats.require_all_used(used_columns);
+  }
+
+  DataOptions options;
+  RowFormats formats{options.columns, options.ignored_fields};
+  RowFiles files{options.files};
+  Encoder encoder{options.model_folder, options.chat_template};
+  std::vector<int64_t> hashes;  // Of each stored row, as the scan found it.
+  Tally kept, held_out;
+  mutable DocumentCache documents;
+};
+
+Dataset::Dataset(DataOptions options, const ScanShare& share) {
+  const auto state = std::make_shared<State>(std::move(options));
+  state->scan(share);
+  state_ = state;
+  part_ = &state->kept;
+  require(part_->supervised_tokens > 0, "no token of ", join(state->options.files), " would be trained (",
+          summary(), "); ",
+          part_->truncated_rows + part_->dropped_long_rows > 0
+              ? "raise --seq-len so that the answers fit"
+              : "rows need an assistant turn, or a label after the first that is not -100");
+}
+
+Dataset Dataset::held_out() const {
+  Dataset rows = *this;
+  rows.part_ = &state_->held_out;
+  require(rows.part_->supervised_tokens > 0,
+          "the rows that --eval-split holds out have no token to evaluate (", rows.summary(), "); raise it");
+  return rows;
+}
+
+int64_t Dataset::size() const { return part_->rows; }
+
+int64_t Dataset::longest_row() const { return std::min(part_->longest_row, state_->options.seq_len); }
+
+double Dataset::mean_row() const { return static_cast<double>(part_->tokens) / static_cast<double>(size()); }
+
+void Dataset::require_whole_replies() const {
+  const auto [count, first] = part_->cropped_unasked;
+  if (count == 0) return;
+  reject(state_->files.location(first), ": the row is longer than ", state_->options.seq_len,
+         " tokens, so all or part of its reply would be cut off (", counted(count, "such row"),
+         "; the longest has ", part_->longest_row,
+         "). Raise --seq-len as far as the model allows, or choose --long-rows drop, split or truncate");
+}
+
+std::optional<std::string> Dataset::never_ending_replies() const {
+  const auto [count, first] = part_->never_ending;
+  if (count == 0) return std::nullopt;
+  constexpr size_t kShownTokens = 12;
+  const auto [file, number] = state_->files.find(first);
+  std::vector<int32_t> trained = file.with_row(number, [this](Json json) {
+    return state_->encoder.encode(state_->formats.read(std::move(json)), state_->options.train_on)
+        .sample.labels;
+  });
+  std::erase(trained, kIgnoredLabel);
+  const auto ending = std::span(trained).last(std::min(kShownTokens, trained.size()));
+  return concat(
+      state_->files.location(first), ": the trained text ends with ",
+      Json(state_->encoder.tokenizer().decode(ending)),
+      ", which is plain text to this tokenizer and not an end token, so the model would never stop (",
+      counted(count, "such row"),
+      "). Give --chat-template a template that ends each reply with {{ eos_token }}, inside its "
+      "generation block if it has one");
+}
+
+std::vector<int32_t> Dataset::end_tokens() const {
+  std::vector<int32_t> tokens;
+  tokens.reserve(part_->text_rows_by_end_token.size());
+  for (const auto& [token, rows] : part_->text_rows_by_end_token) tokens.push_back(token);
+  return tokens;
+}
+
+std::optional<int32_t> Dataset::usual_last_id() const {
+  for (const auto& [token, rows] : part_->id_rows_by_end_token) {
+    if (2 * rows > part_->stored_rows) return token;
+  }
+  return std::nullopt;
+}
+
+std::string Dataset::describe_token(int32_t id) const { return state_->describe_token(id); }
+
+Sample Dataset::sample(int64_t row) const { return state_->sample(part_->place_of(row)); }
+
+std::string Dataset::summary() const { return part_->summary(state_->options.seq_len); }
+
+std::string Dataset::preview(int64_t row, bool colour) const {
+  const Tally::Place place = part_->place_of(row);
+  const Sample sample = state_->sample(place);
+  const int64_t tokens = std::ssize(sample.ids);
+  const int64_t uncut = place.window ? tokens : state_->read(place.stored_row).finding.uncut_tokens;
+  const bool has_tokenizer = fs::exists(state_->options.model_folder / "tokenizer.json");
+  return concat(state_->files.location(place.stored_row),
+                place.window ? concat(", part ", *place.window + 1) : "", ": ", counted(tokens, "token"),
+                uncut > tokens ? concat(" (cut from ", uncut, ")") : "", ", ", supervised_tokens(sample),
+                " trained\n",
+                mark_trained_tokens(sample, has_tokenizer ? &state_->encoder.tokenizer() : nullptr, colour));
+}
+
+uint64_t Dataset::fingerprint() const { return part_->hash.bits(0); }
+
+std::string Dataset::cropped_identity() const {
+  return concat(part_->stored_rows, " rows, ", std::hex, part_->cropped_hash.bits(0));
+}
+
+}  // namespace shoal::data

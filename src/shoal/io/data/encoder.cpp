@@ -1,0 +1,163 @@
+#include "shoal/io/data/encoder.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "shoal/core/error.h"
+#include "shoal/io/data/omissions.h"
+#include "shoal/io/data/quoted_tokens.h"
+
+namespace shoal::data {
+namespace {
+
+using Token = text::Tokenizer::Token;
+
+void append(Sample& sample, int32_t id, bool train) {
+  sample.ids.push_back(id);
+  sample.labels.push_back(train ? id : kIgnoredLabel);
+}
+
+// Removes the start and end tokens that the tokenizer added, which have no bytes, if the text has its own.
+std::vector<Token> without_doubles(std::vector<Token> tokens) {
+  const auto doubled = [](const auto& begin, const auto& end) {
+    const auto spelled = std::find_if(begin, end, [](const Token& token) { return token.begin < token.end; });
+    const auto same_id = [](const Token& a, const Token& b) { return a.id == b.id; };
+    return std::mismatch(begin, spelled, spelled, end, same_id).first == spelled ? spelled - begin : 0;
+  };
+  tokens.erase(tokens.begin(), tokens.begin() + doubled(tokens.begin(), tokens.end()));
+  tokens.erase(tokens.end() - doubled(tokens.rbegin(), tokens.rend()), tokens.end());
+  return tokens;
+}
+
+std::vector<int32_t> ids_of(const std::vector<Token>& tokens) {
+  std::vector<int32_t> ids(tokens.size());
+  std::ranges::transform(tokens, ids.begin(), &Token::id);
+  return ids;
+}
+
+// A template may end a turn with another token than the tokenizer's own, and print a newline after it.
+std::optional<int32_t> end_token_of(std::span<const int32_t> turn, const text::Tokenizer& tokenizer) {
+  for (auto id = turn.rbegin(); id != turn.rend(); ++id) {
+    if (tokenizer.is_control(*id)) return *id;
+    if (tokenizer.bytes_of(*id).find_first_not_of(" \n") != std::string::npos) break;
+  }
+  const std::optional<int32_t> own = tokenizer.end_token();
+  return own && std::ranges::count(turn, *own) > 0 ? own : std::nullopt;
+}
+
+}  // namespace
+
+Encoder::Encoder(fs::path model_folder, const std::optional<fs::path>& template_file)
+    : model_folder_(std::move(model_folder)) {
+  if (template_file) chat_template_ = text::ChatTemplate::from_file(*template_file, model_folder_);
+}
+
+Encoded Encoder::encode(const Example& example, TrainOn train_on) const {
+  if (const auto* plain = std::get_if<PlainText>(&example.content)) return encode(*plain, train_on);
+  if (const auto* chat = std::get_if<Chat>(&example.content)) return encode(*chat, train_on);
+  if (train_on != TrainOn::Responses) {
+    reject("--train-on ", name_of(train_on),
+           " needs text or messages, but the row has \"input_ids\"; drop the flag, and give \"labels\"");
+  }
+  Encoded encoded{std::get<Sample>(example.content)};
+  for (const int32_t label : encoded.sample.labels) {
+    if (label != kIgnoredLabel) encoded.end_token = label;
+  }
+  return encoded;
+}
+
+std::vector<Token> Encoder::encode_text(std::string_view text) const {
+  return without_doubles(tokenizer().encode_with_offsets(text, /*add_special_tokens=*/true));
+}
+
+std::vector<int32_t> Encoder::encode_prompt(std::string_view text) const { return ids_of(encode_text(text)); }
+
+std::vector<int32_t> Encoder::encode_prompt(const text::Conversation& conversation,
+                                            bool add_special_tokens) const {
+  const std::string text = chat_template().render(conversation, /*add_generation_prompt=*/true);
+  return ids_of(tokenize(conversation, text, /*has_generation_prompt=*/true, add_special_tokens));
+}
+
+const text::Tokenizer& Encoder::tokenizer() const {
+  const std::scoped_lock lock(loading_);
+  if (!tokenizer_) tokenizer_.emplace(model_folder_);
+  return *tokenizer_;
+}
+
+const text::ChatTemplate& Encoder::chat_template() const {
+  const std::scoped_lock lock(loading_);
+  if (!chat_template_) chat_template_ = text::ChatTemplate::of_model(model_folder_);
+  require(chat_template_.has_value(),
+          R"(a conversation, or a prompt with "system" or "tools", needs a chat template, and the model in )",
+          model_folder_, " has none; give one with --chat-template, or use an instruction-tuned model");
+  return *chat_template_;
+}
+
+std::vector<Token> Encoder::tokenize(const text::Conversation& conversation, const std::string& text,
+                                     bool has_generation_prompt, bool add_special_tokens) const {
+  const auto render = [&](const text::Conversation& other) {
+    return chat_template().render(other, has_generation_prompt);
+  };
+  const std::vector<size_t> quoted = find_quoted_bytes(conversation, text, render, tokenizer());
+  return without_doubles(tokenizer().encode_with_offsets(text, add_special_tokens, quoted));
+}
+
+// Prompt and completion are tokenized as one text, which is how the model meets them in use. A token that
+// straddles the two is trained: it is the first that the model has to produce.
+Encoded Encoder::encode(const PlainText& plain, TrainOn train_on) const {
+  const std::optional<int32_t> end_token = tokenizer().end_token();
+  require(end_token.has_value(), "the model in ", model_folder_,
+          " names no end token to append; set \"eos_token\" in its tokenizer_config.json");
+  Sample sample;
+  bool train = plain.prompt_bytes == 0 || train_on == TrainOn::All;
+  for (const Token& token : encode_text(plain.text)) {
+    train = train || token.end > plain.prompt_bytes;
+    append(sample, token.id, train);
+  }
+  if (sample.ids.empty() || sample.ids.back() != *end_token) append(sample, *end_token, true);
+  sample.labels.back() = *end_token;
+  return {std::move(sample), end_token};
+}
+
+Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
+  const text::Conversation& conversation = chat.conversation();
+  if (conversation.messages.empty()) return {};
+  const std::vector<bool> trained = chat.trained_turns(train_on);
+  const auto [text, spans] = chat_template().render_marked(conversation);
+  // A template's own generation blocks need not match the turns, which matters only if some are left out.
+  const bool every_turn = std::ranges::count(trained, false) == 0;
+  require(every_turn || spans.size() == trained.size(), "only some of the ", trained.size(),
+          " assistant turns are to be trained, but the chat template has ", spans.size(),
+          " generation blocks for them; give it one for each turn");
+  Encoded encoded{.lacks_earlier_reasoning = check_omissions(chat_template(), conversation, text, trained)};
+
+  const std::vector<Token> tokens =
+      tokenize(conversation, text, /*has_generation_prompt=*/false, /*add_special_tokens=*/false);
+  Sample& sample = encoded.sample;
+  for (const Token& token : tokens) append(sample, token.id, train_on == TrainOn::All);
+  size_t end = 0;
+  for (size_t turn = 0; turn < spans.size(); ++turn) {
+    size_t first = end;
+    while (first < tokens.size() && tokens[first].end <= spans[turn].first) ++first;
+    end = first;
+    while (end < tokens.size() && tokens[end].begin < spans[turn].second) ++end;
+    const auto ids = [&] { return std::span(sample.ids).subspan(first, end - first); };
+    // A generation block often stops just short of the end token, which the model must learn all the same.
+    if (end < tokens.size() && tokens[end].id == tokenizer().end_token() && !end_token_of(ids(), tokenizer()))
+      ++end;
+
+    const bool train = every_turn || trained[turn];
+    for (size_t at = first; at < end; ++at) sample.labels[at] = train ? sample.ids[at] : kIgnoredLabel;
+    if (train) encoded.end_token = end_token_of(ids(), tokenizer());
+    if (train) encoded.never_ends = !encoded.end_token;
+  }
+  return encoded;
+}
+
+void require_in_vocabulary(int64_t id, int64_t vocabulary_size, std::string_view kind) {
+  require(id >= 0 && id < vocabulary_size, "the ", kind, " ", id, " is outside the model's vocabulary, 0 to ",
+          vocabulary_size - 1, id < 0 ? "; only labels can be negative, and only -100" : "");
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/core/json.h"
+
+namespace shoal::data {
+
+// Typed reading of a row or a message. A missing field or a wrong type is an InputError.
+// A string with half of a surrogate pair arrives here as a discarded value.
+
+// A table saved as JSON gives every row every column, with null in the empty cells, or NaN from pandas.
+bool is_absent(const Json& value);
+
+const Json* find_field(const Json& object, std::string_view name);
+
+const std::string& string_field(const Json& object, std::string_view name);
+
+// Empty if absent.
+std::string optional_string_field(const Json& object, std::string_view name);
+
+const Json& list_field(const Json& object, std::string_view name);
+
+std::vector<int32_t> integers_field(const Json& object, std::string_view name);
+
+// Whether it is absent or holds nothing but white space.
+bool is_blank(const Json& value);
+
+// Whether each string in `value`, trimmed, is part of some string in `whole`.
+bool occurs_in(const Json& value, const Json& whole);
+
+// A value for a message, cut short if need be.
+std::string excerpt(const Json& value);
+
+// The names of the fields, quoted, for a message.
+std::string field_names(const Json& object);
+
+}  // namespace shoal::data

@@ -1,0 +1,83 @@
+#include "shoal/io/data/long_rows.h"
+
+#include <algorithm>
+
+#include "shoal/core/parallel.h"
+#include "shoal/core/random.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/data/scan.h"
+
+namespace shoal::data {
+namespace {
+
+constexpr int64_t kCachedTokens = int64_t{1} << 26;  // 512 MiB of ids and labels.
+
+uint64_t hash_of(const Sample& sample) {
+  RandomKey hash(sample.ids.size());
+  for (size_t at = 0; at < sample.ids.size(); ++at) {
+    hash = hash.with(static_cast<uint64_t>(sample.ids[at]) << 32 | static_cast<uint32_t>(sample.labels[at]));
+  }
+  return hash.bits(0);
+}
+
+int64_t count_windows(int64_t tokens, int64_t seq_len) { return ceil_div(tokens - 1, seq_len - 1); }
+
+}  // namespace
+
+LongRows parse_long_rows(std::string_view name) {
+  const auto* found = std::ranges::find(kLongRowsNames, to_lower(name));
+  require(found != kLongRowsNames.end(), "--long-rows is \"", name, "\"; use one of ", join(kLongRowsNames));
+  return static_cast<LongRows>(found - kLongRowsNames.begin());
+}
+
+Sample window_of(const Sample& whole, int64_t window, int64_t seq_len) {
+  const int64_t begin = window * (seq_len - 1);
+  const int64_t end = std::min(begin + seq_len, std::ssize(whole.ids));
+  return {{whole.ids.begin() + begin, whole.ids.begin() + end},
+          {whole.labels.begin() + begin, whole.labels.begin() + end}};
+}
+
+void fit_to_length(Sample& sample, Finding& finding, int64_t seq_len, std::optional<LongRows> long_rows) {
+  finding.uncut_tokens = std::ssize(sample.ids);
+  finding.supervised_tokens = supervised_tokens(sample);
+  if (finding.uncut_tokens <= seq_len) {
+    finding.hash = finding.cropped_hash = static_cast<int64_t>(hash_of(sample));
+    finding.windows = sample.ids.empty() ? 0 : 1;
+    finding.masked_windows = finding.supervised_tokens == 0 ? finding.windows : 0;
+    return;
+  }
+  Sample first = window_of(sample, 0, seq_len);
+  const bool is_long = supervised_tokens(first) < finding.supervised_tokens;
+  finding.hash = finding.cropped_hash = static_cast<int64_t>(hash_of(first));
+  finding.is_cropped_unasked = is_long && !long_rows ? 1 : 0;
+  if (is_long && long_rows == LongRows::Split) {
+    finding.windows = count_windows(finding.uncut_tokens, seq_len);
+    finding.hash = static_cast<int64_t>(RandomKey(hash_of(sample)).bits(seq_len));
+  } else {
+    finding.windows = is_long && long_rows == LongRows::Drop ? 0 : 1;
+    sample = std::move(first);
+  }
+  finding.supervised_tokens = supervised_tokens(sample);
+  for (int64_t window = 0; window < finding.windows; ++window) {
+    if (supervised_tokens(window_of(sample, window, seq_len)) == 0) ++finding.masked_windows;
+  }
+}
+
+std::shared_ptr<const Sample> DocumentCache::find(int64_t row) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = samples_.find(row);
+  return found == samples_.end() ? nullptr : found->second;
+}
+
+void DocumentCache::add(int64_t row, std::shared_ptr<const Sample> whole) {
+  const std::scoped_lock lock(mutex_);
+  const int64_t tokens = std::ssize(whole->ids);
+  if (!samples_.emplace(row, std::move(whole)).second) return;
+  tokens_ += tokens;
+  for (; tokens_ > kCachedTokens && !oldest_first_.empty(); oldest_first_.pop_front()) {
+    tokens_ -= std::ssize(samples_.extract(oldest_first_.front()).mapped()->ids);
+  }
+  oldest_first_.push_back(row);
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,48 @@
+#include "shoal/io/data/order.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "shoal/core/error.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/random.h"
+
+namespace shoal::data {
+
+BatchOrder::BatchOrder(int64_t rows, int64_t rows_per_step, std::optional<uint64_t> shuffle_seed)
+    : rows_(rows), rows_per_step_(rows_per_step), shuffle_seed_(shuffle_seed) {
+  ensure(rows > 0 && rows_per_step > 0, "cannot take ", rows, " rows in steps of ", rows_per_step);
+}
+
+int64_t BatchOrder::steps_per_epoch() const { return ceil_div(rows_, rows_per_step_); }
+
+std::vector<int64_t> BatchOrder::next(Position& position) {
+  // A run may resume on fewer rows than it had already taken.
+  if (position.row >= rows_) position = {.epoch = position.epoch + 1};
+
+  std::vector<int64_t> batch(std::min(rows_per_step_, rows_ - position.row));
+  if (shuffle_seed_) {
+    if (shuffled_epoch_ != position.epoch) shuffle(position.epoch);
+    std::copy_n(permutation_.begin() + position.row, batch.size(), batch.begin());
+  } else {
+    std::iota(batch.begin(), batch.end(), position.row);
+  }
+
+  position.row += std::ssize(batch);
+  if (position.row == rows_) position = {.epoch = position.epoch + 1};
+  return batch;
+}
+
+// Fisher-Yates, written out because std::shuffle differs between standard libraries.
+void BatchOrder::shuffle(int64_t epoch) {
+  const RandomKey key = RandomKey(*shuffle_seed_).with("row order").with(epoch);
+  permutation_.resize(rows_);
+  std::iota(permutation_.begin(), permutation_.end(), 0);
+  for (int64_t last = rows_ - 1; last > 0; --last) {
+    std::swap(permutation_[last], permutation_[key.bits(last) % (last + 1)]);
+  }
+  shuffled_epoch_ = epoch;
+}
+
+}  // namespace shoal::data

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "shoal/io/data/sample.h"
+#include "shoal/io/text/tokenizer.h"
+
+namespace shoal::data {
+
+// A sample with its trained tokens in green, or without colour between [[ and ]]. With no tokenizer it shows
+// ids.
+std::string mark_trained_tokens(const Sample& sample, const text::Tokenizer* tokenizer, bool colour);
+
+}  // namespace shoal::data

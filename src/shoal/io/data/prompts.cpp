@@ -1,0 +1,45 @@
+#include "shoal/io/data/prompts.h"
+
+#include "shoal/core/error.h"
+#include "shoal/core/parallel.h"
+#include "shoal/io/data/chat.h"
+#include "shoal/io/data/fields.h"
+#include "shoal/io/data/row_file.h"
+#include "shoal/io/data/unread_fields.h"
+
+namespace shoal::data {
+
+std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat) {
+  if (find_field(row, "input_ids") != nullptr) return integers_field(row, "input_ids");
+  const char* field = find_field(row, "messages") != nullptr ? "messages" : "prompt";
+  const Json* prompt = find_field(row, field);
+  if (prompt == nullptr) {
+    reject("the row has ", field_names(row), R"(, but needs "prompt", "messages" or "input_ids")");
+  }
+  refuse_media(row);
+
+  const bool is_one_text = field == std::string_view("prompt") && !prompt->is_array();
+  if (is_one_text && !as_chat && !has_chat_fields(row))
+    return encoder.encode_prompt(string_field(row, field));
+  Chat chat(row);
+  if (is_one_text) {
+    chat.add_turn("user", string_field(row, field), /*train=*/false);
+  } else {
+    chat.add_messages(row, field, /*train=*/false);
+  }
+  require(!chat.conversation().messages.empty(), "the conversation has no messages");
+  return encoder.encode_prompt(chat.conversation());
+}
+
+std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options) {
+  const RowFile rows(file);
+  const Encoder encoder(options.model_folder, options.chat_template);
+  std::vector<std::vector<int32_t>> prompts(rows.size());
+  parallel_for(rows.size(), [&](int64_t index) {
+    prompts[index] =
+        rows.with_row(index, [&](const Json& row) { return encode_prompt(row, encoder, options.chat); });
+  });
+  return prompts;
+}
+
+}  // namespace shoal::data

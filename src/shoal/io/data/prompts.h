@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "shoal/core/file.h"
+#include "shoal/io/data/encoder.h"
+
+namespace shoal::data {
+
+struct PromptOptions {
+  fs::path model_folder;  // Its tokenizer and chat template load only when a row needs them.
+  std::optional<fs::path> chat_template;
+  bool chat = false;  // A `prompt` string is a user's turn, not plain text.
+};
+
+// The ids that generation feeds the model for a row of `prompt`, `messages` or `input_ids`. There may be
+// none.
+std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat);
+
+// The same for each row of a file, which may be a pipe.
+std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options);
+
+}  // namespace shoal::data

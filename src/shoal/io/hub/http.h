@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "shoal/core/error.h"
+#include "shoal/io/hub/settings.h"
+
+namespace shoal::hub {
+
+// No usable answer came, so another try may succeed.
+class Unreachable : public Error {
+ public:
+  using Error::Error;
+};
+
+struct Reply {
+  long status = 0;
+  std::map<std::string, std::string> headers;  // By lower-case name.
+  std::string redirect;                        // An absolute address, or empty.
+
+  bool succeeded() const { return status / 100 == 2; }
+  std::optional<std::string> header(const std::string& name) const;
+};
+
+struct Request {
+  std::string url;
+  int64_t first_byte = 0;
+  bool is_anonymous = false;
+  // Gets each piece of a successful reply's body, and may throw. Without it the request is a HEAD.
+  std::function<void(const Reply&, std::string_view)> receive;
+};
+
+// Sends one request at a time over connections that it keeps open. It follows no redirect, and gives the
+// token only to the endpoint's own scheme, host and port.
+class Http {
+ public:
+  explicit Http(Settings settings);
+
+  Reply send(const Request& request);
+
+ private:
+  void configure_connection(const std::string& url);
+
+  Settings settings_;
+  std::unique_ptr<void, void (*)(void*)> curl_;
+};
+
+// Percent-encodes all but letters, digits, "-._~" and the characters of `keep`.
+std::string url_escape(std::string_view text, std::string_view keep = "");
+
+}  // namespace shoal::hub

@@ -1,0 +1,63 @@
+#include "shoal/io/hub/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "shoal/core/strings.h"
+
+namespace shoal::hub {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr size_t kBarCells = 16;
+
+size_t terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Progress::Progress(std::string label, int64_t done, int64_t total)
+    : label_(std::move(label)),
+      done_at_start_(done),
+      total_(total),
+      on_terminal_(::isatty(STDERR_FILENO) != 0) {
+  show(done);
+}
+
+Progress::~Progress() {
+  if (on_terminal_) std::fputc('\n', stderr);
+}
+
+void Progress::update(int64_t done) {
+  if (done == total_ || Clock::now() - shown_ >= (on_terminal_ ? 100ms : 10000ms)) show(done);
+}
+
+void Progress::show(int64_t done) {
+  shown_ = Clock::now();
+  const double fraction = static_cast<double>(done) / total_;
+  std::string figures = concat(static_cast<int>(100 * fraction), "% of ", format_bytes(total_));
+  if (done > done_at_start_) {
+    const double rate = (done - done_at_start_) / std::chrono::duration<double>(shown_ - start_).count();
+    figures += concat(", ", format_bytes(static_cast<int64_t>(rate)), "/s");
+    if (done < total_) figures += concat(", ", format_duration((total_ - done) / rate), " left");
+  }
+  if (!on_terminal_) {
+    std::fputs(concat("downloading ", label_, ": ", figures, "\n").c_str(), stderr);
+    return;
+  }
+  std::string bar(static_cast<size_t>(fraction * kBarCells), '#');
+  bar.resize(kBarCells, '.');
+  // A line that wraps cannot be redrawn, so it loses its start.
+  std::string line = concat(label_, " [", bar, "] ", figures);
+  line.erase(0, line.size() - std::min(line.size(), terminal_columns() - 1));
+  std::fputs(concat("\r", line, "\033[K").c_str(), stderr);
+}
+
+}  // namespace shoal::hub

@@ -1,0 +1,212 @@
+#include "shoal/io/hub/resolve.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <iterator>
+
+#include "shoal/core/log.h"
+#include "shoal/io/hub/cache.h"
+#include "shoal/io/hub/retries.h"
+#include "shoal/io/hub/weight_map.h"
+#include "shoal/io/hub/weights.h"
+
+namespace shoal::hub {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kAdapterConfig = "adapter_config.json";
+constexpr const char* kModelWeights = "model.safetensors";
+constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+
+constexpr std::array kCompanions = {"generation_config.json",  "tokenizer.json",    "tokenizer_config.json",
+                                    "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"};
+
+// transformers may load a tokenizer without fetching these, so a cache that it filled can lack them.
+constexpr std::array kOptionalCompanions = {"tokenizer.model", "vocab.json", "merges.txt",
+                                            "chat_template.json"};
+
+bool is_among(const auto& names, const std::string& name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool has_config(const Names& files) { return is_among(files, kConfig) || is_among(files, kAdapterConfig); }
+
+// The configs come last, so an interrupted download never passes for a whole one.
+Names metadata_among(const Names& files) {
+  Names chosen;
+  std::copy_if(files.begin(), files.end(), std::back_inserter(chosen), is_companion_file);
+  for (const char* config : {kAdapterConfig, kConfig}) {
+    if (is_among(files, config)) chosen.emplace_back(config);
+  }
+  return chosen;
+}
+
+bool is_sharded(const Names& files) {
+  return !is_among(files, kModelWeights) && is_among(files, weight_index_name());
+}
+
+// A sharded model's index must be in the snapshot already.
+Names weights_among(const Names& files, const fs::path& snapshot) {
+  Names chosen;
+  for (const char* single : {kAdapterWeights, kModelWeights}) {
+    if (is_among(files, single)) chosen.emplace_back(single);
+  }
+  if (is_sharded(files)) {
+    for (const auto& [shard, tensors] : read_weight_map(snapshot / weight_index_name())) {
+      chosen.push_back(shard);
+    }
+  }
+  return chosen;
+}
+
+bool is_complete(const fs::path& snapshot, Needs needs) {
+  const auto is_present = [&](const std::string& name) { return fs::exists(snapshot / name); };
+  Names files = {kConfig, kAdapterConfig, kModelWeights, kAdapterWeights, weight_index_name()};
+  std::erase_if(files, std::not_fn(is_present));
+  if (!has_config(files)) return false;
+  if (needs == Needs::Metadata) return true;
+  const Names weights = weights_among(files, snapshot);
+  return !weights.empty() && std::all_of(weights.begin(), weights.end(), is_present);
+}
+
+// Refuses a repository that cannot be used before any of it is downloaded. One with no weights at all is let
+// through, as such a folder would be.
+void check_usable(const std::string& repository, const Names& files, Needs needs) {
+  const bool readable =
+      is_among(files, kModelWeights) || is_among(files, kAdapterWeights) || is_sharded(files);
+  if (needs == Needs::Weights && !readable && std::any_of(files.begin(), files.end(), holds_weights)) {
+    reject_missing_weights(repository, is_among(files, kAdapterConfig) ? "adapter_model" : "model", files);
+  }
+  require(has_config(files), repository, " has no config.json; name a model in the format of transformers");
+}
+
+// Other programs fetch a part of a commit, and only its listing shows what they have left out.
+Names files_to_account_for() {
+  Names names = {kConfig, kAdapterConfig};
+  names.insert(names.end(), kCompanions.begin(), kCompanions.end());
+  names.insert(names.end(), kOptionalCompanions.begin(), kOptionalCompanions.end());
+  return names;
+}
+
+bool needs_listing(const ModelCache& cache, const std::string& commit) {
+  return !std::ranges::all_of(files_to_account_for(), [&](const std::string& file) {
+    return cache.knows_of(commit, file) || (is_among(kOptionalCompanions, file) && !cache.can_store(commit));
+  });
+}
+
+void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing, Needs needs) {
+  const auto& [commit, files] = listing;
+  for (const std::string& file : metadata_among(files)) {
+    if (!is_among(kOptionalCompanions, file) || cache.can_store(commit)) cache.fetch(remote, commit, file);
+  }
+  for (const std::string& file : files_to_account_for()) {
+    if (!is_among(files, file)) cache.record_absence(commit, file);
+  }
+  if (needs == Needs::Metadata) return;
+  if (is_sharded(files)) cache.fetch(remote, commit, weight_index_name());
+  for (const std::string& file : weights_among(files, cache.snapshot(commit)))
+    cache.fetch(remote, commit, file);
+}
+
+// `cached` is the commit whose snapshot can stand in, if there is one.
+fs::path download(const Settings& settings, const ModelName& name, const ModelCache& cache, Needs needs,
+                  const std::optional<std::string>& cached) {
+  Remote remote(settings, name.repository);
+  Listing listing = cached ? remote.list_without_retries(name.revision) : remote.list(name.revision);
+  check_usable(name.repository, listing.files, needs);
+  const std::string commit = cache.agree_on_commit(listing.commit);
+  if (cached && !cache.can_store(commit) && !is_complete(cache.snapshot(commit), needs)) {
+    log_info("using the cached ", name.repository, "@", *cached, ", since ", settings.cache,
+             " is read-only and cannot take the newer commit ", commit);
+    return cache.snapshot(*cached);
+  }
+  if (commit != listing.commit) listing = remote.list(commit);
+  fetch_files(remote, cache, listing, needs);
+  // Until now the revision has led to the older snapshot, which still serves offline.
+  cache.record_commit(commit);
+  return cache.snapshot(commit);
+}
+
+fs::path resolve_name(const ModelName& name, Needs needs) {
+  const Settings settings = settings_from_environment();
+  const ModelCache cache(settings, name);
+  std::optional<std::string> cached = cache.known_commit();
+  if (cached && !is_complete(cache.snapshot(*cached), needs)) cached.reset();
+  require(cached || !settings.offline, name.repository, "@", name.revision,
+          " is not a folder, and is missing or incomplete in ", settings.cache,
+          "; unset HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) to download it");
+  if (settings.offline || (cached == name.revision && !needs_listing(cache, *cached))) {
+    return cache.snapshot(*cached);
+  }
+  try {
+    return download(settings, name, cache, needs, cached);
+  } catch (const AccessDenied& error) {
+    if (!cached) throw;
+    log_info("using the cached ", name.repository, ", since the hub refuses it: ", error.what());
+  } catch (const Unreachable& error) {
+    const bool is_limited = dynamic_cast<const RateLimited*>(&error) != nullptr;
+    // Other ranks may have reached the hub and settled on a newer commit than the cached one.
+    ensure(cached && cache.agree_on_commit(*cached) == *cached, "cannot download ", name.repository, " from ",
+           settings.endpoint, ": ", error.what(),
+           is_limited ? "; run again later to continue. The hub allows more requests with a token in HF_TOKEN"
+                      : "; check the network, HTTPS_PROXY and HF_ENDPOINT, then run again to continue");
+    log_info("using the cached ", name.repository, ", since ", settings.endpoint,
+             " cannot be reached: ", error.what());
+  }
+  return cache.snapshot(*cached);
+}
+
+// Such a model usually comes without a config.json, whose absence would be a puzzling complaint.
+void refuse_gguf(const fs::path& path) {
+  std::error_code error;
+  const auto check = [](const fs::path& file) {
+    require(file.extension() != ".gguf", file, " is ", kGgufRemedy);
+  };
+  if (!fs::is_directory(path, error)) return check(path);
+  if (fs::exists(path / kConfig, error) || fs::exists(path / kAdapterConfig, error)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) check(entry.path());
+}
+
+// An archive can hold a pipe or a link to a device, and reading one may never end.
+void refuse_endless_files(const fs::path& folder) {
+  for (const fs::path& within : {folder, folder / "additional_chat_templates"}) {
+    std::error_code error;
+    for (const fs::directory_entry& entry : fs::directory_iterator(within, error)) {
+      const fs::path extension = entry.path().extension();
+      const bool may_be_read = extension == ".json" || extension == ".jinja" || extension == ".safetensors";
+      require(!may_be_read || !entry.is_other(error), entry.path(),
+              " is a pipe or a device; replace it with a file");
+    }
+  }
+}
+
+}  // namespace
+
+bool is_companion_file(const std::string& name) {
+  return is_among(kCompanions, name) || is_among(kOptionalCompanions, name) ||
+         (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
+}
+
+fs::path resolve_model(const std::string& folder_or_name, Needs needs) {
+  fs::path path(folder_or_name);
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  refuse_gguf(path);
+  if (fs::is_directory(status)) {
+    refuse_endless_files(path);
+    return path;
+  }
+  require(!fs::exists(status), path, " is a file; name the model's folder");
+  const auto name = parse_model_name(folder_or_name);
+  require(name.has_value(), "cannot open the folder ", path, ": ", error.message(),
+          "; name a model's folder, or a hub model as owner/name");
+  require(folder_or_name != name->repository || !fs::is_directory(path.parent_path(), error), "the folder ",
+          path.parent_path(), " has no ", path.filename(), "; for the hub model of this name, write ",
+          folder_or_name, "@main");
+  return resolve_name(*name, needs);
+}
+
+}  // namespace shoal::hub

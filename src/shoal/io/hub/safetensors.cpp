@@ -1,0 +1,212 @@
+#include "shoal/io/hub/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "shoal/core/json.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/strings.h"
+
+namespace shoal::hub {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors data is used as it is stored");
+
+// A file is the header's length in 8 bytes, the header as JSON, then the data.
+constexpr int64_t kLengthBytes = sizeof(uint64_t);
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr const char* kMetadataKey = "__metadata__";
+
+// A tensor as the header lists it. Offsets count from the start of the data.
+struct Entry {
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  int64_t begin;
+  int64_t end;
+};
+
+std::string_view stored_name_of(DType dtype) {
+  return dtype == DType::Fp32 ? "F32" : (dtype == DType::Fp16 ? "F16" : "BF16");
+}
+
+std::optional<DType> dtype_stored_as(std::string_view name) {
+  for (const DType dtype : {DType::Fp32, DType::Fp16, DType::Bf16}) {
+    if (stored_name_of(dtype) == name) return dtype;
+  }
+  return std::nullopt;
+}
+
+template <typename... Parts>
+[[noreturn]] void reject_damaged(const File& file, const Parts&... reason) {
+  reject(file.path(), " is not a valid safetensors file: ", reason..., "; download or save it again");
+}
+
+[[noreturn]] void reject_truncated(const File& file, uint64_t needed) {
+  reject(file.path(), " is truncated: it has ", file.size(), " bytes and needs at least ", needed,
+         "; download or copy it again");
+}
+
+std::string read_bytes(const File& file, int64_t offset, int64_t count) {
+  std::string bytes(count, '\0');
+  file.read_at(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+std::string read_header(const File& file) {
+  const std::string start = read_bytes(file, 0, std::min<int64_t>(file.size(), 64));
+  require(!start.starts_with("version https://git-lfs"), file.path(),
+          " is a Git LFS pointer, not the weights; run `git lfs pull` in its folder");
+  if (std::ssize(start) < kLengthBytes) reject_truncated(file, kLengthBytes);
+  uint64_t length = 0;
+  start.copy(reinterpret_cast<char*>(&length), kLengthBytes);
+  if (length == 0 || length > kMaxHeaderBytes) {
+    reject_damaged(file, "it does not start with a header's length");
+  }
+  if (std::cmp_greater(kLengthBytes + length, file.size())) reject_truncated(file, kLengthBytes + length);
+  return read_bytes(file, kLengthBytes, length);
+}
+
+// The list under `key`, if it holds nothing but integers from 0 to the largest int64_t.
+std::optional<std::vector<int64_t>> counts_at(const LargeJson& object, const char* key) {
+  const auto list = object.find(key);
+  if (list == object.end() || !list->is_array()) return std::nullopt;
+  std::vector<int64_t> counts;
+  for (const LargeJson& item : *list) {
+    if (!item.is_number_unsigned() || !std::in_range<int64_t>(item.get<uint64_t>())) return std::nullopt;
+    counts.push_back(item.get<int64_t>());
+  }
+  return counts;
+}
+
+Entry parse_entry(const File& file, const std::string& name, const LargeJson& value) {
+  const auto dtype = value.find("dtype");
+  const auto shape = counts_at(value, "shape");
+  const auto offsets = counts_at(value, "data_offsets");
+  if (dtype == value.end() || !dtype->is_string()) reject_damaged(file, name, " has no dtype");
+  if (!shape) reject_damaged(file, name, " has no valid shape");
+  if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
+    reject_damaged(file, name, " has no valid data_offsets");
+  }
+  return {name, dtype->get<std::string>(), *shape, offsets->front(), offsets->back()};
+}
+
+// In the order of their data.
+std::vector<Entry> parse_entries(const File& file, const LargeJson& header) {
+  if (!header.is_object()) reject_damaged(file, "its header is not a JSON object");
+  std::vector<Entry> entries;
+  for (const auto& [name, value] : header.items()) {
+    if (name != kMetadataKey) entries.push_back(parse_entry(file, name, value));
+  }
+  std::sort(entries.begin(), entries.end(), [](const Entry& left, const Entry& right) {
+    return std::tie(left.begin, left.end, left.name) < std::tie(right.begin, right.end, right.name);
+  });
+  return entries;
+}
+
+// The format requires the tensors to cover the data exactly.
+void check_coverage(const File& file, const std::vector<Entry>& entries, int64_t data_start) {
+  int64_t covered = 0;
+  for (const Entry& entry : entries) {
+    if (entry.begin < covered) reject_damaged(file, entry.name, " overlaps another tensor");
+    if (entry.begin > covered) reject_damaged(file, "there is a gap before ", entry.name);
+    covered = entry.end;
+  }
+  const int64_t present = file.size() - data_start;
+  if (covered > present) reject_truncated(file, static_cast<uint64_t>(covered) + data_start);
+  if (covered < present) reject_damaged(file, present - covered, " bytes follow the last tensor");
+}
+
+void check_size(const File& file, const StoredTensor& tensor, int64_t stored_bytes) {
+  // Zeros are left out, so that no partial product of an accepted shape overflows.
+  int64_t bound = bytes_of(tensor.dtype);
+  const bool overflows = std::any_of(tensor.shape.begin(), tensor.shape.end(), [&](int64_t extent) {
+    return __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound);
+  });
+  if (overflows || tensor.bytes() != stored_bytes) {
+    reject_damaged(file, tensor.name, " has ", stored_bytes, " bytes, which does not fit shape [",
+                   join(tensor.shape), "] in ", stored_name_of(tensor.dtype));
+  }
+}
+
+}  // namespace
+
+int64_t StoredTensor::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+SafetensorsReader::SafetensorsReader(const fs::path& file) : file_(file, File::Mode::Read) {
+  const std::string text = read_header(file_);
+  const int64_t data_start = kLengthBytes + std::ssize(text);
+  const auto header = parse_json<LargeJson>(text, concat("the header of ", file));
+  const std::vector<Entry> entries = parse_entries(file_, header);
+  check_coverage(file_, entries, data_start);
+  const LargeJson notes = header.value(kMetadataKey, LargeJson::object());
+  for (const auto& [key, value] : notes.items()) {
+    if (value.is_string()) metadata_[key] = value;
+  }
+  for (const Entry& entry : entries) {
+    if (const auto dtype = dtype_stored_as(entry.dtype)) {
+      places_[entry.name] = {data_start + entry.begin, tensors_.size()};
+      tensors_.push_back({entry.name, entry.shape, *dtype});
+      check_size(file_, tensors_.back(), entry.end - entry.begin);
+    } else {
+      other_dtypes_[entry.name] = entry.dtype;
+    }
+  }
+}
+
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> names;
+  names.reserve(places_.size() + other_dtypes_.size());
+  for (const auto& [name, place] : places_) names.push_back(name);
+  for (const auto& [name, dtype] : other_dtypes_) names.push_back(name);
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+const StoredTensor* SafetensorsReader::find(const std::string& name) const {
+  if (const auto other = other_dtypes_.find(name); other != other_dtypes_.end()) {
+    reject(file_.path(), " stores ", name, " as ", other->second,
+           ", and only F32, F16 and BF16 can be read; use an unquantized version of the model");
+  }
+  const auto place = places_.find(name);
+  return place == places_.end() ? nullptr : &tensors_[place->second.index];
+}
+
+void SafetensorsReader::read(const std::string& name, int64_t first_element,
+                             std::span<std::byte> into) const {
+  const StoredTensor* tensor = find(name);
+  if (tensor == nullptr) reject(file_.path(), " has no tensor named ", name);
+  const int64_t width = bytes_of(tensor->dtype);
+  ensure(first_element >= 0 && std::ssize(into) % width == 0 &&
+             std::ssize(into) / width <= tensor->elements() - first_element,
+         "cannot read ", into.size(), " bytes from element ", first_element, " of ", name, ", which has ",
+         tensor->elements(), " elements in ", name_of(tensor->dtype));
+  file_.read_at(places_.at(name).offset + first_element * width, into);
+}
+
+std::string safetensors_header(std::span<const StoredTensor> tensors, const Metadata& metadata) {
+  LargeJson header = LargeJson::object();
+  if (!metadata.empty()) header[kMetadataKey] = metadata;
+  int64_t offset = 0;
+  for (const StoredTensor& tensor : tensors) {
+    ensure(!header.contains(tensor.name), "two tensors in one file are named ", tensor.name);
+    header[tensor.name] = {{"dtype", stored_name_of(tensor.dtype)},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
+  }
+  // Spaces align the data for readers that map the file.
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+}  // namespace shoal::hub

@@ -1,0 +1,121 @@
+#include "shoal/io/hub/weights.h"
+
+#include <algorithm>
+#include <iomanip>
+
+#include "shoal/core/error.h"
+#include "shoal/core/json.h"
+#include "shoal/io/hub/weight_map.h"
+
+namespace shoal::hub {
+namespace {
+
+std::vector<std::string> files_in(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  require(!error, "cannot read the folder ", folder, ": ", error.message());
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : entries) names.push_back(entry.path().filename());
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+std::string shard_name(const std::string& stem, size_t number, size_t count) {
+  if (count == 1) return stem + ".safetensors";
+  return concat(stem, "-", std::setfill('0'), std::setw(5), number, "-of-", std::setw(5), count,
+                ".safetensors");
+}
+
+}  // namespace
+
+WeightFiles::WeightFiles(const fs::path& folder, const std::string& stem) : folder_(folder) {
+  const std::vector<std::string> files = files_in(folder);
+  const auto has = [&](const std::string& name) {
+    return std::binary_search(files.begin(), files.end(), name);
+  };
+  if (const std::string single = shard_name(stem, 1, 1); has(single)) {
+    add_file(folder / single);
+  } else if (has(weight_index_name(stem))) {
+    add_shards(folder / weight_index_name(stem));
+  } else {
+    reject_missing_weights(concat(folder), stem, files);
+  }
+}
+
+void WeightFiles::add_file(const fs::path& file) {
+  files_.emplace_back(file);
+  for (const std::string& name : files_.back().names()) file_of_.try_emplace(name, files_.size() - 1);
+}
+
+// As in transformers, a shard's tensors count even if the index leaves them out.
+void WeightFiles::add_shards(const fs::path& index) {
+  for (const auto& [shard, tensors] : read_weight_map(index)) {
+    require(fs::is_regular_file(folder_ / shard), index, " names the shard ", shard,
+            ", which is missing; download or copy the whole model");
+    add_file(folder_ / shard);
+    const std::vector<std::string> present = files_.back().names();
+    for (const std::string& tensor : tensors) {
+      require(std::binary_search(present.begin(), present.end(), tensor), index, " puts ", tensor, " in ",
+              shard, ", which does not hold it; download or save the model again");
+      file_of_[tensor] = files_.size() - 1;
+    }
+  }
+}
+
+std::vector<std::string> WeightFiles::names() const {
+  std::vector<std::string> names;
+  names.reserve(file_of_.size());
+  for (const auto& [name, file] : file_of_) names.push_back(name);
+  return names;
+}
+
+const StoredTensor* WeightFiles::find(const std::string& name) const {
+  const auto file = file_of_.find(name);
+  return file == file_of_.end() ? nullptr : files_[file->second].find(name);
+}
+
+void WeightFiles::read(const std::string& name, int64_t first_element, std::span<std::byte> into) const {
+  const auto file = file_of_.find(name);
+  require(file != file_of_.end(), folder_, " has no tensor named ", name);
+  files_[file->second].read(name, first_element, into);
+}
+
+bool has_weights(const fs::path& folder) {
+  const std::vector<std::string> files = files_in(folder);
+  return std::any_of(files.begin(), files.end(), [](const std::string& name) {
+    return holds_weights(name) || name == weight_index_name();
+  });
+}
+
+std::vector<PlannedFile> plan_weight_files(std::span<const StoredTensor> tensors, int64_t max_bytes,
+                                           const std::string& stem) {
+  std::vector<PlannedFile> files(1);
+  int64_t filled = 0;
+  for (const StoredTensor& tensor : tensors) {
+    if (!files.back().tensors.empty() && filled + tensor.bytes() > max_bytes) {
+      files.emplace_back();
+      filled = 0;
+    }
+    files.back().tensors.push_back(tensor);
+    filled += tensor.bytes();
+  }
+  for (size_t i = 0; i < files.size(); ++i) files[i].name = shard_name(stem, i + 1, files.size());
+  return files;
+}
+
+std::string weight_index_name(const std::string& stem) { return stem + ".safetensors.index.json"; }
+
+std::string weight_index_text(std::span<const PlannedFile> files) {
+  LargeJson index = {{"weight_map", LargeJson::object()}};
+  int64_t total = 0;
+  for (const PlannedFile& file : files) {
+    for (const StoredTensor& tensor : file.tensors) {
+      index["weight_map"][tensor.name] = file.name;
+      total += tensor.bytes();
+    }
+  }
+  index["metadata"]["total_size"] = total;
+  return index.dump(2) + '\n';
+}
+
+}  // namespace shoal::hub

@@ -1,0 +1,244 @@
+#include "shoal/io/text/chat/assistant_spans.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <unordered_map>
+
+#include "shoal/io/text/chat/framing.h"
+#include "shoal/io/text/chat/input.h"
+#include "shoal/io/text/jinja/unicode.h"
+
+namespace shoal::text::chat {
+namespace {
+
+using jinja::Entries;
+using jinja::find_text;
+using jinja::Items;
+using jinja::Rendering;
+using jinja::Span;
+using jinja::trim;
+using jinja::trim_right;
+using jinja::Value;
+
+// A stand-in replaces a message's text: the message's index between two runs that no template prints.
+constexpr std::string_view kStandInEdge = "7305861924";
+
+std::string stand_in(size_t index) {
+  return std::string(kStandInEdge) + "." + std::to_string(index) + "." + std::string(kStandInEdge);
+}
+
+Value with_stand_ins(const Value& value, const Value& replacement) {
+  if (value.string()) return trim(*value.string()).empty() ? value : replacement;
+  if (value.sequence()) {
+    Items items = value.sequence()->items;
+    for (Value& item : items) item = with_stand_ins(item, replacement);
+    return items;
+  }
+  if (!value.mapping()) return value;
+  constexpr std::string_view kTextFields[] = {"content", "text", "reasoning_content", "reasoning",
+                                              "thinking"};
+  Entries entries = value.mapping()->entries;
+  for (auto& [key, item] : entries) {
+    if (std::ranges::count(kTextFields, key.as_string()) > 0) item = with_stand_ins(item, replacement);
+  }
+  return entries;
+}
+
+Value plain_message(const char* role, size_t index) {
+  return Entries{{"role", role}, {"content", stand_in(index)}};
+}
+
+std::string_view text_in(const Rendering& rendering, Span span) {
+  return std::string_view(rendering.text).substr(span.first, span.second - span.first);
+}
+
+// An assistant message and a part of the output that belongs to it.
+struct Turn {
+  size_t index;
+  Span span;
+};
+
+// What follows an answer.
+struct Ending {
+  std::string closer;                    // Up to and including the end-of-turn token; empty if there is none.
+  std::array<std::string, 2> surpluses;  // What a turn prints after that: in the middle, and as the last.
+};
+
+class SpanFinder {
+ public:
+  SpanFinder(const Items& messages, const Renderer& render, std::string_view eos_token)
+      : messages_(messages), render_(render), ending_(learn_ending(eos_token)) {}
+
+  std::vector<Span> run(const Rendering& rendering) {
+    std::vector<Span> spans;
+    for (const Turn& turn : generated_parts(messages_, rendering)) spans.push_back(turn.span);
+    check_with_stand_ins();
+    return spans;
+  }
+
+ private:
+  // All that each assistant message adds to the output: header, answer and ending.
+  std::vector<Turn> whole_turns(const Items& messages, const Rendering& rendering) const {
+    std::unordered_multimap<const jinja::Mapping*, Span> passes;
+    for (const Rendering::Pass& pass : rendering.passes) {
+      if (!trim(text_in(rendering, pass.span)).empty()) passes.emplace(pass.item, pass.span);
+    }
+    std::vector<Turn> turns;
+    for (size_t index = 0; index < messages.size(); ++index) {
+      if (!is_assistant(messages[index])) continue;
+      const jinja::Mapping* message = messages[index].mapping();
+      const bool is_traced = passes.count(message) == 1;
+      turns.push_back(
+          {index, is_traced ? passes.find(message)->second : by_prefixes(messages, index, rendering)});
+    }
+    return turns;
+  }
+
+  // For a template that does not print the message in one pass of a loop over the messages.
+  Span by_prefixes(const Items& messages, size_t index, const Rendering& rendering) const {
+    const auto size_of_first = [&](size_t count) -> size_t {
+      if (count == 0) return 0;
+      const std::string text = render_(Items(messages.begin(), messages.begin() + count), false).text;
+      require(
+          rendering.text.starts_with(text), "it does not print messages[", index,
+          "] in one pass of a loop over the messages, and later messages change the text of earlier ones");
+      return text.size();
+    };
+    const Span span{size_of_first(index), size_of_first(index + 1)};
+    require(span.first < span.second, "it prints nothing for messages[", index, "]");
+    return span;
+  }
+
+  Ending learn_ending(std::string_view eos_token) const {
+    Items sample;
+    if (role_of(messages_[0]) == "system") sample.push_back(messages_[0]);
+    for (const char* role : {"user", "assistant", "user", "assistant"}) {
+      sample.push_back(plain_message(role, sample.size()));
+    }
+    const Rendering rendering = render_(sample, false);
+    const std::vector<Turn> turns = whole_turns(sample, rendering);
+    const auto after_answer = [&](const Turn& turn, size_t end) {
+      const std::string answer = stand_in(turn.index);
+      const size_t at = text_in(rendering, turn.span).rfind(answer);
+      require(at != std::string::npos, "it does not print an answer in the answer's own turn");
+      return text_in(rendering, {turn.span.first + at + answer.size(), end});
+    };
+    const std::string_view middle = after_answer(turns[0], turns[0].span.second);
+    const std::string_view last = after_answer(turns[1], turns[1].span.second);
+    // A template may leave closing a turn to whatever comes next.
+    const std::string_view closing =
+        trim(middle).empty() ? after_answer(turns[1], rendering.text.size()) : middle;
+    const std::string_view closer = closing.substr(0, closer_size(closing, eos_token));
+    const auto surplus = [&](std::string_view tail) {
+      const size_t size =
+          !closer.empty() && tail.starts_with(closer) ? closer.size() : closer_size(tail, eos_token);
+      return std::string(trim_right(tail.substr(size)));
+    };
+    return {std::string(closer), {surplus(middle), surplus(last)}};
+  }
+
+  // The generation prompt for the message whose text is `turn`. It may depend on who spoke last.
+  const std::string& prompt_before(size_t index, std::string_view turn) {
+    const auto [entry, is_new] = prompts_.try_emplace(index == 0 ? "user" : role_of(messages_[index - 1]));
+    if (is_new) {
+      const auto begin = messages_.begin();
+      entry->second =
+          learn_prompt(index == 0 ? Items{plain_message("user", 0)} : Items(begin, begin + index), turn);
+    }
+    return entry->second;
+  }
+
+  std::string learn_prompt(const Items& earlier, std::string_view turn) const {
+    const Rendering prompted = render_(earlier, true);
+    const std::string& text = prompted.text;
+    std::string added = text.substr(shared_start(text, render_(earlier, false).text));
+    if (!added.empty() || prompted.passes.empty()) return added;
+    // Some templates print the prompt after their loop whether or not it is asked for.
+    std::string trailer = text.substr(prompted.passes.back().span.second);
+    const bool opens_turn = trim(turn).starts_with(trim(trailer)) && trim(trailer) != trim(ending_.closer);
+    return opens_turn ? std::move(trailer) : std::move(added);
+  }
+
+  size_t end_of_turn(const Rendering& rendering, Span span) const {
+    const std::string_view whole = text_in(rendering, span);
+    std::string_view text = trim_right(whole);
+    for (const std::string& surplus : ending_.surpluses) {
+      if (!surplus.empty() && text.ends_with(surplus)) {
+        return span.first + trim_right(text.substr(0, text.size() - surplus.size())).size();
+      }
+    }
+    const std::string_view closer = trim(ending_.closer);
+    const std::string_view following = jinja::trim_left(std::string_view(rendering.text).substr(span.second));
+    if (!closer.empty() && !text.ends_with(closer) && following.starts_with(closer)) {
+      return rendering.text.size() - following.size() + closer.size();
+    }
+    return span.first + text.size();
+  }
+
+  std::vector<Turn> generated_parts(const Items& messages, const Rendering& rendering) {
+    std::vector<Turn> turns = whole_turns(messages, rendering);
+    size_t previous_end = 0;
+    for (auto& [index, span] : turns) {
+      const std::string_view turn = text_in(rendering, span);
+      const std::string& prompt = prompt_before(index, turn);
+      const std::optional<size_t> header = skip_header(turn, text_in(rendering, {0, span.first}), prompt);
+      require(header.has_value(), "its text for messages[", index, "] lacks the generation prompt");
+      span.first += *header;
+      span.second = end_of_turn(rendering, span);
+      require(span.first >= previous_end, "it prints messages[", index, "] out of order");
+      previous_end = span.second;
+    }
+    return turns;
+  }
+
+  // Repeats the search with every text replaced, which shows whose text each span holds.
+  void check_with_stand_ins() {
+    Items replaced;
+    for (const Value& message : messages_) {
+      replaced.push_back(with_stand_ins(message, stand_in(replaced.size())));
+    }
+    const Rendering rendering = render_(replaced, false);
+    const std::vector<Turn> turns = generated_parts(replaced, rendering);
+    for (const auto& [index, span] : turns) {
+      const std::string_view answer = text_in(rendering, span);
+      require(!trim(prompt_before(index, answer)).empty() || !opens_with_role(answer),
+              "it has a role header but no generation prompt");
+    }
+    check_owners(rendering.text, turns);
+  }
+
+  void check_owners(const std::string& text, const std::vector<Turn>& turns) const {
+    for (size_t at = find_text(text, kStandInEdge); at != std::string::npos;
+         at = find_text(text, kStandInEdge, at + 1)) {
+      size_t owner = 0;
+      std::from_chars(&text[std::min(at + kStandInEdge.size() + 1, text.size())], text.data() + text.size(),
+                      owner);
+      if (owner >= messages_.size() || !std::string_view(text).substr(at).starts_with(stand_in(owner))) {
+        continue;
+      }
+      const auto turn = std::ranges::upper_bound(turns, at, {}, [](const Turn& t) { return t.span.second; });
+      if (turn != turns.end() && turn->span.first <= at) {
+        require(turn->index == owner, "it prints messages[", owner, "] inside the turn of messages[",
+                turn->index, "]");
+      } else {
+        require(!is_assistant(messages_[owner]), "it prints messages[", owner, "] outside its own turn");
+      }
+    }
+  }
+
+  const Items& messages_;
+  const Renderer& render_;
+  const Ending ending_;
+  std::map<std::string, std::string> prompts_;  // By the role of the message before.
+};
+
+}  // namespace
+
+std::vector<Span> find_assistant_spans(const Items& messages, const Rendering& rendering,
+                                       const Renderer& render, std::string_view eos_token) {
+  if (std::ranges::none_of(messages, is_assistant)) return {};
+  return SpanFinder(messages, render, eos_token).run(rendering);
+}
+
+}  // namespace shoal::text::chat

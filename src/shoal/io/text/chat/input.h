@@ -1,0 +1,28 @@
+#pragma once
+
+#include "shoal/core/json.h"
+#include "shoal/io/text/jinja/value.h"
+
+// Turns a conversation's JSON into what a template sees. Strings are borrowed: the JSON must outlive the
+// values.
+namespace shoal::text::chat {
+
+jinja::Value value_of(const Json& json);
+
+// As in transformers, null fields are dropped and reasoning is offered under each of its names. Tool-call
+// arguments in a JSON string are parsed.
+jinja::Items prepare_messages(const Json& messages);
+
+// Undefined if the value is not a mapping or lacks the field.
+jinja::Value field_of(const jinja::Value& object, std::string_view name);
+
+const std::string& role_of(const jinja::Value& message);
+inline bool is_assistant(const jinja::Value& message) { return role_of(message) == "assistant"; }
+
+// The part of a tool call that holds its name and arguments.
+jinja::Value function_of(const jinja::Value& tool_call);
+
+// A copy of the mapping, with the field replaced or added.
+jinja::Value with_field(const jinja::Value& object, std::string_view name, jinja::Value value);
+
+}  // namespace shoal::text::chat

@@ -1,0 +1,177 @@
+#include "shoal/io/text/chat_template.h"
+
+#include <algorithm>
+
+#include "shoal/io/text/chat/assistant_spans.h"
+#include "shoal/io/text/chat/input.h"
+#include "shoal/io/text/chat/marked_spans.h"
+#include "shoal/io/text/jinja/parser.h"
+#include "shoal/io/text/jinja/unicode.h"
+#include "shoal/io/text/special_tokens.h"
+
+namespace shoal::text {
+namespace {
+
+using jinja::Items;
+using jinja::Value;
+
+struct Source {
+  std::string text;
+  std::string origin;
+};
+
+// A model may have a second template for conversations with tools.
+struct Sources {
+  std::optional<Source> plain;
+  std::optional<Source> for_tools;
+};
+
+Source read_source(const fs::path& file) { return {read_text_file(file), concat(file)}; }
+
+Sources sources_in_config(const fs::path& file) {
+  if (!fs::exists(file)) return {};
+  const auto config = read_json_file<LargeJson>(file);
+  const auto found = config.find("chat_template");
+  if (found == config.end() || found->is_null()) return {};
+  const std::string origin = concat("chat_template in ", file);
+  if (found->is_string()) return {.plain = Source{found->get<std::string>(), origin}};
+  Sources sources;
+  for (const LargeJson& entry : *found) {
+    const auto has_string = [&](const char* key) { return entry.contains(key) && entry[key].is_string(); };
+    require(has_string("name") && has_string("template"), origin,
+            " must be a string, or a list of objects with a \"name\" and a \"template\"");
+    const Source source{entry["template"].get<std::string>(), concat(entry["name"], " of ", origin)};
+    if (entry["name"] == "default") sources.plain = source;
+    if (entry["name"] == "tool_use") sources.for_tools = source;
+  }
+  require(sources.plain.has_value(), origin,
+          " has no template named \"default\"; give one with --chat-template");
+  return sources;
+}
+
+Sources sources_of_model(const fs::path& folder) {
+  const fs::path plain = folder / "chat_template.jinja";
+  const fs::path for_tools = folder / "additional_chat_templates" / "tool_use.jinja";
+  if (!fs::exists(plain)) return sources_in_config(folder / "tokenizer_config.json");
+  return {read_source(plain), fs::exists(for_tools) ? std::optional(read_source(for_tools)) : std::nullopt};
+}
+
+jinja::Program compile(const Source& source) {
+  require(!jinja::trim(source.text).empty(), source.origin,
+          " is empty; give a template with --chat-template");
+  return jinja::parse(source.text, source.origin);
+}
+
+// Gives each message that has tool calls but no content an empty one. False if there is no such message.
+bool add_empty_content(Items& messages) {
+  bool changed = false;
+  for (Value& message : messages) {
+    if (chat::field_of(message, "tool_calls").truthy() &&
+        chat::field_of(message, "content").is<Value::Undefined>()) {
+      message = chat::with_field(message, "content", "");
+      changed = true;
+    }
+  }
+  return changed;
+}
+
+}  // namespace
+
+struct ChatTemplate::Loaded {
+  Loaded(const Sources& sources, const fs::path& model_folder)
+      : plain(compile(*sources.plain)),
+        for_tools(sources.for_tools ? std::optional(compile(*sources.for_tools)) : std::nullopt),
+        special_tokens(read_special_tokens(model_folder)) {}
+
+  const jinja::Program& program_for(const Conversation& conversation) const {
+    return for_tools && !conversation.tools.is_null() ? *for_tools : plain;
+  }
+
+  // Of two variables with one name the first counts, so an extra can replace a special token.
+  jinja::Entries variables_of(const Conversation& conversation) const {
+    const Json& extras = conversation.extras;
+    require(conversation.tools.is_null() || conversation.tools.is_array(), "\"tools\" must be a list");
+    require(extras.is_null() || extras.is_object(), "a chat template's extra variables must be an object");
+    for (const char* name : {"messages", "tools", "add_generation_prompt"}) {
+      require(!extras.contains(name), "\"", name, "\" cannot be an extra variable of a chat template");
+    }
+    jinja::Entries variables;
+    if (extras.is_object()) variables = chat::value_of(extras).mapping()->entries;
+    variables.emplace_back("tools", chat::value_of(conversation.tools));
+    variables.emplace_back("documents", Value::None{});
+    for (const auto& [name, token] : special_tokens) {
+      variables.emplace_back(Value::borrow(name), Value::borrow(token));
+    }
+    return variables;
+  }
+
+  chat::Renderer renderer_for(const Conversation& conversation) const {
+    const std::time_t seconds = conversation.time.value_or(load_time);
+    std::tm now{};
+    localtime_r(&seconds, &now);
+    return [now, &program = program_for(conversation), shared = variables_of(conversation)](
+               const Items& messages, bool add_generation_prompt) {
+      jinja::Entries variables = shared;
+      variables.emplace_back("messages", messages);
+      variables.emplace_back("add_generation_prompt", add_generation_prompt);
+      return jinja::render(program, variables, now);
+    };
+  }
+
+  std::string_view eos_token() const {
+    const auto found = special_tokens.find("eos_token");
+    return found == special_tokens.end() ? std::string_view() : found->second;
+  }
+
+  const jinja::Program plain;
+  const std::optional<jinja::Program> for_tools;
+  const std::map<std::string, std::string> special_tokens;
+  const std::time_t load_time = std::time(nullptr);  // So that a row renders alike all through a run.
+};
+
+namespace {
+
+// Many templates fail on a tool call without content, and only those get an empty one: others test for it.
+jinja::Rendering render_leniently(const chat::Renderer& render, Items& messages, bool add_generation_prompt) {
+  try {
+    return render(messages, add_generation_prompt);
+  } catch (const InputError&) {
+    if (!add_empty_content(messages)) throw;
+  }
+  return render(messages, add_generation_prompt);
+}
+
+}  // namespace
+
+std::optional<ChatTemplate> ChatTemplate::of_model(const fs::path& model_folder) {
+  const Sources sources = sources_of_model(model_folder);
+  if (!sources.plain) return std::nullopt;
+  return ChatTemplate(std::make_shared<const Loaded>(sources, model_folder));
+}
+
+ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& model_folder) {
+  return ChatTemplate(std::make_shared<const Loaded>(Sources{.plain = read_source(file)}, model_folder));
+}
+
+std::string ChatTemplate::render(const Conversation& conversation, bool add_generation_prompt) const {
+  Items messages = chat::prepare_messages(conversation.messages);
+  return render_leniently(loaded_->renderer_for(conversation), messages, add_generation_prompt).text;
+}
+
+ChatTemplate::Marked ChatTemplate::render_marked(const Conversation& conversation) const {
+  const jinja::Program& program = loaded_->program_for(conversation);
+  const chat::Renderer render = loaded_->renderer_for(conversation);
+  Items messages = chat::prepare_messages(conversation.messages);
+  jinja::Rendering rendering = render_leniently(render, messages, false);
+  try {
+    auto spans = program.marks_generation
+                     ? chat::find_marked_spans(messages, rendering, render)
+                     : chat::find_assistant_spans(messages, rendering, render, loaded_->eos_token());
+    return {std::move(rendering.text), std::move(spans)};
+  } catch (const InputError& error) {
+    reject("cannot tell which text is the assistant's with ", program.origin, ": ", error.what(),
+           ". Give --chat-template a copy with {% generation %} and {% endgeneration %} around each answer");
+  }
+}
+
+}  // namespace shoal::text

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shoal/core/file.h"
+#include "shoal/core/json.h"
+
+namespace shoal::text {
+
+struct Conversation {
+  Json messages;  // A list of objects, each with a "role".
+  Json tools;     // Null if there are none.
+  Json extras;    // An object of further template variables, such as enable_thinking, or null.
+  std::optional<std::time_t> time;  // For strftime_now(). By default, when the template was loaded.
+};
+
+// A model's Jinja chat template, parsed once. It is cheap to copy, and any number of threads may render
+// at once. A fault in the template or in a conversation is an InputError. See docs/chat-templates.md.
+class ChatTemplate {
+ public:
+  struct Marked {
+    std::string text;
+    std::vector<std::pair<size_t, size_t>> assistant_spans;  // Byte ranges [begin, end), one for each turn.
+  };
+
+  // From chat_template.jinja, else from tokenizer_config.json. Empty if the model has no template.
+  static std::optional<ChatTemplate> of_model(const fs::path& model_folder);
+
+  // The template in `file`, with the model's special tokens.
+  static ChatTemplate from_file(const fs::path& file, const fs::path& model_folder);
+
+  // The text already holds any BOS token, so encode it without adding special tokens.
+  std::string render(const Conversation& conversation, bool add_generation_prompt) const;
+
+  // render(conversation, false), and what the model would generate in each assistant turn: from after the
+  // role header up to and including the end-of-turn token. A template with {% generation %} blocks gets
+  // those as its spans, less any role header.
+  Marked render_marked(const Conversation& conversation) const;
+
+ private:
+  struct Loaded;
+  explicit ChatTemplate(std::shared_ptr<const Loaded> loaded) : loaded_(std::move(loaded)) {}
+
+  std::shared_ptr<const Loaded> loaded_;
+};
+
+}  // namespace shoal::text

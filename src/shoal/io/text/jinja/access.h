@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "shoal/io/text/jinja/value.h"
+
+// Looking inside a value. What is absent is undefined, but looking inside an undefined value is an error.
+namespace shoal::text::jinja {
+
+// What Python's getattr finds: a method or a property, but never a key.
+std::optional<Value> own_attribute(const Value& object, const Value& name, Budget& budget);
+
+// `object.name` tries an attribute and then a key; `object[key]` tries them the other way round.
+Value attribute_of(const Value& object, const Value& name, Budget& budget);
+Value subscript_of(const Value& object, const Value& key, Budget& budget);
+
+// Follows a filter's `attribute`: none, an index, or a path such as "function.name" or "parts.0". If there is
+// a fallback, it stands in for any step that is undefined.
+Value follow(Value object, const Value& path, Budget& budget, const Value* fallback = nullptr);
+
+// An index if the text is all digits, and otherwise the text.
+Value key_named(std::string_view text, Budget& budget);
+
+// `object[start:stop:step]`; a part that is left out is none.
+Value slice_of(const Value& object, const Value& start, const Value& stop, const Value& step, Budget& budget);
+
+}  // namespace shoal::text::jinja

@@ -1,0 +1,249 @@
+#include "shoal/io/text/jinja/format.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "shoal/io/text/jinja/access.h"
+#include "shoal/io/text/jinja/format_spec.h"
+#include "shoal/io/text/jinja/numbers.h"
+#include "shoal/io/text/jinja/print.h"
+#include "shoal/io/text/jinja/unicode.h"
+
+namespace shoal::text::jinja {
+namespace {
+
+constexpr size_t kFieldSteps = 4;
+
+// Removes the first byte if it is one of `letters`, and returns it. Otherwise 0.
+char take_one_of(std::string_view& text, std::string_view letters) {
+  if (text.empty() || letters.find(text[0]) == letters.npos) return 0;
+  return std::exchange(text, text.substr(1))[0];
+}
+
+std::string_view take_until(std::string_view& text, std::string_view stops) {
+  const std::string_view taken = text.substr(0, text.find_first_of(stops));
+  text.remove_prefix(taken.size());
+  return taken;
+}
+
+// Removes the text through the bracket that closes one just taken, and returns what is between them.
+std::string_view take_bracketed(std::string_view& text, char opener, char closer) {
+  for (size_t at = 0, depth = 1; at < text.size(); ++at) {
+    if (text[at] == opener) ++depth;
+    if (text[at] == closer && --depth == 0) return std::exchange(text, text.substr(at + 1)).substr(0, at);
+  }
+  reject("a '", opener, "' in the format is never closed");
+}
+
+size_t take_count(std::string_view& text) {
+  size_t count = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
+  require(error != std::errc::result_out_of_range, "a number in the format is too large");
+  text.remove_prefix(end - text.begin());
+  return count;
+}
+
+// Python's str, repr or ascii, by its first letter.
+std::string converted(const Value& value, char conversion, Budget& budget) {
+  if (conversion == 's') return to_text(value, budget);
+  return conversion == 'r' ? to_literal(value, budget) : to_ascii_literal(value, budget);
+}
+
+const Value& named_argument(const Entries& named, const Value& name, Budget& budget) {
+  const Value* found = find_entry(named, name, budget);
+  require(found != nullptr, "the format needs the argument '", name.as_string(), "'");
+  return *found;
+}
+
+const Value& positional_argument(const Items& positional, size_t index) {
+  require(index < positional.size(), "the format has more fields than arguments");
+  return positional[index];
+}
+
+class PercentFormatter {
+ public:
+  PercentFormatter(const Value& pattern, const Value& arguments, Budget& budget)
+      : pattern_(pattern),
+        arguments_(arguments),
+        budget_(budget),
+        rest_(pattern.as_string()),
+        positional_(arguments.has_flavor(Flavor::Tuple) ? iterate(arguments, budget) : Items{arguments}) {}
+
+  Value run() {
+    budget_.spend(rest_.size() / 4);
+    std::string text(take_until(rest_, "%"));
+    while (take_one_of(rest_, "%")) {
+      text += take_one_of(rest_, "%") ? "%" : field();
+      text += take_until(rest_, "%");
+      require_text_fits(text.size());
+    }
+    // Python takes whatever has keys or indices for a table of names, which need not be used.
+    const bool is_table =
+        arguments_.mapping() || arguments_.has_flavor(Flavor::List) || arguments_.is<Value::Undefined>();
+    require(is_table || num_used_ == positional_.size(), "the format does not use all of its arguments");
+    return paid_like(pattern_, std::move(text), budget_);
+  }
+
+ private:
+  const Value& next() { return positional_argument(positional_, num_used_++); }
+
+  std::string field() {
+    budget_.spend(kFieldSteps);
+    const Value* named = nullptr;
+    if (take_one_of(rest_, "(")) {
+      if (!arguments_.mapping()) reject("a format with names needs a mapping, not ", arguments_.describe());
+      named = &named_argument(arguments_.mapping()->entries, take_bracketed(rest_, '(', ')'), budget_);
+    }
+    FormatSpec spec = take_spec();
+    const Value& value = named ? *named : next();
+    if (const char conversion = take_one_of(rest_, "srac")) {
+      std::string text = conversion != 'c'
+                             ? converted(value, conversion, budget_)
+                             : (value.string() ? *value.string() : character_with_code(value.as_integer()));
+      require(conversion != 'c' || count_characters(text) == 1, "'%c' takes one character");
+      if (conversion == 'c') spec.precision.reset();
+      if (pattern_.is_markup() && !(value.is_markup() && conversion == 's'))
+        text = *escape(text, budget_).string();
+      return format_text(
+          text, {.align = spec.align == '<' ? '<' : '>', .width = spec.width, .precision = spec.precision},
+          budget_);
+    }
+    if (take_one_of(rest_, "diu")) return format_integer(truncated(value, budget_), spec, budget_);
+    spec.type = take_one_of(rest_, "oxX");
+    if (spec.type != 0) return format_integer(value, spec, budget_);
+    spec.type = take_one_of(rest_, "eEfFgG");
+    require(spec.type != 0, "a '%' in the format is followed by no known type; write a percent sign as '%%'");
+    return format_real(value.as_real(), spec, budget_);
+  }
+
+  FormatSpec take_spec() {
+    FormatSpec spec;
+    while (const char flag = take_one_of(rest_, "-+ #0")) {
+      if (flag == '#') spec.alternate = true;
+      if (flag == '+' || (flag == ' ' && spec.sign != '+')) spec.sign = flag;
+      if (flag == '-' || (flag == '0' && spec.align != '<')) spec.align = flag == '-' ? '<' : '=';
+    }
+    if (take_one_of(rest_, "*")) {
+      const int64_t width = next().as_integer();
+      if (width < 0) spec.align = '<';
+      spec.width = width < 0 ? -static_cast<size_t>(width) : width;
+    } else {
+      spec.width = take_count(rest_);
+    }
+    if (spec.align == '=') spec.fill = "0";
+    if (take_one_of(rest_, ".")) {
+      spec.precision =
+          take_one_of(rest_, "*") ? std::max<int64_t>(next().as_integer(), 0) : take_count(rest_);
+    }
+    take_one_of(rest_, "hlL");
+    return spec;
+  }
+
+  const Value& pattern_;
+  const Value& arguments_;
+  Budget& budget_;
+  std::string_view rest_;
+  const Items positional_;
+  size_t num_used_ = 0;
+};
+
+// [[fill]align][sign][z][#][0][width][grouping][.precision][type]
+FormatSpec parse_spec(const std::string_view whole, bool is_for_number) {
+  FormatSpec spec;
+  std::string_view rest = whole;
+  const std::string_view first = take_character(rest);
+  spec.align = take_one_of(rest, "<>^=");
+  const bool has_fill = spec.align != 0;
+  if (has_fill) {
+    spec.fill = first;
+  } else {
+    rest = whole;
+    spec.align = take_one_of(rest, "<>^=");
+  }
+  if (const char sign = take_one_of(rest, "+- ")) spec.sign = sign;
+  spec.no_negative_zero = take_one_of(rest, "z") != 0;
+  spec.alternate = take_one_of(rest, "#") != 0;
+  if (!has_fill && take_one_of(rest, "0")) {
+    spec.fill = "0";
+    if (spec.align == 0 && is_for_number) spec.align = '=';
+  }
+  spec.width = take_count(rest);
+  spec.grouping = take_one_of(rest, ",_");
+  if (take_one_of(rest, ".")) spec.precision = take_count(rest);
+  require(rest.size() <= 1, "'", first_characters(whole, 100), "' is not a format");
+  if (!rest.empty()) spec.type = rest[0];
+  return spec;
+}
+
+struct BraceFormatter {
+  const Items& positional;
+  const Entries& named;
+  bool escapes;
+  Budget& budget;
+  size_t num_used = 0;
+
+  // A field's format may hold fields, but theirs may not.
+  std::string fill(std::string_view rest, int depth) {
+    budget.spend(rest.size() / 4);
+    std::string text(take_until(rest, "{}"));
+    while (const char brace = take_one_of(rest, "{}")) {
+      if (take_one_of(rest, {&brace, 1})) {
+        text += brace;
+      } else {
+        require(brace == '{', "the format has a single '}'; write it as '}}'");
+        require(depth < 2, "the format's fields nest too deeply");
+        text += field(take_bracketed(rest, '{', '}'), depth);
+      }
+      text += take_until(rest, "{}");
+      require_text_fits(text.size());
+    }
+    return text;
+  }
+
+  std::string field(std::string_view rest, int depth) {
+    budget.spend(kFieldSteps);
+    Value value = take_value(rest);
+    if (take_one_of(rest, "!")) {
+      const char conversion = take_one_of(rest, "sra");
+      require(conversion != 0, "expected 's', 'r' or 'a' after '!' in the format");
+      value = converted(value, conversion, budget);
+    }
+    require(rest.empty() || take_one_of(rest, ":") != 0, "expected ':' in the format");
+    const std::string text = formatted(value, fill(rest, depth + 1));
+    return escapes && !value.is_markup() ? *escape(text, budget).string() : text;
+  }
+
+  Value take_value(std::string_view& rest) {
+    const std::string_view name = take_until(rest, ".[!:");
+    const Value key = name.empty() ? Value(static_cast<int64_t>(num_used++)) : key_named(name, budget);
+    Value value =
+        key.string() ? named_argument(named, key, budget) : positional_argument(positional, key.as_integer());
+    while (const char opener = take_one_of(rest, ".[")) {
+      value = opener == '.' ? attribute_of(value, paid(take_until(rest, ".[!:"), budget), budget)
+                            : subscript_of(value, key_named(take_bracketed(rest, '[', ']'), budget), budget);
+    }
+    return value;
+  }
+
+  std::string formatted(const Value& value, std::string_view format) {
+    if (format.empty()) return to_text(value, budget);
+    const FormatSpec spec = parse_spec(format, value.is_any_number());
+    if (value.string()) return format_text(*value.string(), spec, budget);
+    if (!value.is_any_number()) reject("cannot give a format to ", value.describe());
+    return value.is<double>() ? format_real(value.as_real(), spec, budget)
+                              : format_integer(value, spec, budget);
+  }
+};
+
+}  // namespace
+
+Value format_percent(const Value& pattern, const Value& arguments, Budget& budget) {
+  return PercentFormatter(pattern, arguments, budget).run();
+}
+
+Value format_braces(const Value& pattern, const Items& positional, const Entries& named, Budget& budget) {
+  BraceFormatter formatter{positional, named, pattern.is_markup(), budget};
+  return paid_like(pattern, formatter.fill(pattern.as_string(), 0), budget);
+}
+
+}  // namespace shoal::text::jinja

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "shoal/io/text/jinja/value.h"
+
+// Python's two ways to fill in a string. A pattern that is markup escapes what goes into it.
+namespace shoal::text::jinja {
+
+// `pattern % arguments`.
+Value format_percent(const Value& pattern, const Value& arguments, Budget& budget);
+
+// `pattern.format(*positional, **named)`.
+Value format_braces(const Value& pattern, const Items& positional, const Entries& named, Budget& budget);
+
+}  // namespace shoal::text::jinja

@@ -1,0 +1,85 @@
+#include "shoal/io/text/pinned_tokenizer.h"
+
+#include <algorithm>
+
+#include "shoal/core/error.h"
+
+namespace shoal::text {
+namespace {
+
+constexpr const char* kConfigFile = "tokenizer_config.json";
+constexpr const char* kGenericClass = "PreTrainedTokenizerFast";  // The name that every release knows.
+
+constexpr const char* kQwenWords =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// Null if it is absent.
+LargeJson value_at(const LargeJson& json, const char* pointer) {
+  const LargeJson::json_pointer path(pointer);
+  return json.contains(path) ? json[path] : LargeJson();
+}
+
+// Whether Qwen2Tokenizer would build the same steps as the file has.
+bool has_qwens_steps(const LargeJson& file) {
+  const auto is = [&](const char* pointer, const LargeJson& value) {
+    return value_at(file, pointer) == value;
+  };
+  return is("/normalizer/type", "NFC") && value_at(file, "/pre_tokenizer/pretokenizers").size() == 2 &&
+         is("/pre_tokenizer/pretokenizers/0/pattern/Regex", kQwenWords) &&
+         is("/pre_tokenizer/pretokenizers/0/behavior", "Isolated") &&
+         is("/pre_tokenizer/pretokenizers/1/type", "ByteLevel") &&
+         is("/pre_tokenizer/pretokenizers/1/add_prefix_space", false) &&
+         is("/pre_tokenizer/pretokenizers/1/use_regex", false) && !is("/model/ignore_merges", true);
+}
+
+// A named class has defaults, which the generic one must be told.
+void state_defaults(Json& config, const LargeJson& file, const Json& model_config) {
+  for (const std::string name : {"bos_token", "eos_token"}) {
+    const Json ids = model_config.value(name + "_id", Json());
+    if (config.contains(name) || ids.empty()) continue;
+    // Naming a token that is not an added one would change how text is cut.
+    for (const LargeJson& token : value_at(file, "/added_tokens")) {
+      if (value_at(token, "/id") == LargeJson(ids.front())) config[name] = value_at(token, "/content");
+    }
+  }
+  if (config.value("tokenizer_class", Json()).dump().find("Llama") != std::string::npos) {
+    config.emplace("padding_side", "left");
+  }
+  config.emplace("model_input_names", Json::array({"input_ids", "attention_mask"}));
+}
+
+}  // namespace
+
+void pin_tokenizer(std::map<fs::path, std::string>& files, const Json& model_config) {
+  if (!files.contains("tokenizer.json")) return;
+  Json original = Json::object();
+  LargeJson file;
+  try {
+    if (files.contains(kConfigFile)) original = parse_json(files[kConfigFile], kConfigFile);
+    file = parse_json<LargeJson>(files["tokenizer.json"], "tokenizer.json");
+  } catch (const InputError&) {
+    return;  // No text was tokenized with these files, so there are no ids to keep.
+  }
+  if (!original.is_object()) return;
+
+  Json config = original;
+  config.erase("auto_map");  // It names Python files, which are not copied.
+  for (const char* changes_ids : {"split_special_tokens", "fix_mistral_regex"}) {
+    if (config.value(changes_ids, Json()) == true) config.erase(changes_ids);
+  }
+  const Json name = config.value("tokenizer_class", Json());
+  const bool is_qwen2 = model_config.value("model_type", Json()) == "qwen2";
+  const bool qwens_class_fits = (is_qwen2 || name == "Qwen2Tokenizer" || name == "Qwen2TokenizerFast") &&
+                                has_qwens_steps(file) && config.value("add_prefix_space", Json()) != true;
+  if (!qwens_class_fits) {
+    if (name != kGenericClass && name != "TokenizersBackend") {
+      state_defaults(config, file, model_config);
+      config["tokenizer_class"] = kGenericClass;
+    }
+    // For qwen2, AutoTokenizer heeds the class only if this key is there. It loads no code for it by default.
+    if (is_qwen2) config["auto_map"] = {{"AutoTokenizer", Json::array({kGenericClass, nullptr})}};
+  }
+  if (config != original) files[kConfigFile] = config.dump(2) + "\n";
+}
+
+}  // namespace shoal::text

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "shoal/core/file.h"
+#include "shoal/core/json.h"
+
+namespace shoal::text {
+
+// A model's named special tokens, as in "bos_token" -> "<s>", from tokenizer_config.json and
+// special_tokens_map.json. Either file may be absent, and tokens set to null are left out.
+std::map<std::string, std::string> read_special_tokens(const fs::path& model_folder);
+
+// One of those files, or an empty object if it is absent.
+Json read_tokenizer_settings(const fs::path& path);
+
+}  // namespace shoal::text

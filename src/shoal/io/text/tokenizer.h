@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/core/file.h"
+
+namespace shoal::text {
+
+// The BPE tokenizer of a model's tokenizer.json, giving the same ids as the `tokenizers` library.
+// It never changes once built, so threads may share one, and copies are cheap.
+class Tokenizer {
+ public:
+  // [begin, end) are the bytes of the text that the token came from, widened to whole characters and never
+  // trimmed of spaces. The range is empty for tokens that `add_special_tokens` adds.
+  struct Token {
+    int32_t id;
+    size_t begin, end;
+  };
+
+  // Tokens that only tokenizer_config.json or its neighbours list are added, as in transformers.
+  // A missing or malformed file, or a component that Shoal lacks, is an InputError.
+  explicit Tokenizer(const fs::path& model_folder);
+
+  // `add_special_tokens` adds what the model expects around a text, such as a start token. Special tokens
+  // that are spelled out in the text are recognised. Invalid UTF-8 is an InputError.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
+
+  // `quoted` holds ascending byte positions. A control token whose spelling has one of them stays text.
+  std::vector<Token> encode_with_offsets(std::string_view text, bool add_special_tokens,
+                                         std::span<const size_t> quoted = {}) const;
+
+  // Always valid UTF-8. Special tokens are kept, and unknown ids give nothing.
+  std::string decode(std::span<const int32_t> ids) const;
+
+  // What one token adds in the middle of a text. It may be part of a character.
+  std::string bytes_of(int32_t id) const;
+
+  // Whether no later token can change the text of these, by completing a character or spoiling a run of
+  // bytes.
+  bool is_settled(std::span<const int32_t> ids) const;
+
+  bool has_token(int32_t id) const;
+
+  // The eos_token of tokenizer_config.json or special_tokens_map.json, else the eos_token_id of config.json.
+  std::optional<int32_t> end_token() const;
+
+  bool is_special(int32_t id) const;
+
+  // A token that gives a conversation its structure: a special one, or an added one that is spelled <|so|>.
+  bool is_control(int32_t id) const;
+
+  // Whether some control token's spelling starts with this byte.
+  bool opens_control_token(char byte) const;
+
+  // One more than the highest id.
+  int64_t size() const;
+
+ private:
+  struct Stages;
+  std::shared_ptr<const Stages> stages_;
+};
+
+}  // namespace shoal::text

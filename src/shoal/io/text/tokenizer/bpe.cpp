@@ -1,0 +1,143 @@
+#include "shoal/io/text/tokenizer/bpe.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "shoal/core/error.h"
+#include "shoal/io/text/tokenizer/byte_spelling.h"
+#include "shoal/io/text/tokenizer/unicode.h"
+
+namespace shoal::text {
+namespace {
+
+constexpr int32_t kNoSymbol = -1;
+constexpr uint32_t kNoRank = std::numeric_limits<uint32_t>::max();
+
+uint64_t pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
+
+}  // namespace
+
+Bpe::Bpe(const Definition& definition) : fuse_unknown_(definition.fuse_unknown) {
+  entries_.reserve(definition.vocabulary.size());
+  for (const auto& [token, id] : definition.vocabulary) entries_[token] = {id, definition.ignore_merges};
+  merges_.reserve(definition.merges.size());
+  for (uint32_t rank = 0; const auto& [left, right] : definition.merges) add_merge(left, right, rank++);
+  if (definition.unknown_token) {
+    unknown_id_ = find(*definition.unknown_token);
+    require(unknown_id_.has_value(), "the unk_token \"", *definition.unknown_token,
+            "\" is not in the vocabulary");
+  }
+  if (definition.byte_fallback) {
+    for (size_t byte = 0; byte < byte_ids_.size(); ++byte) byte_ids_[byte] = find(fallback_token(byte));
+  }
+  if (!definition.ignore_merges) mark_own_encodings();
+}
+
+void Bpe::add_merge(const std::string& left, const std::string& right, uint32_t rank) {
+  const auto id_of = [&](const std::string& token) {
+    const std::optional<int32_t> id = find(token);
+    require(id.has_value(), "the merge of \"", left, "\" and \"", right, "\" needs \"", token,
+            "\", which is not in the vocabulary");
+    return *id;
+  };
+  const uint64_t pair = pack(id_of(left), id_of(right));
+  merges_[pair] = {rank, id_of(left + right)};
+}
+
+// Unlike a cache of recent words, this needs no lock and does not grow.
+void Bpe::mark_own_encodings() {
+  Workspace workspace;
+  std::vector<Piece> tokens;
+  for (auto& [token, entry] : entries_) {
+    encode(token, workspace, tokens);
+    entry.is_own_encoding = tokens.size() == 1 && tokens[0].id == entry.id;
+  }
+}
+
+std::optional<int32_t> Bpe::find(std::string_view token) const {
+  const auto found = entries_.find(token);
+  return found == entries_.end() ? std::nullopt : std::optional(found->second.id);
+}
+
+void Bpe::encode(std::string_view word, Workspace& workspace, std::vector<Piece>& tokens) const {
+  tokens.clear();
+  if (const auto whole = entries_.find(word); whole != entries_.end() && whole->second.is_own_encoding) {
+    tokens.push_back({Range(0, word.size()), whole->second.id});
+    return;
+  }
+  spell(word, tokens);
+  if (tokens.size() < 2) return;
+  auto& symbols = workspace.symbols_;
+  symbols.clear();
+  for (int32_t i = 0; i < std::ssize(tokens); ++i) symbols.push_back({tokens[i], i - 1, i + 1});
+  symbols.back().next = kNoSymbol;
+  merge(workspace);
+  tokens.clear();
+  for (int32_t i = 0; i != kNoSymbol; i = symbols[i].next) tokens.push_back(symbols[i].piece);
+}
+
+bool Bpe::can_spell_as_bytes(std::string_view character) const {
+  return std::ranges::all_of(character, [&](unsigned char byte) { return byte_ids_[byte].has_value(); });
+}
+
+void Bpe::spell(std::string_view word, std::vector<Piece>& tokens) const {
+  // As in `tokenizers`, an unknown token waits for a known character, so byte tokens overtake it.
+  std::optional<Piece> unknown;
+  const auto flush_unknown = [&] {
+    if (unknown) tokens.push_back(*unknown);
+    unknown.reset();
+  };
+  for (size_t at = 0; at < word.size();) {
+    const Range character(at, at + character_at(word, at).length);
+    at = character.end;
+    if (const std::optional<int32_t> id = find(character.of(word))) {
+      flush_unknown();
+      tokens.push_back({character, *id});
+    } else if (can_spell_as_bytes(character.of(word))) {
+      for (const unsigned char byte : character.of(word)) tokens.push_back({character, *byte_ids_[byte]});
+    } else if (unknown && fuse_unknown_) {
+      unknown->range.end = character.end;
+    } else if (unknown_id_) {
+      flush_unknown();
+      unknown = {character, *unknown_id_};
+    }
+  }
+  flush_unknown();
+}
+
+void Bpe::queue_merge(int32_t left, Workspace& workspace) const {
+  auto& symbol = workspace.symbols_[left];
+  symbol.rank = kNoRank;
+  if (symbol.next == kNoSymbol) return;
+  const auto found = merges_.find(pack(symbol.piece.id, workspace.symbols_[symbol.next].piece.id));
+  if (found == merges_.end()) return;
+  symbol.rank = found->second.rank;
+  symbol.merged_id = found->second.id;
+  workspace.queue_.push_back(pack(symbol.rank, left));
+  std::ranges::push_heap(workspace.queue_, std::greater());
+}
+
+// A heap, because without a pre-tokenizer the whole text is one word.
+void Bpe::merge(Workspace& workspace) const {
+  auto& symbols = workspace.symbols_;
+  auto& queue = workspace.queue_;
+  for (int32_t i = 0; i < std::ssize(symbols); ++i) queue_merge(i, workspace);
+  while (!queue.empty()) {
+    std::ranges::pop_heap(queue, std::greater());
+    const auto rank = static_cast<uint32_t>(queue.back() >> 32);
+    const auto at = static_cast<int32_t>(queue.back());
+    queue.pop_back();
+    auto& left = symbols[at];
+    if (left.rank != rank) continue;  // One of the pair has merged with something else since.
+    auto& right = symbols[left.next];
+    right.rank = kNoRank;
+    left.piece = {Range(left.piece.range.begin, std::max(left.piece.range.end, right.piece.range.end)),
+                  left.merged_id};
+    left.next = right.next;
+    if (left.next != kNoSymbol) symbols[left.next].previous = at;
+    if (left.previous != kNoSymbol) queue_merge(left.previous, workspace);
+    queue_merge(at, workspace);
+  }
+}
+
+}  // namespace shoal::text

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "shoal/io/text/tokenizer/pieces.h"
+
+namespace shoal::text {
+
+// Byte-pair encoding: a word starts as characters, and the neighbours with the earliest merge are joined
+// until none has one.
+class Bpe {
+ public:
+  struct Definition {
+    std::vector<std::pair<std::string, int32_t>> vocabulary;
+    std::vector<std::pair<std::string, std::string>> merges;
+    std::optional<std::string> unknown_token;  // Without one, unknown characters are dropped.
+    bool fuse_unknown = false;                 // A run of unknown characters is one token.
+    bool byte_fallback = false;                // Unknown characters are spelled as bytes where possible.
+    bool ignore_merges = false;                // A word in the vocabulary is always one token.
+  };
+
+  // Space that one thread reuses from word to word.
+  class Workspace {
+    friend Bpe;
+    struct Symbol {
+      Piece piece;
+      int32_t previous, next;
+      uint32_t rank;  // Of its merge with the next symbol.
+      int32_t merged_id;
+    };
+    std::vector<Symbol> symbols_;
+    std::vector<uint64_t> queue_;  // A min-heap of rank << 32 | left symbol.
+  };
+
+  explicit Bpe(const Definition& definition);
+
+  // Sets `tokens` to those of the word, with ranges within the word.
+  void encode(std::string_view word, Workspace& workspace, std::vector<Piece>& tokens) const;
+
+  std::optional<int32_t> find(std::string_view token) const;
+
+ private:
+  struct Entry {
+    int32_t id;
+    bool is_own_encoding;  // Most words are such tokens, and skip the merging.
+  };
+  struct Merge {
+    uint32_t rank;
+    int32_t id;
+  };
+  struct TextHash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  void add_merge(const std::string& left, const std::string& right, uint32_t rank);
+  void mark_own_encodings();
+  bool can_spell_as_bytes(std::string_view character) const;
+  void spell(std::string_view word, std::vector<Piece>& tokens) const;
+  void queue_merge(int32_t left, Workspace& workspace) const;
+  void merge(Workspace& workspace) const;
+
+  std::unordered_map<std::string, Entry, TextHash, std::equal_to<>> entries_;
+  std::unordered_map<uint64_t, Merge> merges_;  // By left id << 32 | right id.
+  std::array<std::optional<int32_t>, 256> byte_ids_;
+  std::optional<int32_t> unknown_id_;
+  bool fuse_unknown_;
+};
+
+}  // namespace shoal::text

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "shoal/io/text/tokenizer/pattern.h"
+
+namespace shoal::text {
+
+// Takes tokens a step closer to text, which is whatever the last decoder leaves, joined.
+using Decoder = std::function<void(std::vector<std::string>& tokens)>;
+
+// A token from outside the byte alphabet stands for itself.
+std::string bytes_of_alphabet_tokens(const std::vector<std::string>& tokens);
+
+Decoder byte_alphabet_decoder();
+Decoder byte_fallback_decoder();
+Decoder join_decoder(std::string separator);
+Decoder replace_decoder(Pattern pattern, std::string replacement);
+
+// Removes `padding` from each token, at most `leading` and `trailing` times.
+Decoder strip_decoder(std::string padding, size_t leading, size_t trailing);
+
+// Turns `marker` into a space, or into nothing in the first token if encoding put a prefix there.
+Decoder metaspace_decoder(std::string marker, bool has_prefix);
+
+}  // namespace shoal::text

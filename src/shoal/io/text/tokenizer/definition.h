@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/core/json.h"
+#include "shoal/io/text/tokenizer/added_tokens.h"
+#include "shoal/io/text/tokenizer/bpe.h"
+#include "shoal/io/text/tokenizer/decoders.h"
+#include "shoal/io/text/tokenizer/steps.h"
+
+namespace shoal::text {
+
+// What a tokenizer.json says.
+struct TokenizerDefinition {
+  struct Addition {
+    std::string content;
+    AddedToken token;  // With the id that the file states, if any.
+    bool special;
+    bool normalized;  // Is looked for after normalizing, not before.
+  };
+
+  std::vector<Addition> additions;
+  std::vector<Step> normalizer;
+  std::vector<Step> pre_tokenizer;
+  Bpe::Definition model;
+  std::vector<int32_t> ids_before, ids_after;  // From the post-processor.
+  std::vector<Decoder> decoders;
+  bool decodes_byte_alphabet = false, decodes_byte_fallback = false;
+};
+
+// An InputError names the section at fault, but not the file.
+TokenizerDefinition parse_tokenizer_definition(const LargeJson& file);
+
+// One entry of "added_tokens".
+TokenizerDefinition::Addition parse_added_token(const LargeJson& entry);
+
+}  // namespace shoal::text

@@ -1,0 +1,108 @@
+#include "shoal/io/text/tokenizer/pattern.h"
+
+#define ONIG_ESCAPE_UCHAR_COLLISION  // Its macro UChar would clash with the type of that name in ICU.
+#include <oniguruma.h>
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "shoal/core/error.h"
+#include "shoal/io/text/tokenizer/unicode.h"
+
+namespace shoal::text {
+namespace {
+
+const OnigUChar* bytes_of(std::string_view text) { return reinterpret_cast<const OnigUChar*>(text.data()); }
+
+std::string error_text(int code, OnigErrorInfo* details = nullptr) {
+  std::array<OnigUChar, ONIG_MAX_ERROR_MESSAGE_LEN> message{};
+  return {message.begin(), message.begin() + onig_error_code_to_str(message.data(), code, details)};
+}
+
+std::shared_ptr<OnigRegexType> compile(const std::string& expression) {
+  static const int initialized = [] {
+    OnigEncoding utf8 = ONIG_ENCODING_UTF8;
+    return onig_initialize(&utf8, 1);
+  }();
+  ensure(initialized == ONIG_NORMAL, "cannot start Oniguruma");
+  OnigRegex regex = nullptr;
+  OnigErrorInfo details{};
+  const int code = onig_new(&regex, bytes_of(expression), bytes_of(expression) + expression.size(),
+                            ONIG_OPTION_NONE, ONIG_ENCODING_UTF8, ONIG_SYNTAX_ONIGURUMA, &details);
+  if (code != ONIG_NORMAL) {
+    reject("the pattern \"", expression, "\" is not valid: ", error_text(code, &details));
+  }
+  return {regex, onig_free};
+}
+
+// The state of one thread's searches through one text.
+class Search {
+ public:
+  Search(OnigRegex regex, std::string_view text) : regex_(regex), text_(text) {
+    ensure(region_ && limits_, "out of memory");
+    // The limit stops a runaway pattern, but a sound one may back out of a run as long as the text.
+    onig_set_retry_limit_in_match_of_match_param(limits_.get(),
+                                                 onig_get_retry_limit_in_match() + 16 * text.size());
+  }
+
+  std::optional<Range> find(size_t from) {
+    const OnigUChar* begin = bytes_of(text_);
+    const OnigUChar* end = begin + text_.size();
+    const int code = onig_search_with_param(regex_, begin, end, begin + from, end, region_.get(),
+                                            ONIG_OPTION_NONE, limits_.get());
+    if (code == ONIG_MISMATCH) return std::nullopt;
+    if (code < 0) reject("a pattern of tokenizer.json cannot match this text: ", error_text(code));
+    return Range(region_->beg[0], region_->end[0]);
+  }
+
+ private:
+  static void free_region(OnigRegion* region) { onig_region_free(region, /*free_self=*/1); }
+
+  OnigRegex regex_;
+  std::string_view text_;
+  std::unique_ptr<OnigRegion, void (*)(OnigRegion*)> region_{onig_region_new(), free_region};
+  std::unique_ptr<OnigMatchParam, void (*)(OnigMatchParam*)> limits_{onig_new_match_param(),
+                                                                     onig_free_match_param};
+};
+
+}  // namespace
+
+Pattern regex_pattern(const std::string& expression) {
+  return [regex = compile(expression)](std::string_view text, const MatchSink& found) {
+    Search search(regex.get(), text);
+    std::optional<size_t> last_end;
+    size_t from = 0;
+    while (const std::optional<Range> match = search.find(from)) {
+      if (match->end != last_end) {
+        found(*match);
+        last_end = from = match->end;
+      } else if (from < text.size()) {  // An empty match does not count where the last one ended.
+        from += character_at(text, from).length;
+      } else {
+        return;
+      }
+    }
+  };
+}
+
+Pattern literal_pattern(std::string literal) {
+  require(!literal.empty(), "a pattern is empty");
+  return [literal = std::move(literal)](std::string_view text, const MatchSink& found) {
+    for (size_t at = text.find(literal); at != std::string_view::npos;
+         at = text.find(literal, at + literal.size()))
+      found({at, at + literal.size()});
+  };
+}
+
+Pattern character_pattern(bool (*is_in_class)(char32_t)) {
+  return [is_in_class](std::string_view text, const MatchSink& found) {
+    for (size_t at = 0; at < text.size();) {
+      const Character next = character_at(text, at);
+      if (is_in_class(next.code_point)) found({at, at + next.length});
+      at += next.length;
+    }
+  };
+}
+
+}  // namespace shoal::text

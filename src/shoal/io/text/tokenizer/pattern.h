@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "shoal/io/text/tokenizer/pieces.h"
+
+namespace shoal::text {
+
+// Reports its matches in valid UTF-8 from left to right, without overlaps. Threads may share one.
+using MatchSink = std::function<void(Range match)>;
+using Pattern = std::function<void(std::string_view text, const MatchSink& found)>;
+
+// In Oniguruma's syntax. One that does not compile is an InputError.
+Pattern regex_pattern(const std::string& expression);
+
+Pattern literal_pattern(std::string literal);
+
+// Each character of the class is a match of its own.
+Pattern character_pattern(bool (*is_in_class)(char32_t));
+
+}  // namespace shoal::text

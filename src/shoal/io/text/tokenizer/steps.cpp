@@ -1,0 +1,104 @@
+#include "shoal/io/text/tokenizer/steps.h"
+
+#include "shoal/io/text/tokenizer/byte_spelling.h"
+#include "shoal/io/text/tokenizer/unicode.h"
+
+namespace shoal::text {
+namespace {
+
+void write_nfc(TracedView piece, TracedText& out) {
+  size_t written = 0;
+  for (size_t at = 0; at < piece.text.size();) {
+    const Range unit(at, at + nfc_unit_length(piece.text.substr(at)));
+    at = unit.end;
+    if (unit.size() == 1) continue;  // ASCII
+    const std::string normal = to_nfc(unit.of(piece.text));
+    if (normal == unit.of(piece.text)) continue;
+    out.append(piece.slice({written, unit.begin}));
+    out.append(normal, piece.origin_of(unit));
+    written = unit.end;
+  }
+  out.append(piece.slice({written, piece.text.size()}));
+}
+
+void write_in_byte_alphabet(TracedView piece, TracedText& out) {
+  const ByteAlphabet& alphabet = byte_alphabet();
+  for (size_t at = 0; at < piece.text.size(); ++at) {
+    out.append(alphabet[static_cast<unsigned char>(piece.text[at])], piece.origins[at]);
+  }
+}
+
+bool stay_together(Delimiters delimiters, bool left_is_delimiter, bool right_is_delimiter) {
+  switch (delimiters) {
+    case Delimiters::MergedWithPrevious:
+      return !left_is_delimiter && right_is_delimiter;
+    case Delimiters::MergedWithNext:
+      return left_is_delimiter && !right_is_delimiter;
+    case Delimiters::Contiguous:
+      return left_is_delimiter == right_is_delimiter;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+Step nfc_step() {
+  return [](Pieces& pieces) { pieces.rewrite(write_nfc); };
+}
+
+Step byte_alphabet_step() {
+  return [](Pieces& pieces) { pieces.rewrite(write_in_byte_alphabet); };
+}
+
+Step replace_step(Pattern pattern, std::string replacement) {
+  return [pattern = std::move(pattern), replacement = std::move(replacement)](Pieces& pieces) {
+    pieces.rewrite([&](TracedView piece, TracedText& out) {
+      size_t written = 0;
+      pattern(piece.text, [&](Range match) {
+        out.append(piece.slice({written, match.begin}));
+        // An empty match has no origin of its own, so it borrows its neighbour's.
+        out.append(replacement, match.size() > 0 ? piece.origin_of(match)
+                                                 : piece.origins[match.end > 0 ? match.end - 1 : 0]);
+        written = match.end;
+      });
+      out.append(piece.slice({written, piece.text.size()}));
+    });
+  };
+}
+
+Step prefix_step(std::string prefix, Prefix when) {
+  return [prefix = std::move(prefix), when](Pieces& pieces) {
+    pieces.rewrite([&](TracedView piece, TracedText& out) {
+      const bool wanted = when == Prefix::Always || !piece.text.starts_with(prefix);
+      const bool allowed = when != Prefix::IfMissingAtStartOfInput || piece.origins[0].begin == 0;
+      if (wanted && allowed) out.append(prefix, piece.origins[0]);
+      out.append(piece);
+    });
+  };
+}
+
+Step split_step(Pattern pattern, Delimiters delimiters, bool invert) {
+  return [pattern = std::move(pattern), delimiters, invert](Pieces& pieces) {
+    pieces.split([&](std::string_view text, std::vector<Piece>& parts) {
+      size_t done = 0;
+      bool after_delimiter = false;
+      const auto take_up_to = [&](size_t end, bool is_delimiter) {
+        if (!parts.empty() && stay_together(delimiters, after_delimiter, is_delimiter)) {
+          parts.back().range.end = end;
+        } else if (!is_delimiter || delimiters != Delimiters::Removed) {
+          parts.push_back({Range(done, end)});
+        }
+        done = end;
+        after_delimiter = is_delimiter;
+      };
+      pattern(text, [&](Range match) {
+        if (done < match.begin) take_up_to(match.begin, invert);
+        take_up_to(match.end, !invert);
+      });
+      if (done < text.size()) take_up_to(text.size(), invert);
+    });
+  };
+}
+
+}  // namespace shoal::text

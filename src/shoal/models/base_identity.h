@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "shoal/backend/comm/communicator.h"
+#include "shoal/io/hub/weights.h"
+#include "shoal/nn/model_config.h"
+
+namespace shoal::models {
+
+// Which model a run started from. Adapters and checkpoints hold it in their safetensors' metadata, where PEFT
+// and transformers pass over it.
+struct BaseIdentity {
+  std::string name;      // An absolute path, or "owner/name@commit".
+  std::string weights;   // The fingerprint of all its values, whatever files and dtype hold them.
+  std::string settings;  // The fingerprint of what config.json makes it compute, however that is spelled.
+
+  // Empty for files that Shoal did not write, or that release 0.1.0 did.
+  static std::optional<BaseIdentity> recorded_in(const hub::WeightFiles& files);
+  hub::Metadata as_metadata() const;
+
+  // An InputError, unless this is the base that was recorded in the folder `saved`.
+  void require_same(const BaseIdentity& recorded, const fs::path& saved) const;
+};
+
+// A tensor's name in the model, and in the files.
+using StoredName = std::pair<std::string, std::string>;
+
+// Collective: the ranks share the reading, and all get the same result.
+std::string fingerprint_weights(const hub::WeightFiles& files, std::span<const StoredName> tensors,
+                                comm::Communicator& ranks);
+
+std::string fingerprint_settings(const nn::ModelConfig& config);
+
+}  // namespace shoal::models

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shoal/core/file.h"
+
+// Which files make up a model or adapter folder.
+namespace shoal::models {
+
+inline constexpr const char* kChatTemplate = "chat_template.jinja";
+inline constexpr int64_t kMaxWeightFileBytes = 5'000'000'000;
+
+// The tokenizer, chat templates and generation settings: from each file's name in its folder to its contents.
+using Companions = std::map<fs::path, std::string>;
+
+bool is_chat_template(const fs::path& name);
+
+Companions read_companions(const fs::path& folder);
+
+// Lays an adapter's over those of its base. Its tokenizer replaces all of the base's, templates included,
+// since loaders would mix the two.
+bool has_tokenizer(const fs::path& folder);
+void overlay_companions(Companions& base, const fs::path& adapter);
+
+void write_companions(const fs::path& folder, const Companions& companions);
+
+// The config and weight files of a model or adapter in the folder, by their exact standard names. A broken
+// link counts too.
+std::vector<fs::path> weight_and_config_files(const fs::path& folder);
+
+// Those and the companions: all that writing a model there could replace.
+std::vector<fs::path> model_files(const fs::path& folder);
+
+// Creates the folder if need be. Refuses a checkpoint, a folder that cannot be written, and one that is among
+// the `sources` being read.
+void prepare_destination(const fs::path& folder, const std::vector<fs::path>& sources);
+
+}  // namespace shoal::models

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+
+#include "shoal/backend/kernels/common/quantization.h"
+#include "shoal/core/dtype.h"
+#include "shoal/core/error.h"
+#include "shoal/core/strings.h"
+
+// The formats of weights as users name them, in any case. `setting` is the flag or argument, for the error.
+namespace shoal::models {
+
+inline DType parse_dtype(std::string_view text, std::string_view setting) {
+  if (const std::optional<DType> dtype = dtype_named(to_lower(text))) return *dtype;
+  reject(setting, " is \"", text, "\"; use fp32, bf16 or fp16");
+}
+
+inline Quantization parse_quantization(std::string_view text, std::string_view setting) {
+  if (const std::optional<Quantization> kind = quantization_named(to_lower(text))) return *kind;
+  reject(setting, " is \"", text, "\"; use int8 or int4");
+}
+
+}  // namespace shoal::models

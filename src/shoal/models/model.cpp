@@ -1,0 +1,252 @@
+#include "shoal/models/model.h"
+
+#include <set>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/core/layout/shares.h"
+#include "shoal/core/log.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/io/hub/model_name.h"
+#include "shoal/io/hub/resolve.h"
+#include "shoal/models/adapted_tensor.h"
+#include "shoal/models/base_files.h"
+#include "shoal/models/outline.h"
+#include "shoal/nn/peft_config.h"
+
+namespace shoal::models {
+namespace {
+
+// The config comes first, so that an unsupported model is refused before its weights are downloaded.
+fs::path fetch(const ModelOptions& options) {
+  fs::path folder = fetch_metadata(options.name);
+  return options.random_weights ? folder : hub::resolve_model(options.name, hub::Needs::Weights);
+}
+
+// A name that finds this very model from any working folder, and after its repository has moved on.
+std::string lasting_name(const std::string& name, const fs::path& folder) {
+  if (fs::is_directory(name)) return fs::canonical(name);
+  return concat(hub::parse_model_name(name).value().repository, "@", folder.filename().string());
+}
+
+nn::Splitting plan_splitting(const nn::ModelConfig& config, const Parallelism& parallelism) {
+  return {parallelism.group, plan_split(config, parallelism.group->size(), parallelism.rules)};
+}
+
+at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const RandomKey& key, double deviation) {
+  if (spec.fill == layout::Fill::Zeros) return at::zeros({range.size()}, at::kFloat);
+  if (spec.fill == layout::Fill::Ones) return at::ones({range.size()}, at::kFloat);
+  at::Tensor values = at::empty({range.size()}, at::kFloat);
+  float* cells = values.data_ptr<float>();
+  const double bound = 1 / std::sqrt(spec.whole_shape().back());
+  parallel_blocks(range.size(), 1 << 14, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      cells[i] = static_cast<float>(spec.fill == layout::Fill::Normal
+                                        ? deviation * key.normal(range.begin + i)
+                                        : bound * (2 * key.uniform(range.begin + i) - 1));
+    }
+  });
+  return values;
+}
+
+}  // namespace
+
+Model::Model(const ModelOptions& options) : Model(options, settle_tuning(options)) {}
+
+Model::Model(const ModelOptions& options, const nn::Tuning& tuning)
+    : folder_(fetch(options)),
+      base_(open_base(folder_, options.random_weights)),
+      base_config_(read_base_config(folder_, base_)),
+      config_(fitted_to_adapter(base_config_, tuning)),
+      is_trained_(options.trainers != nullptr),
+      decoder_(config_, tuning, plan_splitting(config_, options.parallelism)),
+      companions_(read_companions(folder_)),
+      fill_key_(RandomKey(options.seed).with("weights")) {
+  require(base_ || !parameters().lora(),
+          "LoRA needs a trained base model; an adapter for random weights is of no use");
+  if (base_) check(*base_, folder_);
+  if (options.trainers ||
+      (options.adapter && BaseIdentity::recorded_in(hub::WeightFiles(*options.adapter, nn::kAdapterStem)))) {
+    base_identity_ =
+        identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
+  }
+  if (!options.adapter) return;
+  if (base_config_.tied && !config_.tied &&
+      parameters().find(nn::module_of(config_.names.embedding_weight()) + nn::kTokenRows) != nullptr) {
+    tuning.lora->saved->file().refuse(
+        "trainable_token_indices",
+        "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
+  }
+  overlay(*options.adapter);
+  overlay_companions(companions_, *options.adapter);
+}
+
+BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& ranks) const {
+  std::vector<StoredName> tensors;
+  for (const layout::TensorSpec& spec : parameters().specs()) {
+    if (nn::is_lora_tensor(spec.name) || (base_config_.tied && spec.name == nn::kHeadName)) continue;
+    tensors.emplace_back(spec.name, locate_in_base(spec).name);
+  }
+  return {lasting_name(name, folder_), base_ ? fingerprint_weights(*base_, tensors, ranks) : "random",
+          fingerprint_settings(config_)};
+}
+
+std::optional<nn::AdapterConfig> Model::adapter_config() const {
+  if (!parameters().lora()) return std::nullopt;
+  nn::Lora lora = *parameters().lora();
+  // PEFT takes "all-linear" and short names to include routers and routed experts, which are not adapted
+  // here.
+  if (config_.experts.count > 0 && !lora.saved) {
+    lora.targets.clear();
+    for (const layout::TensorSpec& spec : parameters().specs()) {
+      if (spec.name.ends_with(nn::kLoraUp))
+        lora.targets.push_back(spec.name.substr(0, spec.name.rfind(nn::kLoraUp)));
+    }
+  }
+  lora.trained_whole.assign(parameters().whole_modules().begin(), parameters().whole_modules().end());
+  return nn::AdapterConfig{lora, base_identity_ ? base_identity_->name : "",
+                           config_.tied && parameters().in_adapter(config_.names.embedding_weight())};
+}
+
+void Model::overlay(const fs::path& saved) {
+  const std::optional<nn::AdapterConfig> adapter = adapter_config();
+  require(nn::is_adapter(saved) == adapter.has_value(), saved, " was trained ", adapter ? "without" : "with",
+          " LoRA; pass the LoRA flags of that run");
+  const std::optional<BaseIdentity> ancestor =
+      base_ && !adapter ? BaseIdentity::recorded_in(*base_) : std::nullopt;
+  const hub::WeightFiles& files = adapter ? adapter_.emplace(saved, nn::kAdapterStem) : base_.emplace(saved);
+  require(!files.names().empty(), saved, " holds no tensors; save it again");
+  if (const auto recorded = BaseIdentity::recorded_in(files); recorded && base_identity_) {
+    // A full run may be resumed with one of its own checkpoints as the model, which then stands for its base.
+    if (ancestor && ancestor->weights == recorded->weights) {
+      base_identity_ = {recorded->name, recorded->weights, base_identity_->settings};
+    }
+    base_identity_->require_same(*recorded, saved);
+  }
+  require(!adapter || !config_.tied || !unties({.lora = nn::read_adapter_config(saved).lora}, config_.names),
+          saved, " trains a tied embedding or head apart from its twin; pass the --adapter of that run");
+  if (adapter && adapter->lora.saved && !is_trained_) expert_lora_.emplace(files, adapter->lora, config_);
+  check(files, saved);
+}
+
+// The other name of a tied pair, under which files may hold the tensor instead. Empty for any other tensor.
+std::string Model::tied_twin(const std::string& name) const {
+  const std::string embedding = config_.names.embedding_weight();
+  if (!base_config_.tied || (name != embedding && name != nn::kHeadName)) return "";
+  return name == embedding ? nn::kHeadName : embedding;
+}
+
+Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
+  if (!base_ || nn::is_lora_tensor(spec.name)) return {};
+  const std::string name = stored_name(*base_, spec.name);
+  const std::string twin = stored_name(*base_, tied_twin(spec.name));
+  return {&*base_, base_->find(name) == nullptr && base_->find(twin) != nullptr ? twin : name};
+}
+
+Model::Stored Model::locate(const layout::TensorSpec& spec) const {
+  if (!adapter_ || !parameters().in_adapter(spec.name)) return locate_in_base(spec);
+  const std::string module = nn::module_of(spec.name);
+  const std::string kind = spec.name.substr(module.size());
+  for (const std::string& name :
+       {spec.name, concat(module, nn::kBaseLayer, kind), concat(module, nn::kTokenBaseLayer, kind),
+        config_.tied ? tied_twin(spec.name) : ""}) {
+    if (adapter_->find(nn::kAdapterPrefix + name) != nullptr) return {&*adapter_, nn::kAdapterPrefix + name};
+  }
+  return {&*adapter_, nn::kAdapterPrefix + spec.name};
+}
+
+void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
+  const std::vector<std::string> names = files.names();
+  std::set<std::string> unused(names.begin(), names.end());
+  for (const layout::TensorSpec& spec : parameters().specs()) {
+    const Stored stored = locate(spec);
+    if (stored.files != &files) continue;
+    const hub::StoredTensor* tensor = files.find(stored.name);
+    require(tensor != nullptr, folder, " has no tensor ", stored.name,
+            "; its weights do not fit the model's config");
+    // A resized table is read from the adapter, and its shape is checked there.
+    const bool may_be_resized = config_.vocabulary_size != base_config_.vocabulary_size &&
+                                &files == &*base_ && parameters().in_adapter(spec.name);
+    require(may_be_resized || tensor->shape == spec.whole_shape(), folder, ": ", stored.name, " has shape [",
+            join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
+    unused.erase(stored.name);
+  }
+  // Files may repeat a tied embedding, and PEFT what it adds to that too, under the head's name.
+  const auto embedding_has = [&](const char* suffix) {
+    return parameters().find(nn::module_of(config_.names.embedding_weight()) + suffix) != nullptr;
+  };
+  const bool ties_lora = config_.tied && (embedding_has(nn::kEmbeddingUp) || embedding_has(nn::kTokenRows));
+  std::erase_if(unused, [&](const std::string& name) {
+    const std::string replaced = replaced_name(name);
+    const bool is_repeated =
+        parameters().in_adapter(replaced) ||
+        (config_.tied && (name.ends_with(nn::kHeadName) || replaced == nn::kHeadName)) ||
+        (ties_lora && name.starts_with(concat(nn::kAdapterPrefix, nn::kHeadModule, ".")));
+    return is_repeated || is_buffer(name) || (expert_lora_ && expert_lora_->uses(name));
+  });
+  if (unused.empty()) return;
+  require(
+      &files != (adapter_ ? &*adapter_ : nullptr), folder, " holds ", *unused.begin(),
+      is_trained_ && config_.experts.count > 0
+          ? ", which this run has no place for. LoRA on routers or routed experts cannot be trained further; "
+            "merge it with `shoal export`, and train the result"
+          : ", which these LoRA settings have no place for; use those that it was trained with");
+  log_warning(folder, " holds ", unused.size(), " tensors that the model does not use, such as ",
+              *unused.begin());
+}
+
+at::Tensor Model::read(const layout::TensorSpec& spec, layout::Range range) const {
+  const std::vector<layout::Range> runs = layout::whole_runs(spec, range);
+  const Stored stored = locate(spec);
+  if (stored.files != nullptr) return checkpoint::read_runs(*stored.files, stored.name, runs);
+  ops::Tensors parts;
+  for (const layout::Range run : runs) {
+    parts.push_back(fill(spec, run, fill_key_.with(spec.name), config_.initializer_range));
+  }
+  return at::cat(parts);
+}
+
+at::Tensor Model::read_rows(const layout::TensorSpec& spec, layout::Range rows) const {
+  return read(spec, nn::elements_of_rows(spec, rows)).view({rows.size(), spec.shape.back()});
+}
+
+at::Tensor Model::read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const {
+  const std::string name = locate_in_base(spec).name;
+  if (base_.value().find(name)->shape != spec.whole_shape()) return {};
+  return checkpoint::read_runs(*base_, name, layout::whole_runs(spec, nn::elements_of_rows(spec, rows)))
+      .view({rows.size(), spec.shape.back()});
+}
+
+DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
+  if (!adapter_) return dtype;
+  const auto has = [&](const char* suffix) {
+    return parameters().find(nn::module_of(spec.name) + suffix) != nullptr;
+  };
+  const bool is_merged =
+      expert_lora(spec) != nullptr || (spec.role == layout::Role::Embedding &&
+                                       (has(nn::kEmbeddingUp) || has(nn::kLoraUp) || has(nn::kTokenRows)));
+  const bool is_stored_otherwise =
+      parameters().in_adapter(spec.name) && adapter_->find(locate(spec).name)->dtype != dtype;
+  return is_merged || is_stored_otherwise || nn::is_lora_tensor(spec.name) ? DType::Fp32 : dtype;
+}
+
+void Model::pack(DType dtype, std::optional<Quantization> quantization) {
+  require(!quantization || !expert_lora_ || expert_lora_->empty(),
+          "--quantize would round away the adapter's change to the experts; drop it");
+  // Linear layers compute their updates apart. Tables, routers and routed experts have them merged in.
+  std::optional<AdaptedTensor> merged;
+  const auto rows_of = [&](const layout::TensorSpec& spec, layout::Range rows) {
+    if (spec.role != layout::Role::Embedding && expert_lora(spec) == nullptr) return read_rows(spec, rows);
+    if (!merged || &merged->spec() != &spec) merged.emplace(*this, spec);
+    return merged->merged_rows(rows);
+  };
+  decoder_.pack(
+      {.dtype = dtype,
+       .quantization = quantization,
+       .read_rows = rows_of,
+       .dtype_of = [&](const layout::TensorSpec& spec) { return packed_dtype(spec, dtype); },
+       .read_update = [&](const layout::TensorSpec& spec) { return AdaptedTensor(*this, spec).update(); }});
+}
+
+}  // namespace shoal::models

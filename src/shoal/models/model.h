@@ -1,0 +1,106 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "shoal/io/hub/weights.h"
+#include "shoal/models/base_identity.h"
+#include "shoal/models/expert_lora.h"
+#include "shoal/models/folder.h"
+#include "shoal/models/model_config.h"
+#include "shoal/nn/decoder.h"
+
+namespace shoal::models {
+
+// The ranks that share the model's layers, and the user's rules for cutting them.
+struct Parallelism {
+  std::shared_ptr<comm::Communicator> group = comm::single_rank();
+  config::PartitionRules rules;
+};
+
+struct ModelOptions {
+  std::string name;  // A folder or a hub name.
+  nn::Tuning tuning;
+  std::optional<fs::path> adapter;  // A PEFT folder to start from. Its settings replace the tuning's LoRA.
+  bool random_weights = false;
+  uint64_t seed = 0;
+  Parallelism parallelism;
+
+  // All the ranks of a run that will save the model. They take the base's fingerprint together.
+  std::shared_ptr<comm::Communicator> trainers;
+};
+
+// A decoder and where its weights come from. The constructor downloads what it must and checks every tensor's
+// name and shape. It is collective, and reads the base's values only if it needs their fingerprint.
+class Model {
+ public:
+  explicit Model(const ModelOptions& options);
+
+  const fs::path& folder() const { return folder_; }
+  const nn::ModelConfig& config() const { return config_; }
+  const nn::Decoder& decoder() const { return decoder_; }
+  const nn::ParameterTable& parameters() const { return decoder_.parameters(); }
+
+  const tensor_parallel::Plan& plan() const { return parameters().plan(); }
+
+  // The adapter's where it has its own. Held in memory, so that a long run does not depend on its inputs'
+  // folders.
+  const Companions& companions() const { return companions_; }
+
+  // What to write beside the adapter's tensors, if there is one.
+  std::optional<nn::AdapterConfig> adapter_config() const;
+
+  // Of the model as first opened. Empty unless it is being trained, or has an adapter that records its base.
+  const std::optional<BaseIdentity>& base_identity() const { return base_identity_; }
+
+  // From now on the tensors in this folder, a save of the same model or adapter, take the place of the first
+  // ones. A save that started from another base model is an InputError.
+  void overlay(const fs::path& saved);
+
+  // Part of the starting value of this rank's share of a parameter: flat, in its stored dtype.
+  at::Tensor read(const layout::TensorSpec& spec, layout::Range range) const;
+
+  // The same for some of its stored_rows, as [rows, width].
+  at::Tensor read_rows(const layout::TensorSpec& spec, layout::Range rows) const;
+
+  // Those rows as the base model has them. Undefined if the adapter has resized the tensor.
+  at::Tensor read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const;
+
+  // Null unless the adapter changes this router or routed expert.
+  const ExpertLora* expert_lora(const layout::TensorSpec& spec) const {
+    return expert_lora_ && expert_lora_->changes(spec.name) ? &*expert_lora_ : nullptr;
+  }
+
+  // Gives the decoder its weights for generation. The adapter's effect is kept whole, whatever the dtype.
+  void pack(DType dtype, std::optional<Quantization> quantization);
+
+  // What a tensor is then held in, unless it is quantized.
+  DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
+
+ private:
+  struct Stored {
+    const hub::WeightFiles* files;  // Null for a parameter that starts from its fill.
+    std::string name;
+  };
+
+  Model(const ModelOptions& options, const nn::Tuning& tuning);
+  BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
+  Stored locate(const layout::TensorSpec& spec) const;
+  Stored locate_in_base(const layout::TensorSpec& spec) const;
+  std::string tied_twin(const std::string& name) const;
+  void check(const hub::WeightFiles& files, const fs::path& folder) const;
+
+  fs::path folder_;
+  std::optional<hub::WeightFiles> base_;
+  std::optional<hub::WeightFiles> adapter_;
+  nn::ModelConfig base_config_;
+  nn::ModelConfig config_;  // As the adapter changes it.
+  bool is_trained_;
+  std::optional<ExpertLora> expert_lora_;
+  nn::Decoder decoder_;
+  Companions companions_;
+  RandomKey fill_key_;
+  std::optional<BaseIdentity> base_identity_;
+};
+
+}  // namespace shoal::models

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "shoal/models/model.h"
+
+// What is known of a model before any weight is downloaded.
+namespace shoal::models {
+
+struct Outline {
+  explicit Outline(const ModelOptions& options);
+
+  fs::path folder;
+  nn::ModelConfig config;  // As config.json has it. The weights may yet turn out to be untied, or stacked.
+  nn::Tuning tuning;
+};
+
+// Downloads the configs and the tokenizer, and refuses what is not a supported model.
+fs::path fetch_metadata(const std::string& name);
+
+// The base model's name for an adapter's copy of one of its tensors. Empty for the adapter's other tensors.
+std::string replaced_name(std::string adapter_tensor);
+
+// With an adapter's own LoRA settings, if there is one.
+nn::Tuning settle_tuning(const ModelOptions& options);
+
+// Whether the adapter changes one of a tied embedding and head without the other. They are then two tensors.
+bool unties(const nn::Tuning& tuning, const nn::Names& names);
+
+// Unties the model if the adapter does, and takes the vocabulary's size from the tables that the adapter
+// holds.
+nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::Tuning& tuning);
+
+// `quiet` leaves the warnings to a later call.
+tensor_parallel::Plan plan_split(const nn::ModelConfig& config, int ranks,
+                                 const config::PartitionRules& rules, bool quiet = false);
+
+}  // namespace shoal::models

@@ -1,0 +1,172 @@
+#include "shoal/nn/decoder.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "shoal/backend/accelerator/device.h"
+
+namespace shoal::nn {
+namespace {
+
+std::vector<Stretch> stretches_of(const Batch& batch) {
+  std::vector<Stretch> stretches;
+  for (size_t i = 0; i + 1 < batch.offsets.size(); ++i) {
+    const int64_t count = batch.offsets[i + 1] - batch.offsets[i];
+    const int64_t first = batch.history == nullptr ? 0 : batch.history->chunks[i].cached;
+    stretches.push_back(
+        {{first, first + count}, batch.history == nullptr ? count : batch.history->lengths[i]});
+  }
+  return stretches;
+}
+
+at::Tensor position_rows(std::span<const Stretch> stretches, int64_t offset) {
+  std::vector<int64_t> rows;
+  for (const Stretch& stretch : stretches) {
+    for (int64_t position = stretch.positions.begin; position < stretch.positions.end; ++position) {
+      rows.push_back(position + offset);
+    }
+  }
+  return accelerator::upload(rows);
+}
+
+// Each head's slope times the key's position. The slopes halve every 8 / n heads, where n is the largest
+// power of two among them; the heads beyond n take the values in between.
+at::Tensor alibi(const ModelConfig& config, std::span<const Stretch> stretches) {
+  const auto regular = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(config.query_heads)));
+  std::vector<float> slopes;
+  for (int64_t head = 0; head < config.query_heads; ++head) {
+    const double steps =
+        head < regular ? static_cast<double>(head + 1) : static_cast<double>(head - regular) + 0.5;
+    slopes.push_back(static_cast<float>(std::exp2(-8 * steps / static_cast<double>(regular))));
+  }
+  int64_t positions = 0;
+  for (const Stretch& stretch : stretches) positions = std::max(positions, stretch.positions.end);
+  // Falcon was trained with these products rounded to bf16, and then scaled like the scores.
+  const at::Tensor rounded =
+      at::tensor(slopes, at::kFloat).to(at::kBFloat16).unsqueeze(1) * at::arange(positions, at::kLong);
+  return accelerator::upload(rounded).to(at::kFloat) / std::sqrt(config.head_size);
+}
+
+Sequences describe(const ModelConfig& config, const Batch& batch, std::span<const Stretch> stretches) {
+  Sequences sequences{batch.offsets, batch.noise, batch.history};
+  if (config.rope) sequences.rotation = config.rope->rotation(stretches);
+  if (config.structure.positions == Positions::Alibi) sequences.key_bias = alibi(config, stretches);
+  if (batch.history == nullptr && config.experts.balance_weight != 0 &&
+      std::ranges::any_of(config.layers, &LayerConfig::sparse)) {
+    sequences.balance = std::make_shared<RouterBalance>(config.experts, batch.offsets, batch.wanted);
+  }
+  return sequences;
+}
+
+at::Tensor scaled(const at::Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
+
+}  // namespace
+
+Decoder::Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting)
+    : config_(config),
+      table_(std::move(tuning), std::move(splitting), "the embedding and head"),
+      embedding_(table_, config.names.embedding_weight(), config.vocabulary_size, config.embedding_size,
+                 config.tied ? kHeadName : "") {
+  const Names& names = config.names;
+  table_.add_token_rows(names.embedding_weight(), /*is_input_embedding=*/true);
+  const Structure& structure = config.structure;
+  if (structure.positions == Positions::Learned) {
+    positions_.emplace(table_, names.root + names.positions + ".weight",
+                       config.max_positions + structure.position_offset, config.hidden_size);
+  }
+  if (config.embedding_size != config.hidden_size) {
+    widening_.emplace(
+        Projection(table_, {{names.root + "project_in", config.hidden_size}}, {config.embedding_size}));
+    narrowing_.emplace(
+        Projection(table_, {{names.root + "project_out", config.embedding_size}}, {config.hidden_size}));
+  }
+  if (structure.final_norm) {
+    final_norm_.emplace(table_, names.root + names.final_norm, config, config.hidden_size);
+  }
+  if (!config.tied) {
+    head_.emplace(table_, kHeadName, config.vocabulary_size, config.embedding_size);
+    table_.add_token_rows(kHeadName, /*is_input_embedding=*/false);
+  }
+  if (structure.head_bias) (head_ ? *head_ : embedding_).add_head_bias(table_, concat(kHeadModule, ".bias"));
+  for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
+    const std::string module = concat(names.root, names.blocks, ".", layer);
+    table_.begin_unit(module);
+    blocks_.emplace_back(table_, module + ".", config, layer);
+  }
+  table_.check_selection();
+}
+
+Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) const {
+  const std::vector<Stretch> stretches = stretches_of(batch);
+  // Shared with the blocks, which a runner may keep to run again in backward.
+  const auto sequences = std::make_shared<const Sequences>(describe(config_, batch, stretches));
+  // The last MLP can skip unwanted tokens, unless dropout or the routers' loss needs whole sequences.
+  const bool selects_early = batch.history != nullptr;
+  at::Tensor hidden = embed(batch, stretches, *sequences);
+  for (size_t layer = 0; layer < blocks_.size(); ++layer) {
+    const at::Tensor kept = selects_early && layer + 1 == blocks_.size() ? batch.wanted : at::Tensor();
+    const auto block = [this, layer, sequences, kept](const at::Tensor& input) {
+      return blocks_[layer](input, *sequences, kept);
+    };
+    hidden = run(kRootUnit + 1 + layer, block, hidden);
+  }
+  if (final_norm_) hidden = (*final_norm_)(hidden);
+  if (narrowing_) hidden = (*narrowing_)(hidden, *sequences)[0];
+  if (!selects_early) hidden = hidden.index_select(0, batch.wanted);
+  return {scaled(hidden, config_.logit_scale), sequences->balance};
+}
+
+at::Tensor Decoder::embed(const Batch& batch, std::span<const Stretch> stretches,
+                          const Sequences& sequences) const {
+  at::Tensor hidden = scaled(embedding_.rows(batch.ids, config_.padding_id), config_.embedding_scale);
+  if (widening_) hidden = (*widening_)(hidden, sequences)[0];
+  if (positions_)
+    hidden = hidden + positions_->rows(position_rows(stretches, config_.structure.position_offset));
+  return Noise{"embedding", config_.noise.embedding}.dropout(hidden, sequences);
+}
+
+ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
+                            std::optional<float> gradient_scale) const {
+  ops::HeadLoss loss = head().loss(forward.states, targets, gradient_scale);
+  if (forward.balance) {
+    loss.sum += forward.balance->settle(gradient_scale.value_or(0) /
+                                        static_cast<float>(table_.group().ranks().size()));
+  }
+  return loss;
+}
+
+void Decoder::pack(const Packing& packing) {
+  for (const UnitSpec& unit : table_.units()) {
+    for (ops::Parameter* parameter : unit.parameters) {
+      if (parameter->spec().role != layout::Role::Vector || is_lora_tensor(parameter->spec().name)) continue;
+      const at::Tensor rounded = packing.read_rows(parameter->spec(), {0, 1})
+                                     .to(accelerator::scalar_type(packing.dtype_of(parameter->spec())));
+      parameter->bind(rounded.flatten().to(accelerator::options(DType::Fp32)), {});
+    }
+  }
+  embedding_.pack(packing);
+  for (auto* table : {&positions_, &head_}) {
+    if (*table) (*table)->pack(packing);
+  }
+  for (auto* projection : {&widening_, &narrowing_}) {
+    if (*projection) (*projection)->pack(packing);
+  }
+  for (Block& block : blocks_) block.pack(packing);
+}
+
+ops::KvShape Decoder::cache_shape(DType dtype) const {
+  const int64_t key_heads = blocks_.front().key_heads();
+  require(std::ranges::all_of(blocks_, [&](const Block& block) { return block.key_heads() == key_heads; }),
+          "the tensor-parallel plan must cut the attention of every layer alike");
+  return {std::ssize(blocks_), key_heads, config_.head_size, dtype};
+}
+
+at::Tensor Decoder::logits(const Batch& batch) const {
+  const auto run = [](size_t /*unit*/, const ops::Block& block, const at::Tensor& input) {
+    return block(input);
+  };
+  return head().logits(forward(batch, run).states);
+}
+
+}  // namespace shoal::nn

@@ -1,0 +1,123 @@
+#include "shoal/nn/layers.h"
+
+#include "shoal/backend/ops/attention.h"
+#include "shoal/backend/ops/layer_norm.h"
+#include "shoal/backend/ops/rms_norm.h"
+#include "shoal/core/parallel.h"
+
+namespace shoal::nn {
+namespace {
+
+using layout::Fill;
+using layout::Role;
+
+std::vector<Projection::Part> attention_inputs(const std::string& module, const ModelConfig& config) {
+  const int64_t key_width = config.key_heads * config.head_size;
+  std::vector<Projection::Part> parts =
+      parts_named(module, config.names.queries_keys_values,
+                  {config.query_heads * config.head_size, key_width, key_width});
+  for (Projection::Part& part : parts) part.heads = part.outputs / config.head_size;
+  return parts;
+}
+
+}  // namespace
+
+Norm::Norm(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t width)
+    : weight_(table.add({module + ".weight", {width}, Role::Vector, Fill::Ones})),
+      bias_(config.structure.layer_norms ? &table.add({module + ".bias", {width}, Role::Vector, Fill::Zeros})
+                                         : nullptr),
+      epsilon_(config.norm_epsilon) {}
+
+at::Tensor Norm::operator()(const at::Tensor& x) const {
+  return bias_ == nullptr ? ops::rms_norm(x, weight_, epsilon_)
+                          : ops::layer_norm(x, weight_, *bias_, epsilon_);
+}
+
+std::optional<Norm> norm_if(bool wanted, ParameterTable& table, const std::string& module,
+                            const ModelConfig& config, int64_t width) {
+  if (!wanted) return std::nullopt;
+  return Norm(table, module, config, width);
+}
+
+Attention::Attention(ParameterTable& table, const std::string& module, const ModelConfig& config,
+                     int64_t layer)
+    : queries_keys_values_(
+          table, attention_inputs(module, config),
+          {config.hidden_size, config.qkv_bias, config.structure.transposed, layout::Use::QueryKeyValue}),
+      query_norm_(
+          norm_if(config.head_norms, table, module + config.names.query_norm, config, config.head_size)),
+      key_norm_(norm_if(config.head_norms, table, module + config.names.key_norm, config, config.head_size)),
+      output_(table, {{module + config.names.attention_output, config.hidden_size}},
+              {config.query_heads * config.head_size, config.output_bias, config.structure.transposed}),
+      layer_(layer),
+      settings_(config.layers[layer]),
+      interleaved_(config.structure.interleaved_qkv),
+      head_size_(config.head_size),
+      query_heads_{output_.inputs().begin / head_size_, output_.inputs().end / head_size_},
+      key_heads_(ceil_div(query_heads_.size(), config.query_heads / config.key_heads)),
+      dropout_{module + "weights", config.noise.attention_weights} {}
+
+void Attention::pack(const Packing& packing) {
+  queries_keys_values_.pack(packing);
+  output_.pack(packing);
+}
+
+at::Tensor Attention::operator()(const at::Tensor& x, const Sequences& sequences) const {
+  ops::Tensors projected = queries_keys_values_(x, sequences);
+  if (projected.size() == 1) projected = unfuse(projected[0]);
+  const auto place = [&](const at::Tensor& heads, const std::optional<Norm>& norm) {
+    const at::Tensor normed = norm ? (*norm)(heads) : heads;
+    return sequences.rotation ? ops::rotate(normed, *sequences.rotation) : normed;
+  };
+  const at::Tensor queries = place(projected[0], query_norm_);
+  const at::Tensor keys = place(projected[1], key_norm_);
+  const at::Tensor key_bias = sequences.key_bias.defined()
+                                  ? sequences.key_bias.narrow(0, query_heads_.begin, query_heads_.size())
+                                  : at::Tensor();
+  if (const History* history = sequences.history) {
+    return output_(ops::paged_attention(queries, keys, projected[2], history->cache,
+                                        {layer_, history->chunks, settings_.attention_scale, settings_.window,
+                                         key_bias, history->on_device}),
+                   sequences)[0];
+  }
+  ops::AttentionShape shape{sequences.offsets, head_size_, settings_.attention_scale, settings_.window,
+                            key_bias};
+  if (dropout_.is_active(sequences)) {
+    shape.dropout = dropout_.rate;
+    for (const RandomKey& key : dropout_.keys(sequences)) {
+      for (int64_t head = query_heads_.begin; head < query_heads_.end; ++head)
+        shape.noise.push_back(key.with(head));
+    }
+  }
+  return output_(ops::attention(queries, keys, projected[2], shape), sequences)[0];
+}
+
+ops::Tensors Attention::unfuse(const at::Tensor& fused) const {
+  const int64_t groups = interleaved_ ? key_heads_ : 1;
+  const int64_t key_width = key_heads_ / groups * head_size_;
+  ops::Tensors parts =
+      fused.unflatten(1, {groups, -1})
+          .split_with_sizes({query_heads_.size() / groups * head_size_, key_width, key_width}, 2);
+  for (at::Tensor& part : parts) part = groups == 1 ? part.squeeze(1) : part.contiguous().flatten(1);
+  return parts;
+}
+
+Mlp::Mlp(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t size)
+    : up_(table,
+          parts_named(module, config.names.mlp.up, std::vector(config.structure.gated_mlp ? 2 : 1, size)),
+          {config.hidden_size, config.mlp_bias, config.structure.transposed}),
+      down_(table, {{module + config.names.mlp.down, config.hidden_size}},
+            {size, config.mlp_bias, config.structure.transposed, layout::Use::Down}),
+      activation_(config.structure.gated_mlp ? std::nullopt : std::optional(config.activation)) {}
+
+void Mlp::pack(const Packing& packing) {
+  up_.pack(packing);
+  down_.pack(packing);
+}
+
+at::Tensor Mlp::operator()(const at::Tensor& x, const Sequences& sequences) const {
+  return down_(activation_ ? ops::activate(up_(x, sequences)[0], *activation_) : up_.gated(x, sequences),
+               sequences)[0];
+}
+
+}  // namespace shoal::nn

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "shoal/training/deepspeed/pickle.h"
+
+namespace shoal::deepspeed {
+
+// A node that knows where it is, so that asking it to be what it is not is an InputError that says so. The
+// pickle must outlive it.
+class Value {
+ public:
+  Value(const Node& node, std::string place) : node_(&node), place_(std::move(place)) {}
+
+  bool is(Node::Kind kind) const { return node_->kind == kind; }
+
+  // A dict's value or an object's attribute. Nothing if it is absent or None, or if this is neither.
+  std::optional<Value> find(std::string_view key) const;
+  Value operator[](std::string_view key) const;
+
+  // A dict's keys, with integers in decimal, and its values.
+  std::vector<std::pair<std::string, Value>> entries() const;
+
+  std::vector<Value> items() const;
+  Value item(size_t index) const;
+
+  int64_t integer() const;
+  int64_t count() const;  // Not negative, and small enough that sums of counts cannot overflow.
+  double real() const;
+  std::string text() const;
+
+  // Of a class or function, or of the one that is called, as in "torch.Size". Empty for anything else.
+  std::string name() const;
+
+  // Of a call or a reference.
+  Value arguments() const;
+
+  // Unless `condition` holds, rejects this value for not being `wanted`.
+  void expect(bool condition, std::string_view wanted) const;
+
+ private:
+  Value child(const Node& node, std::string_view key) const;
+
+  const Node* node_;
+  std::string place_;
+};
+
+inline constexpr int64_t kMaxCount = int64_t{1} << 40;
+
+}  // namespace shoal::deepspeed

@@ -1,0 +1,175 @@
+#include "shoal/training/engine/checkpoints.h"
+
+#include <map>
+
+#include "shoal/core/layout/shares.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/checkpoint/manifest.h"
+#include "shoal/io/checkpoint/staging.h"
+#include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/training/deepspeed/reader.h"
+#include "shoal/training/engine/optimizer_state.h"
+
+namespace shoal::engine {
+namespace {
+
+using Shapes = std::map<std::string, std::vector<int64_t>>;
+
+constexpr int64_t kMaxFileBytes = int64_t{1} << 32;
+
+// The pieces that the checkpoint has. It checks them all, so that a refusal leaves the model as it was.
+std::vector<zero::Piece*> match(Engine& engine, Shapes stored, const fs::path& folder, bool strict,
+                                bool frozen_left_out) {
+  constexpr const char* kRemedy = "; build the same model, or pass load_module_strict=False";
+  std::vector<zero::Piece*> found;
+  for (zero::Piece& piece : engine.model().pieces()) {
+    const layout::TensorSpec& spec = piece.spec();
+    const auto shape = stored.extract(spec.name);
+    if (shape.empty()) {
+      require(!strict || (frozen_left_out && !spec.trainable), folder, " has no tensor ", spec.name, kRemedy);
+      continue;
+    }
+    require(shape.mapped() == spec.whole_shape(), folder, ": ", spec.name, " has shape [",
+            join(shape.mapped()), "], but the model's has [", join(spec.whole_shape()), "]");
+    found.push_back(&piece);
+  }
+  if (strict && !stored.empty()) {
+    reject(folder, " holds ", stored.begin()->first, ", for which the model has no place", kRemedy);
+  }
+  return found;
+}
+
+// Calls write(chunk, values) over the piece, with what read(runs of the whole tensor) gives.
+template <typename Read, typename Write>
+void copy_piece(const zero::Piece& piece, const Read& read, const Write& write) {
+  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
+    write(chunk, read(layout::whole_runs(piece.spec(), chunk)));
+  }
+}
+
+template <typename Read>
+void load_weights(const zero::Piece& piece, const Read& read) {
+  copy_piece(piece, read,
+             [&](layout::Range chunk, const at::Tensor& values) { piece.assign(chunk, values); });
+}
+
+auto reader_of(const deepspeed::Extents& extents) {
+  return [&extents](const std::vector<layout::Range>& runs) {
+    std::vector<at::Tensor> parts;
+    for (const layout::Range run : runs) {
+      int64_t start = 0;
+      for (const deepspeed::Extent& extent : extents) {
+        const layout::Range shared = run.overlap({start, start + extent.range.size()});
+        if (!shared.empty()) parts.push_back(extent.part({shared.begin - start, shared.end - start}).read());
+        start += extent.range.size();
+      }
+    }
+    return at::cat(parts);
+  };
+}
+
+}  // namespace
+
+void save(Engine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
+          const std::function<void(const fs::path&)>& add_files) {
+  require(!tag.empty() && !tag.starts_with('.') && tag.find('/') == std::string::npos && tag != "latest",
+          "the tag \"", tag, "\" cannot name a checkpoint's folder; use a plain name such as global_step10");
+  engine.settle();
+  const zero::ShardedModel& model = engine.model();
+  model.world().barrier("saving the tag " + tag);
+  const fs::path target = parent / tag;
+  require(!fs::exists(target) || fs::is_empty(target) || checkpoint::has_manifest(target) ||
+              deepspeed::is_tag(target),
+          target, " is not a checkpoint, and saving would replace all of it; name a new folder");
+  const std::optional<std::string> diverged = zero::find_diverged(model);
+  ensure(!diverged, "training has diverged: ", diverged.value_or(""), " is not finite, so ", tag,
+         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+
+  std::vector<TensorSet> sets = {{.stem = "model", .max_file_bytes = kMaxFileBytes},
+                                 optimizer_tensors(model)};
+  state["frozen"] = Json::array();
+  state["frozen_left_out"] = !with_frozen;
+  for (const zero::Piece& piece : model.pieces()) {
+    const layout::TensorSpec& spec = piece.spec();
+    if (!spec.trainable && !with_frozen) continue;
+    if (!spec.trainable) state["frozen"].push_back(spec.name);
+    const zero::Field field = spec.trainable ? zero::kCompleteMaster : zero::kWeight;
+    sets[0].tensors.push_back({spec.name, &piece, field, piece.dtype(field)});
+  }
+  require(!sets[0].tensors.empty(), "there are no parameters to save");
+  state["progress"].update(engine.scaler().state().to_json());
+  state["update_counts"] = update_counts(model);
+  state["stepper"] = engine.stepper().state();
+
+  checkpoint::Staging staging(parent, model.world());
+  const std::vector<checkpoint::FileRecord> records = write_tensors(model, staging.path(), sets);
+  if (model.world().rank() == 0) {
+    add_files(staging.path());
+    checkpoint::write_manifest(staging.path(), state, records);
+  }
+  staging.publish_as(tag);
+}
+
+Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
+  engine.settle();
+  Json state = checkpoint::verify(folder, engine.model().world());
+  const hub::WeightFiles files(folder);
+  Shapes stored;
+  for (const std::string& name : files.names()) stored[name] = files.find(name)->shape;
+  const std::vector<zero::Piece*> pieces =
+      match(engine, stored, folder, options.strict, state.value("frozen_left_out", false));
+  engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
+  for (const zero::Piece* piece : pieces) {
+    load_weights(*piece, [&](const std::vector<layout::Range>& runs) {
+      return checkpoint::read_runs(files, piece->spec().name, runs);
+    });
+  }
+  engine.discard_gradients();
+  if (options.optimizer) {
+    load_optimizer_state(engine.model(), engine.stepper(), folder, state,
+                         state.at("settings").at("optimizer") == options.rule);
+  }
+  engine.publish_weights();
+  if (!options.optimizer) return state;
+
+  const auto scale = optim::LossScaler::State::from_json(state.at("progress"));
+  // A scale of 1 may never have been in use, and is no start for one that is.
+  if (scale.scale != 1 || engine.scaler().scale() == 1) engine.scaler().restore(scale);
+  return state;
+}
+
+std::vector<double> load_deepspeed(Engine& engine, const fs::path& folder, const LoadOptions& options) {
+  engine.settle();
+  const deepspeed::ZeroCheckpoint found = deepspeed::read_checkpoint(folder, std::nullopt);
+  require(!options.optimizer || options.rule == "AdamW" || options.rule == "Adam", folder,
+          " holds Adam's state, but the optimizer is ", options.rule, "; pass load_optimizer_states=False");
+  Shapes stored;
+  std::map<std::string, const deepspeed::Parameter*> sources;
+  for (const deepspeed::Parameter& parameter : found.parameters) {
+    stored[parameter.name] = parameter.shape.sizes;
+    sources[parameter.name] = &parameter;
+  }
+  const std::vector<zero::Piece*> pieces = match(engine, stored, folder, options.strict, false);
+  deepspeed::verify(found);
+  engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
+  for (zero::Piece* piece : pieces) {
+    const deepspeed::Parameter& source = *sources.at(piece->spec().name);
+    load_weights(*piece, reader_of(source.values));
+    if (!options.optimizer || !piece->spec().trainable) continue;
+    piece->steps = source.updates;
+    for (size_t i = 0; i < source.moments.size(); ++i) {
+      copy_piece(*piece, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
+        piece->write(zero::state_field(i), chunk, values);
+      });
+    }
+  }
+  engine.publish_weights();
+  engine.discard_gradients();
+  if (options.optimizer && found.dtype == DType::Fp16) engine.scaler().restore(found.loss_scale);
+  std::vector<double> rates;
+  rates.reserve(found.groups.size());
+  for (const deepspeed::GroupSettings& group : found.groups) rates.push_back(group.lr);
+  return rates;
+}
+
+}  // namespace shoal::engine

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "shoal/training/optim/loss_scale.h"
+#include "shoal/training/zero/passes.h"
+
+namespace shoal::engine {
+
+// The gradients of the step under way, as a training script sees them: whole, averaged over the ranks and
+// without the loss scale. They are stored as fp32 sums, in pieces.
+//
+// A script sees them from a backward until the end of that micro-batch. So the usual zero_grad() after a
+// step finds nothing to drop, even while micro-batches are still being accumulated.
+class Gradients {
+ public:
+  // All three must outlive it.
+  Gradients(zero::ShardedModel& model, zero::Passes& passes, const optim::LossScaler& scaler);
+
+  // What the stored sums must be divided by; and what that is after a backward of a loss that is divided.
+  double factor() const { return factor_of_divided_loss() * static_cast<double>(divisor_); }
+  double factor_of_divided_loss() const { return scaler_.scale() * model_.world().size(); }
+
+  // What the loss of each backward from now on should have been divided by, and was not.
+  void set_divisor(int64_t divisor);
+
+  // Before anything is added to a gradient. It is cheap when it is called again.
+  void begin_backward();
+
+  // After a backward, on any ranks: takes what it left in .grad, since it went through no unit.
+  void collect();
+
+  // Collective. Afterwards the pieces hold the sums of all that has been computed, edited and assigned.
+  void complete();
+
+  void end_micro_batch();
+
+  // Once the stepper has used or discarded the sums.
+  void forget();
+
+  bool is_visible(const zero::Piece& piece) const;
+
+  // Changes whenever the gradient is used up or replaced, so that an old reference to it can be told apart.
+  int64_t generation(const zero::Piece& piece) const { return generations_[model_.index_of(piece)]; }
+
+  // The tensor that `assign` was given, while it still stands for the gradient. Otherwise undefined.
+  at::Tensor assigned(const zero::Piece& piece) const;
+
+  // A whole copy, whose edits reach the gradient until the next backward or step. Collective, unless this
+  // rank holds all of it already.
+  at::Tensor lend(const zero::Piece& piece);
+
+  // Replaces the gradient with the mean of the ranks' values, or drops it if they are undefined.
+  void assign(const zero::Piece& piece, const at::Tensor& values);
+
+  // Moves the edits of lent copies, and assigned values, into the sums.
+  void take_back();
+
+ private:
+  void adopt_divisor();
+  void agree_on_used();
+  void keep_edits(const zero::Piece& piece, const at::Tensor& whole);
+  void drop(const zero::Piece& piece);
+
+  zero::ShardedModel& model_;
+  zero::Passes& passes_;
+  const optim::LossScaler& scaler_;
+  int64_t divisor_ = 1;  // Of the sums that are stored.
+  int64_t next_divisor_ = 1;
+  bool has_sums_ = false;
+  bool visible_ = false;
+  bool agreed_ = false;               // Whether the ranks have told each other which parameters they used.
+  std::vector<int64_t> generations_;  // By piece.
+
+  // Pieces lie in one array, so these are in the same order on every rank.
+  std::set<const zero::Piece*> dropped_;  // Since the last backward.
+  std::map<const zero::Piece*, at::Tensor> lent_, assigned_;
+};
+
+}  // namespace shoal::engine

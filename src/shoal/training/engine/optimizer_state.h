@@ -1,0 +1,28 @@
+#pragma once
+
+#include "shoal/core/json.h"
+#include "shoal/training/engine/sharded_writer.h"
+#include "shoal/training/zero/step.h"
+
+namespace shoal::engine {
+
+inline constexpr const char* kOptimizerStem = "optimizer";
+
+inline std::string state_tensor_name(const std::string& parameter, const std::string& state) {
+  return parameter + "." + state;
+}
+
+// Every trainable parameter's state, under those names.
+TensorSet optimizer_tensors(const zero::ShardedModel& model);
+
+// From each trainable parameter's name to the number of its updates.
+Json update_counts(const zero::ShardedModel& model);
+
+// Reads this rank's pieces. A parameter that the checkpoint did not train starts afresh, with a warning.
+// `state` is the manifest's, and the model must have the checkpoint's weights already. Unless the rule is the
+// `same_rule` as the checkpoint's, all start afresh: another rule's state may have the same names, but not
+// the same meaning.
+void load_optimizer_state(zero::ShardedModel& model, zero::Stepper& stepper, const fs::path& folder,
+                          const Json& state, bool same_rule);
+
+}  // namespace shoal::engine

@@ -1,0 +1,118 @@
+#include "shoal/training/engine/sharded_writer.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/core/layout/balance.h"
+#include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/training/zero/regroup.h"
+
+namespace shoal::engine {
+namespace {
+
+struct FileJob {
+  hub::PlannedFile plan;
+  std::span<const SavedTensor> tensors;
+  const hub::Metadata* metadata;
+};
+
+struct ChunkJob {
+  size_t file;
+  const SavedTensor* tensor;
+  layout::Range range;
+};
+
+std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
+  if (set.tensors.empty()) return {};
+  std::vector<hub::StoredTensor> stored;
+  stored.reserve(set.tensors.size());
+  for (const SavedTensor& tensor : set.tensors) {
+    stored.push_back({tensor.name, tensor.piece->spec().whole_shape(), tensor.dtype});
+  }
+  return hub::plan_weight_files(stored, set.max_file_bytes, set.stem);
+}
+
+// For each rank, the chunks of its files in the order of writing.
+std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files, int ranks) {
+  std::vector<double> bytes(files.size());
+  for (size_t file = 0; file < files.size(); ++file) {
+    for (const hub::StoredTensor& tensor : files[file].plan.tensors) {
+      bytes[file] += static_cast<double>(tensor.bytes());
+    }
+  }
+  const std::vector<int> writers = layout::balance(bytes, ranks);
+  std::vector<std::vector<ChunkJob>> queues(ranks);
+  for (size_t file = 0; file < files.size(); ++file) {
+    for (const SavedTensor& tensor : files[file].tensors) {
+      for (const layout::Range chunk : layout::chunks_of({0, tensor.piece->spec().whole_elements()})) {
+        queues[writers[file]].push_back({file, &tensor, chunk});
+      }
+    }
+  }
+  return queues;
+}
+
+// One exchange, in which each rank that has work left gets its next chunk. Returns this rank's, if any.
+at::Tensor collect_round(const zero::ShardedModel& model, const std::vector<std::vector<ChunkJob>>& queues,
+                         size_t round) {
+  std::vector<zero::Request> requests;
+  for (int rank = 0; rank < std::ssize(queues); ++rank) {
+    if (round >= queues[rank].size()) continue;
+    const ChunkJob& job = queues[rank][round];
+    requests.push_back({job.tensor->piece, job.tensor->field, job.range, rank});
+  }
+  for (const at::Tensor& values : zero::collect(model, requests)) {
+    if (values.defined()) return values;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& model, const fs::path& folder,
+                                                  std::span<const TensorSet> sets) {
+  comm::Communicator& world = model.world();
+  std::vector<FileJob> files;
+  for (const TensorSet& set : sets) {
+    const std::vector<hub::PlannedFile> plans = plan_files(set);
+    if (world.rank() == 0) checkpoint::write_index_if_sharded(folder, set.stem, plans);
+    std::span<const SavedTensor> rest = set.tensors;
+    for (const hub::PlannedFile& plan : plans) {
+      files.push_back({plan, rest.first(plan.tensors.size()), &set.metadata});
+      rest = rest.subspan(plan.tensors.size());
+    }
+  }
+
+  const std::vector<std::vector<ChunkJob>> queues = deal_chunks(files, world.size());
+  const std::vector<ChunkJob>& mine = queues[world.rank()];
+  size_t rounds = 0;
+  for (const std::vector<ChunkJob>& queue : queues) rounds = std::max(rounds, queue.size());
+  std::vector<std::optional<checkpoint::TensorFileWriter>> writers(files.size());
+  for (size_t round = 0; round < rounds; ++round) {
+    const at::Tensor values = collect_round(model, queues, round);
+    if (round >= mine.size()) continue;
+    std::optional<checkpoint::TensorFileWriter>& writer = writers[mine[round].file];
+    const FileJob& job = files[mine[round].file];
+    if (!writer) writer.emplace(folder, job.plan, *job.metadata);
+    writer->append(values, mine[round].tensor->dtype);
+  }
+
+  std::vector<int64_t> findings(2 * files.size());  // Each file's size and checksum, from its one writer.
+  for (size_t file = 0; file < files.size(); ++file) {
+    if (!writers[file]) continue;
+    const checkpoint::FileRecord record = writers[file]->finish();
+    findings[2 * file] = record.bytes;
+    findings[2 * file + 1] = static_cast<int64_t>(record.checksum);
+  }
+  comm::all_reduce_numbers<int64_t>(world, findings, comm::Reduction::Sum, "written files");
+  std::vector<checkpoint::FileRecord> records;
+  records.reserve(files.size());
+  for (size_t file = 0; file < files.size(); ++file) {
+    records.push_back(
+        {files[file].plan.name, findings[2 * file], static_cast<uint64_t>(findings[2 * file + 1])});
+  }
+  return records;
+}
+
+}  // namespace shoal::engine

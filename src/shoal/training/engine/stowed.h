@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+
+#include "shoal/backend/comm/communicator.h"
+#include "shoal/training/zero/releasable.h"
+
+namespace shoal::engine {
+
+// A tensor that is sharded before it has an engine. It keeps its shape, but its bytes are released, and each
+// rank has a slice. The methods are collective.
+class Stowed {
+ public:
+  // Takes rank 0's values as `type`, and points `tensor` at this object's memory on this rank's device.
+  Stowed(const at::Tensor& tensor, at::ScalarType type, bool slice_on_host, const std::string& what,
+         std::shared_ptr<comm::Communicator> world);
+
+  // The values, in a new tensor.
+  at::Tensor read() const;
+
+  // Takes this rank's slice of the values. This one is not collective.
+  void write(const at::Tensor& values);
+
+  // Whether the tensor still points at this object's memory. Nor is this one.
+  bool holds(const at::Tensor& tensor) const;
+
+  // Brings the bytes back in place, for the tensor and all its views, until stow() keeps rank 0's.
+  void fetch();
+  void stow();
+
+ private:
+  at::Tensor shaped(const at::Tensor& flat) const;
+  at::Tensor own_slice(const at::Tensor& flat) const;
+
+  std::string what_;
+  std::shared_ptr<comm::Communicator> world_;
+  std::vector<int64_t> shape_;
+  at::Tensor slice_;
+  zero::Releasable whole_;
+};
+
+}  // namespace shoal::engine

@@ -1,0 +1,208 @@
+#include "shoal/training/memory/choice.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "shoal/io/config/config_file.h"
+
+namespace shoal::memory {
+namespace {
+
+using config::OffloadSettings;
+using config::Placement;
+using config::Tier;
+
+// Stated speeds of one rank, and not measured ones: they only put the candidates in order.
+struct Speeds {
+  double multiplies;   // A second.
+  double pass_tokens;  // What a pass costs besides its tokens, in tokens.
+  double link;         // Bytes a second, as are the rest.
+  Bytes memory;
+};
+
+constexpr Speeds kCpu{2e11, 64, 5e9, {.host = 2e10, .disk = 2e9}};
+constexpr Speeds kGpu{1.5e14, 512, 1e11, {.host = 2e10, .device = 2e12, .disk = 2e9}};
+
+double seconds_per_step(const Inventory& model, const Choice& choice) {
+  const auto& [job, footprint, changes_offload] = choice;
+  const zero::Policy policy = policy_of(model, job);
+  const Speeds& speeds = policy.on_gpu ? kGpu : kCpu;
+  double all = 0, trainable = 0;
+  for (const Inventory::Unit& unit : model.units) {
+    all += unit.all;
+    trainable += unit.trainable;
+  }
+  const double passes = job.settings.grad_accum;
+  const double products = 2 + trainable / all + (job.activation_checkpointing ? 1 : 0);
+  const double tokens = job.settings.micro_batch * job.rows.typical + speeds.pass_tokens;
+  double seconds = passes * tokens * products * model.multiplies_per_token / speeds.multiplies;
+
+  const double reductions = policy.keep_gradients ? 1 : passes;
+  const double gathered = policy.keep_weights ? trainable : 2 * passes * all;
+  if (policy.mesh.replicas > 1) seconds += 2 * sizeof(float) * trainable / speeds.link;
+  if (policy.mesh.shards > 1) {
+    seconds += (reductions * sizeof(float) * trainable + bytes_of(policy.dtype) * gathered) / speeds.link;
+  }
+
+  const auto time_to_move = [&](const Bytes& bytes) {
+    return (policy.on_gpu ? bytes.host / speeds.memory.host : 0) + bytes.disk / speeds.memory.disk;
+  };
+  const Bytes& state = footprint.optimizer;
+  const double in_place =
+      policy.on_gpu ? state.device / speeds.memory.device : state.host / speeds.memory.host;
+  return seconds + 2 * (in_place + time_to_move(state) + reductions * time_to_move(footprint.gradients) +
+                        passes * time_to_move(footprint.weights));
+}
+
+std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,
+                                          const Room& room) {
+  if (given.zenflow) {  // To drop it would change the result, so only the weights can move.
+    std::vector<OffloadSettings> offloads(stage == 3 && on_gpu ? 2 : 1, given);
+    offloads.back().weights = {Tier::Host};
+    offloads.front().weights = {};
+    return offloads;
+  }
+  std::vector<Placement> elsewhere = {{Tier::Disk, room.swap_folder}};
+  if (on_gpu) elsewhere.insert(elsewhere.begin(), {Tier::Host});
+  std::vector<OffloadSettings> offloads = {{.disk = given.disk}};
+  for (const Placement& optimizer : elsewhere) {
+    for (const double ratio : {0.25, 0.5, 0.75, 1.0}) {
+      offloads.push_back({.optimizer = optimizer, .ratio = ratio, .disk = given.disk});
+    }
+  }
+  if (stage < 3) return offloads;
+  for (const Placement& weights : elsewhere) {
+    offloads.push_back({.weights = weights, .disk = given.disk});  // Enough when little is trained.
+    for (const Placement& optimizer : elsewhere) {
+      offloads.push_back({.optimizer = optimizer, .weights = weights, .disk = given.disk});
+    }
+  }
+  return offloads;
+}
+
+// The given micro-batch first, so that it wins a tie.
+std::vector<int64_t> micro_batches_for(const config::TrainSettings& settings) {
+  constexpr int64_t kLargest = 1024;
+  const int64_t rows = settings.micro_batch * settings.grad_accum;
+  std::vector<int64_t> sizes = {settings.micro_batch};
+  for (int64_t size = 1; size <= std::min(rows, kLargest); ++size) {
+    if (rows % size == 0 && size != settings.micro_batch) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+// Every stage with every kind of offload, the given ones first.
+std::vector<Choice> layouts_for(const Inventory& model, const Job& given, const Room& room) {
+  std::vector<Choice> layouts;
+  for (int turn = 0; turn < 4; ++turn) {
+    Job job = given;
+    const int stage = job.settings.zero_stage = (given.settings.zero_stage + turn) % 4;
+    const OffloadSettings& own = given.settings.offload;
+    if (turn == 0) layouts.push_back({.job = job});
+    for (const OffloadSettings& offload : offloads_for(stage, model.arithmetic.on_gpu, own, room)) {
+      job.settings.offload = offload;
+      layouts.push_back({.job = job, .changes_offload = true});
+    }
+  }
+  return layouts;
+}
+
+Job with_micro_batch(Job job, int64_t size, bool activation_checkpointing) {
+  job.settings.grad_accum = job.settings.micro_batch * job.settings.grad_accum / size;
+  job.settings.micro_batch = size;
+  job.activation_checkpointing |= activation_checkpointing;
+  return job;
+}
+
+// The phrase for the layout that takes the least memory, if none fits even with the smallest passes.
+std::optional<std::string> least_shortage(const Inventory& model, const Job& given, const Room& room) {
+  std::optional<std::string> phrase;
+  std::pair<double, double> least;
+  for (const Choice& layout : layouts_for(model, given, room)) {
+    const Job job = with_micro_batch(layout.job, 1, true);
+    const Footprint footprint = predict(model, job);
+    std::optional<std::string> shortage = find_shortage(footprint, job, room, kMostLikely);
+    if (!shortage) return std::nullopt;
+    const Bytes bytes = footprint.total();
+    const std::pair memory(bytes.device, bytes.host);
+    if (phrase && memory >= least) continue;
+    least = memory;
+    phrase = std::move(shortage);
+  }
+  return phrase;
+}
+
+Json section_for(const Placement& placement) {
+  if (placement.tier == Tier::Host) return {{"device", "cpu"}};
+  return {{"device", "nvme"}, {"nvme_path", placement.folder.string()}};
+}
+
+void write_offload(const OffloadSettings& offload, Json& zero) {
+  for (const char* key : {"offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param",
+                          "cpu_offload_params", "reflow"}) {
+    zero.erase(key);
+  }
+  if (offload.optimizer.tier != Tier::Device) zero["offload_optimizer"] = section_for(offload.optimizer);
+  if (offload.ratio < 1) zero["offload_optimizer"]["ratio"] = offload.ratio;
+  if (offload.weights.tier != Tier::Device) zero["offload_param"] = section_for(offload.weights);
+  for (const char* key : {"offload_optimizer", "offload_param"}) {
+    const bool on_disk = zero.contains(key) && zero[key].contains("nvme_path");
+    if (on_disk && offload.disk.parts_in_flight != config::DiskSettings().parts_in_flight) {
+      zero[key]["buffer_count"] = offload.disk.parts_in_flight;
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, const Room& room) {
+  std::optional<Choice> fastest;
+  double least_seconds = 0;
+  for (const Choice& layout : layouts_for(model, job, room)) {
+    // What rests where does not depend on the passes, and it is all that their time depends on.
+    const Footprint thriftiest = predict(model, with_micro_batch(layout.job, 1, true));
+    if (find_shortage(thriftiest, job, room, kMostLikely)) continue;
+    for (const bool checkpointing : {false, true}) {
+      for (const int64_t size : micro_batches_for(job.settings)) {
+        Choice choice{with_micro_batch(layout.job, size, checkpointing), thriftiest, layout.changes_offload};
+        const double seconds = seconds_per_step(model, choice);
+        if (fastest && seconds >= least_seconds) continue;
+        choice.footprint = predict(model, choice.job);
+        if (find_shortage(choice.footprint, job, room, kMostLikely)) continue;
+        fastest = std::move(choice);
+        least_seconds = seconds;
+      }
+    }
+  }
+  return fastest;
+}
+
+Json ds_config_for(const Choice& choice, const config::TrainFlags& flags) {
+  const config::TrainSettings& settings = choice.job.settings;
+  // Any config at all changes the default dtype.
+  Json config = {{"bf16", {{"enabled", settings.dtype == DType::Bf16}}}};
+  if (settings.dtype == DType::Fp16) config = {{"fp16", {{"enabled", true}}}};
+  if (flags.config) config = config::read_config(*flags.config);
+  config["train_micro_batch_size_per_gpu"] = settings.micro_batch;
+  config["gradient_accumulation_steps"] = settings.grad_accum;
+  Json& zero = config["zero_optimization"];
+  if (!zero.is_object()) zero = Json::object();
+  zero["stage"] = settings.zero_stage;
+  if (choice.changes_offload) write_offload(settings.offload, zero);
+  return config;
+}
+
+std::string explain_no_fit(const Inventory& model, const Job& job, const Room& room) {
+  constexpr int kMostRanks = 1 << 16;
+  std::string text = concat("No stage, micro-batch or offload makes it fit: with the least memory it needs ",
+                            least_shortage(model, job, room).value_or("less"), ". ");
+  for (Job larger = job; larger.ranks <= kMostRanks / 2;) {
+    larger.ranks *= 2;
+    if (least_shortage(model, larger, room)) continue;
+    text += concat("It would fit on ", larger.ranks / job.ranks_per_host, " such hosts. ");
+    break;
+  }
+  return text + "--lora-rank, --freeze and a shorter --seq-len need less.";
+}
+
+}  // namespace shoal::memory

@@ -1,0 +1,190 @@
+#include "shoal/training/memory/footprint.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shoal/backend/comm/local/region.h"
+#include "shoal/training/zero/update.h"
+
+namespace shoal::memory {
+namespace {
+
+using config::Tier;
+using Unit = Inventory::Unit;
+
+constexpr double kMiB = 1 << 20;
+
+// Measured: LibTorch and the program once they have run a step, a thread's packed operands, a GPU's runtime.
+constexpr double kProgramBytes = 58 * kMiB;
+constexpr double kThreadBytes = 3 * kMiB;
+constexpr double kGpuRuntimeBytes = 1024 * kMiB;
+
+double rows_of(const Job& job) {
+  const double data_ranks = job.ranks / static_cast<double>(job.settings.tensor_parallel);
+  return std::min<double>(job.settings.micro_batch, std::ceil(job.rows.count / data_ranks));
+}
+
+// What is held for a moment, beside the values at rest.
+struct Moment {
+  double activations = 0;
+  double buffers = 0;
+
+  void raise_to(const Moment& other) {
+    if (other.activations + other.buffers > activations + buffers) *this = other;
+  }
+};
+
+class Predictor {
+ public:
+  Predictor(const Inventory& model, const Job& job)
+      : model_(model),
+        job_(job),
+        policy_(policy_of(model, job)),
+        optimizer_(job.settings.optimizer),
+        value_(bytes_of(policy_.dtype)),
+        shards_(policy_.mesh.shards),
+        tokens_(tokens_of(job)),
+        pairs_(std::pow(job.rows.longest, 2) + (rows_of(job) - 1) * std::pow(job.rows.typical, 2)) {}
+
+  Footprint predict() {
+    const std::vector<Tier> tiers = policy_.state_tiers(model_.trainable_parameters);
+    for (size_t unit = 0; unit < tiers.size(); ++unit) add_resting(model_.units[unit], tiers[unit]);
+    Moment peak = peak_of_passes();
+    peak.raise_to({.buffers = orthogonalizing_bytes()});
+    in(Tier::Device, result_.activations) += peak.activations;
+    in(Tier::Device, result_.buffers) += peak.buffers;
+    result_.buffers.host += policy_.swap_buffer_bytes();
+    result_.program.host = program_bytes();
+    return result_;
+  }
+
+ private:
+  double& in(Tier tier, Bytes& bytes) const {
+    if (tier == Tier::Disk) return bytes.disk;
+    return tier == Tier::Device && policy_.on_gpu ? bytes.device : bytes.host;
+  }
+
+  void add_resting(const Unit& unit, Tier tier) {
+    in(policy_.offload.weights.tier, result_.weights) +=
+        value_ * unit.all / (policy_.keep_weights ? 1 : shards_);
+
+    const double whole = kFp32 * unit.trainable;
+    if (policy_.keep_gradients) in(Tier::Device, result_.gradients) += whole;
+    if (policy_.gradients_apart(tier)) {
+      in(tier, result_.gradients) += whole / shards_;
+    } else if (!policy_.keep_gradients) {
+      in(Tier::Device, result_.gradients) += whole / shards_;
+    }
+
+    for (const auto& [spec, elements] : unit.trainable_tensors) {
+      const zero::Piece::Needs needs = zero::needs_of(spec, policy_, tier, optimizer_);
+      const double arrays =
+          (needs.master ? 1 : 0) + needs.state_names.size() + (needs.spares ? 1 + needs.rule_states : 0);
+      in(tier, result_.optimizer) += arrays * kFp32 * elements / shards_;
+      if (needs.state_names.size() > needs.rule_states) add_important_columns(elements / shards_);
+    }
+  }
+
+  // ZenFlow keeps each important element's place, master and moments at hand, and on a GPU its gradient.
+  void add_important_columns(double elements) {
+    const config::ZenFlowSettings& zenflow = *policy_.offload.zenflow;
+    const double important = zenflow.important_share * elements;
+    in(Tier::Device, result_.optimizer) += (sizeof(int64_t) + (policy_.on_gpu ? 2 : 1) * kFp32) * important;
+    in(zenflow.offload_moments ? Tier::Host : Tier::Device, result_.optimizer) += 2 * kFp32 * important;
+  }
+
+  double gathered(size_t unit) const { return policy_.keep_weights ? 0 : value_ * model_.units[unit].all; }
+  double opened(size_t unit) const {
+    return policy_.keep_gradients || unit == model_.units.size() ? 0 : kFp32 * model_.units[unit].trainable;
+  }
+
+  // Follows zero::Passes. The root unit is there throughout. Backward has a block's weights and the next
+  // one's, and its gradients beside the last one's, which are being reduced.
+  Moment peak_of_passes() const {
+    const Activations& root = model_.units.front().activations;
+    const double root_buffers = gathered(0) + opened(0);
+    const double input = value_ * model_.hidden_size * tokens_;
+    double kept = root.kept.at(tokens_, pairs_);
+    Moment peak;
+    for (size_t block = 1; block < model_.units.size(); ++block) {
+      const Unit& unit = model_.units[block];
+      const double own = unit.activations.kept.at(tokens_, pairs_);
+      const double scratch = unit.activations.scratch.at(tokens_, pairs_);
+      const double weights = gathered(block) * (job_.settings.prefetch ? 2 : 1);
+      const double gradients = unit.has_backward ? opened(block) + opened(block + 1) : 0;
+      peak.raise_to({kept + scratch + (unit.has_backward ? own : 0), root_buffers + weights + gradients});
+      if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
+    }
+    // A GPU takes their softmax out of place, and later narrows them to make the head's gradient.
+    const double logits = logit_bytes(tokens_, model_.head_ids, model_.arithmetic);
+    const double beside = policy_.on_gpu ? std::max(logits, logits / 2 + root.scratch.fixed) : 0;
+    peak.raise_to({kept, root_buffers + logits + beside});
+    return peak;
+  }
+
+  // Muon collects a window of whole matrices, through two buffers of that size if others hold parts of them.
+  // The iteration then has two copies of a matrix, and five of its Gram matrix, on each thread.
+  double orthogonalizing_bytes() const {
+    double peak = 0, all = 0;
+    for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.tensor_ranks;
+    for (const Unit& unit : model_.units) {
+      for (const auto& [spec, elements] : unit.trainable_tensors) {
+        if (optimizer_.rule(spec, {}, 1).shaping != optim::Shaping::Orthogonalize) continue;
+        const double matrix = spec.whole_elements();
+        const double side = std::ranges::min(spec.whole_shape());
+        const double window = std::max(matrix, std::min<double>(zero::kWindowElements, all / job_.ranks));
+        const double at_once = policy_.on_gpu || window / matrix < job_.threads ? 1 : job_.threads;
+        const double exchange = 2 * window * (job_.ranks - 1) / job_.ranks;
+        peak =
+            std::max(peak, kFp32 * (window + std::max(exchange, at_once * (2 * matrix + 5 * side * side))));
+      }
+    }
+    return peak;
+  }
+
+  double program_bytes() const {
+    if (policy_.on_gpu) return kProgramBytes + kGpuRuntimeBytes;
+    // Each rank touches all of the shared region, but the host holds it once.
+    const int ranks = job_.ranks_per_host;
+    const double shared = ranks > 1 ? comm::Region::bytes_for(ranks) / static_cast<double>(ranks) : 0;
+    return kProgramBytes + kThreadBytes * job_.threads + shared;
+  }
+
+  const Inventory& model_;
+  const Job& job_;
+  zero::Policy policy_;
+  optim::Optimizer optimizer_;
+  double value_;  // Bytes of one weight.
+  double shards_;
+  double tokens_, pairs_;
+  Footprint result_;
+};
+
+}  // namespace
+
+Bytes Footprint::total(double doubt) const {
+  const auto sum = [&](double Bytes::* tier) {
+    return weights.*tier + gradients.*tier + optimizer.*tier +
+           doubt * (activations.*tier + buffers.*tier + program.*tier);
+  };
+  return {sum(&Bytes::host), sum(&Bytes::device), sum(&Bytes::disk)};
+}
+
+std::array<std::pair<std::string_view, Bytes>, 6> Footprint::by_name() const {
+  return {{{"weights", weights},
+           {"gradients", gradients},
+           {"optimizer", optimizer},
+           {"activations", activations},
+           {"buffers", buffers},
+           {"program", program}}};
+}
+
+zero::Policy policy_of(const Inventory& model, const Job& job) {
+  return zero::Policy::from(job.settings, job.ranks, model.arithmetic.on_gpu);
+}
+
+double tokens_of(const Job& job) { return job.rows.longest + (rows_of(job) - 1) * job.rows.typical; }
+
+Footprint predict(const Inventory& model, const Job& job) { return Predictor(model, job).predict(); }
+
+}  // namespace shoal::memory

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/io/config/resolve.h"
+#include "shoal/io/data/dataset.h"
+#include "shoal/models/model.h"
+
+namespace shoal::trainer {
+
+// How the rows of any data file are read.
+struct RowOptions {
+  int64_t seq_len = 2048;
+  bool seq_len_given = false;
+  std::optional<data::LongRows> long_rows;
+  std::vector<std::string> ignored_fields;
+  std::optional<fs::path> chat_template;
+  std::map<std::string, std::string> columns;
+  data::TrainOn train_on = data::TrainOn::Responses;
+};
+
+inline data::DataOptions data_options(const std::vector<fs::path>& files, const RowOptions& rows,
+                                      const fs::path& model_folder, const nn::ModelConfig& model) {
+  // A table of learned positions has no row for a later token.
+  const bool bounded = model.structure.positions == nn::Positions::Learned;
+  return {files,
+          model_folder,
+          model.vocabulary_size,
+          bounded ? std::min(rows.seq_len, model.max_positions) : rows.seq_len,
+          rows.chat_template,
+          rows.columns,
+          rows.train_on,
+          rows.ignored_fields,
+          rows.long_rows,
+          rows.seq_len_given};
+}
+
+// How often something is done along the way; by default never.
+struct Interval {
+  std::optional<int64_t> steps;
+  bool each_epoch = false;
+
+  bool is_given() const { return steps || each_epoch; }
+};
+
+// A run, as the flags of `shoal train` describe it. The model's seed also drives shuffling and dropout.
+struct TrainOptions {
+  models::ModelOptions model;
+  config::TrainFlags flags;
+
+  std::vector<fs::path> data;
+  std::vector<fs::path> eval_data;
+  std::optional<double> eval_split;  // In place of eval_data.
+  RowOptions rows;
+  bool shuffle = true;
+
+  std::optional<int64_t> steps;  // Wins over epochs.
+  int64_t epochs = 1;
+  Interval eval_every;
+  bool activation_checkpointing = false;
+  bool print_plan = false;
+  bool check_memory = true;
+
+  fs::path output;
+  bool overwrite = false;
+  bool resume = false;
+  Interval save_every;
+  std::optional<int64_t> keep_last;
+
+  std::vector<std::string> given_flags;  // Their names, such as "--lr".
+};
+
+}  // namespace shoal::trainer

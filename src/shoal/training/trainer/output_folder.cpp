@@ -1,0 +1,225 @@
+#include "shoal/training/trainer/output_folder.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/checkpoint/disk_space.h"
+#include "shoal/io/checkpoint/replacement.h"
+#include "shoal/io/checkpoint/staging.h"
+#include "shoal/models/newest.h"
+#include "shoal/training/engine/optimizer_state.h"
+#include "shoal/training/trainer/metrics_file.h"
+#include "shoal/training/trainer/result_companions.h"
+#include "shoal/training/trainer/weight_tensors.h"
+
+namespace shoal::trainer {
+namespace {
+
+constexpr double kMetricsLineBytes = 300;
+
+// A run with more checkpoints or steps than this is usually meant to be stopped by hand, so only its start
+// has to fit.
+constexpr int64_t kMostCountedSaves = 100;
+constexpr int64_t kMostCountedSteps = 100'000;
+
+std::array<engine::TensorSet, 2> checkpoint_tensors(const models::Model& model,
+                                                    const zero::ShardedModel& sharded) {
+  return {weight_tensors(model, sharded, zero::kMaster), engine::optimizer_tensors(sharded)};
+}
+
+double space_for(const engine::TensorSet& set) {
+  std::vector<hub::StoredTensor> stored;
+  stored.reserve(set.tensors.size());
+  for (const engine::SavedTensor& tensor : set.tensors) {
+    stored.push_back({tensor.name, tensor.piece->spec().whole_shape(), tensor.dtype});
+  }
+  return checkpoint::space_for_tensors(stored);
+}
+
+void write_config(const models::Model& model, DType dtype, const fs::path& folder) {
+  if (const auto adapter = model.adapter_config()) return nn::write_adapter_config(folder, *adapter);
+  models::write_model_config(model.config(), folder, dtype);
+}
+
+}  // namespace
+
+OutputFolder::OutputFolder(const TrainOptions& options, comm::Communicator& world)
+    : options_(options), world_(world), store_(options.output / checkpoint::kStoreFolder, world) {
+  if (world.rank() == 0 && fs::is_directory(options.output)) lock_and_check();
+  world.barrier("checking the output folder");
+}
+
+void OutputFolder::lock_and_check() {
+  const fs::path& output = options_.output;
+  lock_.emplace(output, checkpoint::FolderLock::Purpose::Run);
+  checkpoint::Staging::recover(output);
+  store_.open(options_.overwrite);
+  require_own_metrics(output);
+  if (options_.resume || options_.overwrite) return;
+  std::vector<fs::path> found = models::model_files(output);
+  for (const fs::path& folder : store_.folders()) found.push_back(folder);
+  if (has_metrics(output)) found.push_back(output / kMetricsFile);
+  if (found.empty()) return;
+  reject(output, " already holds ", found.back().lexically_relative(output),
+         "; pass --resume to continue that run, --overwrite to replace it, or another --output");
+}
+
+checkpoint::Store::Found OutputFolder::newest_checkpoint() {
+  if (auto found = store_.newest_whole()) return std::move(*found);
+  const fs::path& output = options_.output;
+  require(models::weight_and_config_files(output).empty(), output,
+          " holds a finished run but no checkpoint that is whole. To train its result further, name it as "
+          "--model or --adapter, with another --output. --save-every makes checkpoints");
+  reject("there is no checkpoint in ", output,
+         " that is whole; to start afresh, replace --resume with --overwrite");
+}
+
+void OutputFolder::claim(const models::Model& model, const data::Dataset& data) {
+  if (world_.rank() == 0) {
+    std::vector<fs::path> sources = {model.folder()};
+    if (options_.model.adapter) sources.push_back(*options_.model.adapter);
+    models::prepare_destination(options_.output, sources);
+    if (!lock_) lock_and_check();  // Another run may have made the folder meanwhile.
+    destination_.emplace(options_.output, model.config().json, result_companions(model, options_.rows, data),
+                         sources, models::Destination::UnreadFiles::Keep);
+    protect_inputs(sources);
+  }
+  require_shared();
+}
+
+// Otherwise the first save would fail, with all training until then lost.
+void OutputFolder::require_shared() const {
+  if (world_.size() == 1) return;
+  constexpr const char* kWhat = "claiming the output folder";
+  const bool is_first = world_.rank() == 0;
+  const auto token = comm::all_reduce_number<int64_t>(world_, is_first ? std::random_device()() : 0,
+                                                      comm::Reduction::Sum, kWhat);
+  const fs::path probe = options_.output / concat(".shoal-probe-", token);
+  if (is_first) File(probe, File::Mode::Replace).sync();
+  world_.barrier(kWhat);
+  const auto blind = comm::all_reduce_number<int64_t>(world_, fs::exists(probe) ? 0 : world_.rank(),
+                                                      comm::Reduction::Max, kWhat);
+  if (is_first) fs::remove(probe);
+  require(blind == 0, "rank ", blind, " does not see rank 0's ", options_.output,
+          "; give --output a folder that all hosts share");
+}
+
+void OutputFolder::protect_inputs(const std::vector<fs::path>& weight_sources) const {
+  std::vector<fs::path> doomed = destination_->doomed_files();
+  doomed.push_back(options_.output / kMetricsFile);
+  if (options_.overwrite || options_.keep_last)
+    std::ranges::copy(store_.folders(), std::back_inserter(doomed));
+  for (const std::vector<fs::path>& inputs : {weight_sources, options_.data, options_.eval_data}) {
+    models::protect_inputs(inputs, doomed);
+  }
+  for (const auto& file : {options_.flags.config, options_.rows.chat_template}) {
+    if (file) models::protect_inputs({*file}, doomed);
+  }
+}
+
+void OutputFolder::require_space(const models::Model& model, const zero::ShardedModel& sharded, int64_t saves,
+                                 int64_t steps) {
+  if (world_.rank() == 0) {
+    checkpoint_bytes_ = result_bytes_ = destination_->space_for_descriptions();
+    result_bytes_ += space_for(weight_tensors(model, sharded, zero::kWeight));
+    for (const engine::TensorSet& set : checkpoint_tensors(model, sharded))
+      checkpoint_bytes_ += space_for(set);
+    checkpoint_bytes_ +=
+        checkpoint::space_for_file(engine::update_counts(sharded).dump(2).size());  // The manifest.
+
+    if (saves > kMostCountedSaves) {
+      steps = steps / saves * kMostCountedSaves;
+      saves = kMostCountedSaves;
+    }
+    steps = std::min(steps, kMostCountedSteps);
+    checkpoint::SavePlan plan{checkpoint_bytes_, saves, options_.keep_last};
+    for (const fs::path& folder : store_.folders())
+      plan.existing.push_back(checkpoint::space_taken_by(folder));
+    std::ranges::reverse(plan.existing);
+    for (; options_.overwrite && !plan.existing.empty(); plan.existing.pop_back()) {
+      plan.earlier_runs_bytes += plan.existing.back();
+    }
+    checkpoint::SpaceGrowth growth = checkpoint::growth_of(plan);
+
+    constexpr const char* kRemedy = "free some space, or pass another --output";
+    const std::string what = concat(saves, saves == 1 ? " checkpoint of " : " checkpoints of ",
+                                    format_bytes(static_cast<int64_t>(checkpoint_bytes_)));
+    const std::string remedy = concat(kRemedy, ", or keep fewer with --keep-last or --save-every");
+    // A link may lead the checkpoints to a disk of their own.
+    if (const fs::path store = options_.output / checkpoint::kStoreFolder;
+        !checkpoint::shares_disk(store, options_.output)) {
+      checkpoint::require_space(store, std::exchange(growth, {}).peak, what, remedy);
+    }
+    const double needed =
+        std::max(growth.peak, growth.last + result_bytes_) + kMetricsLineBytes * static_cast<double>(steps);
+    checkpoint::require_space(options_.output, needed, saves > 0 ? what + " and the result" : "the result",
+                              saves > 0 ? remedy : kRemedy);
+    if (saves == 0 && steps > 0 && checkpoint::free_space(options_.output) < checkpoint_bytes_) {
+      log_warning(options_.output, " has room for the result but not for a checkpoint of ",
+                  format_bytes(static_cast<int64_t>(checkpoint_bytes_)),
+                  ", so this run cannot be stopped and resumed");
+    }
+  }
+  world_.barrier("checking the disk's space");
+}
+
+bool OutputFolder::has_space_to_spare() const {
+  return checkpoint::free_space(options_.output) >= checkpoint_bytes_ + result_bytes_;
+}
+
+void OutputFolder::stop_if_full() const {
+  ensure(checkpoint::free_space(options_.output / checkpoint::kStoreFolder) >= checkpoint_bytes_,
+         "there is not enough disk space in ", options_.output,
+         " for another checkpoint, so the run stops with all its steps saved; remove some older ones, and "
+         "continue with --resume and --keep-last");
+}
+
+void OutputFolder::start_metrics(int64_t steps_done) const {
+  if (options_.resume) return rewind_metrics(options_.output, store_.latest_run(), steps_done);
+  set_metrics_aside(options_.output, store_.latest_run());
+}
+
+fs::path OutputFolder::save_checkpoint(const models::Model& model, const zero::ShardedModel& sharded,
+                                       int64_t step, const Json& state, Older older) {
+  const auto write = [&](const fs::path& folder) {
+    if (destination_) {
+      write_config(model, sharded.policy().dtype, folder);
+      models::write_companions(folder, destination_->companions());
+    }
+    auto records = engine::write_tensors(sharded, folder, checkpoint_tensors(model, sharded));
+    if (destination_) models::note_newer_checkpoints(options_.output);
+    return records;
+  };
+  fs::path folder = store_.save(step, state, write, older == Older::Keep ? std::nullopt : options_.keep_last);
+  if (destination_ && older != Older::Keep) discard_automatic_checkpoint();
+  if (destination_ && older == Older::Automatic) automatic_checkpoint_ = folder;
+  // A launcher may end all ranks as soon as one has left.
+  world_.barrier("removing older checkpoints");
+  return folder;
+}
+
+void OutputFolder::discard_automatic_checkpoint() {
+  if (const auto folder = std::exchange(automatic_checkpoint_, std::nullopt))
+    checkpoint::discard_checkpoint(*folder);
+}
+
+void OutputFolder::save_result(const models::Model& model, const zero::ShardedModel& sharded) {
+  const auto config = [&](const fs::path& folder) { write_config(model, sharded.policy().dtype, folder); };
+  const auto weights = [&](const fs::path& folder, const hub::Metadata& metadata) {
+    engine::TensorSet set = weight_tensors(model, sharded, zero::kWeight);
+    set.metadata.insert(metadata.begin(), metadata.end());
+    engine::write_tensors(sharded, folder, std::array{set});
+  };
+  models::Destination::publish(destination_ ? &*destination_ : nullptr, options_.output, {config, weights},
+                               world_);
+  if (!destination_) return;
+  discard_automatic_checkpoint();
+  store_.discard_earlier_runs();
+  forget_earlier_metrics(options_.output);
+}
+
+}  // namespace shoal::trainer

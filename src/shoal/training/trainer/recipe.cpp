@@ -1,0 +1,216 @@
+#include "shoal/training/trainer/recipe.h"
+
+#include <algorithm>
+#include <array>
+
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
+#include "shoal/io/checkpoint/checksum.h"
+
+namespace shoal::trainer {
+namespace {
+
+constexpr const char* kDataFilesKey = "data_files";
+constexpr const char* kFlagsKey = "flags";
+
+// The flags whose value is a setting of the recipe, with that setting's name.
+constexpr std::pair<const char*, const char*> kSettingOfFlag[] = {
+    {"--seq-len", "seq_len"},           {"--train-on", "train_on"},
+    {"--eval-split", "eval_split"},     {"--seed", "seed"},
+    {"--long-rows", "long_rows"},       {"--dtype", "dtype"},
+    {"--optimizer", "optimizer"},       {"--lr", "lr"},
+    {"--weight-decay", "weight_decay"}, {"--max-grad-norm", "gradient_clipping"},
+    {"--schedule", "schedule"},         {"--warmup-steps", "warmup_num_steps"},
+    {"--warmup-ratio", "warmup_ratio"}, {"--lora-alpha", "lora_scale"},
+    {"--lora-dropout", "lora_dropout"}, {"--no-shuffle", "shuffle"}};
+
+constexpr const char* kBatchFlags[] = {"--micro-batch", "--grad-accum"};
+
+// Checkpoints hold these names, so they must outlive any change to the enumerations.
+template <typename Enumeration, size_t kCount>
+const char* named(Enumeration value, const std::array<const char*, kCount>& names) {
+  return names.at(static_cast<size_t>(value));
+}
+
+Json describe(const config::OptimizerSettings& optimizer) {
+  Json described = {{"optimizer", name_of(optimizer.kind)},
+                    {"lr", optimizer.lr},
+                    {"betas", {optimizer.beta1, optimizer.beta2}},
+                    {"eps", optimizer.eps},
+                    {"weight_decay", optimizer.weight_decay},
+                    {"decay_spares_vectors", optimizer.decay_spares_vectors},
+                    {"muon_lr", optimizer.muon_lr},
+                    {"ns_method", name_of(optimizer.ns_method)}};
+  described.update(values_of_keys(optimizer));
+  return described;
+}
+
+Json describe(const config::ScheduleSettings& schedule) {
+  const config::OneCycleSettings& cycle = schedule.cycle;
+  return {{"schedule",
+           named(schedule.kind, std::array{"constant", "linear", "cosine", "WarmupLR", "WarmupDecayLR",
+                                           "WarmupCosineLR", "OneCycle", "LRRangeTest"})},
+          {"total_num_steps", or_null(schedule.total_steps)},
+          {"warmup_num_steps", or_null(schedule.warmup_steps)},
+          {"warmup_ratio", schedule.warmup_ratio},
+          {"warmup_type", named(schedule.warmup_type, std::array{"log", "linear"})},
+          {"schedule_bounds",
+           {schedule.min_lr, or_null(schedule.max_lr), schedule.warmup_min_ratio, schedule.cos_min_ratio}},
+          {"one_cycle",
+           {cycle.first_steps, cycle.second_steps, cycle.first_stairs, cycle.second_stairs, cycle.decay_steps,
+            cycle.decay_lr_rate, cycle.cycle_momentum, cycle.min_momentum, cycle.max_momentum,
+            cycle.decay_momentum_rate}},
+          {"range_test",
+           {schedule.range_test.step_size, schedule.range_test.step_rate, schedule.range_test.staircase}}};
+}
+
+Json describe(const config::ZenFlowSettings& zenflow) {
+  return {{"topk_ratio", zenflow.important_share},
+          {"select_interval", zenflow.select_interval},
+          {"select_strategy", zenflow.select_by_epoch ? "epoch" : "step"},
+          {"update_interval", or_null(zenflow.update_interval)},
+          {"auto_ratio", zenflow.auto_ratio},
+          {"full_warm_up_rounds", zenflow.warm_up_steps},
+          {"overlap_step", zenflow.overlap}};
+}
+
+Json describe(const nn::Lora& lora) {
+  return {{"lora_rank", lora.rank},
+          {"lora_scale", lora.scale()},
+          {"lora_dropout", lora.dropout},
+          {"lora_targets", lora.targets},
+          {"lora_train_full", lora.trained_whole}};
+}
+
+Json flags_of_settings(const TrainOptions& options) {
+  Json flags = Json::array();
+  for (const auto& [flag, setting] : kSettingOfFlag) {
+    if (is_given(options, flag)) flags.push_back(flag);
+  }
+  for (const char* flag : kBatchFlags) {
+    if (is_given(options, flag)) flags.push_back(flag);
+  }
+  if (options.flags.config) flags.push_back("--config");
+  return flags;
+}
+
+bool was_given(const Json& saved, const char* flag) {
+  const Json earlier = saved.value(kFlagsKey, Json::array());
+  return std::find(earlier.begin(), earlier.end(), flag) != earlier.end();
+}
+
+// The ranks share the reading.
+std::string checksum_of_files(const std::vector<fs::path>& files, comm::Communicator& world) {
+  std::vector<int64_t> checksums(files.size());
+  for (size_t i = world.rank(); i < files.size(); i += world.size()) {
+    checksums[i] = static_cast<int64_t>(checkpoint::record_of(files[i]).checksum);
+  }
+  comm::all_reduce_numbers<int64_t>(world, checksums, comm::Reduction::Sum, "the data's checksum");
+  checkpoint::Checksum all;
+  all.add(std::as_bytes(std::span(checksums)));
+  return checkpoint::hexadecimal(all.value());
+}
+
+bool differs(const Json& saved, const Json& current, const std::string& name) {
+  return saved.contains(name) && current.contains(name) && saved[name] != current[name];
+}
+
+// Leaving out a flag would quietly go on with its default.
+void refuse_forgotten_flags(const Json& saved, const Json& current, const TrainOptions& options) {
+  for (const auto& [flag, setting] : kSettingOfFlag) {
+    if (!differs(saved, current, setting) || is_given(options, flag)) continue;
+    // The defaults of these two depend on whether there is a config, even one that never mentions them.
+    const bool is_implied =
+        setting == std::string_view("dtype") || setting == std::string_view("gradient_clipping");
+    const bool lost_config = was_given(saved, "--config") && !options.flags.config && !is_implied;
+    require(!was_given(saved, flag) && !lost_config, "the run was started with ",
+            was_given(saved, flag) ? flag : "--config", ", and without that, ", setting,
+            " would change from ", saved[setting].dump(), " to ", current[setting].dump(), "; give it again",
+            saved[setting].is_boolean() ? "" : concat(", or give ", flag, " the new value"));
+  }
+}
+
+// The tokens may differ only because the user asks for the same files to be read in another way.
+void refuse_other_data(const Json& saved, const Json& current, const TrainOptions& options,
+                       const data::Dataset& data) {
+  if (!differs(saved, current, "data")) return;
+  const bool is_read_otherwise =
+      std::ranges::any_of(std::array{"seq_len", "train_on", "long_rows", "eval_split"},
+                          [&](const char* name) { return differs(saved, current, name); });
+  const bool has_other_files = differs(saved, current, kDataFilesKey);
+  if (is_read_otherwise && !has_other_files) return;
+  if (!saved.contains(kDataFilesKey)) {
+    // Release 0.1.0 kept no checksum of the files, cropped long rows, and made other tokens of some texts.
+    // For texts, only their number can then prove a change.
+    const std::string then = saved["data"], now = data.cropped_identity();
+    const bool has_texts = !data.end_tokens().empty();
+    if (then == now || (has_texts && std::stoll(then) == std::stoll(now))) return;
+  }
+  reject("the data has changed since the checkpoint: ", join(options.data),
+         has_other_files || !saved.contains(kDataFilesKey)
+             ? " is not what the run was trained on. Restore it"
+             : " now gives other tokens. Restore the tokenizer, the chat template and the data flags",
+         ", or name the checkpoint as --model or --adapter of a new run with another --output");
+}
+
+}  // namespace
+
+bool is_given(const TrainOptions& options, std::string_view flag) {
+  return std::ranges::find(options.given_flags, flag) != options.given_flags.end();
+}
+
+Json describe_recipe(const TrainOptions& options, const config::TrainSettings& settings,
+                     const models::Model& model, const data::Dataset& data, comm::Communicator& world) {
+  const config::LossScaleSettings& scale = settings.loss_scale;
+  Json recipe = {
+      {"data", concat(data.size(), " rows, ", std::hex, data.fingerprint())},
+      {kDataFilesKey, checksum_of_files(options.data, world)},
+      {kFlagsKey, flags_of_settings(options)},
+      {"seq_len", options.rows.seq_len},
+      {"train_on", name_of(options.rows.train_on)},
+      {"long_rows", options.rows.long_rows
+                        ? Json(data::kLongRowsNames.at(static_cast<size_t>(*options.rows.long_rows)))
+                        : Json()},
+      {"eval_split", or_null(options.eval_split)},
+      {"shuffle", options.shuffle},
+      {"seed", options.model.seed},
+      {"freeze", options.model.tuning.freeze},
+      {"dtype", name_of(settings.dtype)},
+      {"gradient_clipping", settings.max_grad_norm},
+      {"loss_scaling",
+       {scale.dynamic, scale.initial_scale, scale.min_scale, scale.window, scale.hysteresis,
+        scale.consecutive_hysteresis}}};
+  recipe.update(describe(settings.optimizer));
+  recipe.update(describe(settings.schedule));
+  recipe["zenflow"] = settings.offload.zenflow ? describe(*settings.offload.zenflow) : Json();
+  if (model.parameters().lora()) recipe.update(describe(*model.parameters().lora()));
+  return recipe;
+}
+
+void refuse_forgotten_batch(const Json& saved, const TrainOptions& options) {
+  if (options.flags.config) return;  // It may state the new batch.
+  const bool has_flag =
+      std::ranges::any_of(kBatchFlags, [&](const char* flag) { return is_given(options, flag); });
+  for (const char* flag : {kBatchFlags[0], kBatchFlags[1], "--config"}) {
+    require(has_flag || !was_given(saved, flag), "the run was started with ", flag,
+            ", and without that, the rows of a step would change; give it again, or give --micro-batch the "
+            "new value");
+  }
+}
+
+bool has_unchecked_rows(const Json& saved, const Json& current) {
+  return !saved.contains("data") || (saved.contains(kDataFilesKey) && differs(saved, current, "data"));
+}
+
+void compare_recipes(const Json& saved, const Json& current, const TrainOptions& options,
+                     const data::Dataset& data) {
+  refuse_forgotten_flags(saved, current, options);
+  refuse_other_data(saved, current, options, data);
+  for (const auto& [name, value] : current.items()) {
+    if (!differs(saved, current, name) || name == kFlagsKey || name == kDataFilesKey) continue;
+    log_warning(name, " has changed since the checkpoint, from ", saved[name].dump(), " to ", value.dump());
+  }
+}
+
+}  // namespace shoal::trainer

@@ -1,0 +1,139 @@
+#include "shoal/training/trainer/reporter.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iomanip>
+
+#include "shoal/core/log.h"
+#include "shoal/core/strings.h"
+#include "shoal/training/trainer/metrics_file.h"
+#include "shoal/training/trainer/recipe.h"
+
+namespace shoal::trainer {
+namespace {
+
+std::array<std::pair<const char*, double>, 5> by_name(const PhaseSeconds& phases) {
+  return {{{"data", phases.data},
+           {"forward", phases.forward},
+           {"backward", phases.backward},
+           {"communication", phases.communication},
+           {"optimizer", phases.optimizer}}};
+}
+
+std::string figure(std::optional<double> value) {
+  return value ? concat(std::fixed, std::setprecision(4), *value) : "-";
+}
+
+}  // namespace
+
+std::string describe_evaluation(double loss) {
+  return concat("eval loss ", figure(loss), "  perplexity ", std::setprecision(5), std::exp(loss));
+}
+
+Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t total_steps)
+    : settings_(settings),
+      total_steps_(total_steps),
+      monitors_(settings, output),
+      metrics_(output / kMetricsFile) {}
+
+void Reporter::report(const Progress& progress, const StepReport& step) {
+  // A plain mean at first, then one that follows the last steps.
+  mean_seconds_ +=
+      (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
+  metrics_.add(metrics_line(progress, step).dump() + "\n");
+  metrics_.flush();
+  print_progress(progress, step);
+  feed_monitors(progress, step);
+}
+
+double Reporter::seconds_left(const Progress& progress) const {
+  return mean_seconds_ * static_cast<double>(total_steps_ - progress.step);
+}
+
+Json Reporter::metrics_line(const Progress& progress, const StepReport& step) const {
+  Json line = {{"step", progress.step},
+               {"loss", or_null(step.outcome.loss)},
+               {"grad_norm", or_null(step.outcome.gradient_norm)},
+               {"clipped_grad_norm", or_null(step.outcome.clipped_norm)},
+               {"lr", step.rates.lr},
+               {"tokens", step.outcome.tokens},
+               {"supervised_tokens", step.outcome.supervised_tokens},
+               {"seconds", step.seconds},
+               {"tokens_per_second", step.tokens_per_second()},
+               {"seconds_left", seconds_left(progress)},
+               {"skipped", !step.outcome.gradient_norm},
+               {"peak_memory_bytes", step.peak_memory_bytes}};
+  if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
+  if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
+  if (step.peak_device_bytes) line["peak_device_bytes"] = *step.peak_device_bytes;
+  if (step.outcome.speculation_kept) line["speculation_kept"] = *step.outcome.speculation_kept;
+  if (step.eval_loss) {
+    line.update({{"eval_loss", *step.eval_loss}, {"eval_perplexity", std::exp(*step.eval_loss)}});
+  }
+  if (settings_.wall_clock_breakdown) {
+    for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
+    line["sent_bytes"] = step.outcome.sent_bytes;
+    if (const std::optional<swap::Traffic>& disk = step.outcome.disk) {
+      line.update({{"disk_read_bytes", disk->read_bytes},
+                   {"disk_written_bytes", disk->written_bytes},
+                   {"disk_seconds", disk->seconds}});
+    }
+  }
+  return line;
+}
+
+void Reporter::print_progress(const Progress& progress, const StepReport& step) {
+  seconds_since_print_ += step.seconds;
+  // Stock configs print every 2,000 steps, which on a CPU would be hours of silence.
+  const bool due = settings_.steps_per_print == 0
+                       ? seconds_since_print_ >= 1
+                       : progress.step % settings_.steps_per_print == 0 || seconds_since_print_ >= 60;
+  if (!due && steps_timed_ > 1 && progress.step < total_steps_ && !step.eval_loss) return;
+  seconds_since_print_ = 0;
+
+  const StepOutcome& outcome = step.outcome;
+  std::string line = concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss),
+                            "  grad norm ", figure(outcome.gradient_norm),
+                            outcome.clipped_norm < outcome.gradient_norm
+                                ? concat(" (clipped to ", std::setprecision(4), *outcome.clipped_norm, ")")
+                                : "",
+                            "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
+                            std::llround(step.tokens_per_second()), " tokens/s  memory ",
+                            format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
+                            format_duration(seconds_left(progress)), " left");
+  if (step.eval_loss) line += "  " + describe_evaluation(*step.eval_loss);
+  if (settings_.wall_clock_breakdown) {
+    line += "\n";
+    for (const auto& [name, seconds] : by_name(outcome.phases)) {
+      line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
+    }
+    if (outcome.disk) {
+      line += concat("  disk, within those, ", std::llround(1e3 * outcome.disk->seconds), " ms");
+    }
+  }
+  log_line(line);
+}
+
+void Reporter::feed_monitors(const Progress& progress, const StepReport& step) {
+  const auto record = [&](std::string_view tag, std::optional<double> value) {
+    if (value) monitors_.record(concat("Train/Samples/", tag), *value, progress.samples);
+  };
+  record("train_loss", step.outcome.loss);
+  record("lr", step.rates.lr);
+  record("grad_norm", step.outcome.gradient_norm);
+  record("eval_loss", step.eval_loss);
+  record("tokens_per_second", step.tokens_per_second());
+  record("seconds_left", seconds_left(progress));
+  record("peak_memory_bytes", step.peak_memory_bytes);
+  record("peak_device_bytes", step.peak_device_bytes);
+  if (settings_.dtype == DType::Fp16) record("loss_scale", step.loss_scale);
+  if (settings_.wall_clock_breakdown) {
+    for (const auto& [name, seconds] : by_name(step.outcome.phases)) {
+      record(concat("elapsed_time_ms_", name), 1e3 * seconds);
+    }
+  }
+  monitors_.flush();
+}
+
+}  // namespace shoal::trainer

@@ -1,0 +1,275 @@
+#include "shoal/training/trainer/run.h"
+
+#include <array>
+#include <iomanip>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/comm/current_step.h"
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/core/log.h"
+#include "shoal/core/memory.h"
+#include "shoal/core/parallel.h"
+#include "shoal/core/stopwatch.h"
+#include "shoal/io/checkpoint/manifest.h"
+#include "shoal/models/newest.h"
+#include "shoal/training/engine/optimizer_state.h"
+#include "shoal/training/trainer/end_token_check.h"
+#include "shoal/training/trainer/memory_check.h"
+#include "shoal/training/trainer/read_rows.h"
+#include "shoal/training/trainer/recipe.h"
+#include "shoal/training/trainer/timetable.h"
+#include "shoal/training/zero/step.h"
+
+namespace shoal::trainer {
+namespace {
+
+// Without --save-every, this much work is the most that a crash or a kill can cost.
+constexpr double kSecondsBetweenAutomaticSaves = 30 * 60;
+
+TrainOptions with_newest_weights(TrainOptions options, comm::Communicator& world) {
+  options.model.name = models::newest_weights(options.model.name, world);
+  if (options.model.adapter) options.model.adapter = models::newest_weights(*options.model.adapter, world);
+  return options;
+}
+
+config::TrainSettings resolve(const config::TrainFlags& flags, int ranks) {
+  const config::Resolved resolved = config::resolve_settings(flags, ranks);
+  log_line(resolved.description);
+  accelerator::require_support(resolved.settings.dtype);
+  return resolved.settings;
+}
+
+void log_plan(const tensor_parallel::Plan& plan, bool in_full) {
+  if (in_full) return log_line(plan.describe());
+  if (!plan.source().empty()) {
+    log_info("Tensor-parallel plan: from ", plan.source(), "; --print-plan shows it");
+  }
+}
+
+std::string describe(const models::Model& model) {
+  int64_t all = 0, trainable = 0;
+  for (const layout::TensorSpec& spec : model.parameters().specs()) {
+    all += spec.whole_elements();
+    if (spec.trainable) trainable += spec.whole_elements();
+  }
+  return concat("Model: ", model.config().model_type, ", ", all, " parameters, ", trainable,
+                " of them trainable");
+}
+
+std::string in_seconds(double seconds) { return concat(std::fixed, std::setprecision(2), seconds, " s"); }
+
+}  // namespace
+
+Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
+    : options_(with_newest_weights(std::move(options), *world)),
+      world_(world),
+      settings_(resolve(options_.flags, world->size())),
+      groups_(zero::Groups::of(zero::Policy::from(settings_, world->size()).mesh, world)),
+      output_(options_, *world),
+      outline_(options_.model),
+      data_(read_training_rows()),
+      eval_data_(read_evaluation_rows()),
+      model_(open_model()),
+      recipe_(describe_recipe(options_, settings_, model_, data_, *world)),
+      rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
+                     settings_.tensor_parallel),
+      scaler_(settings_.loss_scale) {
+  log_line(describe(model_));
+  log_plan(model_.plan(), options_.print_plan);
+  checkpoint::verify_if_checkpoint(model_.folder(), *world);
+  if (options_.model.adapter) checkpoint::verify_if_checkpoint(*options_.model.adapter, *world);
+  Stopwatch watch;
+  std::optional<checkpoint::Store::Found> found;
+  if (options_.resume) {
+    found = output_.newest_checkpoint();
+    model_.overlay(found->folder);
+    restore_progress(found->state);
+  }
+  if (!found || has_unchecked_rows(found->state.at("settings"), recipe_)) {
+    data_.require_whole_replies();
+    if (options_.steps != 0) check_end_tokens(model_, data_, *world);
+  }
+  output_.claim(model_, data_);
+  learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_,
+                   ceil_div(data_.size(), rows_per_step_));
+  if (!found) return;
+  restore_optimizer(*found);
+  log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));
+}
+
+data::Dataset Run::read_training_rows() const {
+  data::Dataset rows = read_rows(options_.data, options_.eval_split, options_, outline_, *world_);
+  log_info("Data: ", rows.summary());
+  if (!options_.resume) rows.require_whole_replies();
+  return rows;
+}
+
+std::optional<data::Dataset> Run::read_evaluation_rows() const {
+  if (!options_.eval_split && options_.eval_data.empty()) return std::nullopt;
+  data::Dataset rows = options_.eval_split
+                           ? data_.held_out()
+                           : read_rows(options_.eval_data, std::nullopt, options_, outline_, *world_);
+  log_info("Evaluation data: ", rows.summary());
+  if (!options_.resume) rows.require_whole_replies();
+  return rows;
+}
+
+// Downloads the weights, once it is clear that there is room to train them.
+models::Model Run::open_model() const {
+  if (options_.check_memory) check_memory(options_, settings_, outline_, data_, *world_);
+  models::ModelOptions options = options_.model;
+  options.parallelism = {groups_.tensor, settings_.partition};
+  options.trainers = world_;
+  return models::Model(options);
+}
+
+void Run::restore_progress(const Json& state) {
+  compare_recipes(state.at("settings"), recipe_, options_, data_);
+  progress_ = progress_from_json(state.at("progress"));
+  if (state["settings"].at("dtype") == recipe_["dtype"]) scaler_.restore(progress_.loss_scale);
+  const auto [epoch, row] = progress_.position;
+  progress_.position = {epoch + row / data_.size(), row % data_.size()};  // An import only counts rows.
+  resume_length(state.value("length", Json::object()), progress_, options_);
+
+  const Json& batch = state.at("batch");
+  const int64_t saved_rows = batch.at("rows_per_step");
+  if (saved_rows == rows_per_step_) return;
+  if (!settings_.global_batch_given && batch.at("micro_batch") == settings_.micro_batch &&
+      batch.at("grad_accum") == settings_.grad_accum) {
+    log_info("Only the rank count has changed, so accumulation adjusts to keep ", saved_rows, " rows a step");
+    rows_per_step_ = saved_rows;
+  } else {
+    refuse_forgotten_batch(state["settings"], options_);
+    log_warning("the batch has changed since the checkpoint, from ", saved_rows, " to ", rows_per_step_,
+                " rows a step");
+  }
+}
+
+void Run::restore_optimizer(const checkpoint::Store::Found& found) {
+  engine::load_optimizer_state(learner_->sharded(), learner_->stepper(), found.folder, found.state,
+                               found.state["settings"].at("optimizer") == recipe_["optimizer"]);
+}
+
+void Run::announce(int64_t total_steps) const {
+  log_info("Training to step ", total_steps, " at ", rows_per_step_, " rows a step; ranks: ", world_->size(),
+           ", threads a rank: ", thread_count(), ", device: ", accelerator::describe_device());
+  if (const auto& zenflow = settings_.offload.zenflow) {
+    log_info("ZenFlow leaves that batch as it is, but updates the unimportant columns from ",
+             zenflow->update_interval ? concat(*zenflow->update_interval * rows_per_step_, " rows")
+                                      : "several steps' rows",
+             " at a time");
+  }
+}
+
+int Run::train(const std::function<int()>& stop_signal) {
+  const Timetable timetable(options_, progress_, data_.size(), rows_per_step_);
+  const int64_t total_steps = timetable.total_steps;
+  const optim::Schedule schedule(settings_.schedule, settings_.optimizer, total_steps);
+  data::BatchOrder order(data_.size(), rows_per_step_,
+                         options_.shuffle ? std::optional(options_.model.seed) : std::nullopt);
+  output_.require_space(model_, learner_->sharded(), timetable.saves_left, timetable.steps_left);
+  if (world_->rank() == 0) {
+    reporter_.emplace(options_.output, settings_, total_steps);
+    output_.start_metrics(progress_.step);
+  }
+  announce(total_steps);
+
+  if (eval_data_ && progress_.step >= total_steps) {
+    log_line(describe_evaluation(learner_->evaluate(*eval_data_)));
+  }
+  PeakMemory memory;
+  Stopwatch clock;
+  double unsaved_seconds = 0;
+  while (progress_.step < total_steps) {
+    comm::current_step = progress_.step + 1;
+    StepReport step = take_step(order, schedule);
+    const bool last = progress_.step == total_steps;
+    if (eval_data_ && (last || is_due(options_.eval_every, progress_)))
+      step.eval_loss = learner_->evaluate(*eval_data_);
+    const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
+    unsaved_seconds += clock.lap();
+    const bool overdue = reporter_ && !options_.save_every.is_given() &&
+                         unsaved_seconds >= kSecondsBetweenAutomaticSaves && output_.has_space_to_spare();
+    std::array<int64_t, 4> largest = {memory.bytes(), stop_signal(), gpu ? gpu->peak : 0, overdue ? 1 : 0};
+    comm::all_reduce_numbers<int64_t>(*world_, largest, comm::Reduction::Max, "end of a step");
+    step.peak_memory_bytes = largest[0];
+    if (gpu) step.peak_device_bytes = largest[2];
+    if (reporter_) reporter_->report(progress_, step);
+
+    scaler_.refuse_endless_skips(step.outcome.non_finite.value_or(""), settings_.dtype);
+    const bool stopping = largest[1] != 0 && !last;
+    if (stopping || is_due(options_.save_every, progress_) || (last && timetable.saves_left > 0)) {
+      save_checkpoint(/*automatic=*/false);
+      if (!stopping && !last) output_.stop_if_full();
+    } else if (largest[3] != 0 && !last && scaler_.state().hopeless_skips == 0) {
+      save_checkpoint(/*automatic=*/true);
+      clock.lap();
+      unsaved_seconds = 0;
+    }
+    if (stopping) {
+      log_info("Stopped after step ", progress_.step, "; add --resume",
+               options_.overwrite ? " in place of --overwrite" : "", " to continue");
+      return static_cast<int>(largest[1]);
+    }
+  }
+  refuse_diverged_weights();
+  output_.save_result(model_, learner_->sharded());
+  log_info("Wrote the ", model_.adapter_config() ? "adapter" : "model", " to ", options_.output);
+  return 0;
+}
+
+StepReport Run::take_step(data::BatchOrder& order, const optim::Schedule& schedule) {
+  Stopwatch watch;
+  const std::vector<int64_t> rows = order.next(progress_.position);
+  StepReport step{.rates = schedule.at(progress_.applied_steps), .loss_scale = scaler_.scale()};
+  const RandomKey noise = RandomKey(options_.model.seed).with("dropout").with(progress_.step);
+  step.outcome = learner_->step(data_, rows, noise, step.rates, step.loss_scale);
+  step.seconds = watch.lap();
+  ++progress_.step;
+  progress_.samples += std::ssize(rows);
+  note_outcome(step.outcome);
+  return step;
+}
+
+void Run::note_outcome(const StepOutcome& outcome) {
+  if (outcome.supervised_tokens == 0) {
+    return log_warning("skipping step ", progress_.step, ": none of its tokens is supervised");
+  }
+  if (outcome.non_finite) {
+    log_warning("skipping step ", progress_.step, ": the gradient of ", *outcome.non_finite, " is not finite",
+                settings_.dtype == DType::Fp16 ? concat(" at loss scale ", scaler_.scale()) : "");
+  } else {
+    ++progress_.applied_steps;
+  }
+  scaler_.update(outcome.non_finite.has_value());
+}
+
+void Run::refuse_diverged_weights() {
+  const std::optional<std::string> name = zero::find_diverged(learner_->sharded());
+  ensure(!name, "training has diverged: ", name.value_or(""), " is not finite, so step ", progress_.step,
+         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+}
+
+void Run::save_checkpoint(bool automatic) {
+  Stopwatch watch;
+  refuse_diverged_weights();
+  if (reporter_) reporter_->sync();
+  progress_.loss_scale = scaler_.state();
+  const Json batch = {{"rows_per_step", rows_per_step_},
+                      {"micro_batch", settings_.micro_batch},
+                      {"grad_accum", settings_.grad_accum}};
+  Json state = {{"progress", to_json(progress_)},
+                {"length", describe_length(options_)},
+                {"batch", batch},
+                {"settings", recipe_},
+                {"update_counts", engine::update_counts(learner_->sharded())}};
+  if (Json stepper = learner_->stepper().state(); !stepper.is_null()) state["stepper"] = std::move(stepper);
+  // While steps are being skipped, the older checkpoints may be the only ones that can still train.
+  using enum OutputFolder::Older;
+  const OutputFolder::Older older =
+      automatic ? Automatic : (scaler_.state().hopeless_skips == 0 ? Prune : Keep);
+  const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state, older);
+  log_info("Saved ", folder, " in ", in_seconds(watch.lap()));
+}
+
+}  // namespace shoal::trainer

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "shoal/models/outline.h"
+#include "shoal/training/trainer/output_folder.h"
+#include "shoal/training/trainer/reporter.h"
+
+namespace shoal::trainer {
+
+// One training run. Every rank makes one from the same options.
+class Run {
+ public:
+  // Checks all input, then loads the model or the newest checkpoint.
+  Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world);
+
+  // Leaves a model or adapter in the output folder, and returns 0. If `stop_signal` gives a signal's number
+  // on any rank, all finish the step, save a checkpoint and return that number instead.
+  int train(const std::function<int()>& stop_signal);
+
+ private:
+  data::Dataset read_training_rows() const;
+  std::optional<data::Dataset> read_evaluation_rows() const;
+  models::Model open_model() const;
+  void restore_progress(const Json& state);
+  void restore_optimizer(const checkpoint::Store::Found& found);
+  void announce(int64_t total_steps) const;
+  StepReport take_step(data::BatchOrder& order, const optim::Schedule& schedule);
+  void note_outcome(const StepOutcome& outcome);
+  void refuse_diverged_weights();
+  void save_checkpoint(bool automatic);
+
+  TrainOptions options_;
+  std::shared_ptr<comm::Communicator> world_;
+  config::TrainSettings settings_;
+  zero::Groups groups_;
+  OutputFolder output_;
+  models::Outline outline_;
+  data::Dataset data_;
+  std::optional<data::Dataset> eval_data_;
+  models::Model model_;
+  Json recipe_;
+  int64_t rows_per_step_;
+  Progress progress_;
+  optim::LossScaler scaler_;
+  std::optional<Learner> learner_;  // Made last, so that bad input is refused before any weight is read.
+  std::optional<Reporter> reporter_;
+};
+
+}  // namespace shoal::trainer

@@ -1,0 +1,31 @@
+#include "shoal/training/trainer/weight_tensors.h"
+
+#include <limits>
+
+namespace shoal::trainer {
+
+engine::TensorSet weight_tensors(const models::Model& model, const zero::ShardedModel& sharded,
+                                 zero::Field field) {
+  const std::optional<nn::AdapterConfig> adapter = model.adapter_config();
+  field.complete = true;
+  // PEFT reads no sharded adapters.
+  engine::TensorSet set{
+      .stem = adapter ? nn::kAdapterStem : "model",
+      .max_file_bytes = adapter ? std::numeric_limits<int64_t>::max() : models::kMaxWeightFileBytes};
+  // A finished full model no longer depends on its base.
+  if (model.base_identity() && (adapter || field.kind == zero::Field::Kind::Master))
+    set.metadata = model.base_identity()->as_metadata();
+  for (const zero::Piece& piece : sharded.pieces()) {
+    const std::string& name = piece.spec().name;
+    if (adapter && !model.parameters().in_adapter(name)) continue;
+    const zero::Field own = piece.spec().trainable ? field : zero::kWeight;
+    set.tensors.push_back({adapter ? nn::kAdapterPrefix + name : name, &piece, own, piece.dtype(own)});
+    // PEFT looks for a tied pair under both names.
+    if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
+      set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &piece, own, piece.dtype(own)});
+    }
+  }
+  return set;
+}
+
+}  // namespace shoal::trainer

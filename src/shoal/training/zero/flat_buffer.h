@@ -1,0 +1,95 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shoal/backend/accelerator/side_stream.h"
+#include "shoal/backend/ops/parameter.h"
+#include "shoal/core/layout/flat_layout.h"
+#include "shoal/training/zero/copies.h"
+#include "shoal/training/zero/releasable.h"
+#include "shoal/training/zero/tiers.h"
+
+namespace shoal::zero {
+
+// The weights and gradients of some parameters, end to end: this rank's slice always, and the whole when
+// needed. The parameters are all trainable or all frozen; frozen ones have no gradients.
+class FlatBuffer {
+ public:
+  // Told of this rank's part of a parameter's gradient whenever it has been summed, on the thread and the
+  // stream that summed it. `sum` is on the device, and lasts only for the call.
+  using Watcher = std::function<void(const at::Tensor& sum, bool last_micro_batch)>;
+
+  // What this rank stores of one parameter. The gradient is valid from the last reduction to the next
+  // backward.
+  struct Part {
+    Store weight, gradient;
+    Watcher watcher;
+  };
+
+  // Binds the parameters. Weights start as zeros.
+  FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups,
+             Tiers& tiers, Tier state_tier);
+
+  // The elements of its share of a parameter that any rank of the world stores.
+  layout::Range piece_of(size_t parameter, int rank) const;
+  bool trainable() const { return parameters_.front()->trainable(); }
+  bool keeps_weights() const { return policy_.keep_weights; }
+
+  Part& part(size_t parameter) { return parts_[parameter]; }
+
+  // The slice has changed, on every rank, so the whole weights must be gathered before their next use.
+  void mark_stale() { weights_fresh_ = false; }
+
+  // Each does nothing if its work is done or under way, or if the policy keeps what it would free.
+  void start_gather(accelerator::SideStream& stream);
+  void finish_gather();
+  void release_weights();
+
+  // Makes the parameters' gradient sinks ready. That may follow a "last" micro-batch too, and adds to it.
+  void open_gradients();
+
+  // Sums the whole gradients over the ranks into the slice, unless the policy lets that wait for the last
+  // micro-batch. The sum over the tensor-parallel ranks comes first, on the calling thread, which owns their
+  // group.
+  void start_reduce(accelerator::SideStream& stream, bool last_micro_batch);
+  void finish_reduce();
+
+  // Applies `change` to each array that holds some of the sums of a parameter's gradient, reduced or not.
+  // Nothing may be under way.
+  void change_gradient(size_t parameter, const std::function<void(const at::Tensor&)>& change);
+
+  // Ends a step: the next gradients start from zero.
+  void discard_gradients();
+
+ private:
+  const layout::FlatLayout& layout() const { return layouts_[groups_.tensor->rank()]; }
+  at::Tensor own_slice(const at::Tensor& whole) const;
+  at::Tensor part_of(const at::Tensor& slice, size_t parameter) const;
+  void gather();
+  void reduce(bool adding, bool last_micro_batch);
+
+  std::string name_;
+  std::vector<ops::Parameter*> parameters_;
+  Policy policy_;
+  Groups groups_;
+  std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
+
+  std::vector<Part> parts_;
+
+  // Where the policy keeps the whole, the slice is a view of it. Where the parts rest apart, there is none.
+  Releasable weights_;
+  at::Tensor weight_slice_;
+  bool weights_fresh_ = false;
+  accelerator::SideStream::Event gathered_;
+
+  Releasable gradients_;
+  at::Tensor gradient_slice_;
+  at::Tensor set_aside_;  // The sums so far, while the whole that held them takes new gradients.
+  CopiedGradients copies_;
+  bool whole_has_sums_ = false;
+  bool slice_has_sums_ = false;
+  accelerator::SideStream::Event reduced_;
+};
+
+}  // namespace shoal::zero

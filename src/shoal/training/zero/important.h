@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "shoal/training/optim/elementwise.h"
+#include "shoal/training/optim/optimizer.h"
+#include "shoal/training/zero/piece.h"
+
+namespace shoal::zero {
+
+// The elements of one piece that lie in ZenFlow's important columns. Their masters and moments are packed on
+// the device, and are newer than those in the piece's stores until they are put back.
+class ImportantValues {
+ public:
+  ImportantValues(Piece& piece, bool offload_moments) : piece_(&piece), offload_moments_(offload_moments) {}
+
+  // Only while they are put back.
+  void choose(const std::vector<bool>& columns);
+
+  // Neither does anything if it is already so.
+  void take_out();
+  void put_back();
+
+  // Multiplies each moment by its factor.
+  void rescale(std::span<const double> factors);
+
+  // These elements of values that are the piece's size, on the device.
+  at::Tensor pick(const at::Tensor& values) const { return values.index_select(0, places_); }
+
+  // Updates them from what pick() gave, and shows them.
+  void update(const optim::Rule& rule, const at::Tensor& gradient, float gradient_scale);
+
+  // Writes them into the piece's weight.
+  void show();
+
+ private:
+  at::Tensor moment(size_t index) const;
+  void keep_moment(size_t index, const at::Tensor& values);
+
+  Piece* piece_;
+  bool offload_moments_;
+  at::Tensor places_;
+  optim::Values values_;  // Undefined while they are put back.
+};
+
+}  // namespace shoal::zero

@@ -1,0 +1,127 @@
+#include "shoal/training/zero/interval.h"
+
+#include <bit>
+#include <cmath>
+
+#include "shoal/training/zero/columns.h"
+
+namespace shoal::zero {
+namespace {
+
+constexpr std::string_view kHexDigits = "0123456789abcdef";
+
+// A checkpoint lists the rule's fields in the order of their declaration.
+using Coefficients = std::array<float, 9>;
+
+// Four columns a digit, the first in the lowest bit.
+std::string to_hex(const std::vector<bool>& columns) {
+  std::string digits;
+  for (size_t first = 0; first < columns.size(); first += 4) {
+    size_t digit = 0;
+    for (size_t bit = 0; bit < 4 && first + bit < columns.size(); ++bit) {
+      digit |= (columns[first + bit] ? 1U : 0U) << bit;
+    }
+    digits += kHexDigits[digit];
+  }
+  return digits;
+}
+
+std::vector<bool> from_hex(const std::string& digits, int64_t count) {
+  std::vector<bool> columns(digits.empty() ? 0 : count);
+  for (size_t i = 0; i < columns.size(); ++i) {
+    columns[i] = (kHexDigits.find(digits.at(i / 4)) >> i % 4 & 1U) != 0;
+  }
+  return columns;
+}
+
+void write_values(const Piece& piece, layout::Range part, const optim::Values& values) {
+  piece.assign(part, values.master);
+  for (size_t i = 0; i < values.state.size(); ++i) piece.write(state_field(i), part, values.state[i]);
+}
+
+// The plain update has one count for the whole matrix, which is that of the important columns.
+void rescale_unimportant_moments(const Piece& piece, const Interval& interval, layout::Range part,
+                                 const optim::Values& values) {
+  const int64_t updates = interval.rest_updates + (interval.sum_is_pending() ? 1 : 0);
+  const std::array<double, 2> factors = moment_factors(*interval.rule, updates, piece.steps);
+  const at::Tensor important = places_of_columns(piece.spec(), part, interval.important);
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const at::Tensor kept = values.state[i].index_select(0, important);
+    values.state[i].mul_(factors[i]).index_copy_(0, important, kept);
+  }
+}
+
+}  // namespace
+
+LargeJson Interval::to_json() const {
+  LargeJson saved = {{"important", to_hex(important)},
+                     {"selection_due", selection_due},
+                     {"summed", summed},
+                     {"rest_updates", rest_updates},
+                     {"next_pending", next_pending},
+                     {"masses", {important_mass, rest_mass}}};
+  if (rule) saved["rule"] = std::bit_cast<Coefficients>(*rule);
+  return saved;
+}
+
+Interval Interval::from_json(const LargeJson& saved, const layout::TensorSpec& spec) {
+  Interval interval{.important = from_hex(saved.at("important"), count_columns(spec)),
+                    .selection_due = saved.at("selection_due"),
+                    .summed = saved.at("summed"),
+                    .rest_updates = saved.at("rest_updates"),
+                    .next_pending = saved.at("next_pending"),
+                    .important_mass = saved.at("masses").at(0),
+                    .rest_mass = saved.at("masses").at(1)};
+  if (saved.contains("rule")) interval.rule = std::bit_cast<kernels::Adam>(saved["rule"].get<Coefficients>());
+  return interval;
+}
+
+optim::Values with_pending_updates(const Piece& piece, const Interval& interval, layout::Range part,
+                                   const StateSource& source) {
+  const auto read = [&](Field field) { return piece.read(field, part, at::kCPU); };
+  optim::Values now{read(kMaster), {read(state_field(0)), read(state_field(1))}};
+  if (!interval.has_pending_updates()) return now;
+
+  optim::Values ended{interval.next_pending ? source(piece, kNextMaster, part) : now.master.clone(),
+                      {now.state[0].clone(), now.state[1].clone()}};
+  if (interval.sum_is_pending()) {
+    optim::apply_formula(*interval.rule, 1 / static_cast<float>(interval.summed),
+                         {source(piece, kGradientSum, part), ended, ended});
+  }
+  // The important columns have had every step's update already.
+  const at::Tensor important = places_of_columns(piece.spec(), part, interval.important);
+  const auto keep_important = [&](const at::Tensor& into, const at::Tensor& from) {
+    into.index_copy_(0, important, from.index_select(0, important));
+  };
+  keep_important(ended.master, now.master);
+  for (size_t i = 0; i < now.state.size(); ++i) keep_important(ended.state[i], now.state[i]);
+  return ended;
+}
+
+Interval resume_interval(const Piece& piece, Interval saved, const StateSource& checkpoint) {
+  Interval due_now = saved;
+  if (piece.defers_updates()) due_now.summed = 0;
+  (piece.has_state(kNextMaster) ? due_now : saved).next_pending = false;
+  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
+    if (const at::Tensor masters = checkpoint(piece, kTrainingMaster, chunk); masters.defined()) {
+      piece.assign(chunk, masters);
+    }
+    if (piece.defers_updates() && !due_now.next_pending) continue;
+    const optim::Values values = with_pending_updates(piece, due_now, chunk, checkpoint);
+    if (!piece.defers_updates() && saved.rule && !saved.important.empty()) {
+      rescale_unimportant_moments(piece, saved, chunk, values);
+    }
+    write_values(piece, chunk, values);
+  }
+  return saved;
+}
+
+std::array<double, 2> moment_factors(const kernels::Adam& adam, int64_t from, int64_t to) {
+  const auto factor = [&](const kernels::Average& average) {
+    const double beta = 1.0 - average.new_share;
+    return from == 0 ? 1 : (1 - std::pow(beta, to)) / (1 - std::pow(beta, from));
+  };
+  return {factor(adam.first), factor(adam.second)};
+}
+
+}  // namespace shoal::zero

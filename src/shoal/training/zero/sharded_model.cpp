@@ -1,0 +1,87 @@
+#include "shoal/training/zero/sharded_model.h"
+
+#include <algorithm>
+#include <map>
+
+#include "shoal/training/zero/zenflow.h"
+
+namespace shoal::zero {
+namespace {
+
+std::vector<int64_t> count_trainable(std::span<const nn::UnitSpec> units) {
+  std::vector<int64_t> counts(units.size());
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    for (const ops::Parameter* parameter : units[unit].parameters) {
+      if (parameter->trainable()) counts[unit] += parameter->spec().whole_elements();
+    }
+  }
+  return counts;
+}
+
+// The parameters that can share a buffer, with the trainable ones first.
+auto by_buffer(const std::vector<ops::Parameter*>& parameters) {
+  std::map<std::tuple<bool, bool, bool>, std::vector<ops::Parameter*>> buffers;
+  for (ops::Parameter* parameter : parameters) {
+    const layout::TensorSpec& spec = parameter->spec();
+    buffers[{!spec.trainable, spec.keeps_fp32, spec.persistent}].push_back(parameter);
+  }
+  return buffers;
+}
+
+}  // namespace
+
+Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                      const optim::Optimizer& optimizer) {
+  if (!spec.trainable) return {};
+  Piece::Needs needs{
+      .tier = tier, .master = policy.has_masters(tier), .state_names = optimizer.state_names(spec)};
+  needs.rule_states = needs.state_names.size();
+  needs.spares = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
+  if (policy.offload.zenflow) {
+    std::ranges::copy(ZenFlow::state_names(*policy.offload.zenflow, spec),
+                      std::back_inserter(needs.state_names));
+  }
+  return needs;
+}
+
+ShardedModel::ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy,
+                           const optim::Optimizer& optimizer, const Groups& groups)
+    : policy_(policy), world_(groups.world), tiers_(policy), units_(units.size()) {
+  const std::vector<Tier> state_tiers = policy.state_tiers(count_trainable(units));
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    for (const auto& [kind, members] : by_buffer(units[unit].parameters)) {
+      const layout::TensorSpec& first = members.front()->spec();
+      const Policy own = policy.for_tensor(first);
+      FlatBuffer& buffer = units_[unit].emplace_back(units[unit].name + (first.trainable ? "" : " (frozen)"),
+                                                     members, own, groups, tiers_, state_tiers[unit]);
+      for (size_t i = 0; i < members.size(); ++i) {
+        pieces_.emplace_back(*members[i], buffer, i, world_->rank(),
+                             needs_of(members[i]->spec(), own, state_tiers[unit], optimizer), tiers_);
+      }
+    }
+    unit_of_.resize(pieces_.size(), unit);
+  }
+  tiers_.secure_space();
+}
+
+void ShardedModel::load(const WeightSource& source) {
+  std::vector<Visit> visits;
+  for (const Piece& piece : pieces_) {
+    piece.settle();
+    Visit& visit = visits.emplace_back(Visit{{{&piece.store(kWeight), Access::Mode::Write}},
+                                             {0, piece.range().size()},
+                                             piece.store(kMaster).home()});
+    if (piece.has_master()) visit.accesses.push_back({&piece.store(kMaster), Access::Mode::Write});
+    visit.work = [&](layout::Range chunk, std::span<const at::Tensor> places) {
+      const int64_t first = piece.range().begin;
+      const at::Tensor values = source(piece.spec(), {first + chunk.begin, first + chunk.end});
+      for (const at::Tensor& place : places) place.copy_(values);
+    };
+  }
+  sweep(visits);
+  for (Unit& unit : units_) {
+    for (FlatBuffer& buffer : unit) buffer.mark_stale();
+  }
+}
+
+}  // namespace shoal::zero

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <span>
+
+#include "shoal/nn/unit_spec.h"
+#include "shoal/training/optim/optimizer.h"
+#include "shoal/training/zero/piece.h"
+
+namespace shoal::zero {
+
+// Owns the memory of a model's parameters, gradients and optimizer state on this rank. It knows tensors, and
+// nothing of what the model computes. The parameters must outlive it.
+class ShardedModel {
+ public:
+  // A list, because pieces and jobs under way point into it. It has a buffer for each kind of parameter
+  // that is held in its own way. Those of trainable parameters come first.
+  using Unit = std::list<FlatBuffer>;
+
+  // The weights of part of a parameter, flat, in any dtype and on any device.
+  using WeightSource = std::function<at::Tensor(const layout::TensorSpec&, layout::Range)>;
+
+  ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy, const optim::Optimizer& optimizer,
+               const Groups& groups);
+
+  const Policy& policy() const { return policy_; }
+  comm::Communicator& world() const { return *world_; }
+  std::span<Unit> units() { return units_; }
+
+  // One for each parameter, in the same order on every rank.
+  std::span<Piece> pieces() { return pieces_; }
+  std::span<const Piece> pieces() const { return pieces_; }
+  int64_t index_of(const Piece& piece) const { return &piece - pieces_.data(); }
+  size_t unit_of(const Piece& piece) const { return unit_of_[index_of(piece)]; }
+
+  // Asks only for this rank's pieces, a chunk at a time.
+  void load(const WeightSource& source);
+
+  std::optional<swap::Traffic> take_disk_traffic() { return tiers_.take_disk_traffic(); }
+
+ private:
+  Policy policy_;
+  std::shared_ptr<comm::Communicator> world_;
+  Tiers tiers_;
+  std::vector<Unit> units_;
+  std::vector<Piece> pieces_;
+  std::vector<size_t> unit_of_;  // By piece.
+};
+
+inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
+
+// What a parameter keeps beside its weight and gradient, if its unit's state is in that tier.
+Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                      const optim::Optimizer& optimizer);
+
+}  // namespace shoal::zero

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "shoal/training/zero/sharded_model.h"
+
+// Sums over a tensor count each element on the first rank that holds it, so that the ranks' shares add up.
+namespace shoal::zero {
+
+// The runs of the piece that count on this rank, from the piece's start.
+std::vector<layout::Range> counted_runs(const ShardedModel& model, const Piece& piece);
+
+struct Measured {
+  const Piece* piece;
+  Field field;
+};
+
+// This rank's share of each whole tensor's sum of squares, for one wait on the device.
+std::vector<double> shares_of_squares(const ShardedModel& model, std::span<const Measured> tensors);
+
+// The same for values in hand, which are the piece's size. `sum` is an fp64 scalar on their device.
+void measure_squares(const ShardedModel& model, const Piece& piece, const at::Tensor& values,
+                     const at::Tensor& sum);
+
+}  // namespace shoal::zero

@@ -1,0 +1,76 @@
+#include "shoal/training/zero/tiers.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/core/parallel.h"
+
+namespace shoal::zero {
+namespace {
+
+constexpr int64_t kLargestSharing = 16 << 20;
+// Keeps arrays of one size off each other's cache sets.
+constexpr int64_t kStagger = 17 * 64;
+
+at::Tensor host_bytes(int64_t bytes, bool pinned) {
+  return pinned ? accelerator::pinned_bytes(bytes) : at::empty({bytes}, at::kByte);
+}
+
+}  // namespace
+
+// The pool is made resident at once, so that a run's memory does not depend on which buffers it happens to
+// use.
+Disk::Disk(const Policy& policy)
+    : parts_in_flight(policy.offload.disk.parts_in_flight),
+      buffer_memory(host_bytes(policy.swap_buffer_bytes() + swap::kAlignment, policy.on_gpu).zero_()),
+      buffers({static_cast<std::byte*>(buffer_memory.data_ptr()), buffer_memory.nbytes()},
+              layout::kChunkElements * sizeof(float)),
+      queue(policy.offload.disk.queue_depth, policy.offload.disk.block_bytes) {}
+
+Tiers::Tiers(const Policy& policy)
+    : policy_(policy), disk_(policy.swap_buffer_bytes() > 0 ? std::make_shared<Disk>(policy) : nullptr) {}
+
+Store Tiers::for_weights(int64_t size) { return allocate(policy_.offload.weights, size, policy_.dtype); }
+
+Store Tiers::for_state(Tier tier, int64_t size) {
+  return allocate(tier == Tier::Device ? config::Placement() : policy_.offload.optimizer, size, DType::Fp32);
+}
+
+Store Tiers::allocate(const config::Placement& placement, int64_t size, DType dtype) {
+  const at::ScalarType type = accelerator::scalar_type(dtype);
+  const int64_t bytes = size * bytes_of(dtype);
+  if (placement.tier == Tier::Disk) {
+    swap::SwapFile& file = disk_->files.try_emplace(placement.folder, placement.folder).first->second;
+    return {{disk_, &file, file.reserve(bytes)}, size, type};
+  }
+  if (!policy_.is_apart(placement.tier)) return Store(at::zeros({size}, accelerator::options(dtype)));
+  return Store(placement.pinned && size > 0 ? take_pinned(bytes).view(type).zero_()
+                                            : at::zeros({size}, type));
+}
+
+// Pinning is slow to start, so small stores share slabs. Large ones would leave too much of them unused.
+at::Tensor Tiers::take_pinned(int64_t bytes) {
+  if (bytes > kLargestSharing) {
+    const int64_t offset = large_stores_++ % 16 * kStagger;
+    return host_bytes(offset + bytes, true).slice(0, offset);
+  }
+  const int64_t taken = round_up(bytes, 64) + kStagger;
+  auto room =
+      std::ranges::find_if(pinned_room_, [&](const at::Tensor& left) { return left.numel() >= taken; });
+  if (room == pinned_room_.end()) {
+    room = pinned_room_.insert(room, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
+  }
+  return std::exchange(*room, room->slice(0, taken)).narrow(0, 0, bytes);
+}
+
+void Tiers::secure_space() {
+  if (!disk_) return;
+  for (auto& [folder, file] : disk_->files) file.secure_space();
+}
+
+std::optional<swap::Traffic> Tiers::take_disk_traffic() {
+  return disk_ ? std::optional(disk_->queue.take_traffic()) : std::nullopt;
+}
+
+}  // namespace shoal::zero

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+
+#include "shoal/io/swap/buffer_pool.h"
+#include "shoal/io/swap/queue.h"
+#include "shoal/training/zero/policy.h"
+#include "shoal/training/zero/store.h"
+
+namespace shoal::zero {
+
+// What the stores on disk share.
+struct Disk {
+  explicit Disk(const Policy& policy);
+
+  int parts_in_flight;
+  at::Tensor buffer_memory;
+  swap::BufferPool buffers;
+  std::map<fs::path, swap::SwapFile> files;  // By folder.
+  swap::Queue queue;
+};
+
+// Makes the stores of one model.
+class Tiers {
+ public:
+  explicit Tiers(const Policy& policy);
+
+  // Of zeros. Those on disk can be used after secure_space().
+  Store for_weights(int64_t size);
+  Store for_state(Tier tier, int64_t size);
+  void secure_space();
+
+  // Since the last call; nothing without a disk.
+  std::optional<swap::Traffic> take_disk_traffic();
+
+ private:
+  Store allocate(const config::Placement& placement, int64_t size, DType dtype);
+  at::Tensor take_pinned(int64_t bytes);
+
+  Policy policy_;
+  std::vector<at::Tensor> pinned_room_;  // What is left of each slab.
+  int64_t large_stores_ = 0;
+  std::shared_ptr<Disk> disk_;
+};
+
+}  // namespace shoal::zero

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <list>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shoal/core/json.h"
+#include "shoal/training/zero/important.h"
+#include "shoal/training/zero/interval.h"
+#include "shoal/training/zero/sharded_model.h"
+#include "shoal/training/zero/worker.h"
+
+namespace shoal::zero {
+
+// Updates each matrix's important columns at every step, on the device, and the rest every few steps, on the
+// host, from their mean gradient. docs/offload.md gives the method. Every decision comes from all-reduced
+// values or step counts, so it is the same on every rank and in every layout.
+class ZenFlow {
+ public:
+  // The state that it adds to a parameter: none for one that gets the plain update.
+  static std::vector<std::string> state_names(const config::ZenFlowSettings& settings,
+                                              const layout::TensorSpec& spec);
+
+  ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t steps_per_epoch);
+  ZenFlow(const ZenFlow&) = delete;
+  ZenFlow& operator=(const ZenFlow&) = delete;
+  ~ZenFlow();
+
+  // A complete gradient is passing on the device, which saves fetching it again.
+  void watch(const Piece& piece, const at::Tensor& gradient);
+
+  // Takes one step, and returns the pieces that are left to the plain update. Collective.
+  std::vector<Piece*> update(std::span<Piece* const> used, const optim::Schedule::Values& now,
+                             float gradient_scale);
+
+  // As Stepper's. The second returns whether any weights changed.
+  bool has_pending_updates() const;
+  bool show_pending_updates(bool shown);
+  void apply_pending_updates();
+  void drop_pending_updates(const Piece& piece);
+
+  Json state() const;
+  void restore(int64_t steps, std::vector<Interval> intervals);  // One for each of the model's pieces.
+
+ private:
+  // Taken from one version of the gradient, on the device. Either may be undefined.
+  struct Readings {
+    uint64_t version = 0;
+    at::Tensor scores, important;
+  };
+
+  struct Matrix {
+    Piece& piece;
+    ImportantValues values;
+    Interval interval;
+    Readings readings;
+
+    Store& sum() const { return piece.store(state_field(piece.rule_states())); }
+    Store& next() const { return piece.store(state_field(piece.rule_states() + 1)); }
+  };
+
+  bool needs_scores(const Matrix& matrix) const;
+  void read_gradient(Matrix& matrix, at::Tensor gradient = {});
+  std::vector<at::Tensor> share_scores(std::span<Matrix* const> matrices);
+  void select(Matrix& matrix, const at::Tensor& scores, const optim::Schedule::Values& now);
+  void add_to_sum(Matrix& matrix, float gradient_scale);
+  bool rest_is_due() const;
+  void update_rest(Matrix& matrix);
+  static void install_next(Matrix& matrix);
+
+  ShardedModel& model_;
+  const optim::Optimizer& optimizer_;
+  config::ZenFlowSettings settings_;
+  int64_t select_every_;  // In steps; 0 is only once.
+  int64_t steps_ = 0;
+  bool shows_pending_ = false;
+  std::list<Matrix> matrices_;
+  std::vector<Matrix*> by_piece_;
+
+  // With overlap. Adding has a worker of its own, since the next backward waits for it and an update is long.
+  std::optional<CoreSplit> cores_;
+  std::optional<Worker> adder_, updater_;
+};
+
+}  // namespace shoal::zero

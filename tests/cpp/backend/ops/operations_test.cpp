@@ -1,0 +1,200 @@
+// Each tuned operation against its plain form, or against ATen's own, forward and backward.
+#include <algorithm>
+#include <deque>
+
+#include "shoal/backend/ops/attention.h"
+#include "shoal/backend/ops/autograd.h"
+#include "shoal/backend/ops/dropout.h"
+#include "shoal/backend/ops/embedding.h"
+#include "shoal/backend/ops/head_loss.h"
+#include "shoal/backend/ops/linear.h"
+#include "shoal/backend/ops/rms_norm.h"
+#include "shoal/backend/ops/rotary.h"
+#include "shoal/backend/ops/swiglu.h"
+#include "support/kernels.h"
+
+namespace shoal::ops {
+namespace {
+
+using testing::relative_error;
+
+class Operation : public testing::EveryKernel {
+ protected:
+  using Function = std::function<at::Tensor(const Tensors&)>;
+
+  Parameter& parameter(const std::vector<int64_t>& shape) {
+    Parameter& added = parameters_.emplace_back(layout::TensorSpec{.name = "weight", .shape = shape});
+    added.bind(random(shape), at::zeros(shape));
+    return added;
+  }
+
+  // The output, then the gradients of the inputs and parameters. The sinks start at 1, to show that they add.
+  Tensors run(const Function& function, const Tensors& inputs) {
+    Tensors leaves;
+    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
+    for (Parameter& weight : parameters_) weight.gradient_sink().fill_(1);
+    Tensors results = {function(leaves)};
+    at::manual_seed(1);
+    run_backward({results[0]}, {random(results[0].sizes())});
+    for (const at::Tensor& leaf : leaves) results.push_back(leaf.grad());
+    for (Parameter& weight : parameters_) results.push_back(weight.gradient_sink().clone());
+    return results;
+  }
+
+  static void expect_close(const Tensors& actual, const Tensors& expected, double roundings = 1) {
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_LT(relative_error(actual[i], expected[i]), roundings * tolerance()) << "result " << i;
+    }
+  }
+
+  void expect_forms_agree(const Function& function, const Tensors& inputs, double roundings = 1) {
+    const Tensors tuned = run(function, inputs);
+    accelerator::force_plain_forms(true);
+    expect_close(tuned, run(function, inputs), roundings);
+    accelerator::force_plain_forms(false);
+  }
+
+ private:
+  std::deque<Parameter> parameters_;
+};
+
+TEST_P(Operation, Linear) {
+  Parameter& weight = parameter({29, 43});
+  Parameter& bias = parameter({29});
+  const Tensors inputs = {random({17, 43})};
+  const auto ours = [&](const Tensors& x) { return ops::linear(x[0], weight, &bias); };
+  const auto atens = [&](const Tensors& x) {
+    return at::linear(x[0].to(at::kFloat), weight.tracked_fp32(), bias.tracked_fp32()).to(scalar_type());
+  };
+  expect_close(run(ours, inputs), run(atens, inputs));
+  expect_forms_agree(ours, inputs);
+}
+
+TEST_P(Operation, EmbeddingLeavesThePaddingRowAlone) {
+  Parameter& table = parameter({11, 7});
+  const at::Tensor ids = at::tensor({3, 0, 3, 10, 4, 4}, at::kLong);
+  expect_close(
+      run([&](const Tensors&) { return ops::embedding(ids, table, 4); }, {}),
+      run([&](const Tensors&) { return at::embedding(table.tracked_fp32(), ids, 4).to(scalar_type()); }, {}));
+}
+
+TEST_P(Operation, RmsNormOfRowsAndOfHeads) {
+  Parameter& weight = parameter({45});
+  for (const int64_t width : {45, 135}) {
+    expect_forms_agree([&](const Tensors& x) { return ops::rms_norm(x[0], weight, 1e-2F); },
+                       {random({131, width})});
+  }
+}
+
+TEST_P(Operation, Rotary) {
+  const at::Tensor angles = at::randn({37, 19});
+  for (const int64_t head_size : {38, 45}) {
+    expect_forms_agree(
+        [&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin(), head_size}); },
+        {random({37, 3 * head_size})});
+  }
+}
+
+TEST_P(Operation, SwigluFarIntoBothTails) {
+  for (const double spread : {1.0, 50.0}) {
+    expect_forms_agree([](const Tensors& x) { return swiglu(x[0], x[1]); },
+                       {random({131, 127}) * spread, random({131, 127})});
+  }
+}
+
+TEST_P(Operation, RaggedAttentionWithSharedHeadsAndWindows) {
+  const Tensors inputs = {random({790, 4 * 10}), random({790, 2 * 10}), random({790, 2 * 10})};
+  for (const std::optional<int64_t> window : {std::optional<int64_t>(), {7}, {530}}) {
+    SCOPED_TRACE(window.value_or(0));
+    const AttentionShape shape{{0, 1, 98, 780, 790}, 10, 0.3F, window};
+    // Backward reads the rounded output, which is a second rounding.
+    expect_forms_agree([&](const Tensors& x) { return attention(x[0], x[1], x[2], shape); }, inputs, 2);
+  }
+}
+
+TEST_P(Operation, HeadLossOverSeveralChunks) {
+  Parameter& weight = parameter({1301, 13});
+  const at::Tensor hidden = random({531, 13});
+  const at::Tensor targets = at::randint(1301, {531}, at::kLong);
+  const at::Tensor wide = hidden.to(at::kDouble).requires_grad_();
+  const at::Tensor wide_weight = weight.value().detach().to(at::kDouble).requires_grad_();
+  const at::Tensor expected =
+      at::cross_entropy_loss(at::linear(wide, wide_weight), targets, {}, at::Reduction::Sum);
+  (expected * 0.25).backward();
+  for (const bool plain : {false, true}) {
+    accelerator::force_plain_forms(plain);
+    weight.gradient_sink().zero_();
+    EXPECT_LT(relative_error(head_loss(hidden, {weight}, targets, std::nullopt).sum, expected), 1e-6);
+    const HeadLoss loss = head_loss(hidden, {weight}, targets, 0.25F);
+    expect_close({loss.hidden_gradient, weight.gradient_sink()}, {wide.grad(), wide_weight.grad()});
+  }
+}
+
+// The overflow check looks only at gradients, so no kernel may swallow a NaN on the way there.
+TEST_P(Operation, NanReachesTheResult) {
+  const at::Tensor x = random({9, 20});
+  x[0][3] = std::numeric_limits<double>::quiet_NaN();
+  const auto has_nan = [](const at::Tensor& values) { return values.isnan().any().item<bool>(); };
+  EXPECT_TRUE(has_nan(swiglu(x, random({9, 20}))));
+  EXPECT_TRUE(has_nan(attention(random({9, 20}), x, random({9, 20}), {{0, 9}, 10})));
+  EXPECT_TRUE(has_nan(head_loss(x, {parameter({33, 20})}, at::zeros({9}, at::kLong), 1.0F).hidden_gradient));
+}
+
+TEST_P(Operation, RecomputingGivesTheSameBits) {
+  Parameter& weight = parameter({9, 9});
+  const Block block = [&](const at::Tensor& x) { return swiglu(ops::linear(x, weight), x); };
+  const Tensors inputs = {random({5, 9})};
+  const Tensors kept = run([&](const Tensors& x) { return block(x[0]); }, inputs);
+  const Tensors again =
+      run([&](const Tensors& x) { return recompute_in_backward(block, x[0], true); }, inputs);
+  for (size_t i = 0; i < kept.size(); ++i) EXPECT_TRUE(again[i].equal(kept[i]));
+}
+
+TEST_P(Operation, NormsAndGatesAreComputedAgainInsteadOfKept) {
+  Parameter& scale = parameter({45});
+  Parameter& up = parameter({37, 45});
+  Parameter& down = parameter({9, 37});
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> watched;
+  const auto watch = [&](const at::Tensor& x) {
+    watched.push_back(x.storage().getWeakStorageImpl());
+    return x;
+  };
+  std::vector<int64_t> held;
+  const auto mlp = [&](const Tensors& x) {
+    watched.clear();
+    const at::Tensor gate = ops::linear(watch(ops::rms_norm(x[0], scale, 1e-2F)), up);
+    at::Tensor out = ops::linear(watch(swiglu(gate, x[1])), down);
+    held.push_back(std::ranges::count_if(watched, [](const auto& storage) { return !storage.expired(); }));
+    return out;
+  };
+  expect_forms_agree(mlp, {random({19, 45}), random({19, 37})}, 2);
+  EXPECT_EQ(held, (std::vector<int64_t>{0, 2}));  // The plain forms keep both.
+}
+
+INSTANTIATE_TEST_SUITE_P(, Operation, Operation::cases(), Operation::case_name);
+
+TEST(Dropout, KeepsTheMeanAndFollowsEachSequencesKey) {
+  const std::vector<RandomKey> keys = {RandomKey(1), RandomKey(2)};
+  const at::Tensor both =
+      ops::dropout(at::ones({300, 200}), 0.3, token_keys(std::vector<int64_t>{0, 100, 300}, keys, 200));
+  EXPECT_NEAR(both.mean().item<double>(), 1, 0.01);
+  EXPECT_NEAR((both == 0).sum().item<double>() / 60000, 0.3, 0.01);
+  const at::Tensor alone = ops::dropout(
+      at::ones({200, 200}), 0.3, token_keys(std::vector<int64_t>{0, 200}, std::span(keys).last(1), 200));
+  EXPECT_TRUE(both.narrow(0, 100, 200).equal(alone));
+  EXPECT_FALSE(both.narrow(0, 0, 100).equal(alone.narrow(0, 0, 100)));
+}
+
+TEST(Dropout, TensorArithmeticDrawsWhatAKeyDoes) {
+  const std::vector<RandomKey> keys = {RandomKey(0), RandomKey(7).with("layer"),
+                                       RandomKey(UINT64_MAX).skip(3)};
+  const at::Tensor draws = uniform_rows(keys, 37);
+  for (int64_t row = 0; row < 3; ++row) {
+    for (int64_t column = 0; column < 37; ++column) {
+      EXPECT_EQ(draws[row][column].item<double>(), keys[row].uniform(column));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shoal::ops

@@ -1,0 +1,289 @@
+#include "shoal/inference/scheduler.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "shoal/core/parallel.h"
+#include "shoal/core/random.h"
+
+namespace shoal::inference {
+namespace {
+
+using layout::kBlockTokens;
+using ::testing::ElementsAre;
+using Tokens = std::vector<int32_t>;
+
+// Stands in for the model. A token's "keys" are a digest of all that real ones depend on: its prefix, and
+// which RoPE was in force. The next token follows from the digests that a chunk reads through its blocks.
+class PretendModel {
+ public:
+  explicit PretendModel(const Limits& limits) : limits_(limits) {}
+
+  // The next token of each wanted row.
+  Tokens run(const inference::Pass& pass) {
+    std::set<int64_t> written;
+    std::vector<uint64_t> seen;  // For each token, a digest of every key that it attends to.
+    for (size_t index = 0; index < pass.chunks.size(); ++index) {
+      const layout::PagedChunk& chunk = pass.chunks[index];
+      EXPECT_EQ(std::ssize(chunk.blocks), ceil_div(chunk.cached + chunk.count, kBlockTokens));
+      uint64_t digest = 0;
+      for (int64_t position = 0; position < chunk.cached + chunk.count; ++position) {
+        const int64_t slot = chunk.blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
+        EXPECT_LT(slot, limits_.cache_blocks * kBlockTokens);
+        const bool is_new = position >= chunk.cached;
+        if (is_new) {
+          EXPECT_TRUE(written.insert(slot).second) << "two chunks write one slot";
+          cache_[slot] = key_of(digest, pass.ids[seen.size()], pass.lengths[index]);
+        }
+        digest = RandomKey(digest).bits(cache_.at(slot));
+        if (is_new) seen.push_back(digest);
+      }
+    }
+    Tokens next;
+    for (const int64_t place : pass.wanted) next.push_back(token_of(seen[place]));
+    return next;
+  }
+
+  // The same with no cache at all.
+  int32_t next_alone(std::span<const int32_t> tokens) const {
+    uint64_t digest = 0;
+    for (const int32_t token : tokens) {
+      digest = RandomKey(digest).bits(key_of(digest, token, std::ssize(tokens)));
+    }
+    return token_of(digest);
+  }
+
+  int64_t blocks_ever_used() const { return cache_.empty() ? 0 : cache_.rbegin()->first / kBlockTokens + 1; }
+
+ private:
+  uint64_t key_of(uint64_t before, int64_t token, int64_t length) const {
+    return RandomKey(before).with(token).bits(length > limits_.rope_changes_after.value_or(length) ? 1 : 0);
+  }
+  static int32_t token_of(uint64_t digest) { return static_cast<int32_t>(digest % 1000); }
+
+  Limits limits_;
+  std::map<int64_t, uint64_t> cache_;
+};
+
+// Requests that arrive, share prefixes and are cancelled at random, under random limits.
+class Simulation {
+ public:
+  explicit Simulation(int seed)
+      : random_(seed), limits_(draw_limits()), scheduler_(limits_), model_(limits_) {}
+
+  void run() {
+    for (int arrivals = 25; arrivals > 0 || !live_.empty();) {
+      for (; arrivals > 0 && (live_.empty() || between(0, 2) == 0); --arrivals) add();
+      step();
+      if (::testing::Test::HasFailure()) return;
+      if (!live_.empty() && between(0, 60) == 0) {
+        remove(std::next(live_.begin(), between(0, live_.size() - 1))->first);
+      }
+    }
+    EXPECT_EQ(scheduler_.blocks_in_use(), 0);
+  }
+
+  int64_t preemptions = 0;
+  int64_t shared_tokens = 0;
+
+ private:
+  struct Live {
+    Tokens tokens;
+    int64_t final_length;
+    int64_t next_row;  // The position whose logits are due.
+  };
+
+  int64_t between(int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random_() % (most - least + 1));
+  }
+
+  Limits draw_limits() {
+    Limits limits{.cache_blocks = between(1, 14), .spare_blocks = between(0, 5), .budget = between(1, 40)};
+    limits.sequences = between(1, std::min<int64_t>(limits.budget, 8));
+    limits.prompt_budget = limits.budget + between(0, 1) * between(1, 50);
+    limits.scored_rows = between(1, 30);
+    if (between(0, 2) == 0) limits.rope_changes_after = between(1, 70);
+    limits.rope_change_restarts = limits.rope_changes_after.has_value();
+    return limits;
+  }
+
+  // A prompt starts as an earlier sequence did, or with a few patterns whose blocks recur at other depths.
+  void add() {
+    const int64_t longest = std::min<int64_t>(limits_.cache_blocks * kBlockTokens, 90);
+    Tokens prompt = between(0, 1) == 0 ? last_finished_ : Tokens();
+    const int64_t length = between(1, longest);
+    while (std::ssize(prompt) < length) prompt.insert(prompt.end(), kBlockTokens / 2, between(0, 4) / 4);
+    prompt.resize(length);
+    const bool scored = !limits_.rope_changes_after && between(0, 3) == 0;
+    live_[scheduler_.add(prompt, scored)] = {prompt, between(length, std::min(longest, length + 40)) + 1,
+                                             scored ? 0 : length - 1};
+  }
+
+  void remove(RequestId id) {
+    scheduler_.remove(id);
+    last_finished_ = live_.at(id).tokens;
+    live_.erase(id);
+  }
+
+  void check_budget(const Batch& batch) const {
+    const int64_t tokens = std::ssize(batch.pass.ids);
+    EXPECT_GT(tokens, 0) << "deadlock";
+    EXPECT_LE(tokens, batch.prompt_tokens == tokens ? limits_.prompt_budget : limits_.budget);
+    const int64_t yielding = std::ranges::count(batch.rows, true, &Row::yields);
+    EXPECT_LE(yielding, limits_.sequences);
+    EXPECT_LE(std::ssize(batch.rows) - yielding, limits_.scored_rows);
+  }
+
+  void step() {
+    const Batch batch = scheduler_.next_batch();
+    check_budget(batch);
+    preemptions += batch.preemptions;
+    shared_tokens += batch.shared_tokens;
+
+    // Starvation: the oldest gains a token of its prompt in every pass, and is never set back.
+    const auto& [oldest, state] = *live_.begin();
+    passes_without_oldest_ =
+        std::ranges::count(batch.rows, oldest, &Row::request) > 0 ? 0 : passes_without_oldest_ + 1;
+    if (std::exchange(oldest_, oldest) != oldest) passes_without_oldest_ = 0;
+    EXPECT_LT(passes_without_oldest_, std::ssize(state.tokens));
+
+    const Tokens next = model_.run(batch.pass);
+    ASSERT_EQ(next.size(), batch.rows.size());
+    for (size_t row = 0; row < next.size(); ++row) {
+      const auto [request, position, yields] = batch.rows[row];
+      Live& live = live_.at(request);
+      ASSERT_EQ(position, live.next_row++);
+      ASSERT_EQ(yields, position + 1 == std::ssize(live.tokens));
+      ASSERT_EQ(next[row], model_.next_alone(std::span(live.tokens).first(position + 1)))
+          << "a chunk saw the wrong prefix";
+      if (!yields) continue;
+      live.tokens.push_back(next[row]);
+      if (std::ssize(live.tokens) == live.final_length) {
+        remove(request);
+      } else {
+        scheduler_.extend(request, next[row]);
+      }
+    }
+  }
+
+  std::mt19937_64 random_;
+  Limits limits_;
+  Scheduler scheduler_;
+  PretendModel model_;
+  std::map<RequestId, Live> live_;
+  Tokens last_finished_;
+  RequestId oldest_ = 0;
+  int64_t passes_without_oldest_ = 0;
+};
+
+TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
+  int64_t preemptions = 0;
+  int64_t shared_tokens = 0;
+  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation simulation(seed);
+    simulation.run();
+    preemptions += simulation.preemptions;
+    shared_tokens += simulation.shared_tokens;
+  }
+  EXPECT_GT(preemptions, 50);
+  EXPECT_GT(shared_tokens, 10000);
+}
+
+std::vector<int64_t> counts_of(const Batch& batch) {
+  std::vector<int64_t> counts;
+  counts.reserve(batch.pass.chunks.size());
+  for (const layout::PagedChunk& chunk : batch.pass.chunks) counts.push_back(chunk.count);
+  return counts;
+}
+
+constexpr Limits kRoomy = {
+    .cache_blocks = 100, .spare_blocks = 100, .sequences = 8, .budget = 10, .prompt_budget = 50};
+
+TEST(Scheduler, PutsDecodesFirstAndFillsTheBudgetWithChunks) {
+  Scheduler scheduler(kRoomy);
+  const RequestId first = scheduler.add(Tokens(3, 1));
+  scheduler.add(Tokens(60, 2));
+  scheduler.add(Tokens(20, 3));
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(3, 47));
+  scheduler.extend(first, 7);
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(1, 9));
+  scheduler.extend(first, 7);
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(1, 4, 5));
+}
+
+TEST(Scheduler, SharesWithinAPassButComputesEveryLastToken) {
+  Scheduler scheduler(kRoomy);
+  for (const int length : {32, 32, 33}) scheduler.add(Tokens(length, 1));
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(32, 16, 1));
+  EXPECT_EQ(scheduler.blocks_in_use(), 4);
+}
+
+TEST(Scheduler, SharesNothingPastAChangeOfRope) {
+  Limits limits = kRoomy;
+  limits.rope_changes_after = 20;
+  limits.prompt_budget = 100;
+  Scheduler scheduler(limits);
+  for (const int length : {21, 20, 20, 21}) scheduler.add(Tokens(length, 1));
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(21, 20, 4, 21));
+}
+
+TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
+  Limits limits = kRoomy;
+  limits.spare_blocks = 4;
+  Scheduler scheduler(limits);
+  PretendModel model(limits);
+  const auto serve = [&](int32_t token) {
+    const RequestId id = scheduler.add(Tokens(2 * kBlockTokens + 1, token));
+    const Batch batch = scheduler.next_batch();
+    model.run(batch.pass);
+    scheduler.remove(id);
+    return batch.shared_tokens;
+  };
+  for (int32_t token = 0; token < 30; ++token) serve(token);
+  EXPECT_LE(model.blocks_ever_used(), 3 + limits.spare_blocks);
+  EXPECT_EQ(serve(29), 2 * kBlockTokens);
+  EXPECT_EQ(serve(0), 0);
+}
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+inference::PredictorFacts facts_of(int64_t weights, int64_t multiplies) {
+  return {.dtype = DType::Fp16,
+          .vocabulary_size = 151936,
+          .max_positions = 32768,
+          .weight_bytes = 2 * weights,
+          .weight_count = weights,
+          .multiplies_per_token = multiplies,
+          .cache_bytes_per_token = 192 << 10};
+}
+
+TEST(Limits, FollowFromTheModelAndTheMachine) {
+  const inference::PredictorFacts dense = facts_of(kGiB, kGiB);
+  const Limits slow = choose_limits(dense, {}, {.threads = 2, .memory_bytes = 16 * kGiB});
+  const Limits fast = choose_limits(dense, {}, {.threads = 16, .memory_bytes = 16 * kGiB});
+  EXPECT_LT(slow.budget, fast.budget);
+  EXPECT_LT(fast.budget, fast.prompt_budget);
+  EXPECT_LE(fast.sequences * dense.vocabulary_size * 4, 48 << 20);
+  const int64_t cache_bytes = slow.cache_blocks * kBlockTokens * dense.cache_bytes_per_token;
+  EXPECT_GT(cache_bytes, 10 * kGiB);
+  EXPECT_LT(cache_bytes, 14 * kGiB);
+
+  const Limits experts =
+      choose_limits(facts_of(7 * kGiB, kGiB), {}, {.threads = 2, .memory_bytes = 16 * kGiB});
+  EXPECT_EQ(slow.budget, 64);
+  EXPECT_EQ(experts.budget, 7 * 16);
+}
+
+TEST(Limits, KeepWhatTheUserChose) {
+  const Limits limits = choose_limits(facts_of(kGiB, kGiB), {.cache_tokens = 33, .batch_tokens = 5},
+                                      {.threads = 2, .memory_bytes = 16 * kGiB});
+  EXPECT_EQ(limits.cache_blocks, 3);
+  EXPECT_THAT((std::vector{limits.budget, limits.prompt_budget, limits.sequences}), ::testing::Each(5));
+}
+
+}  // namespace
+}  // namespace shoal::inference

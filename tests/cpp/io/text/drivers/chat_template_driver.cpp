@@ -1,0 +1,42 @@
+// Answers each line of standard input, a JSON request, with a line of JSON.
+// A request has "model" (a folder) and "messages", and may have "file" (a template), "tools", "extras" and
+// "prompt". With "prompt" the answer is {"text"}; without, {"text", "spans"}. Bad input gives {"error"}.
+
+#include <iostream>
+
+#include "shoal/core/error.h"
+#include "shoal/io/text/chat_template.h"
+
+namespace {
+
+using shoal::Json;
+using shoal::text::ChatTemplate;
+
+Json answer(Json request) {
+  const auto model = request["model"].get<std::string>();
+  const std::optional<ChatTemplate> chat =
+      request.contains("file") ? ChatTemplate::from_file(request["file"].get<std::string>(), model)
+                               : ChatTemplate::of_model(model);
+  if (!chat) return nullptr;
+  const shoal::text::Conversation conversation{request["messages"], request["tools"], request["extras"]};
+  if (request.contains("prompt")) {
+    return {{"text", chat->render(conversation, request["prompt"].get<bool>())}};
+  }
+  const ChatTemplate::Marked marked = chat->render_marked(conversation);
+  return {{"text", marked.text}, {"spans", marked.assistant_spans}};
+}
+
+}  // namespace
+
+int main() try {
+  for (std::string line; std::getline(std::cin, line);) {
+    try {
+      std::cout << answer(shoal::parse_json(line, "the request")) << '\n';
+    } catch (const shoal::InputError& error) {
+      std::cout << Json{{"error", error.what()}} << '\n';
+    }
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,174 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "shoal/core/affinity.h"
+#include "shoal/core/parallel.h"
+#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/worker.h"
+#include "support/scratch.h"
+
+namespace shoal::zero {
+namespace {
+
+using Mode = Access::Mode;
+
+Policy on_disk(const fs::path& folder) {
+  return {.dtype = DType::Bf16,
+          .offload = {.optimizer = {Tier::Disk, folder},
+                      .weights = {Tier::Disk, folder / "deeper" / "still"},
+                      .disk = {.parts_in_flight = 3, .block_bytes = 73 * swap::kAlignment}}};
+}
+
+at::Tensor contents(Store& store) {
+  at::Tensor values = at::empty({store.size()}, store.type());
+  sweep(copy_out(store, values));
+  return values;
+}
+
+TEST(Store, OnDiskItBehavesAsAnArrayOfAnySize) {
+  const testing::ScratchFolder folder;
+  Tiers tiers(on_disk(folder.path()));
+  std::vector<Store> stores;
+  for (const int64_t size : {int64_t{0}, int64_t{1}, int64_t{1025}, 3 * layout::kChunkElements + 77}) {
+    stores.insert(stores.end(), {tiers.for_state(Tier::Disk, size), tiers.for_weights(size)});
+  }
+  tiers.secure_space();
+  std::vector<at::Tensor> expected;
+  expected.reserve(stores.size());
+  for (const Store& store : stores) expected.push_back(at::zeros({store.size()}, store.type()));
+
+  std::mt19937_64 random(5);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
+  for (int round = 0; round < 4; ++round) {
+    std::vector<Visit> visits;
+    for (size_t i = 0; i < stores.size(); ++i) {
+      const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
+      const int64_t first = up_to(stores[i].size() / 4), end = stores[i].size() - up_to(stores[i].size() / 4);
+      const at::Tensor values = at::arange(first, end, at::kFloat).mul_(round + 1).sin_();
+      expected[i].slice(0, first, end).copy_(values);
+      visits.push_back(copy_in(stores[i], values, first));
+    }
+    sweep(visits);
+    for (size_t i = 0; i < stores.size(); ++i) ASSERT_TRUE(contents(stores[i]).equal(expected[i])) << i;
+  }
+}
+
+TEST(Store, TooLittleSpaceIsFoundFirst) {
+  const testing::ScratchFolder folder;
+  Tiers tiers(on_disk(folder.path()));
+  tiers.for_state(Tier::Disk, int64_t{1} << 50);
+  EXPECT_THAT([&] { tiers.secure_space(); },
+              testing::is_rejected_with("needs 4096.0 TiB for each rank, but only"));
+}
+
+Visit doubling(Store& store, const std::function<void()>& before) {
+  return {{{&store, Mode::Change}},
+          {0, store.size()},
+          at::kCPU,
+          [before](layout::Range /*chunk*/, std::span<const at::Tensor> values) {
+            before();
+            values[0].mul_(2);
+          }};
+}
+
+TEST(Worker, WhoeverNeedsItsStoreWaitsAndGetsItsFailure) {
+  const CoreSplit cores({}, 0);
+  Worker slow(cores), quick(cores);
+  Store store(at::ones({3}));
+  slow.start(doubling(store, [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); }));
+  quick.start(doubling(store, [] {}));
+  EXPECT_TRUE(contents(store).equal(at::full({3}, 4.0F)));
+  slow.start(doubling(store, [] { reject("broken"); }));
+  quick.start(doubling(store, [] {}));
+  EXPECT_THAT([&] { contents(store); }, testing::is_rejected_with("broken"));
+}
+
+TEST(Worker, GetsItsShareOfTheCoresUntilItEnds) {
+  const std::vector<int> all = cores_of(0);
+  const int threads = thread_count();
+  if (threads < 2 || all.size() < 2) GTEST_SKIP() << "needs two cores";
+  {
+    const CoreSplit cores({.offload = {.worker_core_share = 0.5}}, 0);
+    Worker worker(cores);
+    Store store(at::ones({1}));
+    std::vector<int> both;
+    int worker_threads = 0;
+    worker.start(doubling(store, [&] {
+      both = cores_of(0);
+      worker_threads = thread_count();
+    }));
+    store.wait_for_borrower();
+    EXPECT_EQ(worker_threads, threads / 2);
+    EXPECT_EQ(thread_count(), threads - threads / 2);
+    std::ranges::copy(cores_of(0), std::back_inserter(both));
+    EXPECT_THAT(both, ::testing::UnorderedElementsAreArray(all));
+  }
+  EXPECT_EQ(cores_of(0), all);
+  EXPECT_EQ(thread_count(), threads);
+}
+
+// One weight under plain SGD, which starts at zero and so ends at minus the rate times its gradient.
+class Guessing : public ::testing::TestWithParam<std::tuple<int, Tier>> {
+ protected:
+  void backward(float gradient) {
+    FlatBuffer& buffer = model_.units()[0].front();
+    buffer.open_gradients();
+    parameter_.gradient_sink().add_(gradient);
+    buffer.start_reduce(stream_, /*last_micro_batch=*/true);
+    buffer.finish_reduce();
+  }
+
+  void expect_step(double rate, float weight, double kept) {
+    stepper_.finish(stepper_.survey(1, 0), {.lr = rate});
+    EXPECT_TRUE(piece().read(kWeight, kAll).equal(at::full({kAll.size()}, weight)));
+    EXPECT_EQ(stepper_.speculation_kept(), kept);
+  }
+
+  Piece& piece() { return model_.pieces()[0]; }
+  Stepper& stepper() { return stepper_; }
+
+  static constexpr layout::Range kAll{0, 35};
+
+ private:
+  testing::ScratchFolder folder_;
+  ops::Parameter parameter_{{.name = "weight", .shape = {5, 7}}};
+  nn::UnitSpec unit_{"all", {&parameter_}};
+  optim::Optimizer optimizer_{{.kind = config::OptimizerKind::Sgd}};
+  config::TrainSettings settings_{
+      .zero_stage = std::get<0>(GetParam()),
+      .dtype = DType::Fp32,
+      .offload = {.optimizer = {std::get<1>(GetParam()), folder_.path()}, .speculate = true}};
+  ShardedModel model_{
+      {&unit_, 1}, Policy::from(settings_, 1), optimizer_, Groups::of({}, comm::single_rank())};
+  Stepper stepper_{model_, optimizer_};
+  accelerator::SideStream stream_;
+};
+
+TEST_P(Guessing, AGuessIsKeptOnlyIfNothingHasChangedSince) {
+  const auto guess_from = [&](float gradient) {
+    stepper().expect({.lr = 1}, 1);
+    backward(gradient);
+  };
+  guess_from(1);
+  expect_step(1, -1, 1);
+  guess_from(1);
+  expect_step(2, -3, 0);
+  guess_from(1);
+  piece().write(kGradient, kAll, at::full({kAll.size()}, 4.0F));
+  EXPECT_DOUBLE_EQ(stepper().survey(1, 0).norm, 4 * std::sqrt(kAll.size()));
+  piece().parameter().gradient_sink();  // That survey took the mark of its use.
+  expect_step(1, -7, 0);
+  guess_from(1);
+  piece().assign(kAll, at::full({kAll.size()}, 10.0F));
+  expect_step(1, 9, 0);
+  guess_from(1);
+  backward(2);
+  expect_step(1, 6, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(StagesAndTiers, Guessing,
+                         ::testing::Combine(::testing::Values(1, 2),
+                                            ::testing::Values(Tier::Host, Tier::Disk)));
+
+}  // namespace
+}  // namespace shoal::zero
