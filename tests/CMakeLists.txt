@@ -34,7 +34,7 @@ target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 
 # The parsers' fuzz targets. Any build replays inputs through them, and the `sanitizers` preset also fuzzes.
 add_library(fuzz_targets STATIC fuzz/targets.cpp)
-target_link_libraries(fuzz_targets PUBLIC shoal::serve shoal::launch)
+target_link_libraries(fuzz_targets PUBLIC shoal::serve shoal::launch shoal::deepspeed)
 target_precompile_headers(fuzz_targets REUSE_FROM tensor_headers)
 shoal_test_program(replay_inputs core fuzz/replay.cpp)
 target_link_libraries(replay_inputs PRIVATE fuzz_targets)

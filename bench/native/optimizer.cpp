@@ -8,7 +8,7 @@
 #include "shoal/core/cores.h"
 #include "shoal/core/stopwatch.h"
 #include "shoal/models/model.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal {
 namespace {
@@ -26,18 +26,18 @@ Json time_steps(const std::string& name, bool muon, int steps) {
                              zero::Groups::of({}, comm::single_rank()));
   sharded.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
 
-  zero::Stepper stepper(sharded, optimizer);
+  zero::ZeroOptimizer zero_optimizer(sharded, optimizer);
   Json times;
   for (int step = 0; step < steps; ++step) {
-    for (const zero::Piece& piece : sharded.pieces()) {
-      const at::Tensor& gradient = piece.parameter().gradient_sink();
+    for (const zero::ParamShard& shard : sharded.param_shards()) {
+      const at::Tensor& gradient = shard.parameter().gradient_sink();
       if (step == 0 || muon) gradient.normal_(0, 1e-3);  // Muon leaves its update in the gradient's place.
     }
     wait_for_device();
     Stopwatch watch;
-    const zero::GradientSurvey survey = stepper.survey(1, 1);
+    const zero::GradientStats gradient_stats = zero_optimizer.gradient_stats(1, 1);
     const double survey_seconds = watch.lap();
-    stepper.finish(survey, {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
+    zero_optimizer.finish(gradient_stats, {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
     wait_for_device();
     const double update_seconds = watch.lap();
     times["update_seconds"].push_back(update_seconds);

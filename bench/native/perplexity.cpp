@@ -13,31 +13,31 @@
 #include "shoal/core/error.h"
 #include "shoal/core/json.h"
 #include "shoal/core/parallel.h"
-#include "shoal/inference/predictor.h"
+#include "shoal/inference/model_runner.h"
 
 namespace shoal {
 namespace {
 
-double loss_of(inference::Predictor& predictor, const std::vector<int64_t>& ids) {
+double loss_of(inference::ModelRunner& runner, const std::vector<int64_t>& ids) {
   const int64_t count = std::ssize(ids);
-  inference::Pass pass{ids, {{0, count}}, {count}, std::vector<int64_t>(count - 1)};
+  inference::ModelInput pass{ids, {{0, count}}, {count}, std::vector<int64_t>(count - 1)};
   std::vector<int32_t>& blocks = pass.chunks[0].blocks;
   blocks.resize(ceil_div(count, layout::kBlockTokens));
   std::iota(blocks.begin(), blocks.end(), 0);
   std::iota(pass.wanted.begin(), pass.wanted.end(), 0);
   const at::Tensor next = at::tensor(ids, at::kLong).narrow(0, 1, count - 1).unsqueeze(1);
-  return -predictor.logits(pass).log_softmax(1).gather(1, next).sum(at::kDouble).item<double>();
+  return -runner.logits(pass).log_softmax(1).gather(1, next).sum(at::kDouble).item<double>();
 }
 
 void score(const std::string& name, std::string_view weights, const fs::path& file, const fs::path& losses) {
   require(weights == "fp16" || quantization_named(weights), "there are no weights ", weights);
   accelerator::configure_process(threads_for_rank({}));
   const auto windows = Json::parse(read_file(file)).get<std::vector<std::vector<int64_t>>>();
-  inference::Predictor predictor(
+  inference::ModelRunner runner(
       {.name = name, .dtype = DType::Fp16, .quantization = quantization_named(weights)}, comm::single_rank());
-  predictor.load(ceil_div(std::ssize(windows.at(0)), layout::kBlockTokens));
+  runner.load(ceil_div(std::ssize(windows.at(0)), layout::kBlockTokens));
   std::ofstream out(losses, std::ios::app);
-  for (const std::vector<int64_t>& ids : windows) out << Json(loss_of(predictor, ids)) << '\n' << std::flush;
+  for (const std::vector<int64_t>& ids : windows) out << Json(loss_of(runner, ids)) << '\n' << std::flush;
   ensure(out.good(), "cannot write ", losses);
 }
 

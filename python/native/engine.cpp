@@ -14,7 +14,7 @@ namespace {
 
 using config::OptimizerSettings;
 using config::TrainSettings;
-using engine::Engine;
+using engine::TrainEngine;
 
 template <typename Enum>
 Enum named(const std::vector<std::string>& names, const std::string& name) {
@@ -138,172 +138,180 @@ void add_members(py::module_& module) {
            py::arg("persistent"));
 }
 
-std::shared_ptr<Engine> make_engine(const std::vector<std::string>& units,
-                                    std::vector<engine::Member> members, const TrainSettings& settings,
-                                    std::vector<optim::Group> rules, const zero::Groups& groups,
-                                    int64_t steps_per_epoch) {
+std::shared_ptr<TrainEngine> make_engine(const std::vector<std::string>& units,
+                                         std::vector<engine::Member> members, const TrainSettings& settings,
+                                         std::vector<optim::Group> rules, const zero::Groups& groups,
+                                         int64_t steps_per_epoch) {
   const py::gil_scoped_release released;
   for (engine::Member& member : members) member.spec.split.rank = groups.tensor->rank();
   // Its threads may need the GIL to finish.
-  const auto destroy = [](Engine* ended) {
+  const auto destroy = [](TrainEngine* ended) {
     std::optional<py::gil_scoped_release> without;
     if (PyGILState_Check() != 0) without.emplace();
     delete ended;
   };
-  std::shared_ptr<Engine> made(
-      new Engine(units, members, settings, optim::Optimizer::of_groups(std::move(rules)), groups,
-                 steps_per_epoch),
+  std::shared_ptr<TrainEngine> made(
+      new TrainEngine(units, members, settings, optim::Optimizer::of_groups(std::move(rules)), groups,
+                      steps_per_epoch),
       destroy);
   engine::enrol(made);
   return made;
 }
 
-zero::Field field_named(const Engine& engine, size_t index, const std::string& name) {
+zero::Field field_named(const TrainEngine& engine, size_t index, const std::string& name) {
   if (name == "master") return zero::kMaster;
-  const zero::Piece& piece = engine.piece(index);
-  if (name == "gradient" || !piece.spec().trainable) return zero::kGradient;
-  const auto found = std::ranges::find(piece.state_names(), name);
-  require(found != piece.state_names().end(), "the optimizer keeps no \"", name, "\" for ", piece.spec().name,
-          "; it has [", join(piece.state_names()), "]");
-  return zero::state_field(found - piece.state_names().begin());
+  const zero::ParamShard& shard = engine.shard(index);
+  if (name == "gradient" || !shard.spec().trainable) return zero::kGradient;
+  const auto found = std::ranges::find(shard.state_names(), name);
+  require(found != shard.state_names().end(), "the optimizer keeps no \"", name, "\" for ", shard.spec().name,
+          "; it has [", join(shard.state_names()), "]");
+  return zero::state_field(found - shard.state_names().begin());
 }
 
 template <typename Get>
 auto for_each_parameter(Get get) {
-  return [get](const Engine& engine) {
-    std::vector<std::decay_t<decltype(get(engine.piece(0)))>> values;
+  return [get](const TrainEngine& engine) {
+    std::vector<std::decay_t<decltype(get(engine.shard(0)))>> values;
     values.reserve(engine.size());
-    for (size_t i = 0; i < engine.size(); ++i) values.push_back(get(engine.piece(i)));
+    for (size_t i = 0; i < engine.size(); ++i) values.push_back(get(engine.shard(i)));
     return values;
   };
 }
 
-using EngineClass = py::class_<Engine, std::shared_ptr<Engine>>;
+using EngineClass = py::class_<TrainEngine, std::shared_ptr<TrainEngine>>;
 
 void add_training(EngineClass& methods) {
   methods
       .def(
           "enter",
-          [](Engine& engine, const std::vector<size_t>& units) {
-            for (const size_t unit : units) engine.passes().enter(unit);
+          [](TrainEngine& engine, const std::vector<size_t>& units) {
+            for (const size_t unit : units) engine.coordinator().enter(unit);
           },
           WithoutGil())
       .def(
           "leave",
-          [](Engine& engine, const std::vector<size_t>& units) {
+          [](TrainEngine& engine, const std::vector<size_t>& units) {
             at::Tensor token;
             for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
-              token = engine.passes().leave(*unit);
+              token = engine.coordinator().leave(*unit);
             }
             return token;
           },
           WithoutGil())
-      .def("abandon", [](Engine& engine) { engine.passes().abandon(); })
+      .def("abandon", [](TrainEngine& engine) { engine.coordinator().abandon(); })
       .def("set_last_micro_batch",
-           [](Engine& engine, bool last) { engine.passes().set_last_micro_batch(last); })
-      .def_property_readonly("loss_scale", [](Engine& engine) { return engine.scaler().scale(); })
-      .def("refuse_endless_skips", &Engine::refuse_endless_skips)
+           [](TrainEngine& engine, bool last) { engine.coordinator().set_last_micro_batch(last); })
+      .def_property_readonly("loss_scale", [](TrainEngine& engine) { return engine.scaler().scale(); })
+      .def("refuse_endless_skips", &TrainEngine::refuse_endless_skips)
       .def(
           "expect",
-          [](Engine& engine, std::vector<optim::Group> rules) {
+          [](TrainEngine& engine, std::vector<optim::Group> rules) {
             engine.set_groups(std::move(rules));
             engine.expect({});
           },
           WithoutGil())
       .def(
           "step",
-          [](Engine& engine, std::vector<optim::Group> rules) {
+          [](TrainEngine& engine, std::vector<optim::Group> rules) {
             engine.set_groups(std::move(rules));
             const engine::StepResult result = engine.step({});
             return std::pair(result.gradient_norm, result.non_finite);
           },
           WithoutGil())
-      .def_property_readonly("has_pending_updates",
-                             [](Engine& engine) { return engine.stepper().has_pending_updates(); })
-      .def("apply_pending_updates", &Engine::apply_pending_updates, WithoutGil());
+      .def_property_readonly(
+          "has_pending_updates",
+          [](TrainEngine& engine) { return engine.zero_optimizer().has_pending_updates(); })
+      .def("apply_pending_updates", &TrainEngine::apply_pending_updates, WithoutGil());
 }
 
 void add_gradients(EngineClass& methods) {
   methods
       .def(
-          "set_divisor", [](Engine& engine, int64_t divisor) { engine.gradients().set_divisor(divisor); },
-          WithoutGil())
+          "set_divisor",
+          [](TrainEngine& engine, int64_t divisor) { engine.gradients().set_divisor(divisor); }, WithoutGil())
       .def(
-          "end_micro_batch", [](Engine& engine) { engine.gradients().end_micro_batch(); }, WithoutGil())
+          "end_micro_batch", [](TrainEngine& engine) { engine.gradients().end_micro_batch(); }, WithoutGil())
       .def(
-          "collect_gradients", [](Engine& engine) { engine.gradients().collect(); }, WithoutGil())
-      .def("is_trainable", [](Engine& engine, size_t index) { return engine.piece(index).spec().trainable; })
-      .def("has_gradient",
-           [](Engine& engine, size_t index) { return engine.gradients().is_visible(engine.piece(index)); })
+          "collect_gradients", [](TrainEngine& engine) { engine.gradients().collect(); }, WithoutGil())
+      .def("is_trainable",
+           [](TrainEngine& engine, size_t index) { return engine.shard(index).spec().trainable; })
+      .def("has_gradient", [](TrainEngine& engine,
+                              size_t index) { return engine.gradients().is_visible(engine.shard(index)); })
       .def("assigned_gradient",
-           [](Engine& engine, size_t index) { return engine.gradients().assigned(engine.piece(index)); })
+           [](TrainEngine& engine, size_t index) { return engine.gradients().assigned(engine.shard(index)); })
       .def(
           "lend_gradient",
-          [](Engine& engine, size_t index) { return engine.gradients().lend(engine.piece(index)); },
+          [](TrainEngine& engine, size_t index) { return engine.gradients().lend(engine.shard(index)); },
           WithoutGil())
       .def(
           "assign_gradient",
-          [](Engine& engine, size_t index, const std::optional<at::Tensor>& values) {
-            engine.gradients().assign(engine.piece(index), values.value_or(at::Tensor()));
+          [](TrainEngine& engine, size_t index, const std::optional<at::Tensor>& values) {
+            engine.gradients().assign(engine.shard(index), values.value_or(at::Tensor()));
           },
           WithoutGil())
-      .def("gradient_generation",
-           [](Engine& engine, size_t index) { return engine.gradients().generation(engine.piece(index)); });
+      .def("gradient_generation", [](TrainEngine& engine, size_t index) {
+        return engine.gradients().generation(engine.shard(index));
+      });
 }
 
 void add_values(EngineClass& methods) {
-  using zero::Piece;
-  methods.def_property_readonly("releases_weights", &Engine::releases_weights)
+  using zero::ParamShard;
+  methods.def_property_readonly("releases_weights", &TrainEngine::releases_weights)
       .def_property_readonly("names",
-                             for_each_parameter([](const Piece& piece) { return piece.spec().name; }))
-      .def_property_readonly("tensors",
-                             for_each_parameter([](const Piece& piece) { return piece.parameter().value(); }))
+                             for_each_parameter([](const ParamShard& shard) { return shard.spec().name; }))
+      .def_property_readonly(
+          "tensors", for_each_parameter([](const ParamShard& shard) { return shard.parameter().value(); }))
       .def_property_readonly("state_names",
-                             for_each_parameter([](const Piece& piece) { return piece.state_names(); }))
+                             for_each_parameter([](const ParamShard& shard) { return shard.state_names(); }))
       .def_property_readonly("update_counts",
-                             for_each_parameter([](const Piece& piece) { return piece.steps; }))
+                             for_each_parameter([](const ParamShard& shard) { return shard.steps; }))
       .def("set_update_count",
-           [](Engine& engine, size_t index, int64_t count) { engine.piece(index).steps = count; })
-      .def("unit_of", &Engine::unit_of)
+           [](TrainEngine& engine, size_t index, int64_t count) { engine.shard(index).steps = count; })
+      .def("unit_of", &TrainEngine::unit_of)
       .def(
           "read",
-          [](Engine& engine, size_t index, const std::string& field, bool whole) {
+          [](TrainEngine& engine, size_t index, const std::string& field, bool whole) {
             return engine.read(index, field_named(engine, index, field), whole);
           },
           WithoutGil())
       .def(
           "write",
-          [](Engine& engine, size_t index, const std::string& field, const at::Tensor& values, bool whole) {
+          [](TrainEngine& engine, size_t index, const std::string& field, const at::Tensor& values,
+             bool whole) {
             require(values.defined(), "the value must be a tensor, not None");
             engine.write(index, field_named(engine, index, field), values, whole);
           },
           WithoutGil())
-      .def("collect_weight", &Engine::collect_weight, WithoutGil())
-      .def("lend", &Engine::lend, WithoutGil())
-      .def("take_back", &Engine::take_back, WithoutGil())
-      .def("note_untracked_alias", &Engine::note_untracked_alias)
-      .def("edit", &Engine::edit, WithoutGil())
-      .def("release_weights", [](Engine& engine) { engine.passes().refresh_weights(); }, WithoutGil());
+      .def("collect_weight", &TrainEngine::collect_weight, WithoutGil())
+      .def("lend", &TrainEngine::lend, WithoutGil())
+      .def("take_back", &TrainEngine::take_back, WithoutGil())
+      .def("note_untracked_alias", &TrainEngine::note_untracked_alias)
+      .def("edit", &TrainEngine::edit, WithoutGil())
+      .def(
+          "release_weights", [](TrainEngine& engine) { engine.coordinator().refresh_weights(); },
+          WithoutGil());
 }
 
 void add_checkpoints(EngineClass& methods) {
   methods
       .def(
           "save",
-          [](Engine& engine, const fs::path& parent, const std::string& tag, const std::string& state,
+          [](TrainEngine& engine, const fs::path& parent, const std::string& tag, const std::string& state,
              bool with_frozen, const std::function<void(const fs::path&)>& add_files) {
             engine::save(engine, parent, tag, parse_json(state, "the state"), with_frozen, add_files);
           },
           WithoutGil())
       .def(
           "load",
-          [](Engine& engine, const fs::path& folder, bool strict, bool optimizer, const std::string& rule) {
+          [](TrainEngine& engine, const fs::path& folder, bool strict, bool optimizer,
+             const std::string& rule) {
             return engine::load(engine, folder, {strict, optimizer, rule}).dump();
           },
           WithoutGil())
       .def(
           "load_deepspeed",
-          [](Engine& engine, const fs::path& folder, bool strict, bool optimizer, const std::string& rule) {
+          [](TrainEngine& engine, const fs::path& folder, bool strict, bool optimizer,
+             const std::string& rule) {
             return engine::load_deepspeed(engine, folder, {strict, optimizer, rule});
           },
           WithoutGil());

@@ -6,7 +6,7 @@
 #include "shoal/io/config/settings.h"
 #include "shoal/nn/tensor_group.h"
 #include "shoal/parallel/tensor_parallel/plan.h"
-#include "shoal/training/zero/regroup.h"
+#include "shoal/training/zero/gather_full.h"
 
 namespace shoal::python {
 namespace {
@@ -70,7 +70,7 @@ void add_plan(py::module_& module) {
 // Of tensors that are [rows, tokens, heads, head size].
 ops::CpuAttention causal_attention(const at::Tensor& queries, const at::Tensor& keys,
                                    const at::Tensor& values, float scale) {
-  ops::AttentionShape shape{.head_size = queries.size(3), .scale = scale};
+  ops::AttentionShape shape{.head_dim = queries.size(3), .scale = scale};
   for (int64_t row = 0; row <= queries.size(0); ++row) shape.offsets.push_back(row * queries.size(1));
   const auto ragged = [](const at::Tensor& heads) { return heads.flatten(2).flatten(0, 1).contiguous(); };
   return {ragged(queries), ragged(keys), ragged(values), std::move(shape)};

@@ -60,16 +60,18 @@ class GroupSchedule {
 
 // Collective. The parameters that have gradients, and the factor that clips those, unless one is not finite.
 // The gradients stay as they are.
-std::pair<std::vector<std::string>, std::optional<double>> survey(engine::Engine& engine, double max_norm) {
+std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(engine::TrainEngine& engine,
+                                                                          double max_norm) {
   const at::NoGradGuard no_graph;
-  engine.passes().abandon();
+  engine.coordinator().abandon();
   engine.settle();
   engine.gradients().complete();
-  const zero::GradientSurvey found = engine.stepper().survey(engine.gradients().factor(), max_norm);
+  const zero::GradientStats found =
+      engine.zero_optimizer().gradient_stats(engine.gradients().factor(), max_norm);
   std::vector<std::string> names;
-  for (const zero::Piece* piece : found.used) {
-    piece->parameter().mark_used();
-    names.push_back(piece->spec().name);
+  for (const zero::ParamShard* shard : found.used) {
+    shard->parameter().mark_used();
+    names.push_back(shard->spec().name);
   }
   if (found.non_finite) return {names, std::nullopt};
   return {names, found.norm > 0 ? found.clipped_norm / found.norm : 1};
@@ -78,11 +80,13 @@ std::pair<std::vector<std::string>, std::optional<double>> survey(engine::Engine
 }  // namespace
 
 void add_optimizers(py::module_& module) {
-  using engine::Engine;
-  module.def("survey", survey, WithoutGil());
-  module.def("update_count", [](const Engine& engine, size_t index) { return engine.piece(index).steps; });
-  module.def("loss_scale_state", [](Engine& engine) { return engine.scaler().state().to_json().dump(); });
-  module.def("restore_loss_scale", [](Engine& engine, const std::string& state) {
+  using engine::TrainEngine;
+  module.def("survey", gradient_stats, WithoutGil());
+  module.def("update_count",
+             [](const TrainEngine& engine, size_t index) { return engine.shard(index).steps; });
+  module.def("loss_scale_state",
+             [](TrainEngine& engine) { return engine.scaler().state().to_json().dump(); });
+  module.def("restore_loss_scale", [](TrainEngine& engine, const std::string& state) {
     engine.scaler().restore(optim::LossScaler::State::from_json(parse_json(state, "the loss scale")));
   });
   py::class_<UpdateRule>(module, "UpdateRule")

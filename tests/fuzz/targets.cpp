@@ -11,7 +11,7 @@
 #include "shoal/io/data/row_file.h"
 #include "shoal/io/hub/safetensors.h"
 #include "shoal/io/hub/weight_map.h"
-#include "shoal/nn/model_config.h"
+#include "shoal/models/model_config.h"
 #include "shoal/training/deepspeed/pickle.h"
 #include "shoal/training/deepspeed/zip.h"
 
@@ -123,8 +123,8 @@ void rows(std::string_view bytes, const fs::path& folder) {
 template <auto kRead>
 void request(std::string_view bytes, const fs::path& folder) {
   static const data::Encoder encoder(folder, std::nullopt);
-  static const inference::PredictorFacts facts{.vocabulary_size = encoder.tokenizer().size(),
-                                               .max_positions = 4096};
+  static const inference::ModelInfo facts{.vocabulary_size = encoder.tokenizer().size(),
+                                          .max_positions = 4096};
   static const inference::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
   static const serve::ServedModel model{"model", 0, encoder, engine, serve::CallForm::Tagged, 4096, 8};
   const serve::Order order = kRead(serve::Body(bytes), model);

@@ -24,10 +24,10 @@ Matrix host(const Matrix& matrix) {
   return {host(matrix.values), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
 }
 kernels::KvLayer host(const kernels::KvLayer& cache) {
-  return {host(cache.first_block), cache.block_stride, cache.key_heads, cache.head_size};
+  return {host(cache.first_block), cache.block_stride, cache.num_kv_heads, cache.head_dim};
 }
 kernels::QuantizedMatrix host(const kernels::QuantizedMatrix& matrix) {
-  return {host(matrix.codes), host(matrix.scales), host(matrix.zeros), matrix.inputs, matrix.coding};
+  return {host(matrix.codes), host(matrix.scales), host(matrix.zeros), matrix.inputs, matrix.quant_config};
 }
 
 kernels::TokenPlaces host(const kernels::TokenPlaces& places) {
@@ -62,9 +62,9 @@ class Kernels final : public kernels::GpuKernelSet {
                            host(weight_gradient));
   }
 
-  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
               const Matrix& out) const override {
-    launch("rotate").rotate(host(x), host(cos), host(sin), head_size, reverse, host(out));
+    launch("rotate").rotate(host(x), host(cos), host(sin), head_dim, reverse, host(out));
   }
 
   void swiglu(int64_t size, Array gate, Array up, Array out) const override {
@@ -110,7 +110,7 @@ class Simulated final : public accelerator::Vendor {
   void select(int index) override { select_device(index); }
   const kernels::GpuKernelSet& kernels() const override { return kernels_; }
 
-  accelerator::Abilities abilities() const override {
+  accelerator::DeviceCapabilities capabilities() const override {
     if (is_basic()) return {.dtypes = {DType::Fp32, DType::Fp16}};
     return {.wide_products = true, .flash_attention = true, .grouped_products = true};
   }

@@ -15,7 +15,7 @@ namespace {
 using layout::kBlockTokens;
 
 // Of the events of a batch's rows: each request's first failure, or else its output. Its rows are adjacent.
-std::vector<Event> one_for_each_request(const Batch& batch, std::vector<Event> events) {
+std::vector<Event> one_for_each_request(const SchedulerOutput& batch, std::vector<Event> events) {
   std::vector<Event> kept;
   for (size_t index = 0; index < events.size(); ++index) {
     if (!kept.empty() && kept.back().request == events[index].request) continue;
@@ -26,18 +26,18 @@ std::vector<Event> one_for_each_request(const Batch& batch, std::vector<Event> e
 
 }  // namespace
 
-Engine::Engine(Predictor& predictor, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
+Engine::Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
                const std::optional<fs::path>& generation_config)
-    : predictor_(predictor),
-      context_{.model = predictor.facts(),
-               .defaults = read_model_defaults(predictor.facts().settings_folder, generation_config),
+    : runner_(runner),
+      context_{.model = runner.facts(),
+               .defaults = read_model_defaults(runner.facts().settings_folder, generation_config),
                .tokenizer = std::move(tokenizer),
                .cache_tokens = limits.cache_blocks * kBlockTokens},
       scheduler_(limits) {}
 
 void Engine::load() {
   Stopwatch stopwatch;
-  predictor_.load(context_.cache_tokens / kBlockTokens);
+  runner_.load(context_.cache_tokens / kBlockTokens);
   statistics_.load_seconds = stopwatch.lap();
 }
 
@@ -63,12 +63,12 @@ void Engine::cancel(RequestId request) {
 std::vector<Event> Engine::step() {
   if (is_idle()) return {};
   Stopwatch stopwatch;
-  const Batch batch = scheduler_.next_batch();
+  const SchedulerOutput batch = scheduler_.next_batch();
   const int64_t positions = context_.model.max_positions;
   if (std::ranges::max(batch.pass.lengths) > positions && !std::exchange(warned_of_length_, true)) {
     log_warning("a sequence is longer than the ", positions, " tokens that the model was made for");
   }
-  std::vector<Event> events = choose_tokens(batch, predictor_.logits(batch.pass).contiguous());
+  std::vector<Event> events = choose_tokens(batch, runner_.logits(batch.pass).contiguous());
   record(batch, stopwatch.lap());
   for (const auto& [request, output, failure] : events) {
     if (output.finish || failure) {
@@ -80,7 +80,7 @@ std::vector<Event> Engine::step() {
   return events;
 }
 
-std::vector<Event> Engine::choose_tokens(const Batch& batch, const at::Tensor& logits) {
+std::vector<Event> Engine::choose_tokens(const SchedulerOutput& batch, const at::Tensor& logits) {
   const int64_t vocabulary_size = context_.model.vocabulary_size;
   std::vector<Event> events(batch.rows.size());
   const auto read_row = [&](int64_t index) {
@@ -108,7 +108,7 @@ std::vector<Event> Engine::choose_tokens(const Batch& batch, const at::Tensor& l
   return one_for_each_request(batch, std::move(events));
 }
 
-void Engine::record(const Batch& batch, double seconds) {
+void Engine::record(const SchedulerOutput& batch, double seconds) {
   const int64_t generated = std::ssize(batch.rows) - batch.scored_rows;
   if (batch.prompt_tokens > 0) {
     statistics_.prompt_tokens += batch.prompt_tokens;

@@ -41,7 +41,7 @@ class Engine {
  public:
   // The predictor is not yet loaded, and outlives the engine. Without a tokenizer, replies have no text.
   // The keys of a `generation_config` file override the model's.
-  Engine(Predictor& predictor, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
+  Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
          const std::optional<fs::path>& generation_config);
 
   // Once, before the first step. Requests may be added earlier, so that bad ones are refused without the
@@ -64,16 +64,16 @@ class Engine {
   std::vector<Event> step();
 
   // Throws if a rank has gone. A step does that too.
-  void check_ranks() { predictor_.check_ranks(); }
+  void check_ranks() { runner_.check_ranks(); }
 
   Occupancy occupancy() const;
   const Statistics& statistics() const { return statistics_; }
 
  private:
-  std::vector<Event> choose_tokens(const Batch& batch, const at::Tensor& logits);
-  void record(const Batch& batch, double seconds);
+  std::vector<Event> choose_tokens(const SchedulerOutput& batch, const at::Tensor& logits);
+  void record(const SchedulerOutput& batch, double seconds);
 
-  Predictor& predictor_;
+  ModelRunner& runner_;
   ReplyContext context_;
   Scheduler scheduler_;
   std::map<RequestId, Reply> replies_;

@@ -35,12 +35,12 @@ constexpr int64_t kGpuPass = 2048;
 constexpr int64_t kGpuLogitBytes = 256 * kMiB;
 
 // A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
-int64_t smallest_efficient_pass(const PredictorFacts& model) {
+int64_t smallest_efficient_pass(const ModelInfo& model) {
   return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kShortestPass,
                     2 * kFullPass);
 }
 
-int64_t affordable_cache_tokens(const PredictorFacts& model, const Resources& rank, int64_t sequences) {
+int64_t affordable_cache_tokens(const ModelInfo& model, const Resources& rank, int64_t sequences) {
   constexpr int64_t kLeast = 4096;
   constexpr double kShareOfFreeMemory = 0.8;
   const int64_t free_bytes = rank.memory_bytes - model.weight_bytes - kWorkingBytes;
@@ -57,7 +57,7 @@ Resources find_resources(int threads, int neighbours, comm::Communicator& world)
   return {.threads = threads, .memory_bytes = least, .on_gpu = gpu.has_value()};
 }
 
-Limits choose_limits(const PredictorFacts& model, const LimitChoices& choices, const Resources& rank) {
+Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank) {
   if (model.weight_bytes > rank.memory_bytes) {
     const std::string shortage =
         concat("the weights take ", format_bytes(model.weight_bytes), ", but only ",

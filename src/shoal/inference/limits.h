@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "shoal/inference/predictor.h"
+#include "shoal/inference/model_runner.h"
 
 namespace shoal::inference {
 
@@ -15,7 +15,7 @@ struct Limits {
   int64_t budget;           // The tokens of a pass that decodes wait for.
   int64_t prompt_budget;    // The tokens of a pass without decodes, which can be longer.
   int64_t scored_rows = 1;  // The rows of logits that one pass may spend on prompts' log-probabilities.
-  std::optional<int64_t> rope_changes_after;  // As in PredictorFacts.
+  std::optional<int64_t> rope_changes_after;  // As in ModelInfo.
   bool rope_change_restarts = false;
 };
 
@@ -35,6 +35,6 @@ struct Resources {
 // Every rank calls it, and gets the least memory that any has. `neighbours` counts the ranks on this host.
 Resources find_resources(int threads, int neighbours, comm::Communicator& world);
 
-Limits choose_limits(const PredictorFacts& model, const LimitChoices& choices, const Resources& rank);
+Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank);
 
 }  // namespace shoal::inference

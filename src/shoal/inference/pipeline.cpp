@@ -18,11 +18,11 @@ Json share(comm::Communicator& world, const Json& outcome) {
   return Json::from_cbor(bytes);
 }
 
-PredictorOptions settle_model(const Pipeline::Options& options) {
+ModelRunnerOptions settle_model(const Pipeline::Options& options) {
   const auto& [cache_tokens, batch_tokens] = options.limits;
   require(cache_tokens.value_or(1) >= 1 && batch_tokens.value_or(1) >= 1,
           "kv_cache_tokens and max_batch_tokens must be at least 1");
-  PredictorOptions model{.name = options.model};
+  ModelRunnerOptions model{.name = options.model};
   if (options.dtype) model.dtype = models::parse_dtype(*options.dtype, "dtype");
   if (options.quantize) model.quantization = models::parse_quantization(*options.quantize, "quantize");
   return model;
@@ -33,13 +33,13 @@ PredictorOptions settle_model(const Pipeline::Options& options) {
 Pipeline::Pipeline(const Options& options, std::shared_ptr<comm::Communicator> world)
     : world_(std::move(world)),
       max_length_(options.max_length),
-      predictor_(settle_model(options), world_),
-      encoder_(options.tokenizer_folder.value_or(predictor_.facts().text_folder), std::nullopt) {
+      runner_(settle_model(options), world_),
+      encoder_(options.tokenizer_folder.value_or(runner_.facts().text_folder), std::nullopt) {
   const int neighbours = rank_from_environment().value_or(RankInfo()).local_size;
   const Resources resources = find_resources(thread_count(), neighbours, *world_);
   on_first_rank([&] {
-    engine_.emplace(predictor_, choose_limits(predictor_.facts(), options.limits, resources),
-                    encoder_.tokenizer(), options.generation_config);
+    engine_.emplace(runner_, choose_limits(runner_.facts(), options.limits, resources), encoder_.tokenizer(),
+                    options.generation_config);
     engine_->load();
     return Json();
   });
@@ -51,7 +51,7 @@ Json Pipeline::generate(const std::function<Call()>& describe, const std::functi
 
 Json Pipeline::on_first_rank(const std::function<Json()>& work) {
   if (world_->rank() != 0) {
-    predictor_.follow();
+    runner_.follow();
     const Json outcome = share(*world_, {});
     if (outcome.contains("result")) return outcome["result"];
     if (outcome["is_bad_input"]) reject(outcome["error"].get<std::string>());
@@ -62,10 +62,10 @@ Json Pipeline::on_first_rank(const std::function<Json()>& work) {
     result = work();
   } catch (const std::exception& error) {
     const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
-    if (predictor_.dismiss()) share(*world_, {{"error", error.what()}, {"is_bad_input", is_bad_input}});
+    if (runner_.dismiss()) share(*world_, {{"error", error.what()}, {"is_bad_input", is_bad_input}});
     throw;
   }
-  predictor_.dismiss();
+  runner_.dismiss();
   share(*world_, {{"result", result}});
   return result;
 }

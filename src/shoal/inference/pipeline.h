@@ -41,7 +41,7 @@ class Pipeline {
 
   std::shared_ptr<comm::Communicator> world_;
   std::optional<int64_t> max_length_;
-  Predictor predictor_;
+  ModelRunner runner_;
   data::Encoder encoder_;
   std::optional<Engine> engine_;  // Rank 0's.
 };

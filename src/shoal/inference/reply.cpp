@@ -101,7 +101,7 @@ std::optional<int64_t> new_token_limit(const GenerationOptions& options, int64_t
 
 // A length that the request names must fit. Any other is cut to what the cache and the model's context hold.
 int64_t settle_max_tokens(const Request& request, const ReplyContext& context) {
-  const PredictorFacts& model = context.model;
+  const ModelInfo& model = context.model;
   const int64_t prompt = std::ssize(request.prompt);
   const std::optional<int64_t> asked = new_token_limit(request.options, prompt);
   const int64_t needed = prompt + asked.value_or(1) - 1;  // The last token is never fed back.

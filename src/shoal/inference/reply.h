@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "shoal/core/random.h"
+#include "shoal/inference/model_runner.h"
 #include "shoal/inference/options.h"
-#include "shoal/inference/predictor.h"
 #include "shoal/inference/reply_text.h"
 #include "shoal/inference/sampler.h"
 
@@ -43,7 +43,7 @@ struct Output {
 
 // What all the replies of one engine share.
 struct ReplyContext {
-  const PredictorFacts& model;
+  const ModelInfo& model;
   GenerationOptions defaults;
   std::optional<text::Tokenizer> tokenizer;  // Without one, replies have no text.
   int64_t cache_tokens;

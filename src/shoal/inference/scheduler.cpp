@@ -63,7 +63,7 @@ void Scheduler::drop_cache(Sequence& sequence) {
   sequence.decoding = false;
 }
 
-void Scheduler::grow_running(Batch& batch) {
+void Scheduler::grow_running(SchedulerOutput& batch) {
   for (size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
     if (sequence.missing_blocks() == 0) {
@@ -79,7 +79,7 @@ void Scheduler::grow_running(Batch& batch) {
   }
 }
 
-bool Scheduler::start_next(Batch& batch) {
+bool Scheduler::start_next(SchedulerOutput& batch) {
   if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
   Sequence& sequence = *waiting_.front();
   share_prefix(sequence);
@@ -95,8 +95,8 @@ bool Scheduler::start_next(Batch& batch) {
   return true;
 }
 
-void Scheduler::add_chunk(Sequence& sequence, int64_t budget, Batch& batch) {
-  Pass& pass = batch.pass;
+void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& batch) {
+  ModelInput& pass = batch.pass;
   const int64_t begin = sequence.cached;
   int64_t end = std::min(sequence.length(), begin + budget - std::ssize(pass.ids));
   const int64_t scored_end = sequence.next_wanted + limits_.scored_rows - batch.scored_rows;
@@ -123,8 +123,8 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, Batch& batch) {
   }
 }
 
-Batch Scheduler::next_batch() {
-  Batch batch;
+SchedulerOutput Scheduler::next_batch() {
+  SchedulerOutput batch;
   grow_running(batch);
   for (Sequence* sequence : running_) {
     if (sequence->decoding) add_chunk(*sequence, limits_.budget, batch);

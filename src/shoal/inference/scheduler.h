@@ -20,8 +20,8 @@ struct Row {
   bool yields;       // Whether it gives the next token. If not, it scores a token of the prompt.
 };
 
-struct Batch {
-  Pass pass;
+struct SchedulerOutput {
+  ModelInput pass;
   std::vector<Row> rows;
   int64_t scored_rows = 0;
   int64_t prompt_tokens = 0;  // Those that are not decodes, so also what is computed again.
@@ -48,7 +48,7 @@ class Scheduler {
 
   // Never empty unless there is no sequence. The caller runs it, and then extends or removes each sequence
   // that yields. A chunk may read blocks that an earlier chunk of the same pass writes.
-  Batch next_batch();
+  SchedulerOutput next_batch();
   void extend(RequestId id, int32_t token);
 
   std::span<const int32_t> tokens(RequestId id) const { return sequences_.at(id).tokens; }
@@ -75,9 +75,9 @@ class Scheduler {
   bool may_share(const Sequence& sequence) const;
   void share_prefix(Sequence& sequence);
   void drop_cache(Sequence& sequence);
-  void grow_running(Batch& batch);
-  bool start_next(Batch& batch);
-  void add_chunk(Sequence& sequence, int64_t budget, Batch& batch);
+  void grow_running(SchedulerOutput& batch);
+  bool start_next(SchedulerOutput& batch);
+  void add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& batch);
 
   Limits limits_;
   BlockAllocator blocks_;

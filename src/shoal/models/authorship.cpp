@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/manifest.h"
-#include "shoal/io/checkpoint/store.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/folder.h"
 
@@ -67,7 +67,7 @@ std::set<fs::path> files_written_by_shoal(const fs::path& folder, const std::vec
   const bool is_unlisted = !own.empty() && list.empty();
   const auto alone = comm::single_rank();
   const std::vector<fs::path> checkpoints =
-      checkpoint::Store(folder / checkpoint::kStoreFolder, *alone).folders();
+      checkpoint::CheckpointManager(folder / checkpoint::kStoreFolder, *alone).folders();
   for (const fs::path& file : files) {
     if (file.extension() == ".safetensors" || !fs::is_regular_file(fs::symlink_status(file))) continue;
     checkpoint::FileRecord record = checkpoint::record_of(file);

@@ -78,7 +78,7 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
   std::ostringstream text;
   text << std::setprecision(5);
   const auto add = [&](const auto&... values) { ((text << values << ' '), ...); };
-  add(config.query_heads, config.key_heads, config.head_size, config.norm_epsilon, config.embedding_scale,
+  add(config.num_heads, config.num_kv_heads, config.head_dim, config.norm_epsilon, config.embedding_scale,
       config.residual_scale, config.logit_scale, config.experts.per_token, config.experts.renormalize);
   add(config.activation == ops::Activation::Silu, config.activation == ops::Activation::Relu,
       config.activation == ops::Activation::Gelu, config.structure.wiring == nn::Wiring::NormAfter);

@@ -76,11 +76,11 @@ void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::p
   }
 }
 
-Destination::Destination(fs::path folder, const Json& config, Companions companions,
+Destination::Destination(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
                          const std::vector<fs::path>& sources, UnreadFiles unread)
-    : folder_(std::move(folder)), companions_(std::move(companions)), unread_(unread) {
+    : folder_(std::move(folder)), auxiliary_files_(std::move(auxiliary_files)), unread_(unread) {
   for (const fs::path& source : sources) refuse_stray_links(source);
-  text::pin_tokenizer(companions_, config);
+  text::pin_tokenizer(auxiliary_files_, config);
   for (const fs::path& file : files_written_by_shoal(folder_, sources)) {
     if (fs::exists(file)) own_[file] = fs::last_write_time(file);
   }
@@ -104,10 +104,10 @@ bool Destination::is_own(const fs::path& file) const {
 
 bool Destination::stays(const fs::path& file) const {
   const fs::path name = file.lexically_relative(folder_);
-  if (companions_.contains(name)) return has_contents(file, companions_.at(name));
+  if (auxiliary_files_.contains(name)) return has_contents(file, auxiliary_files_.at(name));
   if (unread_ == UnreadFiles::Refuse || is_own(file) || !hub::is_companion_file(name)) return false;
   // Loaders prefer tokenizer.json to these. A model that has no tokenizer needs the user's.
-  if (companions_.contains("tokenizer.json")) {
+  if (auxiliary_files_.contains("tokenizer.json")) {
     return name == "vocab.json" || name == "merges.txt" || name == "tokenizer.model";
   }
   return name != "generation_config.json";
@@ -121,7 +121,7 @@ std::vector<fs::path> Destination::doomed_files() const {
 
 double Destination::space_for_descriptions() const {
   double bytes = checkpoint::space_for_file(1);  // The config.
-  for (const auto& [name, contents] : companions_) bytes += checkpoint::space_for_file(contents.size());
+  for (const auto& [name, contents] : auxiliary_files_) bytes += checkpoint::space_for_file(contents.size());
   return bytes;
 }
 
@@ -138,7 +138,7 @@ std::vector<fs::path> Destination::clear_the_way(const fs::path& staged) const {
     fs::rename(file, kept);
     log_warning(file, " was in the way, and Shoal may not have written it, so it is now ", kept);
   }
-  for (const auto& [name, contents] : companions_) {
+  for (const auto& [name, contents] : auxiliary_files_) {
     if (has_contents(folder_ / name, contents)) fs::remove(staged / name);
   }
   // If one weight file is all that changes, its rename is atomic, and the folder is a model at every moment.
@@ -159,7 +159,7 @@ void Destination::publish(const Destination* destination, const fs::path& folder
   std::vector<int64_t> list;
   if (destination != nullptr) {
     write.config(staging.path());
-    write_companions(staging.path(), destination->companions_);
+    write_auxiliary_files(staging.path(), destination->auxiliary_files_);
     std::ranges::copy(list_files(staging.path()), std::back_inserter(list));
   }
   comm::broadcast_numbers(world, list, 0, "the list of a model's files");

@@ -24,11 +24,11 @@ class Destination {
 
   // `config` is the model's config.json, and its weights come from the folders `sources`. An InputError if a
   // file that Shoal did not write is in the way.
-  Destination(fs::path folder, const Json& config, Companions companions,
+  Destination(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
               const std::vector<fs::path>& sources, UnreadFiles unread);
 
   // As they will be written.
-  const Companions& companions() const { return companions_; }
+  const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
 
   // What publishing will remove or replace.
   std::vector<fs::path> doomed_files() const;
@@ -51,7 +51,7 @@ class Destination {
   std::vector<fs::path> clear_the_way(const fs::path& staged) const;
 
   fs::path folder_;
-  Companions companions_;
+  AuxiliaryFiles auxiliary_files_;
   UnreadFiles unread_;
   std::map<fs::path, fs::file_time_type> own_;  // Shoal's files, with when they were last written.
 };

@@ -16,7 +16,7 @@ void export_model(const ExportOptions& options, const std::function<void()>& thr
   };
   refuse_a_model();  // Before any download.
   const auto world = comm::single_rank();
-  const Finished source({options.source, options.base, options.dtype}, world);
+  const PretrainedModel source({options.source, options.base, options.dtype}, world);
   const Model& model = source.model;
   const DType dtype = export_dtype(source, options.dtype);
   const std::vector<fs::path> sources = {source.folder, model.folder()};
@@ -26,7 +26,7 @@ void export_model(const ExportOptions& options, const std::function<void()>& thr
   checkpoint::Staging::recover(folder);
   refuse_a_model();  // Another command may have finished meanwhile.
 
-  const Destination destination(folder, model.config().json, model.companions(), sources,
+  const Destination destination(folder, model.config().json, model.auxiliary_files(), sources,
                                 Destination::UnreadFiles::Refuse);
   checkpoint::require_space(
       folder, checkpoint::space_for_file(merged_bytes(source, dtype)) + destination.space_for_descriptions(),

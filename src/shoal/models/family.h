@@ -26,8 +26,8 @@ enum class Windows {
 struct Keys {
   std::string hidden_size = "hidden_size";
   std::string layers = "num_hidden_layers";
-  std::string query_heads = "num_attention_heads";
-  std::string key_heads = "num_key_value_heads";
+  std::string num_heads = "num_attention_heads";
+  std::string num_kv_heads = "num_key_value_heads";
   std::string mlp_size = "intermediate_size";
   std::string expert_size;  // Empty in a family without experts.
   std::string max_positions = "max_position_embeddings";
@@ -41,8 +41,8 @@ struct Keys {
 
 // For keys that the file lacks: those of transformers' config classes.
 struct Defaults {
-  std::optional<int64_t> key_heads;  // Else as many as query heads.
-  std::optional<int64_t> head_size;  // Else the hidden size over the heads.
+  std::optional<int64_t> num_kv_heads;  // Else as many as query heads.
+  std::optional<int64_t> head_dim;      // Else the hidden size over the heads.
   int64_t max_positions = 2048;
   std::optional<int64_t> window;
   std::string activation = "silu";

@@ -39,18 +39,18 @@ bool is_chat_template(const fs::path& name) {
   return name.extension() == ".jinja" || name == "chat_template.json";
 }
 
-Companions read_companions(const fs::path& folder) {
-  Companions companions;
+AuxiliaryFiles read_auxiliary_files(const fs::path& folder) {
+  AuxiliaryFiles auxiliary_files;
   for (const fs::path& file : files_named(folder, hub::is_companion_file)) {
-    if (fs::is_regular_file(file)) companions[file.lexically_relative(folder)] = read_file(file);
+    if (fs::is_regular_file(file)) auxiliary_files[file.lexically_relative(folder)] = read_file(file);
   }
-  return companions;
+  return auxiliary_files;
 }
 
 bool has_tokenizer(const fs::path& folder) { return fs::exists(folder / "tokenizer.json"); }
 
-void overlay_companions(Companions& base, const fs::path& adapter) {
-  Companions own = read_companions(adapter);
+void overlay_auxiliary_files(AuxiliaryFiles& base, const fs::path& adapter) {
+  AuxiliaryFiles own = read_auxiliary_files(adapter);
   const bool replaces_tokenizer = has_tokenizer(adapter), replaces_templates = own.contains(kChatTemplate);
   std::erase_if(base, [&](const auto& file) {
     return replaces_tokenizer ? file.first != "generation_config.json"
@@ -60,8 +60,8 @@ void overlay_companions(Companions& base, const fs::path& adapter) {
   base = std::move(own);
 }
 
-void write_companions(const fs::path& folder, const Companions& companions) {
-  for (const auto& [name, contents] : companions) {
+void write_auxiliary_files(const fs::path& folder, const AuxiliaryFiles& auxiliary_files) {
+  for (const auto& [name, contents] : auxiliary_files) {
     fs::create_directories((folder / name).parent_path());
     write_file_atomically(folder / name, contents);
   }

@@ -13,18 +13,18 @@ inline constexpr const char* kChatTemplate = "chat_template.jinja";
 inline constexpr int64_t kMaxWeightFileBytes = 5'000'000'000;
 
 // The tokenizer, chat templates and generation settings: from each file's name in its folder to its contents.
-using Companions = std::map<fs::path, std::string>;
+using AuxiliaryFiles = std::map<fs::path, std::string>;
 
 bool is_chat_template(const fs::path& name);
 
-Companions read_companions(const fs::path& folder);
+AuxiliaryFiles read_auxiliary_files(const fs::path& folder);
 
 // Lays an adapter's over those of its base. Its tokenizer replaces all of the base's, templates included,
 // since loaders would mix the two.
 bool has_tokenizer(const fs::path& folder);
-void overlay_companions(Companions& base, const fs::path& adapter);
+void overlay_auxiliary_files(AuxiliaryFiles& base, const fs::path& adapter);
 
-void write_companions(const fs::path& folder, const Companions& companions);
+void write_auxiliary_files(const fs::path& folder, const AuxiliaryFiles& auxiliary_files);
 
 // The config and weight files of a model or adapter in the folder, by their exact standard names. A broken
 // link counts too.

@@ -49,7 +49,7 @@ class RoundingCost {
   std::map<DType, double> errors_ = {{DType::Fp16, 0}, {DType::Bf16, 0}};
 };
 
-std::vector<hub::StoredTensor> merged_tensors(const Finished& source, DType dtype) {
+std::vector<hub::StoredTensor> merged_tensors(const PretrainedModel& source, DType dtype) {
   const nn::ParameterTable& table = source.model.parameters();
   std::vector<hub::StoredTensor> stored;
   for (const layout::TensorSpec& spec : table.specs()) {
@@ -65,18 +65,19 @@ std::vector<hub::StoredTensor> merged_tensors(const Finished& source, DType dtyp
 
 }  // namespace
 
-DType export_dtype(const Finished& source, std::optional<DType> asked) {
+DType export_dtype(const PretrainedModel& source, std::optional<DType> asked) {
   return asked.value_or(source.model.parameters().lora() ? DType::Fp32 : source.dtype);
 }
 
-int64_t merged_bytes(const Finished& source, DType dtype) {
+int64_t merged_bytes(const PretrainedModel& source, DType dtype) {
   int64_t bytes = 0;
   for (const hub::StoredTensor& tensor : merged_tensors(source, dtype)) bytes += tensor.bytes();
   return bytes;
 }
 
-void write_merged_weights(const Finished& source, const fs::path& folder, DType dtype, int64_t max_file_bytes,
-                          const hub::Metadata& metadata, const std::function<void()>& throw_if_stopped) {
+void write_merged_weights(const PretrainedModel& source, const fs::path& folder, DType dtype,
+                          int64_t max_file_bytes, const hub::Metadata& metadata,
+                          const std::function<void()>& throw_if_stopped) {
   const Model& model = source.model;
   const std::vector<hub::PlannedFile> plan =
       hub::plan_weight_files(merged_tensors(source, dtype), max_file_bytes);

@@ -30,7 +30,7 @@ std::string lasting_name(const std::string& name, const fs::path& folder) {
   return concat(hub::parse_model_name(name).value().repository, "@", folder.filename().string());
 }
 
-nn::Splitting plan_splitting(const nn::ModelConfig& config, const Parallelism& parallelism) {
+nn::TensorParallel plan_splitting(const nn::ModelConfig& config, const Parallelism& parallelism) {
   return {parallelism.group, plan_split(config, parallelism.group->size(), parallelism.rules)};
 }
 
@@ -54,14 +54,14 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 
 Model::Model(const ModelOptions& options) : Model(options, settle_tuning(options)) {}
 
-Model::Model(const ModelOptions& options, const nn::Tuning& tuning)
+Model::Model(const ModelOptions& options, const nn::TuningOptions& tuning)
     : folder_(fetch(options)),
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
       config_(fitted_to_adapter(base_config_, tuning)),
       is_trained_(options.trainers != nullptr),
       decoder_(config_, tuning, plan_splitting(config_, options.parallelism)),
-      companions_(read_companions(folder_)),
+      auxiliary_files_(read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
@@ -79,7 +79,7 @@ Model::Model(const ModelOptions& options, const nn::Tuning& tuning)
         "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
   }
   overlay(*options.adapter);
-  overlay_companions(companions_, *options.adapter);
+  overlay_auxiliary_files(auxiliary_files_, *options.adapter);
 }
 
 BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& ranks) const {

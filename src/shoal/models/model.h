@@ -20,7 +20,7 @@ struct Parallelism {
 
 struct ModelOptions {
   std::string name;  // A folder or a hub name.
-  nn::Tuning tuning;
+  nn::TuningOptions tuning;
   std::optional<fs::path> adapter;  // A PEFT folder to start from. Its settings replace the tuning's LoRA.
   bool random_weights = false;
   uint64_t seed = 0;
@@ -45,7 +45,7 @@ class Model {
 
   // The adapter's where it has its own. Held in memory, so that a long run does not depend on its inputs'
   // folders.
-  const Companions& companions() const { return companions_; }
+  const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
 
   // What to write beside the adapter's tensors, if there is one.
   std::optional<nn::AdapterConfig> adapter_config() const;
@@ -83,7 +83,7 @@ class Model {
     std::string name;
   };
 
-  Model(const ModelOptions& options, const nn::Tuning& tuning);
+  Model(const ModelOptions& options, const nn::TuningOptions& tuning);
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;
@@ -98,7 +98,7 @@ class Model {
   bool is_trained_;
   std::optional<ExpertLora> expert_lora_;
   nn::Decoder decoder_;
-  Companions companions_;
+  AuxiliaryFiles auxiliary_files_;
   RandomKey fill_key_;
   std::optional<BaseIdentity> base_identity_;
 };

@@ -157,10 +157,10 @@ nn::ModelConfig read_common(const nn::Fields& file, const Family& family) {
   const Defaults& defaults = family.defaults;
   const int64_t vocabulary_size = file.size("vocab_size");
   const int64_t hidden_size = file.size(keys.hidden_size);
-  const int64_t query_heads = file.size(keys.query_heads);
-  const int64_t head_size = file.size("head_dim", defaults.head_size.value_or(hidden_size / query_heads));
-  require(head_size > 0, file.source(), ": \"", keys.query_heads, "\" exceeds \"", keys.hidden_size, "\"");
-  const nn::LayerConfig layer{.attention_scale = static_cast<float>(1 / std::sqrt(head_size))};
+  const int64_t num_heads = file.size(keys.num_heads);
+  const int64_t head_dim = file.size("head_dim", defaults.head_dim.value_or(hidden_size / num_heads));
+  require(head_dim > 0, file.source(), ": \"", keys.num_heads, "\" exceeds \"", keys.hidden_size, "\"");
+  const nn::LayerConfig layer{.attention_scale = static_cast<float>(1 / std::sqrt(head_dim))};
   return {.json = file.json(),
           .model_type = family.model_type,
           .names = family.names,
@@ -171,11 +171,11 @@ nn::ModelConfig read_common(const nn::Fields& file, const Family& family) {
           .embedding_size = hidden_size,
           .mlp_size = file.size(keys.mlp_size,
                                 family.structure.gated_mlp ? std::nullopt : std::optional(4 * hidden_size)),
-          .query_heads = query_heads,
-          .key_heads = file.size(keys.key_heads, is_null(file, keys.key_heads)
-                                                     ? query_heads
-                                                     : defaults.key_heads.value_or(query_heads)),
-          .head_size = head_size,
+          .num_heads = num_heads,
+          .num_kv_heads = file.size(keys.num_kv_heads, is_null(file, keys.num_kv_heads)
+                                                           ? num_heads
+                                                           : defaults.num_kv_heads.value_or(num_heads)),
+          .head_dim = head_dim,
           .layers = std::vector(count_layers(file, keys.layers), layer),
           .activation = read_activation(file, family),
           .qkv_bias = is_on(file, family.qkv_bias),
@@ -200,10 +200,11 @@ nn::ModelConfig read_model_config(const fs::path& folder) {
   read_windows(file, family, config.layers);
   read_experts(file, family, config);
   if (family.refine != nullptr) family.refine(file, config);
-  require(config.query_heads % config.key_heads == 0, file.source(), ": \"", family.keys.key_heads, "\" (",
-          config.key_heads, ") must divide \"", family.keys.query_heads, "\" (", config.query_heads, ")");
+  require(config.num_heads % config.num_kv_heads == 0, file.source(), ": \"", family.keys.num_kv_heads,
+          "\" (", config.num_kv_heads, ") must divide \"", family.keys.num_heads, "\" (", config.num_heads,
+          ")");
   if (config.structure.positions == nn::Positions::Rotary) {
-    config.rope.emplace(file, config.head_size, config.max_positions, family.rope);
+    config.rope.emplace(file, config.head_dim, config.max_positions, family.rope);
   }
   return config;
 }

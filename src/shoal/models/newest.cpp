@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "shoal/core/log.h"
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/checkpoint/staging.h"
-#include "shoal/io/checkpoint/store.h"
 #include "shoal/models/authorship.h"
 #include "shoal/models/folder.h"
 
@@ -42,7 +42,7 @@ std::string newest_weights(const std::string& name, comm::Communicator& ranks) {
   ranks.barrier("finding the newest weights");
   if (!is_folder || !fs::is_directory(folder / checkpoint::kStoreFolder, no_folder)) return name;
   const std::vector<fs::path> saved =
-      checkpoint::Store(folder / checkpoint::kStoreFolder, ranks).folders_of_latest_run();
+      checkpoint::CheckpointManager(folder / checkpoint::kStoreFolder, ranks).folders_of_latest_run();
   if (saved.empty() || !is_behind(folder, saved.front())) return name;
   log_warning("the run in ", folder, " has not finished, so this takes its newest checkpoint, ",
               saved.front());

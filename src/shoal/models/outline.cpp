@@ -35,8 +35,8 @@ std::string replaced_name(std::string adapter_tensor) {
   return adapter_tensor.substr(std::strlen(nn::kAdapterPrefix));
 }
 
-nn::Tuning settle_tuning(const ModelOptions& options) {
-  nn::Tuning tuning = options.tuning;
+nn::TuningOptions settle_tuning(const ModelOptions& options) {
+  nn::TuningOptions tuning = options.tuning;
   if (!options.adapter) return tuning;
   tuning.lora = nn::read_adapter_config(*options.adapter).lora;
   const hub::WeightFiles files(*options.adapter, nn::kAdapterStem);
@@ -47,7 +47,7 @@ nn::Tuning settle_tuning(const ModelOptions& options) {
   return tuning;
 }
 
-bool unties(const nn::Tuning& tuning, const nn::Names& names) {
+bool unties(const nn::TuningOptions& tuning, const nn::Names& names) {
   if (!tuning.lora || !tuning.lora->saved || tuning.lora->saved->keeps_tie()) return false;
   const nn::Lora& lora = *tuning.lora;
   return std::ranges::any_of(std::array<std::string, 2>{names.embedding_weight(), nn::kHeadName},
@@ -60,7 +60,7 @@ bool unties(const nn::Tuning& tuning, const nn::Names& names) {
                              });
 }
 
-nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::Tuning& tuning) {
+nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::TuningOptions& tuning) {
   if (unties(tuning, config.names)) config.tied = false;
   for (const std::string& table : {std::string(nn::kHeadName), config.names.embedding_weight()}) {
     const auto found = tuning.replaced.find(table);
@@ -75,12 +75,12 @@ nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::Tuning& tuni
 tensor_parallel::Plan plan_split(const nn::ModelConfig& config, int ranks,
                                  const config::PartitionRules& rules, bool quiet) {
   if (ranks == 1) return {};
-  const tensor_parallel::Request request{
+  const tensor_parallel::PlanOptions request{
       ranks,
       rules,
       config.model_type,
       config.json,
-      {config.query_heads, config.key_heads, config.head_size, config.structure.interleaved_qkv},
+      {config.num_heads, config.num_kv_heads, config.head_dim, config.structure.interleaved_qkv},
       quiet};
   return {nn::Decoder(config, {}).parameters().specs(), request};
 }

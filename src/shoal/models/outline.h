@@ -10,7 +10,7 @@ struct Outline {
 
   fs::path folder;
   nn::ModelConfig config;  // As config.json has it. The weights may yet turn out to be untied, or stacked.
-  nn::Tuning tuning;
+  nn::TuningOptions tuning;
 };
 
 // Downloads the configs and the tokenizer, and refuses what is not a supported model.
@@ -20,14 +20,14 @@ fs::path fetch_metadata(const std::string& name);
 std::string replaced_name(std::string adapter_tensor);
 
 // With an adapter's own LoRA settings, if there is one.
-nn::Tuning settle_tuning(const ModelOptions& options);
+nn::TuningOptions settle_tuning(const ModelOptions& options);
 
 // Whether the adapter changes one of a tied embedding and head without the other. They are then two tensors.
-bool unties(const nn::Tuning& tuning, const nn::Names& names);
+bool unties(const nn::TuningOptions& tuning, const nn::Names& names);
 
 // Unties the model if the adapter does, and takes the vocabulary's size from the tables that the adapter
 // holds.
-nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::Tuning& tuning);
+nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::TuningOptions& tuning);
 
 // `quiet` leaves the warnings to a later call.
 tensor_parallel::Plan plan_split(const nn::ModelConfig& config, int ranks,

@@ -13,9 +13,10 @@ std::vector<Stretch> stretches_of(const Batch& batch) {
   std::vector<Stretch> stretches;
   for (size_t i = 0; i + 1 < batch.offsets.size(); ++i) {
     const int64_t count = batch.offsets[i + 1] - batch.offsets[i];
-    const int64_t first = batch.history == nullptr ? 0 : batch.history->chunks[i].cached;
-    stretches.push_back(
-        {{first, first + count}, batch.history == nullptr ? count : batch.history->lengths[i]});
+    const int64_t first =
+        batch.attention_metadata == nullptr ? 0 : batch.attention_metadata->chunks[i].cached;
+    stretches.push_back({{first, first + count},
+                         batch.attention_metadata == nullptr ? count : batch.attention_metadata->lengths[i]});
   }
   return stretches;
 }
@@ -33,9 +34,9 @@ at::Tensor position_rows(std::span<const Stretch> stretches, int64_t offset) {
 // Each head's slope times the key's position. The slopes halve every 8 / n heads, where n is the largest
 // power of two among them; the heads beyond n take the values in between.
 at::Tensor alibi(const ModelConfig& config, std::span<const Stretch> stretches) {
-  const auto regular = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(config.query_heads)));
+  const auto regular = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(config.num_heads)));
   std::vector<float> slopes;
-  for (int64_t head = 0; head < config.query_heads; ++head) {
+  for (int64_t head = 0; head < config.num_heads; ++head) {
     const double steps =
         head < regular ? static_cast<double>(head + 1) : static_cast<double>(head - regular) + 0.5;
     slopes.push_back(static_cast<float>(std::exp2(-8 * steps / static_cast<double>(regular))));
@@ -45,27 +46,27 @@ at::Tensor alibi(const ModelConfig& config, std::span<const Stretch> stretches) 
   // Falcon was trained with these products rounded to bf16, and then scaled like the scores.
   const at::Tensor rounded =
       at::tensor(slopes, at::kFloat).to(at::kBFloat16).unsqueeze(1) * at::arange(positions, at::kLong);
-  return accelerator::upload(rounded).to(at::kFloat) / std::sqrt(config.head_size);
+  return accelerator::upload(rounded).to(at::kFloat) / std::sqrt(config.head_dim);
 }
 
-Sequences describe(const ModelConfig& config, const Batch& batch, std::span<const Stretch> stretches) {
-  Sequences sequences{batch.offsets, batch.noise, batch.history};
-  if (config.rope) sequences.rotation = config.rope->rotation(stretches);
-  if (config.structure.positions == Positions::Alibi) sequences.key_bias = alibi(config, stretches);
-  if (batch.history == nullptr && config.experts.balance_weight != 0 &&
+ForwardContext describe(const ModelConfig& config, const Batch& batch, std::span<const Stretch> stretches) {
+  ForwardContext context{batch.offsets, batch.noise, batch.attention_metadata};
+  if (config.rope) context.rotation = config.rope->rotation(stretches);
+  if (config.structure.positions == Positions::Alibi) context.key_bias = alibi(config, stretches);
+  if (batch.attention_metadata == nullptr && config.experts.balance_weight != 0 &&
       std::ranges::any_of(config.layers, &LayerConfig::sparse)) {
-    sequences.balance = std::make_shared<RouterBalance>(config.experts, batch.offsets, batch.wanted);
+    context.balance = std::make_shared<LoadBalancingLoss>(config.experts, batch.offsets, batch.wanted);
   }
-  return sequences;
+  return context;
 }
 
 at::Tensor scaled(const at::Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
 
 }  // namespace
 
-Decoder::Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting)
+Decoder::Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel tensor_parallel)
     : config_(config),
-      table_(std::move(tuning), std::move(splitting), "the embedding and head"),
+      table_(std::move(tuning), std::move(tensor_parallel), "the embedding and head"),
       embedding_(table_, config.names.embedding_weight(), config.vocabulary_size, config.embedding_size,
                  config.tied ? kHeadName : "") {
   const Names& names = config.names;
@@ -77,9 +78,9 @@ Decoder::Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting)
   }
   if (config.embedding_size != config.hidden_size) {
     widening_.emplace(
-        Projection(table_, {{names.root + "project_in", config.hidden_size}}, {config.embedding_size}));
+        Linear(table_, {{names.root + "project_in", config.hidden_size}}, {config.embedding_size}));
     narrowing_.emplace(
-        Projection(table_, {{names.root + "project_out", config.embedding_size}}, {config.hidden_size}));
+        Linear(table_, {{names.root + "project_out", config.embedding_size}}, {config.hidden_size}));
   }
   if (structure.final_norm) {
     final_norm_.emplace(table_, names.root + names.final_norm, config, config.hidden_size);
@@ -100,30 +101,30 @@ Decoder::Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting)
 Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) const {
   const std::vector<Stretch> stretches = stretches_of(batch);
   // Shared with the blocks, which a runner may keep to run again in backward.
-  const auto sequences = std::make_shared<const Sequences>(describe(config_, batch, stretches));
+  const auto context = std::make_shared<const ForwardContext>(describe(config_, batch, stretches));
   // The last MLP can skip unwanted tokens, unless dropout or the routers' loss needs whole sequences.
-  const bool selects_early = batch.history != nullptr;
-  at::Tensor hidden = embed(batch, stretches, *sequences);
+  const bool selects_early = batch.attention_metadata != nullptr;
+  at::Tensor hidden = embed(batch, stretches, *context);
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
     const at::Tensor kept = selects_early && layer + 1 == blocks_.size() ? batch.wanted : at::Tensor();
-    const auto block = [this, layer, sequences, kept](const at::Tensor& input) {
-      return blocks_[layer](input, *sequences, kept);
+    const auto block = [this, layer, context, kept](const at::Tensor& input) {
+      return blocks_[layer](input, *context, kept);
     };
     hidden = run(kRootUnit + 1 + layer, block, hidden);
   }
   if (final_norm_) hidden = (*final_norm_)(hidden);
-  if (narrowing_) hidden = (*narrowing_)(hidden, *sequences)[0];
+  if (narrowing_) hidden = (*narrowing_)(hidden, *context)[0];
   if (!selects_early) hidden = hidden.index_select(0, batch.wanted);
-  return {scaled(hidden, config_.logit_scale), sequences->balance};
+  return {scaled(hidden, config_.logit_scale), context->balance};
 }
 
 at::Tensor Decoder::embed(const Batch& batch, std::span<const Stretch> stretches,
-                          const Sequences& sequences) const {
+                          const ForwardContext& context) const {
   at::Tensor hidden = scaled(embedding_.rows(batch.ids, config_.padding_id), config_.embedding_scale);
-  if (widening_) hidden = (*widening_)(hidden, sequences)[0];
+  if (widening_) hidden = (*widening_)(hidden, context)[0];
   if (positions_)
     hidden = hidden + positions_->rows(position_rows(stretches, config_.structure.position_offset));
-  return Noise{"embedding", config_.noise.embedding}.dropout(hidden, sequences);
+  return Noise{"embedding", config_.noise.embedding}.dropout(hidden, context);
 }
 
 ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
@@ -152,14 +153,15 @@ void Decoder::pack(const Packing& packing) {
   for (auto* projection : {&widening_, &narrowing_}) {
     if (*projection) (*projection)->pack(packing);
   }
-  for (Block& block : blocks_) block.pack(packing);
+  for (DecoderLayer& block : blocks_) block.pack(packing);
 }
 
 ops::KvShape Decoder::cache_shape(DType dtype) const {
-  const int64_t key_heads = blocks_.front().key_heads();
-  require(std::ranges::all_of(blocks_, [&](const Block& block) { return block.key_heads() == key_heads; }),
+  const int64_t num_kv_heads = blocks_.front().num_kv_heads();
+  require(std::ranges::all_of(
+              blocks_, [&](const DecoderLayer& block) { return block.num_kv_heads() == num_kv_heads; }),
           "the tensor-parallel plan must cut the attention of every layer alike");
-  return {std::ssize(blocks_), key_heads, config_.head_size, dtype};
+  return {std::ssize(blocks_), num_kv_heads, config_.head_dim, dtype};
 }
 
 at::Tensor Decoder::logits(const Batch& batch) const {

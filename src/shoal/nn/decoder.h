@@ -4,18 +4,18 @@
 #include <functional>
 #include <vector>
 
-#include "shoal/nn/block.h"
-#include "shoal/nn/id_table.h"
+#include "shoal/nn/decoder_layer.h"
+#include "shoal/nn/embedding.h"
 
 namespace shoal::nn {
 
 // Sequences end to end, with no padding.
 struct Batch {
-  at::Tensor ids;                    // [tokens]
-  std::vector<int64_t> offsets;      // Each sequence's first token, then the token count.
-  std::vector<RandomKey> noise;      // Each sequence's key for dropout; none in evaluation.
-  at::Tensor wanted;                 // The tokens whose final states are needed.
-  const History* history = nullptr;  // Without one, each sequence starts here.
+  at::Tensor ids;                // [tokens]
+  std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
+  std::vector<RandomKey> noise;  // Each sequence's key for dropout; none in evaluation.
+  at::Tensor wanted;             // The tokens whose final states are needed.
+  const AttentionMetadata* attention_metadata = nullptr;  // Without one, each sequence starts here.
 };
 
 // The mathematics of every family, for training and for generation. Until it is packed it holds no values.
@@ -30,11 +30,11 @@ class Decoder {
 
   struct Forward {
     at::Tensor states;  // What the head takes: a row for each wanted token.
-    std::shared_ptr<RouterBalance> balance;
+    std::shared_ptr<LoadBalancingLoss> balance;
   };
 
   // The config must outlive it.
-  Decoder(const ModelConfig& config, Tuning tuning, Splitting splitting = {});
+  Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel tensor_parallel = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -52,17 +52,18 @@ class Decoder {
   at::Tensor logits(const Batch& batch) const;
 
  private:
-  at::Tensor embed(const Batch& batch, std::span<const Stretch> stretches, const Sequences& sequences) const;
-  const IdTable& head() const { return head_ ? *head_ : embedding_; }
+  at::Tensor embed(const Batch& batch, std::span<const Stretch> stretches,
+                   const ForwardContext& context) const;
+  const Embedding& head() const { return head_ ? *head_ : embedding_; }
 
   const ModelConfig& config_;
   ParameterTable table_;
-  IdTable embedding_;
-  std::optional<IdTable> positions_;
-  std::optional<Projection> widening_, narrowing_;  // Between the embedding's width and the blocks'.
+  Embedding embedding_;
+  std::optional<Embedding> positions_;
+  std::optional<Linear> widening_, narrowing_;  // Between the embedding's width and the blocks'.
   std::optional<Norm> final_norm_;
-  std::optional<IdTable> head_;  // None if it is tied.
-  std::deque<Block> blocks_;
+  std::optional<Embedding> head_;  // None if it is tied.
+  std::deque<DecoderLayer> blocks_;
 };
 
 }  // namespace shoal::nn

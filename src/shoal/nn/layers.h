@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
+#include "shoal/nn/linear.h"
 #include "shoal/nn/model_config.h"
-#include "shoal/nn/projection.h"
 
 // The parts of a block. Their widths and head counts follow from the tensors' splits.
 namespace shoal::nn {
@@ -31,22 +31,22 @@ class Attention {
   void pack(const Packing& packing);
 
   // On this rank.
-  int64_t key_heads() const { return key_heads_; }
+  int64_t num_kv_heads() const { return num_kv_heads_; }
 
-  at::Tensor operator()(const at::Tensor& x, const Sequences& sequences) const;
+  at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const;
 
  private:
   ops::Tensors unfuse(const at::Tensor& fused) const;
 
-  Projection queries_keys_values_;
+  Linear queries_keys_values_;
   std::optional<Norm> query_norm_, key_norm_;
-  Projection output_;
+  Linear output_;
   int64_t layer_;
   LayerConfig settings_;
   bool interleaved_;
-  int64_t head_size_;
+  int64_t head_dim_;
   layout::Range query_heads_;  // Those of this rank.
-  int64_t key_heads_;
+  int64_t num_kv_heads_;
   Noise dropout_;
 };
 
@@ -55,10 +55,10 @@ class Mlp {
   Mlp(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t size);
 
   void pack(const Packing& packing);
-  at::Tensor operator()(const at::Tensor& x, const Sequences& sequences) const;
+  at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const;
 
  private:
-  Projection up_, down_;
+  Linear up_, down_;
   std::optional<ops::Activation> activation_;  // None if it is gated.
 };
 

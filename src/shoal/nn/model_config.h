@@ -69,9 +69,9 @@ struct ModelConfig {
   int64_t hidden_size;
   int64_t embedding_size;  // If it is not the hidden size, a linear layer lies at each end of the blocks.
   int64_t mlp_size;
-  int64_t query_heads;
-  int64_t key_heads;
-  int64_t head_size;
+  int64_t num_heads;
+  int64_t num_kv_heads;
+  int64_t head_dim;
   std::vector<LayerConfig> layers;
   ExpertConfig experts;
   ops::Activation activation;

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "shoal/nn/sequences.h"
+#include "shoal/nn/forward_context.h"
 
 namespace shoal::nn {
 
@@ -12,24 +12,25 @@ struct Noise {
   std::string name;
   double rate = 0;
 
-  bool is_active(const Sequences& sequences) const { return rate > 0 && !sequences.noise.empty(); }
+  bool is_active(const ForwardContext& context) const { return rate > 0 && !context.noise.empty(); }
 
   // One for each sequence.
-  std::vector<RandomKey> keys(const Sequences& sequences) const;
+  std::vector<RandomKey> keys(const ForwardContext& context) const;
 
   // Dropout on x [tokens, width].
-  at::Tensor dropout(const at::Tensor& x, const Sequences& sequences) const;
+  at::Tensor dropout(const at::Tensor& x, const ForwardContext& context) const;
 
   // The same, where x is only the columns from `first_column` on.
-  at::Tensor dropout(const at::Tensor& x, const Sequences& sequences, int64_t width,
+  at::Tensor dropout(const at::Tensor& x, const ForwardContext& context, int64_t width,
                      int64_t first_column) const;
 
   // Multiplies each element by a number between 1 - rate and 1 + rate.
-  at::Tensor jitter(const at::Tensor& x, const Sequences& sequences) const;
+  at::Tensor jitter(const at::Tensor& x, const ForwardContext& context) const;
 
   // LayerDrop: each sequence gets a layer's `input` back in place of its `output`, with the rate's
   // probability.
-  at::Tensor layer_drop(const at::Tensor& input, const at::Tensor& output, const Sequences& sequences) const;
+  at::Tensor layer_drop(const at::Tensor& input, const at::Tensor& output,
+                        const ForwardContext& context) const;
 };
 
 }  // namespace shoal::nn

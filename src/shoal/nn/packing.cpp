@@ -30,7 +30,7 @@ int64_t packed_bytes(const layout::TensorSpec& spec, DType dtype, std::optional<
 ops::WeightFormat Packing::format(const std::vector<const layout::TensorSpec*>& matrices) const {
   const ops::WeightFormat usual = format_for(*matrices.front(), dtype, quantization);
   const auto is_wider = [&](const layout::TensorSpec* spec) { return dtype_of(*spec) != dtype; };
-  return !usual.coding && std::ranges::any_of(matrices, is_wider) ? DType::Fp32 : usual;
+  return !usual.quant_config && std::ranges::any_of(matrices, is_wider) ? DType::Fp32 : usual;
 }
 
 ops::PackedWeight Packing::pack(const std::vector<const layout::TensorSpec*>& matrices) const {

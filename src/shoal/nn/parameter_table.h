@@ -15,7 +15,7 @@
 namespace shoal::nn {
 
 // Which parameters a run trains.
-struct Tuning {
+struct TuningOptions {
   std::vector<std::string> freeze;  // Globs on parameter names.
   std::optional<Lora> lora;         // Freezes the base model, but for the modules that it trains whole.
 
@@ -31,7 +31,7 @@ struct LoraFactors {
 };
 
 // Which share of each tensor this rank has.
-struct Splitting {
+struct TensorParallel {
   std::shared_ptr<comm::Communicator> group = comm::single_rank();
   tensor_parallel::Plan plan;
 };
@@ -40,8 +40,10 @@ struct Splitting {
 // ShardedModel binds them.
 class ParameterTable {
  public:
-  ParameterTable(Tuning tuning, Splitting splitting, std::string first_unit)
-      : tuning_(std::move(tuning)), group_(std::move(splitting.group)), plan_(std::move(splitting.plan)) {
+  ParameterTable(TuningOptions tuning, TensorParallel tensor_parallel, std::string first_unit)
+      : tuning_(std::move(tuning)),
+        group_(std::move(tensor_parallel.group)),
+        plan_(std::move(tensor_parallel.plan)) {
     begin_unit(std::move(first_unit));
   }
 
@@ -85,7 +87,7 @@ class ParameterTable {
   bool is_trained_whole(const std::string& name);
   bool is_frozen(const std::string& name);
 
-  Tuning tuning_;
+  TuningOptions tuning_;
   TensorGroup group_;
   tensor_parallel::Plan plan_;
   std::deque<ops::Parameter> parameters_;

@@ -105,13 +105,13 @@ Rope::Scaling longrope(const Fields& rope, const Unscaled& base) {
       static_cast<int64_t>(base.original_length), /*restarts=*/true};
 }
 
-int64_t read_pairs(const Fields& config, int64_t head_size, const RopeTraits& traits) {
+int64_t read_pairs(const Fields& config, int64_t head_dim, const RopeTraits& traits) {
   const Fields rope = gather_parameters(config);
   const char* key = "partial_rotary_factor";
   const double share = positive(rope, key, traits.rotated_share.value_or(1));
   if (share != 1 && !traits.rotated_share) rope.refuse(key, "this family rotates whole heads");
   if (share > 1) rope.refuse(key, "it must be at most 1");
-  const auto width = static_cast<int64_t>(static_cast<double>(head_size) * share);
+  const auto width = static_cast<int64_t>(static_cast<double>(head_dim) * share);
   require(width > 0 && width % 2 == 0, config.source(), ": RoPE would turn ", width,
           " values of each head, but needs an even number; set \"head_dim\" or \"", key, "\"");
   return width / 2;
@@ -140,9 +140,9 @@ Rope::Scaling read_scaling(const Fields& config, int64_t pairs, int64_t max_posi
 
 }  // namespace
 
-Rope::Rope(const Fields& config, int64_t head_size, int64_t max_positions, const RopeTraits& traits)
-    : head_size_(head_size),
-      pairs_(read_pairs(config, head_size, traits)),
+Rope::Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits)
+    : head_dim_(head_dim),
+      pairs_(read_pairs(config, head_dim, traits)),
       scaling_(read_scaling(config, pairs_, max_positions, traits)) {}
 
 ops::Rotation Rope::rotation(std::span<const Stretch> stretches) const {
@@ -164,7 +164,7 @@ ops::Rotation Rope::rotation(std::span<const Stretch> stretches) const {
   const auto table = [&](const std::vector<float>& values) {
     return accelerator::upload(values).view({-1, pairs_});
   };
-  return {table(cosines), table(sines), head_size_};
+  return {table(cosines), table(sines), head_dim_};
 }
 
 }  // namespace shoal::nn

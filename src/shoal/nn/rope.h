@@ -34,7 +34,7 @@ class Rope {
   };
 
   // Reads config.json in the spelling of transformers 4 or 5.
-  Rope(const Fields& config, int64_t head_size, int64_t max_positions, const RopeTraits& traits);
+  Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits);
 
   int64_t pairs() const { return pairs_; }
   const Scaling& scaling() const { return scaling_; }
@@ -43,7 +43,7 @@ class Rope {
   ops::Rotation rotation(std::span<const Stretch> stretches) const;
 
  private:
-  int64_t head_size_;
+  int64_t head_dim_;
   int64_t pairs_;
   Scaling scaling_;
 };

@@ -23,7 +23,7 @@ class PretendModel {
   explicit PretendModel(const Limits& limits) : limits_(limits) {}
 
   // The next token of each wanted row.
-  Tokens run(const inference::Pass& pass) {
+  Tokens run(const inference::ModelInput& pass) {
     std::set<int64_t> written;
     std::vector<uint64_t> seen;  // For each token, a digest of every key that it attends to.
     for (size_t index = 0; index < pass.chunks.size(); ++index) {
@@ -128,7 +128,7 @@ class Simulation {
     live_.erase(id);
   }
 
-  void check_budget(const Batch& batch) const {
+  void check_budget(const SchedulerOutput& batch) const {
     const int64_t tokens = std::ssize(batch.pass.ids);
     EXPECT_GT(tokens, 0) << "deadlock";
     EXPECT_LE(tokens, batch.prompt_tokens == tokens ? limits_.prompt_budget : limits_.budget);
@@ -138,7 +138,7 @@ class Simulation {
   }
 
   void step() {
-    const Batch batch = scheduler_.next_batch();
+    const SchedulerOutput batch = scheduler_.next_batch();
     check_budget(batch);
     preemptions += batch.preemptions;
     shared_tokens += batch.shared_tokens;
@@ -193,7 +193,7 @@ TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
   EXPECT_GT(shared_tokens, 10000);
 }
 
-std::vector<int64_t> counts_of(const Batch& batch) {
+std::vector<int64_t> counts_of(const SchedulerOutput& batch) {
   std::vector<int64_t> counts;
   counts.reserve(batch.pass.chunks.size());
   for (const layout::PagedChunk& chunk : batch.pass.chunks) counts.push_back(chunk.count);
@@ -238,7 +238,7 @@ TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
   PretendModel model(limits);
   const auto serve = [&](int32_t token) {
     const RequestId id = scheduler.add(Tokens(2 * kBlockTokens + 1, token));
-    const Batch batch = scheduler.next_batch();
+    const SchedulerOutput batch = scheduler.next_batch();
     model.run(batch.pass);
     scheduler.remove(id);
     return batch.shared_tokens;
@@ -251,7 +251,7 @@ TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
 
 constexpr int64_t kGiB = int64_t{1} << 30;
 
-inference::PredictorFacts facts_of(int64_t weights, int64_t multiplies) {
+inference::ModelInfo facts_of(int64_t weights, int64_t multiplies) {
   return {.dtype = DType::Fp16,
           .vocabulary_size = 151936,
           .max_positions = 32768,
@@ -262,7 +262,7 @@ inference::PredictorFacts facts_of(int64_t weights, int64_t multiplies) {
 }
 
 TEST(Limits, FollowFromTheModelAndTheMachine) {
-  const inference::PredictorFacts dense = facts_of(kGiB, kGiB);
+  const inference::ModelInfo dense = facts_of(kGiB, kGiB);
   const Limits slow = choose_limits(dense, {}, {.threads = 2, .memory_bytes = 16 * kGiB});
   const Limits fast = choose_limits(dense, {}, {.threads = 16, .memory_bytes = 16 * kGiB});
   EXPECT_LT(slow.budget, fast.budget);

@@ -35,15 +35,16 @@ std::atomic<bool>& plain_forms_forced() {
 struct Gpu {
   LoadedVendor loaded;
   at::Device device;
-  Abilities abilities;
+  DeviceCapabilities capabilities;
 };
 
 Gpu open_gpu(const std::string& kind) {
   const LoadedVendor loaded = load_vendor(kind);
   const int index = gpu_index(static_cast<int>(loaded.devices.size()));
   loaded.vendor.select(index);
-  return {
-      loaded, {loaded.vendor.device_type(), static_cast<at::DeviceIndex>(index)}, loaded.vendor.abilities()};
+  return {loaded,
+          {loaded.vendor.device_type(), static_cast<at::DeviceIndex>(index)},
+          loaded.vendor.capabilities()};
 }
 
 const std::optional<Gpu>& gpu() {
@@ -87,9 +88,9 @@ std::optional<DeviceMemory> device_memory() {
 at::Tensor pinned_bytes(int64_t count) { return gpu()->loaded.vendor.pinned_bytes(count); }
 
 void require_support(DType dtype) {
-  if (!gpu() || std::ranges::count(gpu()->abilities.dtypes, dtype) == 1) return;
+  if (!gpu() || std::ranges::count(gpu()->capabilities.dtypes, dtype) == 1) return;
   reject(describe_device(), " cannot compute in ", name_of(dtype), "; pass --dtype ",
-         name_of(gpu()->abilities.dtypes.back()));
+         name_of(gpu()->capabilities.dtypes.back()));
 }
 
 at::ScalarType scalar_type(DType dtype) {
@@ -118,8 +119,8 @@ const kernels::KernelSet* kernels_for(const at::Tensor& tensor) {
   return plain_forms_forced() ? nullptr : &cpu;
 }
 
-const Abilities* fast_forms_for(const at::Tensor& tensor) {
-  return tensor.is_cpu() || plain_forms_forced() ? nullptr : &gpu()->abilities;
+const DeviceCapabilities* fast_forms_for(const at::Tensor& tensor) {
+  return tensor.is_cpu() || plain_forms_forced() ? nullptr : &gpu()->capabilities;
 }
 
 const kernels::GpuKernelSet* gpu_kernels() {

@@ -12,7 +12,7 @@
 namespace shoal::accelerator {
 
 // What ATen can do quickly on a device.
-struct Abilities {
+struct DeviceCapabilities {
   std::vector<DType> dtypes = {DType::Fp32, DType::Fp16, DType::Bf16};
   bool wide_products = false;     // mm of 16-bit matrices with an fp32 result.
   bool flash_attention = false;   // _flash_attention_forward and its backward, on ragged 16-bit batches.
@@ -43,7 +43,7 @@ class Vendor {
   // Makes one of them this process's. Once, before the rest is used.
   virtual void select(int index) = 0;
 
-  virtual Abilities abilities() const = 0;
+  virtual DeviceCapabilities capabilities() const = 0;
   virtual DeviceMemory memory() const = 0;
   virtual const kernels::GpuKernelSet& kernels() const = 0;
 

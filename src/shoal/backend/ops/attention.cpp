@@ -15,7 +15,7 @@ namespace {
 at::Tensor heads_of_sequence(const at::Tensor& all, size_t sequence, int64_t query_width,
                              const AttentionShape& shape) {
   const at::Tensor heads =
-      all.slice(0, shape.offsets[sequence], shape.offsets[sequence + 1]).unflatten(1, {-1, shape.head_size});
+      all.slice(0, shape.offsets[sequence], shape.offsets[sequence + 1]).unflatten(1, {-1, shape.head_dim});
   return heads.repeat_interleave(query_width / all.size(1), 1).transpose(0, 1).unsqueeze(0);
 }
 
@@ -85,7 +85,7 @@ at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                  const AttentionShape& shape) {
   const RaggedOffsets offsets(shape.offsets);
   const auto heads = [&](const at::Tensor& all) {
-    return all.contiguous().unflatten(1, {-1, shape.head_size});
+    return all.contiguous().unflatten(1, {-1, shape.head_dim});
   };
   return flash_attention(heads(queries), heads(keys), heads(values),
                          {offsets, offsets, shape.scale, shape.window})
@@ -97,7 +97,7 @@ at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Te
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape) {
   const bool is_ordinary = !shape.key_bias.defined() && shape.dropout == 0;
-  if (has_flash_attention(queries, shape.head_size) && is_ordinary) {
+  if (has_flash_attention(queries, shape.head_dim) && is_ordinary) {
     return flash(queries, keys, values, shape);
   }
   if (accelerator::fast_forms_for(queries) != nullptr && is_ordinary && !shape.window) {

@@ -11,7 +11,7 @@ namespace shoal::ops {
 
 struct AttentionShape {
   std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
-  int64_t head_size = 0;
+  int64_t head_dim = 0;
   float scale = 1;
   std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
   at::Tensor

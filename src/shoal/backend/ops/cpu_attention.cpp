@@ -13,7 +13,7 @@ kernels::Attention describe(const CpuAttention& attention) {
           .keys = matrix_of(keys),
           .values = matrix_of(values),
           .offsets = shape.offsets,
-          .head_size = shape.head_size,
+          .head_dim = shape.head_dim,
           .window = shape.window.value_or(queries.size(0)),
           .scale = shape.scale,
           .pairs = queries.scalar_type() == at::kBFloat16 ? accelerator::pair_multiplier() : nullptr,
@@ -24,7 +24,7 @@ kernels::Attention describe(const CpuAttention& attention) {
 }  // namespace
 
 CpuAttention::Result CpuAttention::forward() const {
-  Result result{at::empty_like(queries), at::empty({queries.size(1) / shape.head_size, queries.size(0)},
+  Result result{at::empty_like(queries), at::empty({queries.size(1) / shape.head_dim, queries.size(0)},
                                                    queries.options().dtype(at::kFloat))};
   kernels::attend(describe(*this), matrix_of(result.out), result.log_sums.data_ptr<float>());
   return result;
@@ -37,12 +37,11 @@ std::vector<at::Tensor> CpuAttention::backward(const Result& result, const at::T
   kernels::attend_backward(
       describe(*this), matrix_of(result.out), result.log_sums.data_ptr<float>(),
       {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys), matrix_of(of_values)});
-  const auto by_key_head = [&](const at::Tensor& by_query_head) {
-    const at::Tensor groups =
-        by_query_head.unflatten(1, {keys.size(1) / shape.head_size, -1, shape.head_size});
+  const auto by_kv_head = [&](const at::Tensor& by_query_head) {
+    const at::Tensor groups = by_query_head.unflatten(1, {keys.size(1) / shape.head_dim, -1, shape.head_dim});
     return groups.sum(2).flatten(1).to(keys.scalar_type());
   };
-  return {of_queries, by_key_head(of_keys), by_key_head(of_values)};
+  return {of_queries, by_kv_head(of_keys), by_kv_head(of_values)};
 }
 
 }  // namespace shoal::ops

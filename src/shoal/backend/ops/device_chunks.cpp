@@ -52,7 +52,7 @@ at::Tensor DeviceChunks::attend(const at::Tensor& queries, const at::Tensor& key
   gpu.store_in_cache(matrix_of(keys), matrix_of(values), layer, places);
 
   const bool has_bias = attention.key_bias.defined();
-  const bool flashes = prompts_ && !has_bias && has_flash_attention(cache.storage(), layer.head_size);
+  const bool flashes = prompts_ && !has_bias && has_flash_attention(cache.storage(), layer.head_dim);
   const int64_t own = flashes ? decodes_ : queries.size(0);
   at::Tensor out = at::empty(queries.sizes(), queries.options());
   gpu.attend_cached({.queries = matrix_of(queries.narrow(0, 0, own)),

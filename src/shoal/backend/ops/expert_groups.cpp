@@ -18,11 +18,12 @@ constexpr int64_t kGatheredRows = 8;
 
 // For a matrix, or a stack of them.
 bool suits_grouped_products(const at::Tensor& weights) {
-  const accelerator::Abilities* abilities = accelerator::fast_forms_for(weights);
+  const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(weights);
   const auto is_aligned = [](int64_t elements) { return elements % kAlignment == 0; };
-  return abilities != nullptr && abilities->grouped_products && weights.scalar_type() == at::kBFloat16 &&
-         is_aligned(weights.size(-1)) && is_aligned(weights.size(-2)) &&
-         is_aligned(weights.storage_offset()) && (weights.dim() == 2 || is_aligned(weights.stride(0)));
+  return capabilities != nullptr && capabilities->grouped_products &&
+         weights.scalar_type() == at::kBFloat16 && is_aligned(weights.size(-1)) &&
+         is_aligned(weights.size(-2)) && is_aligned(weights.storage_offset()) &&
+         (weights.dim() == 2 || is_aligned(weights.stride(0)));
 }
 
 // The matrices as one [experts, outputs, inputs] view, if they lie evenly in one buffer of a GPU.

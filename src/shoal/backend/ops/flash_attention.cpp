@@ -12,11 +12,11 @@ RaggedOffsets::RaggedOffsets(const std::vector<int64_t>& offsets)
   for (size_t i = 1; i < offsets.size(); ++i) longest = std::max(longest, offsets[i] - offsets[i - 1]);
 }
 
-bool has_flash_attention(const at::Tensor& sample, int64_t head_size) {
-  const accelerator::Abilities* abilities = accelerator::fast_forms_for(sample);
+bool has_flash_attention(const at::Tensor& sample, int64_t head_dim) {
+  const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(sample);
   // Some GPUs have no backward pass for wider heads.
-  return abilities != nullptr && abilities->flash_attention && sample.scalar_type() != at::kFloat &&
-         head_size % 8 == 0 && head_size <= 192;
+  return capabilities != nullptr && capabilities->flash_attention && sample.scalar_type() != at::kFloat &&
+         head_dim % 8 == 0 && head_dim <= 192;
 }
 
 at::Tensor flash_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,

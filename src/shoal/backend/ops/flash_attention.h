@@ -23,7 +23,7 @@ struct FlashShape {
 };
 
 // For the device and dtype of `sample`.
-bool has_flash_attention(const at::Tensor& sample, int64_t head_size);
+bool has_flash_attention(const at::Tensor& sample, int64_t head_dim);
 
 // Causal and differentiable. Tensors are contiguous [tokens, heads, head size].
 at::Tensor flash_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,

@@ -53,8 +53,8 @@ at::Tensor tuned_experts(const at::Tensor& x, std::span<const PackedExpert> expe
   packed.reserve(experts.size());
   for (const PackedExpert& expert : experts) {
     packed.push_back({expert.gate_up.packed().value(), expert.down.packed().value()});
-    ensure(packed.back().gate_up.coding == packed[0].gate_up.coding &&
-               packed.back().down.coding == packed[0].down.coding,
+    ensure(packed.back().gate_up.quant_config == packed[0].gate_up.quant_config &&
+               packed.back().down.quant_config == packed[0].down.quant_config,
            "the experts are not all quantized alike");
   }
   const kernels::Routes routes{routing.experts.const_data_ptr<int64_t>(),

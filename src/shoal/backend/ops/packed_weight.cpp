@@ -32,9 +32,9 @@ PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, const WeightFormat& 
     storage_ =
         at::empty({ceil_div(outputs, width), width * format.row_bytes(inputs)}, options.dtype(at::kByte));
     if (outputs % width != 0) storage_.select(0, -1).zero_();
-    packed_ = {{storage_.data_ptr(), format.dtype}, outputs, inputs, width, format.coding};
-  } else if (outputs * inputs > 0 && format.coding) {
-    quantized_.emplace(outputs, inputs, *format.coding, format.dtype);
+    packed_ = {{storage_.data_ptr(), format.dtype}, outputs, inputs, width, format.quant_config};
+  } else if (outputs * inputs > 0 && format.quant_config) {
+    quantized_.emplace(outputs, inputs, *format.quant_config, format.dtype);
   } else {
     storage_ = at::empty({outputs, inputs}, options);
   }

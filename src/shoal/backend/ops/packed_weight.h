@@ -13,14 +13,15 @@ namespace shoal::ops {
 
 // How a weight is stored: as codes if it has a coding, and otherwise in the dtype.
 struct WeightFormat {
-  WeightFormat(DType floats, std::optional<kernels::Coding> codes = {}) : dtype(floats), coding(codes) {}
+  WeightFormat(DType floats, std::optional<kernels::QuantConfig> codes = {})
+      : dtype(floats), quant_config(codes) {}
 
   int64_t row_bytes(int64_t inputs) const {
-    return coding ? coding->groups(inputs) * coding->bytes() : inputs * bytes_of(dtype);
+    return quant_config ? quant_config->groups(inputs) * quant_config->bytes() : inputs * bytes_of(dtype);
   }
 
   DType dtype;
-  std::optional<kernels::Coding> coding;
+  std::optional<kernels::QuantConfig> quant_config;
 };
 
 // A matrix [outputs, inputs] for generation, held once, in the order that this device's products read it.

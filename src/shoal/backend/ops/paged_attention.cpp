@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shoal/backend/kernels/cpu/paged_attention.h"
-#include "shoal/backend/kernels/gpu/head_sizes.h"
+#include "shoal/backend/kernels/gpu/head_dims.h"
 #include "shoal/backend/ops/device_chunks.h"
 #include "shoal/backend/ops/raw.h"
 
@@ -27,7 +27,7 @@ at::Tensor map_lazily(at::IntArrayRef sizes, DType dtype) {
       base, sizes, [bytes](void* address) { ::munmap(address, bytes); }, accelerator::options(dtype));
 }
 
-int64_t head_size_of(const KvCache& cache) { return cache.storage().size(4) / kBlockTokens; }
+int64_t head_dim_of(const KvCache& cache) { return cache.storage().size(4) / kBlockTokens; }
 
 void check_chunks(const PagedAttention& attention, int64_t tokens, int64_t blocks) {
   for (const layout::PagedChunk& chunk : attention.chunks) {
@@ -50,10 +50,10 @@ void check(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& 
   for (const at::Tensor* tensor : {&queries, &keys, &values, &attention.key_bias}) {
     ensure(!tensor->defined() || tensor->scalar_type() == at::kFloat, "paged attention takes fp32 tensors");
   }
-  ensure(keys.size(1) == storage.size(2) * head_size_of(cache) && values.sizes() == keys.sizes() &&
+  ensure(keys.size(1) == storage.size(2) * head_dim_of(cache) && values.sizes() == keys.sizes() &&
              queries.size(0) == keys.size(0) && queries.size(1) % keys.size(1) == 0,
          "queries ", queries.sizes(), " and keys ", keys.sizes(), " do not fit the cache");
-  ensure(!attention.key_bias.defined() || attention.key_bias.size(0) * head_size_of(cache) == queries.size(1),
+  ensure(!attention.key_bias.defined() || attention.key_bias.size(0) * head_dim_of(cache) == queries.size(1),
          "the key bias needs a row for each query head");
   ensure(attention.layer >= 0 && attention.layer < storage.size(1), "the cache has no layer ",
          attention.layer);
@@ -86,7 +86,7 @@ at::Tensor attend_chunk(const at::Tensor& queries, const at::Tensor& keys, const
 
 at::Tensor plain_paged(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                        KvCache& cache, const PagedAttention& attention) {
-  const int64_t size = head_size_of(cache);
+  const int64_t size = head_dim_of(cache);
   at::Tensor cached_keys = cache.keys(attention.layer);
   at::Tensor cached_values = cache.values(attention.layer);
   const auto heads = [&](const at::Tensor& all, int64_t first, const layout::PagedChunk& chunk) {
@@ -130,15 +130,15 @@ at::Tensor tuned_paged(const at::Tensor& queries, const at::Tensor& keys, const 
 }  // namespace
 
 KvCache::KvCache(const KvShape& shape, int64_t blocks) {
-  const std::vector<int64_t> sizes = {blocks, shape.layers, shape.key_heads, 2,
-                                      kBlockTokens * shape.head_size};
+  const std::vector<int64_t> sizes = {blocks, shape.layers, shape.num_kv_heads, 2,
+                                      kBlockTokens * shape.head_dim};
   storage_ = accelerator::device().is_cpu() ? map_lazily(sizes, shape.dtype)
                                             : at::empty(sizes, accelerator::options(shape.dtype));
 }
 
 kernels::KvLayer KvCache::layer(int64_t index) const {
   return {array_of(storage_) + index * storage_.stride(1), storage_.stride(0), storage_.size(2),
-          head_size_of(*this)};
+          head_dim_of(*this)};
 }
 
 at::Tensor KvCache::keys(int64_t layer) const {
@@ -152,7 +152,7 @@ at::Tensor KvCache::values(int64_t layer) const {
 at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                            KvCache& cache, const PagedAttention& attention) {
   check(queries, keys, values, cache, attention);
-  if (attention.on_device != nullptr && kernels::gpu::takes_head_size(head_size_of(cache))) {
+  if (attention.on_device != nullptr && kernels::gpu::takes_head_dim(head_dim_of(cache))) {
     return attention.on_device->attend(with_contiguous_rows(queries), with_contiguous_rows(keys),
                                        with_contiguous_rows(values), cache, attention);
   }

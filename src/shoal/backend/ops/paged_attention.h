@@ -11,10 +11,10 @@
 namespace shoal::ops {
 
 struct KvShape {
-  int64_t layers, key_heads, head_size;
+  int64_t layers, num_kv_heads, head_dim;
   DType dtype;
 
-  int64_t bytes_per_token() const { return 2 * layers * key_heads * head_size * bytes_of(dtype); }
+  int64_t bytes_per_token() const { return 2 * layers * num_kv_heads * head_dim * bytes_of(dtype); }
 };
 
 // The keys and values of every layer. On the CPU, a block takes no memory until it is first written.

@@ -56,14 +56,14 @@ std::pair<at::Tensor, at::Tensor> fit_int4(const at::Tensor& groups) {
 
 }  // namespace
 
-QuantizedRows::QuantizedRows(int64_t outputs, int64_t inputs, kernels::Coding coding, DType dtype)
-    : inputs_(inputs), coding_(coding), dtype_(dtype) {
+QuantizedRows::QuantizedRows(int64_t outputs, int64_t inputs, kernels::QuantConfig quant_config, DType dtype)
+    : inputs_(inputs), quant_config_(quant_config), dtype_(dtype) {
   const auto room = [&](int64_t width, at::ScalarType type) {
-    return at::empty({outputs, coding.groups(inputs), width}, accelerator::options(dtype).dtype(type));
+    return at::empty({outputs, quant_config.groups(inputs), width}, accelerator::options(dtype).dtype(type));
   };
-  codes_ = room(coding.code_bytes(), coding.has_zeros() ? at::kByte : at::kChar);
+  codes_ = room(quant_config.code_bytes(), quant_config.has_zeros() ? at::kByte : at::kChar);
   scales_ = room(1, at::kBFloat16);
-  zeros_ = room(coding.has_zeros() ? 1 : 0, at::kByte);
+  zeros_ = room(quant_config.has_zeros() ? 1 : 0, at::kByte);
 }
 
 QuantizedRows QuantizedRows::part(int64_t first, int64_t count) const {
@@ -77,9 +77,9 @@ QuantizedRows QuantizedRows::part(int64_t first, int64_t count) const {
 void QuantizedRows::assign(const at::Tensor& values) const {
   const int64_t count = codes_.size(1);
   const at::Tensor wide = values.detach().to(codes_.device()).to(at::kFloat);
-  const at::Tensor groups = at::constant_pad_nd(wide, {0, count * coding_.group - inputs_})
-                                .reshape({outputs(), count, coding_.group});
-  if (!coding_.has_zeros()) {
+  const at::Tensor groups = at::constant_pad_nd(wide, {0, count * quant_config_.group - inputs_})
+                                .reshape({outputs(), count, quant_config_.group});
+  if (!quant_config_.has_zeros()) {
     const at::Tensor scales = fit_int8(groups);
     scales_.copy_(scales);
     codes_.copy_(round_within(groups * scales.reciprocal(), -127, 127));
@@ -95,7 +95,7 @@ void QuantizedRows::assign(const at::Tensor& values) const {
 
 at::Tensor QuantizedRows::plain_values() const {
   at::Tensor codes = codes_.to(at::kFloat);
-  if (coding_.has_zeros()) {
+  if (quant_config_.has_zeros()) {
     const at::Tensor high = (codes / 16).floor();
     codes = at::stack({codes - 16 * high, high}, 3).flatten(2) - zeros_.to(at::kFloat) / kZeroParts;
   }
@@ -149,7 +149,7 @@ at::Tensor QuantizedRows::decode(const at::Tensor& x, const at::Tensor& picks) c
 kernels::QuantizedMatrix QuantizedRows::raw() const {
   return {static_cast<const uint32_t*>(codes_.const_data_ptr()),
           static_cast<const uint16_t*>(scales_.const_data_ptr()),
-          coding_.has_zeros() ? zeros_.const_data_ptr<uint8_t>() : nullptr, inputs_, coding_};
+          quant_config_.has_zeros() ? zeros_.const_data_ptr<uint8_t>() : nullptr, inputs_, quant_config_};
 }
 
 }  // namespace shoal::ops

@@ -12,7 +12,7 @@ namespace shoal::ops {
 class QuantizedRows {
  public:
   // `dtype` is what a GPU widens the weights to for its library's products.
-  QuantizedRows(int64_t outputs, int64_t inputs, kernels::Coding coding, DType dtype);
+  QuantizedRows(int64_t outputs, int64_t inputs, kernels::QuantConfig quant_config, DType dtype);
 
   int64_t outputs() const { return codes_.size(0); }
   QuantizedRows part(int64_t first, int64_t count) const;
@@ -45,7 +45,7 @@ class QuantizedRows {
   at::Tensor plain_values() const;
 
   int64_t inputs_;
-  kernels::Coding coding_;
+  kernels::QuantConfig quant_config_;
   DType dtype_;
   at::Tensor codes_;           // [outputs, groups, a group's bytes]
   at::Tensor scales_, zeros_;  // [outputs, groups, 1]. int8 has no zeros, and so 0 in the last place.

@@ -9,8 +9,8 @@ namespace {
 at::Tensor plain(const at::Tensor& x, const Rotation& rotation) {
   const int64_t pairs = rotation.cos.size(1);
   const Tensors parts = x.to(at::kFloat)
-                            .unflatten(1, {-1, rotation.head_size})
-                            .split_with_sizes({pairs, pairs, rotation.head_size - 2 * pairs}, 2);
+                            .unflatten(1, {-1, rotation.head_dim})
+                            .split_with_sizes({pairs, pairs, rotation.head_dim - 2 * pairs}, 2);
   const at::Tensor cos = rotation.cos.unsqueeze(1);
   const at::Tensor sin = rotation.sin.unsqueeze(1);
   const at::Tensor turned =
@@ -21,7 +21,7 @@ at::Tensor plain(const at::Tensor& x, const Rotation& rotation) {
 at::Tensor run_kernel(const at::Tensor& x, const Rotation& rotation, bool reverse) {
   at::Tensor out = at::empty(x.sizes(), x.options());
   accelerator::kernels_for(x)->rotate(matrix_of(x), matrix_of(rotation.cos), matrix_of(rotation.sin),
-                                      rotation.head_size, reverse, matrix_of(out));
+                                      rotation.head_dim, reverse, matrix_of(out));
   return out;
 }
 

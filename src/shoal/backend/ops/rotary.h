@@ -6,7 +6,7 @@ namespace shoal::ops {
 
 struct Rotation {
   at::Tensor cos, sin;  // Each token's angles: fp32, [tokens, pairs].
-  int64_t head_size;    // At least twice the pairs. The rest of each head is left as it is.
+  int64_t head_dim;     // At least twice the pairs. The rest of each head is left as it is.
 };
 
 // RoPE on x [tokens, heads x head size], pairing element i of each head with element i + pairs.

@@ -27,17 +27,17 @@ void add_engine_flags(CLI::App& group, EngineFlags& command) {
 }
 
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
-                    const std::function<void(inference::Predictor&, const inference::Resources&)>& lead) {
+                    const std::function<void(inference::ModelRunner&, const inference::Resources&)>& lead) {
   const RankInfo rank = start_or_join_ranks("--tensor-parallel", command.ranks, arguments);
   const int threads = command.threads.value_or(threads_for_rank(rank));
   accelerator::configure_process(threads);
   const std::shared_ptr<comm::Communicator> world = comm::join_world();
-  inference::Predictor predictor(command.model, world);
+  inference::ModelRunner runner(command.model, world);
   const inference::Resources resources = inference::find_resources(threads, rank.local_size, *world);
-  if (command.print_plan) log_line(predictor.describe_plan());
-  if (rank.rank == 0) return lead(predictor, resources);
+  if (command.print_plan) log_line(runner.describe_plan());
+  if (rank.rank == 0) return lead(runner, resources);
   launch::catch_stop_signals();  // Rank 0 decides when to stop.
-  predictor.follow();
+  runner.follow();
 }
 
 }  // namespace shoal::cli

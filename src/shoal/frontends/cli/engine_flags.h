@@ -10,7 +10,7 @@
 namespace shoal::cli {
 
 struct EngineFlags {
-  inference::PredictorOptions model;
+  inference::ModelRunnerOptions model;
   inference::LimitChoices limits;
   std::optional<fs::path> generation_config;
   std::optional<int> ranks;
@@ -23,6 +23,6 @@ void add_engine_flags(CLI::App& group, EngineFlags& command);
 // Starts or joins the ranks and opens the model. Rank 0 then calls `lead`, and the others follow until it
 // returns.
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
-                    const std::function<void(inference::Predictor&, const inference::Resources&)>& lead);
+                    const std::function<void(inference::ModelRunner&, const inference::Resources&)>& lead);
 
 }  // namespace shoal::cli

@@ -79,11 +79,11 @@ void check(const GenerateCommand& command) {
 void run(const GenerateCommand& command, const std::vector<std::string>& arguments) {
   check(command);
   lead_or_follow(command.engine, arguments,
-                 [&](inference::Predictor& predictor, const inference::Resources& rank) {
+                 [&](inference::ModelRunner& runner, const inference::Resources& rank) {
                    if (command.options.do_sample == false && command.options.has_filters()) {
                      log_warning("--temperature, --top-k, --top-p and --min-p have no effect with --greedy");
                    }
-                   run_generation(command, predictor, rank);
+                   run_generation(command, runner, rank);
                  });
   if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
 }

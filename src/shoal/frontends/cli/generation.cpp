@@ -70,13 +70,12 @@ std::string count_and_rate(int64_t count, int64_t timed_count, double seconds) {
 
 class Generation {
  public:
-  Generation(const GenerateCommand& command, inference::Predictor& predictor,
-             const inference::Resources& rank)
+  Generation(const GenerateCommand& command, inference::ModelRunner& runner, const inference::Resources& rank)
       : command_(command),
-        model_(predictor.facts()),
+        model_(runner.facts()),
         encoder_(model_.text_folder, command.chat_template),
         tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
-        engine_(predictor, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,
+        engine_(runner, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,
                 command.engine.generation_config),
         printer_(command.json ? ReplyPrinter::Form::Json
                               : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {}
@@ -192,7 +191,7 @@ class Generation {
   }
 
   const GenerateCommand& command_;
-  const inference::PredictorFacts& model_;
+  const inference::ModelInfo& model_;
   data::Encoder encoder_;
   std::optional<text::Tokenizer> tokenizer_;
   inference::Engine engine_;
@@ -206,9 +205,9 @@ class Generation {
 
 }  // namespace
 
-void run_generation(const GenerateCommand& command, inference::Predictor& predictor,
+void run_generation(const GenerateCommand& command, inference::ModelRunner& runner,
                     const inference::Resources& rank) {
-  Generation generation(command, predictor, rank);
+  Generation generation(command, runner, rank);
   if (command.prompt || command.prompts) {
     generation.answer_prompts();
   } else {

@@ -22,7 +22,7 @@ struct GenerateCommand {
 };
 
 // Rank 0's part: reads the prompts, and prints replies until all are done, the reader goes or a signal comes.
-void run_generation(const GenerateCommand& command, inference::Predictor& predictor,
+void run_generation(const GenerateCommand& command, inference::ModelRunner& runner,
                     const inference::Resources& rank);
 
 }  // namespace shoal::cli

@@ -20,7 +20,7 @@ std::string describe_gpus(const std::string& kind) {
     const accelerator::LoadedVendor loaded = accelerator::load_vendor(kind);
     loaded.vendor.select(0);
     std::vector<std::string_view> dtypes;
-    for (const DType dtype : loaded.vendor.abilities().dtypes) dtypes.push_back(name_of(dtype));
+    for (const DType dtype : loaded.vendor.capabilities().dtypes) dtypes.push_back(name_of(dtype));
     const comm::DeviceBackend* backend = comm::backend_of(loaded.module);
     return concat(join(loaded.devices), "; ", format_bytes(loaded.vendor.memory().total), " on the first; ",
                   join(dtypes), "; collectives ",

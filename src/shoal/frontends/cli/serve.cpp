@@ -104,11 +104,11 @@ void run(const ServeCommand& command, const std::vector<std::string>& arguments)
     std::cout << "listening on " << url << '\n' << std::flush;
   };
   lead_or_follow(command.engine, arguments,
-                 [&](inference::Predictor& predictor, const inference::Resources& rank) {
+                 [&](inference::ModelRunner& runner, const inference::Resources& rank) {
                    const inference::Limits limits =
-                       inference::choose_limits(predictor.facts(), command.engine.limits, rank);
+                       inference::choose_limits(runner.facts(), command.engine.limits, rank);
                    if constexpr (SHOAL_HAS_BOOST)
-                     serve::run_server(options, predictor, limits, announce, launch::stop_requested);
+                     serve::run_server(options, runner, limits, announce, launch::stop_requested);
                  });
 }
 

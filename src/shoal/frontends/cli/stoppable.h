@@ -8,7 +8,7 @@
 #include "shoal/core/file.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/launch/stop.h"
-#include "shoal/io/checkpoint/store.h"
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 
 namespace shoal::cli {
 

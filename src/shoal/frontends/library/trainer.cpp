@@ -89,18 +89,18 @@ class Trainer::State {
     require_rest();
     is_in_pass = true;
     try {
-      engine.passes().enter(kSharedUnit);
+      engine.coordinator().enter(kSharedUnit);
       at::Tensor result = forward();
-      const at::Tensor token = engine.passes().leave(kSharedUnit);
+      const at::Tensor token = engine.coordinator().leave(kSharedUnit);
       if (seed) {
-        engine.passes().backward(token, {result}, {at::full_like(result, *seed)});
+        engine.coordinator().backward(token, {result}, {at::full_like(result, *seed)});
         engine.gradients().collect();
       }
       is_in_pass = false;
       return result;
     } catch (...) {
       is_in_pass = false;
-      engine.passes().abandon();
+      engine.coordinator().abandon();
       engine.discard_gradients();
       throw;
     }
@@ -125,7 +125,7 @@ class Trainer::State {
   int64_t applied_steps = 0;
   int64_t samples = 0;
   bool is_in_pass = false;
-  engine::Engine engine;
+  engine::TrainEngine engine;
 };
 
 Trainer::Trainer(const Ranks& ranks, const Model& model, const fs::path& config, int64_t total_steps) {
@@ -147,7 +147,7 @@ int64_t Trainer::steps_taken() const { return state_->steps; }
 
 Trainer::Step Trainer::step(const std::function<at::Tensor(int64_t)>& loss) {
   state_->require_rest();
-  engine::Engine& engine = state_->engine;
+  engine::TrainEngine& engine = state_->engine;
   engine.show_pending_updates(false);
   const at::AutoGradMode with_graph(true);
   const optim::Schedule::Values now = state_->schedule.at(state_->applied_steps);
@@ -155,7 +155,7 @@ Trainer::Step Trainer::step(const std::function<at::Tensor(int64_t)>& loss) {
   at::Tensor sum = at::zeros({}, accelerator::options(DType::Fp32));
   for (int64_t micro_batch = 0; micro_batch < count; ++micro_batch) {
     const bool is_last = micro_batch + 1 == count;
-    engine.passes().set_last_micro_batch(is_last);
+    engine.coordinator().set_last_micro_batch(is_last);
     if (is_last) engine.expect(now);
     const auto forward = [&] {
       const at::Tensor own = loss(micro_batch);
@@ -188,17 +188,17 @@ at::Tensor Trainer::evaluate(const std::function<at::Tensor()>& forward) {
 at::Tensor Trainer::run_block(size_t block, const std::function<at::Tensor()>& forward) {
   require(state_->is_in_pass, "call run_block() from a function given to step() or evaluate()");
   require(block < state_->blocks, "there is no block ", block, ", since the model has ", state_->blocks);
-  state_->engine.passes().enter(block + 1);
+  state_->engine.coordinator().enter(block + 1);
   at::Tensor result = forward();
-  state_->engine.passes().leave(block + 1);
+  state_->engine.coordinator().leave(block + 1);
   return result;
 }
 
 at::Tensor Trainer::read(const std::string& name) {
   state_->require_rest();
-  engine::Engine& engine = state_->engine;
+  engine::TrainEngine& engine = state_->engine;
   for (size_t index = 0; index < engine.size(); ++index) {
-    if (engine.piece(index).spec().name == name) return engine.read(index, zero::kMaster, /*whole=*/true);
+    if (engine.shard(index).spec().name == name) return engine.read(index, zero::kMaster, /*whole=*/true);
   }
   reject("the model has no parameter named ", name);
 }

@@ -38,18 +38,17 @@ int64_t settle_max_length(std::optional<int64_t> asked, const inference::ReplyCo
 
 }  // namespace
 
-void run_server(const ServerOptions& options, inference::Predictor& predictor,
-                const inference::Limits& limits, const std::function<void(const std::string&)>& on_ready,
+void run_server(const ServerOptions& options, inference::ModelRunner& runner, const inference::Limits& limits,
+                const std::function<void(const std::string&)>& on_ready,
                 const std::function<bool()>& must_stop) {
   HttpServer http(options.http);
   const Access access(options.access, options.http.host, http.port(), http.is_loopback());
   if (!http.is_loopback() && options.routes.api_keys.empty()) {
     log_warning("anyone who can reach ", http.url(), " can use the model; give --api-keys");
   }
-  const fs::path& text_folder = predictor.facts().text_folder;
+  const fs::path& text_folder = runner.facts().text_folder;
   const data::Encoder encoder(text_folder, options.chat_template);
-  inference::Engine engine(predictor, limits, find_tokenizer(encoder, text_folder),
-                           options.generation_config);
+  inference::Engine engine(runner, limits, find_tokenizer(encoder, text_folder), options.generation_config);
   const ServedModel model{.name = options.model_name,
                           .created = std::time(nullptr),
                           .encoder = encoder,

@@ -24,8 +24,8 @@ struct ServerOptions {
 // Loads the model, tells `on_ready` the server's URL, and serves until `must_stop`. It then finishes the
 // requests that it has. The calling thread runs the engine; if that fails, so does every request, and then
 // this call.
-void run_server(const ServerOptions& options, inference::Predictor& predictor,
-                const inference::Limits& limits, const std::function<void(const std::string&)>& on_ready,
+void run_server(const ServerOptions& options, inference::ModelRunner& runner, const inference::Limits& limits,
+                const std::function<void(const std::string&)>& on_ready,
                 const std::function<bool()>& must_stop);
 
 }  // namespace shoal::serve

@@ -5,8 +5,8 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/error.h"
 #include "shoal/core/layout/balance.h"
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/replacement.h"
-#include "shoal/io/checkpoint/store.h"
 
 namespace shoal::checkpoint {
 namespace {

@@ -18,8 +18,8 @@ constexpr long kMaxConnectSeconds = 10;
 // What libcurl's callbacks work on. An exception must not unwind through C, so it waits here.
 struct Transfer {
   CURL* curl;
-  const Request& request;
-  Reply reply;
+  const HttpRequest& request;
+  HttpResponse reply;
   std::exception_ptr failure;
 };
 
@@ -51,7 +51,7 @@ size_t take_body(char* data, size_t /*one*/, size_t size, void* context) {
 // "https://host:port" of "https://host:port/path".
 std::string origin_of(const std::string& url) { return url.substr(0, url.find('/', url.find("://") + 3)); }
 
-auto request_headers(const Request& request, const Settings& settings) {
+auto request_headers(const HttpRequest& request, const Settings& settings) {
   // Sizes and ranges must count the file's own bytes.
   curl_slist* list = curl_slist_append(nullptr, "Accept-Encoding: identity");
   if (request.first_byte > 0) {
@@ -77,7 +77,7 @@ CURL* start_curl() {
 
 }  // namespace
 
-std::optional<std::string> Reply::header(const std::string& name) const {
+std::optional<std::string> HttpResponse::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? std::nullopt : std::optional(found->second);
 }
@@ -103,7 +103,7 @@ void Http::configure_connection(const std::string& url) {
   }
 }
 
-Reply Http::send(const Request& request) {
+HttpResponse Http::send(const HttpRequest& request) {
   CURL* curl = curl_.get();
   Transfer transfer{.curl = curl, .request = request};
   const auto headers = request_headers(request, settings_);

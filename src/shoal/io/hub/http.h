@@ -19,7 +19,7 @@ class Unreachable : public Error {
   using Error::Error;
 };
 
-struct Reply {
+struct HttpResponse {
   long status = 0;
   std::map<std::string, std::string> headers;  // By lower-case name.
   std::string redirect;                        // An absolute address, or empty.
@@ -28,12 +28,12 @@ struct Reply {
   std::optional<std::string> header(const std::string& name) const;
 };
 
-struct Request {
+struct HttpRequest {
   std::string url;
   int64_t first_byte = 0;
   bool is_anonymous = false;
   // Gets each piece of a successful reply's body, and may throw. Without it the request is a HEAD.
-  std::function<void(const Reply&, std::string_view)> receive;
+  std::function<void(const HttpResponse&, std::string_view)> receive;
 };
 
 // Sends one request at a time over connections that it keeps open. It follows no redirect, and gives the
@@ -42,7 +42,7 @@ class Http {
  public:
   explicit Http(Settings settings);
 
-  Reply send(const Request& request);
+  HttpResponse send(const HttpRequest& request);
 
  private:
   void configure_connection(const std::string& url);

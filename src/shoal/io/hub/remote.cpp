@@ -36,11 +36,12 @@ Listing parse_listing(const std::string& text) {
 }
 
 // A large file is described by the hub's redirect, in X-Linked headers; the CDN's own ETag is another value.
-std::string describing_header(const Reply& reply, const std::string& linked, const std::string& plain) {
+std::string describing_header(const HttpResponse& reply, const std::string& linked,
+                              const std::string& plain) {
   return reply.header(linked).value_or(reply.header(plain).value_or(""));
 }
 
-std::string parse_etag(const Reply& reply, const std::string& name) {
+std::string parse_etag(const HttpResponse& reply, const std::string& name) {
   std::string etag = describing_header(reply, "x-linked-etag", "etag");
   if (etag.starts_with("W/")) etag.erase(0, 2);
   std::erase(etag, '"');
@@ -49,7 +50,7 @@ std::string parse_etag(const Reply& reply, const std::string& name) {
   return etag;
 }
 
-int64_t parse_size(const Reply& reply, const std::string& name) {
+int64_t parse_size(const HttpResponse& reply, const std::string& name) {
   const std::string text = describing_header(reply, "x-linked-size", "content-length");
   int64_t size = -1;
   std::from_chars(text.data(), text.data() + text.size(), size);
@@ -57,10 +58,10 @@ int64_t parse_size(const Reply& reply, const std::string& name) {
   return size;
 }
 
-bool denies_access(const Reply& reply) { return reply.status == 401 || reply.status == 403; }
+bool denies_access(const HttpResponse& reply) { return reply.status == 401 || reply.status == 403; }
 
 // The place in the file of a reply's first byte. A server may ignore the range and send everything.
-int64_t first_byte_of(const Reply& reply, int64_t asked, int64_t size) {
+int64_t first_byte_of(const HttpResponse& reply, int64_t asked, int64_t size) {
   if (reply.status != 206) {
     const std::string length = reply.header("content-length").value_or(concat(size));
     if (length == concat(size)) return 0;
@@ -86,7 +87,7 @@ Listing Remote::list_without_retries(const std::string& revision) {
   const std::string url =
       concat(settings_.endpoint, "/api/models/", repository_, "/revision/", url_escape(revision));
   std::string text;
-  const auto receive = [&](const Reply& /*reply*/, std::string_view piece) {
+  const auto receive = [&](const HttpResponse& /*reply*/, std::string_view piece) {
     if (text.size() > kMaxListingBytes) throw Unreachable("the list of files does not end");
     text += piece;
   };
@@ -97,7 +98,7 @@ Listing Remote::list_without_retries(const std::string& revision) {
 RemoteFile Remote::describe(const std::string& commit, const std::string& name) {
   const std::string url =
       concat(settings_.endpoint, "/", repository_, "/resolve/", commit, "/", url_escape(name, "/"));
-  Reply reply;
+  HttpResponse reply;
   with_retries([&] {
     reply = ask({.url = url});
     check(reply, name);
@@ -129,7 +130,7 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial,
   File output(partial, File::Mode::Append);
   int64_t done = output.size();
   bool started = false;
-  const auto receive = [&](const Reply& reply, std::string_view piece) {
+  const auto receive = [&](const HttpResponse& reply, std::string_view piece) {
     if (!std::exchange(started, true)) {
       done = first_byte_of(reply, done, file.size);
       fs::resize_file(partial, done);
@@ -148,12 +149,12 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial,
 }
 
 // The hub refuses a request with a stale token even if it needs none.
-Reply Remote::ask(Request request) {
+HttpResponse Remote::ask(HttpRequest request) {
   request.is_anonymous = token_is_refused_;
-  Reply reply = follow(request);
+  HttpResponse reply = follow(request);
   if (!denies_access(reply) || !settings_.token || token_is_refused_) return reply;
   request.is_anonymous = true;
-  Reply anonymous = follow(request);
+  HttpResponse anonymous = follow(request);
   if (denies_access(anonymous)) return reply;
   // After a 403 the token is valid, and other files may need it.
   if (reply.status == 401 && (anonymous.succeeded() || !anonymous.redirect.empty())) {
@@ -165,9 +166,9 @@ Reply Remote::ask(Request request) {
 }
 
 // A HEAD stops at the redirect that describes the file.
-Reply Remote::follow(Request request) {
+HttpResponse Remote::follow(HttpRequest request) {
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
-    Reply reply = http_.send(request);
+    HttpResponse reply = http_.send(request);
     if (reply.redirect.empty() || (!request.receive && reply.header("x-linked-size"))) return reply;
     const bool stays_plain = request.url.starts_with("http://") && reply.redirect.starts_with("http://");
     ensure(stays_plain || reply.redirect.starts_with("https://"), "the hub redirects ", repository_,
@@ -184,7 +185,7 @@ std::string Remote::token_remedy() const {
                 " may read it and has not expired (hf auth login renews it)");
 }
 
-void Remote::check(const Reply& reply, const std::string& subject) const {
+void Remote::check(const HttpResponse& reply, const std::string& subject) const {
   if (reply.succeeded() || !reply.redirect.empty()) return;
   if (reply.status == 429 || (reply.status == 503 && reply.header("retry-after"))) throw RateLimited(reply);
   if (!denies_access(reply) && reply.status != 404) {

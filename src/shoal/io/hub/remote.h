@@ -41,10 +41,10 @@ class Remote {
   void download(const RemoteFile& file, const fs::path& partial);
 
  private:
-  Reply ask(Request request);
-  Reply follow(Request request);
+  HttpResponse ask(HttpRequest request);
+  HttpResponse follow(HttpRequest request);
   std::string token_remedy() const;
-  void check(const Reply& reply, const std::string& subject) const;
+  void check(const HttpResponse& reply, const std::string& subject) const;
   void download_rest(const RemoteFile& file, const fs::path& partial,
                      const std::function<void(int64_t)>& report);
 

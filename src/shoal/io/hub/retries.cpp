@@ -28,7 +28,7 @@ std::optional<seconds> leading_seconds(std::string_view text) {
 }
 
 // A number of seconds, or a date by the server's clock.
-std::optional<seconds> retry_after(const Reply& reply) {
+std::optional<seconds> retry_after(const HttpResponse& reply) {
   const std::string text = reply.header("retry-after").value_or("");
   if (const std::optional<seconds> count = leading_seconds(text)) return count;
   const time_t then = curl_getdate(text.c_str(), nullptr);
@@ -39,7 +39,7 @@ std::optional<seconds> retry_after(const Reply& reply) {
 
 // RateLimit lists quotas, as in `"api";r=0;t=55`, each with the requests that remain and the seconds until it
 // is renewed.
-std::optional<seconds> asked_pause(const Reply& reply) {
+std::optional<seconds> asked_pause(const HttpResponse& reply) {
   std::optional<seconds> pause = retry_after(reply);
   std::istringstream quotas(reply.header("ratelimit").value_or(""));
   for (std::string quota; std::getline(quotas, quota, ',');) {
@@ -54,7 +54,7 @@ std::optional<seconds> asked_pause(const Reply& reply) {
 
 }  // namespace
 
-RateLimited::RateLimited(const Reply& reply) : RateLimited(reply.status, asked_pause(reply)) {}
+RateLimited::RateLimited(const HttpResponse& reply) : RateLimited(reply.status, asked_pause(reply)) {}
 
 RateLimited::RateLimited(long status, std::optional<seconds> pause)
     : Unreachable(concat(status == 429 ? "the hub's rate limit is reached" : "the hub is busy", " (HTTP ",

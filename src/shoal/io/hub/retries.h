@@ -11,7 +11,7 @@ namespace shoal::hub {
 // The server works, but asks to be left alone for a while.
 class RateLimited : public Unreachable {
  public:
-  explicit RateLimited(const Reply& reply);
+  explicit RateLimited(const HttpResponse& reply);
 
   // What Retry-After or RateLimit asks for.
   std::optional<std::chrono::seconds> pause() const { return pause_; }

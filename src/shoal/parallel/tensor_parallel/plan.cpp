@@ -5,8 +5,8 @@
 
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/strings.h"
-#include "shoal/parallel/tensor_parallel/deal.h"
-#include "shoal/parallel/tensor_parallel/wishes.h"
+#include "shoal/parallel/tensor_parallel/partition.h"
+#include "shoal/parallel/tensor_parallel/requested_styles.h"
 
 namespace shoal::tensor_parallel {
 namespace {
@@ -32,9 +32,9 @@ bool consists_of(const Group& group, const std::vector<std::pair<Job, int64_t>>&
 }
 
 bool is_attention(const Group& group, const Geometry& geometry) {
-  if (geometry.key_heads < 1 || geometry.query_heads % geometry.key_heads != 0) return false;
-  const int64_t queries = geometry.query_heads * geometry.head_size;
-  const int64_t keys = geometry.key_heads * geometry.head_size;
+  if (geometry.num_kv_heads < 1 || geometry.num_heads % geometry.num_kv_heads != 0) return false;
+  const int64_t queries = geometry.num_heads * geometry.head_dim;
+  const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
   return consists_of(group, {{Job::FusedQkv, queries + 2 * keys}, {Job::Close, queries}}) ||
          consists_of(group, {{Job::Query, queries},
                              {Job::KeyOrValue, keys},
@@ -55,28 +55,28 @@ bool is_mlp(const Group& group) {
          consists_of(group, {{Job::FusedWiden, 2 * width}, {Job::Close, width}});
 }
 
-std::vector<Range> deal_or_refuse(const Layer& layer, int64_t width, int ranks) {
+std::vector<Range> partition_or_refuse(const Layer& layer, int64_t width, int ranks) {
   require(width >= ranks, "cannot split ", layer.module, ", of width ", width, ", among ", ranks,
           " tensor-parallel ranks; use at most ", width);
-  return deal_width(width, ranks);
+  return partition_width(width, ranks);
 }
 
 Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
-  require(geometry.query_heads >= ranks, "cannot split ", geometry.query_heads, " attention heads among ",
-          ranks, " tensor-parallel ranks; use at most ", geometry.query_heads);
+  require(geometry.num_heads >= ranks, "cannot split ", geometry.num_heads, " attention heads among ", ranks,
+          " tensor-parallel ranks; use at most ", geometry.num_heads);
   Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
-  for (const Heads& heads : deal_heads(geometry, ranks)) {
+  for (const Heads& heads : partition_heads(geometry, ranks)) {
     const Range own = layer.job == Job::KeyOrValue ? heads.key : heads.query;
     split.shares.push_back(layer.job == Job::FusedQkv
                                ? fused_share(geometry, heads)
-                               : Share{{own.begin * geometry.head_size, own.end * geometry.head_size}});
+                               : Share{{own.begin * geometry.head_dim, own.end * geometry.head_dim}});
   }
   return split;
 }
 
 Split mlp_split(const Layer& layer, int64_t width, int ranks) {
   Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
-  for (const Range& own : deal_or_refuse(layer, width, ranks)) {
+  for (const Range& own : partition_or_refuse(layer, width, ranks)) {
     Share& share = split.shares.emplace_back(Share{own});
     if (layer.job == Job::FusedWiden) share.push_back({width + own.begin, width + own.end});
   }
@@ -89,7 +89,7 @@ Split lone_split(const Layer& layer, Style wish, int ranks) {
   Split split{.style = wish, .extent = cuts_inputs(wish) ? layer.inputs : layer.outputs};
   if (wish == Style::Column) split.style = Style::GatheredColumn;
   if (wish == Style::Row) split.style = Style::SlicingRow;
-  for (const Range& own : deal_or_refuse(layer, split.extent, ranks)) split.shares.push_back({own});
+  for (const Range& own : partition_or_refuse(layer, split.extent, ranks)) split.shares.push_back({own});
   return split;
 }
 
@@ -118,12 +118,12 @@ std::string describe_split(const Split& split) {
 
 }  // namespace
 
-Plan::Plan(std::span<const layout::TensorSpec> tensors, const Request& request) : ranks_(request.ranks) {
+Plan::Plan(std::span<const layout::TensorSpec> tensors, const PlanOptions& request) : ranks_(request.ranks) {
   if (ranks_ == 1) return;
   const std::vector<Layer> layers = find_layers(tensors);
-  const Wishes wishes = gather_wishes(layers, request);
-  source_ = wishes.source;
-  const auto wish = [&](const Layer* layer) { return wishes.styles[layer - layers.data()]; };
+  const RequestedStyles requested = requested_styles(layers, request);
+  source_ = requested.source;
+  const auto wish = [&](const Layer* layer) { return requested.styles[layer - layers.data()]; };
 
   std::map<std::string_view, Group> groups;
   for (const Layer& layer : layers) {

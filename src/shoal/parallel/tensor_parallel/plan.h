@@ -13,14 +13,14 @@ namespace shoal::tensor_parallel {
 
 // What the shapes of the attention matrices do not tell.
 struct Geometry {
-  int64_t query_heads = 0;
-  int64_t key_heads = 0;
-  int64_t head_size = 0;
+  int64_t num_heads = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;
   // A fused matrix holds, for each key head, its query heads, K and V, rather than all Q, then K, then V.
   bool interleaved_qkv = false;
 };
 
-struct Request {
+struct PlanOptions {
   int ranks = 1;
   config::PartitionRules rules;
   std::string model_type;
@@ -41,7 +41,7 @@ class Plan {
   Plan() = default;
 
   // `tensors` are whole and named as in the model's files. An impossible split is an InputError.
-  Plan(std::span<const layout::TensorSpec> tensors, const Request& request);
+  Plan(std::span<const layout::TensorSpec> tensors, const PlanOptions& request);
 
   // The spec of one rank's share. `heads` still counts those of the whole tensor. A bias or LoRA factor
   // follows its layer, and need not have been among the tensors.

@@ -18,12 +18,12 @@ using Shapes = std::map<std::string, std::vector<int64_t>>;
 constexpr int64_t kMaxFileBytes = int64_t{1} << 32;
 
 // The pieces that the checkpoint has. It checks them all, so that a refusal leaves the model as it was.
-std::vector<zero::Piece*> match(Engine& engine, Shapes stored, const fs::path& folder, bool strict,
-                                bool frozen_left_out) {
+std::vector<zero::ParamShard*> match(TrainEngine& engine, Shapes stored, const fs::path& folder, bool strict,
+                                     bool frozen_left_out) {
   constexpr const char* kRemedy = "; build the same model, or pass load_module_strict=False";
-  std::vector<zero::Piece*> found;
-  for (zero::Piece& piece : engine.model().pieces()) {
-    const layout::TensorSpec& spec = piece.spec();
+  std::vector<zero::ParamShard*> found;
+  for (zero::ParamShard& shard : engine.model().param_shards()) {
+    const layout::TensorSpec& spec = shard.spec();
     const auto shape = stored.extract(spec.name);
     if (shape.empty()) {
       require(!strict || (frozen_left_out && !spec.trainable), folder, " has no tensor ", spec.name, kRemedy);
@@ -31,7 +31,7 @@ std::vector<zero::Piece*> match(Engine& engine, Shapes stored, const fs::path& f
     }
     require(shape.mapped() == spec.whole_shape(), folder, ": ", spec.name, " has shape [",
             join(shape.mapped()), "], but the model's has [", join(spec.whole_shape()), "]");
-    found.push_back(&piece);
+    found.push_back(&shard);
   }
   if (strict && !stored.empty()) {
     reject(folder, " holds ", stored.begin()->first, ", for which the model has no place", kRemedy);
@@ -41,16 +41,16 @@ std::vector<zero::Piece*> match(Engine& engine, Shapes stored, const fs::path& f
 
 // Calls write(chunk, values) over the piece, with what read(runs of the whole tensor) gives.
 template <typename Read, typename Write>
-void copy_piece(const zero::Piece& piece, const Read& read, const Write& write) {
-  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-    write(chunk, read(layout::whole_runs(piece.spec(), chunk)));
+void copy_piece(const zero::ParamShard& shard, const Read& read, const Write& write) {
+  for (const layout::Range chunk : layout::chunks_of(shard.range())) {
+    write(chunk, read(layout::whole_runs(shard.spec(), chunk)));
   }
 }
 
 template <typename Read>
-void load_weights(const zero::Piece& piece, const Read& read) {
-  copy_piece(piece, read,
-             [&](layout::Range chunk, const at::Tensor& values) { piece.assign(chunk, values); });
+void load_weights(const zero::ParamShard& shard, const Read& read) {
+  copy_piece(shard, read,
+             [&](layout::Range chunk, const at::Tensor& values) { shard.assign(chunk, values); });
 }
 
 auto reader_of(const deepspeed::Extents& extents) {
@@ -70,7 +70,7 @@ auto reader_of(const deepspeed::Extents& extents) {
 
 }  // namespace
 
-void save(Engine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
+void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
           const std::function<void(const fs::path&)>& add_files) {
   require(!tag.empty() && !tag.starts_with('.') && tag.find('/') == std::string::npos && tag != "latest",
           "the tag \"", tag, "\" cannot name a checkpoint's folder; use a plain name such as global_step10");
@@ -89,17 +89,17 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
                                  optimizer_tensors(model)};
   state["frozen"] = Json::array();
   state["frozen_left_out"] = !with_frozen;
-  for (const zero::Piece& piece : model.pieces()) {
-    const layout::TensorSpec& spec = piece.spec();
+  for (const zero::ParamShard& shard : model.param_shards()) {
+    const layout::TensorSpec& spec = shard.spec();
     if (!spec.trainable && !with_frozen) continue;
     if (!spec.trainable) state["frozen"].push_back(spec.name);
     const zero::Field field = spec.trainable ? zero::kCompleteMaster : zero::kWeight;
-    sets[0].tensors.push_back({spec.name, &piece, field, piece.dtype(field)});
+    sets[0].tensors.push_back({spec.name, &shard, field, shard.dtype(field)});
   }
   require(!sets[0].tensors.empty(), "there are no parameters to save");
   state["progress"].update(engine.scaler().state().to_json());
   state["update_counts"] = update_counts(model);
-  state["stepper"] = engine.stepper().state();
+  state["stepper"] = engine.zero_optimizer().state();
 
   checkpoint::Staging staging(parent, model.world());
   const std::vector<checkpoint::FileRecord> records = write_tensors(model, staging.path(), sets);
@@ -110,23 +110,23 @@ void save(Engine& engine, const fs::path& parent, const std::string& tag, Json s
   staging.publish_as(tag);
 }
 
-Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
+Json load(TrainEngine& engine, const fs::path& folder, const LoadOptions& options) {
   engine.settle();
   Json state = checkpoint::verify(folder, engine.model().world());
   const hub::WeightFiles files(folder);
   Shapes stored;
   for (const std::string& name : files.names()) stored[name] = files.find(name)->shape;
-  const std::vector<zero::Piece*> pieces =
+  const std::vector<zero::ParamShard*> param_shards =
       match(engine, stored, folder, options.strict, state.value("frozen_left_out", false));
   engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
-  for (const zero::Piece* piece : pieces) {
-    load_weights(*piece, [&](const std::vector<layout::Range>& runs) {
-      return checkpoint::read_runs(files, piece->spec().name, runs);
+  for (const zero::ParamShard* shard : param_shards) {
+    load_weights(*shard, [&](const std::vector<layout::Range>& runs) {
+      return checkpoint::read_runs(files, shard->spec().name, runs);
     });
   }
   engine.discard_gradients();
   if (options.optimizer) {
-    load_optimizer_state(engine.model(), engine.stepper(), folder, state,
+    load_optimizer_state(engine.model(), engine.zero_optimizer(), folder, state,
                          state.at("settings").at("optimizer") == options.rule);
   }
   engine.publish_weights();
@@ -138,7 +138,7 @@ Json load(Engine& engine, const fs::path& folder, const LoadOptions& options) {
   return state;
 }
 
-std::vector<double> load_deepspeed(Engine& engine, const fs::path& folder, const LoadOptions& options) {
+std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, const LoadOptions& options) {
   engine.settle();
   const deepspeed::ZeroCheckpoint found = deepspeed::read_checkpoint(folder, std::nullopt);
   require(!options.optimizer || options.rule == "AdamW" || options.rule == "Adam", folder,
@@ -149,17 +149,17 @@ std::vector<double> load_deepspeed(Engine& engine, const fs::path& folder, const
     stored[parameter.name] = parameter.shape.sizes;
     sources[parameter.name] = &parameter;
   }
-  const std::vector<zero::Piece*> pieces = match(engine, stored, folder, options.strict, false);
+  const std::vector<zero::ParamShard*> param_shards = match(engine, stored, folder, options.strict, false);
   deepspeed::verify(found);
   engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
-  for (zero::Piece* piece : pieces) {
-    const deepspeed::Parameter& source = *sources.at(piece->spec().name);
-    load_weights(*piece, reader_of(source.values));
-    if (!options.optimizer || !piece->spec().trainable) continue;
-    piece->steps = source.updates;
+  for (zero::ParamShard* shard : param_shards) {
+    const deepspeed::Parameter& source = *sources.at(shard->spec().name);
+    load_weights(*shard, reader_of(source.values));
+    if (!options.optimizer || !shard->spec().trainable) continue;
+    shard->steps = source.updates;
     for (size_t i = 0; i < source.moments.size(); ++i) {
-      copy_piece(*piece, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
-        piece->write(zero::state_field(i), chunk, values);
+      copy_piece(*shard, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
+        shard->write(zero::state_field(i), chunk, values);
       });
     }
   }

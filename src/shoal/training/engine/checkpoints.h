@@ -10,7 +10,7 @@ namespace shoal::engine {
 
 // Writes parent/tag, which appears only when whole and replaces only a checkpoint. `state` goes into the
 // manifest, along with the engine's own. Rank 0 calls `add_files` with the folder that is being written.
-void save(Engine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
+void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
           const std::function<void(const fs::path&)>& add_files);
 
 struct LoadOptions {
@@ -20,9 +20,9 @@ struct LoadOptions {
 };
 
 // Returns the manifest's state.
-Json load(Engine& engine, const fs::path& folder, const LoadOptions& options);
+Json load(TrainEngine& engine, const fs::path& folder, const LoadOptions& options);
 
 // From the partitions in one of DeepSpeed's tag folders. Returns each group's last rate.
-std::vector<double> load_deepspeed(Engine& engine, const fs::path& folder, const LoadOptions& options);
+std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, const LoadOptions& options);
 
 }  // namespace shoal::engine

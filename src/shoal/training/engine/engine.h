@@ -8,8 +8,8 @@
 #include "shoal/training/engine/gradients.h"
 #include "shoal/training/engine/stowed.h"
 #include "shoal/training/optim/loss_scale.h"
-#include "shoal/training/zero/passes.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/param_coordinator.h"
+#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal::engine {
 
@@ -31,22 +31,22 @@ struct StepResult {
 // backward on its loss times loss_scale(), and calls step().
 //
 // Methods that read or change values are collective. Parameters are numbered as the members were.
-class Engine {
+class TrainEngine {
  public:
-  Engine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
-         const config::TrainSettings& settings, optim::Optimizer optimizer, const zero::Groups& groups,
-         int64_t steps_per_epoch);
+  TrainEngine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
+              const config::TrainSettings& settings, optim::Optimizer optimizer, const zero::Groups& groups,
+              int64_t steps_per_epoch);
 
   size_t size() const { return slots_.size(); }
   const at::Tensor& tensor(size_t index) const { return parameters_.at(index).value(); }
   size_t unit_of(size_t index) const { return slots_.at(index).unit; }
-  zero::Piece& piece(size_t index) const { return *slots_.at(index).piece; }
+  zero::ParamShard& shard(size_t index) const { return *slots_.at(index).shard; }
   bool releases_weights() const { return !model_.policy().keep_weights; }
 
   zero::ShardedModel& model() { return model_; }
-  zero::Passes& passes() { return passes_; }
+  zero::ParamCoordinator& coordinator() { return coordinator_; }
   Gradients& gradients() { return gradients_; }
-  zero::Stepper& stepper() { return stepper_; }
+  zero::ZeroOptimizer& zero_optimizer() { return zero_optimizer_; }
   optim::LossScaler& scaler() { return scaler_; }
 
   // For an optimizer of groups: their settings from now on.
@@ -96,7 +96,7 @@ class Engine {
     size_t unit;
     bool required_gradient;  // At the start.
     at::Tensor original;     // Until it is loaded.
-    zero::Piece* piece = nullptr;
+    zero::ParamShard* shard = nullptr;
     at::Tensor home;  // Where the tensor should point.
     int64_t version = 0;
     bool lent = false;
@@ -118,8 +118,8 @@ class Engine {
   optim::LossScaler scaler_;
   optim::Optimizer optimizer_;
   zero::ShardedModel model_;
-  zero::Stepper stepper_;
-  zero::Passes passes_;
+  zero::ZeroOptimizer zero_optimizer_;
+  zero::ParamCoordinator coordinator_;
   Gradients gradients_;
 };
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "shoal/training/optim/loss_scale.h"
-#include "shoal/training/zero/passes.h"
+#include "shoal/training/zero/param_coordinator.h"
 
 namespace shoal::engine {
 
@@ -16,7 +16,7 @@ namespace shoal::engine {
 class Gradients {
  public:
   // All three must outlive it.
-  Gradients(zero::ShardedModel& model, zero::Passes& passes, const optim::LossScaler& scaler);
+  Gradients(zero::ShardedModel& model, zero::ParamCoordinator& coordinator, const optim::LossScaler& scaler);
 
   // What the stored sums must be divided by; and what that is after a backward of a loss that is divided.
   double factor() const { return factor_of_divided_loss() * static_cast<double>(divisor_); }
@@ -39,20 +39,20 @@ class Gradients {
   // Once the stepper has used or discarded the sums.
   void forget();
 
-  bool is_visible(const zero::Piece& piece) const;
+  bool is_visible(const zero::ParamShard& shard) const;
 
   // Changes whenever the gradient is used up or replaced, so that an old reference to it can be told apart.
-  int64_t generation(const zero::Piece& piece) const { return generations_[model_.index_of(piece)]; }
+  int64_t generation(const zero::ParamShard& shard) const { return generations_[model_.index_of(shard)]; }
 
   // The tensor that `assign` was given, while it still stands for the gradient. Otherwise undefined.
-  at::Tensor assigned(const zero::Piece& piece) const;
+  at::Tensor assigned(const zero::ParamShard& shard) const;
 
   // A whole copy, whose edits reach the gradient until the next backward or step. Collective, unless this
   // rank holds all of it already.
-  at::Tensor lend(const zero::Piece& piece);
+  at::Tensor lend(const zero::ParamShard& shard);
 
   // Replaces the gradient with the mean of the ranks' values, or drops it if they are undefined.
-  void assign(const zero::Piece& piece, const at::Tensor& values);
+  void assign(const zero::ParamShard& shard, const at::Tensor& values);
 
   // Moves the edits of lent copies, and assigned values, into the sums.
   void take_back();
@@ -60,11 +60,11 @@ class Gradients {
  private:
   void adopt_divisor();
   void agree_on_used();
-  void keep_edits(const zero::Piece& piece, const at::Tensor& whole);
-  void drop(const zero::Piece& piece);
+  void keep_edits(const zero::ParamShard& shard, const at::Tensor& whole);
+  void drop(const zero::ParamShard& shard);
 
   zero::ShardedModel& model_;
-  zero::Passes& passes_;
+  zero::ParamCoordinator& coordinator_;
   const optim::LossScaler& scaler_;
   int64_t divisor_ = 1;  // Of the sums that are stored.
   int64_t next_divisor_ = 1;
@@ -74,8 +74,8 @@ class Gradients {
   std::vector<int64_t> generations_;  // By piece.
 
   // Pieces lie in one array, so these are in the same order on every rank.
-  std::set<const zero::Piece*> dropped_;  // Since the last backward.
-  std::map<const zero::Piece*, at::Tensor> lent_, assigned_;
+  std::set<const zero::ParamShard*> dropped_;  // Since the last backward.
+  std::map<const zero::ParamShard*, at::Tensor> lent_, assigned_;
 };
 
 }  // namespace shoal::engine

@@ -2,7 +2,7 @@
 
 #include "shoal/core/json.h"
 #include "shoal/training/engine/sharded_writer.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal::engine {
 
@@ -22,7 +22,7 @@ Json update_counts(const zero::ShardedModel& model);
 // `state` is the manifest's, and the model must have the checkpoint's weights already. Unless the rule is the
 // `same_rule` as the checkpoint's, all start afresh: another rule's state may have the same names, but not
 // the same meaning.
-void load_optimizer_state(zero::ShardedModel& model, zero::Stepper& stepper, const fs::path& folder,
-                          const Json& state, bool same_rule);
+void load_optimizer_state(zero::ShardedModel& model, zero::ZeroOptimizer& zero_optimizer,
+                          const fs::path& folder, const Json& state, bool same_rule);
 
 }  // namespace shoal::engine

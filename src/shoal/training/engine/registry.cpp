@@ -9,7 +9,7 @@ namespace shoal::engine {
 namespace {
 
 struct Entry {
-  std::weak_ptr<Engine> engine;
+  std::weak_ptr<TrainEngine> engine;
   size_t index;
 };
 
@@ -19,7 +19,7 @@ std::mutex entries_mutex;
 
 }  // namespace
 
-void enrol(const std::shared_ptr<Engine>& engine) {
+void enrol(const std::shared_ptr<TrainEngine>& engine) {
   const std::scoped_lock lock(entries_mutex);
   std::erase_if(entries, [](const auto& entry) { return entry.second.engine.expired(); });
   for (size_t i = 0; i < engine->size(); ++i) {
@@ -27,7 +27,7 @@ void enrol(const std::shared_ptr<Engine>& engine) {
   }
 }
 
-void dismiss(const std::shared_ptr<Engine>& engine) {
+void dismiss(const std::shared_ptr<TrainEngine>& engine) {
   const std::scoped_lock lock(entries_mutex);
   for (size_t i = 0; i < engine->size(); ++i) entries.erase(engine->tensor(i).unsafeGetTensorImpl());
 }
@@ -43,7 +43,7 @@ std::optional<Place> place_of(const at::Tensor& tensor) {
 std::shared_ptr<ops::Parameter> parameter_of(const at::Tensor& tensor) {
   const std::optional<Place> place = place_of(tensor);
   if (!place) return nullptr;
-  return {place->engine, &place->engine->piece(place->index).parameter()};
+  return {place->engine, &place->engine->shard(place->index).parameter()};
 }
 
 }  // namespace shoal::engine

@@ -8,16 +8,16 @@
 // Finds the engine that manages a tensor.
 namespace shoal::engine {
 
-class Engine;
+class TrainEngine;
 
 struct Place {
-  std::shared_ptr<Engine> engine;
+  std::shared_ptr<TrainEngine> engine;
   size_t index;
 };
 
 // Its tensors can be found for as long as it lives, or until it is dismissed.
-void enrol(const std::shared_ptr<Engine>& engine);
-void dismiss(const std::shared_ptr<Engine>& engine);
+void enrol(const std::shared_ptr<TrainEngine>& engine);
+void dismiss(const std::shared_ptr<TrainEngine>& engine);
 
 std::optional<Place> place_of(const at::Tensor& tensor);
 

@@ -6,7 +6,7 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/layout/balance.h"
 #include "shoal/io/checkpoint/tensor_file.h"
-#include "shoal/training/zero/regroup.h"
+#include "shoal/training/zero/gather_full.h"
 
 namespace shoal::engine {
 namespace {
@@ -28,7 +28,7 @@ std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
   std::vector<hub::StoredTensor> stored;
   stored.reserve(set.tensors.size());
   for (const SavedTensor& tensor : set.tensors) {
-    stored.push_back({tensor.name, tensor.piece->spec().whole_shape(), tensor.dtype});
+    stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
   }
   return hub::plan_weight_files(stored, set.max_file_bytes, set.stem);
 }
@@ -45,7 +45,7 @@ std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files
   std::vector<std::vector<ChunkJob>> queues(ranks);
   for (size_t file = 0; file < files.size(); ++file) {
     for (const SavedTensor& tensor : files[file].tensors) {
-      for (const layout::Range chunk : layout::chunks_of({0, tensor.piece->spec().whole_elements()})) {
+      for (const layout::Range chunk : layout::chunks_of({0, tensor.shard->spec().whole_elements()})) {
         queues[writers[file]].push_back({file, &tensor, chunk});
       }
     }
@@ -56,13 +56,13 @@ std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files
 // One exchange, in which each rank that has work left gets its next chunk. Returns this rank's, if any.
 at::Tensor collect_round(const zero::ShardedModel& model, const std::vector<std::vector<ChunkJob>>& queues,
                          size_t round) {
-  std::vector<zero::Request> requests;
+  std::vector<zero::GatherRequest> requests;
   for (int rank = 0; rank < std::ssize(queues); ++rank) {
     if (round >= queues[rank].size()) continue;
     const ChunkJob& job = queues[rank][round];
-    requests.push_back({job.tensor->piece, job.tensor->field, job.range, rank});
+    requests.push_back({job.tensor->shard, job.tensor->field, job.range, rank});
   }
-  for (const at::Tensor& values : zero::collect(model, requests)) {
+  for (const at::Tensor& values : zero::gather_full(model, requests)) {
     if (values.defined()) return values;
   }
   return {};

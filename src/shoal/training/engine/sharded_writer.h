@@ -12,7 +12,7 @@ namespace shoal::engine {
 
 struct SavedTensor {
   std::string name;
-  const zero::Piece* piece;
+  const zero::ParamShard* shard;
   zero::Field field;
   DType dtype;
 };

@@ -98,8 +98,8 @@ class BlockTally {
   void add_attention(const nn::LayerConfig& layer) {
     const nn::Names& names = config_.names;
     const double queries = inputs_of(weight(names.attention + names.attention_output));
-    const double heads = queries / config_.head_size;
-    const double keys = std::ceil(heads * config_.key_heads / config_.query_heads) * config_.head_size;
+    const double heads = queries / config_.head_dim;
+    const double keys = std::ceil(heads * config_.num_kv_heads / config_.num_heads) * config_.head_dim;
     const bool output_keeps = add_linears(names.attention, {names.attention_output}, queries);
     if (config_.head_norms) keep(normed_value() * (queries + keys));
     const bool biased = config_.structure.positions == nn::Positions::Alibi;
@@ -174,7 +174,7 @@ Activations root_activations(const nn::ModelConfig& config, const Specs& specs,
                              const Arithmetic& arithmetic) {
   const double value = bytes_of(arithmetic.dtype);
   const double normed = config.structure.layer_norms ? kFp32 : value;
-  const double rotation = config.rope ? kFp32 * config.head_size : 0;
+  const double rotation = config.rope ? kFp32 * config.head_dim : 0;
   const TensorSpec& head = specs.at(config.tied ? config.names.embedding_weight() : nn::kHeadName);
   // The last norm's input; the head's input and its gradient; the ids and targets.
   return {.kept = {.per_token = normed * config.hidden_size + 2 * value * config.embedding_size + rotation +

@@ -32,13 +32,13 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
     all += unit.all;
     trainable += unit.trainable;
   }
-  const double passes = job.settings.grad_accum;
+  const double coordinator = job.settings.grad_accum;
   const double products = 2 + trainable / all + (job.activation_checkpointing ? 1 : 0);
   const double tokens = job.settings.micro_batch * job.rows.typical + speeds.pass_tokens;
-  double seconds = passes * tokens * products * model.multiplies_per_token / speeds.multiplies;
+  double seconds = coordinator * tokens * products * model.multiplies_per_token / speeds.multiplies;
 
-  const double reductions = policy.keep_gradients ? 1 : passes;
-  const double gathered = policy.keep_weights ? trainable : 2 * passes * all;
+  const double reductions = policy.keep_gradients ? 1 : coordinator;
+  const double gathered = policy.keep_weights ? trainable : 2 * coordinator * all;
   if (policy.mesh.replicas > 1) seconds += 2 * sizeof(float) * trainable / speeds.link;
   if (policy.mesh.shards > 1) {
     seconds += (reductions * sizeof(float) * trainable + bytes_of(policy.dtype) * gathered) / speeds.link;
@@ -51,7 +51,7 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
   const double in_place =
       policy.on_gpu ? state.device / speeds.memory.device : state.host / speeds.memory.host;
   return seconds + 2 * (in_place + time_to_move(state) + reductions * time_to_move(footprint.gradients) +
-                        passes * time_to_move(footprint.weights));
+                        coordinator * time_to_move(footprint.weights));
 }
 
 std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,

@@ -34,9 +34,9 @@ struct Moment {
   }
 };
 
-class Predictor {
+class ModelRunner {
  public:
-  Predictor(const Inventory& model, const Job& job)
+  ModelRunner(const Inventory& model, const Job& job)
       : model_(model),
         job_(job),
         policy_(policy_of(model, job)),
@@ -77,7 +77,7 @@ class Predictor {
     }
 
     for (const auto& [spec, elements] : unit.trainable_tensors) {
-      const zero::Piece::Needs needs = zero::needs_of(spec, policy_, tier, optimizer_);
+      const zero::ParamShard::Needs needs = zero::needs_of(spec, policy_, tier, optimizer_);
       const double arrays =
           (needs.master ? 1 : 0) + needs.state_names.size() + (needs.spares ? 1 + needs.rule_states : 0);
       in(tier, result_.optimizer) += arrays * kFp32 * elements / shards_;
@@ -98,8 +98,8 @@ class Predictor {
     return policy_.keep_gradients || unit == model_.units.size() ? 0 : kFp32 * model_.units[unit].trainable;
   }
 
-  // Follows zero::Passes. The root unit is there throughout. Backward has a block's weights and the next
-  // one's, and its gradients beside the last one's, which are being reduced.
+  // Follows zero::ParamCoordinator. The root unit is there throughout. Backward has a block's weights and the
+  // next one's, and its gradients beside the last one's, which are being reduced.
   Moment peak_of_passes() const {
     const Activations& root = model_.units.front().activations;
     const double root_buffers = gathered(0) + opened(0);
@@ -185,6 +185,6 @@ zero::Policy policy_of(const Inventory& model, const Job& job) {
 
 double tokens_of(const Job& job) { return job.rows.longest + (rows_of(job) - 1) * job.rows.typical; }
 
-Footprint predict(const Inventory& model, const Job& job) { return Predictor(model, job).predict(); }
+Footprint predict(const Inventory& model, const Job& job) { return ModelRunner(model, job).predict(); }
 
 }  // namespace shoal::memory

@@ -5,9 +5,9 @@
 
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/disk_space.h"
 #include "shoal/io/checkpoint/folder_lock.h"
-#include "shoal/io/checkpoint/store.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/destination.h"
@@ -158,8 +158,9 @@ void import_deepspeed(const ImportOptions& options, const std::function<void()>&
   throw_if_stopped();
   models::prepare_destination(options.output, {});
   const checkpoint::FolderLock lock(options.output, checkpoint::FolderLock::Purpose::Run);
-  const models::Destination destination(options.output, config.json, models::read_companions(model_folder),
-                                        {model_folder}, models::Destination::UnreadFiles::Refuse);
+  const models::Destination destination(options.output, config.json,
+                                        models::read_auxiliary_files(model_folder), {model_folder},
+                                        models::Destination::UnreadFiles::Refuse);
   const AllCopies copies = plan_copies(found);
   checkpoint::require_space(options.output,
                             destination.space_for_descriptions() +
@@ -171,11 +172,11 @@ void import_deepspeed(const ImportOptions& options, const std::function<void()>&
     write_copies(copies.weights, folder, "model", records, throw_if_stopped);
     write_copies(copies.moments, folder, engine::kOptimizerStem, records, throw_if_stopped);
     models::write_model_config(config, folder, found.dtype);
-    models::write_companions(folder, destination.companions());
+    models::write_auxiliary_files(folder, destination.auxiliary_files());
     return records;
   };
   const auto world = comm::single_rank();
-  const fs::path saved = checkpoint::Store(options.output / checkpoint::kStoreFolder, *world)
+  const fs::path saved = checkpoint::CheckpointManager(options.output / checkpoint::kStoreFolder, *world)
                              .save(found.steps, describe_state(found), write, std::nullopt);
   report_settings(found);
   log_info("Wrote ", saved, "; continue it with `shoal train`, the same --output and --resume");

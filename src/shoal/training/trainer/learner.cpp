@@ -26,8 +26,8 @@ Learner::Learner(const models::Model& model, const config::TrainSettings& settin
       optimizer_(settings.optimizer),
       sharded_(model.parameters().units(), zero::Policy::from(settings, groups.world->size()), optimizer_,
                groups),
-      stepper_(sharded_, optimizer_, steps_per_epoch),
-      passes_(sharded_, settings.prefetch) {
+      zero_optimizer_(sharded_, optimizer_, steps_per_epoch),
+      coordinator_(sharded_, settings.prefetch) {
   std::vector<layout::TensorSpec> trainable = model.parameters().specs();
   std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
   if (const std::string split = optimizer_.describe_split(trainable); !split.empty()) log_info(split);
@@ -43,7 +43,7 @@ void Learner::sum_over_rows(std::span<Number> numbers, std::string_view what) co
 
 StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
                           const optim::Schedule::Values& rates, double loss_scale) {
-  stepper_.show_pending_updates(false);
+  zero_optimizer_.show_pending_updates(false);
   Stopwatch watch;
   const std::vector<MicroBatch> batches = read_share(data, rows, noise);
   const double reading = watch.lap();
@@ -62,7 +62,7 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   const auto supervised = static_cast<double>(outcome.supervised_tokens);
   sharded_.take_disk_traffic();  // That of loading, saving or evaluating.
   const int64_t sent_before = comm::bytes_sent();
-  stepper_.expect(rates, loss_scale);
+  zero_optimizer_.expect(rates, loss_scale);
   std::vector<at::Tensor> losses;
   losses.reserve(batches.size());
   for (const MicroBatch& batch : batches) {
@@ -75,34 +75,34 @@ StepOutcome Learner::step(const data::Dataset& data, std::span<const int64_t> ro
   outcome.loss = loss / supervised;
   outcome.phases.communication += watch.lap();
 
-  const zero::GradientSurvey survey = stepper_.survey(loss_scale, max_grad_norm_);
-  stepper_.finish(survey, rates);
+  const zero::GradientStats gradient_stats = zero_optimizer_.gradient_stats(loss_scale, max_grad_norm_);
+  zero_optimizer_.finish(gradient_stats, rates);
   outcome.phases.optimizer = watch.lap();
-  outcome.non_finite = survey.non_finite;
+  outcome.non_finite = gradient_stats.non_finite;
   outcome.sent_bytes = comm::bytes_sent() - sent_before;
   outcome.disk = sharded_.take_disk_traffic();
-  if (survey.non_finite) return outcome;
-  outcome.gradient_norm = survey.norm;
-  outcome.clipped_norm = survey.clipped_norm;
-  outcome.speculation_kept = stepper_.speculation_kept();
+  if (gradient_stats.non_finite) return outcome;
+  outcome.gradient_norm = gradient_stats.norm;
+  outcome.clipped_norm = gradient_stats.clipped_norm;
+  outcome.speculation_kept = zero_optimizer_.speculation_kept();
   return outcome;
 }
 
 double Learner::evaluate(const data::Dataset& data) {
   const at::NoGradGuard no_graph;
-  stepper_.show_pending_updates(true);
+  zero_optimizer_.show_pending_updates(true);
   const int64_t rows_per_pass = micro_batch_ * sharded_.policy().mesh.data_ranks();
   std::array<double, 2> sums{};  // Of losses, and of supervised tokens.
   for (int64_t first = 0; first < data.size(); first += rows_per_pass) {
     std::vector<int64_t> rows(std::min(rows_per_pass, data.size() - first));
     std::iota(rows.begin(), rows.end(), first);
     const MicroBatch batch = read_share(data, rows, std::nullopt).front();
-    passes_.enter(kRoot);
+    coordinator_.enter(kRoot);
     sums[0] += decoder_.loss(forward(batch.inputs), batch.targets, std::nullopt).sum.item<double>();
     sums[1] += static_cast<double>(batch.targets.numel());
-    passes_.leave(kRoot);
+    coordinator_.leave(kRoot);
   }
-  passes_.take_waited_seconds();
+  coordinator_.take_waited_seconds();
   sum_over_rows<double>(sums, "evaluation loss");
   return sums[0] / sums[1];
 }
@@ -126,12 +126,12 @@ std::vector<MicroBatch> Learner::read_share(const data::Dataset& data, std::span
 
 nn::Decoder::Forward Learner::forward(const nn::Batch& batch) {
   return decoder_.forward(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
-    passes_.enter(unit);
+    coordinator_.enter(unit);
     // Inside the unit, so that running the block again reuses the gather that backward needs anyway.
     at::Tensor output = activation_checkpointing_
                             ? ops::recompute_in_backward(block, input, zero::trains(sharded_.units()[unit]))
                             : block(input);
-    passes_.leave(unit);
+    coordinator_.leave(unit);
     return output;
   });
 }
@@ -140,17 +140,17 @@ at::Tensor Learner::accumulate(const MicroBatch& batch, float gradient_scale, bo
                                PhaseSeconds& phases) {
   Stopwatch watch;
   const auto end_phase = [&](double& seconds) {
-    const double waited = passes_.take_waited_seconds();
+    const double waited = coordinator_.take_waited_seconds();
     phases.communication += waited;
     seconds += watch.lap() - waited;
   };
-  passes_.set_last_micro_batch(last);
-  passes_.enter(kRoot);
-  passes_.open_gradients(kRoot);  // The loss adds the head's gradient before backward starts.
+  coordinator_.set_last_micro_batch(last);
+  coordinator_.enter(kRoot);
+  coordinator_.open_gradients(kRoot);  // The loss adds the head's gradient before backward starts.
   const nn::Decoder::Forward pass = forward(batch.inputs);
   end_phase(phases.forward);
   const ops::HeadLoss loss = decoder_.loss(pass, batch.targets, gradient_scale);
-  passes_.backward(passes_.leave(kRoot), {pass.states}, {loss.hidden_gradient});
+  coordinator_.backward(coordinator_.leave(kRoot), {pass.states}, {loss.hidden_gradient});
   end_phase(phases.backward);
   return loss.sum;
 }

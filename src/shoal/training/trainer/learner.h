@@ -8,8 +8,8 @@
 #include "shoal/io/data/dataset.h"
 #include "shoal/models/model.h"
 #include "shoal/training/trainer/batch.h"
-#include "shoal/training/zero/passes.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/param_coordinator.h"
+#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal::trainer {
 
@@ -44,7 +44,7 @@ class Learner {
           const zero::Groups& groups, int64_t steps_per_epoch);
 
   zero::ShardedModel& sharded() { return sharded_; }
-  zero::Stepper& stepper() { return stepper_; }
+  zero::ZeroOptimizer& zero_optimizer() { return zero_optimizer_; }
 
   StepOutcome step(const data::Dataset& data, std::span<const int64_t> rows, RandomKey noise,
                    const optim::Schedule::Values& rates, double loss_scale);
@@ -67,8 +67,8 @@ class Learner {
   bool activation_checkpointing_;
   optim::Optimizer optimizer_;
   zero::ShardedModel sharded_;
-  zero::Stepper stepper_;
-  zero::Passes passes_;
+  zero::ZeroOptimizer zero_optimizer_;
+  zero::ParamCoordinator coordinator_;
 };
 
 }  // namespace shoal::trainer

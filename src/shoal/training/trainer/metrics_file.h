@@ -2,7 +2,8 @@
 
 #include "shoal/core/file.h"
 
-// The life of metrics.jsonl from one run to the next. A run is known by its number in checkpoint::Store.
+// The life of metrics.jsonl from one run to the next. A run is known by its number in
+// checkpoint::CheckpointManager.
 namespace shoal::trainer {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";

@@ -13,7 +13,7 @@
 #include "shoal/models/newest.h"
 #include "shoal/training/engine/optimizer_state.h"
 #include "shoal/training/trainer/metrics_file.h"
-#include "shoal/training/trainer/result_companions.h"
+#include "shoal/training/trainer/result_files.h"
 #include "shoal/training/trainer/weight_tensors.h"
 
 namespace shoal::trainer {
@@ -35,7 +35,7 @@ double space_for(const engine::TensorSet& set) {
   std::vector<hub::StoredTensor> stored;
   stored.reserve(set.tensors.size());
   for (const engine::SavedTensor& tensor : set.tensors) {
-    stored.push_back({tensor.name, tensor.piece->spec().whole_shape(), tensor.dtype});
+    stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
   }
   return checkpoint::space_for_tensors(stored);
 }
@@ -68,7 +68,7 @@ void OutputFolder::lock_and_check() {
          "; pass --resume to continue that run, --overwrite to replace it, or another --output");
 }
 
-checkpoint::Store::Found OutputFolder::newest_checkpoint() {
+checkpoint::CheckpointManager::Found OutputFolder::newest_checkpoint() {
   if (auto found = store_.newest_whole()) return std::move(*found);
   const fs::path& output = options_.output;
   require(models::weight_and_config_files(output).empty(), output,
@@ -188,7 +188,7 @@ fs::path OutputFolder::save_checkpoint(const models::Model& model, const zero::S
   const auto write = [&](const fs::path& folder) {
     if (destination_) {
       write_config(model, sharded.policy().dtype, folder);
-      models::write_companions(folder, destination_->companions());
+      models::write_auxiliary_files(folder, destination_->auxiliary_files());
     }
     auto records = engine::write_tensors(sharded, folder, checkpoint_tensors(model, sharded));
     if (destination_) models::note_newer_checkpoints(options_.output);

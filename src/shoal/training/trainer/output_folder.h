@@ -1,7 +1,7 @@
 #pragma once
 
+#include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/folder_lock.h"
-#include "shoal/io/checkpoint/store.h"
 #include "shoal/models/destination.h"
 #include "shoal/training/trainer/options.h"
 #include "shoal/training/zero/sharded_model.h"
@@ -15,7 +15,7 @@ class OutputFolder {
   // Only checks, and settles a save that a kill interrupted, so a run that is refused later has lost nothing.
   OutputFolder(const TrainOptions& options, comm::Communicator& world);
 
-  checkpoint::Store::Found newest_checkpoint();
+  checkpoint::CheckpointManager::Found newest_checkpoint();
 
   // Creates and locks the folder, and refuses it if saving there would harm an input or a user's file.
   void claim(const models::Model& model, const data::Dataset& data);
@@ -54,7 +54,7 @@ class OutputFolder {
 
   const TrainOptions& options_;
   comm::Communicator& world_;
-  checkpoint::Store store_;
+  checkpoint::CheckpointManager store_;
 
   // The rest is rank 0's.
   std::optional<checkpoint::FolderLock> lock_;

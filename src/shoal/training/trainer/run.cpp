@@ -18,7 +18,7 @@
 #include "shoal/training/trainer/read_rows.h"
 #include "shoal/training/trainer/recipe.h"
 #include "shoal/training/trainer/timetable.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal::trainer {
 namespace {
@@ -79,7 +79,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
   checkpoint::verify_if_checkpoint(model_.folder(), *world);
   if (options_.model.adapter) checkpoint::verify_if_checkpoint(*options_.model.adapter, *world);
   Stopwatch watch;
-  std::optional<checkpoint::Store::Found> found;
+  std::optional<checkpoint::CheckpointManager::Found> found;
   if (options_.resume) {
     found = output_.newest_checkpoint();
     model_.overlay(found->folder);
@@ -145,8 +145,8 @@ void Run::restore_progress(const Json& state) {
   }
 }
 
-void Run::restore_optimizer(const checkpoint::Store::Found& found) {
-  engine::load_optimizer_state(learner_->sharded(), learner_->stepper(), found.folder, found.state,
+void Run::restore_optimizer(const checkpoint::CheckpointManager::Found& found) {
+  engine::load_optimizer_state(learner_->sharded(), learner_->zero_optimizer(), found.folder, found.state,
                                found.state["settings"].at("optimizer") == recipe_["optimizer"]);
 }
 
@@ -263,7 +263,8 @@ void Run::save_checkpoint(bool automatic) {
                 {"batch", batch},
                 {"settings", recipe_},
                 {"update_counts", engine::update_counts(learner_->sharded())}};
-  if (Json stepper = learner_->stepper().state(); !stepper.is_null()) state["stepper"] = std::move(stepper);
+  if (Json zero_optimizer = learner_->zero_optimizer().state(); !zero_optimizer.is_null())
+    state["stepper"] = std::move(zero_optimizer);
   // While steps are being skipped, the older checkpoints may be the only ones that can still train.
   using enum OutputFolder::Older;
   const OutputFolder::Older older =

@@ -24,7 +24,7 @@ class Run {
   std::optional<data::Dataset> read_evaluation_rows() const;
   models::Model open_model() const;
   void restore_progress(const Json& state);
-  void restore_optimizer(const checkpoint::Store::Found& found);
+  void restore_optimizer(const checkpoint::CheckpointManager::Found& found);
   void announce(int64_t total_steps) const;
   StepReport take_step(data::BatchOrder& order, const optim::Schedule& schedule);
   void note_outcome(const StepOutcome& outcome);

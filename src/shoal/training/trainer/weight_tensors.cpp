@@ -15,14 +15,14 @@ engine::TensorSet weight_tensors(const models::Model& model, const zero::Sharded
   // A finished full model no longer depends on its base.
   if (model.base_identity() && (adapter || field.kind == zero::Field::Kind::Master))
     set.metadata = model.base_identity()->as_metadata();
-  for (const zero::Piece& piece : sharded.pieces()) {
-    const std::string& name = piece.spec().name;
+  for (const zero::ParamShard& shard : sharded.param_shards()) {
+    const std::string& name = shard.spec().name;
     if (adapter && !model.parameters().in_adapter(name)) continue;
-    const zero::Field own = piece.spec().trainable ? field : zero::kWeight;
-    set.tensors.push_back({adapter ? nn::kAdapterPrefix + name : name, &piece, own, piece.dtype(own)});
+    const zero::Field own = shard.spec().trainable ? field : zero::kWeight;
+    set.tensors.push_back({adapter ? nn::kAdapterPrefix + name : name, &shard, own, shard.dtype(own)});
     // PEFT looks for a tied pair under both names.
     if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
-      set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &piece, own, piece.dtype(own)});
+      set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &shard, own, shard.dtype(own)});
     }
   }
   return set;

@@ -22,7 +22,7 @@ std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& para
 }
 
 // Leaves the sum of the two in both.
-Visit add_up(Store& store, const at::Tensor& values) {
+Visit add_up(OffloadBuffer& store, const at::Tensor& values) {
   return {{{&store, Access::Mode::Change}},
           {0, store.size()},
           values.device(),
@@ -64,10 +64,11 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
   parts_.resize(parameters_.size());
   for (size_t i = 0; i < parts_.size(); ++i) {
     const int64_t size = piece_of(i, groups_.world->rank()).size();
-    parts_[i].weight = weight_slice_.defined() ? Store(part_of(weight_slice_, i)) : tiers.for_weights(size);
+    parts_[i].weight =
+        weight_slice_.defined() ? OffloadBuffer(part_of(weight_slice_, i)) : tiers.for_weights(size);
     if (!trainable()) continue;
-    parts_[i].gradient =
-        gradient_slice_.defined() ? Store(part_of(gradient_slice_, i)) : tiers.for_state(state_tier, size);
+    parts_[i].gradient = gradient_slice_.defined() ? OffloadBuffer(part_of(gradient_slice_, i))
+                                                   : tiers.for_state(state_tier, size);
   }
 }
 
@@ -86,7 +87,7 @@ at::Tensor FlatBuffer::part_of(const at::Tensor& slice, size_t parameter) const 
                       range.size());
 }
 
-void FlatBuffer::start_gather(accelerator::SideStream& stream) {
+void FlatBuffer::start_unshard(accelerator::SideStream& stream) {
   if (std::exchange(weights_fresh_, true)) return;
   weights_.allocate();
   gathered_ = stream.submit([this] { gather(); });
@@ -101,17 +102,17 @@ void FlatBuffer::gather() {
     for (size_t i = 0; i < parts_.size(); ++i) {
       fetches.push_back(copy_out(parts_[i].weight, part_of(slice, i)));
     }
-    sweep(fetches);
+    for_each_chunk(fetches);
   }
   groups_.shards->all_gather(weights_.tensor(), slice, "weights of " + name_);
 }
 
-void FlatBuffer::finish_gather() {
+void FlatBuffer::finish_unshard() {
   if (gathered_.valid()) gathered_.get();
 }
 
-void FlatBuffer::release_weights() {
-  finish_gather();
+void FlatBuffer::reshard() {
+  finish_unshard();
   if (policy_.keep_weights) return;
   weights_.release();
   weights_fresh_ = false;
@@ -154,7 +155,7 @@ void FlatBuffer::reduce(bool adding, bool last_micro_batch) {
       moves.push_back(adding ? add_up(parts_[i].gradient, part_of(sum, i))
                              : copy_in(parts_[i].gradient, part_of(sum, i)));
     }
-    sweep(moves);
+    for_each_chunk(moves);
   } else if (adding) {
     sum = gradient_slice_.add_(policy_.keep_gradients ? set_aside_ : sum);
   }
@@ -177,11 +178,11 @@ void FlatBuffer::change_gradient(size_t parameter, const std::function<void(cons
   }
   if (!slice_has_sums_) return;
   if (set_aside_.defined()) return change(part_of(set_aside_, parameter));
-  Store& store = parts_[parameter].gradient;
-  sweep(Visit{{{&store, Access::Mode::Change}},
-              {0, store.size()},
-              store.home(),
-              [&](layout::Range /*chunk*/, std::span<const at::Tensor> sums) { change(sums[0]); }});
+  OffloadBuffer& store = parts_[parameter].gradient;
+  for_each_chunk(Visit{{{&store, Access::Mode::Change}},
+                       {0, store.size()},
+                       store.home(),
+                       [&](layout::Range /*chunk*/, std::span<const at::Tensor> sums) { change(sums[0]); }});
 }
 
 void FlatBuffer::discard_gradients() { whole_has_sums_ = slice_has_sums_ = false; }

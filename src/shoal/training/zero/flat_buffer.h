@@ -23,7 +23,7 @@ class FlatBuffer {
   // What this rank stores of one parameter. The gradient is valid from the last reduction to the next
   // backward.
   struct Part {
-    Store weight, gradient;
+    OffloadBuffer weight, gradient;
     Watcher watcher;
   };
 
@@ -42,9 +42,9 @@ class FlatBuffer {
   void mark_stale() { weights_fresh_ = false; }
 
   // Each does nothing if its work is done or under way, or if the policy keeps what it would free.
-  void start_gather(accelerator::SideStream& stream);
-  void finish_gather();
-  void release_weights();
+  void start_unshard(accelerator::SideStream& stream);
+  void finish_unshard();
+  void reshard();
 
   // Makes the parameters' gradient sinks ready. That may follow a "last" micro-batch too, and adds to it.
   void open_gradients();

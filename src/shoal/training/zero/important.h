@@ -4,7 +4,7 @@
 
 #include "shoal/training/optim/elementwise.h"
 #include "shoal/training/optim/optimizer.h"
-#include "shoal/training/zero/piece.h"
+#include "shoal/training/zero/param_shard.h"
 
 namespace shoal::zero {
 
@@ -12,7 +12,8 @@ namespace shoal::zero {
 // the device, and are newer than those in the piece's stores until they are put back.
 class ImportantValues {
  public:
-  ImportantValues(Piece& piece, bool offload_moments) : piece_(&piece), offload_moments_(offload_moments) {}
+  ImportantValues(ParamShard& shard, bool offload_moments)
+      : piece_(&shard), offload_moments_(offload_moments) {}
 
   // Only while they are put back.
   void choose(const std::vector<bool>& columns);
@@ -37,7 +38,7 @@ class ImportantValues {
   at::Tensor moment(size_t index) const;
   void keep_moment(size_t index, const at::Tensor& values);
 
-  Piece* piece_;
+  ParamShard* piece_;
   bool offload_moments_;
   at::Tensor places_;
   optim::Values values_;  // Undefined while they are put back.

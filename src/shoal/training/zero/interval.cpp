@@ -34,17 +34,17 @@ std::vector<bool> from_hex(const std::string& digits, int64_t count) {
   return columns;
 }
 
-void write_values(const Piece& piece, layout::Range part, const optim::Values& values) {
-  piece.assign(part, values.master);
-  for (size_t i = 0; i < values.state.size(); ++i) piece.write(state_field(i), part, values.state[i]);
+void write_values(const ParamShard& shard, layout::Range part, const optim::Values& values) {
+  shard.assign(part, values.master);
+  for (size_t i = 0; i < values.state.size(); ++i) shard.write(state_field(i), part, values.state[i]);
 }
 
 // The plain update has one count for the whole matrix, which is that of the important columns.
-void rescale_unimportant_moments(const Piece& piece, const Interval& interval, layout::Range part,
+void rescale_unimportant_moments(const ParamShard& shard, const Interval& interval, layout::Range part,
                                  const optim::Values& values) {
   const int64_t updates = interval.rest_updates + (interval.sum_is_pending() ? 1 : 0);
-  const std::array<double, 2> factors = moment_factors(*interval.rule, updates, piece.steps);
-  const at::Tensor important = places_of_columns(piece.spec(), part, interval.important);
+  const std::array<double, 2> factors = moment_factors(*interval.rule, updates, shard.steps);
+  const at::Tensor important = places_of_columns(shard.spec(), part, interval.important);
   for (size_t i = 0; i < factors.size(); ++i) {
     const at::Tensor kept = values.state[i].index_select(0, important);
     values.state[i].mul_(factors[i]).index_copy_(0, important, kept);
@@ -76,20 +76,20 @@ Interval Interval::from_json(const LargeJson& saved, const layout::TensorSpec& s
   return interval;
 }
 
-optim::Values with_pending_updates(const Piece& piece, const Interval& interval, layout::Range part,
+optim::Values with_pending_updates(const ParamShard& shard, const Interval& interval, layout::Range part,
                                    const StateSource& source) {
-  const auto read = [&](Field field) { return piece.read(field, part, at::kCPU); };
+  const auto read = [&](Field field) { return shard.read(field, part, at::kCPU); };
   optim::Values now{read(kMaster), {read(state_field(0)), read(state_field(1))}};
   if (!interval.has_pending_updates()) return now;
 
-  optim::Values ended{interval.next_pending ? source(piece, kNextMaster, part) : now.master.clone(),
+  optim::Values ended{interval.next_pending ? source(shard, kNextMaster, part) : now.master.clone(),
                       {now.state[0].clone(), now.state[1].clone()}};
   if (interval.sum_is_pending()) {
     optim::apply_formula(*interval.rule, 1 / static_cast<float>(interval.summed),
-                         {source(piece, kGradientSum, part), ended, ended});
+                         {source(shard, kGradientSum, part), ended, ended});
   }
   // The important columns have had every step's update already.
-  const at::Tensor important = places_of_columns(piece.spec(), part, interval.important);
+  const at::Tensor important = places_of_columns(shard.spec(), part, interval.important);
   const auto keep_important = [&](const at::Tensor& into, const at::Tensor& from) {
     into.index_copy_(0, important, from.index_select(0, important));
   };
@@ -98,20 +98,20 @@ optim::Values with_pending_updates(const Piece& piece, const Interval& interval,
   return ended;
 }
 
-Interval resume_interval(const Piece& piece, Interval saved, const StateSource& checkpoint) {
+Interval resume_interval(const ParamShard& shard, Interval saved, const StateSource& checkpoint) {
   Interval due_now = saved;
-  if (piece.defers_updates()) due_now.summed = 0;
-  (piece.has_state(kNextMaster) ? due_now : saved).next_pending = false;
-  for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-    if (const at::Tensor masters = checkpoint(piece, kTrainingMaster, chunk); masters.defined()) {
-      piece.assign(chunk, masters);
+  if (shard.defers_updates()) due_now.summed = 0;
+  (shard.has_state(kNextMaster) ? due_now : saved).next_pending = false;
+  for (const layout::Range chunk : layout::chunks_of(shard.range())) {
+    if (const at::Tensor masters = checkpoint(shard, kTrainingMaster, chunk); masters.defined()) {
+      shard.assign(chunk, masters);
     }
-    if (piece.defers_updates() && !due_now.next_pending) continue;
-    const optim::Values values = with_pending_updates(piece, due_now, chunk, checkpoint);
-    if (!piece.defers_updates() && saved.rule && !saved.important.empty()) {
-      rescale_unimportant_moments(piece, saved, chunk, values);
+    if (shard.defers_updates() && !due_now.next_pending) continue;
+    const optim::Values values = with_pending_updates(shard, due_now, chunk, checkpoint);
+    if (!shard.defers_updates() && saved.rule && !saved.important.empty()) {
+      rescale_unimportant_moments(shard, saved, chunk, values);
     }
-    write_values(piece, chunk, values);
+    write_values(shard, chunk, values);
   }
   return saved;
 }

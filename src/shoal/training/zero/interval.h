@@ -7,7 +7,7 @@
 
 #include "shoal/core/json.h"
 #include "shoal/training/optim/elementwise.h"
-#include "shoal/training/zero/piece.h"
+#include "shoal/training/zero/param_shard.h"
 
 namespace shoal::zero {
 
@@ -17,7 +17,7 @@ struct Interval {
   std::vector<bool> important;  // By column. Empty before the first selection.
   bool selection_due = true;
   int64_t summed = 0;         // Gradients in the sum.
-  int64_t rest_updates = 0;   // What Piece::steps is to the important columns.
+  int64_t rest_updates = 0;   // What ParamShard::steps is to the important columns.
   bool next_pending = false;  // The worker has been given an update that is not in the weights yet.
   double important_mass = 0, rest_mass = 0;  // Mean scores, added up over the summed gradients.
   // What the sum gets if the interval ends now: the rule of the last step, for update `rest_updates` + 1.
@@ -31,17 +31,17 @@ struct Interval {
 };
 
 // Part of one of a piece's fp32 arrays, by its name in a checkpoint. Undefined if there is none of that name.
-using StateSource = std::function<at::Tensor(const Piece&, const std::string& name, layout::Range part)>;
+using StateSource = std::function<at::Tensor(const ParamShard&, const std::string& name, layout::Range part)>;
 
 // The masters and moments of part of a piece, on the host, as they would be if the interval ended now.
 // Neither the piece nor the interval changes. `source` gives the sum and the worker's masters.
-optim::Values with_pending_updates(const Piece& piece, const Interval& interval, layout::Range part,
+optim::Values with_pending_updates(const ParamShard& shard, const Interval& interval, layout::Range part,
                                    const StateSource& source);
 
 // Once a piece has a checkpoint's complete weights and its moments, gives it the masters that training goes
 // on from. Pending updates for which the piece has no arrays, because ZenFlow or its overlap was turned off,
 // are applied now. Returns what is left of the interval.
-Interval resume_interval(const Piece& piece, Interval saved, const StateSource& checkpoint);
+Interval resume_interval(const ParamShard& shard, Interval saved, const StateSource& checkpoint);
 
 // Adam's moments start at zero, and after n updates have come 1 - beta^n of the way. These factors make those
 // that have had `from` updates look as if they had had `to`.

@@ -30,10 +30,10 @@ auto by_buffer(const std::vector<ops::Parameter*>& parameters) {
 
 }  // namespace
 
-Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
-                      const optim::Optimizer& optimizer) {
+ParamShard::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                           const optim::Optimizer& optimizer) {
   if (!spec.trainable) return {};
-  Piece::Needs needs{
+  ParamShard::Needs needs{
       .tier = tier, .master = policy.has_masters(tier), .state_names = optimizer.state_names(spec)};
   needs.rule_states = needs.state_names.size();
   needs.spares = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
@@ -55,30 +55,30 @@ ShardedModel::ShardedModel(std::span<const nn::UnitSpec> units, const Policy& po
       FlatBuffer& buffer = units_[unit].emplace_back(units[unit].name + (first.trainable ? "" : " (frozen)"),
                                                      members, own, groups, tiers_, state_tiers[unit]);
       for (size_t i = 0; i < members.size(); ++i) {
-        pieces_.emplace_back(*members[i], buffer, i, world_->rank(),
-                             needs_of(members[i]->spec(), own, state_tiers[unit], optimizer), tiers_);
+        param_shards_.emplace_back(*members[i], buffer, i, world_->rank(),
+                                   needs_of(members[i]->spec(), own, state_tiers[unit], optimizer), tiers_);
       }
     }
-    unit_of_.resize(pieces_.size(), unit);
+    unit_of_.resize(param_shards_.size(), unit);
   }
   tiers_.secure_space();
 }
 
 void ShardedModel::load(const WeightSource& source) {
   std::vector<Visit> visits;
-  for (const Piece& piece : pieces_) {
-    piece.settle();
-    Visit& visit = visits.emplace_back(Visit{{{&piece.store(kWeight), Access::Mode::Write}},
-                                             {0, piece.range().size()},
-                                             piece.store(kMaster).home()});
-    if (piece.has_master()) visit.accesses.push_back({&piece.store(kMaster), Access::Mode::Write});
+  for (const ParamShard& shard : param_shards_) {
+    shard.settle();
+    Visit& visit = visits.emplace_back(Visit{{{&shard.store(kWeight), Access::Mode::Write}},
+                                             {0, shard.range().size()},
+                                             shard.store(kMaster).home()});
+    if (shard.has_master()) visit.accesses.push_back({&shard.store(kMaster), Access::Mode::Write});
     visit.work = [&](layout::Range chunk, std::span<const at::Tensor> places) {
-      const int64_t first = piece.range().begin;
-      const at::Tensor values = source(piece.spec(), {first + chunk.begin, first + chunk.end});
+      const int64_t first = shard.range().begin;
+      const at::Tensor values = source(shard.spec(), {first + chunk.begin, first + chunk.end});
       for (const at::Tensor& place : places) place.copy_(values);
     };
   }
-  sweep(visits);
+  for_each_chunk(visits);
   for (Unit& unit : units_) {
     for (FlatBuffer& buffer : unit) buffer.mark_stale();
   }

@@ -6,7 +6,7 @@
 
 #include "shoal/nn/unit_spec.h"
 #include "shoal/training/optim/optimizer.h"
-#include "shoal/training/zero/piece.h"
+#include "shoal/training/zero/param_shard.h"
 
 namespace shoal::zero {
 
@@ -29,10 +29,10 @@ class ShardedModel {
   std::span<Unit> units() { return units_; }
 
   // One for each parameter, in the same order on every rank.
-  std::span<Piece> pieces() { return pieces_; }
-  std::span<const Piece> pieces() const { return pieces_; }
-  int64_t index_of(const Piece& piece) const { return &piece - pieces_.data(); }
-  size_t unit_of(const Piece& piece) const { return unit_of_[index_of(piece)]; }
+  std::span<ParamShard> param_shards() { return param_shards_; }
+  std::span<const ParamShard> param_shards() const { return param_shards_; }
+  int64_t index_of(const ParamShard& shard) const { return &shard - param_shards_.data(); }
+  size_t unit_of(const ParamShard& shard) const { return unit_of_[index_of(shard)]; }
 
   // Asks only for this rank's pieces, a chunk at a time.
   void load(const WeightSource& source);
@@ -44,14 +44,14 @@ class ShardedModel {
   std::shared_ptr<comm::Communicator> world_;
   Tiers tiers_;
   std::vector<Unit> units_;
-  std::vector<Piece> pieces_;
+  std::vector<ParamShard> param_shards_;
   std::vector<size_t> unit_of_;  // By piece.
 };
 
 inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
 
 // What a parameter keeps beside its weight and gradient, if its unit's state is in that tier.
-Piece::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
-                      const optim::Optimizer& optimizer);
+ParamShard::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                           const optim::Optimizer& optimizer);
 
 }  // namespace shoal::zero

@@ -9,10 +9,10 @@
 namespace shoal::zero {
 
 // The runs of the piece that count on this rank, from the piece's start.
-std::vector<layout::Range> counted_runs(const ShardedModel& model, const Piece& piece);
+std::vector<layout::Range> counted_runs(const ShardedModel& model, const ParamShard& shard);
 
 struct Measured {
-  const Piece* piece;
+  const ParamShard* shard;
   Field field;
 };
 
@@ -20,7 +20,7 @@ struct Measured {
 std::vector<double> shares_of_squares(const ShardedModel& model, std::span<const Measured> tensors);
 
 // The same for values in hand, which are the piece's size. `sum` is an fp64 scalar on their device.
-void measure_squares(const ShardedModel& model, const Piece& piece, const at::Tensor& values,
+void measure_squares(const ShardedModel& model, const ParamShard& shard, const at::Tensor& values,
                      const at::Tensor& sum);
 
 }  // namespace shoal::zero

@@ -31,22 +31,24 @@ Disk::Disk(const Policy& policy)
 Tiers::Tiers(const Policy& policy)
     : policy_(policy), disk_(policy.swap_buffer_bytes() > 0 ? std::make_shared<Disk>(policy) : nullptr) {}
 
-Store Tiers::for_weights(int64_t size) { return allocate(policy_.offload.weights, size, policy_.dtype); }
+OffloadBuffer Tiers::for_weights(int64_t size) {
+  return allocate(policy_.offload.weights, size, policy_.dtype);
+}
 
-Store Tiers::for_state(Tier tier, int64_t size) {
+OffloadBuffer Tiers::for_state(Tier tier, int64_t size) {
   return allocate(tier == Tier::Device ? config::Placement() : policy_.offload.optimizer, size, DType::Fp32);
 }
 
-Store Tiers::allocate(const config::Placement& placement, int64_t size, DType dtype) {
+OffloadBuffer Tiers::allocate(const config::Placement& placement, int64_t size, DType dtype) {
   const at::ScalarType type = accelerator::scalar_type(dtype);
   const int64_t bytes = size * bytes_of(dtype);
   if (placement.tier == Tier::Disk) {
     swap::SwapFile& file = disk_->files.try_emplace(placement.folder, placement.folder).first->second;
     return {{disk_, &file, file.reserve(bytes)}, size, type};
   }
-  if (!policy_.is_apart(placement.tier)) return Store(at::zeros({size}, accelerator::options(dtype)));
-  return Store(placement.pinned && size > 0 ? take_pinned(bytes).view(type).zero_()
-                                            : at::zeros({size}, type));
+  if (!policy_.is_apart(placement.tier)) return OffloadBuffer(at::zeros({size}, accelerator::options(dtype)));
+  return OffloadBuffer(placement.pinned && size > 0 ? take_pinned(bytes).view(type).zero_()
+                                                    : at::zeros({size}, type));
 }
 
 // Pinning is slow to start, so small stores share slabs. Large ones would leave too much of them unused.

@@ -4,8 +4,8 @@
 
 #include "shoal/io/swap/buffer_pool.h"
 #include "shoal/io/swap/queue.h"
+#include "shoal/training/zero/offload_buffer.h"
 #include "shoal/training/zero/policy.h"
-#include "shoal/training/zero/store.h"
 
 namespace shoal::zero {
 
@@ -26,15 +26,15 @@ class Tiers {
   explicit Tiers(const Policy& policy);
 
   // Of zeros. Those on disk can be used after secure_space().
-  Store for_weights(int64_t size);
-  Store for_state(Tier tier, int64_t size);
+  OffloadBuffer for_weights(int64_t size);
+  OffloadBuffer for_state(Tier tier, int64_t size);
   void secure_space();
 
   // Since the last call; nothing without a disk.
   std::optional<swap::Traffic> take_disk_traffic();
 
  private:
-  Store allocate(const config::Placement& placement, int64_t size, DType dtype);
+  OffloadBuffer allocate(const config::Placement& placement, int64_t size, DType dtype);
   at::Tensor take_pinned(int64_t bytes);
 
   Policy policy_;

@@ -7,7 +7,7 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/layout/balance.h"
 #include "shoal/core/parallel.h"
-#include "shoal/training/zero/regroup.h"
+#include "shoal/training/zero/gather_full.h"
 #include "shoal/training/zero/squares.h"
 
 namespace shoal::zero {
@@ -17,12 +17,12 @@ using Mode = Access::Mode;
 
 // A parameter whose direction is in its gradient's place, and is yet to be shaped and applied.
 struct Pending {
-  Piece* piece;
+  ParamShard* shard;
   kernels::Descend descent;
 };
 
 // The store's place among the visit's values. One that is both read and written has only one.
-size_t use(Visit& visit, Store* store, Mode mode) {
+size_t use(Visit& visit, OffloadBuffer* store, Mode mode) {
   const auto known = std::ranges::find(visit.accesses, store, &Access::store);
   const size_t place = known - visit.accesses.begin();
   if (known == visit.accesses.end()) {
@@ -38,13 +38,13 @@ void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer
   if (pending.empty()) return;
   std::vector<Measured> tensors;
   for (const Pending& item : pending) {
-    tensors.insert(tensors.end(), {{item.piece, kMaster}, {item.piece, kGradient}});
+    tensors.insert(tensors.end(), {{item.shard, kMaster}, {item.shard, kGradient}});
   }
   std::vector<double> squares = shares_of_squares(model, tensors);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "trust ratios");
   for (size_t i = 0; i < pending.size(); ++i) {
     pending[i].descent.rate *= static_cast<float>(optimizer.trust_ratio(
-        pending[i].piece->spec(), std::sqrt(squares[2 * i]), std::sqrt(squares[2 * i + 1])));
+        pending[i].shard->spec(), std::sqrt(squares[2 * i]), std::sqrt(squares[2 * i + 1])));
   }
 }
 
@@ -52,40 +52,40 @@ void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer
 void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& optimizer,
                           std::span<const Pending> window) {
   std::vector<double> costs;
-  for (const Pending& item : window) costs.push_back(optimizer.orthogonalize_cost(item.piece->spec()));
+  for (const Pending& item : window) costs.push_back(optimizer.orthogonalize_cost(item.shard->spec()));
   const std::vector<int> ranks = layout::balance(costs, model.world().size());
-  std::vector<Request> requests;
+  std::vector<GatherRequest> requests;
   requests.reserve(window.size());
   for (size_t i = 0; i < window.size(); ++i) {
-    requests.push_back({window[i].piece, kGradient, {0, window[i].piece->spec().whole_elements()}, ranks[i]});
+    requests.push_back({window[i].shard, kGradient, {0, window[i].shard->spec().whole_elements()}, ranks[i]});
   }
-  const std::vector<at::Tensor> matrices = collect(model, requests);
+  const std::vector<at::Tensor> matrices = gather_full(model, requests);
   std::vector<size_t> mine;
   for (size_t i = 0; i < window.size(); ++i) {
     if (matrices[i].defined()) mine.push_back(i);
   }
   const auto work = [&](int64_t i) {
-    optimizer.orthogonalize(window[mine[i]].piece->spec(), matrices[mine[i]]);
+    optimizer.orthogonalize(window[mine[i]].shard->spec(), matrices[mine[i]]);
   };
   // A matrix to a thread beats sharing each small product, for as long as every thread gets one.
   const int64_t side_by_side =
       !accelerator::device().is_cpu() ? 0 : std::ssize(mine) / thread_count() * thread_count();
   parallel_for(side_by_side, work);
   for (int64_t i = side_by_side; i < std::ssize(mine); ++i) work(i);
-  distribute(model, requests, matrices);
+  scatter_full(model, requests, matrices);
 }
 
 void orthogonalize(const ShardedModel& model, const optim::Optimizer& optimizer, std::span<Pending> pending) {
   // Matrices of like cost share a window, and a full window has the same number for each rank, so that none
   // idles.
   const auto order = [&](const Pending& item) {
-    return std::pair(-optimizer.orthogonalize_cost(item.piece->spec()), item.piece);
+    return std::pair(-optimizer.orthogonalize_cost(item.shard->spec()), item.shard);
   };
   std::sort(pending.begin(), pending.end(),
             [&](const Pending& a, const Pending& b) { return order(a) < order(b); });
   for (std::span<const Pending> rest = pending; !rest.empty();) {
     const int64_t per_rank =
-        std::max<int64_t>(1, kWindowElements / rest.front().piece->spec().whole_elements());
+        std::max<int64_t>(1, kWindowElements / rest.front().shard->spec().whole_elements());
     const size_t count = std::min<size_t>(rest.size(), per_rank * model.world().size());
     orthogonalize_window(model, optimizer, rest.first(count));
     rest = rest.subspan(count);
@@ -94,19 +94,19 @@ void orthogonalize(const ShardedModel& model, const optim::Optimizer& optimizer,
 
 }  // namespace
 
-Operands in_place(const Piece& piece) {
-  Operands operands{.gradient = &piece.store(kGradient), .before = {&piece.store(kMaster)}};
-  for (size_t i = 0; i < piece.rule_states(); ++i) operands.before.push_back(&piece.store(state_field(i)));
+Operands in_place(const ParamShard& shard) {
+  Operands operands{.gradient = &shard.store(kGradient), .before = {&shard.store(kMaster)}};
+  for (size_t i = 0; i < shard.rule_states(); ++i) operands.before.push_back(&shard.store(state_field(i)));
   operands.after = operands.before;
-  if (piece.has_master()) operands.weight = &piece.store(kWeight);
+  if (shard.has_master()) operands.weight = &shard.store(kWeight);
   return operands;
 }
 
-Visit update_visit(const Piece& piece, const Operands& operands, const optim::Rule& rule,
+Visit update_visit(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
                    float gradient_scale) {
   // A rule that yields a direction leaves it in the gradient's place, and the weight alone.
   const bool moves = rule.shaping == optim::Shaping::None;
-  Visit visit{.range = {0, piece.range().size()}, .device = piece.update_device()};
+  Visit visit{.range = {0, shard.range().size()}, .device = shard.update_device()};
   const size_t gradient = use(visit, operands.gradient, moves ? Mode::Read : Mode::Change);
   std::vector<size_t> before, after;
   for (size_t i = 0; i < operands.before.size(); ++i) {
@@ -127,28 +127,28 @@ Visit update_visit(const Piece& piece, const Operands& operands, const optim::Ru
   return visit;
 }
 
-void update(const ShardedModel& model, std::span<Piece* const> pieces, const optim::Optimizer& optimizer,
-            const optim::Schedule::Values& now, float gradient_scale) {
+void update(const ShardedModel& model, std::span<ParamShard* const> param_shards,
+            const optim::Optimizer& optimizer, const optim::Schedule::Values& now, float gradient_scale) {
   std::vector<Visit> visits;
   std::vector<Pending> to_orthogonalize, to_scale;
-  for (Piece* piece : pieces) {
-    const optim::Rule rule = optimizer.rule(piece->spec(), now, ++piece->steps);
-    visits.push_back(update_visit(*piece, in_place(*piece), rule, gradient_scale));
-    if (rule.shaping == optim::Shaping::Orthogonalize) to_orthogonalize.push_back({piece, rule.descent});
-    if (rule.shaping == optim::Shaping::TrustRatio) to_scale.push_back({piece, rule.descent});
+  for (ParamShard* shard : param_shards) {
+    const optim::Rule rule = optimizer.rule(shard->spec(), now, ++shard->steps);
+    visits.push_back(update_visit(*shard, in_place(*shard), rule, gradient_scale));
+    if (rule.shaping == optim::Shaping::Orthogonalize) to_orthogonalize.push_back({shard, rule.descent});
+    if (rule.shaping == optim::Shaping::TrustRatio) to_scale.push_back({shard, rule.descent});
   }
-  sweep(visits);
+  for_each_chunk(visits);
   orthogonalize(model, optimizer, to_orthogonalize);
   scale_by_trust(model, optimizer, to_scale);
   visits.clear();
   for (const auto* shaped : {&to_orthogonalize, &to_scale}) {
-    for (const auto& [piece, descent] : *shaped) {
-      Operands operands = in_place(*piece);
+    for (const auto& [shard, descent] : *shaped) {
+      Operands operands = in_place(*shard);
       operands.before = operands.after = {operands.before[0]};  // Descending needs no state.
-      visits.push_back(update_visit(*piece, operands, {{descent}}, 1));
+      visits.push_back(update_visit(*shard, operands, {{descent}}, 1));
     }
   }
-  sweep(visits);
+  for_each_chunk(visits);
 }
 
 }  // namespace shoal::zero

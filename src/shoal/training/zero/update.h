@@ -13,18 +13,18 @@ inline constexpr int64_t kWindowElements = 1 << 23;
 
 // The stores of one piece's update.
 struct Operands {
-  Store* gradient = nullptr;
-  std::vector<Store*> before, after;  // The master, and then the rule's state.
-  Store* weight = nullptr;            // If any, also gets the new master, in its own dtype.
+  OffloadBuffer* gradient = nullptr;
+  std::vector<OffloadBuffer*> before, after;  // The master, and then the rule's state.
+  OffloadBuffer* weight = nullptr;            // If any, also gets the new master, in its own dtype.
 };
 
-Operands in_place(const Piece& piece);
+Operands in_place(const ParamShard& shard);
 
-Visit update_visit(const Piece& piece, const Operands& operands, const optim::Rule& rule,
+Visit update_visit(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
                    float gradient_scale);
 
 // The plain update: applies each piece's rule in place, with whatever it needs of other ranks. Collective.
-void update(const ShardedModel& model, std::span<Piece* const> pieces, const optim::Optimizer& optimizer,
-            const optim::Schedule::Values& now, float gradient_scale);
+void update(const ShardedModel& model, std::span<ParamShard* const> param_shards,
+            const optim::Optimizer& optimizer, const optim::Schedule::Values& now, float gradient_scale);
 
 }  // namespace shoal::zero

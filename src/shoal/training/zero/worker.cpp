@@ -86,8 +86,9 @@ void Worker::serve() {
     jobs_.pop_front();
     lock.unlock();
     try {
-      for (Store& store : job.stores) store.wait_for_borrower();  // Passes an earlier failure on.
-      if (job.wanted) sweep(job.visit);
+      for (OffloadBuffer& store : job.stores)
+        store.wait_for_borrower();  // ParamCoordinator an earlier failure on.
+      if (job.wanted) for_each_chunk(job.visit);
       job.done.set_value();
     } catch (...) {
       job.done.set_exception(std::current_exception());

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <thread>
 
+#include "shoal/training/zero/offload_buffer.h"
 #include "shoal/training/zero/policy.h"
-#include "shoal/training/zero/store.h"
 
 namespace shoal::zero {
 
@@ -52,7 +52,7 @@ class Worker {
  private:
   struct Job {
     Visit visit;
-    std::vector<Store> stores;  // Those of the visit's accesses.
+    std::vector<OffloadBuffer> stores;  // Those of the visit's accesses.
     std::promise<void> done;
     bool wanted = true;
   };

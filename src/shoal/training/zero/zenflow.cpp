@@ -48,12 +48,12 @@ double mean_score(std::span<const double> scores, const std::vector<bool>& impor
 }
 
 void run(std::optional<Worker>& worker, Visit visit) {
-  worker ? worker->start(std::move(visit)) : sweep(visit);
+  worker ? worker->start(std::move(visit)) : for_each_chunk(visit);
 }
 
-at::Tensor read_own_state(const Piece& piece, const std::string& name, layout::Range part) {
-  const auto index = std::ranges::find(piece.state_names(), name) - piece.state_names().begin();
-  return piece.read(state_field(index), part, at::kCPU);
+at::Tensor read_own_state(const ParamShard& shard, const std::string& name, layout::Range part) {
+  const auto index = std::ranges::find(shard.state_names(), name) - shard.state_names().begin();
+  return shard.read(state_field(index), part, at::kCPU);
 }
 
 // In steps; 0 is only once.
@@ -87,22 +87,22 @@ ZenFlow::ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t
       optimizer_(optimizer),
       settings_(*model.policy().offload.zenflow),
       select_every_(steps_between_selections(settings_, steps_per_epoch)),
-      by_piece_(model.pieces().size()) {
-  for (const Piece& piece : model.pieces()) {
-    if (!piece.spec().trainable) continue;
-    const optim::Rule rule = optimizer.rule(piece.spec(), {}, 1);
+      by_shard_(model.param_shards().size()) {
+  for (const ParamShard& shard : model.param_shards()) {
+    if (!shard.spec().trainable) continue;
+    const optim::Rule rule = optimizer.rule(shard.spec(), {}, 1);
     require(rule.can_be_taken_back() && std::holds_alternative<kernels::Adam>(rule.formula),
-            "ZenFlow needs Adam or AdamW, which ", piece.spec().name,
+            "ZenFlow needs Adam or AdamW, which ", shard.spec().name,
             " does not have; change the optimizer, or remove \"zenflow\"");
   }
-  for (Piece& piece : model.pieces()) {
-    if (!piece.defers_updates()) continue;
-    Matrix& matrix = matrices_.emplace_back(Matrix{piece, {piece, settings_.offload_moments}});
-    by_piece_[model.index_of(piece)] = &matrix;
-    piece.on_settle = [&matrix] { matrix.values.put_back(); };
-    piece.read_complete = [&matrix](layout::Range part) {
-      if (!matrix.interval.has_pending_updates()) return matrix.piece.read(kMaster, part, at::kCPU);
-      return with_pending_updates(matrix.piece, matrix.interval, part, read_own_state).master;
+  for (ParamShard& shard : model.param_shards()) {
+    if (!shard.defers_updates()) continue;
+    Matrix& matrix = matrices_.emplace_back(Matrix{shard, {shard, settings_.offload_moments}});
+    by_shard_[model.index_of(shard)] = &matrix;
+    shard.on_settle = [&matrix] { matrix.values.put_back(); };
+    shard.read_complete = [&matrix](layout::Range part) {
+      if (!matrix.interval.has_pending_updates()) return matrix.shard.read(kMaster, part, at::kCPU);
+      return with_pending_updates(matrix.shard, matrix.interval, part, read_own_state).master;
     };
   }
   if (!settings_.overlap) return;
@@ -113,8 +113,8 @@ ZenFlow::ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t
 
 ZenFlow::~ZenFlow() {
   for (const Matrix& matrix : matrices_) {
-    matrix.piece.on_settle = nullptr;
-    matrix.piece.read_complete = nullptr;
+    matrix.shard.on_settle = nullptr;
+    matrix.shard.read_complete = nullptr;
   }
 }
 
@@ -122,14 +122,14 @@ bool ZenFlow::needs_scores(const Matrix& matrix) const {
   return matrix.interval.selection_due || !settings_.update_interval;
 }
 
-void ZenFlow::watch(const Piece& piece, const at::Tensor& gradient) {
-  Matrix* matrix = by_piece_[model_.index_of(piece)];
+void ZenFlow::watch(const ParamShard& shard, const at::Tensor& gradient) {
+  Matrix* matrix = by_shard_[model_.index_of(shard)];
   if (matrix != nullptr && steps_ >= settings_.warm_up_steps) read_gradient(*matrix, gradient);
 }
 
 void ZenFlow::read_gradient(Matrix& matrix, at::Tensor gradient) {
-  const Piece& piece = matrix.piece;
-  Store& store = piece.store(kGradient);
+  const ParamShard& shard = matrix.shard;
+  OffloadBuffer& store = shard.store(kGradient);
   Readings& readings = matrix.readings;
   if (readings.version != store.version()) readings = {};
   const bool score = needs_scores(matrix) && !readings.scores.defined();
@@ -137,7 +137,7 @@ void ZenFlow::read_gradient(Matrix& matrix, at::Tensor gradient) {
   if (!score && !pick) return;
   if (!gradient.defined()) gradient = store.memory().to(accelerator::device());
   if (score) {
-    readings.scores = column_sums(piece.spec(), gradient, piece.range().begin, counted_runs(model_, piece));
+    readings.scores = column_sums(shard.spec(), gradient, shard.range().begin, counted_runs(model_, shard));
   }
   if (pick) readings.important = matrix.values.pick(gradient);
   readings.version = store.version();
@@ -157,7 +157,7 @@ std::vector<at::Tensor> ZenFlow::share_scores(std::span<Matrix* const> matrices)
   rest = rest.cpu();
   for (size_t i = 0; i < matrices.size(); ++i) {
     if (!needs_scores(*matrices[i])) continue;
-    scores[i] = rest.narrow(0, 0, count_columns(matrices[i]->piece.spec()));
+    scores[i] = rest.narrow(0, 0, count_columns(matrices[i]->shard.spec()));
     rest = rest.slice(0, scores[i].numel());
   }
   return scores;
@@ -165,24 +165,24 @@ std::vector<at::Tensor> ZenFlow::share_scores(std::span<Matrix* const> matrices)
 
 void ZenFlow::select(Matrix& matrix, const at::Tensor& scores, const optim::Schedule::Values& now) {
   Interval& interval = matrix.interval;
-  const Piece& piece = matrix.piece;
-  const auto adam = std::get<kernels::Adam>(optimizer_.rule(piece.spec(), now, 1).formula);
+  const ParamShard& shard = matrix.shard;
+  const auto adam = std::get<kernels::Adam>(optimizer_.rule(shard.spec(), now, 1).formula);
   if (interval.important.empty()) {
-    interval.rest_updates = piece.steps;
+    interval.rest_updates = shard.steps;
   } else {
     install_next(matrix);
-    matrix.values.rescale(moment_factors(adam, piece.steps, interval.rest_updates));
+    matrix.values.rescale(moment_factors(adam, shard.steps, interval.rest_updates));
     matrix.values.put_back();
   }
-  interval.important = highest(doubles_of(scores), count_important(settings_, piece.spec()));
+  interval.important = highest(doubles_of(scores), count_important(settings_, shard.spec()));
   interval.selection_due = false;
   matrix.values.choose(interval.important);
-  matrix.values.rescale(moment_factors(adam, interval.rest_updates, piece.steps));
+  matrix.values.rescale(moment_factors(adam, interval.rest_updates, shard.steps));
 }
 
 void ZenFlow::add_to_sum(Matrix& matrix, float gradient_scale) {
   const kernels::Descend add{.rate = -1, .shrink = matrix.interval.summed++ == 0 ? 0.0F : 1.0F};
-  run(adder_, update_visit(matrix.piece, {&matrix.piece.store(kGradient), {&matrix.sum()}, {&matrix.sum()}},
+  run(adder_, update_visit(matrix.shard, {&matrix.shard.store(kGradient), {&matrix.sum()}, {&matrix.sum()}},
                            {{add}}, gradient_scale));
 }
 
@@ -206,7 +206,7 @@ void ZenFlow::update_rest(Matrix& matrix) {
   Interval& interval = matrix.interval;
   if (!interval.sum_is_pending()) return;
   matrix.values.take_out();
-  Operands operands = in_place(matrix.piece);
+  Operands operands = in_place(matrix.shard);
   operands.gradient = &matrix.sum();
   if (settings_.overlap) {
     // The new masters take the sum's place, and the other array starts the next sum.
@@ -218,7 +218,7 @@ void ZenFlow::update_rest(Matrix& matrix) {
   ++interval.rest_updates;
   const optim::Rule rule{{*interval.rule}};
   run(updater_,
-      update_visit(matrix.piece, operands, rule, 1 / static_cast<float>(std::exchange(interval.summed, 0))));
+      update_visit(matrix.shard, operands, rule, 1 / static_cast<float>(std::exchange(interval.summed, 0))));
   if (!settings_.overlap) matrix.values.show();
   interval.important_mass = interval.rest_mass = 0;
 }
@@ -226,20 +226,20 @@ void ZenFlow::update_rest(Matrix& matrix) {
 void ZenFlow::install_next(Matrix& matrix) {
   if (!std::exchange(matrix.interval.next_pending, false)) return;
   matrix.values.take_out();
-  std::swap(matrix.piece.store(kMaster), matrix.next());
-  sweep(copy_over(matrix.piece.store(kWeight), matrix.piece.store(kMaster)));
+  std::swap(matrix.shard.store(kMaster), matrix.next());
+  for_each_chunk(copy_over(matrix.shard.store(kWeight), matrix.shard.store(kMaster)));
   matrix.values.show();
 }
 
-std::vector<Piece*> ZenFlow::update(std::span<Piece* const> used, const optim::Schedule::Values& now,
-                                    float gradient_scale) {
+std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
+                                         const optim::Schedule::Values& now, float gradient_scale) {
   ensure(!shows_pending_, "a step was taken while the weights showed ZenFlow's pending updates");
   if (steps_++ < settings_.warm_up_steps) return {used.begin(), used.end()};
-  std::vector<Piece*> left;
+  std::vector<ParamShard*> left;
   std::vector<Matrix*> matrices;
-  for (Piece* piece : used) {
-    Matrix* matrix = by_piece_[model_.index_of(*piece)];
-    matrix == nullptr ? left.push_back(piece) : matrices.push_back(matrix);
+  for (ParamShard* shard : used) {
+    Matrix* matrix = by_shard_[model_.index_of(*shard)];
+    matrix == nullptr ? left.push_back(shard) : matrices.push_back(matrix);
   }
   std::ranges::reverse(matrices);  // The next backward needs the last gradients' stores first.
 
@@ -253,13 +253,13 @@ std::vector<Piece*> ZenFlow::update(std::span<Piece* const> used, const optim::S
       interval.rest_mass += gradient_scale * mean_score(doubles_of(scores[i]), interval.important, false);
     }
     read_gradient(matrix);
-    matrix.values.update(optimizer_.rule(matrix.piece.spec(), now, ++matrix.piece.steps),
+    matrix.values.update(optimizer_.rule(matrix.shard.spec(), now, ++matrix.shard.steps),
                          std::exchange(matrix.readings, {}).important, gradient_scale);
     add_to_sum(matrix, gradient_scale);
   }
 
   for (Matrix& matrix : matrices_) {
-    const optim::Rule rule = optimizer_.rule(matrix.piece.spec(), now, matrix.interval.rest_updates + 1);
+    const optim::Rule rule = optimizer_.rule(matrix.shard.spec(), now, matrix.interval.rest_updates + 1);
     matrix.interval.rule = std::get<kernels::Adam>(rule.formula);
   }
 
@@ -283,9 +283,9 @@ bool ZenFlow::show_pending_updates(bool shown) {
   if (shown == shows_pending_ || (shown && !has_pending_updates())) return false;
   shows_pending_ = shown;
   for (const Matrix& matrix : matrices_) {
-    const Piece& piece = matrix.piece;
-    for (const layout::Range chunk : layout::chunks_of(piece.range())) {
-      piece.write(kWeight, chunk, piece.read(shown ? kCompleteMaster : kMaster, chunk, at::kCPU));
+    const ParamShard& shard = matrix.shard;
+    for (const layout::Range chunk : layout::chunks_of(shard.range())) {
+      shard.write(kWeight, chunk, shard.read(shown ? kCompleteMaster : kMaster, chunk, at::kCPU));
     }
   }
   return true;
@@ -299,8 +299,8 @@ void ZenFlow::apply_pending_updates() {
   }
 }
 
-void ZenFlow::drop_pending_updates(const Piece& piece) {
-  Matrix* matrix = by_piece_[model_.index_of(piece)];
+void ZenFlow::drop_pending_updates(const ParamShard& shard) {
+  Matrix* matrix = by_shard_[model_.index_of(shard)];
   if (matrix == nullptr) return;
   Interval& interval = matrix->interval;
   interval.summed = 0;
@@ -310,7 +310,7 @@ void ZenFlow::drop_pending_updates(const Piece& piece) {
 
 Json ZenFlow::state() const {
   LargeJson matrices = LargeJson::object();
-  for (const Matrix& matrix : matrices_) matrices[matrix.piece.spec().name] = matrix.interval.to_json();
+  for (const Matrix& matrix : matrices_) matrices[matrix.shard.spec().name] = matrix.interval.to_json();
   return {{"steps", steps_}, {"matrices", matrices}};
 }
 
@@ -318,7 +318,7 @@ void ZenFlow::restore(int64_t steps, std::vector<Interval> intervals) {
   steps_ = steps;
   for (Matrix& matrix : matrices_) {
     matrix.values.put_back();
-    matrix.interval = std::move(intervals[model_.index_of(matrix.piece)]);
+    matrix.interval = std::move(intervals[model_.index_of(matrix.shard)]);
     if (!matrix.interval.important.empty()) matrix.values.choose(matrix.interval.important);
   }
 }

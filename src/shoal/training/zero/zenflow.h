@@ -29,17 +29,17 @@ class ZenFlow {
   ~ZenFlow();
 
   // A complete gradient is passing on the device, which saves fetching it again.
-  void watch(const Piece& piece, const at::Tensor& gradient);
+  void watch(const ParamShard& shard, const at::Tensor& gradient);
 
   // Takes one step, and returns the pieces that are left to the plain update. Collective.
-  std::vector<Piece*> update(std::span<Piece* const> used, const optim::Schedule::Values& now,
-                             float gradient_scale);
+  std::vector<ParamShard*> update(std::span<ParamShard* const> used, const optim::Schedule::Values& now,
+                                  float gradient_scale);
 
-  // As Stepper's. The second returns whether any weights changed.
+  // As ZeroOptimizer's. The second returns whether any weights changed.
   bool has_pending_updates() const;
   bool show_pending_updates(bool shown);
   void apply_pending_updates();
-  void drop_pending_updates(const Piece& piece);
+  void drop_pending_updates(const ParamShard& shard);
 
   Json state() const;
   void restore(int64_t steps, std::vector<Interval> intervals);  // One for each of the model's pieces.
@@ -52,13 +52,13 @@ class ZenFlow {
   };
 
   struct Matrix {
-    Piece& piece;
+    ParamShard& shard;
     ImportantValues values;
     Interval interval;
     Readings readings;
 
-    Store& sum() const { return piece.store(state_field(piece.rule_states())); }
-    Store& next() const { return piece.store(state_field(piece.rule_states() + 1)); }
+    OffloadBuffer& sum() const { return shard.store(state_field(shard.rule_states())); }
+    OffloadBuffer& next() const { return shard.store(state_field(shard.rule_states() + 1)); }
   };
 
   bool needs_scores(const Matrix& matrix) const;
@@ -77,7 +77,7 @@ class ZenFlow {
   int64_t steps_ = 0;
   bool shows_pending_ = false;
   std::list<Matrix> matrices_;
-  std::vector<Matrix*> by_piece_;
+  std::vector<Matrix*> by_shard_;
 
   // With overlap. Adding has a worker of its own, since the next backward waits for it and an update is long.
   std::optional<CoreSplit> cores_;

@@ -176,7 +176,7 @@ TEST_P(Generation, ExpertsMatchTheirFormulaInAnyBatch) {
 }
 
 struct Heads {
-  int64_t heads, key_heads, size;
+  int64_t heads, num_kv_heads, size;
   std::optional<int64_t> window;
   bool biased = false;
 };
@@ -190,7 +190,7 @@ class Sequence {
       : heads_(heads),
         dtype_(dtype),
         queries_(activations(length, heads.heads * heads.size)),
-        keys_(activations(length, heads.key_heads * heads.size)),
+        keys_(activations(length, heads.num_kv_heads * heads.size)),
         values_(activations(length, keys_.size(1))),
         bias_(heads.biased ? at::randn({heads.heads, length}) : at::Tensor()) {}
 
@@ -201,8 +201,8 @@ class Sequence {
     std::vector<at::Tensor> results;
     for (int64_t head = 0; head < heads_.heads; ++head) {
       const auto cached = [&](const at::Tensor& all) {
-        const int64_t key_head = head / (heads_.heads / heads_.key_heads);
-        return all.narrow(1, key_head * heads_.size, heads_.size)
+        const int64_t kv_head = head / (heads_.heads / heads_.num_kv_heads);
+        return all.narrow(1, kv_head * heads_.size, heads_.size)
             .to(accelerator::scalar_type(dtype_))
             .to(at::kDouble);
       };
@@ -217,7 +217,7 @@ class Sequence {
   // Each pass has the sizes of its chunks.
   at::Tensor attend(const std::vector<std::vector<int64_t>>& passes) const {
     const int64_t blocks = ceil_div(queries_.size(0), kBlockTokens);
-    KvCache cache({2, heads_.key_heads, heads_.size, dtype_}, blocks);
+    KvCache cache({2, heads_.num_kv_heads, heads_.size, dtype_}, blocks);
     cache.storage().fill_(std::numeric_limits<float>::quiet_NaN());
     const at::Tensor order = at::randperm(blocks, at::kInt);
     const int32_t* table = order.const_data_ptr<int32_t>();

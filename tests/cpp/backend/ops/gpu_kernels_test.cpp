@@ -222,18 +222,18 @@ TEST_P(GpuKernels, NormalizeRowsForwardAndBackward) {
 
 TEST_P(GpuKernels, RotateBothWays) {
   const int64_t tokens = 23, heads = 3;
-  for (const auto& [head_size, pairs] : {std::pair{64, 32}, {40, 8}, {24, 6}, {21, 8}, {2, 1}}) {
+  for (const auto& [head_dim, pairs] : {std::pair{64, 32}, {40, 8}, {24, 6}, {21, 8}, {2, 1}}) {
     for (const Margins margins : kAllMargins) {
-      SCOPED_TRACE(concat(pairs, " pairs in ", head_size));
-      const Tensor x = random({tokens, heads * head_size}), angles = at::randn({tokens, pairs}) * 3;
+      SCOPED_TRACE(concat(pairs, " pairs in ", head_dim));
+      const Tensor x = random({tokens, heads * head_dim}), angles = at::randn({tokens, pairs}) * 3;
       const Guarded device_x = put(x), cos = put(angles.cos()), sin = put(angles.sin());
       const auto parts =
-          wide(x).view({tokens, heads, -1}).split_with_sizes({pairs, pairs, head_size - 2 * pairs}, 2);
+          wide(x).view({tokens, heads, -1}).split_with_sizes({pairs, pairs, head_dim - 2 * pairs}, 2);
       for (const bool reverse : {false, true}) {
         const Tensor c = wide(angles).cos().unsqueeze(1),
                      s = wide(reverse ? -angles : angles).sin().unsqueeze(1);
         const Guarded out = room_for(x, margins);
-        gpu().rotate(device_x, cos, sin, head_size, reverse, out);
+        gpu().rotate(device_x, cos, sin, head_dim, reverse, out);
         expect_close(
             out, at::cat({parts[0] * c - parts[1] * s, parts[1] * c + parts[0] * s, parts[2]}, 2).flatten(1));
       }
@@ -272,7 +272,7 @@ TEST_P(GpuKernels, DoNothingForNoTokens) {
 }
 
 struct AttentionCase {
-  int64_t key_heads, sharers, head_size;
+  int64_t num_kv_heads, sharers, head_dim;
   std::vector<int> lengths;  // Of the sequences. The last `queries` tokens of each attend.
   int queries = 1;
   int64_t window = kNoWindow;
@@ -292,10 +292,10 @@ class CachedSequences {
     }
     tables_ = at::randperm(blocks, at::kInt).to(target.device);
     // The second of two layers.
-    storage_ = at::full({blocks, 2, shape_.key_heads * 2 * kBlockTokens * shape_.head_size}, kNan, type)
+    storage_ = at::full({blocks, 2, shape_.num_kv_heads * 2 * kBlockTokens * shape_.head_dim}, kNan, type)
                    .to(target.device);
-    cache_ = {array_of(storage_) + storage_.stride(1), storage_.stride(0), shape_.key_heads,
-              shape_.head_size};
+    cache_ = {array_of(storage_) + storage_.stride(1), storage_.stride(0), shape_.num_kv_heads,
+              shape_.head_dim};
     if (shape_.biased) bias_ = at::randn({heads(), shape_.longest});
     for (size_t sequence = 0; sequence < starts_.size(); ++sequence) add(sequence);
   }
@@ -317,7 +317,7 @@ class CachedSequences {
  private:
   static constexpr float kScale = 0.21F;
 
-  int64_t heads() const { return shape_.key_heads * shape_.sharers; }
+  int64_t heads() const { return shape_.num_kv_heads * shape_.sharers; }
 
   kernels::TokenPlaces token_places(const Tensor& places) const {
     return {places[0].data_ptr<int32_t>(), places[1].data_ptr<int32_t>(), tables_.data_ptr<int32_t>()};
@@ -328,12 +328,12 @@ class CachedSequences {
     const int64_t first_seen = std::max<int64_t>(0, length - count + 1 - shape_.window);
     const Tensor positions = at::arange(first_seen, length, at::kInt);
     const Tensor places = at::stack({positions, at::full_like(positions, starts_[sequence])});
-    const Tensor keys = at::randn({positions.numel(), shape_.key_heads * shape_.head_size});
+    const Tensor keys = at::randn({positions.numel(), shape_.num_kv_heads * shape_.head_dim});
     const Tensor values = at::randn_like(keys), device_places = places.to(target_.device);
     const Guarded device_keys(keys, {1, 3}, target_), device_values(values, {2, 5}, target_);
     target_.kernels->store_in_cache(device_keys, device_values, cache_, token_places(device_places));
     target_.wait();
-    queries_.push_back(at::randn({count, heads() * shape_.head_size}));
+    queries_.push_back(at::randn({count, heads() * shape_.head_dim}));
     places_.push_back(places.narrow(1, -count, count));
     expected_.push_back(plain_attention(queries_.back(), keys.to(type_), values.to(type_), positions));
   }
@@ -341,7 +341,7 @@ class CachedSequences {
   Tensor plain_attention(const Tensor& queries, const Tensor& keys, const Tensor& values,
                          const Tensor& positions) const {
     const auto by_head = [&](const Tensor& rows, int64_t copies) {
-      return wide(rows).unflatten(1, {-1, shape_.head_size}).repeat_interleave(copies, 1).transpose(0, 1);
+      return wide(rows).unflatten(1, {-1, shape_.head_dim}).repeat_interleave(copies, 1).transpose(0, 1);
     };
     Tensor scores = by_head(queries, 1).bmm(by_head(keys, shape_.sharers).mT()) * kScale;
     if (shape_.biased) scores += bias_.index_select(1, positions).unsqueeze(1);
@@ -362,22 +362,22 @@ class CachedSequences {
 
 TEST_P(GpuKernels, AttendToTheCache) {
   const AttentionCase cases[] = {
-      {.key_heads = 2, .sharers = 3, .head_size = 64, .lengths = {1, 16, 17, 256, 257, 530}},
-      {.key_heads = 1, .sharers = 1, .head_size = 256, .lengths = {41, 2}, .queries = 3},
-      {.key_heads = 2, .sharers = 7, .head_size = 2, .lengths = {300}, .biased = true},
-      {.key_heads = 2, .sharers = 11, .head_size = 90, .lengths = {77, 258}},
-      {.key_heads = 1, .sharers = 8, .head_size = 130, .lengths = {35}},
-      {.key_heads = 1,
+      {.num_kv_heads = 2, .sharers = 3, .head_dim = 64, .lengths = {1, 16, 17, 256, 257, 530}},
+      {.num_kv_heads = 1, .sharers = 1, .head_dim = 256, .lengths = {41, 2}, .queries = 3},
+      {.num_kv_heads = 2, .sharers = 7, .head_dim = 2, .lengths = {300}, .biased = true},
+      {.num_kv_heads = 2, .sharers = 11, .head_dim = 90, .lengths = {77, 258}},
+      {.num_kv_heads = 1, .sharers = 8, .head_dim = 130, .lengths = {35}},
+      {.num_kv_heads = 1,
        .sharers = 4,
-       .head_size = 10,
+       .head_dim = 10,
        .lengths = {9, 514, 800},
        .queries = 3,
        .window = 258,
        .biased = true},
-      {.key_heads = 1, .sharers = 2, .head_size = 16, .lengths = {258, 40}, .queries = 3, .window = 2},
-      {.key_heads = 3, .sharers = 1, .head_size = 8, .lengths = {300}, .window = 1}};
+      {.num_kv_heads = 1, .sharers = 2, .head_dim = 16, .lengths = {258, 40}, .queries = 3, .window = 2},
+      {.num_kv_heads = 3, .sharers = 1, .head_dim = 8, .lengths = {300}, .window = 1}};
   for (const AttentionCase& shape : cases) {
-    SCOPED_TRACE(concat("head size ", shape.head_size));
+    SCOPED_TRACE(concat("head size ", shape.head_dim));
     const CachedSequences sequences(shape, type(), target);
     const Tensor expected = sequences.expected();
     const Guarded all = sequences.attend(0, expected.size(0));
@@ -389,9 +389,9 @@ TEST_P(GpuKernels, AttendToTheCache) {
 
 TEST_P(GpuKernels, AttendInSeveralRoundsWhenScratchMemoryIsShort) {
   if (std::get<0>(GetParam()) == "fibers") GTEST_SKIP() << "too many work-groups";
-  const CachedSequences sequences({.key_heads = 1,
+  const CachedSequences sequences({.num_kv_heads = 1,
                                    .sharers = 8,
-                                   .head_size = 256,
+                                   .head_dim = 256,
                                    .lengths = {20, 300},
                                    .queries = 3,
                                    .longest = 1 << 19},
@@ -400,8 +400,8 @@ TEST_P(GpuKernels, AttendInSeveralRoundsWhenScratchMemoryIsShort) {
 }
 
 TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
-  for (const int64_t head_size : {7, 258}) {
-    const CachedSequences sequences({.key_heads = 1, .sharers = 1, .head_size = head_size, .lengths = {1}},
+  for (const int64_t head_dim : {7, 258}) {
+    const CachedSequences sequences({.num_kv_heads = 1, .sharers = 1, .head_dim = head_dim, .lengths = {1}},
                                     type(), target);
     EXPECT_THROW(sequences.attend(0, 1), std::exception);
   }
@@ -409,18 +409,20 @@ TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
 
 // Random codes of any value, and the weights that they stand for.
 struct RandomCodes {
-  RandomCodes(int64_t outputs, int64_t inputs, kernels::Coding coding, const Target& target) {
-    const int64_t groups = coding.groups(inputs);
-    const Tensor bytes = at::randint(256, {outputs, groups, coding.code_bytes()}, at::kByte);
+  RandomCodes(int64_t outputs, int64_t inputs, kernels::QuantConfig quant_config, const Target& target) {
+    const int64_t groups = quant_config.groups(inputs);
+    const Tensor bytes = at::randint(256, {outputs, groups, quant_config.code_bytes()}, at::kByte);
     const Tensor scales = at::randn({outputs, groups, 1}).to(at::kBFloat16);
     const Tensor zeros = at::randint(256, {outputs, groups, 1}, at::kByte);
     const Tensor codes =
-        coding.has_zeros() ? at::stack({bytes % 16, bytes.floor_divide(16)}, 3).flatten(2) - wide(zeros) / 16
-                           : wide(bytes.view(at::kChar));
+        quant_config.has_zeros()
+            ? at::stack({bytes % 16, bytes.floor_divide(16)}, 3).flatten(2) - wide(zeros) / 16
+            : wide(bytes.view(at::kChar));
     values = (codes * wide(scales)).flatten(1).narrow(1, 0, inputs);
     held = {bytes.to(target.device), scales.to(target.device), zeros.to(target.device)};
     matrix = {static_cast<const uint32_t*>(held[0].data_ptr()),
-              static_cast<const uint16_t*>(held[1].data_ptr()), held[2].data_ptr<uint8_t>(), inputs, coding};
+              static_cast<const uint16_t*>(held[1].data_ptr()), held[2].data_ptr<uint8_t>(), inputs,
+              quant_config};
   }
 
   Tensor values;

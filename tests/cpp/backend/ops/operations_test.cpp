@@ -88,10 +88,9 @@ TEST_P(Operation, RmsNormOfRowsAndOfHeads) {
 
 TEST_P(Operation, Rotary) {
   const at::Tensor angles = at::randn({37, 19});
-  for (const int64_t head_size : {38, 45}) {
-    expect_forms_agree(
-        [&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin(), head_size}); },
-        {random({37, 3 * head_size})});
+  for (const int64_t head_dim : {38, 45}) {
+    expect_forms_agree([&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin(), head_dim}); },
+                       {random({37, 3 * head_dim})});
   }
 }
 

@@ -11,7 +11,7 @@ namespace shoal::ops {
 namespace {
 
 using at::Tensor;
-using kernels::Coding;
+using kernels::QuantConfig;
 using testing::relative_error;
 
 using testing::kFp32Tolerance;
@@ -31,11 +31,11 @@ class Quantized : public ::testing::TestWithParam<std::tuple<std::string, Quanti
     at::set_num_threads(threads_);
   }
 
-  static Coding coding() { return {std::get<1>(GetParam()), std::get<2>(GetParam())}; }
-  static bool is_int4() { return coding().kind == Quantization::Int4; }
+  static QuantConfig quant_config() { return {std::get<1>(GetParam()), std::get<2>(GetParam())}; }
+  static bool is_int4() { return quant_config().kind == Quantization::Int4; }
 
   static PackedWeight pack(const Tensor& values) {
-    PackedWeight weight(values.size(0), values.size(1), {DType::Fp16, coding()});
+    PackedWeight weight(values.size(0), values.size(1), {DType::Fp16, quant_config()});
     weight.set_rows(0, values);
     return weight;
   }
@@ -45,7 +45,7 @@ class Quantized : public ::testing::TestWithParam<std::tuple<std::string, Quanti
   // Each value's group's largest magnitude.
   static Tensor largest(const Tensor& values) {
     std::vector<Tensor> parts;
-    for (const Tensor& group : values.split(coding().group, 1)) {
+    for (const Tensor& group : values.split(quant_config().group, 1)) {
       parts.push_back(group.abs().amax(1, true).expand_as(group));
     }
     return at::cat(parts, 1);
@@ -84,7 +84,7 @@ TEST_P(Quantized, WeightsStayWithinAStep) {
 
 TEST_P(Quantized, TheFittedLineBeatsSpanningTheRange) {
   if (!is_int4()) return;
-  const Tensor values = at::randn({999, coding().group});
+  const Tensor values = at::randn({999, quant_config().group});
   const Tensor low = values.amin(1, true), step = (values.amax(1, true) - low) / 15;
   const Tensor spanned = ((values - low) / step).round() * step + low;
   EXPECT_LT(at::mse_loss(held(pack(values)), values).item<double>(),
@@ -93,7 +93,7 @@ TEST_P(Quantized, TheFittedLineBeatsSpanningTheRange) {
 
 TEST_P(Quantized, CodesAreThePlainFormsWhateverTheRangeAndLayout) {
   const Tensor values = awkward_weights(211, 77).to(at::kBFloat16);
-  PackedWeight weight(211, 77, {DType::Fp16, coding()});
+  PackedWeight weight(211, 77, {DType::Fp16, quant_config()});
   weight.set_rows(170, values.narrow(0, 170, 41).to(at::kDouble));
   weight.set_rows(70, values.narrow(0, 70, 100).t().contiguous().t());
   weight.set_rows(69, values.narrow(0, 69, 1).to(at::kFloat));

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "config/resolving.h"
+#include "io/config/resolving.h"
 
 namespace shoal::config {
 namespace {

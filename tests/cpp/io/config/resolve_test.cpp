@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "config/resolving.h"
+#include "io/config/resolving.h"
 
 namespace shoal::config {
 namespace {

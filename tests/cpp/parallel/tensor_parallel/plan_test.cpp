@@ -25,7 +25,7 @@ const std::string kMlp = "model.layers.0.mlp.";
 // The tensors of a model, and what is asked for it.
 struct Sketch {
   std::vector<TensorSpec> tensors;
-  Request request;
+  PlanOptions request;
 
   Sketch& add(const std::string& name, std::vector<int64_t> shape, bool transposed = false) {
     const Role role = shape.size() == 1 ? Role::Vector : Role::Matrix;
@@ -72,15 +72,15 @@ struct Sketch {
 };
 
 Sketch llama(int ranks, Geometry geometry = {14, 2, 2}, int64_t width = 40) {
-  const int64_t queries = geometry.query_heads * geometry.head_size;
-  const int64_t keys = geometry.key_heads * geometry.head_size;
+  const int64_t queries = geometry.num_heads * geometry.head_dim;
+  const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
   Sketch sketch{.request = {.ranks = ranks, .model_type = "llama", .geometry = geometry}};
   sketch.add("model.embed_tokens.weight", {49155, kHidden})
       .add(kAttention + "q_proj.weight", {queries, kHidden})
       .add(kAttention + "k_proj.weight", {keys, kHidden})
       .add(kAttention + "v_proj.weight", {keys, kHidden})
       .add(kAttention + "o_proj.weight", {kHidden, queries})
-      .add(kAttention + "q_norm.weight", {geometry.head_size})
+      .add(kAttention + "q_norm.weight", {geometry.head_dim})
       .add_mlp(kMlp, width);
   return sketch;
 }

@@ -4,8 +4,8 @@
 
 #include "shoal/core/affinity.h"
 #include "shoal/core/parallel.h"
-#include "shoal/training/zero/step.h"
 #include "shoal/training/zero/worker.h"
+#include "shoal/training/zero/zero_optimizer.h"
 #include "support/scratch.h"
 
 namespace shoal::zero {
@@ -20,23 +20,23 @@ Policy on_disk(const fs::path& folder) {
                       .disk = {.parts_in_flight = 3, .block_bytes = 73 * swap::kAlignment}}};
 }
 
-at::Tensor contents(Store& store) {
+at::Tensor contents(OffloadBuffer& store) {
   at::Tensor values = at::empty({store.size()}, store.type());
-  sweep(copy_out(store, values));
+  for_each_chunk(copy_out(store, values));
   return values;
 }
 
-TEST(Store, OnDiskItBehavesAsAnArrayOfAnySize) {
+TEST(OffloadBuffer, OnDiskItBehavesAsAnArrayOfAnySize) {
   const testing::ScratchFolder folder;
   Tiers tiers(on_disk(folder.path()));
-  std::vector<Store> stores;
+  std::vector<OffloadBuffer> stores;
   for (const int64_t size : {int64_t{0}, int64_t{1}, int64_t{1025}, 3 * layout::kChunkElements + 77}) {
     stores.insert(stores.end(), {tiers.for_state(Tier::Disk, size), tiers.for_weights(size)});
   }
   tiers.secure_space();
   std::vector<at::Tensor> expected;
   expected.reserve(stores.size());
-  for (const Store& store : stores) expected.push_back(at::zeros({store.size()}, store.type()));
+  for (const OffloadBuffer& store : stores) expected.push_back(at::zeros({store.size()}, store.type()));
 
   std::mt19937_64 random(5);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 4; ++round) {
@@ -48,12 +48,12 @@ TEST(Store, OnDiskItBehavesAsAnArrayOfAnySize) {
       expected[i].slice(0, first, end).copy_(values);
       visits.push_back(copy_in(stores[i], values, first));
     }
-    sweep(visits);
+    for_each_chunk(visits);
     for (size_t i = 0; i < stores.size(); ++i) ASSERT_TRUE(contents(stores[i]).equal(expected[i])) << i;
   }
 }
 
-TEST(Store, TooLittleSpaceIsFoundFirst) {
+TEST(OffloadBuffer, TooLittleSpaceIsFoundFirst) {
   const testing::ScratchFolder folder;
   Tiers tiers(on_disk(folder.path()));
   tiers.for_state(Tier::Disk, int64_t{1} << 50);
@@ -61,7 +61,7 @@ TEST(Store, TooLittleSpaceIsFoundFirst) {
               testing::is_rejected_with("needs 4096.0 TiB for each rank, but only"));
 }
 
-Visit doubling(Store& store, const std::function<void()>& before) {
+Visit doubling(OffloadBuffer& store, const std::function<void()>& before) {
   return {{{&store, Mode::Change}},
           {0, store.size()},
           at::kCPU,
@@ -74,7 +74,7 @@ Visit doubling(Store& store, const std::function<void()>& before) {
 TEST(Worker, WhoeverNeedsItsStoreWaitsAndGetsItsFailure) {
   const CoreSplit cores({}, 0);
   Worker slow(cores), quick(cores);
-  Store store(at::ones({3}));
+  OffloadBuffer store(at::ones({3}));
   slow.start(doubling(store, [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); }));
   quick.start(doubling(store, [] {}));
   EXPECT_TRUE(contents(store).equal(at::full({3}, 4.0F)));
@@ -90,7 +90,7 @@ TEST(Worker, GetsItsShareOfTheCoresUntilItEnds) {
   {
     const CoreSplit cores({.offload = {.worker_core_share = 0.5}}, 0);
     Worker worker(cores);
-    Store store(at::ones({1}));
+    OffloadBuffer store(at::ones({1}));
     std::vector<int> both;
     int worker_threads = 0;
     worker.start(doubling(store, [&] {
@@ -119,13 +119,13 @@ class Guessing : public ::testing::TestWithParam<std::tuple<int, Tier>> {
   }
 
   void expect_step(double rate, float weight, double kept) {
-    stepper_.finish(stepper_.survey(1, 0), {.lr = rate});
-    EXPECT_TRUE(piece().read(kWeight, kAll).equal(at::full({kAll.size()}, weight)));
-    EXPECT_EQ(stepper_.speculation_kept(), kept);
+    zero_optimizer_.finish(zero_optimizer_.gradient_stats(1, 0), {.lr = rate});
+    EXPECT_TRUE(shard().read(kWeight, kAll).equal(at::full({kAll.size()}, weight)));
+    EXPECT_EQ(zero_optimizer_.speculation_kept(), kept);
   }
 
-  Piece& piece() { return model_.pieces()[0]; }
-  Stepper& stepper() { return stepper_; }
+  ParamShard& shard() { return model_.param_shards()[0]; }
+  ZeroOptimizer& zero_optimizer() { return zero_optimizer_; }
 
   static constexpr layout::Range kAll{0, 35};
 
@@ -140,13 +140,13 @@ class Guessing : public ::testing::TestWithParam<std::tuple<int, Tier>> {
       .offload = {.optimizer = {std::get<1>(GetParam()), folder_.path()}, .speculate = true}};
   ShardedModel model_{
       {&unit_, 1}, Policy::from(settings_, 1), optimizer_, Groups::of({}, comm::single_rank())};
-  Stepper stepper_{model_, optimizer_};
+  ZeroOptimizer zero_optimizer_{model_, optimizer_};
   accelerator::SideStream stream_;
 };
 
 TEST_P(Guessing, AGuessIsKeptOnlyIfNothingHasChangedSince) {
   const auto guess_from = [&](float gradient) {
-    stepper().expect({.lr = 1}, 1);
+    zero_optimizer().expect({.lr = 1}, 1);
     backward(gradient);
   };
   guess_from(1);
@@ -154,12 +154,12 @@ TEST_P(Guessing, AGuessIsKeptOnlyIfNothingHasChangedSince) {
   guess_from(1);
   expect_step(2, -3, 0);
   guess_from(1);
-  piece().write(kGradient, kAll, at::full({kAll.size()}, 4.0F));
-  EXPECT_DOUBLE_EQ(stepper().survey(1, 0).norm, 4 * std::sqrt(kAll.size()));
-  piece().parameter().gradient_sink();  // That survey took the mark of its use.
+  shard().write(kGradient, kAll, at::full({kAll.size()}, 4.0F));
+  EXPECT_DOUBLE_EQ(zero_optimizer().gradient_stats(1, 0).norm, 4 * std::sqrt(kAll.size()));
+  shard().parameter().gradient_sink();  // That survey took the mark of its use.
   expect_step(1, -7, 0);
   guess_from(1);
-  piece().assign(kAll, at::full({kAll.size()}, 10.0F));
+  shard().assign(kAll, at::full({kAll.size()}, 10.0F));
   expect_step(1, 9, 0);
   guess_from(1);
   backward(2);

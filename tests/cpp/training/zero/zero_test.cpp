@@ -5,9 +5,9 @@
 
 #include "shoal/core/layout/shares.h"
 #include "shoal/training/optim/newton_schulz.h"
-#include "shoal/training/zero/passes.h"
-#include "shoal/training/zero/regroup.h"
-#include "shoal/training/zero/step.h"
+#include "shoal/training/zero/gather_full.h"
+#include "shoal/training/zero/param_coordinator.h"
+#include "shoal/training/zero/zero_optimizer.h"
 #include "support/kernels.h"
 #include "support/ranks.h"
 
@@ -97,42 +97,42 @@ struct Sharded {
             {"twice", {&parameters[Twice], &parameters[Rare]}}};
   }
 
-  GradientSurvey step(double loss_scale) {
+  GradientStats step(double loss_scale) {
     ops::Tensors weights;
     for (const ops::Parameter& parameter : parameters) weights.push_back(parameter.value());
     const int ranks = model.world().size();
     for (int64_t row = model.world().rank(); row < kRows; row += ranks) {
-      passes.enter(0);
+      coordinator.enter(0);
       const at::Tensor loss =
           loss_of_row(row, weights, [&](size_t unit, const at::Tensor& x, const ops::Block& block) {
-            passes.enter(unit);
+            coordinator.enter(unit);
             at::Tensor output = block(x);
-            passes.leave(unit);
+            coordinator.leave(unit);
             return output;
           });
-      passes.set_last_micro_batch(row + ranks >= kRows);
-      passes.backward(passes.leave(0), {loss}, {at::full({}, row == 0 ? loss_scale : 8.0)});
+      coordinator.set_last_micro_batch(row + ranks >= kRows);
+      coordinator.backward(coordinator.leave(0), {loss}, {at::full({}, row == 0 ? loss_scale : 8.0)});
     }
-    const GradientSurvey survey = stepper.survey(8, 1);
-    stepper.finish(survey, {.lr = kRate});
-    return survey;
+    const GradientStats gradient_stats = zero_optimizer.gradient_stats(8, 1);
+    zero_optimizer.finish(gradient_stats, {.lr = kRate});
+    return gradient_stats;
   }
 
   // A collective that gives this rank a whole weight.
   at::Tensor weight(int name) const {
-    std::vector<Request> requests;
+    std::vector<GatherRequest> requests;
     requests.reserve(model.world().size());
     for (int rank = 0; rank < model.world().size(); ++rank) {
-      requests.push_back({&model.pieces()[name], kWeight, {0, kWidth * kWidth}, rank});
+      requests.push_back({&model.param_shards()[name], kWeight, {0, kWidth * kWidth}, rank});
     }
-    return collect(model, requests)[model.world().rank()].view({kWidth, kWidth});
+    return gather_full(model, requests)[model.world().rank()].view({kWidth, kWidth});
   }
 
   std::deque<ops::Parameter> parameters;
   optim::Optimizer optimizer{{.kind = config::OptimizerKind::Sgd, .weight_decay = kDecay}};
   ShardedModel model;
-  Stepper stepper{model, optimizer};
-  Passes passes{model, true};
+  ZeroOptimizer zero_optimizer{model, optimizer};
+  ParamCoordinator coordinator{model, true};
 };
 
 class EveryLayout : public ::testing::TestWithParam<std::tuple<int, int>> {
@@ -157,18 +157,18 @@ TEST_P(EveryLayout, MatchesOnePlainProcessAroundASkippedStep) {
     for (int name = 0; name < NameCount; ++name) {
       EXPECT_LT(relative_error(sharded.weight(name), expected.weights[name]), 1e-5) << name;
     }
-    EXPECT_EQ(sharded.model.pieces()[Rare].steps, 3);
-    EXPECT_EQ(sharded.model.pieces()[Unused].steps, 0);
+    EXPECT_EQ(sharded.model.param_shards()[Rare].steps, 3);
+    EXPECT_EQ(sharded.model.param_shards()[Unused].steps, 0);
   });
 }
 
 TEST_P(EveryLayout, DistributesAStretchToEveryReplica) {
   on_each_rank([](Sharded& sharded) {
-    const std::vector<Request> requests = {
-        {&sharded.model.pieces()[Twice], kWeight, {3, 160}, sharded.model.world().size() - 1}};
-    const std::vector<at::Tensor> values = collect(sharded.model, requests);
+    const std::vector<GatherRequest> requests = {
+        {&sharded.model.param_shards()[Twice], kWeight, {3, 160}, sharded.model.world().size() - 1}};
+    const std::vector<at::Tensor> values = gather_full(sharded.model, requests);
     if (values[0].defined()) values[0].neg_();
-    distribute(sharded.model, requests, values);
+    scatter_full(sharded.model, requests, values);
     const at::Tensor expected = first_weight(Twice);
     expected.view(-1).slice(0, 3, 160).neg_();
     EXPECT_TRUE(sharded.weight(Twice).equal(expected));
@@ -247,21 +247,21 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
       model.load([](const layout::TensorSpec& spec, layout::Range range) {
         return share_of(spec, whole_values(spec, 0)).flatten().slice(0, range.begin, range.end);
       });
-      Stepper stepper(model, muon);
-      Passes passes(model, true);
-      passes.enter(0);
+      ZeroOptimizer zero_optimizer(model, muon);
+      ParamCoordinator coordinator(model, true);
+      coordinator.enter(0);
       at::Tensor loss = at::zeros({});
       for (int which = 0; which < 3; ++which) {
         const ops::Parameter& parameter = parameters[which];
         loss = loss +
                (parameter.value() * share_of(parameter.spec(), partial_gradient(which, world->rank()))).sum();
       }
-      passes.set_last_micro_batch(true);
-      passes.backward(passes.leave(0), {loss}, {at::ones({})});
-      const GradientSurvey survey = stepper.survey(1, 0);
-      stepper.finish(survey, {.muon_lr = 1});
+      coordinator.set_last_micro_batch(true);
+      coordinator.backward(coordinator.leave(0), {loss}, {at::ones({})});
+      const GradientStats gradient_stats = zero_optimizer.gradient_stats(1, 0);
+      zero_optimizer.finish(gradient_stats, {.muon_lr = 1});
 
-      passes.enter(0);
+      coordinator.enter(0);
       double squares = 0;
       for (int which = 0; which < 3; ++which) {
         const layout::TensorSpec& spec = parameters[which].spec();
@@ -271,13 +271,13 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
         const at::Tensor expected = whole_values(spec, 0) - plain_muon(which, gradient);
         EXPECT_LT(relative_error(parameters[which].value().detach(), share_of(spec, expected)), 1e-4)
             << which;
-        const Request stretch{&model.pieces()[which], kWeight, {3, spec.whole_elements() - 2}, 1};
-        const at::Tensor collected = collect(model, {&stretch, 1})[0];
+        const GatherRequest stretch{&model.param_shards()[which], kWeight, {3, spec.whole_elements() - 2}, 1};
+        const at::Tensor collected = gather_full(model, {&stretch, 1})[0];
         if (collected.defined()) {
           EXPECT_LT(relative_error(collected, expected.flatten().slice(0, 3, -2)), 1e-4) << which;
         }
       }
-      EXPECT_NEAR(survey.norm / std::sqrt(squares), 1, 1e-6);
+      EXPECT_NEAR(gradient_stats.norm / std::sqrt(squares), 1, 1e-6);
     });
   }
 }

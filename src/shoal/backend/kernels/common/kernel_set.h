@@ -33,7 +33,7 @@ class KernelSet {
   virtual void rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) const = 0;
   virtual void rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
                                  const Matrix& x_gradient, float* weight_gradient) const = 0;
-  virtual void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+  virtual void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
                       const Matrix& out) const = 0;
   virtual void swiglu(int64_t count, Array gate, Array up, Array out) const = 0;
   virtual void swiglu_backward(int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,

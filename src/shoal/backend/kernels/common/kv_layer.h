@@ -5,21 +5,21 @@
 
 namespace shoal::kernels {
 
-// One layer of the KV cache. In a block, each key head has its keys as [head_size, kBlockTokens], so that a
-// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_size].
+// One layer of the KV cache. In a block, each key head has its keys as [head_dim, kBlockTokens], so that a
+// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_dim].
 struct KvLayer {
   // Whole vectors are loaded, so this much after the last block must be readable.
   static constexpr int64_t kSlackBytes = 256;
 
   Array first_block;
   int64_t block_stride;
-  int64_t key_heads, head_size;
+  int64_t num_kv_heads, head_dim;
 
   SHOAL_HOST_DEVICE Array keys(int64_t block, int64_t head) const {
-    return first_block + (block * block_stride + 2 * head * head_size * layout::kBlockTokens);
+    return first_block + (block * block_stride + 2 * head * head_dim * layout::kBlockTokens);
   }
   SHOAL_HOST_DEVICE Array values(int64_t block, int64_t head) const {
-    return keys(block, head) + head_size * layout::kBlockTokens;
+    return keys(block, head) + head_dim * layout::kBlockTokens;
   }
 };
 

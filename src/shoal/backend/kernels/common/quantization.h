@@ -29,7 +29,7 @@ inline constexpr float kZeroParts = 16;
 //   int8: weight = scale * code, with a code from -127 to 127.
 //   int4: weight = scale * (code - zero / kZeroParts), with a code from 0 to 15 and a byte `zero` for the
 //   group.
-struct Coding {
+struct QuantConfig {
   Quantization kind;
   int64_t group = kUsualGroup;  // Or half of that.
 
@@ -40,7 +40,7 @@ struct Coding {
   constexpr int64_t code_bytes() const { return kind == Quantization::Int4 ? group / 2 : group; }
   constexpr int64_t bytes() const { return code_bytes() + 2 + (has_zeros() ? 1 : 0); }
 
-  bool operator==(const Coding&) const = default;
+  bool operator==(const QuantConfig&) const = default;
 };
 
 // An int4 group's scale and zero come from a line fitted to its weights by least squares, rounding and
@@ -60,7 +60,7 @@ struct QuantizedMatrix {
   const uint16_t* scales;
   const uint8_t* zeros;
   int64_t inputs;
-  Coding coding;
+  QuantConfig quant_config;
 };
 
 }  // namespace kernels

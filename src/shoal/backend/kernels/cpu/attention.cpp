@@ -41,8 +41,8 @@ struct QueryBlock {
 
   Matrix of_head(const Matrix& all, Span rows) const {
     const int64_t heads_per_column = attention.queries.columns / all.columns;
-    return all.block(rows.begin, head / heads_per_column * attention.head_size, rows.size(),
-                     attention.head_size);
+    return all.block(rows.begin, head / heads_per_column * attention.head_dim, rows.size(),
+                     attention.head_dim);
   }
 
   int64_t first_key(int64_t token) const { return std::max(sequence_begin, token - attention.window + 1); }
@@ -88,9 +88,9 @@ void multiply_by(const float* factors, float* values, int64_t count) {
 void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) {
   thread_local Scratch score_scratch, mix_scratch;
   const int64_t rows = block.tokens.size();
-  const int64_t head_size = block.attention.head_size;
-  const Matrix mixed = mix_scratch.matrix(rows, head_size);
-  std::fill_n(row_of(mixed, 0), rows * head_size, 0.0F);
+  const int64_t head_dim = block.attention.head_dim;
+  const Matrix mixed = mix_scratch.matrix(rows, head_dim);
+  std::fill_n(row_of(mixed, 0), rows * head_dim, 0.0F);
   std::array<float, kQueryBlock> sums{};
   std::array<float, kQueryBlock> peaks{};
   std::array<float, kKeyBlock> factors{};
@@ -106,7 +106,7 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) 
       if (sums[row] != 0 && peak != peaks[row]) {
         const float fade = std::exp(peaks[row] - peak);
         sums[row] *= fade;
-        scale_into(mixed.at(row), fade, mixed.at(row), head_size);
+        scale_into(mixed.at(row), fade, mixed.at(row), head_dim);
       }
       peaks[row] = peak;
       sums[row] += exponentiate(scores, seen.size(), peak);
@@ -117,7 +117,7 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) 
     gemm(weights, block.of_head(block.attention.values, keys), mixed, block.product(true));
   }
   for (int64_t row = 0; row < rows; ++row) {
-    scale_into(mixed.at(row), 1 / sums[row], block.own(out).at(row), head_size);
+    scale_into(mixed.at(row), 1 / sums[row], block.own(out).at(row), head_dim);
     log_sums[block.head * out.rows + block.tokens.begin + row] = peaks[row] + std::log(sums[row]);
   }
 }
@@ -141,7 +141,7 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
   const Attention& attention = block.attention;
   const int64_t rows = block.tokens.size();
   const Matrix out_gradient = block.own(gradients.out);
-  const Matrix query_gradient = query_scratch.matrix(rows, attention.head_size);
+  const Matrix query_gradient = query_scratch.matrix(rows, attention.head_dim);
   std::array<float, kKeyBlock> factors{};
   log_sums += block.head * out.rows + block.tokens.begin;
 
@@ -155,7 +155,7 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
     for (int64_t row = 0; row < rows; ++row) {
       const Span seen = block.mask(row, keys, row_of(weights, row));
       exponentiate(row_of(weights, row) + seen.begin, seen.size(), log_sums[row]);
-      const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_size);
+      const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_dim);
       if (block.noise != nullptr) {
         block.draw_dropout(row, keys, factors.data());
         multiply_by(factors.data(), row_of(score_gradient, row), keys.size());
@@ -170,14 +170,14 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
          block.product(first > first_key, attention.scale));
   }
   for (int64_t row = 0; row < rows; ++row) {
-    convert(query_gradient.at(row), block.own(gradients.queries).at(row), attention.head_size);
+    convert(query_gradient.at(row), block.own(gradients.queries).at(row), attention.head_dim);
   }
 }
 
 // Every block, head by head within each sequence.
 std::vector<QueryBlock> query_blocks(const Attention& attention) {
   std::vector<QueryBlock> blocks;
-  const int64_t heads = attention.queries.columns / attention.head_size;
+  const int64_t heads = attention.queries.columns / attention.head_dim;
   for (size_t sequence = 0; sequence + 1 < attention.offsets.size(); ++sequence) {
     const Span tokens{attention.offsets[sequence], attention.offsets[sequence + 1]};
     for (int64_t head = 0; head < heads; ++head) {

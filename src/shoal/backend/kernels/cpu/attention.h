@@ -9,10 +9,10 @@ namespace shoal::kernels {
 
 // Causal attention within each of several sequences laid end to end.
 struct Attention {
-  Matrix queries;                    // [tokens, heads x head_size]
-  Matrix keys, values;               // [tokens, key heads x head_size]; neighbouring heads share one.
+  Matrix queries;                    // [tokens, heads x head_dim]
+  Matrix keys, values;               // [tokens, key heads x head_dim]; neighbouring heads share one.
   std::span<const int64_t> offsets;  // Each sequence's first token, then the token count.
-  int64_t head_size;
+  int64_t head_dim;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
   const PairMultiplier* pairs = nullptr;  // With it, a softmax's weights and gradients are rounded to bf16.

@@ -23,9 +23,9 @@ class CpuKernels final : public KernelSet {
     kernels::rms_norm_backward(x, weight, epsilon, out_gradient, x_gradient, weight_gradient);
   }
 
-  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
               const Matrix& out) const override {
-    kernels::rotate(x, cos, sin, head_size, reverse, out);
+    kernels::rotate(x, cos, sin, head_dim, reverse, out);
   }
 
   void swiglu(int64_t count, Array gate, Array up, Array out) const override {

@@ -244,7 +244,7 @@ void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
       const int64_t row = std::max(panel, skipped) - skipped;
       const int64_t count = std::min(panel + width, end) - skipped - row;
       const Matrix part = rows.block(row, 0, count, rows.columns);
-      if (matrix.coding) {
+      if (matrix.quant_config) {
         quantized::pack_panel(part, first + row, matrix);
       } else {
         HWY_DYNAMIC_DISPATCH(pack_panel)(part, matrix.panel(first + row) + (first + row) % width);
@@ -255,21 +255,21 @@ void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
 
 void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const Matrix& out) {
   check_format(matrix);
-  const auto unpack = matrix.coding ? quantized::unpack_row : HWY_DYNAMIC_DISPATCH(unpack_row);
+  const auto unpack = matrix.quant_config ? quantized::unpack_row : HWY_DYNAMIC_DISPATCH(unpack_row);
   parallel_blocks(std::ssize(ids), 8, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) unpack(matrix, ids[i], row_of(out, i));
   });
 }
 
 TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch) {
-  if (!matrix.coding) return {row_of(x, 0), x.row_stride, x.rows};
+  if (!matrix.quant_config) return {row_of(x, 0), x.row_stride, x.rows};
   constexpr int64_t kTaskValues = 16 << 10;
-  const Coding coding = *matrix.coding;
-  const Matrix rounded =
-      scratch.matrix(x.rows, coding.groups(x.columns) * quantized::rounded_group_floats(coding.group));
+  const QuantConfig quant_config = *matrix.quant_config;
+  const Matrix rounded = scratch.matrix(
+      x.rows, quant_config.groups(x.columns) * quantized::rounded_group_floats(quant_config.group));
   parallel_blocks(x.rows, ceil_div(kTaskValues, x.columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      quantized::round_row(row_of(x, row), x.columns, coding, row_of(rounded, row));
+      quantized::round_row(row_of(x, row), x.columns, quant_config, row_of(rounded, row));
     }
   });
   return {row_of(rounded, 0), rounded.row_stride, x.rows};
@@ -278,7 +278,7 @@ TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& s
 void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
   check_format(matrix);
-  if (matrix.coding) return quantized::multiply_panels(x, matrix, first, sums, upcoming);
+  if (matrix.quant_config) return quantized::multiply_panels(x, matrix, first, sums, upcoming);
   HWY_DYNAMIC_DISPATCH(multiply_panels)(x, matrix, first, sums, upcoming);
 }
 

@@ -17,12 +17,13 @@ struct PackedMatrix {
   Array values;
   int64_t outputs = 0;
   int64_t inputs = 0;
-  int64_t panel_width = 0;       // What panel_width() was when it was packed.
-  std::optional<Coding> coding;  // If it is quantized, when the values' dtype means nothing.
+  int64_t panel_width = 0;                  // What panel_width() was when it was packed.
+  std::optional<QuantConfig> quant_config;  // If it is quantized, when the values' dtype means nothing.
 
   // Of the first inputs of a panel, in whole groups.
   int64_t bytes_before(int64_t input) const {
-    return panel_width * (coding ? coding->groups(input) * coding->bytes() : input * bytes_of(values.dtype));
+    return panel_width * (quant_config ? quant_config->groups(input) * quant_config->bytes()
+                                       : input * bytes_of(values.dtype));
   }
 
   int64_t panel_bytes() const { return bytes_before(inputs); }

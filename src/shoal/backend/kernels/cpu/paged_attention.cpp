@@ -37,14 +37,14 @@ static_assert(kColumns * bytes_of(DType::Fp32) <= KvLayer::kSlackBytes);
 struct Tile {
   const PagedAttention* attention;
   const layout::PagedChunk* chunk;
-  int64_t key_head;
+  int64_t kv_head;
   int64_t first_token;  // In the pass.
   Range positions;
   int64_t group = attention->queries.columns / attention->keys.columns;
 
-  int64_t head_size() const { return attention->cache.head_size; }
+  int64_t head_dim() const { return attention->cache.head_dim; }
   int64_t rows() const { return positions.size() * group; }
-  int64_t head(int64_t row) const { return key_head * group + row % group; }
+  int64_t head(int64_t row) const { return kv_head * group + row % group; }
 
   // The positions that any of these rows attends to.
   Range seen_by(Range rows) const {
@@ -56,24 +56,24 @@ struct Tile {
 
   // A row's part of a matrix shaped like the queries.
   float* own(const Matrix& all, int64_t row) const {
-    return row_of(all, first_token + row / group) + head(row) * head_size();
+    return row_of(all, first_token + row / group) + head(row) * head_dim();
   }
 };
 
 // The tile lies within one block.
 void store_tile(const Tile& tile) {
   const PagedAttention& attention = *tile.attention;
-  const int64_t size = tile.head_size();
+  const int64_t size = tile.head_dim();
   const int64_t block = tile.chunk->blocks[tile.positions.begin / kBlockTokens];
-  const Array keys = attention.cache.keys(block, tile.key_head);
-  const Array values = attention.cache.values(block, tile.key_head);
+  const Array keys = attention.cache.keys(block, tile.kv_head);
+  const Array values = attention.cache.values(block, tile.kv_head);
   for (int64_t i = 0; i < tile.positions.size(); ++i) {
     const int64_t slot = tile.positions.begin % kBlockTokens + i;
-    const float* key = row_of(attention.keys, tile.first_token + i) + tile.key_head * size;
+    const float* key = row_of(attention.keys, tile.first_token + i) + tile.kv_head * size;
     for (int64_t k = 0; k < size; ++k) {
       store(hn::Set(Single(), key[k]), Single(), keys, k * kBlockTokens + slot);
     }
-    convert(attention.values.at(tile.first_token + i, tile.key_head * size), values + slot * size, size);
+    convert(attention.values.at(tile.first_token + i, tile.kv_head * size), values + slot * size, size);
   }
 }
 
@@ -89,7 +89,7 @@ class Partial {
   float& sum(int64_t row) const { return mix(row + 1)[-1]; }
 
  private:
-  static int64_t stride(const Tile& tile) { return round_up(tile.head_size(), kColumns) + 16; }
+  static int64_t stride(const Tile& tile) { return round_up(tile.head_dim(), kColumns) + 16; }
 
   float* memory_;
   int64_t stride_;
@@ -99,11 +99,11 @@ class Partial {
 // keys are counted from the span's first.
 class Span {
  public:
-  Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_size_(tile.head_size()) {
+  Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_dim_(tile.head_dim()) {
     const int64_t last = (tile.positions.end - 1) / kBlockTokens;  // The table may end here.
     for (int64_t i = 0; i < std::ssize(blocks_); ++i) {
       const int32_t block = tile.chunk->blocks[std::min(origin_ / kBlockTokens + i, last)];
-      blocks_[i] = tile.attention->cache.keys(block, tile.key_head).data;
+      blocks_[i] = tile.attention->cache.keys(block, tile.kv_head).data;
     }
   }
 
@@ -116,11 +116,11 @@ class Span {
     return Array{blocks_[key / kBlockTokens], dtype} + key % kBlockTokens;
   }
   Array values(DType dtype, size_t key) const {
-    return Array{blocks_[key / kBlockTokens], dtype} + (kBlockTokens + key % kBlockTokens) * head_size_;
+    return Array{blocks_[key / kBlockTokens], dtype} + (kBlockTokens + key % kBlockTokens) * head_dim_;
   }
 
  private:
-  int64_t origin_, head_size_;
+  int64_t origin_, head_dim_;
   std::array<void*, (kSpanKeys + kKeysAhead) / kBlockTokens> blocks_;
 };
 
@@ -137,7 +137,7 @@ struct Strip {
 template <DType kDType, int64_t kRows>
 HWY_NOINLINE void score_strip(const Strip strip) {
   const Wide d;
-  const int64_t depth = strip.tile.head_size();
+  const int64_t depth = strip.tile.head_dim();
   const float scale = strip.tile.attention->scale;
   const float* queries[kRows];
   for (int64_t row = 0; row < kRows; ++row) {
@@ -194,7 +194,7 @@ void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
 template <DType kDType, int64_t kRows>
 HWY_NOINLINE void mix_strip(const Strip strip, const Partial partial) {
   const Wide d;
-  const int64_t size = strip.tile.head_size();
+  const int64_t size = strip.tile.head_dim();
   for (int64_t first = 0; first < size; first += kColumns) {
     Patch<kRows, kVectors> patch;
     for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
@@ -234,7 +234,7 @@ void merge(const Tile& tile, const Partial& next, const Partial& total) {
     const float new_share = hn::GetLane(exponential(Single(), hn::Set(Single(), next.peak(row) - peak)));
     total.peak(row) = peak;
     total.sum(row) = total.sum(row) * old_share + next.sum(row) * new_share;
-    for_each_vector(tile.head_size(), [&](auto d, int64_t i) HWY_ATTR {
+    for_each_vector(tile.head_dim(), [&](auto d, int64_t i) HWY_ATTR {
       const auto faded = hn::Mul(hn::LoadU(d, total.mix(row) + i), hn::Set(d, old_share));
       hn::StoreU(hn::MulAdd(hn::LoadU(d, next.mix(row) + i), hn::Set(d, new_share), faded), d,
                  total.mix(row) + i);
@@ -244,7 +244,7 @@ void merge(const Tile& tile, const Partial& next, const Partial& total) {
 
 void finish(const Tile& tile, const Partial& total, const Matrix& out) {
   for (int64_t row = 0; row < tile.rows(); ++row) {
-    scale_into({total.mix(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_size());
+    scale_into({total.mix(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_dim());
   }
 }
 
@@ -286,7 +286,7 @@ std::vector<Tile> cut_tiles(const PagedAttention& attention, int64_t tokens) {
   int64_t first_token = 0;
   for (const layout::PagedChunk& chunk : attention.chunks) {
     const Range all{chunk.cached, chunk.cached + chunk.count};
-    for (int64_t head = 0; head < attention.cache.key_heads; ++head) {
+    for (int64_t head = 0; head < attention.cache.num_kv_heads; ++head) {
       for (int64_t at = all.begin / tokens * tokens; at < all.end; at += tokens) {
         const Range positions = all.overlap({at, at + tokens});
         tiles.push_back({&attention, &chunk, head, first_token + positions.begin - all.begin, positions});

@@ -8,8 +8,8 @@ namespace shoal::kernels {
 
 // Matrices are fp32, with contiguous rows.
 struct PagedAttention {
-  Matrix queries;       // [tokens, heads x head_size]
-  Matrix keys, values;  // [tokens, key heads x head_size]; neighbouring heads share one.
+  Matrix queries;       // [tokens, heads x head_dim]
+  Matrix keys, values;  // [tokens, key heads x head_dim]; neighbouring heads share one.
   KvLayer cache;
   std::span<const layout::PagedChunk> chunks;
   int64_t window;  // A query sees this many keys, its own included.

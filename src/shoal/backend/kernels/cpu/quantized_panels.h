@@ -25,7 +25,7 @@ void unpack_row(const PackedMatrix& matrix, int64_t output, float* to);
 // weights that sum is fp32. For int8 it is an int32, times -kInt8Excess, and the scale keeps each pair of
 // neighbours within 128 together, which saves x86 a quarter of its instructions.
 constexpr int64_t rounded_group_floats(int64_t group) { return group / 4 + 2; }
-void round_row(const float* x, int64_t inputs, Coding coding, float* rounded);
+void round_row(const float* x, int64_t inputs, QuantConfig quant_config, float* rounded);
 
 void multiply_panels(const TokenRows& rounded, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming);

@@ -33,9 +33,9 @@ constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefet
 struct Stretch {
   Stretch(const PackedMatrix& matrix, int64_t output, int64_t input, int64_t inputs, int64_t apart = 0)
       : blocks(static_cast<const std::byte*>(matrix.panel(output, input).data)),
-        group(matrix.coding->group),
+        group(matrix.quant_config->group),
         first_group(input / group),
-        groups(matrix.coding->groups(inputs)),
+        groups(matrix.quant_config->groups(inputs)),
         spacing(apart),
         distance(apart / kPanelColumns * matrix.panel_bytes()) {}
 
@@ -98,8 +98,8 @@ class IntegerPatch {
  public:
   static HWY_NOINLINE void multiply(const TokenRows& x, int64_t first_row, const Stretch& stretch,
                                     Lookahead& lookahead, float* sums, int64_t sums_stride) {
-    const Coding coding{kKind, stretch.group};
-    const int64_t group_floats = quantized::rounded_group_floats(coding.group);
+    const QuantConfig quant_config{kKind, stretch.group};
+    const int64_t group_floats = quantized::rounded_group_floats(quant_config.group);
     IntegerPatch patch(stretch, lookahead);
     for (int64_t row = 0; row < kRows; ++row) patch.rows_[row] = x.row(first_row + row);
     patch.at_ = stretch.first_group * group_floats;
@@ -112,7 +112,8 @@ class IntegerPatch {
         totals[row][v] = stretch.first_group > 0 ? hn::LoadU(Wide(), place(row, v)) : hn::Zero(Wide());
       }
     }
-    for (int64_t left = stretch.groups; left > 0; --left) patch.add_group(coding.code_bytes() / 4, totals);
+    for (int64_t left = stretch.groups; left > 0; --left)
+      patch.add_group(quant_config.code_bytes() / 4, totals);
     for (int64_t row = 0; row < kRows; ++row) {
       for (int64_t v = 0; v < kVectors; ++v) hn::StoreU(totals[row][v], Wide(), place(row, v));
     }
@@ -201,11 +202,11 @@ template <Quantization kKind, typename Dot, bool kUnpacked>
 void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
   const Strips strips(x.count, kTokensAtOnce);
-  const Coding coding = *matrix.coding;
+  const QuantConfig quant_config = *matrix.quant_config;
   const int64_t step =
       round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kStretchInputs)), kUsualGroup);
-  const int64_t ahead_step =
-      ceil_div(coding.bytes() * kWordLineBytes, coding.code_bytes() * kLinesAhead * strips.count());
+  const int64_t ahead_step = ceil_div(quant_config.bytes() * kWordLineBytes,
+                                      quant_config.code_bytes() * kLinesAhead * strips.count());
   for (int64_t input = 0; input < matrix.inputs; input += step) {
     for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
       const Stretch stretch(matrix, first + column, input, std::min(step, matrix.inputs - input));
@@ -263,8 +264,8 @@ auto best_product() {
 
 void multiply_quantized_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
                                const Matrix& sums, Array upcoming) {
-  const auto multiply = matrix.coding->kind == Quantization::Int4 ? best_product<Quantization::Int4>()
-                                                                  : best_product<Quantization::Int8>();
+  const auto multiply = matrix.quant_config->kind == Quantization::Int4 ? best_product<Quantization::Int4>()
+                                                                        : best_product<Quantization::Int8>();
   multiply(x, matrix, first, sums, upcoming);
 }
 

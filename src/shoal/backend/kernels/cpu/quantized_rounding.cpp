@@ -130,26 +130,27 @@ HWY_INLINE void encode(const GroupWeights& weights, int64_t column, Block& block
 }
 
 // Puts some columns of the block in their places, and returns the next block.
-std::byte* copy_columns(const Block& block, Coding coding, int64_t column, int64_t count, std::byte* to) {
+std::byte* copy_columns(const Block& block, QuantConfig quant_config, int64_t column, int64_t count,
+                        std::byte* to) {
   const auto copy = [&](const auto& line) {
     std::memcpy(to + column * sizeof(line[0]), line + column, count * sizeof(line[0]));
     to += sizeof(line);
   };
-  for (int64_t word = 0; word < coding.code_bytes() / 4; ++word) copy(block.words[word]);
+  for (int64_t word = 0; word < quant_config.code_bytes() / 4; ++word) copy(block.words[word]);
   copy(block.scales);
-  if (coding.has_zeros()) copy(block.zeros);
+  if (quant_config.has_zeros()) copy(block.zeros);
   return to;
 }
 
 void pack_quantized_panel(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
-  const Coding coding = *matrix.coding;
+  const QuantConfig quant_config = *matrix.quant_config;
   const int64_t skipped = first % kPanelColumns;
   auto* to = static_cast<std::byte*>(matrix.panel(first).data);
   HWY_ALIGN float lines[kUsualGroup * kPanelColumns] = {};
   Block block;
-  for (int64_t input = 0; input < rows.columns; input += coding.group) {
+  for (int64_t input = 0; input < rows.columns; input += quant_config.group) {
     const Matrix part =
-        rows.block(0, input, rows.rows, std::min(coding.group, rows.columns - input)).transposed();
+        rows.block(0, input, rows.rows, std::min(quant_config.group, rows.columns - input)).transposed();
     if (part.column_stride != 1) {
       transpose_into(part, lines + skipped, kPanelColumns);
     } else {
@@ -157,13 +158,13 @@ void pack_quantized_panel(const Matrix& rows, int64_t first, const PackedMatrix&
         convert(part.at(k), {lines + k * kPanelColumns + skipped}, part.columns);
       }
     }
-    std::fill(lines + part.rows * kPanelColumns, lines + coding.group * kPanelColumns, 0.0F);
+    std::fill(lines + part.rows * kPanelColumns, lines + quant_config.group * kPanelColumns, 0.0F);
     for (int64_t column = 0; column < kPanelColumns; column += kLanes) {
-      const GroupWeights weights{lines + column, coding.group};
-      coding.kind == Quantization::Int4 ? encode<Quantization::Int4>(weights, column, block)
-                                        : encode<Quantization::Int8>(weights, column, block);
+      const GroupWeights weights{lines + column, quant_config.group};
+      quant_config.kind == Quantization::Int4 ? encode<Quantization::Int4>(weights, column, block)
+                                              : encode<Quantization::Int8>(weights, column, block);
     }
-    to = copy_columns(block, coding, skipped, rows.rows, to);
+    to = copy_columns(block, quant_config, skipped, rows.rows, to);
   }
 }
 
@@ -215,9 +216,10 @@ void round_groups(const float* x, int64_t inputs, Quantization weights, float* r
   round_group<kGroup>(padded, weights, rounded);
 }
 
-void round_token(const float* x, int64_t inputs, Coding coding, float* rounded) {
-  const auto round = coding.group == kUsualGroup ? round_groups<kUsualGroup> : round_groups<kUsualGroup / 2>;
-  round(x, inputs, coding.kind, rounded);
+void round_token(const float* x, int64_t inputs, QuantConfig quant_config, float* rounded) {
+  const auto round =
+      quant_config.group == kUsualGroup ? round_groups<kUsualGroup> : round_groups<kUsualGroup / 2>;
+  round(x, inputs, quant_config.kind, rounded);
 }
 
 }  // namespace
@@ -234,24 +236,24 @@ void quantized::pack_panel(const Matrix& rows, int64_t first, const PackedMatrix
   HWY_DYNAMIC_DISPATCH(pack_quantized_panel)(rows, first, matrix);
 }
 
-void quantized::round_row(const float* x, int64_t inputs, Coding coding, float* rounded) {
-  HWY_DYNAMIC_DISPATCH(round_token)(x, inputs, coding, rounded);
+void quantized::round_row(const float* x, int64_t inputs, QuantConfig quant_config, float* rounded) {
+  HWY_DYNAMIC_DISPATCH(round_token)(x, inputs, quant_config, rounded);
 }
 
 void quantized::unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
-  const Coding coding = *matrix.coding;
+  const QuantConfig quant_config = *matrix.quant_config;
   const int64_t width = matrix.panel_width, column = output % width;
-  for (int64_t input = 0; input < matrix.inputs; input += coding.group) {
+  for (int64_t input = 0; input < matrix.inputs; input += quant_config.group) {
     const auto* codes = static_cast<const uint8_t*>(matrix.panel(output, input).data);
-    const uint8_t* scales = codes + coding.code_bytes() * width;
+    const uint8_t* scales = codes + quant_config.code_bytes() * width;
     uint16_t bits = 0;
     std::memcpy(&bits, scales + 2 * column, 2);
     const auto scale = std::bit_cast<float>(uint32_t{bits} << 16);
     const auto byte = [&](int64_t word, int64_t k) { return codes[(word * width + column) * 4 + k % 4]; };
-    for (int64_t k = 0; k < std::min(coding.group, matrix.inputs - input); ++k) {
-      to[input + k] = scale * (coding.has_zeros() ? (byte(k / 8, k) >> (k & 4) & 0xF) -
-                                                        scales[2 * width + column] / kZeroParts
-                                                  : static_cast<int8_t>(byte(k / 4, k) - kInt8Excess));
+    for (int64_t k = 0; k < std::min(quant_config.group, matrix.inputs - input); ++k) {
+      to[input + k] = scale * (quant_config.has_zeros() ? (byte(k / 8, k) >> (k & 4) & 0xF) -
+                                                              scales[2 * width + column] / kZeroParts
+                                                        : static_cast<int8_t>(byte(k / 4, k) - kInt8Excess));
     }
   }
 }

@@ -24,15 +24,15 @@ void rotate_head(Array x, Array cos, Array sin, float turn, int64_t half, Array 
   });
 }
 
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
             const Matrix& out) {
   parallel_blocks(x.rows, 32, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
-      for (int64_t column = 0; column < x.columns; column += head_size) {
+      for (int64_t column = 0; column < x.columns; column += head_dim) {
         rotate_head(x.at(token, column), cos.at(token), sin.at(token), reverse ? -1 : 1, cos.columns,
                     out.at(token, column));
         const int64_t turned = 2 * cos.columns;
-        convert(x.at(token, column + turned), out.at(token, column + turned), head_size - turned);
+        convert(x.at(token, column + turned), out.at(token, column + turned), head_dim - turned);
       }
     }
   });
@@ -47,9 +47,9 @@ namespace shoal::kernels {
 
 HWY_EXPORT(rotate);
 
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_size, bool reverse,
+void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
             const Matrix& out) {
-  HWY_DYNAMIC_DISPATCH(rotate)(x, cos, sin, head_size, reverse, out);
+  HWY_DYNAMIC_DISPATCH(rotate)(x, cos, sin, head_dim, reverse, out);
 }
 
 }  // namespace shoal::kernels

@@ -38,7 +38,8 @@ void with_packet_width(const Launch& launch, const Operands&... operands) {
   launch(std::integral_constant<int, 1>());
 }
 
-// 16-bit values stay two to a word until they are widened. Splitting them earlier would wait for the load.
+// 16-bit values stay two to a word until they are widened. TensorParallel them earlier would wait for the
+// load.
 template <int kWidth>
 using NarrowPacket = std::conditional_t<kWidth == 1, Packet<uint16_t, 1>, Packet<uint32_t, (kWidth + 1) / 2>>;
 

@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "shoal/backend/kernels/common/kernel_set.h"
-#include "shoal/backend/kernels/gpu/head_sizes.h"
+#include "shoal/backend/kernels/gpu/head_dims.h"
 #include "shoal/backend/kernels/gpu/packet.h"
 #include "shoal/backend/kernels/gpu/queue.h"
 #include "shoal/core/error.h"
@@ -26,13 +26,13 @@ struct StoreInCache {
   template <typename Group>
   SHOAL_DEVICE void run(int64_t i) const {
     const int64_t token = i / keys.columns, column = i % keys.columns;
-    const int64_t head = column / cache.head_size, dimension = column % cache.head_size;
+    const int64_t head = column / cache.head_dim, dimension = column % cache.head_dim;
     const int position = places.positions[token];
     const int64_t block = places.tables[places.table_starts[token] + position / kBlockTokens];
     const int slot = position % kBlockTokens;
     const float key = floats(keys.at(token))[column], value = floats(values.at(token))[column];
     store<Group>(key, cache.keys(block, head) + (dimension * kBlockTokens + slot));
-    store<Group>(value, cache.values(block, head) + (slot * cache.head_size + dimension));
+    store<Group>(value, cache.values(block, head) + (slot * cache.head_dim + dimension));
   }
 
   Matrix keys, values;
@@ -55,16 +55,16 @@ struct SeenKeys {
 // For each token, head and span that the token sees, a softmax that has yet to be divided by its sum.
 struct Partials {
   // The weighted values, then the peak and the sum. The weights are e^(score - peak).
-  SHOAL_HOST_DEVICE int64_t stride() const { return head_size + 2; }
+  SHOAL_HOST_DEVICE int64_t stride() const { return head_dim + 2; }
 
   SHOAL_DEVICE float* of(int64_t token, int64_t head, int64_t span) const {
     return memory + ((token * heads + head) * spans + span) * stride();
   }
-  SHOAL_DEVICE float& peak(float* partial) const { return partial[head_size]; }
-  SHOAL_DEVICE float& sum(float* partial) const { return partial[head_size + 1]; }
+  SHOAL_DEVICE float& peak(float* partial) const { return partial[head_dim]; }
+  SHOAL_DEVICE float& sum(float* partial) const { return partial[head_dim + 1]; }
 
   float* memory;
-  int64_t heads, spans, head_size;
+  int64_t heads, spans, head_dim;
 };
 
 // One work-group's task. Keys count from the span's start.
@@ -75,7 +75,7 @@ struct Span {
   int64_t token;
   int index;   // Among the token's spans.
   int origin;  // Its first position.
-  int key_head, first_head, heads;
+  int kv_head, first_head, heads;
   int begin, end;         // The keys that the token sees.
   const int32_t* blocks;  // From the span's first. Only those that hold a seen key may be read.
 };
@@ -86,7 +86,7 @@ template <DType kDType, int kHeads>
 struct AttendSpan {
   static constexpr int kItems = kSpanKeys / 2;
   static constexpr int kDepth = kBlockTokens;  // The rows that an item asks for at once.
-  static_assert(kMaxHeadSize == kSpanKeys);
+  static_assert(kMaxHeadDim == kSpanKeys);
 
   using Pair = StoredPacket<kDType, 2>;
   using Sums = Packet<float, 2>[kHeads];
@@ -101,12 +101,12 @@ struct AttendSpan {
     return rows[head][i / kDepth][i % kDepth];
   }
 
-  SHOAL_HOST_DEVICE int sharers() const { return partials.heads / attention.cache.key_heads; }
+  SHOAL_HOST_DEVICE int sharers() const { return partials.heads / attention.cache.num_kv_heads; }
   SHOAL_HOST_DEVICE int tiles() const { return (sharers() + kHeads - 1) / kHeads; }
-  SHOAL_DEVICE int head_size() const { return partials.head_size; }
+  SHOAL_DEVICE int head_dim() const { return partials.head_dim; }
 
   int64_t groups() const {
-    return attention.queries.rows * partials.spans * attention.cache.key_heads * tiles();
+    return attention.queries.rows * partials.spans * attention.cache.num_kv_heads * tiles();
   }
 
   template <typename Group>
@@ -125,8 +125,8 @@ struct AttendSpan {
   }
 
   SHOAL_DEVICE Span span_of(int64_t group) const {
-    const int per_span = attention.cache.key_heads * tiles();
-    const int key_head = static_cast<int>(group % per_span) / tiles();
+    const int per_span = attention.cache.num_kv_heads * tiles();
+    const int kv_head = static_cast<int>(group % per_span) / tiles();
     const int skipped = static_cast<int>(group % per_span) % tiles() * kHeads;
     const int index = group / per_span % partials.spans;
     const int64_t token = group / per_span / partials.spans;
@@ -135,8 +135,8 @@ struct AttendSpan {
     return {.token = token,
             .index = index,
             .origin = origin,
-            .key_head = key_head,
-            .first_head = key_head * sharers() + skipped,
+            .kv_head = kv_head,
+            .first_head = kv_head * sharers() + skipped,
             .heads = std::min(sharers() - skipped, int{kHeads}),
             .begin = std::max(seen.begin - origin, 0),
             .end = std::min(seen.end - origin, int{kSpanKeys}),
@@ -145,12 +145,11 @@ struct AttendSpan {
 
   template <typename Group>
   SHOAL_DEVICE void read_queries(const Group& group, const Span& span, Local& local) const {
-    const float* queries = floats(attention.queries.at(span.token)) + span.first_head * head_size();
-    for (int i = group.item; i < round_up(head_size(), kDepth); i += group.items) {
+    const float* queries = floats(attention.queries.at(span.token)) + span.first_head * head_dim();
+    for (int i = group.item; i < round_up(head_dim(), kDepth); i += group.items) {
       SHOAL_UNROLL
       for (int head = 0; head < kHeads; ++head) {
-        at(local.vectors, head, i) =
-            head < span.heads && i < head_size() ? queries[head * head_size() + i] : 0;
+        at(local.vectors, head, i) = head < span.heads && i < head_dim() ? queries[head * head_dim() + i] : 0;
       }
     }
   }
@@ -184,11 +183,11 @@ struct AttendSpan {
     constexpr int kStride = kBlockTokens / 2;
     for (int key = span.first_block() * kBlockTokens + 2 * group.item; key < span.end_block() * kBlockTokens;
          key += 2 * group.items) {
-      const Array keys = attention.cache.keys(span.blocks[key / kBlockTokens], span.key_head);
+      const Array keys = attention.cache.keys(span.blocks[key / kBlockTokens], span.kv_head);
       const Pair* column = static_cast<const Pair*>(keys.data) + key % kBlockTokens / 2;
       Sums sums = {};
-      for (int step = 0; step * kDepth < head_size(); ++step, column += kDepth * kStride) {
-        add_rows<Group>(column, kStride, 0, head_size() - step * kDepth, local.vectors, step, sums);
+      for (int step = 0; step * kDepth < head_dim(); ++step, column += kDepth * kStride) {
+        add_rows<Group>(column, kStride, 0, head_dim() - step * kDepth, local.vectors, step, sums);
       }
       SHOAL_UNROLL
       for (int i = 0; i < 2 * kHeads; ++i) {
@@ -227,16 +226,16 @@ struct AttendSpan {
 
   // A small head needs only some of the items, so they form crews, which take the blocks in turn.
   SHOAL_DEVICE int crews(const Span& span) const {
-    return std::min(kMaxHeadSize / head_size(), span.end_block() - span.first_block());
+    return std::min(kMaxHeadDim / head_dim(), span.end_block() - span.first_block());
   }
 
   template <typename Group>
   SHOAL_DEVICE void mix(const Group& group, const Span& span, Local& local) const {
-    const int pairs = head_size() / 2, crew_count = crews(span);
+    const int pairs = head_dim() / 2, crew_count = crews(span);
     for (int item = group.item; item < crew_count * pairs; item += group.items) {
       Sums sums = {};
       for (int block = span.first_block() + item / pairs; block < span.end_block(); block += crew_count) {
-        const Array values = attention.cache.values(span.blocks[block], span.key_head);
+        const Array values = attention.cache.values(span.blocks[block], span.kv_head);
         add_rows<Group>(static_cast<const Pair*>(values.data) + item % pairs, pairs,
                         span.begin - block * kBlockTokens, span.end - block * kBlockTokens, local.weights,
                         block, sums);
@@ -249,11 +248,11 @@ struct AttendSpan {
   template <typename Group>
   SHOAL_DEVICE void write_mixes(const Group& group, const Span& span, Local& local) const {
     const int crew_count = crews(span);
-    for (int i = group.item; i < span.heads * head_size(); i += group.items) {
-      const int head = i / head_size(), dimension = i % head_size();
+    for (int i = group.item; i < span.heads * head_dim(); i += group.items) {
+      const int head = i / head_dim(), dimension = i % head_dim();
       float sum = 0;
       for (int crew = 0; crew < crew_count; ++crew) {
-        sum += at(local.vectors, head, crew * head_size() + dimension);
+        sum += at(local.vectors, head, crew * head_dim() + dimension);
       }
       partials.of(span.token, span.first_head + head, span.index)[dimension] = sum;
     }
@@ -267,9 +266,9 @@ struct MergeSpans {
   template <typename Group>
   SHOAL_DEVICE void run(int64_t i) const {
     const int64_t token = i / out.columns, column = i % out.columns;
-    const int64_t dimension = column % partials.head_size;
+    const int64_t dimension = column % partials.head_dim;
     const int spans = SeenKeys(attention, token).spans();
-    float* const first = partials.of(token, column / partials.head_size, 0);
+    float* const first = partials.of(token, column / partials.head_dim, 0);
     float peak = kNoScore, sum = 0, mix = 0;
     for (int span = 0; span < spans; ++span) {
       peak = std::fmax(peak, partials.peak(first + span * partials.stride()));
@@ -292,7 +291,8 @@ struct MergeSpans {
 template <DType kDType, typename Launcher>
 void attend_spans(const Queue<Launcher>& queue, const CachedAttention& attention, const Partials& partials) {
   const auto run = [&](const auto& kernel) { queue.run_groups(kernel.groups(), kernel); };
-  if (partials.heads <= 4 * attention.cache.key_heads) return run(AttendSpan<kDType, 4>{attention, partials});
+  if (partials.heads <= 4 * attention.cache.num_kv_heads)
+    return run(AttendSpan<kDType, 4>{attention, partials});
   run(AttendSpan<kDType, 8>{attention, partials});
 }
 
@@ -306,11 +306,11 @@ inline CachedAttention some_tokens(CachedAttention attention, int64_t first, int
 template <typename Launcher>
 void attend_cached(const Queue<Launcher>& queue, const CachedAttention& attention, const Matrix& out) {
   if (out.rows == 0 || out.columns == 0) return;
-  const int64_t head_size = attention.cache.head_size;
-  ensure(takes_head_size(head_size), "the attention kernel cannot take a head size of ", head_size);
+  const int64_t head_dim = attention.cache.head_dim;
+  ensure(takes_head_dim(head_dim), "the attention kernel cannot take a head size of ", head_dim);
   const int64_t window = std::min(attention.window, attention.longest);
   const int64_t spans = std::min(ceil_div(attention.longest, kSpanKeys), ceil_div(window - 1, kSpanKeys) + 1);
-  Partials partials{nullptr, out.columns / head_size, spans, head_size};
+  Partials partials{nullptr, out.columns / head_dim, spans, head_dim};
   const int64_t per_token = partials.heads * spans * partials.stride();
   const int64_t round_tokens = std::clamp<int64_t>(kMaxPartialFloats / per_token, 1, out.rows);
   const Scratch memory = queue.scratch(round_tokens * per_token);

@@ -14,8 +14,8 @@ class Dequantizer {
  public:
   explicit Dequantizer(const QuantizedMatrix& matrix)
       : matrix_(matrix),
-        groups_(matrix.coding.groups(matrix.inputs)),
-        group_shift_(matrix.coding.group == kUsualGroup ? 5 : 4) {}
+        groups_(matrix.quant_config.groups(matrix.inputs)),
+        group_shift_(matrix.quant_config.group == kUsualGroup ? 5 : 4) {}
 
   template <typename Group>
   SHOAL_DEVICE Packet<float, kWidth> read(int64_t output, int input) const {
@@ -98,9 +98,9 @@ struct Dequantize {
 
 // Calls launch(kind, width) with constants that suit the weights and an unquantized operand.
 template <typename Launch>
-void with_coding(const QuantizedMatrix& matrix, const Matrix& operand, const Launch& launch) {
+void with_quant_config(const QuantizedMatrix& matrix, const Matrix& operand, const Launch& launch) {
   const auto with_width = [&](auto width) {
-    if (matrix.coding.kind == Quantization::Int4) {
+    if (matrix.quant_config.kind == Quantization::Int4) {
       return launch(std::integral_constant<Quantization, Quantization::Int4>(), width);
     }
     launch(std::integral_constant<Quantization, Quantization::Int8>(), width);
@@ -111,7 +111,7 @@ void with_coding(const QuantizedMatrix& matrix, const Matrix& operand, const Lau
 template <typename Launcher>
 void multiply_quantized(const Queue<Launcher>& queue, const Matrix& x, const QuantizedMatrix& matrix,
                         const int64_t* picks, const Matrix& out) {
-  with_coding(matrix, x, [&](auto kind, auto width) {
+  with_quant_config(matrix, x, [&](auto kind, auto width) {
     using Weights = Dequantizer<decltype(kind)::value, decltype(width)::value>;
     using Kernel = QuantizedProduct<decltype(kind)::value, decltype(width)::value>;
     queue.run_groups(out.rows * ceil_div(out.columns, Kernel::kOutputs),
@@ -121,7 +121,7 @@ void multiply_quantized(const Queue<Launcher>& queue, const Matrix& x, const Qua
 
 template <typename Launcher>
 void dequantize(const Queue<Launcher>& queue, const QuantizedMatrix& matrix, const Matrix& out) {
-  with_coding(matrix, out, [&](auto kind, auto width) {
+  with_quant_config(matrix, out, [&](auto kind, auto width) {
     using Weights = Dequantizer<decltype(kind)::value, decltype(width)::value>;
     using Body = Dequantize<decltype(kind)::value, decltype(width)::value>;
     queue.run_each(out.rows * out.columns / width(), Body{Weights(matrix), out});

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shoal::kernels::gpu {
+
+inline constexpr int kMaxHeadDim = 256;
+
+// Whether attend_cached can take it.
+constexpr bool takes_head_dim(int64_t size) { return size % 2 == 0 && size <= kMaxHeadDim; }
+
+}  // namespace shoal::kernels::gpu

@@ -1,0 +1,206 @@
+#include "shoal/inference/model_runner.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <array>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/backend/ops/device_chunks.h"
+#include "shoal/core/log.h"
+#include "shoal/core/team.h"
+#include "shoal/models/pretrained_model.h"
+
+namespace shoal::inference {
+namespace {
+
+// What rank 0 tells the others: numbers, of which the first says what to do.
+using Order = std::vector<int64_t>;
+enum Command : int64_t { Stop, Load, Predict, Wait };
+
+void append(Order& order, const auto& values) {
+  order.push_back(std::ssize(values));
+  order.insert(order.end(), values.begin(), values.end());
+}
+
+Order encode(const ModelInput& pass) {
+  Order order = {Predict};
+  for (const auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) append(order, *values);
+  for (const layout::PagedChunk& chunk : pass.chunks) {
+    order.insert(order.end(), {chunk.cached, chunk.count});
+    append(order, chunk.blocks);
+  }
+  return order;
+}
+
+ModelInput decode(const Order& order) {
+  auto next = order.begin() + 1;
+  const auto take = [&](auto& values) {
+    const int64_t count = *next++;
+    values.assign(next, next + count);
+    next += count;
+  };
+  ModelInput pass;
+  for (auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) take(*values);
+  while (next != order.end()) {
+    pass.chunks.push_back({next[0], next[1]});
+    next += 2;
+    take(pass.chunks.back().blocks);
+  }
+  return pass;
+}
+
+// Returns rank 0's order on every rank.
+Order broadcast_list(comm::Communicator& world, Order order) {
+  if (world.size() == 1) return order;
+  constexpr const char* kWhat = "the next pass";
+  world.await(0, kWhat);
+  comm::broadcast_numbers(world, order, 0, kWhat);
+  return order;
+}
+
+// Rounding the cache to bf16 can blur a tenth of a lightly trained adapter's effect. A GPU's attention
+// kernels need 16 bits, and quantized weights err by more than the cache does.
+ops::KvShape cache_shape(const models::PretrainedModel& finished, std::optional<Quantization> quantization) {
+  const bool in_fp32 = finished.model.parameters().lora() && !quantization && accelerator::device().is_cpu();
+  return finished.model.decoder().cache_shape(in_fp32 ? DType::Fp32 : finished.dtype);
+}
+
+ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Quantization> quantization,
+                       comm::Communicator& world) {
+  const models::Model& model = finished.model;
+  const nn::ModelConfig& config = model.config();
+  int64_t bytes = 0, elements = 0, multiplies = 0;
+  for (const layout::TensorSpec& spec : model.parameters().specs()) {
+    bytes += nn::packed_bytes(spec, model.packed_dtype(spec, finished.dtype),
+                              nn::is_lora_tensor(spec.name) ? std::nullopt : quantization);
+    if (nn::is_lora_tensor(spec.name)) continue;
+    elements += spec.elements();
+    if (spec.role != layout::Role::Matrix) continue;
+    const bool routed =
+        config.experts.count > 0 && spec.name.find(config.names.experts.module) != std::string::npos;
+    multiplies +=
+        routed ? spec.elements() * config.experts.per_token / config.experts.count : spec.elements();
+  }
+  std::array<int64_t, 4> largest = {bytes, elements, multiplies,
+                                    cache_shape(finished, quantization).bytes_per_token()};
+  comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
+  // An adapter's own files win over its base's.
+  const auto holder_of = [&](const char* file) {
+    return fs::exists(finished.folder / file) ? finished.folder : model.folder();
+  };
+  return {.settings_folder = holder_of("generation_config.json"),
+          .text_folder = holder_of("tokenizer.json"),
+          .dtype = finished.dtype,
+          .vocabulary_size = config.vocabulary_size,
+          .max_positions = config.max_positions,
+          .positions_end = config.structure.positions == nn::Positions::Learned,
+          .weight_bytes = largest[0],
+          .weight_count = largest[1],
+          .multiplies_per_token = largest[2],
+          .cache_bytes_per_token = largest[3],
+          .rope_changes_after = config.rope ? config.rope->scaling().changes_after : std::nullopt,
+          .rope_change_restarts = config.rope && config.rope->scaling().restarts};
+}
+
+}  // namespace
+
+class ModelRunner::State {
+ public:
+  State(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> ranks)
+      : world(std::move(ranks)),
+        finished({options.name, options.base, options.dtype}, world),
+        quantization(options.quantization),
+        facts(gather_facts(finished, quantization, *world)) {}
+
+  void load(int64_t cache_blocks) {
+    accelerator::require_support(finished.dtype);
+    finished.model.pack(finished.dtype, quantization);
+    cache.emplace(cache_shape(finished, quantization), cache_blocks);
+    world->barrier("loading the weights");
+  }
+
+  at::Tensor logits(const ModelInput& pass) {
+    ensure(cache.has_value(), "the predictor has not been loaded");
+    const at::NoGradGuard no_graph;
+    const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(pass.chunks);
+    const nn::AttentionMetadata attention_metadata{*cache, pass.chunks, pass.lengths,
+                                                   on_device ? &*on_device : nullptr};
+    nn::Batch batch{.ids = accelerator::upload(pass.ids),
+                    .offsets = {0},
+                    .wanted = accelerator::upload(pass.wanted),
+                    .attention_metadata = &attention_metadata};
+    for (const layout::PagedChunk& chunk : pass.chunks) {
+      batch.offsets.push_back(batch.offsets.back() + chunk.count);
+    }
+    at::Tensor logits;
+    const auto predict = [&] { logits = finished.model.decoder().logits(batch); };
+    // The plain forms need the pool for LibTorch's loops.
+    accelerator::has_cpu_kernels(batch.ids) ? keep_threads_ready(predict) : predict();
+    return logits;
+  }
+
+  std::shared_ptr<comm::Communicator> world;
+  models::PretrainedModel finished;
+  std::optional<Quantization> quantization;
+  ModelInfo facts;
+  std::optional<ops::KvCache> cache;
+  bool has_dismissed = false;
+  // False after an error in the middle of an order, when the ranks cannot be told to stop.
+  bool in_step = true;
+};
+
+ModelRunner::ModelRunner(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> world)
+    : state_(std::make_unique<State>(options, std::move(world))) {}
+
+ModelRunner::~ModelRunner() {
+  if (state_->world->rank() != 0 || state_->has_dismissed) return;
+  try {
+    dismiss();
+  } catch (const std::exception& error) {
+    log_warning("could not stop the other ranks: ", error.what());
+  }
+}
+
+const ModelInfo& ModelRunner::facts() const { return state_->facts; }
+
+std::string ModelRunner::describe_plan() const { return state_->finished.model.plan().describe(); }
+
+void ModelRunner::load(int64_t cache_blocks) {
+  state_->in_step = false;
+  broadcast_list(*state_->world, {Load, cache_blocks});
+  state_->load(cache_blocks);
+  state_->in_step = true;
+}
+
+at::Tensor ModelRunner::logits(const ModelInput& pass) {
+  state_->in_step = false;
+  broadcast_list(*state_->world, encode(pass));
+  at::Tensor logits = state_->logits(pass).cpu();
+  state_->in_step = true;
+  return logits;
+}
+
+void ModelRunner::check_ranks() {
+  state_->in_step = false;
+  broadcast_list(*state_->world, {Wait});
+  state_->in_step = true;
+}
+
+bool ModelRunner::dismiss() {
+  state_->has_dismissed = true;
+  if (state_->in_step) broadcast_list(*state_->world, {Stop});
+  return state_->in_step;
+}
+
+void ModelRunner::follow() {
+  for (Order order; (order = broadcast_list(*state_->world, {})).front() != Stop;) {
+    if (order.front() == Predict) {
+      state_->logits(decode(order));
+    } else if (order.front() == Load) {
+      state_->load(order[1]);
+    }
+  }
+}
+
+}  // namespace shoal::inference

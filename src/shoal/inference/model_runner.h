@@ -1,0 +1,89 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shoal/backend/kernels/common/quantization.h"
+#include "shoal/core/dtype.h"
+#include "shoal/core/file.h"
+#include "shoal/core/layout/paging.h"
+
+// Only declared, so that the scheduler and the server need no LibTorch.
+namespace at {
+class Tensor;
+}
+namespace shoal::comm {
+class Communicator;
+}
+
+namespace shoal::inference {
+
+struct ModelRunnerOptions {
+  std::string name;                 // A model, adapter or checkpoint folder, or a hub name.
+  std::optional<std::string> base;  // For an adapter, instead of the model that it names.
+  std::optional<DType> dtype;       // Of the weights and the cache. By default, as stored or trained.
+  std::optional<Quantization> quantization;  // Of the matrices, instead of that dtype.
+};
+
+// What a scheduler must know of a model.
+struct ModelInfo {
+  fs::path settings_folder;  // Has generation_config.json, or else config.json.
+  fs::path text_folder;      // Has the tokenizer and chat template, if there are any.
+  DType dtype;
+  int64_t vocabulary_size;
+  int64_t max_positions;  // The longest sequence that it was made for.
+  bool positions_end;     // Whether a longer one is impossible, as with learned positions.
+  int64_t weight_bytes;   // Like the next three, of the largest rank.
+  int64_t weight_count;
+  int64_t multiplies_per_token;  // In the blocks, counting only the experts that a token visits.
+  int64_t cache_bytes_per_token;
+  // RoPE that changes once a sequence is longer than this, so that longer ones must share no blocks.
+  std::optional<int64_t> rope_changes_after;
+  bool rope_change_restarts;  // Whether a sequence that grows past that point is computed again.
+};
+
+// One forward pass: the next tokens of several sequences, end to end.
+struct ModelInput {
+  std::vector<int64_t> ids;
+  std::vector<layout::PagedChunk> chunks;
+  std::vector<int64_t> lengths;  // For each chunk, all the known tokens of its sequence, later ones included.
+  std::vector<int64_t> wanted;   // The places in `ids` whose logits are needed, ascending.
+};
+
+// A decoder with packed weights and a KV cache: it turns passes into logits. With several ranks it is tensor
+// parallel. All construct it; rank 0 then uses it as if it were alone, while the others follow().
+class ModelRunner {
+ public:
+  // Checks the model and reads no weights, so that bad requests can be refused at once.
+  ModelRunner(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> world);
+  ~ModelRunner();
+
+  const ModelInfo& facts() const;
+
+  // How its layers are cut among the ranks.
+  std::string describe_plan() const;
+
+  // Reads and packs the weights, and reserves the cache. Once, before the first pass.
+  void load(int64_t cache_blocks);
+
+  // fp32 [wanted, vocabulary], on the host.
+  at::Tensor logits(const ModelInput& pass);
+
+  // Throws if a rank has gone, which otherwise only the next pass would show.
+  void check_ranks();
+
+  // Takes part in rank 0's calls, until that rank's predictor dismisses it or is destroyed.
+  void follow();
+
+  // Ends the other ranks' follow(), unless an error has left them in the middle of a pass. They may follow
+  // again, but from then on only this ends it.
+  bool dismiss();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shoal::inference

@@ -1,0 +1,56 @@
+#include "shoal/nn/embedding.h"
+
+#include "shoal/backend/ops/embedding.h"
+#include "shoal/core/error.h"
+
+namespace shoal::nn {
+
+Embedding::Embedding(ParameterTable& table, const std::string& name, int64_t ids, int64_t width,
+                     const std::string& alias)
+    : group_(table.group()), weight_(table.add({name, {ids, width}, layout::Role::Embedding}, alias)) {
+  require(!spec().split.cuts() || spec().split.axis == 0, "the tensor-parallel plan cuts the columns of ",
+          name, "; cut its rows instead");
+  table.add_table_lora(name);
+}
+
+void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
+  bias_ = &table.add({name, {spec().whole_shape()[0]}, layout::Role::Vector, layout::Fill::Zeros});
+}
+
+void Embedding::pack(const Packing& packing) { packed_.emplace(packing.pack({&spec()})); }
+
+at::Tensor Embedding::rows(const at::Tensor& ids, std::optional<int64_t> padding_id) const {
+  const auto look_up = [&](const at::Tensor& places) {
+    return packed_ ? packed_->rows(places) : ops::embedding(places, weight_, padding_id);
+  };
+  if (!spec().split.cuts()) return look_up(ids);
+  const layout::Range own = spec().split.own().front();
+  if (padding_id) *padding_id -= own.begin;
+  const at::Tensor places = (ids - own.begin).clamp(0, own.size() - 1);
+  return group_.sum(look_up(places).masked_fill((places + own.begin != ids).unsqueeze(1), 0), spec().name);
+}
+
+at::Tensor Embedding::logits(const at::Tensor& hidden) const {
+  const at::Tensor own = ops::linear(hidden, *packed_, bias_ == nullptr ? at::Tensor() : bias_->value());
+  return spec().split.cuts() ? group_.gather(own, spec().split, "logits") : own;
+}
+
+ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& targets,
+                              std::optional<float> gradient_scale) const {
+  ops::OutputLayer layer{weight_, bias_};
+  comm::Communicator& ranks = group_.ranks();
+  if (spec().split.cuts()) {
+    layer.first_id = spec().split.own().front().begin;
+    layer.sum_parts = [&](const at::Tensor& part) {
+      ranks.all_reduce(part, comm::Reduction::Sum, "softmax");
+    };
+    layer.max_of_parts = [&](const at::Tensor& part) {
+      ranks.all_reduce(part, comm::Reduction::Max, "softmax");
+    };
+  } else if (gradient_scale) {
+    *gradient_scale /= static_cast<float>(ranks.size());
+  }
+  return ops::head_loss(hidden, layer, targets, gradient_scale);
+}
+
+}  // namespace shoal::nn

@@ -1,0 +1,151 @@
+#include "shoal/training/zero/gather_full.h"
+
+#include <numeric>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/core/layout/shares.h"
+
+namespace shoal::zero {
+namespace {
+
+// Tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
+// bytes, so their dtypes may differ.
+class Parcels {
+ public:
+  explicit Parcels(int ranks) : by_rank_(ranks), bytes_(ranks) {}
+
+  void add(int rank, const at::Tensor& tensor) {
+    by_rank_[rank].push_back(tensor.view(at::kByte));
+    bytes_[rank] += static_cast<int64_t>(tensor.nbytes());
+  }
+
+  std::span<const int64_t> bytes() const { return bytes_; }
+
+  at::Tensor make_buffer() const {
+    return at::empty({std::accumulate(bytes_.begin(), bytes_.end(), int64_t{0})},
+                     at::device(accelerator::device()).dtype(at::kByte));
+  }
+
+  // Calls visit(parcel, its place in the buffer).
+  template <typename Visit>
+  void for_each(const at::Tensor& buffer, const Visit& visit) const {
+    int64_t offset = 0;
+    for (const std::vector<at::Tensor>& parcels : by_rank_) {
+      for (const at::Tensor& parcel : parcels) {
+        visit(parcel, buffer.narrow(0, offset, parcel.numel()).view_as(parcel));
+        offset += parcel.numel();
+      }
+    }
+  }
+
+ private:
+  std::vector<std::vector<at::Tensor>> by_rank_;
+  std::vector<int64_t> bytes_;
+};
+
+enum class Direction { ToWholes, ToPieces };
+
+// Every holder takes part in distributing, but collecting needs only the nearest copy.
+bool is_needed(const layout::Mesh& mesh, const GatherRequest& request, int holder) {
+  return mesh.replica_of(holder) == mesh.replica_of(request.rank) &&
+         (request.shard->spec().split.cuts() ||
+          mesh.tensor_rank_of(holder) == mesh.tensor_rank_of(request.rank));
+}
+
+// One side of the stripes, in a flat tensor that starts at element `first` of that side.
+at::Tensor view_of(const at::Tensor& flat, int64_t first, const layout::Stripes& stripes,
+                   layout::Stripes::Side side) {
+  if (!flat.defined()) return {};
+  return flat.as_strided({stripes.count, stripes.length}, {side.stride, 1},
+                         flat.storage_offset() + side.begin - first);
+}
+
+void exchange(const ShardedModel& model, std::span<const GatherRequest> requests,
+              std::span<const at::Tensor> wholes, Direction direction) {
+  comm::Communicator& world = model.world();
+  const layout::Mesh& mesh = model.policy().mesh;
+  const bool collecting = direction == Direction::ToWholes;
+  Parcels sent(world.size()), received(world.size());
+  std::vector<std::function<void()>> writes;  // Once the values have arrived.
+  const auto move = [&](const GatherRequest& request, const at::Tensor& whole, int holder) {
+    const layout::TensorSpec& spec = request.shard->spec();
+    const int tensor_rank = mesh.tensor_rank_of(holder);
+    const layout::Range part =
+        request.shard->range_on(holder).overlap(layout::share_within(spec, tensor_rank, request.range));
+    if (part.empty()) return;
+    at::Tensor shard;
+    if (holder == world.rank() && collecting) {
+      shard = request.shard->read(request.field, part);
+    } else if (holder == world.rank()) {
+      shard = at::empty({part.size()}, accelerator::options(request.shard->dtype(request.field)));
+      writes.emplace_back([&request, part, shard] { request.shard->write(request.field, part, shard); });
+    }
+    for (const layout::Stripes& stripes : layout::stripes_of(spec, tensor_rank, part)) {
+      const at::Tensor in_piece = view_of(shard, part.begin, stripes, stripes.share);
+      const at::Tensor in_whole = view_of(whole, request.range.begin, stripes, stripes.whole);
+      if (in_piece.defined() && in_whole.defined()) {
+        collecting ? in_whole.copy_(in_piece) : in_piece.copy_(in_whole);
+      } else if (in_piece.defined()) {
+        (collecting ? sent : received).add(request.rank, in_piece);
+      } else {
+        (collecting ? received : sent).add(holder, in_whole);
+      }
+    }
+  };
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const bool mine = requests[i].rank == world.rank();
+    for (int holder = 0; holder < mesh.size(); ++holder) {
+      if ((mine || holder == world.rank()) && (!collecting || is_needed(mesh, requests[i], holder))) {
+        move(requests[i], mine ? wholes[i] : at::Tensor(), holder);
+      }
+    }
+  }
+  const at::Tensor outgoing = sent.make_buffer();
+  const at::Tensor incoming = received.make_buffer();
+  sent.for_each(outgoing, [](const at::Tensor& parcel, const at::Tensor& place) { place.copy_(parcel); });
+  world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "regrouping of pieces");
+  received.for_each(incoming, [](const at::Tensor& parcel, const at::Tensor& place) { parcel.copy_(place); });
+  for (const auto& write : writes) write();
+}
+
+}  // namespace
+
+std::vector<at::Tensor> gather_full(const ShardedModel& model, std::span<const GatherRequest> requests) {
+  std::vector<at::Tensor> wholes(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const GatherRequest& request = requests[i];
+    if (request.rank != model.world().rank()) continue;
+    wholes[i] = at::empty({request.range.size()}, accelerator::options(request.shard->dtype(request.field)));
+  }
+  exchange(model, requests, wholes, Direction::ToWholes);
+  return wholes;
+}
+
+at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, Field field,
+                              std::optional<int> only) {
+  std::vector<GatherRequest> requests;
+  for (int rank = 0; rank < model.world().size(); ++rank) {
+    if (only.value_or(rank) == rank) {
+      requests.push_back({&shard, field, {0, shard.spec().whole_elements()}, rank});
+    }
+  }
+  for (const at::Tensor& values : gather_full(model, requests)) {
+    if (values.defined()) return values.view(shard.spec().whole_shape());
+  }
+  return {};
+}
+
+void scatter_full(const ShardedModel& model, std::span<const GatherRequest> requests,
+                  std::span<const at::Tensor> values) {
+  exchange(model, requests, values, Direction::ToPieces);
+}
+
+at::Tensor share_of(const layout::Split& split, const at::Tensor& whole) {
+  if (!split.cuts()) return whole;
+  std::vector<at::Tensor> parts;
+  for (const layout::Range range : split.own())
+    parts.push_back(whole.narrow(split.axis, range.begin, range.size()));
+  return at::cat(parts, split.axis);
+}
+
+}  // namespace shoal::zero

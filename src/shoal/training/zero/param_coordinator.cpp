@@ -1,0 +1,223 @@
+#include "shoal/training/zero/param_coordinator.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <algorithm>
+
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/backend/ops/markers.h"
+#include "shoal/core/error.h"
+#include "shoal/core/stopwatch.h"
+
+namespace shoal::zero {
+namespace {
+
+constexpr size_t kRoot = 0;
+
+}  // namespace
+
+ParamCoordinator::ParamCoordinator(ShardedModel& model, bool prefetch)
+    : model_(model),
+      prefetch_(prefetch),
+      states_(model.units().size()),
+      stream_(model.world().only_queues()) {
+  for (size_t unit = 0; unit + 1 < states_.size(); ++unit) states_[unit].successor = unit + 1;
+}
+
+void ParamCoordinator::enter(size_t unit) {
+  const bool outermost = pass_.calls.empty();
+  const bool recomputing = ops::in_backward();
+  if (outermost && !recomputing) abandon();
+  const bool nested = in_use(unit);
+  ++states_[unit].entries;
+  if (nested) return;
+
+  if (outermost) pass_.entered = pass_.has_backward = std::vector<bool>(states_.size());
+  const auto call = pass_.calls.emplace_back(std::make_shared<Call>(Call{unit, outermost}));
+  pass_.entered[unit] = true;
+  // Ranks need not agree on their calls of lent units, but must on what to prefetch.
+  if (pass_.last_entered && !recomputing && !states_[unit].lent) {
+    states_[*pass_.last_entered].successor = unit;
+  }
+  pass_.last_entered = unit;
+  unshard(unit, recomputing ? std::nullopt : states_[unit].successor);
+  if (!at::GradMode::is_enabled()) return;
+  mark(call, &ParamCoordinator::end_backward);
+  call->nodes_before = ops::nodes_made();
+}
+
+at::Tensor ParamCoordinator::leave(size_t unit) {
+  ensure(states_[unit].entries > 0, "unit ", unit, " was not entered");
+  --states_[unit].entries;
+  if (in_use(unit)) return {};
+  ensure(!pass_.calls.empty() && pass_.calls.back()->unit == unit, "unit ", unit,
+         " is not the one entered last");
+  const std::shared_ptr<Call> call = pass_.calls.back();
+  pass_.calls.pop_back();
+
+  // Backward has no business in a frozen unit whose inputs need no gradients.
+  call->has_backward =
+      call->nodes_before > 0 && (trains(model_.units()[unit]) || ops::nodes_made() > call->nodes_before);
+  if (call->has_backward) {
+    call->earliest = !pass_.has_backward[unit];
+    pass_.has_backward[unit] = true;
+    call->next_in_backward = std::exchange(pass_.last_with_backward, unit);
+    mark(call, &ParamCoordinator::begin_backward);
+  }
+  // The root's backward is next, and so is that of a unit that is being recomputed.
+  if (!call->has_backward || !(unit == kRoot || ops::in_backward())) reshard(unit);
+  if (!call->outermost) return {};
+
+  Pass ended = std::exchange(pass_, {});
+  call->entered = std::move(ended.entered);
+  if (ops::in_backward()) return call->has_backward ? ended.token : at::Tensor();
+  // A prefetch may have guessed wrong.
+  for (size_t other = call->has_backward ? kRoot + 1 : kRoot; other < states_.size(); ++other) reshard(other);
+  return call->has_backward ? ended.token : at::Tensor();
+}
+
+void ParamCoordinator::backward(const at::Tensor& token, ops::Tensors outputs, ops::Tensors gradients) {
+  ensure(token.defined(), "backward needs a finished forward pass with gradients on");
+  outputs.push_back(token);
+  gradients.push_back(at::empty_like(token));
+  ops::run_backward(outputs, gradients);
+}
+
+void ParamCoordinator::mark(const std::shared_ptr<Call>& call,
+                            void (ParamCoordinator::*on_backward)(const Call&)) {
+  pass_.token = ops::mark(pass_.token, [self = std::weak_ptr(self_), call, on_backward] {
+    const std::shared_ptr<ParamCoordinator*> coordinator = self.lock();
+    if (coordinator && call->has_backward) ((*coordinator)->*on_backward)(*call);
+  });
+}
+
+void ParamCoordinator::begin_backward(const Call& call) {
+  if (before_backward) before_backward();
+  if (call.outermost && call.unit == kRoot) awaited_ = call.entered;
+  states_[call.unit].in_backward = true;
+  unshard(call.unit, call.next_in_backward);
+  open_gradients(call.unit);
+}
+
+void ParamCoordinator::end_backward(const Call& call) {
+  states_[call.unit].in_backward = false;
+  reshard(call.unit);
+  if (!model_.policy().keep_weights) {
+    if (call.earliest) reduce(call.unit, last_micro_batch_);
+  } else if (call.earliest && call.unit < awaited_.size()) {
+    if (call.unit == kRoot) awaited_.assign(awaited_.size(), false);
+    awaited_[call.unit] = false;
+    reduce_in_order();
+  }
+  if (!call.outermost || std::ranges::any_of(states_, &State::in_backward)) return;
+  rest();
+  if (call.unit == kRoot && last_micro_batch_ && after_last_backward) after_last_backward();
+}
+
+void ParamCoordinator::reduce_in_order() {
+  while (!awaited_.empty()) {
+    const size_t unit = awaited_.size() - 1;
+    if (awaited_[unit] && trains(model_.units()[unit])) return;
+    awaited_.pop_back();
+    reduce(unit, last_micro_batch_);
+  }
+}
+
+void ParamCoordinator::open_gradients(size_t unit) {
+  State& state = states_[unit];
+  if (state.sinks_open || !trains(model_.units()[unit])) return;
+  state.sinks_open = state.incomplete = true;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.open_gradients();
+}
+
+void ParamCoordinator::reduce(size_t unit, bool last_micro_batch) {
+  if (!trains(model_.units()[unit])) return;
+  finish_reduction();  // One unit in flight at most, which bounds the whole gradients alive.
+  open_gradients(unit);
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch);
+  reducing_ = unit;
+  State& state = states_[unit];
+  state.sinks_open = false;
+  state.incomplete = !last_micro_batch && model_.policy().keep_gradients;
+  state.has_sums |= !state.incomplete;
+}
+
+void ParamCoordinator::complete_gradients() {
+  wait();
+  std::vector<int64_t> incomplete(states_.size());
+  std::ranges::transform(states_, incomplete.begin(), &State::incomplete);
+  comm::all_reduce_numbers<int64_t>(model_.world(), incomplete, comm::Reduction::Max, "late gradients");
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    if (incomplete[unit] != 0) reduce(unit, true);
+  }
+  finish_reduction();
+}
+
+void ParamCoordinator::forget_gradients() {
+  for (State& state : states_) state.sinks_open = state.incomplete = state.has_sums = false;
+}
+
+void ParamCoordinator::refresh_weights() {
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    in_use(unit) ? start_unshard(unit) : reshard(unit);
+    for (FlatBuffer& buffer : model_.units()[unit]) {
+      if (buffer.keeps_weights()) buffer.start_unshard(stream_);
+    }
+  }
+  wait();
+}
+
+bool ParamCoordinator::is_under_way() const {
+  for (size_t unit = 0; unit < states_.size(); ++unit) {
+    if (in_use(unit)) return true;
+  }
+  return false;
+}
+
+void ParamCoordinator::wait() {
+  finish_reduction();
+  for (ShardedModel::Unit& unit : model_.units()) {
+    for (FlatBuffer& buffer : unit) buffer.finish_unshard();
+  }
+}
+
+void ParamCoordinator::abandon() {
+  pass_ = {};
+  awaited_.clear();
+  for (State& state : states_) {
+    state.entries = 0;
+    state.in_backward = false;
+  }
+}
+
+void ParamCoordinator::start_unshard(size_t unit) {
+  if (states_[unit].lent) return;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_unshard(stream_);
+}
+
+void ParamCoordinator::unshard(size_t unit, std::optional<size_t> next) {
+  start_unshard(unit);
+  Stopwatch watch;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.finish_unshard();
+  waited_seconds_ += watch.lap();
+  if (prefetch_ && next) start_unshard(*next);
+}
+
+void ParamCoordinator::reshard(size_t unit) {
+  if (in_use(unit)) return;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.reshard();
+}
+
+void ParamCoordinator::finish_reduction() {
+  if (!reducing_) return;
+  Stopwatch watch;
+  for (FlatBuffer& buffer : model_.units()[*std::exchange(reducing_, std::nullopt)]) buffer.finish_reduce();
+  waited_seconds_ += watch.lap();
+}
+
+void ParamCoordinator::rest() {
+  finish_reduction();
+  for (size_t unit = 0; unit < states_.size(); ++unit) reshard(unit);
+}
+
+}  // namespace shoal::zero

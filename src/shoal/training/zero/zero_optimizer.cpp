@@ -1,0 +1,186 @@
+#include "shoal/training/zero/zero_optimizer.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include <cmath>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/comm/numbers.h"
+#include "shoal/training/zero/squares.h"
+#include "shoal/training/zero/super_offload.h"
+#include "shoal/training/zero/update.h"
+#include "shoal/training/zero/zenflow.h"
+
+namespace shoal::zero {
+namespace {
+
+float gradient_scale(double loss_scale, double excess) {
+  return static_cast<float>(1 / (loss_scale * excess));
+}
+
+}  // namespace
+
+ZeroOptimizer::ZeroOptimizer(ShardedModel& model, const optim::Optimizer& optimizer, int64_t steps_per_epoch)
+    : model_(model),
+      optimizer_(optimizer),
+      passing_squares_(at::zeros({std::ssize(model.param_shards())},
+                                 at::device(accelerator::device()).dtype(at::kDouble))),
+      measured_(model.param_shards().size()) {
+  const config::OffloadSettings& offload = model.policy().offload;
+  if (offload.speculate) super_offload_ = std::make_unique<SuperOffload>(model, optimizer);
+  if (offload.zenflow) zenflow_ = std::make_unique<ZenFlow>(model, optimizer, steps_per_epoch);
+  for (ParamShard& shard : model.param_shards()) {
+    shard.watch_gradient([this, &shard](const at::Tensor& sum, bool last) { watch(shard, sum, last); });
+  }
+}
+
+ZeroOptimizer::~ZeroOptimizer() {
+  for (ParamShard& shard : model_.param_shards()) shard.watch_gradient(nullptr);
+}
+
+void ZeroOptimizer::watch(ParamShard& shard, const at::Tensor& gradient, bool last_micro_batch) {
+  if (!last_micro_batch) return;
+  const OffloadBuffer& store = shard.store(kGradient);
+  if (store.on_disk() || store.home() != gradient.device()) {
+    const int64_t index = model_.index_of(shard);
+    measure_squares(model_, shard, gradient, passing_squares_[index]);
+    measured_[index] = store.version();
+    if (zenflow_) zenflow_->watch(shard, gradient);
+  }
+  if (super_offload_) super_offload_->start(shard);
+}
+
+void ZeroOptimizer::expect(const optim::Schedule::Values& now, double loss_scale) {
+  if (super_offload_) super_offload_->expect(now, gradient_scale(loss_scale, 1));
+}
+
+std::vector<double> ZeroOptimizer::shares_of_gradient_squares() {
+  std::vector<double> shares(model_.param_shards().size());
+  std::vector<Measured> unseen;
+  at::Tensor passing;
+  for (const ParamShard& shard : model_.param_shards()) {
+    if (!shard.spec().trainable) continue;
+    const int64_t index = model_.index_of(shard);
+    if (measured_[index] != shard.store(kGradient).version()) {
+      unseen.push_back({&shard, kGradient});
+      continue;
+    }
+    if (!passing.defined()) passing = passing_squares_.cpu();
+    shares[index] = passing.data_ptr<double>()[index];
+  }
+  const std::vector<double> read = shares_of_squares(model_, unseen);
+  for (size_t i = 0; i < unseen.size(); ++i) shares[model_.index_of(*unseen[i].shard)] = read[i];
+  return shares;
+}
+
+GradientStats ZeroOptimizer::gradient_stats(double loss_scale, double max_norm) {
+  const std::span<ParamShard> param_shards = model_.param_shards();
+  // Each parameter's sum of squares, and then each one's users.
+  std::vector<double> findings = shares_of_gradient_squares();
+  for (const ParamShard& shard : param_shards) findings.push_back(shard.parameter().take_used() ? 1 : 0);
+  comm::all_reduce_numbers<double>(model_.world(), findings, comm::Reduction::Sum, "gradient norm");
+
+  GradientStats gradient_stats;
+  double squares = 0;
+  for (size_t i = 0; i < param_shards.size(); ++i) {
+    if (findings[param_shards.size() + i] == 0) continue;
+    gradient_stats.used.push_back(&param_shards[i]);
+    squares += findings[i];
+    if (!std::isfinite(findings[i])) gradient_stats.non_finite = param_shards[i].spec().name;
+  }
+  gradient_stats.norm = std::sqrt(squares) / loss_scale;
+  const double excess = max_norm > 0 ? std::max(1.0, (gradient_stats.norm + 1e-6) / max_norm) : 1;
+  gradient_stats.clipped_norm = gradient_stats.norm / excess;
+  gradient_stats.gradient_scale = gradient_scale(loss_scale, excess);
+  return gradient_stats;
+}
+
+void ZeroOptimizer::finish(const GradientStats& gradient_stats, const optim::Schedule::Values& now) {
+  const at::NoGradGuard no_graph;
+  if (!gradient_stats.non_finite) {
+    std::vector<ParamShard*> left = gradient_stats.used;
+    if (super_offload_) left = super_offload_->commit(left, now, gradient_stats.gradient_scale);
+    if (zenflow_) left = zenflow_->update(left, now, gradient_stats.gradient_scale);
+    update(model_, left, optimizer_, now, gradient_stats.gradient_scale);
+    mark_weights_stale();
+  }
+  discard_gradients();
+}
+
+void ZeroOptimizer::mark_weights_stale() {
+  for (ShardedModel::Unit& unit : model_.units()) {
+    for (FlatBuffer& buffer : unit) {
+      if (buffer.trainable()) buffer.mark_stale();
+    }
+  }
+}
+
+void ZeroOptimizer::discard_gradients() {
+  if (super_offload_) super_offload_->abandon();
+  for (ShardedModel::Unit& unit : model_.units()) {
+    for (FlatBuffer& buffer : unit) buffer.discard_gradients();
+  }
+  for (const ParamShard& shard : model_.param_shards()) shard.parameter().take_used();
+}
+
+std::optional<double> ZeroOptimizer::speculation_kept() const {
+  return super_offload_ ? std::optional(super_offload_->share_kept()) : std::nullopt;
+}
+
+bool ZeroOptimizer::has_pending_updates() const { return zenflow_ && zenflow_->has_pending_updates(); }
+
+bool ZeroOptimizer::show_pending_updates(bool shown) {
+  const at::NoGradGuard no_graph;
+  const bool changed = zenflow_ && zenflow_->show_pending_updates(shown);
+  if (changed) mark_weights_stale();
+  return changed;
+}
+
+void ZeroOptimizer::apply_pending_updates() {
+  if (!zenflow_) return;
+  const at::NoGradGuard no_graph;
+  zenflow_->apply_pending_updates();
+  mark_weights_stale();
+}
+
+void ZeroOptimizer::drop_pending_updates(const ParamShard& shard) {
+  if (zenflow_) zenflow_->drop_pending_updates(shard);
+}
+
+Json ZeroOptimizer::state() const { return zenflow_ ? Json{{"zenflow", zenflow_->state()}} : Json(); }
+
+void ZeroOptimizer::restore(const Json& state, const StateSource& checkpoint) {
+  const at::NoGradGuard no_graph;
+  std::vector<Interval> intervals(model_.param_shards().size());
+  if (!state.contains("zenflow")) {
+    if (zenflow_) zenflow_->restore(0, std::move(intervals));
+    return;
+  }
+  // Sorted, so that finding a name does not take longer with each matrix.
+  const LargeJson matrices = state["zenflow"].at("matrices");
+  for (const ParamShard& shard : model_.param_shards()) {
+    const layout::TensorSpec& spec = shard.spec();
+    // One that has had no update is frozen, or starts without the checkpoint's moments.
+    if (shard.steps == 0 || !matrices.contains(spec.name)) continue;
+    intervals[model_.index_of(shard)] =
+        resume_interval(shard, Interval::from_json(matrices[spec.name], spec), checkpoint);
+  }
+  if (zenflow_) zenflow_->restore(state["zenflow"].at("steps"), std::move(intervals));
+  mark_weights_stale();
+}
+
+std::optional<std::string> find_diverged(const ShardedModel& model) {
+  std::vector<Measured> masters;
+  for (const ParamShard& shard : model.param_shards()) {
+    shard.settle();
+    if (shard.spec().trainable) masters.push_back({&shard, kMaster});
+  }
+  std::vector<double> squares = shares_of_squares(model, masters);
+  comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "checking the weights");
+  for (size_t i = 0; i < squares.size(); ++i) {
+    if (!std::isfinite(squares[i])) return masters[i].shard->spec().name;
+  }
+  return std::nullopt;
+}
+
+}  // namespace shoal::zero
