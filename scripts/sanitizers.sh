@@ -48,7 +48,7 @@ test_with_thread_sanitizer() {
   collect_reports
   if (($# == 0)); then
     ctest --preset thread-sanitizer || status=1
-    set -- --numprocesses 2 tests/python/test_{offload,zenflow,serve,serve_limits}.py
+    set -- --numprocesses 2 tests/python/training/test_{offload,zenflow}.py tests/python/frontends/test_serve{,_limits}.py
   fi
   "$python" -m pytest -q "$@" || status=1
   check_reports && return "$status"

@@ -19,32 +19,38 @@ from bench.sides import BUILD, ROOT
 
 # Each runs in a process of its own, beside the others: most of the time goes into starting the device.
 SUITES = {
-    "ZeRO stages": ("test_zero_parity.py", "tied_llama_matches_in_every_layout"),
+    "ZeRO stages": ("training/test_zero_parity.py", "tied_llama_matches_in_every_layout"),
     "dense training": (
-        "test_zero_parity.py",
+        "training/test_zero_parity.py",
         "(family_matches and stage3) or plain_kernels or sliding_window",
     ),
-    "16-bit training": ("test_zero_parity.py", "bf16_follows or evaluation_loss"),
-    "experts and other families": ("test_families.py", "training_matches or auxiliary_loss"),
-    "flash attention and grouped products": ("test_accelerator.py", "own_fast_forms"),
-    "optimizers": ("test_optimizers.py", "rule_matches or lion_matches or per_head or fp16_recovers"),
-    "LoRA": ("test_partial_training.py", "few_targets or new_adapter"),
-    "checkpoints": ("test_checkpoints.py", "version_1 or resuming_changes and (adamw or bf16)"),
-    "offload": ("test_offload.py", "every_mode and device and 3-1-bf16 or lone_rank"),
-    "ZenFlow": ("test_zenflow.py", "its_description or whole_matrix or selecting_everything"),
+    "16-bit training": ("training/test_zero_parity.py", "bf16_follows or evaluation_loss"),
+    "experts and other families": ("models/test_families.py", "training_matches or auxiliary_loss"),
+    "flash attention and grouped products": ("backend/test_accelerator.py", "own_fast_forms"),
+    "optimizers": (
+        "training/test_optimizers.py",
+        "rule_matches or lion_matches or per_head or fp16_recovers",
+    ),
+    "LoRA": ("training/test_partial_training.py", "few_targets or new_adapter"),
+    "checkpoints": ("training/test_checkpoints.py", "version_1 or resuming_changes and (adamw or bf16)"),
+    "offload": ("training/test_offload.py", "every_mode and device and 3-1-bf16 or lone_rank"),
+    "ZenFlow": ("training/test_zenflow.py", "its_description or whole_matrix or selecting_everything"),
     "tensor parallelism": (
-        "test_tensor_parallel.py",
+        "parallel/test_tensor_parallel.py",
         "every_family_trains and muon and (moe or gpt2 or phi3)",
     ),
-    "generation": ("test_families.py", "generation_matches and not 16_bits"),
-    "16-bit generation": ("test_families.py", "generation_matches_in_16_bits or plain_forms"),
-    "quantized weights": ("test_quantize.py", "more_bits or a_gpu_gives"),
-    "the Python engine": ("test_engine.py", "1-all"),
+    "generation": ("models/test_families.py", "generation_matches and not 16_bits"),
+    "16-bit generation": ("models/test_families.py", "generation_matches_in_16_bits or plain_forms"),
+    "quantized weights": ("inference/test_quantize.py", "more_bits or a_gpu_gives"),
+    "the Python engine": ("python_api/test_engine.py", "1-all"),
 }
 SMALL_SUITES = {
-    "ZeRO stages": ("test_zero_parity.py", "tied_llama_matches_in_every_layout and stage3 and accumulating"),
-    "generation": ("test_families.py", "generation_matches and qwen2_moe"),
-    "flash attention and grouped products": ("test_accelerator.py", "own_fast_forms and mistral"),
+    "ZeRO stages": (
+        "training/test_zero_parity.py",
+        "tied_llama_matches_in_every_layout and stage3 and accumulating",
+    ),
+    "generation": ("models/test_families.py", "generation_matches and qwen2_moe"),
+    "flash attention and grouped products": ("backend/test_accelerator.py", "own_fast_forms and mistral"),
 }
 ORACLES = ["pytest", "peft", "safetensors", "tokenizers", "transformers.core_model_loading"]
 SUITE_SECONDS = 240

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from conftest import BUILD, ROOT
-from test_tokenizer import FAMILIES as TOKENIZERS
 from tiny_models import FAMILIES as MODELS
+from tiny_tokenizers import FAMILIES as TOKENIZERS
 from transformers import AutoConfig
 
 HERE = Path(__file__).parent
@@ -100,7 +100,7 @@ SEEDS = {
     ],
     "index": lambda: [{"metadata": {}, "weight_map": {"a": "one.safetensors", "b": "x/two.safetensors"}}],
     "tokenizer": lambda: [small(make()) for make in TOKENIZERS.values()],
-    "jinja": lambda: [*HERE.glob("templates/*"), LANGUAGE.encode()],
+    "jinja": lambda: [*HERE.glob("io/templates/*"), LANGUAGE.encode()],
     "ds_config": ds_configs,
     "model_config": lambda: [AutoConfig.for_model(**keys).to_dict() for keys in MODELS.values()],
     "hostfile": lambda: [b"# Two\r\na slots=2\nb.c slots = 4 max_slots=8|a@b.c:0,2"],
@@ -151,7 +151,7 @@ def make_folder(folder, target):
         (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
     if target in ("rows", "completion", "chat", "mii"):
         (folder / "tokenizer.json").write_text(json.dumps(TOKENIZERS["llama3"]()))
-        shutil.copy(HERE / "templates" / "reasoning.jinja", folder / "chat_template.jinja")
+        shutil.copy(HERE / "io" / "templates" / "reasoning.jinja", folder / "chat_template.jinja")
     return folder
 
 

@@ -13,8 +13,8 @@ import pytest
 import tokenizers
 import transformers
 from conftest import ROOT, SHOAL
-from test_tokenizer import FAMILIES as TOKENIZERS
 from tiny_models import tiny_model
+from tiny_tokenizers import FAMILIES as TOKENIZERS
 
 SCRIPTS = Path(__file__).with_name("user_scripts")
 # torch's own store listens on every interface, so each job gets a network with none but loopback.

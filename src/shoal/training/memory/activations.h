@@ -7,7 +7,7 @@
 #include "shoal/core/layout/tensor_spec.h"
 #include "shoal/nn/model_config.h"
 
-// What the operations in ops/ allocate. tests/python/test_plan.py holds these counts to real runs.
+// What the operations in ops/ allocate. tests/python/training/test_plan.py holds these counts to real runs.
 namespace shoal::memory {
 
 inline constexpr double kFp32 = 4;  // Bytes.

@@ -1,4 +1,4 @@
-// One rank, through the public headers. tests/python/test_library.py runs the examples on several.
+// One rank, through the public headers. tests/python/frontends/test_library.py runs the examples on several.
 #include "shoal/trainer.h"
 
 #include <ATen/CPUGeneratorImpl.h>

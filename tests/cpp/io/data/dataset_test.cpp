@@ -1,4 +1,4 @@
-// Rows of ids, which need no model. tests/python/test_data.py checks text and chat against transformers.
+// Rows of ids, which need no model. tests/python/io/test_data.py checks text and chat against transformers.
 
 #include "shoal/io/data/dataset.h"
 

@@ -6,7 +6,7 @@
 #include "shoal/io/text/special_tokens.h"
 #include "support/scratch.h"
 
-// Agreement with the `tokenizers` library is tested in tests/python/test_tokenizer.py.
+// Agreement with the `tokenizers` library is tested in tests/python/io/test_tokenizer.py.
 namespace shoal::text {
 namespace {
 

@@ -1,4 +1,5 @@
-// That the formulas are the right ones is checked against torch.optim in tests/python/test_optimizers.py.
+// That the formulas are the right ones is checked against torch.optim in
+// tests/python/training/test_optimizers.py.
 #include "shoal/training/optim/elementwise.h"
 
 #include <limits>

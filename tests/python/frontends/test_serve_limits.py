@@ -16,8 +16,8 @@ import openai
 import pytest
 from cluster import wait_until
 from conftest import SHOAL, is_sanitized
+from generations import generate, random_ids
 from servers import NAME, PATIENCE, events, message, response, serving
-from test_generate import generate, random_ids
 from test_serve import CHAT, COMPLETE, HELLO, TOOLS, VERBATIM, complete, talking_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, SHOAL
 
-CASES = Path(__file__).with_name("engine")
+CASES = Path(__file__).parents[1] / "engine"
 
 
 def run(*command, **environment):

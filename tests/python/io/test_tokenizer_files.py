@@ -6,8 +6,9 @@ import shutil
 
 import pytest
 from runs import shoal
-from test_tokenizer import FAMILIES, HARD_TEXTS, ask_shoal
+from test_tokenizer import ask_shoal
 from tiny_models import tiny_model, write_rows
+from tiny_tokenizers import FAMILIES, HARD_TEXTS
 from transformers import AutoTokenizer
 
 GENERIC = {"tokenizer_class": "PreTrainedTokenizerFast"}

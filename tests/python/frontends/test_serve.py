@@ -11,11 +11,11 @@ import pytest
 import reference
 import tokenizers
 import torch
+from generations import TEMPLATE, generate, with_defaults
 from safetensors.torch import save_file
 from servers import NAME, events, message, response, serving
-from test_generate import TEMPLATE, generate, with_defaults
-from test_tokenizer import FAMILIES as TOKENIZERS
 from tiny_models import read_weights, tiny_model
+from tiny_tokenizers import FAMILIES as TOKENIZERS
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

@@ -3,8 +3,8 @@
 import statistics
 
 import pytest
+from generations import random_ids, run
 from runs import ON_A_DEVICE, cases
-from test_generate import random_ids, run
 from tiny_models import FAMILIES, copy_with_config, read_weights, sizes, tiny_model
 
 from bench.generation import generate

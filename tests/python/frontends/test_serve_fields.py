@@ -4,8 +4,8 @@ import json
 
 import pytest
 import reference
+from generations import greedy_tokens, with_defaults
 from servers import events, message, response, serving
-from test_generate import greedy_tokens, with_defaults
 from test_serve import (
     CHAT,
     COMPLETE,
