@@ -37,6 +37,6 @@ inline std::string rejection(std::string_view text, const TrainFlags& flags = {}
   return "accepted";
 }
 
-inline fs::path repository() { return fs::path(__FILE__).parent_path() / "../../.."; }
+inline fs::path repository() { return fs::path(__FILE__).parent_path() / "../../../.."; }
 
 }  // namespace shoal::config
