@@ -251,7 +251,7 @@ def test_activation_checkpointing(span, reentrant, stage):
 def test_lora_with_recomputation(stage, reentrant):
     def adapted():
         model = Llama()
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
         return with_lora(model)
 
     compare(adapted, stage, steps=2)

@@ -152,7 +152,7 @@ def test_state_dict_gives_consolidated_copies_only_while_they_are_current(change
 def test_only_the_block_at_hand_and_the_next_are_whole(reentrant):
     model, seen = Llama(), []
     if reentrant is not None:
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.activation_checkpointing_enable({"use_reentrant": reentrant})
     engine = shoal.initialize(model=model, optimizer=adamw(model), config=config_of(3))[0]
 
     def look(*_):

@@ -92,7 +92,7 @@ def under_autocast(model):
 
 
 def under_checkpointing(model):
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     return once(model)
 
 

@@ -204,7 +204,7 @@ def test_causal_attention_matches_atens(monkeypatch, dtype, recompute):
     monkeypatch.setenv("SHOAL_TUNED_LAYERS", "1")
     _kernels.install(tuned)
     if recompute:
-        tuned.gradient_checkpointing_enable({"use_reentrant": False})
+        tuned.activation_checkpointing_enable({"use_reentrant": False})
     ids = torch.arange(33).view(3, 11)
     with torch.profiler.profile() as seen:
         tuned(ids, labels=ids).loss.backward()
