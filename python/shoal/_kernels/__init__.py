@@ -13,7 +13,7 @@ _SWITCH = "SHOAL_TUNED_LAYERS"
 
 
 def install(model: nn.Module) -> None:
-    """Leaves alone any layer whose forward is not its class's own."""
+    """Replaces the forward of each layer that has a tuned form, unless the script has replaced it already."""
     switch = os.environ.get(_SWITCH) or "auto"
     if switch not in ("auto", "0", "1"):
         raise _native.InputError(f'{_SWITCH} is "{switch}"; use 0 for never, 1 for always, or auto')
@@ -26,7 +26,7 @@ def install(model: nn.Module) -> None:
             continue
         kind = type(layer)
         name = kind.__name__ if kind.__module__.startswith("transformers.") else ""
-        if kind.forward is nn.Linear.forward:
+        if kind.forward is linear.TORCH_FORWARD:
             layer.forward = functools.partial(linear.forward, layer, switch == "1")
         elif name.endswith("Attention"):
             layer.forward = functools.partial(attention.forward, layer, switch == "1")

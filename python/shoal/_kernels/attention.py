@@ -1,4 +1,4 @@
-"""transformers' attention layers, with their call of scaled_dot_product_attention redirected."""
+"""transformers' attention layers, with their scaled_dot_product_attention sent to Shoal's kernel."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ class _Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _attend(dtype: torch.dtype, call: dict[str, Any]) -> Tensor:
-    if not _is_plainly_causal(**call):  # ATen's, but in fp32.
+    if not _is_plainly_causal(**call):  # ATen's kernel takes the rest, in fp32, where it is fast.
         wide = {
             name: one.float() if getattr(one, "dtype", None) == dtype else one for name, one in call.items()
         }
@@ -50,7 +50,7 @@ def _attend(dtype: torch.dtype, call: dict[str, Any]) -> Tensor:
 
 
 def _is_plainly_causal(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> bool:
-    """They are [rows, heads, tokens, head size]."""
+    """Whether it is causal self-attention without a mask or dropout, over [rows, heads, tokens, size]."""
     if not options.get("is_causal") or options.get("attn_mask") is not None or options.get("dropout_p"):
         return False
     if query.ndim != 4 or query[:, :1].shape != key[:, :1].shape or key.shape != value.shape:
@@ -85,7 +85,7 @@ class _Causal(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _gradients_with_a_graph(inputs: list[Tensor], scale: float, gradient: Tensor) -> list[Tensor]:
-    """For create_graph. Only ATen's plainest form has a second derivative."""
+    """For create_graph=True. Only ATen's math backend has a second derivative."""
     wide = [one.float() if one.requires_grad else one.float().detach().requires_grad_() for one in inputs]
     heads = [one.transpose(1, 2) for one in wide]
     with torch.autocast("cpu", enabled=False), sdpa_kernel(SDPBackend.MATH):

@@ -1,4 +1,4 @@
-"""nn.Linear with Shoal's 16-bit products, and weight gradients added straight into the engine's."""
+"""nn.Linear on Shoal's matrix products. The weight's gradient is added straight into the engine's buffer."""
 
 from typing import Any
 
@@ -8,10 +8,14 @@ from torch import Tensor, nn
 from shoal import _native
 from shoal._kernels.operands import are_plain, slow_dtypes
 
+TORCH_FORWARD = nn.Linear.forward
+
 
 def forward(layer: nn.Linear, always: bool, input: Tensor) -> Tensor:
+    if type(layer).forward is not TORCH_FORWARD:  # The script has since replaced or patched the class.
+        return type(layer).forward(layer, input)
     operands: tuple[Any, ...] = (input, layer.weight, layer.bias)
-    # ATen words any error.
+    # Operands that do not fit go to ATen, so that the error is torch's own.
     if are_plain(*operands[:2]) and operands[1].ndim == 2 and input.shape[-1:] == operands[1].shape[1:]:
         if torch.is_autocast_enabled("cpu"):
             dtype = torch.get_autocast_dtype("cpu")
@@ -23,30 +27,31 @@ def forward(layer: nn.Linear, always: bool, input: Tensor) -> Tensor:
 
 
 def _wins(x: Tensor, weight: Tensor) -> bool:
-    """By rule rather than by timing, so that a run gives the same bits every time."""
+    """Whether `_Product` is faster. A rule decides, not a timing, so that every run gives the same bits."""
     rows = x.numel() // weight.shape[1]
-    if x.dtype == torch.float32:  # The gain is the gradient's copy that the sink saves.
-        return bool(weight.requires_grad and torch.is_grad_enabled() and weight.numel() >= 2**17)
+    is_trained = weight.requires_grad and torch.is_grad_enabled()
+    if x.dtype == torch.float32 and is_trained and weight.numel() >= 2**17:
+        return True  # Even on ATen's products, it saves a copy of the weight's gradient.
     # Small products do not repay a call from Python, and ATen is good at a forward pass of one vector.
     is_large = rows * weight.numel() >= 2**17 and (rows >= 4 or torch.is_grad_enabled())
     return bool(is_large and x.dtype in slow_dtypes())
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    """As a matrix with one stride of 1."""
+    """The tensor as a matrix of its last dimension, with a stride of 1 as the kernels need."""
     matrix = tensor.reshape(-1, tensor.shape[-1])
     return matrix if 1 in matrix.stride() and 0 not in matrix.stride() else matrix.contiguous()
 
 
 def _multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    if a.dtype == torch.float32:  # Shoal's are no faster.
+    if a.dtype == torch.float32 and a.dtype not in slow_dtypes():
         out.addmm_(a, b, beta=int(accumulate))
     else:
         _native.multiply_into(out, a, b, accumulate)
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
-    """x times the transposed weight, plus the bias. Its backward is made of itself, so it has one too."""
+    """x times the transposed weight, plus the bias. Backward calls this function too, so it can be differentiated."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -74,7 +79,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _sink_of(weight: nn.Parameter | None) -> Tensor | None:
-    """Its engine's fp32 gradient, unless a hook, torch.autograd.grad or create_graph wants this one."""
+    """The engine's fp32 gradient buffer. None if a hook, autograd.grad or create_graph needs a tensor."""
     if weight is None or torch.is_grad_enabled():
         return None
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:

@@ -1,4 +1,4 @@
-"""transformers' loss for language models, with a backward that needs no more tensors of the logits' size."""
+"""transformers' loss for language models, with a backward that overwrites the saved log-probabilities."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _CHUNK_ELEMENTS = 2**18  # Stays in the cache between the operations on it.
 
 
 def is_stock(model: nn.Module) -> bool:
-    """Whether it is a language model of transformers, with the loss that it came with."""
+    """Whether it is one of transformers' causal language models, and still has its default loss."""
     if vars(model).get("loss_type") != _LOSS_TYPE or hasattr(model, "_loss_function"):
         return False
     loss = getattr(model, "loss_function", None)
@@ -40,7 +40,7 @@ class _Redirection(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _is_plain(logits: Tensor, targets: Tensor, reduction: str, ignore_index: int, **others: Any) -> bool:
-    """Whether each row has one class, with no weights or smoothing. ATen words any error."""
+    """Whether each row has one class, with no weights or smoothing. Bad input is left to ATen."""
     if any(isinstance(one, Tensor) or one not in (None, 0.0) for one in others.values()):
         return False
     is_matrix = are_plain(logits) and logits.dtype == torch.float32 and logits.ndim == 2
@@ -49,7 +49,10 @@ def _is_plain(logits: Tensor, targets: Tensor, reduction: str, ignore_index: int
 
 
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
-    """Runs ATen's operations, so it gives the same bits. The second result is for second derivatives."""
+    """Runs ATen's operations, so it gives the same bits.
+
+    The log-probabilities are an output too, since only then can a second derivative flow through them.
+    """
 
     @staticmethod
     def forward(

@@ -1,8 +1,9 @@
-"""transformers' decoder layers, with the activations that are cheap to compute again left out of the graph.
+"""transformers' decoder layers, with their cheap activations recomputed in backward rather than saved.
 
 Half of what a layer saves for backward is one elementwise operation away from tensors that are saved anyway:
 the results of its norms, of its activation function and of its gate. After the layer has run, each of those
-is swapped for a recipe. Backward repeats the same operations on the same operands, so no bit changes.
+is replaced in the graph by a recipe: a function that computes it. Backward then repeats the same operations
+on the same operands, so no bit changes.
 """
 
 import functools
@@ -21,7 +22,7 @@ Recipe = Callable[[], Tensor]
 _FEWEST_ELEMENTS = 2**16  # Of the layer's input. Smaller activations do not repay a walk through the graph.
 # Other code may change an activation through `.data`, which leaves no trace in the graph.
 _KNOWN_PACKAGES = ("torch.nn.", "transformers.", "peft.", "shoal.")
-# The nodes whose saved activations are swapped: the number of each such input, and the name of its slot.
+# For each kind of node: the inputs that may be recomputed, by position, and the attributes that save them.
 _SLOTS = {
     "MulBackward0": {0: "self", 1: "other"},
     "MmBackward0": {0: "self"},
@@ -42,29 +43,30 @@ def forward(layer: nn.Module, always: bool, *arguments: Any, **options: Any) -> 
 
 
 def is_in_one_unit(layer: nn.Module) -> bool:
-    """Otherwise a recipe could need a weight that stage 3 has released."""
+    """Whether the layer's weights are gathered together. If not, a recipe could need a released one."""
     places = filter(None, map(_native.place_of, layer.parameters()))
     return len({engine.unit_of(index) for engine, index in places}) <= 1
 
 
 def _runs_known_code(layer: nn.Module) -> bool:
-    """Whether its parts and their hooks are the libraries' own, and nothing else manages what it saves."""
+    """Whether its code and hooks all come from known libraries, and no saved-tensor hooks are active."""
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return False
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return False
     parts = [part for child in layer.children() for part in child.modules()]
-    return all(
-        str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_KNOWN_PACKAGES)
-        for part in parts
-        for code in (part.forward, *part._forward_hooks.values(), *part._forward_pre_hooks.values())
-    )
+    functions = [type(layer).forward]
+    for part in parts:
+        functions += (part.forward, *part._forward_hooks.values(), *part._forward_pre_hooks.values())
+    modules = (getattr(getattr(function, "func", function), "__module__", "") for function in functions)
+    return all(str(module).startswith(_KNOWN_PACKAGES) for module in modules)
 
 
 class _Recipes:
-    """Those for one call of a layer, whose nodes are numbered from `first_node`.
+    """Makes the recipes for one call of a layer, whose nodes have sequence numbers from `first_node` on.
 
-    Only the slots hold a recipe afterwards. It computes its tensor once, which goes with the last of them.
+    Afterwards only the nodes that need a recipe hold it. It caches its result, which is freed along with the
+    last of those nodes' saved tensors.
     """
 
     def __init__(self, first_node: int) -> None:
@@ -76,7 +78,7 @@ class _Recipes:
             for number, name in _SLOTS.get(node.name(), {}).items():
                 slot = getattr(node, f"_raw_saved_{name}")
                 slot = slot[0] if name == "tensors" else slot
-                # A tensor that was changed in place stays, so that autograd still finds out.
+                # A tensor that was changed in place stays saved, so that autograd still checks it.
                 is_intact = slot.unpack_hook is None and slot.data is not None and slot.data._version == 0
                 if is_intact and (recipe := self._of(node.next_functions[number][0])):
                     slot.register_hooks(lambda _, recipe=recipe: recipe, lambda recipe: recipe())
@@ -91,7 +93,7 @@ class _Recipes:
                 yield node
 
     def _of(self, node: Node | None) -> Recipe | None:
-        """For the result of the node's operation, if that is cheap and its operands are at hand."""
+        """The recipe for the node's output, if its operation is cheap and its operands are saved anyway."""
         if node is None or node._sequence_nr() < self._first_node:
             return None
         if node not in self._made:
@@ -116,6 +118,6 @@ class _Recipes:
 
 
 def _once(operation: Recipe, result: Any) -> Recipe:
-    """Also gives it the result's dtype and shape, which is all that a cast or a view does."""
+    """Caches the operation, and gives its result the output's dtype and shape, as a cast or view did."""
     dtype, shape = result.dtype, result.shape
     return functools.cache(torch.no_grad()(lambda: operation().to(dtype).reshape(shape)))

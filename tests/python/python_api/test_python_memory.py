@@ -120,6 +120,17 @@ def test_every_use_gives_the_same_bits(twins, monkeypatch, use):
     torch.testing.assert_close(*map(use, twins(llama())), rtol=0, atol=0)
 
 
+def test_a_patched_decoder_layer_may_edit_data(twins, monkeypatch):
+    def forward(layer, hidden, *_, **__):
+        hidden = layer.input_layernorm(hidden)
+        hidden.data.clamp_(-0.5, 0.5)
+        return layer.mlp(hidden)
+
+    models = twins(llama())
+    monkeypatch.setattr(type(models[0].model.layers[0]), "forward", forward)
+    torch.testing.assert_close(*map(once, models), rtol=0, atol=0)
+
+
 def test_second_derivatives_agree(twins):
     torch.testing.assert_close(*map(second_derivative, twins(llama())))
 

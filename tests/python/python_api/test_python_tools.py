@@ -14,6 +14,7 @@ from shoal._engine import config as configs
 from shoal.runtime import lr_schedules
 from tiny_models import tiny_model
 from torch import nn
+from torch.autograd import forward_ad
 
 import shoal
 from shoal import _kernels, _native, monitor
@@ -154,11 +155,36 @@ def under_autocast(model, x):
         return model(x)
 
 
+def with_a_tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_another_class(model, x):
+    model[0].__class__ = Doubling
+    return model(x)
+
+
+@pytest.mark.parametrize("slow", [(), (torch.float32,)], ids=["atens_fp32", "shoals_fp32"])
 @pytest.mark.parametrize("shape", [(7,), (3, 11, 7), (0, 7)], ids=str)
 @pytest.mark.parametrize(
-    "call", [nn.Module.__call__, with_penalty, shoal.checkpointing.checkpoint, under_autocast]
+    "call",
+    [
+        nn.Module.__call__,
+        with_penalty,
+        shoal.checkpointing.checkpoint,
+        under_autocast,
+        with_a_tangent,
+        with_another_class,
+    ],
 )
-def test_tuned_linear_layers_match_atens(layers, shape, call):
+def test_tuned_linear_layers_match_atens(layers, monkeypatch, shape, call, slow):
+    monkeypatch.setattr(_kernels.linear, "slow_dtypes", lambda: slow)
     x = torch.randn(*shape, 2)[..., 0].requires_grad_()
     results = []
     for model in layers:
