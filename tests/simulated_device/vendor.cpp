@@ -67,15 +67,16 @@ class Kernels final : public kernels::GpuKernelSet {
     launch("rotate").rotate(host(x), host(cos), host(sin), head_dim, reverse, host(out));
   }
 
-  void swiglu(int64_t size, Array gate, Array up, Array out) const override {
-    launch("swiglu").swiglu(size, host(gate), host(up), host(out));
+  void gated_activation(kernels::Activation activation, int64_t size, Array gate, Array up,
+                        Array out) const override {
+    launch("gated_activation").gated_activation(activation, size, host(gate), host(up), host(out));
   }
 
-  void swiglu_backward(int64_t size, Array gate, Array up, Array out_gradient, Array gate_gradient,
-                       Array up_gradient) const override {
-    launch("swiglu_backward")
-        .swiglu_backward(size, host(gate), host(up), host(out_gradient), host(gate_gradient),
-                         host(up_gradient));
+  void gated_activation_backward(kernels::Activation activation, int64_t size, Array gate, Array up,
+                                 Array out_gradient, Array gate_gradient, Array up_gradient) const override {
+    launch("gated_activation_backward")
+        .gated_activation_backward(activation, size, host(gate), host(up), host(out_gradient),
+                                   host(gate_gradient), host(up_gradient));
   }
 
   void add_squares(const float* values, int64_t size, double* sum) const override {
@@ -90,7 +91,7 @@ class Kernels final : public kernels::GpuKernelSet {
   void attend_cached(const kernels::CachedAttention& given, const Matrix& out) const override {
     launch("attend_cached")
         .attend_cached({host(given.queries), host(given.cache), host(given.places), given.longest,
-                        given.window, given.scale, host(given.key_bias)},
+                        given.window, given.scale, host(given.key_bias), given.softcap},
                        host(out));
   }
 

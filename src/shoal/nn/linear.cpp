@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/linear.h"
-#include "shoal/backend/ops/swiglu.h"
 
 namespace shoal::nn {
 
@@ -67,7 +67,8 @@ at::Tensor Linear::gated(const at::Tensor& x, const ForwardContext& context) con
   const bool is_local = std::ranges::all_of(parts_, [](const Weights& part) {
     return part.split().style == Style::Whole || part.split().style == Style::Column;
   });
-  if (packed_ && is_local && !packed_bias_.defined() && !packed_lora_) return ops::gated_linear(x, *packed_);
+  if (packed_ && is_local && !packed_bias_.defined() && !packed_lora_)
+    return ops::gated_linear(x, *packed_, ops::Activation::Silu);
   return gate((*this)(x, context));
 }
 
@@ -108,7 +109,7 @@ std::vector<Linear::Part> parts_named(const std::string& module, const Siblings&
 
 at::Tensor gate(const ops::Tensors& gate_up) {
   const ops::Tensors pair = gate_up.size() == 1 ? gate_up[0].chunk(2, 1) : gate_up;
-  return ops::swiglu(pair[0], pair[1]);
+  return ops::gated_activation(pair[0], pair[1], ops::Activation::Silu);
 }
 
 }  // namespace shoal::nn

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/kernels/common/activation.h"
 #include "shoal/backend/kernels/cpu/instruction_sets.h"
 #include "shoal/core/error.h"
 
@@ -54,6 +55,22 @@ inline double relative_error(const at::Tensor& actual, const at::Tensor& expecte
   const at::Tensor wide = expected.to(at::kDouble);
   return (actual.to(at::kDouble) - wide).abs().max().item<double>() /
          std::max(wide.abs().max().item<double>(), 1e-30);
+}
+
+inline constexpr kernels::Activation kActivations[] = {
+    kernels::Activation::Silu, kernels::Activation::Gelu,    kernels::Activation::GeluTanh,
+    kernels::Activation::Relu, kernels::Activation::Sigmoid, kernels::Activation::Tanh};
+
+inline at::Tensor exact_activation(const at::Tensor& x, kernels::Activation activation) {
+  using kernels::Activation;
+  if (activation == Activation::Silu) return x / (1 + (-x).exp());
+  if (activation == Activation::Gelu) return x / 2 * (1 + (x / std::sqrt(2.0)).erf());
+  if (activation == Activation::GeluTanh) {
+    return x / 2 * (1 + (std::sqrt(2 / M_PI) * (x + 0.044715 * x.pow(3))).tanh());
+  }
+  if (activation == Activation::Relu) return x * x.gt(0);
+  if (activation == Activation::Tanh) return x.tanh();
+  return 1 / (1 + (-x).exp());
 }
 
 }  // namespace shoal::testing

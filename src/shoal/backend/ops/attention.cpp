@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/cpu_attention.h"
 #include "shoal/backend/ops/dropout.h"
@@ -11,35 +12,43 @@
 namespace shoal::ops {
 namespace {
 
-// [1, query heads, length, head size]
-at::Tensor heads_of_sequence(const at::Tensor& all, size_t sequence, int64_t query_width,
-                             const AttentionShape& shape) {
-  const at::Tensor heads =
-      all.slice(0, shape.offsets[sequence], shape.offsets[sequence + 1]).unflatten(1, {-1, shape.head_dim});
-  return heads.repeat_interleave(query_width / all.size(1), 1).transpose(0, 1).unsqueeze(0);
+// Calls attend(sequence, heads) with each sequence's queries, keys and values as [1, query heads, length,
+// head_dim], and joins the results into [tokens, heads x head_dim].
+template <typename Attend>
+at::Tensor for_each_sequence(const Tensors& inputs, const AttentionShape& shape, const Attend& attend) {
+  Tensors results;
+  for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
+    Tensors heads;
+    for (const at::Tensor& all : inputs) {
+      const at::Tensor own =
+          all.slice(0, shape.offsets[i], shape.offsets[i + 1]).unflatten(1, {-1, shape.head_dim});
+      heads.push_back(own.repeat_interleave(inputs[0].size(1) / all.size(1), 1).transpose(0, 1).unsqueeze(0));
+    }
+    results.push_back(attend(i, heads).squeeze(0).transpose(0, 1).flatten(1));
+  }
+  return at::cat(results);
 }
 
-// ATen's attention draws masks of its own, which would depend on the batch. This one makes all the weights.
-at::Tensor attend_with_dropout(const Tensors& heads, const at::Tensor& mask, size_t sequence,
-                               const AttentionShape& shape) {
+// Builds the whole matrix of weights. ATen's attention cannot cap scores, and its dropout draws masks that
+// depend on the batch.
+at::Tensor attend_eagerly(const Tensors& heads, const at::Tensor& mask, size_t sequence,
+                          const AttentionShape& shape) {
+  const at::Tensor scores = soft_cap(heads[0].matmul(heads[1].mT()) * shape.scale, shape.softcap);
+  const at::Tensor weights = (scores + mask).softmax(-1);
+  if (shape.dropout == 0) return weights.matmul(heads[2]);
   const int64_t count = heads[0].size(1), length = heads[0].size(2);
   std::vector<RandomKey> rows;
   for (const RandomKey& head : std::span(shape.noise).subspan(sequence * count, count)) {
     for (int64_t position = 0; position < length; ++position) rows.push_back(head.with(position));
   }
-  const at::Tensor weights = (heads[0].matmul(heads[1].mT()) * shape.scale + mask).softmax(-1);
   return dropout(weights.view({-1, length}), shape.dropout, rows).view(weights.sizes()).matmul(heads[2]);
 }
 
 at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
   const Tensors wide = {queries.to(at::kFloat), keys.to(at::kFloat), values.to(at::kFloat)};
-  Tensors results;
-  for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
-    const int64_t length = shape.offsets[i + 1] - shape.offsets[i];
-    const auto by_head = [&](const at::Tensor& all) {
-      return heads_of_sequence(all, i, queries.size(1), shape);
-    };
+  const auto attend = [&](size_t sequence, const Tensors& heads) {
+    const int64_t length = heads[0].size(2);
     const at::Tensor visible = at::ones({length, length}, queries.options().dtype(at::kBool))
                                    .tril()
                                    .triu(1 - shape.window.value_or(length));
@@ -47,14 +56,11 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                                 ? shape.key_bias.narrow(1, 0, length).unsqueeze(1).unsqueeze(0)
                                 : at::zeros({1, 1}, wide[0].options());
     const at::Tensor mask = at::where(visible, bias, -std::numeric_limits<float>::infinity());
-    const Tensors heads = {by_head(wide[0]), by_head(wide[1]), by_head(wide[2])};
-    const at::Tensor mixed = shape.dropout > 0 ? attend_with_dropout(heads, mask, i, shape)
-                                               : at::scaled_dot_product_attention(
-                                                     heads[0], heads[1], heads[2], mask,
-                                                     /*dropout_p=*/0, /*is_causal=*/false, shape.scale);
-    results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
-  }
-  return at::cat(results).to(queries.scalar_type());
+    if (shape.dropout > 0 || shape.softcap > 0) return attend_eagerly(heads, mask, sequence, shape);
+    return at::scaled_dot_product_attention(heads[0], heads[1], heads[2], mask, /*dropout_p=*/0,
+                                            /*is_causal=*/false, shape.scale);
+  };
+  return for_each_sequence(wide, shape, attend).to(queries.scalar_type());
 }
 
 at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
@@ -68,17 +74,10 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
 // Sequence by sequence, with no mask and in their own dtype, which lets ATen choose a fused kernel.
 at::Tensor fused(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
-  Tensors results;
-  for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
-    const auto heads = [&](const at::Tensor& all) {
-      return heads_of_sequence(all, i, queries.size(1), shape);
-    };
-    const at::Tensor mixed =
-        at::scaled_dot_product_attention(heads(queries), heads(keys), heads(values), /*attn_mask=*/{},
-                                         /*dropout_p=*/0, /*is_causal=*/true, shape.scale);
-    results.push_back(mixed.squeeze(0).transpose(0, 1).flatten(1));
-  }
-  return at::cat(results);
+  return for_each_sequence({queries, keys, values}, shape, [&](size_t /*sequence*/, const Tensors& heads) {
+    return at::scaled_dot_product_attention(heads[0], heads[1], heads[2], /*attn_mask=*/{}, /*dropout_p=*/0,
+                                            /*is_causal=*/true, shape.scale);
+  });
 }
 
 at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
@@ -96,7 +95,7 @@ at::Tensor flash(const at::Tensor& queries, const at::Tensor& keys, const at::Te
 
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape) {
-  const bool is_ordinary = !shape.key_bias.defined() && shape.dropout == 0;
+  const bool is_ordinary = !shape.key_bias.defined() && shape.dropout == 0 && shape.softcap == 0;
   if (has_flash_attention(queries, shape.head_dim) && is_ordinary) {
     return flash(queries, keys, values, shape);
   }

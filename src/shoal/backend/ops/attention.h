@@ -21,6 +21,9 @@ struct AttentionShape {
   // weight draws key.with(its query's position).uniform(its key's position).
   double dropout = 0;
   std::vector<RandomKey> noise;
+
+  // Unless this is 0, each scaled score s becomes softcap * tanh(s / softcap) before the bias and the mask.
+  float softcap = 0;
 };
 
 // Causal attention within each sequence. Tensors are [tokens, heads x head size]; keys and values

@@ -18,7 +18,8 @@ kernels::Attention describe(const CpuAttention& attention) {
           .scale = shape.scale,
           .pairs = queries.scalar_type() == at::kBFloat16 ? accelerator::pair_multiplier() : nullptr,
           .dropout = shape.dropout,
-          .noise = shape.noise};
+          .noise = shape.noise,
+          .softcap = shape.softcap};
 }
 
 }  // namespace

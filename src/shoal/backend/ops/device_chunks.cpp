@@ -52,7 +52,8 @@ at::Tensor DeviceChunks::attend(const at::Tensor& queries, const at::Tensor& key
   gpu.store_in_cache(matrix_of(keys), matrix_of(values), layer, places);
 
   const bool has_bias = attention.key_bias.defined();
-  const bool flashes = prompts_ && !has_bias && has_flash_attention(cache.storage(), layer.head_dim);
+  const bool flashes =
+      prompts_ && !has_bias && attention.softcap == 0 && has_flash_attention(cache.storage(), layer.head_dim);
   const int64_t own = flashes ? decodes_ : queries.size(0);
   at::Tensor out = at::empty(queries.sizes(), queries.options());
   gpu.attend_cached({.queries = matrix_of(queries.narrow(0, 0, own)),
@@ -61,7 +62,8 @@ at::Tensor DeviceChunks::attend(const at::Tensor& queries, const at::Tensor& key
                      .longest = longest_,
                      .window = attention.window.value_or(longest_),
                      .scale = attention.scale,
-                     .key_bias = has_bias ? matrix_of(attention.key_bias) : kernels::Matrix()},
+                     .key_bias = has_bias ? matrix_of(attention.key_bias) : kernels::Matrix(),
+                     .softcap = attention.softcap},
                     matrix_of(out.narrow(0, 0, own)));
   if (flashes) out.slice(0, own).copy_(attend_prompts(queries.slice(0, own), cache, attention));
   return out;

@@ -2,7 +2,8 @@
 
 #include <ATen/core/grad_mode.h>
 
-#include "shoal/backend/kernels/cpu/cross_entropy.h"
+#include "shoal/backend/kernels/cpu/logits.h"
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
 #include "shoal/core/parallel.h"
@@ -56,15 +57,20 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
   for (int64_t first = 0; first < tokens; first += chunk) {
     const int64_t count = std::min(chunk, tokens - first);
     const at::Tensor inputs = hidden.narrow(0, first, count);
-    const at::Tensor logits = buffer.narrow(0, 0, count);
+    at::Tensor logits = buffer.narrow(0, 0, count);
     matmul_into(logits, inputs, weight.value().t());
     if (layer.bias != nullptr) logits.add_(layer.bias->value());
+    const bool capped = layer.softcap > 0;
+    const at::Tensor tangents =
+        capped ? activate(logits.div_(layer.softcap), Activation::Tanh) : at::Tensor();
+    if (capped) logits.copy_(tangents).mul_(layer.softcap);
     const at::Tensor wanted = targets.narrow(0, first, count);
     const float scale = gradient_scale.value_or(0);
     result.sum += (layer.sum_parts ? cross_entropy_of_part(logits, wanted, scale, layer)
                                    : cross_entropy(logits, wanted, scale))
                       .sum(at::kDouble);
     if (!gradient_scale) continue;
+    if (capped) at::tanh_backward_out(logits, logits, tangents);
     matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value(), {.may_round = true});
     if (weight.trainable()) {
       matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});

@@ -20,6 +20,9 @@ struct OutputLayer {
   // maximum over the holders of all the parts.
   int64_t first_id = 0;
   std::function<void(const at::Tensor&)> sum_parts, max_of_parts;
+
+  // Unless this is 0, the logits are capped as by soft_cap, which takes a second chunk of logits in memory.
+  float softcap = 0;
 };
 
 struct HeadLoss {

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "shoal/backend/kernels/cpu/packed_products.h"
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/expert_groups.h"
 #include "shoal/backend/ops/raw.h"
-#include "shoal/backend/ops/swiglu.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::ops {
@@ -24,7 +24,8 @@ at::Tensor plain_experts(const at::Tensor& x, std::span<const PackedExpert> expe
     return groups.multiply(rows, matrices);
   };
   const Tensors gate_up = multiply(groups.spread(x), &PackedExpert::gate_up).chunk(2, 1);
-  return groups.combine(multiply(swiglu(gate_up[0], gate_up[1]), &PackedExpert::down));
+  return groups.combine(
+      multiply(gated_activation(gate_up[0], gate_up[1], Activation::Silu), &PackedExpert::down));
 }
 
 bool suits_decode_kernel(std::span<const PackedExpert> experts, const Routing& routing) {
@@ -43,8 +44,8 @@ bool suits_decode_kernel(std::span<const PackedExpert> experts, const Routing& r
 // The kernel reads the routing itself, so nothing is sorted and the host does not wait.
 at::Tensor decoded(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
   const Tensors gate_up = experts[0].gate_up.quantized()->decode(x, routing.experts).chunk(2, 1);
-  const at::Tensor rows =
-      experts[0].down.quantized()->decode(swiglu(gate_up[0], gate_up[1]), routing.experts);
+  const at::Tensor rows = experts[0].down.quantized()->decode(
+      gated_activation(gate_up[0], gate_up[1], Activation::Silu), routing.experts);
   return (rows.unflatten(0, routing.weights.sizes()) * routing.weights.unsqueeze(2)).sum(1);
 }
 

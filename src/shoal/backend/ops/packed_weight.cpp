@@ -3,7 +3,6 @@
 #include "shoal/backend/kernels/cpu/packed_products.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
-#include "shoal/backend/ops/swiglu.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::ops {
@@ -110,18 +109,18 @@ at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Ten
   return out;
 }
 
-at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up) {
+at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up, Activation activation) {
   check_input(x, gate_up);
   ensure(gate_up.outputs() % 2 == 0, "a gate and an up matrix cannot have ", gate_up.outputs(),
          " rows together");
   const int64_t width = gate_up.outputs() / 2;
   if (!gate_up.packed()) {
     const at::Tensor both = linear(x, gate_up);
-    return swiglu(both.narrow(1, 0, width), both.narrow(1, width, width));
+    return gated_activation(both.narrow(1, 0, width), both.narrow(1, width, width), activation);
   }
   const at::Tensor rows = with_contiguous_rows(x);
   at::Tensor out = at::empty({x.size(0), width}, x.options());
-  kernels::gated_linear(matrix_of(rows), *gate_up.packed(), matrix_of(out));
+  kernels::gated_linear(matrix_of(rows), *gate_up.packed(), activation, matrix_of(out));
   return out;
 }
 

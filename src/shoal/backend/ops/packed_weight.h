@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/backend/kernels/cpu/packed_matrix.h"
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/quantized_rows.h"
 #include "shoal/core/dtype.h"
 
@@ -62,7 +63,7 @@ class PackedWeight {
 // x [tokens, inputs] times the weight's transpose, plus an fp32 bias unless it is undefined.
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias = {});
 
-// SiLU(gate x) * (up x), where the weight's rows are the gate's and then the up matrix's.
-at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up);
+// activation(gate x) * (up x), where the weight's rows are the gate's and then the up matrix's.
+at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up, Activation activation);
 
 }  // namespace shoal::ops

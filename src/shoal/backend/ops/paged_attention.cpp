@@ -7,6 +7,7 @@
 
 #include "shoal/backend/kernels/cpu/paged_attention.h"
 #include "shoal/backend/kernels/gpu/head_dims.h"
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/device_chunks.h"
 #include "shoal/backend/ops/raw.h"
 
@@ -77,6 +78,7 @@ at::Tensor attend_chunk(const at::Tensor& queries, const at::Tensor& keys, const
     return own.repeat_interleave(queries.size(1) / own.size(1), 1).transpose(0, 1);
   };
   at::Tensor scores = at::bmm(queries.transpose(0, 1), gather(keys).transpose(1, 2)) * attention.scale;
+  scores = soft_cap(scores, attention.softcap);
   if (attention.key_bias.defined()) scores += attention.key_bias.narrow(1, 0, length).unsqueeze(1);
   const at::Tensor age = positions.narrow(0, chunk.cached, chunk.count).unsqueeze(1) - positions;
   scores.masked_fill_(age.lt(0) | age.ge(attention.window.value_or(length)),
@@ -122,7 +124,8 @@ at::Tensor tuned_paged(const at::Tensor& queries, const at::Tensor& keys, const 
                          .chunks = attention.chunks,
                          .window = attention.window.value_or(std::numeric_limits<int64_t>::max()),
                          .scale = attention.scale,
-                         .key_bias = bias.defined() ? matrix_of(bias) : kernels::Matrix()},
+                         .key_bias = bias.defined() ? matrix_of(bias) : kernels::Matrix(),
+                         .softcap = attention.softcap},
                         matrix_of(out));
   return out;
 }

@@ -44,6 +44,7 @@ struct PagedAttention {
   std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
   at::Tensor key_bias;            // If defined, fp32 [query heads, positions], added to the scaled scores.
   const DeviceChunks* on_device = nullptr;  // The same chunks. Without it a GPU takes the plain form.
+  float softcap = 0;                        // As in AttentionShape.
 };
 
 // Stores the keys and values, rounded, and then attends causally to the cache. Tensors are fp32 [tokens,

@@ -4,8 +4,9 @@
 
 namespace shoal::ops {
 
-// Normalises each run of x that is as long as the weight: a whole row, or each head of it. In
-// backward, the weight must be present for whatever takes the result, which may compute it again.
-at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon);
+// RMSNorm over each run of x that is as long as the weight: a whole row, or each head of it. A
+// `zero_centered` weight scales by 1 + weight, as in Gemma. The operation that takes the result may recompute
+// it in backward, so the weight must be unsharded during that operation's backward too.
+at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered = false);
 
 }  // namespace shoal::ops

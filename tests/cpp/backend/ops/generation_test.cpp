@@ -48,9 +48,10 @@ at::Tensor exact_linear(const at::Tensor& x, const at::Tensor& weight) {
   return at::linear(x.to(at::kDouble), weight.to(at::kDouble));
 }
 
-at::Tensor exact_gated(const at::Tensor& x, const at::Tensor& gate_up) {
+at::Tensor exact_gated(const at::Tensor& x, const at::Tensor& gate_up,
+                       Activation activation = Activation::Silu) {
   const std::vector<at::Tensor> halves = exact_linear(x, gate_up).chunk(2, 1);
-  return halves[0] * halves[0].sigmoid() * halves[1];
+  return testing::exact_activation(halves[0], activation) * halves[1];
 }
 
 class Generation : public testing::EveryKernel {
@@ -126,7 +127,11 @@ TEST_P(Generation, ProductsMatchTheirFormulas) {
     in_both_forms([&] {
       EXPECT_LT(relative_error(linear(x, pack(half)), exact_linear(x, half)), kFp32Tolerance);
       EXPECT_LT(relative_error(linear(x, pack(half), bias), exact_linear(x, half) + bias), kFp32Tolerance);
-      EXPECT_LT(relative_error(gated_linear(x, pack(values)), exact_gated(x, values)), kFp32Tolerance);
+      for (const Activation activation : {Activation::Silu, Activation::GeluTanh}) {
+        EXPECT_LT(
+            relative_error(gated_linear(x, pack(values), activation), exact_gated(x, values, activation)),
+            kFp32Tolerance);
+      }
     });
   }
 }
@@ -141,9 +146,9 @@ TEST_P(Generation, ProductsDoNotDependOnTheBatch) {
   const PackedWeight weight = pack(weights(2 * 45, 701));
   const at::Tensor bias = at::randn({90});
   expect_same_bits_in_any_batch(200, [&](int64_t first, int64_t count) {
-    return at::cat(
-        {linear(x.narrow(0, first, count), weight, bias), gated_linear(x.narrow(0, first, count), weight)},
-        1);
+    return at::cat({linear(x.narrow(0, first, count), weight, bias),
+                    gated_linear(x.narrow(0, first, count), weight, Activation::Silu)},
+                   1);
   });
 }
 
@@ -179,6 +184,7 @@ struct Heads {
   int64_t heads, num_kv_heads, size;
   std::optional<int64_t> window;
   bool biased = false;
+  float softcap = 0;
 };
 
 // One sequence, whose blocks are scattered over a cache that is full of NaN.
@@ -208,6 +214,7 @@ class Sequence {
       };
       at::Tensor scores =
           exact_linear(queries_.narrow(1, head * heads_.size, heads_.size), cached(keys_)) * kScale;
+      if (heads_.softcap > 0) scores = (scores / heads_.softcap).tanh() * heads_.softcap;
       if (bias_.defined()) scores += bias_[head];
       results.push_back(scores.masked_fill(~visible, -1e300).softmax(1).mm(cached(values_)));
     }
@@ -232,7 +239,7 @@ class Sequence {
       }
       results.push_back(paged_attention(queries_.slice(0, first, end), keys_.slice(0, first, end),
                                         values_.slice(0, first, end), cache,
-                                        {1, chunks, kScale, heads_.window, bias_}));
+                                        {1, chunks, kScale, heads_.window, bias_, nullptr, heads_.softcap}));
     }
     EXPECT_TRUE(cache.storage().select(1, 0).isnan().all().item<bool>()) << "another layer was written";
     return at::cat(results);
@@ -246,7 +253,7 @@ class Sequence {
 
 TEST_P(Generation, AttentionMatchesItsFormula) {
   for (const Heads& heads : {Heads{2, 2, 8}, Heads{6, 2, 10, 21, true}, Heads{1, 1, 64, 1}, Heads{2, 1, 80},
-                             Heads{1, 1, 128}, Heads{29, 1, 2}}) {
+                             Heads{1, 1, 128}, Heads{29, 1, 2}, Heads{2, 1, 256, 21, true, 1.7F}}) {
     const Sequence sequence(heads, 53, dtype());
     in_both_forms([&] {
       EXPECT_LT(relative_error(sequence.attend({{19, 14}, {}, {1}, {19}}), sequence.exact()), kFp32Tolerance)
@@ -256,7 +263,8 @@ TEST_P(Generation, AttentionMatchesItsFormula) {
 }
 
 TEST_P(Generation, AttentionDoesNotDependOnTheChunks) {
-  for (const Heads& heads : {Heads{3, 1, 10}, Heads{2, 2, 8, 270, true}, Heads{2, 1, 6, 3}}) {
+  for (const Heads& heads :
+       {Heads{3, 1, 10}, Heads{2, 2, 8, 270, true}, Heads{2, 1, 6, 3}, Heads{2, 1, 6, 37, false, 0.9F}}) {
     const Sequence sequence(heads, 541, dtype());
     const at::Tensor whole = sequence.attend({{541}});
     EXPECT_LT(relative_error(whole, sequence.exact()), kFp32Tolerance);
@@ -285,26 +293,15 @@ TEST_P(Generation, SequencesInOnePassKeepApart) {
   });
 }
 
-at::Tensor exact_activation(const at::Tensor& x, Activation activation) {
-  if (activation == Activation::Silu) return x / (1 + (-x).exp());
-  if (activation == Activation::Gelu) return x / 2 * (1 + (x / std::sqrt(2.0)).erf());
-  if (activation == Activation::GeluTanh) {
-    return x / 2 * (1 + (std::sqrt(2 / M_PI) * (x + 0.044715 * x.pow(3))).tanh());
-  }
-  if (activation == Activation::Relu) return x * x.gt(0);
-  return 1 / (1 + (-x).exp());
-}
-
 TEST_P(Generation, ActivationsMatchTheirFormulasAtAnyPlace) {
   const at::Tensor x =
       at::cat({at::linspace(-9, 9, 1000), at::tensor({-300.0F, 0.0F, 300.0F})}).to(scalar_type());
   const at::Tensor gradient = random(x.sizes());
   const double bound = dtype() == DType::Fp32 ? 1e-6 : tolerance();
-  for (const Activation activation :
-       {Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Sigmoid}) {
+  for (const Activation activation : testing::kActivations) {
     SCOPED_TRACE(static_cast<int>(activation));
     const at::Tensor wide = x.to(at::kDouble).requires_grad_();
-    const at::Tensor expected = exact_activation(wide, activation);
+    const at::Tensor expected = testing::exact_activation(wide, activation);
     run_backward({expected}, {gradient.to(at::kDouble)});
     in_both_forms([&] {
       const at::Tensor leaf = x.clone().requires_grad_();
@@ -318,6 +315,13 @@ TEST_P(Generation, ActivationsMatchTheirFormulasAtAnyPlace) {
     EXPECT_TRUE(at::cat(pieces).equal(activate(x, activation)));
     EXPECT_TRUE(activate(x / 0 * 0, activation).isnan().all().item<bool>());
   }
+}
+
+// A cap of 50 multiplies the error of tanh by 50, so tanh must keep its relative accuracy near zero.
+TEST_P(Generation, SoftCapIsAccurateForSmallValues) {
+  const at::Tensor x = at::cat({at::logspace(-6, 3, 1001), -at::logspace(-6, 3, 1001)});
+  const at::Tensor expected = (x.to(at::kDouble) / 50).tanh() * 50;
+  EXPECT_LT((soft_cap(x, 50) / expected - 1).abs().max().item<double>(), 1e-6);
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernels, Generation, Generation::cases(), Generation::case_name);

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <limits>
 
-#include "shoal/backend/kernels/cpu/update.h"
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/backend/ops/raw.h"
 #include "shoal/core/module.h"
 #include "support/fiber_launcher.h"
@@ -16,6 +16,7 @@ namespace shoal::ops {
 namespace {
 
 using at::Tensor;
+using kernels::Activation;
 using layout::kBlockTokens;
 using testing::relative_error;
 
@@ -134,7 +135,7 @@ void GpuKernels::check_update(const kernels::Formula& formula, int64_t count, bo
   const Tensor rounded = at::zeros({count}, type());
   const Guarded device_rows = put(rows, {3, 1}), device_rounded = put(rounded, {1, 0});
   gpu().update(formula, 0.37F, arrays(device_rows.floats(), count + 1, device_rounded));
-  kernels::update(formula, 0.37F, arrays(rows.data_ptr<float>(), count, array_of(rounded)));
+  kernels::CpuKernels().update(formula, 0.37F, arrays(rows.data_ptr<float>(), count, array_of(rounded)));
   const Tensor results = device_rows.read();
   EXPECT_LT(relative_error(results, rows), 5e-7);
   const bool rounds = rounded.any().item<bool>();
@@ -246,12 +247,19 @@ TEST_P(GpuKernels, GateForwardAndBackward) {
     const Tensor gate = random({count}) * 3, up = random({count}), gradient = random({count});
     gate[0].fill_(-200);  // Its exponential overflows.
     const Guarded device_gate = put(gate), device_up = put(up, {before, 0}), device_gradient = put(gradient);
-    const Guarded out = room_for(gate), gate_gradient = room_for(gate), up_gradient = room_for(gate);
-    gpu().swiglu(count, device_gate, device_up, out);
-    gpu().swiglu_backward(count, device_gate, device_up, device_gradient, gate_gradient, up_gradient);
-    expect_close(out, at::silu(wide(gate)) * wide(up));
-    expect_close(gate_gradient, at::silu_backward(wide(gradient) * wide(up), wide(gate)));
-    expect_close(up_gradient, at::silu(wide(gate)) * wide(gradient));
+    for (const Activation activation : testing::kActivations) {
+      SCOPED_TRACE(static_cast<int>(activation));
+      const Guarded out = room_for(gate), gate_gradient = room_for(gate), up_gradient = room_for(gate);
+      gpu().gated_activation(activation, count, device_gate, device_up, out);
+      gpu().gated_activation_backward(activation, count, device_gate, device_up, device_gradient,
+                                      gate_gradient, up_gradient);
+      const Tensor leaf = wide(gate).requires_grad_();
+      const Tensor activated = testing::exact_activation(leaf, activation);
+      activated.backward(wide(gradient) * wide(up));
+      expect_close(out, activated.detach() * wide(up));
+      expect_close(gate_gradient, leaf.grad());
+      expect_close(up_gradient, activated.detach() * wide(gradient));
+    }
   }
 }
 
@@ -263,8 +271,8 @@ TEST_P(GpuKernels, DoNothingForNoTokens) {
   gpu().rms_norm(none, weight, 1, none);
   gpu().rms_norm_backward(none, weight, 1, none, none, weight_gradient.floats());
   gpu().rotate(none, angles, angles, 8, false, none);
-  gpu().swiglu(0, {}, {}, {});
-  gpu().swiglu_backward(0, {}, {}, {}, {}, {});
+  gpu().gated_activation(Activation::Silu, 0, {}, {}, {});
+  gpu().gated_activation_backward(Activation::Silu, 0, {}, {}, {}, {}, {});
   gpu().store_in_cache(none, none, cache, {});
   gpu().attend_cached({.queries = none, .cache = cache, .window = kNoWindow}, none);
   EXPECT_TRUE(weight_gradient.read().equal(at::ones({16})));
@@ -277,6 +285,7 @@ struct AttentionCase {
   int queries = 1;
   int64_t window = kNoWindow;
   bool biased = false;
+  float softcap = 0;
   int64_t longest = std::ranges::max(lengths);
 };
 
@@ -308,8 +317,9 @@ class CachedSequences {
     const Guarded bias(shape_.biased ? bias_ : at::empty({0, 1}), {1, 3}, target_);
     const Tensor places = at::cat(places_, 1).narrow(1, first, count).contiguous().to(target_.device);
     Guarded out(at::full_like(queries, kNan), {3, 1}, target_);
-    target_.kernels->attend_cached(
-        {device_queries, cache_, token_places(places), shape_.longest, shape_.window, kScale, bias}, out);
+    target_.kernels->attend_cached({device_queries, cache_, token_places(places), shape_.longest,
+                                    shape_.window, kScale, bias, shape_.softcap},
+                                   out);
     target_.wait();
     return out;
   }
@@ -344,6 +354,7 @@ class CachedSequences {
       return wide(rows).unflatten(1, {-1, shape_.head_dim}).repeat_interleave(copies, 1).transpose(0, 1);
     };
     Tensor scores = by_head(queries, 1).bmm(by_head(keys, shape_.sharers).mT()) * kScale;
+    if (shape_.softcap > 0) scores = (scores / shape_.softcap).tanh() * shape_.softcap;
     if (shape_.biased) scores += bias_.index_select(1, positions).unsqueeze(1);
     const Tensor age =
         (positions.narrow(0, -queries.size(0), queries.size(0)).unsqueeze(1) - positions).to(at::kLong);
@@ -375,7 +386,14 @@ TEST_P(GpuKernels, AttendToTheCache) {
        .window = 258,
        .biased = true},
       {.num_kv_heads = 1, .sharers = 2, .head_dim = 16, .lengths = {258, 40}, .queries = 3, .window = 2},
-      {.num_kv_heads = 3, .sharers = 1, .head_dim = 8, .lengths = {300}, .window = 1}};
+      {.num_kv_heads = 3, .sharers = 1, .head_dim = 8, .lengths = {300}, .window = 1},
+      {.num_kv_heads = 1,
+       .sharers = 2,
+       .head_dim = 256,
+       .lengths = {270, 5},
+       .queries = 3,
+       .window = 37,
+       .softcap = 1.7F}};
   for (const AttentionCase& shape : cases) {
     SCOPED_TRACE(concat("head size ", shape.head_dim));
     const CachedSequences sequences(shape, type(), target);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/attention.h"
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/dropout.h"
@@ -10,7 +11,6 @@
 #include "shoal/backend/ops/linear.h"
 #include "shoal/backend/ops/rms_norm.h"
 #include "shoal/backend/ops/rotary.h"
-#include "shoal/backend/ops/swiglu.h"
 #include "support/kernels.h"
 
 namespace shoal::ops {
@@ -86,6 +86,20 @@ TEST_P(Operation, RmsNormOfRowsAndOfHeads) {
   }
 }
 
+TEST_P(Operation, ZeroCenteredRmsNormAddsItsOneInFp32) {
+  Parameter& weight = parameter({45});
+  const Tensors inputs = {random({131, 45})};
+  const auto ours = [&](const Tensors& x) { return ops::rms_norm(x[0], weight, 1e-2F, true); };
+  const auto atens = [&](const Tensors& x) {
+    return at::rms_norm(x[0].to(at::kFloat), {45}, weight.tracked_fp32() + 1, 1e-2).to(scalar_type());
+  };
+  expect_close(run(ours, inputs), run(atens, inputs));
+  expect_forms_agree(ours, inputs);
+  // Generation has fp32 activations, in which a 1 added in the weight's 16 bits would show.
+  const Tensors wide = {inputs[0].to(at::kFloat)};
+  EXPECT_LT(relative_error(ours(wide), at::rms_norm(wide[0], {45}, weight.tracked_fp32() + 1, 1e-2)), 1e-6);
+}
+
 TEST_P(Operation, Rotary) {
   const at::Tensor angles = at::randn({37, 19});
   for (const int64_t head_dim : {38, 45}) {
@@ -94,10 +108,13 @@ TEST_P(Operation, Rotary) {
   }
 }
 
-TEST_P(Operation, SwigluFarIntoBothTails) {
-  for (const double spread : {1.0, 50.0}) {
-    expect_forms_agree([](const Tensors& x) { return swiglu(x[0], x[1]); },
-                       {random({131, 127}) * spread, random({131, 127})});
+TEST_P(Operation, GatedActivationsFarIntoBothTails) {
+  for (const Activation activation : testing::kActivations) {
+    SCOPED_TRACE(static_cast<int>(activation));
+    for (const double spread : {1.0, 50.0}) {
+      expect_forms_agree([&](const Tensors& x) { return gated_activation(x[0], x[1], activation); },
+                         {random({131, 127}) * spread, random({131, 127})});
+    }
   }
 }
 
@@ -111,21 +128,53 @@ TEST_P(Operation, RaggedAttentionWithSharedHeadsAndWindows) {
   }
 }
 
+// The heads are as wide as Gemma's, and the sequence spans two blocks of keys.
+TEST_P(Operation, CappedAttentionMatchesItsFormula) {
+  constexpr int64_t kLength = 531, kHeadDim = 256;
+  const Tensors inputs = {random({kLength, 2 * kHeadDim}), random({kLength, kHeadDim}),
+                          random({kLength, kHeadDim})};
+  const AttentionShape shape{
+      .offsets = {0, kLength}, .head_dim = kHeadDim, .scale = 0.11F, .window = 520, .softcap = 1.7F};
+  const auto ours = [&](const Tensors& x) { return attention(x[0], x[1], x[2], shape); };
+  const auto formula = [&](const Tensors& x) {
+    const at::Tensor queries = x[0].to(at::kDouble).view({kLength, 2, kHeadDim}).transpose(0, 1);
+    const at::Tensor scores = (queries.matmul(x[1].to(at::kDouble).t()) * 0.11F / 1.7F).tanh() * 1.7F;
+    const at::Tensor visible = at::ones({kLength, kLength}, at::kBool).tril().triu(1 - 520);
+    const at::Tensor weights = scores.masked_fill(~visible, -1e300).softmax(2);
+    return weights.matmul(x[2].to(at::kDouble)).transpose(0, 1).flatten(1).to(scalar_type());
+  };
+  const Tensors expected = run(formula, inputs);
+  for (const bool plain : {false, true}) {
+    accelerator::force_plain_forms(plain);
+    expect_close(run(ours, inputs), expected, 2);
+  }
+}
+
 TEST_P(Operation, HeadLossOverSeveralChunks) {
   Parameter& weight = parameter({1301, 13});
   const at::Tensor hidden = random({531, 13});
   const at::Tensor targets = at::randint(1301, {531}, at::kLong);
-  const at::Tensor wide = hidden.to(at::kDouble).requires_grad_();
-  const at::Tensor wide_weight = weight.value().detach().to(at::kDouble).requires_grad_();
-  const at::Tensor expected =
-      at::cross_entropy_loss(at::linear(wide, wide_weight), targets, {}, at::Reduction::Sum);
-  (expected * 0.25).backward();
-  for (const bool plain : {false, true}) {
-    accelerator::force_plain_forms(plain);
-    weight.gradient_sink().zero_();
-    EXPECT_LT(relative_error(head_loss(hidden, {weight}, targets, std::nullopt).sum, expected), 1e-6);
-    const HeadLoss loss = head_loss(hidden, {weight}, targets, 0.25F);
-    expect_close({loss.hidden_gradient, weight.gradient_sink()}, {wide.grad(), wide_weight.grad()});
+  for (const float cap : {0.0F, 2.3F}) {
+    SCOPED_TRACE(cap);
+    const at::Tensor wide = hidden.to(at::kDouble).requires_grad_();
+    const at::Tensor wide_weight = weight.value().detach().to(at::kDouble).requires_grad_();
+    const at::Tensor logits = at::linear(wide, wide_weight);
+    const at::Tensor expected = at::cross_entropy_loss(cap > 0 ? (logits / cap).tanh() * cap : logits,
+                                                       targets, {}, at::Reduction::Sum);
+    (expected * 0.25).backward();
+    const auto check = [&](const OutputLayer& layer) {
+      weight.gradient_sink().zero_();
+      EXPECT_LT(relative_error(head_loss(hidden, layer, targets, std::nullopt).sum, expected), 1e-6);
+      const HeadLoss loss = head_loss(hidden, layer, targets, 0.25F);
+      expect_close({loss.hidden_gradient, weight.gradient_sink()}, {wide.grad(), wide_weight.grad()});
+    };
+    for (const bool plain : {false, true}) {
+      accelerator::force_plain_forms(plain);
+      check({.weight = weight, .softcap = cap});
+    }
+    // The form for a split vocabulary, in a group of one rank.
+    const auto reduce = [](const at::Tensor&) {};
+    check({.weight = weight, .sum_parts = reduce, .max_of_parts = reduce, .softcap = cap});
   }
 }
 
@@ -134,14 +183,18 @@ TEST_P(Operation, NanReachesTheResult) {
   const at::Tensor x = random({9, 20});
   x[0][3] = std::numeric_limits<double>::quiet_NaN();
   const auto has_nan = [](const at::Tensor& values) { return values.isnan().any().item<bool>(); };
-  EXPECT_TRUE(has_nan(swiglu(x, random({9, 20}))));
+  EXPECT_TRUE(has_nan(gated_activation(x, random({9, 20}), Activation::Silu)));
   EXPECT_TRUE(has_nan(attention(random({9, 20}), x, random({9, 20}), {{0, 9}, 10})));
+  EXPECT_TRUE(has_nan(
+      attention(random({9, 20}), x, random({9, 20}), {.offsets = {0, 9}, .head_dim = 10, .softcap = 2})));
   EXPECT_TRUE(has_nan(head_loss(x, {parameter({33, 20})}, at::zeros({9}, at::kLong), 1.0F).hidden_gradient));
 }
 
 TEST_P(Operation, RecomputingGivesTheSameBits) {
   Parameter& weight = parameter({9, 9});
-  const Block block = [&](const at::Tensor& x) { return swiglu(ops::linear(x, weight), x); };
+  const Block block = [&](const at::Tensor& x) {
+    return gated_activation(ops::linear(x, weight), x, Activation::Silu);
+  };
   const Tensors inputs = {random({5, 9})};
   const Tensors kept = run([&](const Tensors& x) { return block(x[0]); }, inputs);
   const Tensors again =
@@ -162,7 +215,7 @@ TEST_P(Operation, NormsAndGatesAreComputedAgainInsteadOfKept) {
   const auto mlp = [&](const Tensors& x) {
     watched.clear();
     const at::Tensor gate = ops::linear(watch(ops::rms_norm(x[0], scale, 1e-2F)), up);
-    at::Tensor out = ops::linear(watch(swiglu(gate, x[1])), down);
+    at::Tensor out = ops::linear(watch(gated_activation(gate, x[1], Activation::Silu)), down);
     held.push_back(std::ranges::count_if(watched, [](const auto& storage) { return !storage.expired(); }));
     return out;
   };

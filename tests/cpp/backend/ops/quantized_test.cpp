@@ -115,7 +115,8 @@ TEST_P(Quantized, ProductsMatchTheirFormula) {
       const Tensor expected = exact_linear(x, weight);
       const std::vector<Tensor> halves = expected.chunk(2, 1);
       EXPECT_LT(relative_error(linear(x, weight, bias), expected + bias), kFp32Tolerance);
-      EXPECT_LT(relative_error(gated_linear(x, weight), at::silu(halves[0]) * halves[1]), kFp32Tolerance);
+      EXPECT_LT(relative_error(gated_linear(x, weight, Activation::Silu), at::silu(halves[0]) * halves[1]),
+                kFp32Tolerance);
     }
   }
 }
@@ -160,8 +161,9 @@ TEST_P(Quantized, ExpertsAreTheirOwnProductsMixed) {
     Tensor expected = at::zeros({23, 139}, at::kDouble);
     for (int64_t i = 0; i < 5; ++i) {
       experts.push_back({pack(at::randn({2 * 44, 70}) / 8), pack(at::randn({139, 44}))});
-      expected += (weights * choices.eq(i)).sum(1, true) *
-                  exact_linear(gated_linear(x, experts.back().gate_up), experts.back().down);
+      expected +=
+          (weights * choices.eq(i)).sum(1, true) *
+          exact_linear(gated_linear(x, experts.back().gate_up, Activation::Silu), experts.back().down);
     }
     const Tensor mixed = mix_experts(x, experts, {choices, weights});
     EXPECT_LT(relative_error(mixed, expected), kFp32Tolerance);

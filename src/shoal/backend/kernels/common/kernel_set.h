@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "shoal/backend/kernels/common/activation.h"
 #include "shoal/backend/kernels/common/array.h"
 #include "shoal/backend/kernels/common/formulas.h"
 #include "shoal/backend/kernels/common/kv_layer.h"
@@ -28,16 +29,27 @@ class KernelSet {
  public:
   virtual ~KernelSet() = default;
 
-  // These six mean what their namesakes in kernels/cpu do.
+  // One optimizer update in a single pass over memory: it scales the gradient, applies the formula and stores
+  // every result.
   virtual void update(const Formula& formula, float gradient_scale, const UpdateArrays& arrays) const = 0;
+
+  // Divides each row of x by its root mean square and multiplies it by `weight`. The backward pass writes x's
+  // gradient, and adds the weight's gradient to `weight_gradient` unless that is null.
   virtual void rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) const = 0;
   virtual void rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
                                  const Matrix& x_gradient, float* weight_gradient) const = 0;
+
+  // RoPE. x and out are [tokens, heads x head_dim], and cos and sin are [tokens, pairs]. Element i of a head
+  // is rotated with element i + pairs, and the rest of the head is copied. `reverse` is the backward pass.
   virtual void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
                       const Matrix& out) const = 0;
-  virtual void swiglu(int64_t count, Array gate, Array up, Array out) const = 0;
-  virtual void swiglu_backward(int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,
-                               Array up_gradient) const = 0;
+
+  // out = activation(gate) * up, and its gradients.
+  virtual void gated_activation(Activation activation, int64_t count, Array gate, Array up,
+                                Array out) const = 0;
+  virtual void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
+                                         Array out_gradient, Array gate_gradient,
+                                         Array up_gradient) const = 0;
 
   // Adds the values' squares to `*sum`, in a fixed order. It becomes non-finite if any value is.
   virtual void add_squares(const float* values, int64_t count, double* sum) const = 0;
@@ -58,7 +70,8 @@ struct CachedAttention {
   int64_t longest;  // No position reaches this.
   int64_t window;   // A query sees this many keys, its own included.
   float scale;
-  Matrix key_bias;  // fp32 [heads, positions], added to the scaled scores; or empty.
+  Matrix key_bias;    // fp32 [heads, positions], added to the scaled scores; or empty.
+  float softcap = 0;  // As in ops::AttentionShape.
 };
 
 // A GPU takes paged attention token by token, with its tables in device memory.

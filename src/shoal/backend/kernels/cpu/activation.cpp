@@ -1,5 +1,6 @@
 #include "shoal/backend/kernels/cpu/activation.h"
 
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/parallel.h"
 
 // clang-format off
@@ -13,40 +14,83 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-// The standard normal distribution's share below x, within 2e-7 (Abramowitz and Stegun, formula 26.2.17).
 template <typename D>
-HWY_INLINE hn::Vec<D> normal_share(D d, hn::Vec<D> x) {
+HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
+  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> normal_density(D d, hn::Vec<D> x) {
+  return hn::Mul(exponential(d, hn::Mul(hn::Mul(x, x), hn::Set(d, -0.5F))), hn::Set(d, kNormalDensityAtZero));
+}
+
+// The standard normal distribution function, within 2e-7 (Abramowitz and Stegun, formula 26.2.17).
+template <typename D>
+HWY_INLINE hn::Vec<D> normal_cdf(D d, hn::Vec<D> x) {
   const auto one = hn::Set(d, 1.0F);
   const auto t = hn::Div(one, hn::MulAdd(hn::Abs(x), hn::Set(d, 0.2316419F), one));
   auto series = hn::Set(d, 1.330274429F);
   for (const float coefficient : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
     series = hn::MulAdd(series, t, hn::Set(d, coefficient));
   }
-  const auto bell = exponential(d, hn::Mul(hn::Mul(x, x), hn::Set(d, -0.5F)));
-  const auto tail = hn::Mul(hn::Mul(series, t), hn::Mul(bell, hn::Set(d, 0.398942280F)));
+  const auto tail = hn::Mul(hn::Mul(series, t), normal_density(d, x));
   return hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(one, tail));
 }
 
-// Its approximation by a hyperbolic tangent, written as (1 + tanh u) / 2 = sigmoid(2u).
+// Returns the activation of x and sets its derivative, which the compiler drops if the caller ignores it.
 template <typename D>
-HWY_INLINE hn::Vec<D> tanh_share(D d, hn::Vec<D> x) {
-  constexpr float kSlope = 1.595769122F;  // 2 sqrt(2 / pi)
-  return sigmoid(d,
-                 hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(d, 0.044715F * kSlope), hn::Set(d, kSlope))));
-}
-
-template <typename D>
-HWY_INLINE hn::Vec<D> evaluate(Activation activation, D d, hn::Vec<D> x) {
-  if (activation == Activation::Silu) return hn::Mul(x, sigmoid(d, x));
-  if (activation == Activation::Gelu) return hn::Mul(x, normal_share(d, x));
-  if (activation == Activation::GeluTanh) return hn::Mul(x, tanh_share(d, x));
-  if (activation == Activation::Relu) return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(d)), x);
-  return sigmoid(d, x);
+HWY_INLINE hn::Vec<D> evaluate(Activation activation, D d, hn::Vec<D> x, hn::Vec<D>& derivative) {
+  const auto one = hn::Set(d, 1.0F);
+  if (activation == Activation::Silu) {
+    const auto factor = sigmoid(d, x), value = hn::Mul(x, factor);
+    derivative = hn::MulAdd(value, hn::Sub(one, factor), factor);
+    return value;
+  }
+  if (activation == Activation::GeluTanh) {
+    const auto square = hn::Mul(x, x), linear = hn::Set(d, kGeluLinear);
+    const auto factor = sigmoid(d, hn::Mul(x, hn::MulAdd(square, hn::Set(d, kGeluCubic), linear)));
+    const auto value = hn::Mul(x, factor), inner = hn::MulAdd(square, hn::Set(d, 3 * kGeluCubic), linear);
+    derivative = hn::MulAdd(hn::Mul(value, inner), hn::Sub(one, factor), factor);
+    return value;
+  }
+  if (activation == Activation::Gelu) {
+    const auto factor = normal_cdf(d, x);
+    derivative = hn::MulAdd(x, normal_density(d, x), factor);
+    return hn::Mul(x, factor);
+  }
+  if (activation == Activation::Relu) {
+    derivative = hn::IfThenElseZero(hn::Gt(x, hn::Zero(d)), one);
+    return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(d)), x);
+  }
+  const bool is_tanh = activation == Activation::Tanh;
+  const auto value = is_tanh ? hyperbolic_tangent(d, x) : sigmoid(d, x);
+  derivative = hn::NegMulAdd(value, value, is_tanh ? one : value);
+  return value;
 }
 
 void activate_block(Activation activation, int64_t count, Array x, Array out) {
-  for_each_vector(
-      count, [&](auto d, int64_t i) HWY_ATTR { store(evaluate(activation, d, load(d, x, i)), d, out, i); });
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    auto unused = hn::Zero(d);
+    store(evaluate(activation, d, load(d, x, i), unused), d, out, i);
+  });
+}
+
+void gate_forward(Activation activation, int64_t count, Array gate, Array up, Array out) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    auto unused = hn::Zero(d);
+    store(hn::Mul(evaluate(activation, d, load(d, gate, i), unused), load(d, up, i)), d, out, i);
+  });
+}
+
+void gate_backward(Activation activation, int64_t count, Array gate, Array up, Array out_gradient,
+                   Array gate_gradient, Array up_gradient) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    auto derivative = hn::Zero(d);
+    const auto value = evaluate(activation, d, load(d, gate, i), derivative);
+    const auto gradient = load(d, out_gradient, i);
+    store(hn::Mul(hn::Mul(gradient, load(d, up, i)), derivative), d, gate_gradient, i);
+    store(hn::Mul(gradient, value), d, up_gradient, i);
+  });
 }
 
 }  // namespace
@@ -57,11 +101,33 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::kernels {
 
 HWY_EXPORT(activate_block);
+HWY_EXPORT(gate_forward);
+HWY_EXPORT(gate_backward);
+
+constexpr int64_t kTaskElements = 1 << 14;
 
 void activate(Activation activation, int64_t count, Array x, Array out) {
-  constexpr int64_t kBlock = 1 << 14;
-  parallel_blocks(count, kBlock, [&](int64_t at, int64_t end) {
+  parallel_blocks(count, kTaskElements, [&](int64_t at, int64_t end) {
     HWY_DYNAMIC_DISPATCH(activate_block)(activation, end - at, x + at, out + at);
+  });
+}
+
+void gate_block(Activation activation, int64_t count, Array gate, Array up, Array out) {
+  HWY_DYNAMIC_DISPATCH(gate_forward)(activation, count, gate, up, out);
+}
+
+void CpuKernels::gated_activation(Activation activation, int64_t count, Array gate, Array up,
+                                  Array out) const {
+  parallel_blocks(count, kTaskElements, [&](int64_t at, int64_t end) {
+    gate_block(activation, end - at, gate + at, up + at, out + at);
+  });
+}
+
+void CpuKernels::gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
+                                           Array out_gradient, Array gate_gradient, Array up_gradient) const {
+  parallel_blocks(count, kTaskElements, [&](int64_t at, int64_t end) {
+    HWY_DYNAMIC_DISPATCH(gate_backward)(activation, end - at, gate + at, up + at, out_gradient + at,
+                                        gate_gradient + at, up_gradient + at);
   });
 }
 

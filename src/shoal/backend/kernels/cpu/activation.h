@@ -1,12 +1,15 @@
 #pragma once
 
+#include "shoal/backend/kernels/common/activation.h"
 #include "shoal/backend/kernels/common/array.h"
 
 namespace shoal::kernels {
 
-// Gelu is the exact form, with the error function.
-enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid };
-
+// out = activation(x), computed by all threads.
 void activate(Activation activation, int64_t count, Array x, Array out);
+
+// out = activation(gate) * up, computed on the calling thread, so that a product can apply it to its own
+// tile.
+void gate_block(Activation activation, int64_t count, Array gate, Array up, Array out);
 
 }  // namespace shoal::kernels

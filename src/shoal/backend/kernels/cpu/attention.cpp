@@ -102,6 +102,7 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) 
     for (int64_t row = 0; row < rows; ++row) {
       const Span seen = block.mask(row, keys, row_of(weights, row));
       float* scores = row_of(weights, row) + seen.begin;
+      if (block.attention.softcap > 0) soft_cap(scores, seen.size(), block.attention.softcap);
       const float peak = std::max(peaks[row], max_of(scores, seen.size()));
       if (sums[row] != 0 && peak != peaks[row]) {
         const float fade = std::exp(peaks[row] - peak);
@@ -143,6 +144,8 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
   const Matrix out_gradient = block.own(gradients.out);
   const Matrix query_gradient = query_scratch.matrix(rows, attention.head_dim);
   std::array<float, kKeyBlock> factors{};
+  std::array<float, kKeyBlock> cap_derivatives{};
+  const bool capped = attention.softcap > 0;
   log_sums += block.head * out.rows + block.tokens.begin;
 
   const int64_t first_key = block.first_key(block.tokens.begin);
@@ -154,13 +157,16 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
          block.product(false));
     for (int64_t row = 0; row < rows; ++row) {
       const Span seen = block.mask(row, keys, row_of(weights, row));
-      exponentiate(row_of(weights, row) + seen.begin, seen.size(), log_sums[row]);
+      float* scores = row_of(weights, row) + seen.begin;
+      if (capped) soft_cap(scores, seen.size(), attention.softcap, cap_derivatives.data());
+      exponentiate(scores, seen.size(), log_sums[row]);
       const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_dim);
       if (block.noise != nullptr) {
         block.draw_dropout(row, keys, factors.data());
         multiply_by(factors.data(), row_of(score_gradient, row), keys.size());
       }
       softmax_backward(row_of(weights, row), mean, row_of(score_gradient, row), keys.size());
+      if (capped) multiply_by(cap_derivatives.data(), row_of(score_gradient, row) + seen.begin, seen.size());
       if (block.noise != nullptr) multiply_by(factors.data(), row_of(weights, row), keys.size());
     }
     gemm(weights.transposed(), out_gradient, block.of_head(gradients.values, keys), block.product(true));

@@ -18,6 +18,7 @@ struct Attention {
   const PairMultiplier* pairs = nullptr;  // With it, a softmax's weights and gradients are rounded to bf16.
   double dropout = 0;                     // As in ops::AttentionShape.
   std::span<const RandomKey> noise;
+  float softcap = 0;
 };
 
 // `out` is shaped like the queries. `log_sums`, [heads, tokens], is what backward needs of each softmax.

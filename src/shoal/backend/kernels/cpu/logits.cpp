@@ -1,6 +1,10 @@
 #include "shoal/backend/kernels/cpu/logits.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "shoal/backend/kernels/cpu/scratch.h"
+#include "shoal/core/parallel.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -21,13 +25,23 @@ double softmax_weights(const float* logits, int64_t count, float largest, float 
   double total = 0;
   for (int64_t at = 0; at < count; at += kSumBlock) {
     total += sum_over(std::min(kSumBlock, count - at), [&](auto d, int64_t i) HWY_ATTR {
-      const auto shortfall = hn::Sub(hn::LoadU(d, logits + at + i), hn::Set(d, largest));
-      const auto weight = exponential(d, hn::Div(shortfall, hn::Set(d, temperature)));
+      const auto shifted = hn::Sub(hn::LoadU(d, logits + at + i), hn::Set(d, largest));
+      const auto weight = exponential(d, hn::Div(shifted, hn::Set(d, temperature)));
       hn::StoreU(weight, d, weights + at + i);
       return weight;
     });
   }
   return total;
+}
+
+float cross_entropy_row(float* logits, int64_t count, int64_t target, float scale) {
+  const float largest = max_of(logits, count);
+  const float below_largest = largest - logits[target];
+  const double total = softmax_weights(logits, count, largest, 1, logits);
+  const double target_gradient = (logits[target] / total - 1) * scale;
+  scale_into({logits}, static_cast<float>(scale / total), {logits}, count);
+  logits[target] = static_cast<float>(target_gradient);
+  return static_cast<float>(std::log(total) + below_largest);
 }
 
 }  // namespace
@@ -39,6 +53,7 @@ namespace shoal::kernels {
 
 HWY_EXPORT(largest_of);
 HWY_EXPORT(softmax_weights);
+HWY_EXPORT(cross_entropy_row);
 
 float largest_of(std::span<const float> logits) {
   return HWY_DYNAMIC_DISPATCH(largest_of)(logits.data(), std::ssize(logits));
@@ -48,6 +63,13 @@ double softmax_weights(std::span<const float> logits, float largest, float tempe
                        std::span<float> weights) {
   return HWY_DYNAMIC_DISPATCH(softmax_weights)(logits.data(), std::ssize(logits), largest, temperature,
                                                weights.data());
+}
+
+void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses) {
+  parallel_for(logits.rows, [&](int64_t row) {
+    losses[row] =
+        HWY_DYNAMIC_DISPATCH(cross_entropy_row)(row_of(logits, row), logits.columns, targets[row], scale);
+  });
 }
 
 }  // namespace shoal::kernels

@@ -1,15 +1,21 @@
+// The softmax over a vocabulary, for sampling and for the loss.
 #pragma once
 
 #include <span>
 
-// What a sampler needs of one row of logits. Each runs on the calling thread.
+#include "shoal/backend/kernels/common/array.h"
+
 namespace shoal::kernels {
 
-// At least the lowest finite number.
+// The largest logit, but at least the lowest finite float. It runs on the calling thread.
 float largest_of(std::span<const float> logits);
 
-// Writes e^((logit - largest) / temperature) and returns the sum. `weights` may be `logits` itself.
+// Writes e^((logit - largest) / temperature) and returns the sum, on the calling thread. `weights` may be
+// `logits` itself.
 double softmax_weights(std::span<const float> logits, float largest, float temperature,
                        std::span<float> weights);
+
+// Writes each row's loss, and replaces the fp32 logits with the gradient of `scale` times that loss.
+void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses);
 
 }  // namespace shoal::kernels

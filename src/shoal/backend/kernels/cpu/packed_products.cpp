@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "shoal/backend/kernels/cpu/activation.h"
 #include "shoal/backend/kernels/cpu/scratch.h"
 #include "shoal/core/parallel.h"
 
@@ -97,7 +98,8 @@ void linear_tile(const TokenRows& x, const PackedMatrix& weight, const float* bi
   }
 }
 
-void gated_tile(const TokenRows& x, const PackedMatrix& gate_up, const Tile& tile, const Matrix& out) {
+void gated_tile(const TokenRows& x, const PackedMatrix& gate_up, Activation activation, const Tile& tile,
+                const Matrix& out) {
   thread_local Scratch gate_scratch, up_scratch;
   const TokenRows rows = x.part(tile.token, tile.tokens);
   const int64_t first_up = out.columns + tile.output;
@@ -105,7 +107,7 @@ void gated_tile(const TokenRows& x, const PackedMatrix& gate_up, const Tile& til
       multiply(rows, gate_up, tile.output, tile.outputs, gate_scratch, gate_up.panel(first_up));
   const Matrix up = multiply(rows, gate_up, first_up, tile.outputs, up_scratch);
   for (int64_t row = 0; row < tile.tokens; ++row) {
-    gate_into(tile.outputs, {row_of(gate, row)}, {row_of(up, row)}, {row_of(tile.of(out), row)});
+    gate_block(activation, tile.outputs, {row_of(gate, row)}, {row_of(up, row)}, {row_of(tile.of(out), row)});
   }
 }
 
@@ -115,10 +117,10 @@ void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, cons
   parallel_for(tiles.count(), [&](int64_t i) { linear_tile(rows, weight, bias, tiles[i], out); });
 }
 
-void gated_linear(const Matrix& x, const PackedMatrix& gate_up, const Matrix& out) {
+void gated_linear(const Matrix& x, const PackedMatrix& gate_up, Activation activation, const Matrix& out) {
   const Tiling tiles = tile_product(x.rows, out.columns, gate_up);
   const TokenRows rows = rows_for(gate_up, x);
-  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows, gate_up, tiles[i], out); });
+  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows, gate_up, activation, tiles[i], out); });
 }
 
 // The (token, expert) pairs, sorted by expert.
@@ -158,8 +160,8 @@ void expand_pairs(const TokenRows& x, const Pairs& pairs, const Matrix& hidden) 
   }
   parallel_for(std::ssize(tasks), [&](int64_t i) {
     const auto& [group, tile] = tasks[i];
-    gated_tile({x.values, x.stride, group.count, &pairs.tokens[group.first]}, group.expert->gate_up, tile,
-               hidden.block(group.first, 0, group.count, hidden.columns));
+    gated_tile({x.values, x.stride, group.count, &pairs.tokens[group.first]}, group.expert->gate_up,
+               Activation::Silu, tile, hidden.block(group.first, 0, group.count, hidden.columns));
   });
 }
 
@@ -227,8 +229,8 @@ void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, cons
   if (out.rows > 0 && out.columns > 0) HWY_DYNAMIC_DISPATCH(linear)(x, weight, bias, out);
 }
 
-void gated_linear(const Matrix& x, const PackedMatrix& gate_up, const Matrix& out) {
-  if (out.rows > 0 && out.columns > 0) HWY_DYNAMIC_DISPATCH(gated_linear)(x, gate_up, out);
+void gated_linear(const Matrix& x, const PackedMatrix& gate_up, Activation activation, const Matrix& out) {
+  if (out.rows > 0 && out.columns > 0) HWY_DYNAMIC_DISPATCH(gated_linear)(x, gate_up, activation, out);
 }
 
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out) {

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "shoal/backend/kernels/common/activation.h"
 #include "shoal/backend/kernels/cpu/packed_matrix.h"
 
 namespace shoal::kernels {
@@ -11,8 +12,8 @@ namespace shoal::kernels {
 // out = x times the weight's transpose, plus the bias unless it is null.
 void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, const Matrix& out);
 
-// out = SiLU(gate x) * (up x). The weight's outputs are the gate's, then the up matrix's.
-void gated_linear(const Matrix& x, const PackedMatrix& gate_up, const Matrix& out);
+// out = activation(gate x) * (up x). The weight's outputs are the gate's, then the up matrix's.
+void gated_linear(const Matrix& x, const PackedMatrix& gate_up, Activation activation, const Matrix& out);
 
 struct Expert {
   PackedMatrix gate_up, down;

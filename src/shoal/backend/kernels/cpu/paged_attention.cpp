@@ -177,6 +177,7 @@ void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
   const Tile& tile = strip.tile;
   float* scores = strip.scores + (row - strip.first_row) * kSpanKeys;
   const Range seen = strip.span.part(tile.seen_by({row, row + 1}));
+  if (tile.attention->softcap > 0) soft_cap(scores + seen.begin, seen.size(), tile.attention->softcap);
   if (const Matrix& bias = tile.attention->key_bias; bias.rows > 0) {
     const float* biases = row_of(bias, tile.head(row)) + strip.span.origin();
     for (int64_t key = seen.begin; key < seen.end; ++key) scores[key] += biases[key];

@@ -14,7 +14,8 @@ struct PagedAttention {
   std::span<const layout::PagedChunk> chunks;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
-  Matrix key_bias;  // [heads, positions], or empty.
+  Matrix key_bias;    // [heads, positions], or empty.
+  float softcap = 0;  // As in ops::AttentionShape.
 };
 
 // Stores all keys and values, then attends to the cache. `out` is shaped like the queries.

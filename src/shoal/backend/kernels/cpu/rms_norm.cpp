@@ -1,8 +1,7 @@
-#include "shoal/backend/kernels/cpu/rms_norm.h"
-
 #include <cmath>
 #include <vector>
 
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/parallel.h"
 
 // clang-format off
@@ -83,12 +82,12 @@ namespace shoal::kernels {
 HWY_EXPORT(rms_norm);
 HWY_EXPORT(rms_norm_backward);
 
-void rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) {
+void CpuKernels::rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) const {
   HWY_DYNAMIC_DISPATCH(rms_norm)(x, weight, epsilon, out);
 }
 
-void rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
-                       const Matrix& x_gradient, float* weight_gradient) {
+void CpuKernels::rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
+                                   const Matrix& x_gradient, float* weight_gradient) const {
   HWY_DYNAMIC_DISPATCH(rms_norm_backward)(x, weight, epsilon, out_gradient, x_gradient, weight_gradient);
 }
 

@@ -1,5 +1,4 @@
-#include "shoal/backend/kernels/cpu/rotary.h"
-
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/parallel.h"
 
 // clang-format off
@@ -47,8 +46,8 @@ namespace shoal::kernels {
 
 HWY_EXPORT(rotate);
 
-void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
-            const Matrix& out) {
+void CpuKernels::rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
+                        const Matrix& out) const {
   HWY_DYNAMIC_DISPATCH(rotate)(x, cos, sin, head_dim, reverse, out);
 }
 

@@ -167,16 +167,26 @@ HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -60.0F)), hn::Mul(series, scale));
 }
 
+// Near zero, 1 - e^(-2|x|) would cancel and lose digits, so the Taylor series is used there.
 template <typename D>
-HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
-  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
+HWY_INLINE hn::Vec<D> hyperbolic_tangent(D d, hn::Vec<D> x) {
+  const auto one = hn::Set(d, 1.0F), square = hn::Mul(x, x);
+  auto series = hn::Set(d, 62.0F / 2835);
+  for (const float coefficient : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = hn::MulAdd(series, square, hn::Set(d, coefficient));
+  }
+  const auto power = exponential(d, hn::Mul(hn::Abs(x), hn::Set(d, -2.0F)));
+  const auto quotient = hn::CopySign(hn::Div(hn::Sub(one, power), hn::Add(one, power)), x);
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), hn::Set(d, 0.25F)), hn::Mul(x, series), quotient);
 }
 
-// out = SiLU(gate) * up.
-HWY_INLINE void gate_into(int64_t count, Array gate, Array up, Array out) {
+// Replaces each value v with cap * tanh(v / cap), and writes the derivatives of that unless they are null.
+inline void soft_cap(float* values, int64_t count, float cap, float* derivatives = nullptr) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    const auto x = load(d, gate, i);
-    store(hn::Mul(hn::Mul(x, sigmoid(d, x)), load(d, up, i)), d, out, i);
+    const auto tangent = hyperbolic_tangent(d, hn::Div(hn::LoadU(d, values + i), hn::Set(d, cap)));
+    hn::StoreU(hn::Mul(tangent, hn::Set(d, cap)), d, values + i);
+    if (derivatives == nullptr) return;
+    hn::StoreU(hn::NegMulAdd(tangent, tangent, hn::Set(d, 1.0F)), d, derivatives + i);
   });
 }
 

@@ -1,9 +1,8 @@
-#include "shoal/backend/kernels/cpu/update.h"
-
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/parallel.h"
 
 // clang-format off
@@ -109,12 +108,12 @@ namespace shoal::kernels {
 HWY_EXPORT(update);
 HWY_EXPORT(sum_of_squares);
 
-void update(const Formula& formula, float gradient_scale, const UpdateArrays& arrays) {
+void CpuKernels::update(const Formula& formula, float gradient_scale, const UpdateArrays& arrays) const {
   HWY_DYNAMIC_DISPATCH(update)(formula, gradient_scale, arrays);
 }
 
-double sum_of_squares(const float* values, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
+void CpuKernels::add_squares(const float* values, int64_t count, double* sum) const {
+  *sum += HWY_DYNAMIC_DISPATCH(sum_of_squares)(values, count);
 }
 
 }  // namespace shoal::kernels

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "shoal/backend/kernels/common/kernel_set.h"
+#include "shoal/backend/kernels/gpu/activation.h"
 #include "shoal/backend/kernels/gpu/paged_attention.h"
 #include "shoal/backend/kernels/gpu/quantized.h"
 #include "shoal/backend/kernels/gpu/queue.h"
 #include "shoal/backend/kernels/gpu/rms_norm.h"
 #include "shoal/backend/kernels/gpu/rotary.h"
-#include "shoal/backend/kernels/gpu/swiglu.h"
 #include "shoal/backend/kernels/gpu/update.h"
 
 namespace shoal::kernels::gpu {
@@ -39,13 +39,15 @@ class LaunchedKernels final : public GpuKernelSet {
     gpu::rotate(queue_, x, cos, sin, head_dim, reverse, out);
   }
 
-  void swiglu(int64_t count, Array gate, Array up, Array out) const override {
-    run_packets<Swiglu>(queue_, count, gate, up, out);
+  void gated_activation(Activation activation, int64_t count, Array gate, Array up,
+                        Array out) const override {
+    run_packets<GatedActivation>(queue_, activation, count, gate, up, out);
   }
 
-  void swiglu_backward(int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,
-                       Array up_gradient) const override {
-    run_packets<SwigluBackward>(queue_, count, gate, up, out_gradient, gate_gradient, up_gradient);
+  void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
+                                 Array out_gradient, Array gate_gradient, Array up_gradient) const override {
+    run_packets<GatedActivationBackward>(queue_, activation, count, gate, up, out_gradient, gate_gradient,
+                                         up_gradient);
   }
 
   void store_in_cache(const Matrix& keys, const Matrix& values, const KvLayer& cache,

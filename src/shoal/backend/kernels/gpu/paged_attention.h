@@ -205,6 +205,9 @@ struct AttendSpan {
       float peak = kNoScore, sum = 0;
       for (int key = first; key < end; key += group.lanes) {
         float& score = at(local.weights, head, key);
+        if (attention.softcap > 0 && key >= span.begin && key < span.end) {
+          score = attention.softcap * std::tanh(score / attention.softcap);
+        }
         if (attention.key_bias.rows > 0 && key < span.end) {
           score += floats(attention.key_bias.at(span.first_head + head))[span.origin + key];
         }
