@@ -18,7 +18,7 @@
 #define HWY_TARGET_INCLUDE "native/limits.cpp"
 #include <hwy/foreach_target.h>
 #include "shoal/backend/kernels/cpu/byte_dot-inl.h"
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

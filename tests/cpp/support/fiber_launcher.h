@@ -114,7 +114,7 @@ class Fibers {
   int item_ = 0;
 };
 
-struct FiberItem : kernels::gpu::Place, HostArithmetic {
+struct FiberItem : kernels::gpu::WorkItem, HostArithmetic {
   void barrier() const { fibers.wait_for_group(); }
   float subgroup_sum(float value) const { return fibers.reduce_subgroup(value, std::plus<>()); }
   float subgroup_max(float value) const { return fibers.reduce_subgroup(value, std::ranges::max); }

@@ -29,7 +29,7 @@ struct HostArithmetic {
 };
 
 // A work-group of one item.
-struct LoneItem : kernels::gpu::Place, HostArithmetic {
+struct LoneItem : kernels::gpu::WorkItem, HostArithmetic {
   void barrier() const {}
   float subgroup_sum(float value) const { return value; }
   float subgroup_max(float value) const { return value; }

@@ -12,7 +12,7 @@ namespace {
 
 struct Closure : torch::CustomClassHolder {
   Backward backward;
-  Recipe again;
+  Recipe recompute;
   size_t input_count = 0;
 };
 
@@ -40,7 +40,7 @@ struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& output_gradients) {
     Closure& closure = closure_in(*context);
     ensure(closure.backward != nullptr, "backward ran twice through one forward pass");
-    closure.again = nullptr;
+    closure.recompute = nullptr;
     Tensors gradients = std::exchange(closure.backward, nullptr)(output_gradients);
     gradients.resize(closure.input_count);
     gradients.insert(gradients.begin(), at::Tensor());  // For `step`.
@@ -49,7 +49,7 @@ struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
 };
 
 // Null unless x comes straight from one of these operations.
-Closure* maker_of(const at::Tensor& x) {
+Closure* producer_of(const at::Tensor& x) {
   auto* node = dynamic_cast<torch::autograd::CppNode<ShoalOperation>*>(x.grad_fn().get());
   return node == nullptr ? nullptr : &closure_in(node->ctx_);
 }
@@ -62,19 +62,19 @@ Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward 
 }
 
 at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
-                           std::function<Tensors(const at::Tensor&)> backward, Recipe again) {
+                           std::function<Tensors(const at::Tensor&)> backward, Recipe recompute) {
   auto of_first = [backward = std::move(backward)](const Tensors& gradients) {
     return backward(gradients[0].contiguous());
   };
   at::Tensor attached = attach_backward(Tensors{output}, inputs, std::move(of_first))[0];
-  if (Closure* closure = maker_of(attached)) closure->again = std::move(again);
+  if (Closure* closure = producer_of(attached)) closure->recompute = std::move(recompute);
   return attached;
 }
 
 Recipe keep_for_backward(const at::Tensor& x) {
   // Beside a GPU's products, even a norm takes a noticeable time.
-  const Closure* closure = x.is_cpu() ? maker_of(x) : nullptr;
-  if (closure != nullptr && closure->again) return closure->again;
+  const Closure* closure = x.is_cpu() ? producer_of(x) : nullptr;
+  if (closure != nullptr && closure->recompute) return closure->recompute;
   return [x] { return x; };
 }
 

@@ -20,10 +20,10 @@ using Recipe = std::function<at::Tensor()>;
 // `backward` may capture the originals without a cycle. It runs once, and then lets go of what it captured.
 Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward);
 
-// `again`, if given, computes the output from what `backward` holds anyway, at next to no cost.
+// `recompute`, if given, computes the output from what `backward` holds anyway, at next to no cost.
 at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
                            std::function<Tensors(const at::Tensor& output_gradient)> backward,
-                           Recipe again = nullptr);
+                           Recipe recompute = nullptr);
 
 // What a backward step captures in place of its input `x`. It holds x only if there is no other way to get
 // it.
@@ -38,8 +38,8 @@ void run_backward(const Tensors& outputs, const Tensors& gradients);
 
 using Block = std::function<at::Tensor(const at::Tensor&)>;
 
-// Activation checkpointing: keeps only the input, and runs the block again in backward. `trains` says whether
-// it has trainable parameters. Randomness is counter-based, so there is no generator to restore.
+// Activation checkpointing: keeps only the input, and runs the block recompute in backward. `trains` says
+// whether it has trainable parameters. Randomness is counter-based, so there is no generator to restore.
 at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains);
 
 }  // namespace shoal::ops

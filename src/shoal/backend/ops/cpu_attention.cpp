@@ -27,7 +27,7 @@ kernels::Attention describe(const CpuAttention& attention) {
 CpuAttention::Result CpuAttention::forward() const {
   Result result{at::empty_like(queries), at::empty({queries.size(1) / shape.head_dim, queries.size(0)},
                                                    queries.options().dtype(at::kFloat))};
-  kernels::attend(describe(*this), matrix_of(result.out), result.log_sums.data_ptr<float>());
+  kernels::attend(describe(*this), matrix_of(result.out), result.logsumexp.data_ptr<float>());
   return result;
 }
 
@@ -36,7 +36,7 @@ std::vector<at::Tensor> CpuAttention::backward(const Result& result, const at::T
   const at::Tensor of_keys = at::zeros_like(queries, at::kFloat);
   const at::Tensor of_values = at::zeros_like(queries, at::kFloat);
   kernels::attend_backward(
-      describe(*this), matrix_of(result.out), result.log_sums.data_ptr<float>(),
+      describe(*this), matrix_of(result.out), result.logsumexp.data_ptr<float>(),
       {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys), matrix_of(of_values)});
   const auto by_kv_head = [&](const at::Tensor& by_query_head) {
     const at::Tensor groups = by_query_head.unflatten(1, {keys.size(1) / shape.head_dim, -1, shape.head_dim});

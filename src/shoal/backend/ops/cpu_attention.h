@@ -11,7 +11,7 @@ struct CpuAttention {
 
   struct Result {
     at::Tensor out;
-    at::Tensor log_sums;  // [heads, tokens]: what backward needs of each softmax.
+    at::Tensor logsumexp;  // [heads, tokens]: what backward needs of each softmax.
   };
 
   Result forward() const;

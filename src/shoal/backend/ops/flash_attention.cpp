@@ -31,9 +31,9 @@ at::Tensor flash_attention(const at::Tensor& queries, const at::Tensor& keys, co
       /*return_debug_mask=*/false, scale, before, after);
   return attach_backward(
       std::get<0>(results), {queries, keys, values}, [=](const at::Tensor& gradient) -> Tensors {
-        const auto& [out, log_sums, random_state, unused, debug_mask] = results;
+        const auto& [out, logsumexp, random_state, unused, debug_mask] = results;
         const auto [of_queries, of_keys, of_values] = at::_flash_attention_backward(
-            gradient, queries, keys, values, out, log_sums, shape.queries.on_device, shape.keys.on_device,
+            gradient, queries, keys, values, out, logsumexp, shape.queries.on_device, shape.keys.on_device,
             shape.queries.longest, shape.keys.longest, /*dropout_p=*/0, /*is_causal=*/true, random_state,
             unused, scale, before, after);
         return {of_queries, of_keys, of_values};

@@ -26,14 +26,14 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, fl
 }
 
 // The same, where `logits` are only this holder's columns.
-at::Tensor cross_entropy_of_part(const at::Tensor& logits, const at::Tensor& targets, float scale,
-                                 const OutputLayer& layer) {
+at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale,
+                                        const OutputLayer& layer) {
   const at::Tensor places = (targets - layer.first_id).unsqueeze(1);
   const at::Tensor columns = places.clamp(0, logits.size(1) - 1);
   const at::Tensor is_here = (columns == places).to(at::kFloat);
-  const at::Tensor peaks = logits.amax(1, /*keepdim=*/true);
-  layer.max_of_parts(peaks);
-  const at::Tensor picked = logits.sub_(peaks).gather(1, columns) * is_here;
+  const at::Tensor maxima = logits.amax(1, /*keepdim=*/true);
+  layer.max_of_parts(maxima);
+  const at::Tensor picked = logits.sub_(maxima).gather(1, columns) * is_here;
   const at::Tensor sums = at::stack({logits.exp_().sum(1, /*keepdim=*/true), picked});
   layer.sum_parts(sums);
   logits.mul_(scale / sums[0]).scatter_add_(1, columns, is_here * -scale);
@@ -66,7 +66,7 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     if (capped) logits.copy_(tangents).mul_(layer.softcap);
     const at::Tensor wanted = targets.narrow(0, first, count);
     const float scale = gradient_scale.value_or(0);
-    result.sum += (layer.sum_parts ? cross_entropy_of_part(logits, wanted, scale, layer)
+    result.sum += (layer.sum_parts ? vocab_parallel_cross_entropy(logits, wanted, scale, layer)
                                    : cross_entropy(logits, wanted, scale))
                       .sum(at::kDouble);
     if (!gradient_scale) continue;

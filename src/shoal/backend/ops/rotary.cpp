@@ -13,9 +13,9 @@ at::Tensor plain(const at::Tensor& x, const Rotation& rotation) {
                             .split_with_sizes({pairs, pairs, rotation.head_dim - 2 * pairs}, 2);
   const at::Tensor cos = rotation.cos.unsqueeze(1);
   const at::Tensor sin = rotation.sin.unsqueeze(1);
-  const at::Tensor turned =
+  const at::Tensor rotated =
       at::cat({parts[0] * cos - parts[1] * sin, parts[1] * cos + parts[0] * sin, parts[2]}, 2);
-  return turned.flatten(1).to(x.scalar_type());
+  return rotated.flatten(1).to(x.scalar_type());
 }
 
 at::Tensor run_kernel(const at::Tensor& x, const Rotation& rotation, bool reverse) {

@@ -280,7 +280,7 @@ TEST_P(GpuKernels, DoNothingForNoTokens) {
 }
 
 struct AttentionCase {
-  int64_t num_kv_heads, sharers, head_dim;
+  int64_t num_kv_heads, queries_per_kv, head_dim;
   std::vector<int> lengths;  // Of the sequences. The last `queries` tokens of each attend.
   int queries = 1;
   int64_t window = kNoWindow;
@@ -327,7 +327,7 @@ class CachedSequences {
  private:
   static constexpr float kScale = 0.21F;
 
-  int64_t heads() const { return shape_.num_kv_heads * shape_.sharers; }
+  int64_t heads() const { return shape_.num_kv_heads * shape_.queries_per_kv; }
 
   kernels::TokenPlaces token_places(const Tensor& places) const {
     return {places[0].data_ptr<int32_t>(), places[1].data_ptr<int32_t>(), tables_.data_ptr<int32_t>()};
@@ -353,13 +353,13 @@ class CachedSequences {
     const auto by_head = [&](const Tensor& rows, int64_t copies) {
       return wide(rows).unflatten(1, {-1, shape_.head_dim}).repeat_interleave(copies, 1).transpose(0, 1);
     };
-    Tensor scores = by_head(queries, 1).bmm(by_head(keys, shape_.sharers).mT()) * kScale;
+    Tensor scores = by_head(queries, 1).bmm(by_head(keys, shape_.queries_per_kv).mT()) * kScale;
     if (shape_.softcap > 0) scores = (scores / shape_.softcap).tanh() * shape_.softcap;
     if (shape_.biased) scores += bias_.index_select(1, positions).unsqueeze(1);
     const Tensor age =
         (positions.narrow(0, -queries.size(0), queries.size(0)).unsqueeze(1) - positions).to(at::kLong);
     scores.masked_fill_(age.lt(0) | age.ge(shape_.window), -kInfinity);
-    return scores.softmax(2).bmm(by_head(values, shape_.sharers)).transpose(0, 1).flatten(1);
+    return scores.softmax(2).bmm(by_head(values, shape_.queries_per_kv)).transpose(0, 1).flatten(1);
   }
 
   AttentionCase shape_;
@@ -373,22 +373,27 @@ class CachedSequences {
 
 TEST_P(GpuKernels, AttendToTheCache) {
   const AttentionCase cases[] = {
-      {.num_kv_heads = 2, .sharers = 3, .head_dim = 64, .lengths = {1, 16, 17, 256, 257, 530}},
-      {.num_kv_heads = 1, .sharers = 1, .head_dim = 256, .lengths = {41, 2}, .queries = 3},
-      {.num_kv_heads = 2, .sharers = 7, .head_dim = 2, .lengths = {300}, .biased = true},
-      {.num_kv_heads = 2, .sharers = 11, .head_dim = 90, .lengths = {77, 258}},
-      {.num_kv_heads = 1, .sharers = 8, .head_dim = 130, .lengths = {35}},
+      {.num_kv_heads = 2, .queries_per_kv = 3, .head_dim = 64, .lengths = {1, 16, 17, 256, 257, 530}},
+      {.num_kv_heads = 1, .queries_per_kv = 1, .head_dim = 256, .lengths = {41, 2}, .queries = 3},
+      {.num_kv_heads = 2, .queries_per_kv = 7, .head_dim = 2, .lengths = {300}, .biased = true},
+      {.num_kv_heads = 2, .queries_per_kv = 11, .head_dim = 90, .lengths = {77, 258}},
+      {.num_kv_heads = 1, .queries_per_kv = 8, .head_dim = 130, .lengths = {35}},
       {.num_kv_heads = 1,
-       .sharers = 4,
+       .queries_per_kv = 4,
        .head_dim = 10,
        .lengths = {9, 514, 800},
        .queries = 3,
        .window = 258,
        .biased = true},
-      {.num_kv_heads = 1, .sharers = 2, .head_dim = 16, .lengths = {258, 40}, .queries = 3, .window = 2},
-      {.num_kv_heads = 3, .sharers = 1, .head_dim = 8, .lengths = {300}, .window = 1},
       {.num_kv_heads = 1,
-       .sharers = 2,
+       .queries_per_kv = 2,
+       .head_dim = 16,
+       .lengths = {258, 40},
+       .queries = 3,
+       .window = 2},
+      {.num_kv_heads = 3, .queries_per_kv = 1, .head_dim = 8, .lengths = {300}, .window = 1},
+      {.num_kv_heads = 1,
+       .queries_per_kv = 2,
        .head_dim = 256,
        .lengths = {270, 5},
        .queries = 3,
@@ -408,7 +413,7 @@ TEST_P(GpuKernels, AttendToTheCache) {
 TEST_P(GpuKernels, AttendInSeveralRoundsWhenScratchMemoryIsShort) {
   if (std::get<0>(GetParam()) == "fibers") GTEST_SKIP() << "too many work-groups";
   const CachedSequences sequences({.num_kv_heads = 1,
-                                   .sharers = 8,
+                                   .queries_per_kv = 8,
                                    .head_dim = 256,
                                    .lengths = {20, 300},
                                    .queries = 3,
@@ -419,8 +424,8 @@ TEST_P(GpuKernels, AttendInSeveralRoundsWhenScratchMemoryIsShort) {
 
 TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
   for (const int64_t head_dim : {7, 258}) {
-    const CachedSequences sequences({.num_kv_heads = 1, .sharers = 1, .head_dim = head_dim, .lengths = {1}},
-                                    type(), target);
+    const CachedSequences sequences(
+        {.num_kv_heads = 1, .queries_per_kv = 1, .head_dim = head_dim, .lengths = {1}}, type(), target);
     EXPECT_THROW(sequences.attend(0, 1), std::exception);
   }
 }

@@ -85,16 +85,16 @@ void multiply_by(const float* factors, float* values, int64_t count) {
   });
 }
 
-void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) {
-  thread_local Scratch score_scratch, mix_scratch;
+void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp) {
+  thread_local Scratch score_scratch, output_scratch;
   const int64_t rows = block.tokens.size();
   const int64_t head_dim = block.attention.head_dim;
-  const Matrix mixed = mix_scratch.matrix(rows, head_dim);
-  std::fill_n(row_of(mixed, 0), rows * head_dim, 0.0F);
+  const Matrix output = output_scratch.matrix(rows, head_dim);
+  std::fill_n(row_of(output, 0), rows * head_dim, 0.0F);
   std::array<float, kQueryBlock> sums{};
-  std::array<float, kQueryBlock> peaks{};
+  std::array<float, kQueryBlock> maxima{};
   std::array<float, kKeyBlock> factors{};
-  peaks.fill(std::numeric_limits<float>::lowest());
+  maxima.fill(std::numeric_limits<float>::lowest());
 
   for (int64_t first = block.first_key(block.tokens.begin); first < block.tokens.end; first += kKeyBlock) {
     const Span keys = block.keys_from(first);
@@ -103,23 +103,23 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* log_sums) 
       const Span seen = block.mask(row, keys, row_of(weights, row));
       float* scores = row_of(weights, row) + seen.begin;
       if (block.attention.softcap > 0) soft_cap(scores, seen.size(), block.attention.softcap);
-      const float peak = std::max(peaks[row], max_of(scores, seen.size()));
-      if (sums[row] != 0 && peak != peaks[row]) {
-        const float fade = std::exp(peaks[row] - peak);
-        sums[row] *= fade;
-        scale_into(mixed.at(row), fade, mixed.at(row), head_dim);
+      const float max = std::max(maxima[row], max_of(scores, seen.size()));
+      if (sums[row] != 0 && max != maxima[row]) {
+        const float rescale = std::exp(maxima[row] - max);
+        sums[row] *= rescale;
+        scale_into(output.at(row), rescale, output.at(row), head_dim);
       }
-      peaks[row] = peak;
-      sums[row] += exponentiate(scores, seen.size(), peak);
+      maxima[row] = max;
+      sums[row] += exponentiate(scores, seen.size(), max);
       if (block.noise == nullptr) continue;
       block.draw_dropout(row, keys, factors.data());
       multiply_by(factors.data(), row_of(weights, row), keys.size());
     }
-    gemm(weights, block.of_head(block.attention.values, keys), mixed, block.product(true));
+    gemm(weights, block.of_head(block.attention.values, keys), output, block.product(true));
   }
   for (int64_t row = 0; row < rows; ++row) {
-    scale_into(mixed.at(row), 1 / sums[row], block.own(out).at(row), head_dim);
-    log_sums[block.head * out.rows + block.tokens.begin + row] = peaks[row] + std::log(sums[row]);
+    scale_into(output.at(row), 1 / sums[row], block.own(out).at(row), head_dim);
+    logsumexp[block.head * out.rows + block.tokens.begin + row] = maxima[row] + std::log(sums[row]);
   }
 }
 
@@ -136,7 +136,7 @@ void softmax_backward(const float* weights, float mean, float* gradients, int64_
   });
 }
 
-void backward_block(const QueryBlock& block, const Matrix& out, const float* log_sums,
+void backward_block(const QueryBlock& block, const Matrix& out, const float* logsumexp,
                     const AttentionGradients& gradients) {
   thread_local Scratch weight_scratch, score_scratch, query_scratch;
   const Attention& attention = block.attention;
@@ -146,7 +146,7 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
   std::array<float, kKeyBlock> factors{};
   std::array<float, kKeyBlock> cap_derivatives{};
   const bool capped = attention.softcap > 0;
-  log_sums += block.head * out.rows + block.tokens.begin;
+  logsumexp += block.head * out.rows + block.tokens.begin;
 
   const int64_t first_key = block.first_key(block.tokens.begin);
   for (int64_t first = first_key; first < block.tokens.end; first += kKeyBlock) {
@@ -159,7 +159,7 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
       const Span seen = block.mask(row, keys, row_of(weights, row));
       float* scores = row_of(weights, row) + seen.begin;
       if (capped) soft_cap(scores, seen.size(), attention.softcap, cap_derivatives.data());
-      exponentiate(scores, seen.size(), log_sums[row]);
+      exponentiate(scores, seen.size(), logsumexp[row]);
       const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_dim);
       if (block.noise != nullptr) {
         block.draw_dropout(row, keys, factors.data());
@@ -197,12 +197,12 @@ std::vector<QueryBlock> query_blocks(const Attention& attention) {
   return blocks;
 }
 
-void attend(const Attention& attention, const Matrix& out, float* log_sums) {
+void attend(const Attention& attention, const Matrix& out, float* logsumexp) {
   const std::vector<QueryBlock> blocks = query_blocks(attention);
-  parallel_for(std::ssize(blocks), [&](int64_t index) { forward_block(blocks[index], out, log_sums); });
+  parallel_for(std::ssize(blocks), [&](int64_t index) { forward_block(blocks[index], out, logsumexp); });
 }
 
-void attend_backward(const Attention& attention, const Matrix& out, const float* log_sums,
+void attend_backward(const Attention& attention, const Matrix& out, const float* logsumexp,
                      const AttentionGradients& gradients) {
   // The blocks of one head and sequence add to the same key gradients, so one task takes them all, in order.
   const std::vector<QueryBlock> blocks = query_blocks(attention);
@@ -213,7 +213,7 @@ void attend_backward(const Attention& attention, const Matrix& out, const float*
   starts.push_back(blocks.size());
   parallel_for(std::ssize(starts) - 1, [&](int64_t task) {
     for (size_t index = starts[task]; index < starts[task + 1]; ++index) {
-      backward_block(blocks[index], out, log_sums, gradients);
+      backward_block(blocks[index], out, logsumexp, gradients);
     }
   });
 }
@@ -228,13 +228,13 @@ namespace shoal::kernels {
 HWY_EXPORT(attend);
 HWY_EXPORT(attend_backward);
 
-void attend(const Attention& attention, const Matrix& out, float* log_sums) {
-  HWY_DYNAMIC_DISPATCH(attend)(attention, out, log_sums);
+void attend(const Attention& attention, const Matrix& out, float* logsumexp) {
+  HWY_DYNAMIC_DISPATCH(attend)(attention, out, logsumexp);
 }
 
-void attend_backward(const Attention& attention, const Matrix& out, const float* log_sums,
+void attend_backward(const Attention& attention, const Matrix& out, const float* logsumexp,
                      const AttentionGradients& gradients) {
-  HWY_DYNAMIC_DISPATCH(attend_backward)(attention, out, log_sums, gradients);
+  HWY_DYNAMIC_DISPATCH(attend_backward)(attention, out, logsumexp, gradients);
 }
 
 }  // namespace shoal::kernels

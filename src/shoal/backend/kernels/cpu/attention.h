@@ -21,8 +21,8 @@ struct Attention {
   float softcap = 0;
 };
 
-// `out` is shaped like the queries. `log_sums`, [heads, tokens], is what backward needs of each softmax.
-void attend(const Attention& attention, const Matrix& out, float* log_sums);
+// `out` is shaped like the queries. `logsumexp`, [heads, tokens], is what backward needs of each softmax.
+void attend(const Attention& attention, const Matrix& out, float* logsumexp);
 
 // All shaped like the queries. Those of the keys and values are fp32 and are added to: each query head has
 // its own, so that heads run in parallel, and the caller sums those that share a key head.
@@ -30,7 +30,7 @@ struct AttentionGradients {
   Matrix out, queries, keys, values;
 };
 
-void attend_backward(const Attention& attention, const Matrix& out, const float* log_sums,
+void attend_backward(const Attention& attention, const Matrix& out, const float* logsumexp,
                      const AttentionGradients& gradients);
 
 }  // namespace shoal::kernels

@@ -1,5 +1,5 @@
 // Each thread takes a tile of the output and works through it in packed blocks. A block of b stays in the L2
-// cache and a strip of a in L1, while a patch of the output is summed in registers.
+// cache and a strip of a in L1, while a tile of the output is summed in registers.
 #include "shoal/backend/kernels/cpu/gemm.h"
 
 #include <algorithm>
@@ -35,8 +35,8 @@ void copy_matrix(const Matrix& from, const Matrix& to) {
   for (int64_t row = 0; row < from.rows; ++row) convert(from.at(row), to.at(row), from.columns);
 }
 
-// Puts a patch's sums in their place, which may be smaller than the patch and of any format.
-HWY_INLINE void deliver(const float* sums, const Matrix to, const Job job) {
+// Puts a tile's sums in their place, which may be smaller than the tile and of any format.
+HWY_INLINE void store_sums(const float* sums, const Matrix to, const Job job) {
   for (int64_t row = 0; row < to.rows; ++row, sums += kPanelColumns) {
     const Array target = to.at(row);
     for_each_vector(to.columns, [&](auto d, int64_t i) HWY_ATTR {
@@ -46,7 +46,7 @@ HWY_INLINE void deliver(const float* sums, const Matrix to, const Job job) {
   }
 }
 
-// The two ways to multiply. Each says what the words of its packed blocks are, and fills a patch from them.
+// The two ways to multiply. Each says what the words of its packed blocks are, and fills a tile from them.
 struct Widened {
   static constexpr int64_t kRows = kStripRows, kBlockDepth = 384, kDepthMultiple = 16, kValueBytes = 4;
 
@@ -57,26 +57,26 @@ struct Widened {
     const Wide d;
     const float* left = row_of(strip, 0);
     const int64_t left_stride = strip.row_stride;
-    Patch<kStripRows, kPanelVectors> patch;
+    MicroTile<kStripRows, kPanelVectors> tile;
 #pragma GCC unroll 4
     for (const float* end = left + strip.columns; left != end; ++left, panel += kPanelColumns) {
-      patch.add([&](int64_t row) { return left[row * left_stride]; },
-                [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
+      tile.add([&](int64_t row) { return left[row * left_stride]; },
+               [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
     }
     if (out.rows == kRows && out.columns == kPanelColumns && out.values.dtype == DType::Fp32) {
       float* const first = row_of(out, 0);
       const int64_t stride = out.row_stride;
       const Vector scale = hn::Set(d, job.scale);
       const bool accumulate = job.accumulate;
-      return patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+      return tile.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
         float* to = first + row * stride + column;
         hn::StoreU(hn::MulAdd(sum, scale, accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d, to);
       });
     }
     HWY_ALIGN float sums[kRows * kPanelColumns];
-    patch.for_each([&](int64_t row, int64_t column, Vector sum)
-                       HWY_ATTR { hn::Store(sum, d, sums + row * kPanelColumns + column); });
-    deliver(sums, out, job);
+    tile.for_each([&](int64_t row, int64_t column, Vector sum)
+                      HWY_ATTR { hn::Store(sum, d, sums + row * kPanelColumns + column); });
+    store_sums(sums, out, job);
   }
 };
 
@@ -94,26 +94,26 @@ struct Paired {
                                   const Job& job) {
     HWY_ALIGN float sums[kRows * kPanelColumns];
     job.pairs->multiply(strip.values.data, strip.row_stride, panel, strip.columns, sums);
-    deliver(sums, out, job);
+    store_sums(sums, out, job);
   }
 };
 
 // Kept out of line so that the inner loop has the registers to itself.
-template <typename Way>
+template <typename Method>
 HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const Matrix out, const Job job,
-                                 Fetcher upcoming) {
-  for (int64_t row = 0; row < out.rows; row += Way::kRows) {
-    const int64_t height = std::min(Way::kRows, out.rows - row);
+                                 Prefetcher upcoming) {
+  for (int64_t row = 0; row < out.rows; row += Method::kRows) {
+    const int64_t height = std::min(Method::kRows, out.rows - row);
     const int64_t columns = std::min(out.columns, row + height + job.reach);
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
-      const Matrix patch = out.block(row, column, height, std::min(kPanelColumns, out.columns - column));
-      const int64_t bytes = patch.columns * bytes_of(patch.values.dtype);
+      const Matrix tile = out.block(row, column, height, std::min(kPanelColumns, out.columns - column));
+      const int64_t bytes = tile.columns * bytes_of(tile.values.dtype);
       for (int64_t i = 0; i < height; ++i) {
-        const auto* first = static_cast<const std::byte*>(patch.at(i).data);
+        const auto* first = static_cast<const std::byte*>(tile.at(i).data);
         for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 1);
       }
-      upcoming.take_turn();
-      Way::multiply(left.block(row, 0, height, left.columns), panels + column * left.columns, patch, job);
+      upcoming.advance();
+      Method::multiply(left.block(row, 0, height, left.columns), panels + column * left.columns, tile, job);
     }
   }
 }
@@ -124,34 +124,34 @@ int64_t block_columns(int64_t column_bytes) {
   return std::max<int64_t>(1, room / column_bytes / kPanelColumns) * kPanelColumns;
 }
 
-template <typename Way>
+template <typename Method>
 void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, Job job) {
   thread_local Scratch left_scratch, right_scratch, sum_scratch;
   const int64_t step =
-      round_up(ceil_div(a.columns, ceil_div(a.columns, Way::kBlockDepth)), Way::kDepthMultiple);
+      round_up(ceil_div(a.columns, ceil_div(a.columns, Method::kBlockDepth)), Method::kDepthMultiple);
   const int64_t columns = std::min(out.columns, out.rows + job.reach);
-  const int64_t widest = block_columns(step * Way::kValueBytes);
+  const int64_t widest = block_columns(step * Method::kValueBytes);
   const auto block_of_b = [&](int64_t k, int64_t column) {
     return b.block(k, column, std::min(step, b.rows - k), std::min(widest, columns - column));
   };
   // A narrow result is rounded only once.
-  const bool apart = out.values.dtype != DType::Fp32 && step < a.columns;
-  const Matrix sums = apart ? sum_scratch.matrix(out.rows, out.columns) : out;
-  if (apart && job.accumulate) copy_matrix(out, sums);
+  const bool via_fp32 = out.values.dtype != DType::Fp32 && step < a.columns;
+  const Matrix sums = via_fp32 ? sum_scratch.matrix(out.rows, out.columns) : out;
+  if (via_fp32 && job.accumulate) copy_matrix(out, sums);
   for (int64_t k = 0; k < a.columns; k += step, job.accumulate = true) {
     const int64_t depth = std::min(step, a.columns - k);
-    const Matrix left = pack_left(Way::words(a.block(0, k, a.rows, depth)), Way::kRows, left_scratch);
+    const Matrix left = pack_left(Method::words(a.block(0, k, a.rows, depth)), Method::kRows, left_scratch);
     for (int64_t column = 0; column < columns; column += widest) {
       const Matrix right = block_of_b(k, column);
-      const int64_t patches = ceil_div(out.rows, Way::kRows) * ceil_div(right.columns, kPanelColumns);
-      Fetcher upcoming;
-      if (k + step < a.columns) upcoming = {block_of_b(k + step, 0), patches};
-      if (column + widest < columns) upcoming = {block_of_b(k, column + widest), patches};
-      multiply_block<Way>(left, pack_right(Way::words(right.transposed()).transposed(), right_scratch),
-                          sums.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
+      const int64_t micro_tiles = ceil_div(out.rows, Method::kRows) * ceil_div(right.columns, kPanelColumns);
+      Prefetcher upcoming;
+      if (k + step < a.columns) upcoming = {block_of_b(k + step, 0), micro_tiles};
+      if (column + widest < columns) upcoming = {block_of_b(k, column + widest), micro_tiles};
+      multiply_block<Method>(left, pack_right(Method::words(right.transposed()).transposed(), right_scratch),
+                             sums.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
     }
   }
-  if (apart) copy_matrix(sums, out);
+  if (via_fp32) copy_matrix(sums, out);
 }
 
 // As few tiles as keep that many threads evenly busy, since each tile packs its operands again.
@@ -166,11 +166,11 @@ std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t st
   return {round_up(ceil_div(rows, down), strip_rows), round_up(ceil_div(columns, across), kPanelColumns)};
 }
 
-template <typename Way>
+template <typename Method>
 void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const Job& job) {
   // The work of a symmetric result's tiles is unequal, so it takes more of them to keep several threads busy.
   const int64_t threads = thread_count() * (job.symmetric && thread_count() > 1 ? 4 : 1);
-  const auto shape = tile_shape(out.rows, out.columns, Way::kRows, threads);
+  const auto shape = tile_shape(out.rows, out.columns, Method::kRows, threads);
   const int64_t across = ceil_div(out.columns, shape.second);
   parallel_for(ceil_div(out.rows, shape.first) * across, [&](int64_t tile) {
     const int64_t row = tile / across * shape.first;
@@ -178,9 +178,9 @@ void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const J
     const int64_t height = std::min(shape.first, out.rows - row);
     const int64_t width = std::min(shape.second, out.columns - column);
     if (column >= row + height + job.reach) return;
-    multiply_tile<Way>(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
-                       out.block(row, column, height, width), job.at(row, column));
-    if constexpr (std::is_same_v<Way, Paired>) job.pairs->release();
+    multiply_tile<Method>(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
+                          out.block(row, column, height, width), job.at(row, column));
+    if constexpr (std::is_same_v<Method, Paired>) job.pairs->release();
   });
 }
 

@@ -11,7 +11,7 @@
 #include <cstring>
 
 #include "shoal/backend/kernels/cpu/gemm.h"
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 #include "shoal/backend/kernels/cpu/scratch.h"
 #include "shoal/core/parallel.h"
 
@@ -24,21 +24,21 @@ inline constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 constexpr int64_t spread_stride(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
 
 // Asks for a block that will be packed next, a few lines at a time while this one is multiplied.
-class Fetcher {
+class Prefetcher {
  public:
-  Fetcher() = default;
+  Prefetcher() = default;
 
-  Fetcher(const Matrix& block, int64_t turns) {
+  Prefetcher(const Matrix& block, int64_t steps) {
     const Matrix runs = block.column_stride == 1 ? block : block.transposed();
     run_ = static_cast<const std::byte*>(runs.values.data);
     run_bytes_ = runs.columns * bytes_of(runs.values.dtype);
     run_distance_ = runs.row_stride * bytes_of(runs.values.dtype);
     left_ = runs.rows * ceil_div(run_bytes_, kCacheLine);
-    each_turn_ = ceil_div(left_, turns);
+    per_step_ = ceil_div(left_, steps);
   }
 
-  HWY_INLINE void take_turn() {
-    for (int64_t lines = std::min(each_turn_, left_); lines > 0; --lines, --left_) {
+  HWY_INLINE void advance() {
+    for (int64_t lines = std::min(per_step_, left_); lines > 0; --lines, --left_) {
       __builtin_prefetch(run_ + offset_, 0, 2);
       offset_ += kCacheLine;
       if (offset_ < run_bytes_) continue;
@@ -49,7 +49,7 @@ class Fetcher {
 
  private:
   const std::byte* run_ = nullptr;
-  int64_t run_bytes_ = 0, run_distance_ = 0, offset_ = 0, left_ = 0, each_turn_ = 0;
+  int64_t run_bytes_ = 0, run_distance_ = 0, offset_ = 0, left_ = 0, per_step_ = 0;
 };
 
 // An fp32 copy with contiguous rows, and rows of zeros up to a multiple of `multiple`.

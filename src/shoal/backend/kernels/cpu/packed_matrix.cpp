@@ -11,7 +11,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/packed_matrix.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -72,8 +72,8 @@ struct Block {
 
 // The one inner loop. Its shape decides the speed, and never a bit of the result.
 template <DType kDType, int64_t kRows, int64_t kPanels>
-HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Block& block,
-                                 Lookahead& lookahead, float* sums, int64_t sums_stride) {
+HWY_NOINLINE void multiply_tile(const TokenRows& x, int64_t first_row, const Block& block,
+                                Lookahead& lookahead, float* sums, int64_t sums_stride) {
   constexpr int64_t kSteps = 4;
   constexpr int64_t kLines =
       kPanels > 1 ? 0 : ceil_div(kSteps * kPanelColumns * bytes_of(kDType), kCacheLine);
@@ -85,14 +85,14 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
   Array weights{block.weights, kDType};
   Lookahead ahead = lookahead;
 
-  Patch<kRows, kPanels * kPanelVectors> patch;
+  MicroTile<kRows, kPanels * kPanelVectors> tile;
   // Inlining is forced for the instruction sets that widen fp16 in many steps.
   const auto add = [&](int64_t k, int64_t step) HWY_ATTR __attribute__((always_inline)) {
-    patch.add([&](int64_t row) { return rows[row][k + step]; },
-              [&](int64_t column) HWY_ATTR __attribute__((always_inline)) {
-                return load(d, weights + column / kPanelColumns * distance,
-                            step * kPanelColumns + column % kPanelColumns);
-              });
+    tile.add([&](int64_t row) { return rows[row][k + step]; },
+             [&](int64_t column) HWY_ATTR __attribute__((always_inline)) {
+               return load(d, weights + column / kPanelColumns * distance,
+                           step * kPanelColumns + column % kPanelColumns);
+             });
   };
   int64_t k = 0;
   for (; k + kSteps <= depth; k += kSteps, weights = weights + kSteps * kPanelColumns) {
@@ -107,7 +107,7 @@ HWY_NOINLINE void multiply_patch(const TokenRows& x, int64_t first_row, const Bl
   lookahead = ahead;
   const bool continues = block.continues;
   const int64_t spacing = block.spacing;
-  patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+  tile.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
     float* to = sums + row * sums_stride + column / kPanelColumns * spacing + column % kPanelColumns;
     hn::StoreU(continues ? hn::Add(hn::LoadU(d, to), sum) : sum, d, to);
   });
@@ -158,8 +158,8 @@ void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height(strips.height(strip), [&](auto height) HWY_ATTR {
-          multiply_patch<kMultiplied, height(), 1>(near, row, block, lookahead, row_of(sums, row) + column,
-                                                   sums.row_stride);
+          multiply_tile<kMultiplied, height(), 1>(near, row, block, lookahead, row_of(sums, row) + column,
+                                                  sums.row_stride);
         });
       }
     }
@@ -178,7 +178,7 @@ void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first
       const Block block{matrix.panel(first + column, input).data, input,
                         std::min(step, matrix.inputs - input), matrix.inputs, run};
       Lookahead none{static_cast<const std::byte*>(block.weights), 0};
-      multiply_patch<kDType, kRows, kRuns>(x, 0, block, none, row_of(sums, 0) + column, sums.row_stride);
+      multiply_tile<kDType, kRows, kRuns>(x, 0, block, none, row_of(sums, 0) + column, sums.row_stride);
     }
   }
   if constexpr (kRuns > 1) {

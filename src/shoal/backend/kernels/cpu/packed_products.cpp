@@ -13,7 +13,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/packed_products.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();

@@ -15,7 +15,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/paged_attention.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -84,9 +84,9 @@ class Partial {
 
   static int64_t floats(const Tile& tile) { return tile.rows() * stride(tile); }
 
-  float* mix(int64_t row) const { return memory_ + row * stride_; }  // The weighted values, padded.
-  float& peak(int64_t row) const { return mix(row + 1)[-2]; }        // The weights are e^(score - peak).
-  float& sum(int64_t row) const { return mix(row + 1)[-1]; }
+  float* output(int64_t row) const { return memory_ + row * stride_; }  // The weighted values, padded.
+  float& max(int64_t row) const { return output(row + 1)[-2]; }         // The weights are e^(score - max).
+  float& sum(int64_t row) const { return output(row + 1)[-1]; }
 
  private:
   static int64_t stride(const Tile& tile) { return round_up(tile.head_dim(), kColumns) + 16; }
@@ -146,13 +146,13 @@ HWY_NOINLINE void score_strip(const Strip strip) {
   for (int64_t key = strip.keys.begin / kColumns * kColumns; key < strip.keys.end; key += kColumns) {
     Array keys[kVectors];
     for (int64_t v = 0; v < kVectors; ++v) keys[v] = strip.span.keys(kDType, key + v * kLanes);
-    Patch<kRows, kVectors> patch;
+    MicroTile<kRows, kVectors> sums;
     const auto add = [&](int64_t k) HWY_ATTR {
-      patch.add([&](int64_t row) { return queries[row][k]; },
-                [&](int64_t column) HWY_ATTR {
-                  return kColumns <= kBlockTokens ? load(d, keys[0], k * kBlockTokens + column)
-                                                  : load(d, keys[column / kLanes], k * kBlockTokens);
-                });
+      sums.add([&](int64_t row) { return queries[row][k]; },
+               [&](int64_t column) HWY_ATTR {
+                 return kColumns <= kBlockTokens ? load(d, keys[0], k * kBlockTokens + column)
+                                                 : load(d, keys[column / kLanes], k * kBlockTokens);
+               });
     };
     int64_t k = 0;
     // A tile's first strip finds the cache in memory, so it asks for the next keys and these values as it
@@ -166,14 +166,14 @@ HWY_NOINLINE void score_strip(const Strip strip) {
     }
 #pragma GCC unroll 4
     for (; k < depth; ++k) add(k);
-    patch.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+    sums.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
       hn::Store(hn::Mul(sum, hn::Set(d, scale)), d, strip.scores + row * kSpanKeys + key + column);
     });
   }
 }
 
 // Turns the scores of one of the tile's rows into weights, which are 0 for the keys that it cannot see.
-void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
+void softmax_row(const Strip& strip, int64_t row, const Partial& partial) {
   const Tile& tile = strip.tile;
   float* scores = strip.scores + (row - strip.first_row) * kSpanKeys;
   const Range seen = strip.span.part(tile.seen_by({row, row + 1}));
@@ -185,29 +185,30 @@ void weigh_row(const Strip& strip, int64_t row, const Partial& partial) {
   const Range padded{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};
   std::fill(scores + padded.begin, scores + seen.begin, -std::numeric_limits<float>::infinity());
   std::fill(scores + seen.end, scores + padded.end, -std::numeric_limits<float>::infinity());
-  partial.peak(row) = max_of(scores + padded.begin, padded.size());
-  partial.sum(row) = exponentiate(scores + padded.begin, padded.size(), partial.peak(row));
+  partial.max(row) = max_of(scores + padded.begin, padded.size());
+  partial.sum(row) = exponentiate(scores + padded.begin, padded.size(), partial.max(row));
   std::fill(scores + strip.keys.begin, scores + seen.begin, 0.0F);
   std::fill(scores + seen.end, scores + strip.keys.end, 0.0F);
 }
 
-// Slots outside the strip's keys may hold anything, so they reach nothing but the padding of a mix.
+// Slots outside the strip's keys may hold anything, so they reach nothing but the padding of a output.
 template <DType kDType, int64_t kRows>
-HWY_NOINLINE void mix_strip(const Strip strip, const Partial partial) {
+HWY_NOINLINE void sum_values(const Strip strip, const Partial partial) {
   const Wide d;
   const int64_t size = strip.tile.head_dim();
   for (int64_t first = 0; first < size; first += kColumns) {
-    Patch<kRows, kVectors> patch;
+    MicroTile<kRows, kVectors> sums;
     for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
       Array values = strip.span.values(kDType, key) + first;
       const int64_t end = std::min(strip.keys.end, (key | (kBlockTokens - 1)) + 1);
       for (; key < end; ++key, values = values + size) {
-        patch.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
-                  [&](int64_t column) HWY_ATTR { return load(d, values, column); });
+        sums.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
+                 [&](int64_t column) HWY_ATTR { return load(d, values, column); });
       }
     }
-    patch.for_each([&](int64_t row, int64_t column, Vector sum)
-                       HWY_ATTR { hn::Store(sum, d, partial.mix(strip.first_row + row) + first + column); });
+    sums.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+      hn::Store(sum, d, partial.output(strip.first_row + row) + first + column);
+    });
   }
 }
 
@@ -221,8 +222,8 @@ void attend_span(const Tile& tile, int64_t index, const Partial& partial) {
     with_dtype(tile.attention->cache.first_block.dtype, [&](auto dtype) HWY_ATTR {
       with_height(rows.size(), [&](auto height) HWY_ATTR {
         score_strip<decltype(dtype)::value, height()>(strip);
-        for (int64_t row = rows.begin; row < rows.end; ++row) weigh_row(strip, row, partial);
-        mix_strip<decltype(dtype)::value, height()>(strip, partial);
+        for (int64_t row = rows.begin; row < rows.end; ++row) softmax_row(strip, row, partial);
+        sum_values<decltype(dtype)::value, height()>(strip, partial);
       });
     });
   }
@@ -230,22 +231,22 @@ void attend_span(const Tile& tile, int64_t index, const Partial& partial) {
 
 void merge(const Tile& tile, const Partial& next, const Partial& total) {
   for (int64_t row = 0; row < tile.rows(); ++row) {
-    const float peak = std::max(total.peak(row), next.peak(row));
-    const float old_share = hn::GetLane(exponential(Single(), hn::Set(Single(), total.peak(row) - peak)));
-    const float new_share = hn::GetLane(exponential(Single(), hn::Set(Single(), next.peak(row) - peak)));
-    total.peak(row) = peak;
-    total.sum(row) = total.sum(row) * old_share + next.sum(row) * new_share;
+    const float max = std::max(total.max(row), next.max(row));
+    const float old_scale = hn::GetLane(exponential(Single(), hn::Set(Single(), total.max(row) - max)));
+    const float new_scale = hn::GetLane(exponential(Single(), hn::Set(Single(), next.max(row) - max)));
+    total.max(row) = max;
+    total.sum(row) = total.sum(row) * old_scale + next.sum(row) * new_scale;
     for_each_vector(tile.head_dim(), [&](auto d, int64_t i) HWY_ATTR {
-      const auto faded = hn::Mul(hn::LoadU(d, total.mix(row) + i), hn::Set(d, old_share));
-      hn::StoreU(hn::MulAdd(hn::LoadU(d, next.mix(row) + i), hn::Set(d, new_share), faded), d,
-                 total.mix(row) + i);
+      const auto rescaled = hn::Mul(hn::LoadU(d, total.output(row) + i), hn::Set(d, old_scale));
+      hn::StoreU(hn::MulAdd(hn::LoadU(d, next.output(row) + i), hn::Set(d, new_scale), rescaled), d,
+                 total.output(row) + i);
     });
   }
 }
 
 void finish(const Tile& tile, const Partial& total, const Matrix& out) {
   for (int64_t row = 0; row < tile.rows(); ++row) {
-    scale_into({total.mix(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_dim());
+    scale_into({total.output(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_dim());
   }
 }
 

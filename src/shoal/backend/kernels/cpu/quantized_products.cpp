@@ -13,7 +13,7 @@
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/quantized_products.cpp"
 #include <hwy/foreach_target.h>
 #include "shoal/backend/kernels/cpu/byte_dot-inl.h"
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -23,15 +23,15 @@ namespace {
 // Fewer than floats take, since unpacking the codes needs registers too.
 constexpr int64_t kTokensAtOnce = 4;
 // So many inputs of a panel stay in the L1 cache while the strips pass by.
-constexpr int64_t kStretchInputs = 1024;
-// From here on, unpacking int4 once a stretch beats unpacking it in the registers of every strip.
+constexpr int64_t kRangeInputs = 1024;
+// From here on, unpacking int4 once a range beats unpacking it in the registers of every strip.
 constexpr int64_t kUnpackingTokens = 32;
 constexpr int64_t kWordLineBytes = 4 * kPanelColumns;
 constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefetched for each such line.
 
 // Some groups of one panel, or of several that are `spacing` outputs apart.
-struct Stretch {
-  Stretch(const PackedMatrix& matrix, int64_t output, int64_t input, int64_t inputs, int64_t apart = 0)
+struct GroupRange {
+  GroupRange(const PackedMatrix& matrix, int64_t output, int64_t input, int64_t inputs, int64_t apart = 0)
       : blocks(static_cast<const std::byte*>(matrix.panel(output, input).data)),
         group(matrix.quant_config->group),
         first_group(input / group),
@@ -68,10 +68,10 @@ HWY_INLINE Vector zeros_at(const std::byte* line, int64_t v) {
 
 // A copy of one panel's int4 with a byte for each code, and fp32 scales and zeros. Valid until this thread's
 // next call.
-HWY_NOINLINE Stretch unpack_int4(Stretch stretch) {
+HWY_NOINLINE GroupRange unpack_int4(GroupRange range) {
   thread_local Scratch scratch;
-  float* to = scratch.floats(stretch.groups * (stretch.group / 4 + 2) * kPanelColumns);
-  const std::byte* from = std::exchange(stretch.blocks, reinterpret_cast<const std::byte*>(to));
+  float* to = scratch.floats(range.groups * (range.group / 4 + 2) * kPanelColumns);
+  const std::byte* from = std::exchange(range.blocks, reinterpret_cast<const std::byte*>(to));
   const auto put_two_lines = [&](const auto& vectors) HWY_ATTR {
     for (int64_t v = 0; v < kPanelVectors; ++v) {
       const auto [first, second] = vectors(v);
@@ -80,8 +80,8 @@ HWY_NOINLINE Stretch unpack_int4(Stretch stretch) {
     }
     to += 2 * kPanelColumns;
   };
-  for (int64_t group = 0; group < stretch.groups; ++group, from += 3 * kPanelColumns) {
-    for (int64_t word = 0; word < stretch.group / 8; ++word, from += kWordLineBytes) {
+  for (int64_t group = 0; group < range.groups; ++group, from += 3 * kPanelColumns) {
+    for (int64_t word = 0; word < range.group / 8; ++word, from += kWordLineBytes) {
       put_two_lines([&](int64_t v) HWY_ATTR {
         const Ints codes = hn::LoadU(WideInts(), reinterpret_cast<const int32_t*>(from) + v * kLanes);
         return std::pair(int4_codes<0>(codes), int4_codes<4>(codes));
@@ -89,35 +89,34 @@ HWY_NOINLINE Stretch unpack_int4(Stretch stretch) {
     }
     put_two_lines([&](int64_t v) HWY_ATTR { return std::pair(scales_at(from, v), zeros_at(from, v)); });
   }
-  return stretch;
+  return range;
 }
 
-// A patch of the result: kRows tokens by kPanels panels.
+// A tile of the result: kRows tokens by kPanels panels.
 template <Quantization kKind, typename Dot, int64_t kRows, int64_t kPanels, bool kUnpacked = false>
-class IntegerPatch {
+class IntegerTile {
  public:
-  static HWY_NOINLINE void multiply(const TokenRows& x, int64_t first_row, const Stretch& stretch,
+  static HWY_NOINLINE void multiply(const TokenRows& x, int64_t first_row, const GroupRange& range,
                                     Lookahead& lookahead, float* sums, int64_t sums_stride) {
-    const QuantConfig quant_config{kKind, stretch.group};
+    const QuantConfig quant_config{kKind, range.group};
     const int64_t group_floats = quantized::rounded_group_floats(quant_config.group);
-    IntegerPatch patch(stretch, lookahead);
-    for (int64_t row = 0; row < kRows; ++row) patch.rows_[row] = x.row(first_row + row);
-    patch.at_ = stretch.first_group * group_floats;
+    IntegerTile tile(range, lookahead);
+    for (int64_t row = 0; row < kRows; ++row) tile.rows_[row] = x.row(first_row + row);
+    tile.at_ = range.first_group * group_floats;
     Vector totals[kRows][kVectors];
     const auto place = [&](int64_t row, int64_t v) {
-      return sums + row * sums_stride + v / kPanelVectors * stretch.spacing + v % kPanelVectors * kLanes;
+      return sums + row * sums_stride + v / kPanelVectors * range.spacing + v % kPanelVectors * kLanes;
     };
     for (int64_t row = 0; row < kRows; ++row) {
       for (int64_t v = 0; v < kVectors; ++v) {
-        totals[row][v] = stretch.first_group > 0 ? hn::LoadU(Wide(), place(row, v)) : hn::Zero(Wide());
+        totals[row][v] = range.first_group > 0 ? hn::LoadU(Wide(), place(row, v)) : hn::Zero(Wide());
       }
     }
-    for (int64_t left = stretch.groups; left > 0; --left)
-      patch.add_group(quant_config.code_bytes() / 4, totals);
+    for (int64_t left = range.groups; left > 0; --left) tile.add_group(quant_config.code_bytes() / 4, totals);
     for (int64_t row = 0; row < kRows; ++row) {
       for (int64_t v = 0; v < kVectors; ++v) hn::StoreU(totals[row][v], Wide(), place(row, v));
     }
-    lookahead = patch.ahead_;
+    lookahead = tile.ahead_;
   }
 
  private:
@@ -125,8 +124,8 @@ class IntegerPatch {
   static constexpr int64_t kVectors = kPanels * kPanelVectors;
   using Dots = Ints[kRows][kVectors];
 
-  HWY_INLINE IntegerPatch(const Stretch& stretch, Lookahead ahead)
-      : weights_(stretch.blocks), distance_(stretch.distance), ahead_(ahead) {}
+  HWY_INLINE IntegerTile(const GroupRange& range, Lookahead ahead)
+      : weights_(range.blocks), distance_(range.distance), ahead_(ahead) {}
 
   // The line that `weights_` has reached, in vector v's panel.
   HWY_INLINE const std::byte* line(int64_t v) const { return weights_ + v / kPanelVectors * distance_; }
@@ -203,24 +202,23 @@ void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t fir
                      Array upcoming) {
   const Strips strips(x.count, kTokensAtOnce);
   const QuantConfig quant_config = *matrix.quant_config;
-  const int64_t step =
-      round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kStretchInputs)), kUsualGroup);
+  const int64_t step = round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kRangeInputs)), kUsualGroup);
   const int64_t ahead_step = ceil_div(quant_config.bytes() * kWordLineBytes,
                                       quant_config.code_bytes() * kLinesAhead * strips.count());
   for (int64_t input = 0; input < matrix.inputs; input += step) {
     for (int64_t column = 0; column < sums.columns; column += kPanelColumns) {
-      const Stretch stretch(matrix, first + column, input, std::min(step, matrix.inputs - input));
-      Lookahead lookahead{stretch.blocks + matrix.panel_bytes(), ahead_step};
+      const GroupRange range(matrix, first + column, input, std::min(step, matrix.inputs - input));
+      Lookahead lookahead{range.blocks + matrix.panel_bytes(), ahead_step};
       if (column + kPanelColumns == sums.columns) {
         const void* next =
             input + step < matrix.inputs ? matrix.panel(first, input + step).data : upcoming.data;
-        lookahead.address = next == nullptr ? stretch.blocks : static_cast<const std::byte*>(next);
+        lookahead.address = next == nullptr ? range.blocks : static_cast<const std::byte*>(next);
       }
-      const Stretch held = kUnpacked ? unpack_int4(stretch) : stretch;
+      const GroupRange held = kUnpacked ? unpack_int4(range) : range;
       for (int64_t strip = 0; strip < strips.count(); ++strip) {
         const int64_t row = strips.first_row(strip);
         with_height<kTokensAtOnce>(strips.height(strip), [&](auto height) HWY_ATTR {
-          IntegerPatch<kKind, Dot, height(), 1, kUnpacked>::multiply(
+          IntegerTile<kKind, Dot, height(), 1, kUnpacked>::multiply(
               x, row, held, lookahead, row_of(sums, row) + column, sums.row_stride);
         });
       }
@@ -232,10 +230,10 @@ template <Quantization kKind, typename Dot, int64_t kRows, int64_t kRuns>
 void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
   const int64_t run = sums.columns / (kRuns * kPanelColumns) * kPanelColumns;
   for (int64_t column = 0; column < run; column += kPanelColumns) {
-    const Stretch stretch(matrix, first + column, 0, matrix.inputs, run);
-    Lookahead none{stretch.blocks, 0};
-    IntegerPatch<kKind, Dot, kRows, kRuns>::multiply(x, 0, stretch, none, row_of(sums, 0) + column,
-                                                     sums.row_stride);
+    const GroupRange range(matrix, first + column, 0, matrix.inputs, run);
+    Lookahead none{range.blocks, 0};
+    IntegerTile<kKind, Dot, kRows, kRuns>::multiply(x, 0, range, none, row_of(sums, 0) + column,
+                                                    sums.row_stride);
   }
   if constexpr (kRuns > 1) {
     const int64_t done = kRuns * run;

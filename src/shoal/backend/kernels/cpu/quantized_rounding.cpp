@@ -10,7 +10,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/quantized_rounding.cpp"
 #include <hwy/foreach_target.h>
-#include "shoal/backend/kernels/cpu/patch-inl.h"
+#include "shoal/backend/kernels/cpu/micro_tile-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -39,14 +39,14 @@ struct GroupWeights {
 
 struct Range {
   Vector low, high;  // Zero lies between them.
-  Vector poison;     // NaN if a weight is not finite, and otherwise zero.
+  Vector nan_flag;   // NaN if a weight is not finite, and otherwise zero.
 };
 
 HWY_INLINE Range range_of(const GroupWeights& weights) {
   Range range{all(0), all(0), all(0)};
   for (int64_t k = 0; k < weights.size; ++k) {
     range = {hn::Min(range.low, weights[k]), hn::Max(range.high, weights[k]),
-             hn::Add(range.poison, hn::Mul(weights[k], all(0)))};
+             hn::Add(range.nan_flag, hn::Mul(weights[k], all(0)))};
   }
   return range;
 }
@@ -59,7 +59,7 @@ struct Line {
 HWY_INLINE Line fit_int8(const GroupWeights& weights) {
   const Range range = range_of(weights);
   const Vector largest = hn::Max(hn::Max(range.high, hn::Neg(range.low)), all(kLeastRange));
-  return {round_to_bf16(hn::Add(hn::Mul(largest, all(1.0F / 127)), range.poison)), all(0)};
+  return {round_to_bf16(hn::Add(hn::Mul(largest, all(1.0F / 127)), range.nan_flag)), all(0)};
 }
 
 HWY_INLINE Line fit_int4(const GroupWeights& weights) {
@@ -89,7 +89,7 @@ HWY_INLINE Line fit_int4(const GroupWeights& weights) {
                     hn::NegMulAdd(sum, sum, hn::Mul(count, squares)));
     offset = hn::Div(hn::Sub(point_sum, hn::Mul(slope, sum)), count);
   }
-  const Vector scale = round_to_bf16(hn::Add(hn::Mul(slope, unit), range.poison));
+  const Vector scale = round_to_bf16(hn::Add(hn::Mul(slope, unit), range.nan_flag));
   const Vector zero = hn::Div(hn::Add(range.low, hn::Mul(offset, unit)), scale);
   return {scale, hn::Mul(round_within(hn::Mul(zero, all(-kZeroParts)), 0, 255), all(1 / kZeroParts))};
 }

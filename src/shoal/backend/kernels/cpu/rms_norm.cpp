@@ -35,10 +35,10 @@ void forward_row(Array x, Array weight, int64_t width, float epsilon, Array out)
 void backward_row(Array x, Array weight, int64_t width, float epsilon, Array out_gradient, Array x_gradient,
                   float* weight_gradient) {
   const float inverse = inverse_root_mean_square(x, width, epsilon);
-  const float alignment = sum_over(width, [&](auto d, int64_t i) HWY_ATTR {
+  const float dot = sum_over(width, [&](auto d, int64_t i) HWY_ATTR {
     return hn::Mul(hn::Mul(load(d, out_gradient, i), load(d, weight, i)), load(d, x, i));
   });
-  const float along_x = alignment * inverse / width;
+  const float along_x = dot * inverse / width;
   for_each_vector(width, [&](auto d, int64_t i) HWY_ATTR {
     const auto gradient = load(d, out_gradient, i);
     const auto normed = hn::Mul(load(d, x, i), hn::Set(d, inverse));

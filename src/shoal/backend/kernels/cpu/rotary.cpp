@@ -12,12 +12,12 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-void rotate_head(Array x, Array cos, Array sin, float turn, int64_t half, Array out) {
+void rotate_head(Array x, Array cos, Array sin, float sign, int64_t half, Array out) {
   for_each_vector(half, [&](auto d, int64_t i) HWY_ATTR {
     const auto first = load(d, x, i);
     const auto second = load(d, x, half + i);
     const auto cosine = load(d, cos, i);
-    const auto sine = hn::Mul(load(d, sin, i), hn::Set(d, turn));
+    const auto sine = hn::Mul(load(d, sin, i), hn::Set(d, sign));
     store(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), d, out, i);
     store(hn::MulAdd(first, sine, hn::Mul(second, cosine)), d, out, half + i);
   });
@@ -30,8 +30,8 @@ void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_
       for (int64_t column = 0; column < x.columns; column += head_dim) {
         rotate_head(x.at(token, column), cos.at(token), sin.at(token), reverse ? -1 : 1, cos.columns,
                     out.at(token, column));
-        const int64_t turned = 2 * cos.columns;
-        convert(x.at(token, column + turned), out.at(token, column + turned), head_dim - turned);
+        const int64_t rotated = 2 * cos.columns;
+        convert(x.at(token, column + rotated), out.at(token, column + rotated), head_dim - rotated);
       }
     }
   });

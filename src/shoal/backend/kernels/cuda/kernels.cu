@@ -14,7 +14,7 @@ namespace {
 constexpr int kWarpLanes = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
-struct ThreadBlock : gpu::Place {
+struct ThreadBlock : gpu::WorkItem {
   __device__ void barrier() const { __syncthreads(); }
 
   __device__ float subgroup_sum(float value) const {

@@ -1,6 +1,6 @@
 // Keys are taken in spans that are fixed by position. A work-group takes one span for the query heads that
-// share a key head, so one long sequence fills the device and the cache is read once. A second kernel merges
-// the spans in order. A query's result therefore does not depend on the other tokens of the pass.
+// rescale a key head, so one long sequence fills the device and the cache is read once. A second kernel
+// merges the spans in order. A query's result therefore does not depend on the other tokens of the pass.
 #pragma once
 
 #include <algorithm>
@@ -54,13 +54,13 @@ struct SeenKeys {
 
 // For each token, head and span that the token sees, a softmax that has yet to be divided by its sum.
 struct Partials {
-  // The weighted values, then the peak and the sum. The weights are e^(score - peak).
+  // The weighted values, then the max and the sum. The weights are e^(score - max).
   SHOAL_HOST_DEVICE int64_t stride() const { return head_dim + 2; }
 
   SHOAL_DEVICE float* of(int64_t token, int64_t head, int64_t span) const {
     return memory + ((token * heads + head) * spans + span) * stride();
   }
-  SHOAL_DEVICE float& peak(float* partial) const { return partial[head_dim]; }
+  SHOAL_DEVICE float& max(float* partial) const { return partial[head_dim]; }
   SHOAL_DEVICE float& sum(float* partial) const { return partial[head_dim + 1]; }
 
   float* memory;
@@ -93,7 +93,7 @@ struct AttendSpan {
   using HeadRows = Packet<float, kDepth>[kHeads][kSpanKeys / kDepth];
 
   struct Local {
-    HeadRows vectors;  // The queries, padded with zeros; later each crew's weighted values, end to end.
+    HeadRows vectors;  // The queries, padded with zeros; later each split's weighted values, end to end.
     HeadRows weights;  // At first the scores.
   };
 
@@ -101,8 +101,8 @@ struct AttendSpan {
     return rows[head][i / kDepth][i % kDepth];
   }
 
-  SHOAL_HOST_DEVICE int sharers() const { return partials.heads / attention.cache.num_kv_heads; }
-  SHOAL_HOST_DEVICE int tiles() const { return (sharers() + kHeads - 1) / kHeads; }
+  SHOAL_HOST_DEVICE int queries_per_kv() const { return partials.heads / attention.cache.num_kv_heads; }
+  SHOAL_HOST_DEVICE int tiles() const { return (queries_per_kv() + kHeads - 1) / kHeads; }
   SHOAL_DEVICE int head_dim() const { return partials.head_dim; }
 
   int64_t groups() const {
@@ -117,11 +117,11 @@ struct AttendSpan {
     group.barrier();
     score(group, span, local);
     group.barrier();
-    weigh(group, span, local);
+    softmax(group, span, local);
     group.barrier();
-    mix(group, span, local);
+    sum_values(group, span, local);
     group.barrier();
-    write_mixes(group, span, local);
+    write_outputs(group, span, local);
   }
 
   SHOAL_DEVICE Span span_of(int64_t group) const {
@@ -136,8 +136,8 @@ struct AttendSpan {
             .index = index,
             .origin = origin,
             .kv_head = kv_head,
-            .first_head = kv_head * sharers() + skipped,
-            .heads = std::min(sharers() - skipped, int{kHeads}),
+            .first_head = kv_head * queries_per_kv() + skipped,
+            .heads = std::min(queries_per_kv() - skipped, int{kHeads}),
             .begin = std::max(seen.begin - origin, 0),
             .end = std::min(seen.end - origin, int{kSpanKeys}),
             .blocks = attention.places.tables + attention.places.table_starts[token] + origin / kBlockTokens};
@@ -199,10 +199,10 @@ struct AttendSpan {
 
   // Turns the scores into weights, with a subgroup for each head.
   template <typename Group>
-  SHOAL_DEVICE void weigh(const Group& group, const Span& span, Local& local) const {
+  SHOAL_DEVICE void softmax(const Group& group, const Span& span, Local& local) const {
     const int first = span.first_block() * kBlockTokens + group.lane, end = span.end_block() * kBlockTokens;
     for (int head = group.subgroup; head < span.heads; head += group.subgroups) {
-      float peak = kNoScore, sum = 0;
+      float max = kNoScore, sum = 0;
       for (int key = first; key < end; key += group.lanes) {
         float& score = at(local.weights, head, key);
         if (attention.softcap > 0 && key >= span.begin && key < span.end) {
@@ -211,33 +211,33 @@ struct AttendSpan {
         if (attention.key_bias.rows > 0 && key < span.end) {
           score += floats(attention.key_bias.at(span.first_head + head))[span.origin + key];
         }
-        peak = std::fmax(peak, score);
+        max = std::fmax(max, score);
       }
-      peak = group.subgroup_max(peak);
+      max = group.subgroup_max(max);
       for (int key = first; key < end; key += group.lanes) {
         float& weight = at(local.weights, head, key);
-        weight = std::exp(weight - peak);
+        weight = std::exp(weight - max);
         sum += weight;
       }
       sum = group.subgroup_sum(sum);
       if (group.lane != 0) continue;
       float* partial = partials.of(span.token, span.first_head + head, span.index);
-      partials.peak(partial) = peak;
+      partials.max(partial) = max;
       partials.sum(partial) = sum;
     }
   }
 
-  // A small head needs only some of the items, so they form crews, which take the blocks in turn.
-  SHOAL_DEVICE int crews(const Span& span) const {
+  // A small head needs only some of the items, so they form splits, which take the blocks in turn.
+  SHOAL_DEVICE int splits(const Span& span) const {
     return std::min(kMaxHeadDim / head_dim(), span.end_block() - span.first_block());
   }
 
   template <typename Group>
-  SHOAL_DEVICE void mix(const Group& group, const Span& span, Local& local) const {
-    const int pairs = head_dim() / 2, crew_count = crews(span);
-    for (int item = group.item; item < crew_count * pairs; item += group.items) {
+  SHOAL_DEVICE void sum_values(const Group& group, const Span& span, Local& local) const {
+    const int pairs = head_dim() / 2, split_count = splits(span);
+    for (int item = group.item; item < split_count * pairs; item += group.items) {
       Sums sums = {};
-      for (int block = span.first_block() + item / pairs; block < span.end_block(); block += crew_count) {
+      for (int block = span.first_block() + item / pairs; block < span.end_block(); block += split_count) {
         const Array values = attention.cache.values(span.blocks[block], span.kv_head);
         add_rows<Group>(static_cast<const Pair*>(values.data) + item % pairs, pairs,
                         span.begin - block * kBlockTokens, span.end - block * kBlockTokens, local.weights,
@@ -249,13 +249,13 @@ struct AttendSpan {
   }
 
   template <typename Group>
-  SHOAL_DEVICE void write_mixes(const Group& group, const Span& span, Local& local) const {
-    const int crew_count = crews(span);
+  SHOAL_DEVICE void write_outputs(const Group& group, const Span& span, Local& local) const {
+    const int split_count = splits(span);
     for (int i = group.item; i < span.heads * head_dim(); i += group.items) {
       const int head = i / head_dim(), dimension = i % head_dim();
       float sum = 0;
-      for (int crew = 0; crew < crew_count; ++crew) {
-        sum += at(local.vectors, head, crew * head_dim() + dimension);
+      for (int split = 0; split < split_count; ++split) {
+        sum += at(local.vectors, head, split * head_dim() + dimension);
       }
       partials.of(span.token, span.first_head + head, span.index)[dimension] = sum;
     }
@@ -272,17 +272,17 @@ struct MergeSpans {
     const int64_t dimension = column % partials.head_dim;
     const int spans = SeenKeys(attention, token).spans();
     float* const first = partials.of(token, column / partials.head_dim, 0);
-    float peak = kNoScore, sum = 0, mix = 0;
+    float max = kNoScore, sum = 0, output = 0;
     for (int span = 0; span < spans; ++span) {
-      peak = std::fmax(peak, partials.peak(first + span * partials.stride()));
+      max = std::fmax(max, partials.max(first + span * partials.stride()));
     }
     for (int span = 0; span < spans; ++span) {
       float* partial = first + span * partials.stride();
-      const float share = std::exp(partials.peak(partial) - peak);
-      sum = Group::multiply_add(partials.sum(partial), share, sum);
-      mix = Group::multiply_add(partial[dimension], share, mix);
+      const float rescale = std::exp(partials.max(partial) - max);
+      sum = Group::multiply_add(partials.sum(partial), rescale, sum);
+      output = Group::multiply_add(partial[dimension], rescale, output);
     }
-    floats(out.at(token))[column] = mix / sum;
+    floats(out.at(token))[column] = output / sum;
   }
 
   CachedAttention attention;

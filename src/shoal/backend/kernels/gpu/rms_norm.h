@@ -9,7 +9,7 @@ namespace shoal::kernels::gpu {
 
 // The items that share one row: a whole work-group, or a subgroup.
 template <typename Group>
-struct Team {
+struct RowItems {
   template <int kWidth, typename Visit>
   SHOAL_DEVICE void for_each_packet(int64_t columns, const Visit& visit) const {
     const int step = (whole ? group.items : group.lanes) * kWidth;
@@ -20,14 +20,14 @@ struct Team {
     return whole ? sums.sum(group, value) : group.subgroup_sum(value);
   }
 
-  SHOAL_DEVICE bool leads() const { return (whole ? group.item : group.lane) == 0; }
+  SHOAL_DEVICE bool is_first() const { return (whole ? group.item : group.lane) == 0; }
 
   const Group& group;
   GroupSums& sums;
   bool whole;
 };
 
-// The kernel that calls body.run(team, row) for each row of body.x. A short row, such as one head, would
+// The kernel that calls body.run(items, row) for each row of body.x. A short row, such as one head, would
 // leave most of a work-group idle, so it gets a subgroup.
 template <typename Body>
 struct EachRow {
@@ -41,10 +41,10 @@ struct EachRow {
 
   template <typename Group>
   SHOAL_DEVICE void operator()(const Group& group, Local& local) const {
-    if (long_rows()) return body.run(Team<Group>{group, local, true}, group.index);
+    if (long_rows()) return body.run(RowItems<Group>{group, local, true}, group.index);
     for (int i = group.subgroup; i < kShortRowsPerGroup; i += group.subgroups) {
       const int64_t row = group.index * kShortRowsPerGroup + i;
-      if (row < body.x.rows) body.run(Team<Group>{group, local, false}, row);
+      if (row < body.x.rows) body.run(RowItems<Group>{group, local, false}, row);
     }
   }
 
@@ -65,15 +65,15 @@ SHOAL_DEVICE inline float inverse_root_mean(float squares, int64_t count, float 
 template <int kWidth>
 struct NormRow {
   template <typename Group>
-  SHOAL_DEVICE void run(const Team<Group>& team, int64_t row) const {
+  SHOAL_DEVICE void run(const RowItems<Group>& items, int64_t row) const {
     float squares = 0;
-    team.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
+    items.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
       const auto [values] = load<Group, kWidth>(x.at(row) + at);
       SHOAL_UNROLL
       for (int i = 0; i < kWidth; ++i) squares = Group::multiply_add(values[i], values[i], squares);
     });
-    const float inverse = inverse_root_mean(team.sum(squares), x.columns, epsilon);
-    team.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
+    const float inverse = inverse_root_mean(items.sum(squares), x.columns, epsilon);
+    items.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
       auto [values, weights] = load<Group, kWidth>(x.at(row) + at, weight + at);
       SHOAL_UNROLL
       for (int i = 0; i < kWidth; ++i) values[i] = values[i] * inverse * weights[i];
@@ -96,23 +96,23 @@ void rms_norm(const Queue<Launcher>& queue, const Matrix& x, Array weight, float
 template <int kWidth>
 struct NormRowBackward {
   template <typename Group>
-  SHOAL_DEVICE void run(const Team<Group>& team, int64_t row) const {
+  SHOAL_DEVICE void run(const RowItems<Group>& items, int64_t row) const {
     const auto load_all = [&](int64_t at) {
       return load<Group, kWidth>(x.at(row) + at, weight + at, out_gradient.at(row) + at);
     };
-    float squares = 0, alignment = 0;
-    team.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
+    float squares = 0, dot = 0;
+    items.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
       const auto [values, weights, gradients] = load_all(at);
       SHOAL_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         squares = Group::multiply_add(values[i], values[i], squares);
-        alignment = Group::multiply_add(gradients[i] * weights[i], values[i], alignment);
+        dot = Group::multiply_add(gradients[i] * weights[i], values[i], dot);
       }
     });
-    const float inverse = inverse_root_mean(team.sum(squares), x.columns, epsilon);
-    const float along_x = team.sum(alignment) * inverse / static_cast<float>(x.columns);
-    if (inverses != nullptr && team.leads()) inverses[row] = inverse;
-    team.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
+    const float inverse = inverse_root_mean(items.sum(squares), x.columns, epsilon);
+    const float along_x = items.sum(dot) * inverse / static_cast<float>(x.columns);
+    if (inverses != nullptr && items.is_first()) inverses[row] = inverse;
+    items.template for_each_packet<kWidth>(x.columns, [&](int64_t at) {
       auto [values, weights, gradients] = load_all(at);
       SHOAL_UNROLL
       for (int i = 0; i < kWidth; ++i) {

@@ -24,8 +24,8 @@ struct Rotate {
     Packet<float, kWidth> new_first, new_second;
     SHOAL_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      new_first[i] = Group::multiply_add(second[i], -turn * sines[i], first[i] * cosines[i]);
-      new_second[i] = Group::multiply_add(first[i], turn * sines[i], second[i] * cosines[i]);
+      new_first[i] = Group::multiply_add(second[i], -direction * sines[i], first[i] * cosines[i]);
+      new_second[i] = Group::multiply_add(first[i], direction * sines[i], second[i] * cosines[i]);
     }
     store<Group>(new_first, to);
     store<Group>(new_second, to + pairs);
@@ -33,7 +33,7 @@ struct Rotate {
 
   Matrix x, cos, sin;
   int64_t heads, head_dim;
-  float turn;  // 1 or -1.
+  float direction;  // 1 or -1.
   Matrix out;
 };
 

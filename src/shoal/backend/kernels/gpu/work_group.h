@@ -4,7 +4,7 @@
 //   struct Local;                                       the memory that they share, uninitialised
 //   void operator()(const Group& group, Local&) const;  what each item runs
 //
-// It must be right with fewer items, down to one, and with subgroups of any size. A Group is a Place with
+// It must be right with fewer items, down to one, and with subgroups of any size. A Group is a WorkItem with
 //
 //   void barrier() const;                               for all items; makes their writes to Local visible
 //   float subgroup_sum(float) const, subgroup_max       for all lanes; each gets the result
@@ -20,7 +20,7 @@
 namespace shoal::kernels::gpu {
 
 // Where an item stands.
-struct Place {
+struct WorkItem {
   int64_t index;  // Of its work-group, among the kernel's.
   int item, items;
   int subgroup, subgroups;

@@ -11,7 +11,7 @@ namespace {
 
 using BFloat16 = sycl::ext::oneapi::bfloat16;
 
-struct WorkGroup : gpu::Place {
+struct WorkGroup : gpu::WorkItem {
   void barrier() const { sycl::group_barrier(ids.get_group()); }
 
   float subgroup_sum(float value) const {

@@ -1,10 +1,10 @@
 // What the matrix products share. A patch of the result is summed in registers, from a strip of the left
 // operand's rows and a panel of the right operand's columns. The guard toggles as in simd-inl.h.
-#if defined(SHOAL_PATCH_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef SHOAL_PATCH_INL_H
-#undef SHOAL_PATCH_INL_H
+#if defined(SHOAL_MICRO_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_MICRO_TILE_INL_H
+#undef SHOAL_MICRO_TILE_INL_H
 #else
-#define SHOAL_PATCH_INL_H
+#define SHOAL_MICRO_TILE_INL_H
 #endif
 
 #include <type_traits>
@@ -22,9 +22,9 @@ inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 
 // Each element is one chain of multiply-adds, so its bits do not depend on the patch's shape.
 template <int64_t kRows, int64_t kVectors>
-class Patch {
+class MicroTile {
  public:
-  HWY_INLINE Patch() {
+  HWY_INLINE MicroTile() {
     for_each([](int64_t, int64_t, Vector& sum) HWY_ATTR { sum = hn::Zero(Wide()); });
   }
 
