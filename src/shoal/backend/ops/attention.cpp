@@ -71,7 +71,7 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                          [=](const at::Tensor& gradient) { return attention.backward(result, gradient); });
 }
 
-// Sequence by sequence, with no mask and in their own dtype, which lets ATen choose a fused kernel.
+// Passes no mask and keeps the inputs' dtype, which lets ATen choose a fused kernel.
 at::Tensor fused(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                  const AttentionShape& shape) {
   return for_each_sequence({queries, keys, values}, shape, [&](size_t /*sequence*/, const Tensors& heads) {

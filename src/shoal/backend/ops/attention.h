@@ -9,6 +9,7 @@
 
 namespace shoal::ops {
 
+// How a ragged batch is divided into sequences and heads, and the options of its attention.
 struct AttentionShape {
   std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
   int64_t head_dim = 0;
@@ -17,8 +18,8 @@ struct AttentionShape {
   at::Tensor
       key_bias;  // If defined, fp32 [query heads, positions], added to the scaled scores. Plain form only.
 
-  // Dropout on the softmax's weights. `noise` then has a key for each query head of each sequence, and a
-  // weight draws key.with(its query's position).uniform(its key's position).
+  // Dropout on the attention weights. `noise` then holds a random key for each sequence and query head, and a
+  // weight's random number is key.with(query position).uniform(key position).
   double dropout = 0;
   std::vector<RandomKey> noise;
 
@@ -26,8 +27,8 @@ struct AttentionShape {
   float softcap = 0;
 };
 
-// Causal attention within each sequence. Tensors are [tokens, heads x head size]; keys and values
-// may have fewer heads, each shared by neighbouring query heads.
+// Differentiable causal attention within each sequence. Tensors are [tokens, heads x head_dim]. Keys and
+// values may have fewer heads, each of which serves consecutive query heads.
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape);
 

@@ -20,7 +20,7 @@ Closure& closure_in(torch::autograd::AutogradContext& context) {
   return static_cast<Closure&>(*context.saved_data["closure"].toCapsule());
 }
 
-// A struct, so that autograd does not take the outputs for more inputs.
+// These are wrapped in a struct so that autograd does not mistake the outputs for more inputs.
 struct Step {
   const Tensors& outputs;
   Backward& backward;
@@ -43,12 +43,12 @@ struct ShoalOperation : torch::autograd::Function<ShoalOperation> {
     closure.recompute = nullptr;
     Tensors gradients = std::exchange(closure.backward, nullptr)(output_gradients);
     gradients.resize(closure.input_count);
-    gradients.insert(gradients.begin(), at::Tensor());  // For `step`.
+    gradients.insert(gradients.begin(), at::Tensor());  // The argument `step` has no gradient.
     return gradients;
   }
 };
 
-// Null unless x comes straight from one of these operations.
+// Returns null unless x is the direct result of attach_backward.
 Closure* producer_of(const at::Tensor& x) {
   auto* node = dynamic_cast<torch::autograd::CppNode<ShoalOperation>*>(x.grad_fn().get());
   return node == nullptr ? nullptr : &closure_in(node->ctx_);
@@ -72,7 +72,7 @@ at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
 }
 
 Recipe keep_for_backward(const at::Tensor& x) {
-  // Beside a GPU's products, even a norm takes a noticeable time.
+  // A GPU's products are so fast that recomputing even a norm takes a noticeable share of the time.
   const Closure* closure = x.is_cpu() ? producer_of(x) : nullptr;
   if (closure != nullptr && closure->recompute) return closure->recompute;
   return [x] { return x; };
@@ -88,8 +88,8 @@ void run_backward(const Tensors& outputs, const Tensors& gradients) {
     seeds.push_back(gradients[i]);
   }
   if (roots.empty()) return;
-  // With a thread for each device, steps on the host and on a GPU would run in no fixed order, and so would
-  // their collectives.
+  // Autograd's thread for each device would run host and GPU nodes in no fixed order, and ranks could then
+  // issue their collectives in different orders.
   const c10::AutogradState before = c10::AutogradState::get_tls_state();
   const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(before); });
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);

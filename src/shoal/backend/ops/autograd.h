@@ -5,41 +5,41 @@
 #include <functional>
 #include <vector>
 
-// The only door to LibTorch's autograd headers, which are slow to compile and change between versions.
+// Custom backward functions as closures. This wrapper keeps LibTorch's autograd headers, which are slow to
+// compile and change between versions, out of the other operations.
 namespace shoal::ops {
 
 using Tensors = std::vector<at::Tensor>;
 
-// From the outputs' gradients to the inputs'. Those left undefined or left off the end get none.
+// Maps the outputs' gradients to the inputs'. An input whose entry is undefined or missing gets no gradient.
 using Backward = std::function<Tensors(const Tensors& output_gradients)>;
 
-// Gives a tensor's values when backward needs them.
+// Returns a tensor that backward needs, either from memory or by recomputing it.
 using Recipe = std::function<at::Tensor()>;
 
-// Makes `outputs`, computed from `inputs` without a graph, differentiable. Returns aliases of them, so
-// `backward` may capture the originals without a cycle. It runs once, and then lets go of what it captured.
+// Makes `outputs`, which were computed from `inputs` without a graph, differentiable. It returns aliases, so
+// `backward` may capture the originals without a reference cycle. `backward` runs once and is then destroyed.
 Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward);
 
-// `recompute`, if given, computes the output from what `backward` holds anyway, at next to no cost.
+// `recompute`, if given, must cheaply compute the output again from tensors that `backward` holds anyway.
 at::Tensor attach_backward(const at::Tensor& output, const Tensors& inputs,
                            std::function<Tensors(const at::Tensor& output_gradient)> backward,
                            Recipe recompute = nullptr);
 
-// What a backward step captures in place of its input `x`. It holds x only if there is no other way to get
-// it.
+// Like save_for_backward, except that x is not kept alive if the operation that made it can recompute it.
 Recipe keep_for_backward(const at::Tensor& x);
 
-// An empty tensor that requires a gradient. As an input, it makes backward visit a step whose real inputs
-// need none.
+// An empty tensor that requires a gradient. As an extra input, it makes autograd run a backward function
+// whose real inputs need no gradient.
 at::Tensor make_anchor();
 
-// Backward from those of `outputs` that require a gradient.
+// Runs backward, on the calling thread, from those of `outputs` that require a gradient.
 void run_backward(const Tensors& outputs, const Tensors& gradients);
 
 using Block = std::function<at::Tensor(const at::Tensor&)>;
 
-// Activation checkpointing: keeps only the input, and runs the block recompute in backward. `trains` says
-// whether it has trainable parameters. Randomness is counter-based, so there is no generator to restore.
+// Activation checkpointing: keeps only the input, and runs the block again in backward. `trains` says whether
+// the block has trainable parameters. Randomness is counter-based, so there is no generator state to restore.
 at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains);
 
 }  // namespace shoal::ops

@@ -4,14 +4,15 @@
 
 namespace shoal::ops {
 
-// The CPU kernel of attention(), with no graph. Every tensor is contiguous.
+// The CPU kernel behind attention(), without autograd, so that Python can wrap it too. Every tensor must be
+// contiguous.
 struct CpuAttention {
   at::Tensor queries, keys, values;
   AttentionShape shape;
 
   struct Result {
     at::Tensor out;
-    at::Tensor logsumexp;  // [heads, tokens]: what backward needs of each softmax.
+    at::Tensor logsumexp;  // [heads, tokens], saved for backward.
   };
 
   Result forward() const;

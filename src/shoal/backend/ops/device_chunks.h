@@ -7,24 +7,25 @@
 
 namespace shoal::ops {
 
-// A pass's chunks as tables in a GPU's memory, made once for all layers, and paged attention on them.
+// A batch's block tables and positions in GPU memory, uploaded once for all layers, and paged attention on
+// them.
 //
-// Decodes go to Shoal's kernel. Prompts gather their keys and go to flash attention where there is one: its
-// own paged form needs blocks of 256 tokens, which would waste cache and share few prefixes, and the gather
-// costs little beside the attention.
+// Decoding uses Shoal's kernel. Prompts gather their keys and values and use flash attention where it
+// applies. Its paged form needs blocks of 256 tokens, which would waste cache and share few prefixes, whereas
+// the gather costs little compared with the attention.
 class DeviceChunks {
  public:
-  // Nothing unless GPU kernels are in use.
+  // Returns nothing unless GPU kernels are in use.
   static std::optional<DeviceChunks> if_useful(std::span<const layout::PagedChunk> chunks);
 
   at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                     KvCache& cache, const PagedAttention& attention) const;
 
  private:
-  // The chunks after the leading decodes.
+  // The chunks that follow the single-token chunks at the start of the batch.
   struct Prompts {
     RaggedOffsets queries, keys;
-    at::Tensor blocks, slots;  // Of each of their keys, cached ones included.
+    at::Tensor blocks, slots;  // The cache block and slot of each key, including earlier ones.
   };
 
   explicit DeviceChunks(std::span<const layout::PagedChunk> chunks);

@@ -6,7 +6,7 @@
 namespace shoal::ops {
 namespace {
 
-// ATen has only signed integers, whose shift fills in with the sign.
+// A logical shift. ATen has only signed integers, whose shift extends the sign.
 at::Tensor shift_right(const at::Tensor& bits, int count) {
   return at::bitwise_right_shift(bits, count).bitwise_and_(static_cast<int64_t>(UINT64_MAX >> count));
 }
@@ -29,7 +29,7 @@ at::Tensor dropout_mask(const at::Tensor& x, double probability, std::span<const
 
 }  // namespace
 
-// RandomKey::uniform, step by step, so that a GPU draws its own noise instead of waiting for the host's.
+// This is RandomKey::uniform in tensor operations, so that a GPU need not wait for numbers from the host.
 at::Tensor uniform_rows(std::span<const RandomKey> keys, int64_t columns) {
   std::vector<int64_t> states;
   states.reserve(keys.size());

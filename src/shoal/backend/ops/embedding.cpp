@@ -5,7 +5,8 @@
 namespace shoal::ops {
 namespace {
 
-// A repeated id's rows are added in a fixed order. Each of the two forms has one only on its own device.
+// The rows of a repeated id must be added in a fixed order. index_add_ is deterministic only on the CPU, and
+// index_put_ only on a GPU.
 void add_rows(const at::Tensor& table, const at::Tensor& ids, const at::Tensor& rows) {
   if (table.is_cpu()) {
     table.index_add_(0, ids, rows);

@@ -13,10 +13,11 @@ namespace {
 // Grouped products need every address and stride to be a multiple of 16 bytes.
 constexpr int64_t kAlignment = 8;
 
-// For so few rows, as in decoding, copying each one's matrix spares the host its wait for the groups' sizes.
+// Up to this many rows, as in decoding, gathering a matrix for each row is cheaper than synchronizing to read
+// the groups' sizes.
 constexpr int64_t kGatheredRows = 8;
 
-// For a matrix, or a stack of them.
+// `weights` is a matrix or a stack of matrices.
 bool suits_grouped_products(const at::Tensor& weights) {
   const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(weights);
   const auto is_aligned = [](int64_t elements) { return elements % kAlignment == 0; };
@@ -26,7 +27,7 @@ bool suits_grouped_products(const at::Tensor& weights) {
          (weights.dim() == 2 || is_aligned(weights.stride(0)));
 }
 
-// The matrices as one [experts, outputs, inputs] view, if they lie evenly in one buffer of a GPU.
+// Returns the matrices as one [experts, outputs, inputs] view, if they are evenly spaced in one GPU buffer.
 std::optional<at::Tensor> as_stack(const Tensors& matrices) {
   const at::Tensor& first = matrices.front();
   if (accelerator::fast_forms_for(first) == nullptr || matrices.size() == 1) return std::nullopt;
@@ -40,7 +41,7 @@ std::optional<at::Tensor> as_stack(const Tensors& matrices) {
                           {step, first.stride(0), first.stride(1)});
 }
 
-// Taken anew at each use, since a parameter's bytes come and go.
+// The views are made again for each use, since ZeRO frees and refills a parameter's memory.
 Tensors matrices_of(const std::vector<Parameter*>& weights) {
   if (weights.front()->value().dim() == 3) return weights.front()->value().detach().unbind();
   Tensors matrices;
@@ -55,13 +56,13 @@ ExpertGroups::ExpertGroups(const Routing& routing, int64_t experts)
   const at::Tensor choices = routing.experts.flatten();
   std::tie(experts_, order_) = choices.sort(/*stable=*/std::optional(true), 0);
   rows_of_pairs_ = order_.argsort();
-  // Not bincount, which waits for the device to learn its own length.
+  // bincount would synchronize with the device to learn the length of its result.
   sizes_ = at::zeros({experts}, choices.options()).scatter_add_(0, choices, at::ones_like(choices));
   ends_ = sizes_.cumsum(0, at::kInt);
 }
 
-// Backward gathers too, here and in combine. ATen's own would scatter, which on a GPU is slow and adds in no
-// fixed order.
+// Here and in combine, backward is a gather too. ATen's own backward scatters, which on a GPU is slow and not
+// deterministic.
 at::Tensor ExpertGroups::spread(const at::Tensor& x) const {
   const int64_t per_token = weights_.size(1);
   return attach_backward(x.detach().index_select(0, order_.floor_divide(per_token)), {x},

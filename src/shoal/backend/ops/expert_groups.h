@@ -10,24 +10,26 @@
 
 namespace shoal::ops {
 
-// A pass's pairs of token and expert, sorted by expert, and the products on rows in that order. Where the
-// device has grouped products, the host never learns the groups' sizes. Elsewhere it waits for them once.
+// Sorts a batch's (token, expert) pairs into one group for each expert, and multiplies rows that are in that
+// order. If the device has grouped GEMM, the groups' sizes never reach the host. Otherwise they are copied to
+// it once.
 class ExpertGroups {
  public:
   ExpertGroups(const Routing& routing, int64_t experts);
 
-  // From a row for each token to a row for each pair, and back to the tokens' weighted sums.
+  // spread copies each token's row to its pairs, and combine sums each token's pairs with the routing
+  // weights.
   at::Tensor spread(const at::Tensor& x) const;
   at::Tensor combine(const at::Tensor& rows) const;
 
-  // Each group's rows. The first call waits for the device.
+  // Returns each group's rows. The first call synchronizes with the device.
   Tensors split(const at::Tensor& rows) const;
 
-  // Each group's rows times the transpose of its expert's [outputs, inputs] matrix, with no graph.
+  // Multiplies each group's rows by the transpose of its expert's [outputs, inputs] matrix, without autograd.
   at::Tensor multiply(const at::Tensor& rows, const Tensors& matrices) const;
 
-  // The same with gradients, for a parameter for each expert or a single stack. An expert without rows gets a
-  // zero gradient, so it is updated like the rest.
+  // The differentiable form. `weights` is one parameter for each expert, or a single stacked one. An expert
+  // without rows gets a zero gradient, so the optimizer updates it like the others.
   at::Tensor linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const;
 
  private:
@@ -35,11 +37,11 @@ class ExpertGroups {
                             const std::vector<Parameter*>& weights) const;
 
   at::Tensor weights_;
-  at::Tensor order_;                                  // Each row's pair, as a place in the flat routing.
-  at::Tensor rows_of_pairs_;                          // Its inverse.
-  at::Tensor experts_;                                // Of each row.
-  at::Tensor sizes_, ends_;                           // Of each group: int64 and int32.
-  std::shared_ptr<std::vector<int64_t>> host_sizes_;  // Filled when first needed, for all copies.
+  at::Tensor order_;                                  // Each row's index in the flattened routing.
+  at::Tensor rows_of_pairs_;                          // The inverse permutation.
+  at::Tensor experts_;                                // The expert of each row.
+  at::Tensor sizes_, ends_;                           // Each group's size (int64) and end (int32).
+  std::shared_ptr<std::vector<int64_t>> host_sizes_;  // Filled on first use, and shared by copies.
 };
 
 }  // namespace shoal::ops

@@ -5,10 +5,10 @@
 #include <optional>
 #include <vector>
 
-// A GPU's own ragged attention, from ATen.
+// ATen's variable-length flash attention, which only GPUs have. It cannot cap scores or add a bias to them.
 namespace shoal::ops {
 
-// Each sequence's first token and then the token count, on the device.
+// The cumulative sequence lengths (cu_seqlens) on the device, and the longest length.
 struct RaggedOffsets {
   explicit RaggedOffsets(const std::vector<int64_t>& offsets);
 
@@ -22,10 +22,10 @@ struct FlashShape {
   std::optional<int64_t> window;
 };
 
-// For the device and dtype of `sample`.
+// Whether flash attention supports this head size on the device and in the dtype of `sample`.
 bool has_flash_attention(const at::Tensor& sample, int64_t head_dim);
 
-// Causal and differentiable. Tensors are contiguous [tokens, heads, head size].
+// Differentiable causal attention. Tensors are contiguous [tokens, heads, head_dim].
 at::Tensor flash_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                            const FlashShape& shape);
 

@@ -25,7 +25,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, fl
   return losses;
 }
 
-// The same, where `logits` are only this holder's columns.
+// The same, where `logits` holds only this rank's part of the vocabulary.
 at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale,
                                         const OutputLayer& layer) {
   const at::Tensor places = (targets - layer.first_id).unsqueeze(1);

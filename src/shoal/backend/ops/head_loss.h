@@ -7,8 +7,8 @@
 
 namespace shoal::ops {
 
-// Each chunk of the loss reads the whole weight twice and rewrites its gradient; with fewer tokens that
-// traffic shows. A GPU's own products need more.
+// The tokens in one chunk of the loss. Each chunk reads the whole weight twice and rewrites its gradient, so
+// smaller chunks would be memory-bound. A GPU's products need the larger size.
 inline constexpr int64_t kChunkTokens = 256;
 inline constexpr int64_t kLibraryChunkTokens = 2048;
 
@@ -16,8 +16,8 @@ struct OutputLayer {
   Parameter& weight;  // [tokens of the vocabulary, width]
   Parameter* bias = nullptr;
 
-  // If the weight holds only the vocabulary from `first_id` on, these replace a tensor with its sum and its
-  // maximum over the holders of all the parts.
+  // With a vocabulary-parallel head, the weight holds the ids from `first_id` on, and these two functions
+  // all-reduce a tensor in place, by sum and by maximum, over the tensor-parallel ranks.
   int64_t first_id = 0;
   std::function<void(const at::Tensor&)> sum_parts, max_of_parts;
 
@@ -26,13 +26,13 @@ struct OutputLayer {
 };
 
 struct HeadLoss {
-  at::Tensor sum;              // Of the tokens' cross-entropies, unscaled: one fp64 value.
-  at::Tensor hidden_gradient;  // Where backward starts. Undefined without a gradient scale.
+  at::Tensor sum;              // The unscaled sum of the tokens' cross-entropies, as an fp64 scalar.
+  at::Tensor hidden_gradient;  // Backward starts from this. It is undefined without a gradient scale.
 };
 
-// The output layer and its cross-entropy, a bounded number of tokens at a time, so that no [tokens,
-// vocabulary] tensor exists. The logits are not kept, so the gradients of `gradient_scale` x sum are taken
-// here and now: the weight's goes to its sink, and that of `hidden` [tokens, width] is returned.
+// The language-model head fused with its cross-entropy. It works in chunks of tokens, so the full [tokens,
+// vocabulary] logits never exist. Since they are not kept, the gradients of `gradient_scale` x sum are
+// computed at once: the weight's is accumulated, and that of `hidden` [tokens, width] is returned.
 HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at::Tensor& targets,
                    std::optional<float> gradient_scale);
 

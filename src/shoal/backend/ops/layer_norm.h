@@ -6,7 +6,7 @@
 
 namespace shoal::ops {
 
-// Centres and normalises each run of x that is as long as the weight: a whole row, or each head of it.
+// LayerNorm over each run of x that is as long as the weight: a whole row, or each head of it.
 inline at::Tensor layer_norm(const at::Tensor& x, Parameter& weight, Parameter& bias, float epsilon) {
   const int64_t width = weight.spec().elements();
   const at::Tensor runs = x.to(at::kFloat).reshape({-1, width});

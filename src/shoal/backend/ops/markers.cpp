@@ -13,7 +13,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// On the device, so that the thread that runs the device's nodes runs the markers too.
+// The token is on the device so that markers run on the same autograd thread as the device's other nodes.
 at::Tensor make_token() { return at::empty({0}, accelerator::options(DType::Fp32)); }
 
 struct Callback : torch::CustomClassHolder {

@@ -16,7 +16,8 @@ namespace {
 
 using layout::kBlockTokens;
 
-// A mapping of its own: the host arena would hand out pages that it has touched, and never return them.
+// The cache has its own mmap, because the host arena hands out resident pages and never returns them to the
+// OS.
 at::Tensor map_lazily(at::IntArrayRef sizes, DType dtype) {
   const size_t bytes = c10::multiply_integers(sizes) * bytes_of(dtype) + kernels::KvLayer::kSlackBytes;
   void* base =
@@ -62,7 +63,7 @@ void check(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& 
   check_chunks(attention, queries.size(0), storage.size(0));
 }
 
-// The block and the slot in it of each of a sequence's positions.
+// Returns the cache block, and the slot within it, for each of the given positions of a sequence.
 c10::List<std::optional<at::Tensor>> places_of(const layout::PagedChunk& chunk, const at::Tensor& positions) {
   const at::Tensor table = accelerator::upload(chunk.blocks).to(at::kLong);
   return {table.index_select(0, positions.floor_divide(kBlockTokens)), positions.remainder(kBlockTokens)};

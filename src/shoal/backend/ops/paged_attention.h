@@ -17,13 +17,12 @@ struct KvShape {
   int64_t bytes_per_token() const { return 2 * layers * num_kv_heads * head_dim * bytes_of(dtype); }
 };
 
-// The keys and values of every layer. On the CPU, a block takes no memory until it is first written.
+// The paged KV cache of all layers. On the CPU, a block takes no memory until it is first written.
 class KvCache {
  public:
   KvCache(const KvShape& shape, int64_t blocks);
 
-  // [blocks, layers, key heads, 2, kBlockTokens x head size], with a head's keys as kernels::KvLayer has
-  // them.
+  // [blocks, layers, KV heads, 2, kBlockTokens x head_dim], with each head laid out as in kernels::KvLayer.
   const at::Tensor& storage() const { return storage_; }
 
   // One layer, as the kernels take it and as views of [blocks, kBlockTokens, key heads, head size].
@@ -39,17 +38,18 @@ class DeviceChunks;
 
 struct PagedAttention {
   int64_t layer;
-  std::span<const layout::PagedChunk> chunks;  // Their tokens lie end to end.
+  std::span<const layout::PagedChunk> chunks;  // The tensors hold their tokens in this order.
   float scale;
   std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
   at::Tensor key_bias;            // If defined, fp32 [query heads, positions], added to the scaled scores.
-  const DeviceChunks* on_device = nullptr;  // The same chunks. Without it a GPU takes the plain form.
-  float softcap = 0;                        // As in AttentionShape.
+  // The same chunks on the GPU, which otherwise takes the plain form.
+  const DeviceChunks* on_device = nullptr;
+  float softcap = 0;  // As in AttentionShape.
 };
 
-// Stores the keys and values, rounded, and then attends causally to the cache. Tensors are fp32 [tokens,
-// heads x head size], and may be column ranges of a wider tensor. On the CPU, a token's result depends only
-// on its sequence: not on the chunking, the other sequences or the thread count.
+// Stores the keys and values in the cache's dtype, and then attends causally to the cache. Tensors are fp32
+// [tokens, heads x head_dim], and may be column ranges of a wider tensor. On the CPU, a token's result does
+// not depend on the chunking, the other sequences or the thread count.
 at::Tensor paged_attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                            KvCache& cache, const PagedAttention& attention);
 

@@ -6,7 +6,7 @@
 #include "shoal/backend/kernels/common/array.h"
 #include "shoal/core/error.h"
 
-// Tensors as kernels take them. The tensor must outlive the result.
+// Views of tensors in the form that kernels take. The tensor must outlive the view.
 namespace shoal::ops {
 
 inline kernels::Array array_of(const at::Tensor& tensor) {
@@ -14,7 +14,7 @@ inline kernels::Array array_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), accelerator::dtype_of(tensor)};
 }
 
-// With contiguous rows or contiguous columns.
+// The tensor must have contiguous rows or contiguous columns.
 inline kernels::Matrix matrix_of(const at::Tensor& tensor) {
   const int64_t row_stride = tensor.stride(0);
   const int64_t column_stride = tensor.size(1) == 1 ? 1 : tensor.stride(1);

@@ -5,8 +5,8 @@
 namespace shoal::ops {
 
 struct Rotation {
-  at::Tensor cos, sin;  // Each token's angles: fp32, [tokens, pairs].
-  int64_t head_dim;     // At least twice the pairs. The rest of each head is left as it is.
+  at::Tensor cos, sin;  // fp32 [tokens, pairs]
+  int64_t head_dim;     // At least 2 x pairs. The rest of each head is not rotated.
 };
 
 // RoPE on x [tokens, heads x head size], pairing element i of each head with element i + pairs.

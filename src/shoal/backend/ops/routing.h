@@ -4,7 +4,7 @@
 
 namespace shoal::ops {
 
-// Where each token goes. Both are contiguous [tokens, experts per token].
+// A router's choice of experts for each token. Both tensors are contiguous [tokens, experts per token].
 struct Routing {
   at::Tensor experts;  // int64
   at::Tensor weights;  // fp32

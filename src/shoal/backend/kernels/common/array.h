@@ -8,8 +8,8 @@
 
 namespace shoal::kernels {
 
-// A pointer to floating-point values whose format is known at run time. Kernels compute in fp32 whatever the
-// formats, and round once, to nearest even, when they store.
+// A pointer to floating-point values whose dtype is known at run time. Kernels compute in fp32 whatever the
+// dtypes are, and round once, to nearest even, when they store.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::Fp32;
@@ -19,7 +19,7 @@ struct Array {
   }
 };
 
-// One of the two strides is 1.
+// A strided view that owns no memory. One of the two strides is 1.
 struct Matrix {
   Array values;
   int64_t rows = 0;

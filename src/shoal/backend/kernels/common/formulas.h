@@ -1,5 +1,5 @@
-// The elementwise updates of every optimizer, on every device: first their coefficients, and then their
-// arithmetic, which is included apart.
+// The elementwise update rules of all optimizers, shared by all devices. The first half of this file declares
+// each rule's coefficients. The second half holds the arithmetic and is included separately.
 #ifndef SHOAL_KERNELS_COMMON_FORMULAS_H
 #define SHOAL_KERNELS_COMMON_FORMULAS_H
 
@@ -9,9 +9,9 @@
 
 namespace shoal::kernels {
 
-// Each formula is for one parameter at one step. kStates counts the values of state per weight. A formula
-// either moves the weight or, when kYieldsDirection, replaces the gradient with a direction that needs the
-// whole tensor before Descend applies it.
+// A formula holds the coefficients for one parameter at one step. kStates is the number of optimizer states
+// per weight. Most formulas update the weight. Those with kYieldsDirection overwrite the gradient with an
+// update direction instead, because LAMB and Muon must process the whole tensor before Descend applies it.
 
 // An exponential moving average. Both weights are stored because 1 - 0.999f is off by 1e-5.
 struct Average {
@@ -24,10 +24,10 @@ struct Adam {
   static constexpr bool kYieldsDirection = false;
   Average first, second;
   float rate;         // Includes the first moment's bias correction.
-  float root_factor;  // The second moment's.
+  float root_factor;  // The second moment's bias correction.
   float epsilon;
-  float coupled_decay;  // Added to the gradient.
-  float shrink;         // 1 - rate x decoupled decay.
+  float coupled_decay;  // L2 weight decay, which is added to the gradient.
+  float shrink;         // Decoupled weight decay, as 1 - learning rate x decay.
 };
 
 struct Lion {

@@ -15,16 +15,18 @@ struct UpdateValues {
   std::array<float*, kMaxStates> state;
 };
 
-// Some consecutive elements of one parameter. `after` may be `before`; if it is not, `before` stays intact.
+// A contiguous range of one parameter. The update is in place if `after` equals `before`. Otherwise `before`
+// is left intact, so that the step can be undone.
 struct UpdateArrays {
   int64_t count;
   float* gradient;  // Overwritten by a formula that yields a direction.
   UpdateValues before, after;
-  Array rounded;  // Also receives the new weights, unless null.
+  Array rounded;  // Unless this is null, it receives the new weights in its own dtype.
 };
 
-// The kernels that every kind of device has. All pointers are to its memory, and all matrices have contiguous
-// rows. On a GPU each call only queues its work, on the calling thread's current stream. Sizes may be zero.
+// The kernels that the CPU and every GPU implement. All pointers are to that device's memory, all matrices
+// have contiguous rows, and sizes may be zero. On a GPU, a call only queues work on the calling thread's
+// current stream.
 class KernelSet {
  public:
   virtual ~KernelSet() = default;
@@ -55,38 +57,38 @@ class KernelSet {
   virtual void add_squares(const float* values, int64_t count, double* sum) const = 0;
 };
 
-// Where some tokens belong in the KV cache.
+// The block tables and positions that locate a batch's tokens in the KV cache.
 struct TokenPlaces {
   const int32_t* positions;     // One for each token.
   const int32_t* table_starts;  // One for each token: where its sequence's blocks begin in `tables`.
   const int32_t* tables;
 };
 
-// Each query sees the cached keys of its sequence up to its own position.
+// Causal attention of each query to the cached keys of its own sequence.
 struct CachedAttention {
-  Matrix queries;  // fp32 [tokens, heads x head size]; neighbouring heads share a key head.
+  Matrix queries;  // fp32 [tokens, heads x head_dim]. Consecutive heads share a KV head.
   KvLayer cache;
   TokenPlaces places;
-  int64_t longest;  // No position reaches this.
+  int64_t longest;  // An upper bound on the sequences' lengths.
   int64_t window;   // A query sees this many keys, its own included.
   float scale;
   Matrix key_bias;    // fp32 [heads, positions], added to the scaled scores; or empty.
   float softcap = 0;  // As in ops::AttentionShape.
 };
 
-// A GPU takes paged attention token by token, with its tables in device memory.
+// The additional kernels that a GPU needs for generation.
 class GpuKernelSet : public KernelSet {
  public:
   // Rounds fp32 [tokens, key heads x head size] keys and values into the cache.
   virtual void store_in_cache(const Matrix& keys, const Matrix& values, const KvLayer& cache,
                               const TokenPlaces& places) const = 0;
 
-  // Made for decoding, and right for any tokens. `out` is fp32, shaped like the queries.
+  // This is tuned for decoding, but is correct for prompts too. `out` is fp32 and shaped like the queries.
   virtual void attend_cached(const CachedAttention& attention, const Matrix& out) const = 0;
 
-  // For decoding: fp32 x times the transpose of quantized weights, into fp32. Unless `picks` is null the
-  // weights are a stack of matrices, and it names one for each row of `out`; each row of x serves as many of
-  // those.
+  // Multiplies fp32 x by the transpose of quantized weights, for decoding. If `picks` is not null, the
+  // weights are a stack of experts' matrices and picks[i] selects the one for row i of `out`. Each row of x
+  // then feeds out.rows / x.rows consecutive rows of `out`.
   virtual void multiply_quantized(const Matrix& x, const QuantizedMatrix& weights, const int64_t* picks,
                                   const Matrix& out) const = 0;
 

@@ -5,10 +5,11 @@
 
 namespace shoal::kernels {
 
-// One layer of the KV cache. In a block, each key head has its keys as [head_dim, kBlockTokens], so that a
-// vector holds one dimension of several tokens, and then its values as [kBlockTokens, head_dim].
+// One layer of the paged KV cache. Within a block, each KV head stores its keys as [head_dim, kBlockTokens]
+// and then its values as [kBlockTokens, head_dim]. Keys are transposed so that one SIMD vector holds the same
+// dimension of several tokens.
 struct KvLayer {
-  // Whole vectors are loaded, so this much after the last block must be readable.
+  // Kernels load whole vectors, so this many bytes after the last block must be readable.
   static constexpr int64_t kSlackBytes = 256;
 
   Array first_block;

@@ -25,30 +25,31 @@ namespace kernels {
 inline constexpr int64_t kUsualGroup = 32;
 inline constexpr float kZeroParts = 16;
 
-// Each `group` consecutive inputs of an output share a bf16 scale, and the last group is padded with zeros.
+// In each row of a weight, every `group` consecutive inputs share a bf16 scale, and the last group is padded
+// with zeros. An int4 group also has a zero point of one byte.
 //   int8: weight = scale * code, with a code from -127 to 127.
-//   int4: weight = scale * (code - zero / kZeroParts), with a code from 0 to 15 and a byte `zero` for the
-//   group.
+//   int4: weight = scale * (code - zero / kZeroParts), with a code from 0 to 15.
 struct QuantConfig {
   Quantization kind;
-  int64_t group = kUsualGroup;  // Or half of that.
+  int64_t group = kUsualGroup;  // The only other size is kUsualGroup / 2.
 
   constexpr bool has_zeros() const { return kind == Quantization::Int4; }
   constexpr int64_t groups(int64_t inputs) const { return (inputs + group - 1) / group; }
 
-  // Of one group.
+  // The size of one group's codes, and of the group with its scale and zero point.
   constexpr int64_t code_bytes() const { return kind == Quantization::Int4 ? group / 2 : group; }
   constexpr int64_t bytes() const { return code_bytes() + 2 + (has_zeros() ? 1 : 0); }
 
   bool operator==(const QuantConfig&) const = default;
 };
 
-// An int4 group's scale and zero come from a line fitted to its weights by least squares, rounding and
-// fitting in turn. The weights are first put on a grid of whole numbers, so every sum is exact in any order,
-// and all devices and instruction sets reach the same codes.
+// An int4 group's scale and zero point are fitted by least squares, alternating between choosing the codes
+// and refitting the line. The weights are first rounded to integers from 0 to kFitGrid. That makes every sum
+// exact in any order, so all devices and instruction sets choose the same codes.
 inline constexpr float kFitGrid = 240;
 inline constexpr int kFitRounds = 2;
-// The ends of the range count as this many more weights each, since clipping a large weight does most harm.
+// Each end of the range counts as this many extra weights in the fit, since clipping a large weight hurts
+// most.
 inline constexpr float kEndWeight = 1;
 // Keeps a group of zeros from dividing by zero.
 inline constexpr float kLeastRange = 1e-20F;

@@ -19,7 +19,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-// Scores exist one block at a time: forward keeps a running softmax, and backward computes them again.
+// As in FlashAttention, only one block of scores exists at a time. Forward keeps an online softmax, and
+// backward recomputes the scores.
 constexpr int64_t kQueryBlock = 96;
 constexpr int64_t kKeyBlock = 512;
 
@@ -28,7 +29,7 @@ struct Span {
   int64_t size() const { return end - begin; }
 };
 
-// Some queries of one head in one sequence.
+// Up to kQueryBlock consecutive queries of one head in one sequence.
 struct QueryBlock {
   const Attention& attention;
   int64_t head;
@@ -60,7 +61,7 @@ struct QueryBlock {
     return result;
   }
 
-  // Zeroes the entries of one query's row for the keys that it cannot see, and returns the rest.
+  // Zeroes the masked entries in one query's row, and returns the range of those that it can see.
   Span mask(int64_t row, Span keys, float* entries) const {
     const int64_t token = tokens.begin + row;
     const int64_t begin = std::clamp(first_key(token), keys.begin, keys.end) - keys.begin;
@@ -70,7 +71,7 @@ struct QueryBlock {
     return {begin, end};
   }
 
-  // Writes what dropout multiplies one query's weights by: 0, or the factor that makes up for the zeros.
+  // Writes dropout's factor for each of one query's weights, which is 0 or 1 / (1 - probability).
   void draw_dropout(int64_t row, Span keys, float* factors) const {
     const RandomKey key = noise->with(tokens.begin + row - sequence_begin).skip(keys.begin - sequence_begin);
     const double probability = attention.dropout;
@@ -128,7 +129,8 @@ float dot(Array left, Array right, int64_t count) {
                   [&](auto d, int64_t i) HWY_ATTR { return hn::Mul(load(d, left, i), load(d, right, i)); });
 }
 
-// Turns the gradients of a softmax's weights into those of its scores. `mean` is their weighted mean.
+// Turns the gradients of a softmax's outputs into those of its scores. `mean` is the sum of output x
+// gradient.
 void softmax_backward(const float* weights, float mean, float* gradients, int64_t count) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
     const auto centred = hn::Sub(hn::LoadU(d, gradients + i), hn::Set(d, mean));
@@ -180,7 +182,7 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
   }
 }
 
-// Every block, head by head within each sequence.
+// The blocks are ordered by sequence, then by head, then by position.
 std::vector<QueryBlock> query_blocks(const Attention& attention) {
   std::vector<QueryBlock> blocks;
   const int64_t heads = attention.queries.columns / attention.head_dim;

@@ -7,25 +7,26 @@
 
 namespace shoal::kernels {
 
-// Causal attention within each of several sequences laid end to end.
+// The arguments of causal attention for training, over a ragged batch whose sequences are concatenated.
 struct Attention {
   Matrix queries;                    // [tokens, heads x head_dim]
-  Matrix keys, values;               // [tokens, key heads x head_dim]; neighbouring heads share one.
+  Matrix keys, values;               // [tokens, KV heads x head_dim]
   std::span<const int64_t> offsets;  // Each sequence's first token, then the token count.
   int64_t head_dim;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
-  const PairMultiplier* pairs = nullptr;  // With it, a softmax's weights and gradients are rounded to bf16.
-  double dropout = 0;                     // As in ops::AttentionShape.
+  const PairMultiplier* pairs = nullptr;  // If set, the products' operands are rounded to bf16.
+  double dropout = 0;                     // This and the next two are as in ops::AttentionShape.
   std::span<const RandomKey> noise;
   float softcap = 0;
 };
 
-// `out` is shaped like the queries. `logsumexp`, [heads, tokens], is what backward needs of each softmax.
+// `out` is shaped like the queries. `logsumexp` is [heads, tokens], and lets backward recompute the softmax.
 void attend(const Attention& attention, const Matrix& out, float* logsumexp);
 
-// All shaped like the queries. Those of the keys and values are fp32 and are added to: each query head has
-// its own, so that heads run in parallel, and the caller sums those that share a key head.
+// All four are shaped like the queries. The gradients of keys and values are fp32 accumulators with a
+// separate copy for each query head, so that heads can run in parallel. The caller sums the copies of each KV
+// head.
 struct AttentionGradients {
   Matrix out, queries, keys, values;
 };

@@ -1,5 +1,5 @@
-// Dot products of bytes, four to a 32-bit lane. Every form is exact, so they all give the same bits. The
-// guard toggles as in simd-inl.h.
+// Dot products of int8 values, four to each 32-bit lane. Every implementation is exact, so all give the same
+// bits. The include guard toggles as in simd-inl.h.
 #if defined(SHOAL_BYTE_DOT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_BYTE_DOT_INL_H
 #undef SHOAL_BYTE_DOT_INL_H
@@ -19,7 +19,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 
-// Each form has
+// Each implementation has two functions:
 //   add(sum, weights, x)   where each lane of x has the same four signed bytes; a sum takes at most 8 calls
 //   total(sum)             the 32-bit result
 template <Quantization kKind>
@@ -71,15 +71,15 @@ inline bool has_dot_instruction() {
 }
 #endif
 
-// VNNI.
+// With VNNI, one instruction multiplies four pairs of bytes and adds them to a lane.
 template <Quantization kKind>
 struct FusedDot {
   static HWY_INLINE Ints add(Ints sum, Ints weights, Ints x) { return add_fours(sum, weights, x); }
   static HWY_INLINE Ints total(Ints sum) { return sum; }
 };
 
-// Without it, neighbours are added in 16 bits. A whole group of int4 fits there, 16 x 15 x 127, and so does
-// one pair of int8, since tokens are rounded to make it 255 x 128 at most.
+// Without VNNI, adjacent products are added in 16 bits. A whole int4 group cannot overflow that (16 x 15 x
+// 127). Nor can one int8 pair, because activations are scaled so that it is at most 255 x 128.
 template <Quantization kKind>
 struct BasicDot {
   static HWY_INLINE Ints add(Ints sum, Ints weights, Ints x) {

@@ -1,5 +1,6 @@
-// Each thread takes a tile of the output and works through it in packed blocks. A block of b stays in the L2
-// cache and a strip of a in L1, while a tile of the output is summed in registers.
+// A blocked matrix product in the style of BLIS. Each thread takes a tile of the output. A packed block of b
+// stays in the L2 cache and a strip of a's rows in L1, while a micro-tile of the output is summed in
+// registers.
 #include "shoal/backend/kernels/cpu/gemm.h"
 
 #include <algorithm>
@@ -25,7 +26,7 @@ constexpr int64_t kTileRows = 768;
 constexpr int64_t kTileColumns = 1536;
 
 struct Job : Product {
-  // Row r is needed only up to column r + this, when the rest is to be mirrored.
+  // Row r is computed only up to column r + reach. For a symmetric result, the rest is mirrored afterwards.
   int64_t reach = symmetric ? 0 : std::numeric_limits<int32_t>::max();
 
   Job at(int64_t row, int64_t column) const { return {*this, reach + row - column}; }
@@ -35,7 +36,7 @@ void copy_matrix(const Matrix& from, const Matrix& to) {
   for (int64_t row = 0; row < from.rows; ++row) convert(from.at(row), to.at(row), from.columns);
 }
 
-// Puts a tile's sums in their place, which may be smaller than the tile and of any format.
+// Scales a micro-tile's sums into `to`, which may be smaller than the micro-tile and of any dtype.
 HWY_INLINE void store_sums(const float* sums, const Matrix to, const Job job) {
   for (int64_t row = 0; row < to.rows; ++row, sums += kPanelColumns) {
     const Array target = to.at(row);
@@ -46,7 +47,8 @@ HWY_INLINE void store_sums(const float* sums, const Matrix to, const Job job) {
   }
 }
 
-// The two ways to multiply. Each says what the words of its packed blocks are, and fills a tile from them.
+// The two microkernels. Widened converts its operands to fp32, and Paired packs them as pairs of bf16. In
+// each, words() gives the 32-bit words that are packed, and multiply() computes one micro-tile from them.
 struct Widened {
   static constexpr int64_t kRows = kStripRows, kBlockDepth = 384, kDepthMultiple = 16, kValueBytes = 4;
 
@@ -84,7 +86,7 @@ struct Paired {
   static constexpr int64_t kRows = PairMultiplier::kRows, kBlockDepth = 768, kValueBytes = 2;
   static constexpr int64_t kDepthMultiple = 2 * PairMultiplier::kPairsAtOnce;
 
-  // Valid until this thread's next call.
+  // The result is valid until this thread's next call.
   static Matrix words(const Matrix& lines) {
     thread_local Scratch scratch;
     return pair_up(lines, scratch);
@@ -118,7 +120,7 @@ HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const M
   }
 }
 
-// A packed block of b takes about a third of the L2 cache, which also holds the next one's source.
+// A packed block of b gets about a third of the L2 cache, which must also hold the source of the next block.
 int64_t block_columns(int64_t column_bytes) {
   static const int64_t room = std::clamp<int64_t>(core_cache_bytes() / 3, 256 << 10, 512 << 10);
   return std::max<int64_t>(1, room / column_bytes / kPanelColumns) * kPanelColumns;
@@ -134,7 +136,7 @@ void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, Job job)
   const auto block_of_b = [&](int64_t k, int64_t column) {
     return b.block(k, column, std::min(step, b.rows - k), std::min(widest, columns - column));
   };
-  // A narrow result is rounded only once.
+  // A 16-bit result is accumulated in fp32 across blocks, so that it is rounded only once.
   const bool via_fp32 = out.values.dtype != DType::Fp32 && step < a.columns;
   const Matrix sums = via_fp32 ? sum_scratch.matrix(out.rows, out.columns) : out;
   if (via_fp32 && job.accumulate) copy_matrix(out, sums);
@@ -154,7 +156,7 @@ void multiply_tile(const Matrix& a, const Matrix& b, const Matrix& out, Job job)
   if (via_fp32) copy_matrix(sums, out);
 }
 
-// As few tiles as keep that many threads evenly busy, since each tile packs its operands again.
+// Chooses the fewest tiles that keep the threads evenly busy, since each tile packs its operands again.
 std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t strip_rows, int64_t threads) {
   constexpr int64_t kSmallestSide = 64;
   int64_t down = ceil_div(rows, kTileRows);
@@ -184,7 +186,7 @@ void multiply_tiles(const Matrix& a, const Matrix& b, const Matrix& out, const J
   });
 }
 
-// Copies what lies below the diagonal in these columns to the rows of the same numbers.
+// Fills rows [begin, end) above the diagonal from the matching columns below it.
 void mirror(const Matrix& out, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; ++row) {
     for (int64_t column = row + 1; column < end; ++column) {
@@ -197,7 +199,7 @@ void mirror(const Matrix& out, int64_t begin, int64_t end) {
 }
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& out, const Product& product) {
-  // Every CPU that has such a multiplier has panels of its width, unless a narrower set was forced.
+  // The widths differ only if a narrower instruction set was forced.
   const bool paired = product.pairs != nullptr && kPanelColumns == PairMultiplier::kColumns;
   (paired ? multiply_tiles<Paired> : multiply_tiles<Widened>)(a, b, out, {product});
   if (!product.symmetric) return;

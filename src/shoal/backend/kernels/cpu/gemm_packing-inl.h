@@ -23,7 +23,8 @@ inline constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 // An odd number of cache lines, so that rows this far apart use all of a cache's sets.
 constexpr int64_t spread_stride(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
 
-// Asks for a block that will be packed next, a few lines at a time while this one is multiplied.
+// Prefetches the block that will be packed next, spread over `steps` calls while the current one is
+// multiplied.
 class Prefetcher {
  public:
   Prefetcher() = default;
@@ -52,7 +53,7 @@ class Prefetcher {
   int64_t run_bytes_ = 0, run_distance_ = 0, offset_ = 0, left_ = 0, per_step_ = 0;
 };
 
-// An fp32 copy with contiguous rows, and rows of zeros up to a multiple of `multiple`.
+// Returns an fp32 copy with contiguous rows, padded with rows of zeros to a multiple of `multiple`.
 inline Matrix pack_left(const Matrix& a, int64_t multiple, Scratch& scratch) {
   const int64_t stride = spread_stride(a.columns);
   const int64_t rows = round_up(a.rows, multiple);
@@ -66,7 +67,7 @@ inline Matrix pack_left(const Matrix& a, int64_t multiple, Scratch& scratch) {
   return {{packed}, a.rows, a.columns, stride};
 }
 
-// fp32 panels of [depth, kPanelColumns]; the last is padded with zeros.
+// Copies b into fp32 panels of [depth, kPanelColumns], and pads the last one with zeros.
 inline const float* pack_right(const Matrix b, Scratch& scratch) {
   const int64_t depth = b.rows;
   const int64_t whole = b.columns / kPanelColumns * kPanelColumns;
@@ -99,8 +100,8 @@ HWY_INLINE Bits<D> bf16_bits(D d, Array from, int64_t index) {
                        hn::LoadU(hn::Rebind<uint16_t, D>(), static_cast<const uint16_t*>(from.data) + index));
 }
 
-// `lines` is [any, depth]. Returns it in bf16 with each two steps of the depth as one word, padded with zeros
-// for a PairMultiplier. The words pass for fp32 values, which the two functions above only move.
+// Converts `lines` [any, depth] to bf16, two consecutive values to a 32-bit word, and pads it with zeros for
+// a PairMultiplier. The result is labelled fp32, which is safe because pack_left and pack_right only copy it.
 inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
   const int64_t depth = lines.columns;
   const int64_t pairs = round_up(ceil_div(depth, 2), PairMultiplier::kPairsAtOnce);

@@ -6,10 +6,10 @@
 
 namespace shoal::kernels {
 
-// Those that this build has kernels for and this CPU runs, best first. Kernels use the best.
+// The SIMD instruction sets that both this build and this CPU support, best first. Kernels use the best one.
 std::vector<std::string> instruction_sets();
 
-// Makes every kernel use one of them. Not while a kernel runs.
+// Makes every kernel use the named one. It must not be called while a kernel runs.
 void force_instruction_set(std::string_view name);
 
 }  // namespace shoal::kernels

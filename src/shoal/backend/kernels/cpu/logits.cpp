@@ -20,7 +20,7 @@ namespace {
 float largest_of(const float* logits, int64_t count) { return max_of(logits, count); }
 
 double softmax_weights(const float* logits, int64_t count, float largest, float temperature, float* weights) {
-  // Blocks are added in fp64, which keeps the many small terms.
+  // The blocks' sums are added in fp64, since one fp32 sum over a vocabulary would lose its many small terms.
   constexpr int64_t kSumBlock = 1024;
   double total = 0;
   for (int64_t at = 0; at < count; at += kSumBlock) {

@@ -1,5 +1,6 @@
-// What the matrix products share. A patch of the result is summed in registers, from a strip of the left
-// operand's rows and a panel of the right operand's columns. The guard toggles as in simd-inl.h.
+// What all matrix products share. A micro-tile of the result is summed in registers, from a strip (a few rows
+// of the left operand) and a panel (a few vectors' width of the right operand's columns). "Depth" is the
+// inner dimension. The include guard toggles as in simd-inl.h.
 #if defined(SHOAL_MICRO_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHOAL_MICRO_TILE_INL_H
 #undef SHOAL_MICRO_TILE_INL_H
@@ -20,7 +21,7 @@ inline constexpr int64_t kStripRows = 6;
 inline constexpr int64_t kPanelVectors = kHas32Registers ? 4 : 2;
 inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 
-// Each element is one chain of multiply-adds, so its bits do not depend on the patch's shape.
+// Each element is one chain of multiply-adds, so its bits do not depend on the micro-tile's shape.
 template <int64_t kRows, int64_t kVectors>
 class MicroTile {
  public:
@@ -28,7 +29,7 @@ class MicroTile {
     for_each([](int64_t, int64_t, Vector& sum) HWY_ATTR { sum = hn::Zero(Wide()); });
   }
 
-  // One step of the depth: adds the number left(row) times the vector right(column).
+  // Adds one outer product: the scalar left(row) times the vector right(column).
   template <typename Left, typename Right>
   HWY_INLINE void add(const Left& left, const Right& right) {
     Vector columns[kVectors];
@@ -68,7 +69,7 @@ HWY_INLINE void with_height(int64_t height, const Body& body) {
   body(std::integral_constant<int64_t, kHeight>());
 }
 
-// The same for a format, which a product's inner loop cannot afford to branch on.
+// Calls body(dtype) with a compile-time constant, since a product's inner loop cannot afford to branch on it.
 template <typename Body>
 HWY_INLINE void with_dtype(DType dtype, const Body& body) {
   if (dtype == DType::Fp16) return body(std::integral_constant<DType, DType::Fp16>());
@@ -76,10 +77,10 @@ HWY_INLINE void with_dtype(DType dtype, const Body& body) {
   body(std::integral_constant<DType, DType::Fp32>());
 }
 
-// Walks over the next block while this one is multiplied, so that memory and arithmetic overlap throughout.
+// A prefetch cursor that moves through the next block of weights while the current one is multiplied.
 struct Lookahead {
   const std::byte* address = nullptr;
-  int64_t step = 0;  // A cache line, divided among the strips.
+  int64_t step = 0;  // In bytes: a cache line divided by the number of strips.
 };
 
 // Cuts rows into strips of nearly equal height, since a short one has too few sums to keep the core busy.
@@ -98,7 +99,7 @@ class Strips {
 
 HWY_INLINE void transpose_square([[maybe_unused]] Vector (&lines)[kLanes]) {
 #if HWY_TARGET != HWY_SCALAR
-  // Each round moves a bit of the lane's number into the line's.
+  // Each round moves one bit of the column index into the row index.
 #pragma GCC unroll 4
   for (int64_t round = 1; round < kLanes; round *= 2) {
     Vector parted[kLanes];

@@ -18,17 +18,17 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-// The inputs are summed in blocks of at most this many, and then the blocks in order.
+// The inputs are summed in blocks of at most this many, and then the blocks' sums are added in order.
 constexpr int64_t kBlockDepth = 640;
-// The tokens whose block of inputs stays in the L2 cache while the panels pass by.
+// The number of tokens whose block of inputs stays in the L2 cache while it is multiplied by every panel.
 constexpr int64_t kBandTokens = 96;
-// From here on, widening a block once beats widening it in the registers of every strip.
+// With this many tokens, converting a block to fp32 once is faster than converting it again for every strip.
 constexpr int64_t kWideningTokens = 19;
 
 int64_t panel_width() { return kPanelColumns; }
 
-// AMD's cores widen in pipes that multiply-adds leave idle, and their caches mind no stride. Copying weights
-// or tokens only costs time there.
+// AMD's cores convert to fp32 in pipes that multiply-adds leave idle, and their caches tolerate any stride.
+// So copying weights or activations first would only cost time there.
 bool multiplies_in_place() {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   return __builtin_cpu_is("amd");
@@ -37,7 +37,7 @@ bool multiplies_in_place() {
 #endif
 }
 
-// `rows` lie within one panel, and `to` is the first one's place in it.
+// `rows` must lie within one panel, and `to` is the address of the first of them in it.
 void pack_panel(const Matrix& rows, Array to) {
   constexpr int64_t kSteps = 64;
   HWY_ALIGN float lines[kSteps * kPanelColumns];
@@ -62,15 +62,15 @@ int64_t block_depth(const PackedMatrix& matrix) {
   return round_up(ceil_div(matrix.inputs, ceil_div(matrix.inputs, kBlockDepth)), 16);
 }
 
-// Some inputs of one panel, or of several that are `spacing` outputs apart.
+// A range of inputs in one panel, or in several panels that are `spacing` outputs apart.
 struct Block {
   void* weights;
   int64_t first_input, depth;
   int64_t inputs, spacing;
-  bool continues = first_input > 0;  // The sums of earlier blocks are to be added to.
+  bool continues = first_input > 0;  // Whether to add to the sums of earlier blocks.
 };
 
-// The one inner loop. Its shape decides the speed, and never a bit of the result.
+// The inner loop of every unquantized product. Its template arguments change the speed but never the result.
 template <DType kDType, int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_tile(const TokenRows& x, int64_t first_row, const Block& block,
                                 Lookahead& lookahead, float* sums, int64_t sums_stride) {
@@ -113,8 +113,8 @@ HWY_NOINLINE void multiply_tile(const TokenRows& x, int64_t first_row, const Blo
   });
 }
 
-// Some inputs of each token, close together. Rows that lie a power of two apart, as those of most models do,
-// would push each other out of the caches.
+// Copies a range of each token's inputs into a compact buffer. In most models the rows lie a power of two
+// apart, so they would evict each other from the caches.
 TokenRows compact(const TokenRows& x, int64_t first_input, int64_t depth) {
   if (multiplies_in_place()) return {x.values + first_input, x.stride, x.count, x.picks};
   thread_local Scratch scratch;
@@ -137,7 +137,8 @@ HWY_NOINLINE float* widen(void* weights, int64_t depth) {
   return wide;
 }
 
-// For more tokens than memory can keep up with: every strip multiplies a block while it is in the cache.
+// The compute-bound case: every strip of tokens is multiplied by a block of weights while that is in the
+// cache.
 template <DType kDType, DType kMultiplied>
 void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                    Array upcoming) {
@@ -166,9 +167,9 @@ void multiply_band(const TokenRows& x, const PackedMatrix& matrix, int64_t first
   }
 }
 
-// For so few tokens that memory sets the pace. It is quickest when several long runs are read side by side
-// and the hardware prefetches them: a core gets half as much again as from one run, and software prefetches
-// hurt.
+// The memory-bound case, for one or two tokens. It reads kRuns long runs of panels side by side and leaves
+// prefetching to the hardware. A core gets about 1.5 times the bandwidth of a single run that way, and
+// software prefetches slow it down.
 template <DType kDType, int64_t kRows, int64_t kRuns>
 void multiply_runs(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums) {
   const int64_t step = block_depth(matrix);
@@ -236,7 +237,7 @@ void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
   check_format(matrix);
   const int64_t width = matrix.panel_width;
   const int64_t skipped = first % width;
-  // A task takes enough for a huge page or so: threads that touch a fresh one together wait for each other.
+  // Each task fills about one huge page, since threads that fault on the same new page wait for each other.
   const int64_t task_rows =
       round_up(std::min(ceil_div(1 << 20, matrix.inputs), ceil_div(rows.rows + 1, thread_count())), width);
   parallel_blocks(skipped + rows.rows, task_rows, [&](int64_t begin, int64_t end) {

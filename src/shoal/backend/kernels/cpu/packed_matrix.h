@@ -1,4 +1,4 @@
-// The format of generation's weights. Only this file and quantized_panels.h know how a panel is stored.
+// The CPU's weight layout for generation. Only this file and quantized_panels.h know how a panel is stored.
 #pragma once
 
 #include <optional>
@@ -18,9 +18,9 @@ struct PackedMatrix {
   int64_t outputs = 0;
   int64_t inputs = 0;
   int64_t panel_width = 0;                  // What panel_width() was when it was packed.
-  std::optional<QuantConfig> quant_config;  // If it is quantized, when the values' dtype means nothing.
+  std::optional<QuantConfig> quant_config;  // If this is set, `values.dtype` is ignored.
 
-  // Of the first inputs of a panel, in whole groups.
+  // The offset of an input within a panel. For quantized weights it is rounded up to a whole group.
   int64_t bytes_before(int64_t input) const {
     return panel_width * (quant_config ? quant_config->groups(input) * quant_config->bytes()
                                        : input * bytes_of(values.dtype));
@@ -28,23 +28,25 @@ struct PackedMatrix {
 
   int64_t panel_bytes() const { return bytes_before(inputs); }
 
-  // The panel that holds an output, from an input on.
+  // The address of the given input in the panel that holds the given output.
   Array panel(int64_t output, int64_t input = 0) const {
     return {static_cast<std::byte*>(values.data) + output / panel_width * panel_bytes() + bytes_before(input),
             values.dtype};
   }
 };
 
-// The outputs that a panel holds on this CPU's instruction set.
+// The number of outputs in a panel, which depends on the instruction set in use.
 int64_t panel_width();
 
-// Rounds `rows` into the matrix, from output `first` on. No other output is touched.
+// Converts `rows` to the matrix's format and stores them as the outputs from `first` on. Other outputs are
+// left untouched.
 void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix);
 
 // Copies the outputs that `ids` name to fp32 [ids, inputs].
 void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const Matrix& out);
 
-// Some tokens, as prepare_tokens gives them: `count` from the first, or those that `picks` lists.
+// The activations of `count` tokens, from prepare_tokens. They are the first rows of `values`, or the rows
+// that `picks` lists if it is not null.
 struct TokenRows {
   const float* values;
   int64_t stride;
@@ -61,13 +63,13 @@ struct TokenRows {
   }
 };
 
-// fp32 tokens as products with this matrix take them: themselves, or for quantized weights a copy in the
-// scratch, rounded to int8 in the same groups.
+// Converts fp32 activations to the form that multiply_panels takes. For quantized weights that is an int8
+// copy in `scratch`, with the same groups as the weights. Otherwise it is x itself.
 TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch);
 
-// On this thread, sums = x times the outputs from `first` on. `sums` is fp32 and covers whole panels. An
-// element's bits depend on its own row and output alone. `upcoming` is the panel that the thread will read
-// next, if that is known, and is fetched meanwhile.
+// Multiplies x by the outputs from `first` on, on the calling thread. `sums` is fp32 and covers whole panels.
+// An element's bits depend only on its own token and output. `upcoming` is the panel that the thread will
+// read next, if that is known, and is prefetched.
 void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming = {});
 

@@ -21,20 +21,20 @@ namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kTileTokens = 96;
-constexpr int64_t kTileSums = 24 << 10;     // Few enough to stay in the L2 cache.
-constexpr int64_t kTileWeights = 1 << 20;   // Few enough that a slow thread holds nobody up for long.
-constexpr int64_t kSerialWork = 1 << 15;    // Fewer multiplications take less time than waking the threads.
+constexpr int64_t kTileSums = 24 << 10;     // A tile's sums must fit in the L2 cache.
+constexpr int64_t kTileWeights = 1 << 20;   // Small tiles keep a slow thread from delaying the rest.
+constexpr int64_t kSerialWork = 1 << 15;    // A smaller product takes less time than waking the threads.
 constexpr int64_t kExpertFloats = 8 << 20;  // Bounds the activations between an expert's two products.
 
-// A task's part of a result. It starts on a panel.
+// One task's part of the result. Its first output is the first of a panel.
 struct Tile {
   int64_t token, tokens, output, outputs;
 
   Matrix of(const Matrix& result) const { return result.block(token, output, tokens, outputs); }
 };
 
-// Cuts a result into tiles of nearly equal size, about `widest` outputs at most, whose count suits the
-// threads.
+// Cuts a result into tiles of nearly equal size, with at most `band` tokens and about `widest` outputs each.
+// Their number is a multiple of the thread count where possible.
 class Tiling {
  public:
   Tiling(int64_t tokens, int64_t outputs, int64_t band, int64_t widest, int64_t threads)
@@ -47,7 +47,7 @@ class Tiling {
 
   int64_t count() const { return down_ * across_; }
 
-  // Neighbours share their weights, which then come from memory once.
+  // Consecutive tiles use the same weights, which are then read from memory only once.
   Tile operator[](int64_t index) const {
     const int64_t token = index % down_ * band_;
     const int64_t part = index / down_;
@@ -60,7 +60,7 @@ class Tiling {
   int64_t tokens_, outputs_, band_, down_, panels_, across_;
 };
 
-// For a result that takes `weight.outputs / outputs` products an element.
+// `outputs` is the width of the result, which is half of the weight's outputs in a gated product.
 Tiling tile_product(int64_t tokens, int64_t outputs, const PackedMatrix& weight) {
   const int64_t band =
       std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, kTileTokens)), kStripRows));
@@ -69,13 +69,13 @@ Tiling tile_product(int64_t tokens, int64_t outputs, const PackedMatrix& weight)
   return {tokens, outputs, band, std::max(widest, kPanelColumns), small ? 1 : thread_count()};
 }
 
-// Valid until this thread's next call.
+// The result is valid until this thread's next call.
 TokenRows rows_for(const PackedMatrix& weight, const Matrix& x) {
   thread_local Scratch scratch;
   return prepare_tokens(x, weight, scratch);
 }
 
-// x times any run of outputs, as a view of the scratch.
+// Multiplies x by a range of outputs that need not start on a panel. The result is a view of `scratch`.
 Matrix multiply(const TokenRows& x, const PackedMatrix& weight, int64_t first, int64_t outputs,
                 Scratch& scratch, Array upcoming = {}) {
   const int64_t skipped = first % kPanelColumns;
@@ -129,9 +129,9 @@ struct Pairs {
     const Expert* expert;
     int64_t first, count;
   };
-  std::vector<Group> groups;    // Of the experts that have tokens.
-  std::vector<int64_t> tokens;  // Each pair's.
-  std::vector<int64_t> places;  // For each entry of the routes, its pair.
+  std::vector<Group> groups;    // One for each expert that has tokens.
+  std::vector<int64_t> tokens;  // The token of each pair.
+  std::vector<int64_t> places;  // The index of the pair for each entry of the routes.
 };
 
 Pairs sort_pairs(std::span<const Expert> experts, const Routes& routes, int64_t tokens) {
@@ -151,7 +151,7 @@ Pairs sort_pairs(std::span<const Expert> experts, const Routes& routes, int64_t 
   return pairs;
 }
 
-// The first phase: every pair's gated product.
+// Computes the gated product of every pair.
 void expand_pairs(const TokenRows& x, const Pairs& pairs, const Matrix& hidden) {
   std::vector<std::pair<Pairs::Group, Tile>> tasks;
   for (const Pairs::Group& group : pairs.groups) {
@@ -165,8 +165,8 @@ void expand_pairs(const TokenRows& x, const Pairs& pairs, const Matrix& hidden) 
   });
 }
 
-// The second phase, for some outputs. One task takes them through every expert, so it can add up each
-// token's.
+// Computes the down projection for one range of outputs. The same task handles every expert, so it can sum
+// each token's results without synchronizing.
 void contract_pairs(const TokenRows& hidden, const Pairs& pairs, const Routes& routes, const Tile& tile,
                     const Matrix& out) {
   thread_local Scratch scratch;
@@ -202,7 +202,7 @@ void mix_batch(const Matrix& x, std::span<const Expert> experts, const Routes& r
 }
 
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out) {
-  // Even a narrow expert's pair takes room, in each thread's sums.
+  // Each pair also takes room in every thread's sums, hence the lower bound on its width.
   const int64_t floats_per_token = routes.per_token * std::max<int64_t>(experts[0].down.inputs, 1024);
   const int64_t batch = ceil_div(x.rows, ceil_div(x.rows * floats_per_token, kExpertFloats));
   for (int64_t token = 0; token < x.rows; token += batch) {

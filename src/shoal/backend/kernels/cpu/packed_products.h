@@ -1,5 +1,5 @@
-// Products with packed weights, shared out among the threads. Activations are fp32 with contiguous rows, and
-// a token's result depends on neither the other tokens nor the thread count.
+// Multithreaded products with packed weights, for generation. Activations are fp32 with contiguous rows. A
+// token's result depends neither on the other tokens nor on the thread count.
 #pragma once
 
 #include <span>
@@ -19,15 +19,15 @@ struct Expert {
   PackedMatrix gate_up, down;
 };
 
-// Both are [tokens, per_token].
+// The router's choices and their weights. Both arrays are [tokens, per_token].
 struct Routes {
   const int64_t* experts;
   const float* weights;
   int64_t per_token;
 };
 
-// Each token's weighted sum of its experts' outputs, added in the routes' order. The experts have one shape
-// and one format.
+// A SwiGLU mixture of experts. Each token's outputs are weighted and added in the order of its routes. All
+// the experts must have the same shape and format.
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out);
 
 }  // namespace shoal::kernels

@@ -1,6 +1,6 @@
-// Keys are taken in spans that are fixed by position. Each span gets a softmax of its own, and the spans are
-// merged in order. Keys that a query cannot see add exact zeros. So a query's result is the same whichever
-// queries share its tile, and whether one thread takes all its spans or several do.
+// As in Flash-Decoding, the keys are split into spans, each span gets its own softmax, and the results are
+// merged in order. The spans start at fixed positions and masked keys add exact zeros. So a query's result
+// does not depend on which queries share its tile, or on how its spans are divided among threads.
 #include "shoal/backend/kernels/cpu/paged_attention.h"
 
 #include <algorithm>
@@ -33,12 +33,13 @@ constexpr int64_t kKeysAhead = std::max(kColumns, kBlockTokens);
 static_assert(kBlockTokens % kLanes == 0 && kSpanKeys % kColumns == 0 && kSpanKeys % kBlockTokens == 0);
 static_assert(kColumns * bytes_of(DType::Fp32) <= KvLayer::kSlackBytes);
 
-// Some tokens of one chunk, under one key head. Its rows are their queries, token by token.
+// Consecutive tokens of one chunk, for one KV head. The tile has a row for each query head that uses this KV
+// head, token by token.
 struct Tile {
   const PagedAttention* attention;
   const layout::PagedChunk* chunk;
   int64_t kv_head;
-  int64_t first_token;  // In the pass.
+  int64_t first_token;  // The index of its first token in the batch.
   Range positions;
   int64_t group = attention->queries.columns / attention->keys.columns;
 
@@ -60,7 +61,7 @@ struct Tile {
   }
 };
 
-// The tile lies within one block.
+// Writes the tile's keys and values to the cache. The tile must lie within one cache block.
 void store_tile(const Tile& tile) {
   const PagedAttention& attention = *tile.attention;
   const int64_t size = tile.head_dim();
@@ -77,15 +78,16 @@ void store_tile(const Tile& tile) {
   }
 }
 
-// For each row of a tile, a softmax over some keys that has yet to be divided by its sum.
+// For each row of a tile, attention over some of the keys that has not yet been divided by the softmax's sum.
 class Partial {
  public:
   Partial(const Tile& tile, float* memory) : memory_(memory), stride_(stride(tile)) {}
 
   static int64_t floats(const Tile& tile) { return tile.rows() * stride(tile); }
 
-  float* output(int64_t row) const { return memory_ + row * stride_; }  // The weighted values, padded.
-  float& max(int64_t row) const { return output(row + 1)[-2]; }         // The weights are e^(score - max).
+  // The weighted sum of the values, padded.
+  float* output(int64_t row) const { return memory_ + row * stride_; }
+  float& max(int64_t row) const { return output(row + 1)[-2]; }  // The weights are e^(score - max).
   float& sum(int64_t row) const { return output(row + 1)[-1]; }
 
  private:
@@ -95,8 +97,8 @@ class Partial {
   int64_t stride_;
 };
 
-// Where a tile's key head has one span, and a few blocks more for prefetching. From here to attend_span(),
-// keys are counted from the span's first.
+// The addresses of the cache blocks in one span of a tile's KV head, and of a few more for prefetching. From
+// here down to attend_span(), keys are numbered from the start of the span.
 class Span {
  public:
   Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_dim_(tile.head_dim()) {
@@ -124,7 +126,7 @@ class Span {
   std::array<void*, (kSpanKeys + kKeysAhead) / kBlockTokens> blocks_;
 };
 
-// Some rows of a tile, at work on the keys of a span that any of them sees.
+// A few rows of a tile, with the range of a span's keys that at least one of them can see.
 struct Strip {
   const Tile& tile;
   const Span& span;
@@ -133,7 +135,7 @@ struct Strip {
   float* scores;  // [rows, kSpanKeys]
 };
 
-// Scores whole vectors of keys, so those beyond the strip's get whatever their slots hold.
+// Computes scores for whole vectors of keys. Scores outside the strip's range of keys are garbage.
 template <DType kDType, int64_t kRows>
 HWY_NOINLINE void score_strip(const Strip strip) {
   const Wide d;
@@ -155,8 +157,8 @@ HWY_NOINLINE void score_strip(const Strip strip) {
                });
     };
     int64_t k = 0;
-    // A tile's first strip finds the cache in memory, so it asks for the next keys and these values as it
-    // goes.
+    // Only a tile's first strip reads the KV cache from main memory, so it prefetches the next keys and the
+    // current values.
     for (; strip.first_row == 0 && k < depth; ++k) {
       for (int64_t at = key; at < key + kColumns; at += kBlockTokens) {
         __builtin_prefetch((strip.span.keys(kDType, at + kKeysAhead) + k * kBlockTokens).data, 0, 2);
@@ -172,7 +174,7 @@ HWY_NOINLINE void score_strip(const Strip strip) {
   }
 }
 
-// Turns the scores of one of the tile's rows into weights, which are 0 for the keys that it cannot see.
+// Turns one row's scores into unnormalized softmax weights, which are 0 for masked keys.
 void softmax_row(const Strip& strip, int64_t row, const Partial& partial) {
   const Tile& tile = strip.tile;
   float* scores = strip.scores + (row - strip.first_row) * kSpanKeys;
@@ -191,7 +193,8 @@ void softmax_row(const Strip& strip, int64_t row, const Partial& partial) {
   std::fill(scores + seen.end, scores + strip.keys.end, 0.0F);
 }
 
-// Slots outside the strip's keys may hold anything, so they reach nothing but the padding of a output.
+// Computes the weighted sums of the values. Whole vectors are loaded, so garbage past the end of a head can
+// reach only the padding of the output.
 template <DType kDType, int64_t kRows>
 HWY_NOINLINE void sum_values(const Strip strip, const Partial partial) {
   const Wide d;
@@ -263,7 +266,7 @@ void attend_tile(const Tile& tile, const Matrix& out) {
   finish(tile, total, out);
 }
 
-// For tiles of one token each that are too few to keep the threads busy: every span is a task.
+// When decoding has too few tiles to keep the threads busy, every span becomes a task of its own.
 void attend_by_span(const std::vector<Tile>& tiles, const Matrix& out) {
   thread_local Scratch scratch;
   std::vector<std::pair<const Tile*, int64_t>> tasks;
@@ -282,7 +285,8 @@ void attend_by_span(const std::vector<Tile>& tiles, const Matrix& out) {
   }
 }
 
-// Cut at multiples of `tokens` positions. A head's tiles are neighbours, since they read the same keys.
+// Cuts the chunks at multiples of `tokens` positions. A head's tiles are adjacent, since they read the same
+// keys.
 std::vector<Tile> cut_tiles(const PagedAttention& attention, int64_t tokens) {
   std::vector<Tile> tiles;
   int64_t first_token = 0;

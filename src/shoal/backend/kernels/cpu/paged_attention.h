@@ -6,15 +6,15 @@
 
 namespace shoal::kernels {
 
-// Matrices are fp32, with contiguous rows.
+// The arguments of attention over the paged KV cache. Matrices are fp32, with contiguous rows.
 struct PagedAttention {
   Matrix queries;       // [tokens, heads x head_dim]
-  Matrix keys, values;  // [tokens, key heads x head_dim]; neighbouring heads share one.
+  Matrix keys, values;  // [tokens, KV heads x head_dim]
   KvLayer cache;
   std::span<const layout::PagedChunk> chunks;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
-  Matrix key_bias;    // [heads, positions], or empty.
+  Matrix key_bias;    // [heads, positions], added to the scaled scores; or empty.
   float softcap = 0;  // As in ops::AttentionShape.
 };
 

@@ -1,29 +1,31 @@
-// The quantized cases of packed_matrix.h, which alone calls them.
+// The quantized cases of the functions in packed_matrix.h, which are their only callers.
 //
-// A panel is a run of blocks, one for each group of inputs. A block has the codes, then each output's scale,
-// then each output's zero. The codes are 32-bit words, one for each output in turn, so that a vector lane is
-// an output. A word has 4 inputs of int8; or 8 of int4, with the first 4 in the low halves of its bytes.
+// A panel has one block for each group of inputs. A block holds the codes, then each output's scale, then
+// each output's zero point. The codes are 32-bit words that alternate between the outputs, so each vector
+// lane holds one output. A word holds 4 int8 inputs, or 8 int4 inputs with the first 4 in the low nibbles.
 #pragma once
 
 #include "shoal/backend/kernels/cpu/packed_matrix.h"
 
 namespace shoal::kernels::quantized {
 
-// What is added to each int8 code. x86 multiplies unsigned bytes by signed ones.
+// The offset that makes int8 codes unsigned on x86, whose instructions multiply unsigned bytes by signed
+// ones.
 #ifdef __x86_64__
 inline constexpr int kInt8Excess = 128;
 #else
 inline constexpr int kInt8Excess = 0;
 #endif
 
-// `rows` become the outputs from `first` on, which lie within one panel.
+// Stores `rows` as the outputs from `first` on, which must lie within one panel.
 void pack_panel(const Matrix& rows, int64_t first, const PackedMatrix& matrix);
 
 void unpack_row(const PackedMatrix& matrix, int64_t output, float* to);
 
-// Each group of a token is rounded to int8, and followed by its fp32 scale and its codes' sum. For int4
-// weights that sum is fp32. For int8 it is an int32, times -kInt8Excess, and the scale keeps each pair of
-// neighbours within 128 together, which saves x86 a quarter of its instructions.
+// Quantizes one token's activations. Each group becomes its int8 codes, its fp32 scale and the sum of its
+// codes. For int4 weights that sum is fp32, and for int8 weights it is an int32 multiplied by -kInt8Excess.
+// With int8 weights the scale also keeps the sum of each adjacent pair of codes within 128, which lets x86
+// add pairs in 16 bits and saves a quarter of the instructions.
 constexpr int64_t rounded_group_floats(int64_t group) { return group / 4 + 2; }
 void round_row(const float* x, int64_t inputs, QuantConfig quant_config, float* rounded);
 

@@ -1,5 +1,5 @@
-// Products of rounded tokens and quantized panels. A group's dot product is exact, and the groups are added
-// in order with one rounding each, so no shape or blocking here changes a bit.
+// Products of int8 activations and quantized panels. A group's dot product is exact, and the groups are added
+// in order with one rounding each, so the result does not depend on the tiling.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -20,16 +20,17 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-// Fewer than floats take, since unpacking the codes needs registers too.
+// This is below kStripRows, because unpacking the codes needs registers too.
 constexpr int64_t kTokensAtOnce = 4;
-// So many inputs of a panel stay in the L1 cache while the strips pass by.
+// This many inputs of a panel stay in the L1 cache while every strip is multiplied by them.
 constexpr int64_t kRangeInputs = 1024;
-// From here on, unpacking int4 once a range beats unpacking it in the registers of every strip.
+// With this many tokens, unpacking int4 once is faster than unpacking it again for every strip.
 constexpr int64_t kUnpackingTokens = 32;
 constexpr int64_t kWordLineBytes = 4 * kPanelColumns;
-constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);  // Prefetched for each such line.
+// Cache lines prefetched per line of words.
+constexpr int64_t kLinesAhead = ceil_div(kWordLineBytes, kCacheLine);
 
-// Some groups of one panel, or of several that are `spacing` outputs apart.
+// A range of groups in one panel, or in several panels that are `spacing` outputs apart.
 struct GroupRange {
   GroupRange(const PackedMatrix& matrix, int64_t output, int64_t input, int64_t inputs, int64_t apart = 0)
       : blocks(static_cast<const std::byte*>(matrix.panel(output, input).data)),
@@ -41,7 +42,7 @@ struct GroupRange {
 
   const std::byte* blocks;
   int64_t group, first_group, groups;
-  int64_t spacing, distance;  // In outputs, and in bytes.
+  int64_t spacing, distance;  // The gap between those panels, in outputs and in bytes.
 };
 
 HWY_INLINE Ints in_every_lane(const float* bits) {
@@ -55,7 +56,7 @@ HWY_INLINE Ints int4_codes(Ints word) {
   return hn::And(hn::ShiftRight<kShift>(word), hn::Set(WideInts(), 0x0F0F0F0F));
 }
 
-// Vector v's part of the scales that follow a block's codes, and of the zeros that follow those.
+// These load vector v of a block's scales or zero points. `line` points just past the block's codes.
 HWY_INLINE Vector scales_at(const std::byte* line, int64_t v) {
   return load(Wide(), {const_cast<std::byte*>(line), DType::Bf16}, v * kLanes);
 }
@@ -66,8 +67,8 @@ HWY_INLINE Vector zeros_at(const std::byte* line, int64_t v) {
   return hn::Mul(hn::ConvertTo(Wide(), parts), hn::Set(Wide(), 1 / kZeroParts));
 }
 
-// A copy of one panel's int4 with a byte for each code, and fp32 scales and zeros. Valid until this thread's
-// next call.
+// Returns a copy of one panel's int4 range with a byte for each code, and with fp32 scales and zero points.
+// It is valid until this thread's next call.
 HWY_NOINLINE GroupRange unpack_int4(GroupRange range) {
   thread_local Scratch scratch;
   float* to = scratch.floats(range.groups * (range.group / 4 + 2) * kPanelColumns);
@@ -92,7 +93,7 @@ HWY_NOINLINE GroupRange unpack_int4(GroupRange range) {
   return range;
 }
 
-// A tile of the result: kRows tokens by kPanels panels.
+// Computes a micro-tile of the result, of kRows tokens by kPanels panels.
 template <Quantization kKind, typename Dot, int64_t kRows, int64_t kPanels, bool kUnpacked = false>
 class IntegerTile {
  public:
@@ -135,7 +136,7 @@ class IntegerTile {
     return hn::LoadU(WideInts(), words + v % kPanelVectors * kLanes);
   }
 
-  // Four inputs. Those of int4 are the word's first or second half.
+  // Accumulates four inputs. For int4, kHalf selects the low or the high nibbles of a word.
   template <int kHalf>
   HWY_INLINE void add_four(Dots& dots) {
     Ints codes[kVectors];
@@ -190,13 +191,13 @@ class IntegerTile {
   }
 
   const float* rows_[kRows] = {};
-  int64_t at_ = 0;  // In each of those.
+  int64_t at_ = 0;  // The current offset in each of those rows.
   const std::byte* weights_;
   int64_t distance_;
   Lookahead ahead_;
 };
 
-// The two orders of work are those of packed_matrix.cpp, for the same reasons.
+// multiply_strips and multiply_runs are the compute-bound and memory-bound cases, as in packed_matrix.cpp.
 template <Quantization kKind, typename Dot, bool kUnpacked>
 void multiply_strips(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {

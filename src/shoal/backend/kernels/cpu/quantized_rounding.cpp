@@ -1,5 +1,5 @@
-// Turns weights and tokens into codes. For weights it repeats each rounding of
-// backend/ops/quantized_rows.cpp.
+// Quantizes weights and activations. For weights, every rounding matches backend/ops/quantized_rows.cpp, so
+// that all devices get the same codes.
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -27,7 +27,7 @@ HWY_INLINE Vector round_to_bf16(Vector value) {
   return hn::BitCast(Wide(), hn::ShiftLeft<16>(narrow_bf16(Wide(), value)));
 }
 
-// One group of as many outputs as a vector has lanes.
+// One group of inputs, for as many outputs as a vector has lanes.
 struct GroupWeights {
   const float* first;
   int64_t size;
@@ -94,7 +94,7 @@ HWY_INLINE Line fit_int4(const GroupWeights& weights) {
   return {scale, hn::Mul(round_within(hn::Mul(zero, all(-kZeroParts)), 0, 255), all(1 / kZeroParts))};
 }
 
-// A panel's block, with room for the largest.
+// One block of a panel, sized for the largest format.
 struct Block {
   HWY_ALIGN int32_t words[kUsualGroup / 4][kPanelColumns];
   HWY_ALIGN uint16_t scales[kPanelColumns];
@@ -129,7 +129,7 @@ HWY_INLINE void encode(const GroupWeights& weights, int64_t column, Block& block
              block.zeros + column);
 }
 
-// Puts some columns of the block in their places, and returns the next block.
+// Copies some columns of the block into the panel at `to`, and returns the address of the next block.
 std::byte* copy_columns(const Block& block, QuantConfig quant_config, int64_t column, int64_t count,
                         std::byte* to) {
   const auto copy = [&](const auto& line) {
@@ -168,7 +168,7 @@ void pack_quantized_panel(const Matrix& rows, int64_t first, const PackedMatrix&
   }
 }
 
-// Inputs 2i and 2i + 1 both get their sum.
+// Lanes 2k and 2k + 1 both receive the sum of those two inputs.
 HWY_INLINE Vector pair_sums(const float* x, int64_t i) {
 #if HWY_TARGET == HWY_SCALAR
   return all(x[i] + x[i ^ 1]);
@@ -182,7 +182,8 @@ template <int64_t kGroup>
 HWY_INLINE void round_group(const float* x, Quantization weights, float* rounded) {
   const WideInts di;
   const hn::Rebind<int8_t, Wide> bytes;
-  // Compared as integers, among which NaN is the largest. So it reaches the scale, and then the result.
+  // Magnitudes are compared as integers, where NaN is the largest. A NaN thus reaches the scale and the
+  // result.
   Ints bits = hn::Zero(di);
   for (int64_t i = 0; i < kGroup; i += kLanes) {
     bits = hn::Max(bits, hn::BitCast(di, hn::Abs(hn::LoadU(Wide(), x + i))));
@@ -198,7 +199,7 @@ HWY_INLINE void round_group(const float* x, Quantization weights, float* rounded
   }
   rounded[kGroup / 4] = largest * (1.0F / 127);
   const int32_t total = hn::GetLane(hn::SumOfLanes(di, sum));
-  // Unsigned, since the codes of a NaN may be anything.
+  // The product is unsigned so that it may overflow, since the codes of a NaN can be anything.
   const uint32_t word = weights == Quantization::Int8 ? static_cast<uint32_t>(total) * -quantized::kInt8Excess
                                                       : std::bit_cast<uint32_t>(static_cast<float>(total));
   std::memcpy(rounded + kGroup / 4 + 1, &word, sizeof(word));

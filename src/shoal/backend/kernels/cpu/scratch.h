@@ -9,7 +9,7 @@
 
 namespace shoal::kernels {
 
-// Aligned working memory that only grows. Kept thread_local, it spares each call the cost of fresh pages.
+// An aligned scratch buffer that only grows. Kernels keep it thread_local to avoid page faults on every call.
 class Scratch {
  public:
   // The contents are undefined, and earlier pointers may dangle.

@@ -52,7 +52,7 @@ HWY_INLINE Bits<D> narrow_fp16(D d, hn::Vec<D> value) {
   const hn::RebindToUnsigned<D> du;
   const auto magnitude = hn::Abs(value);
   auto half = round_off<13>(du, hn::Sub(hn::BitCast(du, magnitude), hn::Set(du, 112U << 23)));
-  // Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the mantissa.
+  // Adding 0.5 leaves the rounded bits of a subnormal at the bottom of the mantissa.
   const auto offset = hn::Set(d, 0.5F);
   const auto subnormal = hn::Sub(hn::BitCast(du, hn::Add(magnitude, offset)), hn::BitCast(du, offset));
   half = hn::IfThenElse(hn::RebindMask(du, hn::Lt(magnitude, hn::Set(d, 0x1p-14F))), subnormal, half);
@@ -69,7 +69,7 @@ HWY_INLINE Bits<D> narrow_bf16(D /*d*/, hn::Vec<D> value) {
                         round_off<16>(du, hn::BitCast(du, value)));
 }
 
-// The branch on the format is the same throughout a loop, so it costs next to nothing.
+// The branch on the dtype goes the same way throughout a loop, so it costs almost nothing.
 template <typename D>
 HWY_INLINE hn::Vec<D> load(D d, Array from, int64_t index) {
   if (from.dtype == DType::Fp32) return hn::LoadU(d, static_cast<const float*>(from.data) + index);
@@ -97,8 +97,7 @@ HWY_INLINE void store(hn::Vec<D> value, D d, Array to, int64_t index) {
   hn::StoreU(hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), bits)), d16, address);
 }
 
-// Stops the compiler from regrouping a product's sums and loads, which it does in ways that overflow the
-// registers.
+// Stops the compiler from reordering a product's sums and loads, which makes it spill registers.
 template <typename V>
 HWY_INLINE void keep_in_register([[maybe_unused]] V& sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
@@ -106,8 +105,8 @@ HWY_INLINE void keep_in_register([[maybe_unused]] V& sum) {
 #endif
 }
 
-// Calls body(tag, index) on whole vectors, then on single elements. Both round alike, so an element's result
-// does not depend on where its array was cut.
+// Calls body(tag, index) on whole vectors, then on the remaining single elements. Both round alike, so an
+// element's result does not depend on its position in the array.
 template <typename Body>
 HWY_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t index = 0;

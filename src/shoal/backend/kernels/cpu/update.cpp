@@ -20,8 +20,7 @@ constexpr int64_t kSmallestShare = 1 << 12;
 constexpr int64_t kPrefetchDistance = 256;
 constexpr int64_t kSumBlock = 1 << 14;
 
-// What formulas.h asks of its value type. There is no fused multiply-add, so every CPU gives the same
-// bits.
+// The operations that formulas.h needs. They use no fused multiply-add, so every CPU gives the same bits.
 template <typename V, typename D = hn::DFromV<V>>
 HWY_INLINE V operator*(V vector, float factor) {
   return hn::Mul(vector, hn::Set(D(), factor));
@@ -45,7 +44,7 @@ HWY_INLINE V sign(V vector) {
 #define SHOAL_WANTS_ARITHMETIC
 #include "shoal/backend/kernels/common/formulas.h"
 
-// By value, so that the compiler knows that no store changes a coefficient or a pointer.
+// The arguments are copies, so that the compiler knows that no store changes a coefficient or a pointer.
 template <typename Kind>
 HWY_FLATTEN void update_block(const Kind formula, float gradient_scale, const UpdateArrays arrays,
                               int64_t begin, int64_t end) {
@@ -71,7 +70,7 @@ HWY_FLATTEN void update_block(const Kind formula, float gradient_scale, const Up
 }
 
 void update(const Formula& formula, float gradient_scale, const UpdateArrays& arrays) {
-  // One long run for each thread, which suits the prefetcher. The results do not depend on the cuts.
+  // Each thread gets one long range, which suits the prefetcher. The results do not depend on the split.
   const int64_t share = std::max(kSmallestShare, round_up(ceil_div(arrays.count, thread_count()), kLanes));
   parallel_blocks(arrays.count, share, [&](int64_t begin, int64_t end) {
     std::visit([&](const auto& kind) { update_block(kind, gradient_scale, arrays, begin, end); }, formula);

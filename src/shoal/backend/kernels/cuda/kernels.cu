@@ -63,7 +63,7 @@ struct CudaLauncher {
     const cudaError_t status = cudaLaunchKernel(run<Kernel>, dim3(groups), dim3(Kernel::kItems), arguments, 0,
                                                 static_cast<cudaStream_t>(stream));
     if (status == cudaSuccess) return;
-    cudaGetLastError();  // Or LibTorch's next check would report it again.
+    cudaGetLastError();  // Clears the error, which LibTorch would otherwise report again.
     fail("a CUDA kernel did not start: ", cudaGetErrorString(status));
   }
 };

@@ -10,9 +10,9 @@ struct DeviceHooks {
   // stream's device must be the thread's current one.
   void* (*current_stream)();
 
-  // Scratch memory on the device, aligned to 16 bytes. It is released while the kernels that use it are still
-  // queued, so until they have run only later work on the same stream may get it. The raw_alloc and
-  // raw_delete of LibTorch's caching allocators behave so.
+  // Allocates scratch memory on the device, aligned to 16 bytes. It is released while the kernels that use it
+  // are still queued, so the allocator must be stream-ordered, as raw_alloc and raw_delete of LibTorch's
+  // caching allocators are.
   void* (*allocate)(size_t bytes);
   void (*release)(void* memory);  // Must not throw.
 };

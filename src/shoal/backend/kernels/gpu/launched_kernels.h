@@ -11,7 +11,8 @@
 
 namespace shoal::kernels::gpu {
 
-// Every GPU kernel, on the device that a Launcher reaches. queue.h and work_group.h say what that takes.
+// Implements GpuKernelSet for CUDA, SYCL or the tests' host, as the Launcher decides. queue.h and
+// work_group.h describe what a Launcher must provide.
 template <typename Launcher>
 class LaunchedKernels final : public GpuKernelSet {
  public:

@@ -8,7 +8,7 @@
 
 namespace shoal::kernels::gpu {
 
-// Neighbouring values that an item moves at once. A GPU's widest access is 16 bytes, and must be aligned.
+// Consecutive values that a work-item loads or stores at once. A GPU's widest access is 16 aligned bytes.
 template <typename T, int kWidth>
 struct alignas(sizeof(T) * kWidth < 16 ? sizeof(T) * kWidth : 16) Packet {
   SHOAL_DEVICE T& operator[](int i) { return values[i]; }
@@ -30,16 +30,14 @@ inline bool suits_wide_packets(const Matrix& matrix) {
          suits_wide_packets(matrix.row_stride);
 }
 
-// Calls launch(width) with a constant: kWidePacket if all the counts, arrays and matrices allow it, or
-// else 1.
+// Calls launch(width) with a compile-time width: kWidePacket if all operands are aligned for it, or else 1.
 template <typename Launch, typename... Operands>
 void with_packet_width(const Launch& launch, const Operands&... operands) {
   if ((suits_wide_packets(operands) && ...)) return launch(std::integral_constant<int, kWidePacket>());
   launch(std::integral_constant<int, 1>());
 }
 
-// 16-bit values stay two to a word until they are widened. TensorParallel them earlier would wait for the
-// load.
+// 16-bit values stay two to a word until they are widened. Splitting them earlier would stall on the load.
 template <int kWidth>
 using NarrowPacket = std::conditional_t<kWidth == 1, Packet<uint16_t, 1>, Packet<uint32_t, (kWidth + 1) / 2>>;
 
@@ -61,7 +59,7 @@ SHOAL_DEVICE Packet<float, kWidth> widen(const StoredPacket<kDType, kWidth>& sto
   }
 }
 
-// A packet that has been asked for, and may not have arrived.
+// A load that has been issued but not yet used, so that its latency overlaps with other loads.
 template <int kWidth>
 class Fetch {
  public:
@@ -86,7 +84,7 @@ class Fetch {
   NarrowPacket<kWidth> narrow_{};
 };
 
-// A packet from each array. All are asked for before any is converted, so that the waits overlap.
+// Loads a packet from each array. All the loads are issued before any is converted, to overlap their latency.
 template <typename Group, int kWidth, typename... Arrays>
 SHOAL_DEVICE std::array<Packet<float, kWidth>, sizeof...(Arrays)> load(Arrays... from) {
   const auto get_all = [](const auto&... fetches) {

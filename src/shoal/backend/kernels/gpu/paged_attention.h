@@ -1,6 +1,6 @@
-// Keys are taken in spans that are fixed by position. A work-group takes one span for the query heads that
-// rescale a key head, so one long sequence fills the device and the cache is read once. A second kernel
-// merges the spans in order. A query's result therefore does not depend on the other tokens of the pass.
+// As in Flash-Decoding, the keys are split into spans. A work-group handles one span for the query heads that
+// share a KV head, so a single long sequence fills the device and the cache is read once. A second kernel
+// merges the spans in order. They start at fixed positions, so a query's result does not depend on the batch.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ inline constexpr int kBlockTokens = layout::kBlockTokens;
 inline constexpr int kSpanKeys = 256;
 inline constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
-// More tokens than this much scratch memory serves are taken in several rounds.
+// The limit on scratch memory. A batch that needs more is processed in several rounds.
 inline constexpr int64_t kMaxPartialFloats = int64_t{16} << 20;
 
 struct StoreInCache {
@@ -52,9 +52,9 @@ struct SeenKeys {
   int end, begin;
 };
 
-// For each token, head and span that the token sees, a softmax that has yet to be divided by its sum.
+// For each token, head and visible span, attention that has not yet been divided by the softmax's sum.
 struct Partials {
-  // The weighted values, then the max and the sum. The weights are e^(score - max).
+  // An entry is the weighted sum of values, then the maximum score, then the sum of weights e^(score - max).
   SHOAL_HOST_DEVICE int64_t stride() const { return head_dim + 2; }
 
   SHOAL_DEVICE float* of(int64_t token, int64_t head, int64_t span) const {
@@ -67,25 +67,26 @@ struct Partials {
   int64_t heads, spans, head_dim;
 };
 
-// One work-group's task. Keys count from the span's start.
+// One work-group's task. Keys are numbered from the start of the span.
 struct Span {
   SHOAL_DEVICE int first_block() const { return begin / kBlockTokens; }
   SHOAL_DEVICE int end_block() const { return (end + kBlockTokens - 1) / kBlockTokens; }
 
   int64_t token;
-  int index;   // Among the token's spans.
+  int index;   // The span's index among those that the token sees.
   int origin;  // Its first position.
   int kv_head, first_head, heads;
   int begin, end;         // The keys that the token sees.
-  const int32_t* blocks;  // From the span's first. Only those that hold a seen key may be read.
+  const int32_t* blocks;  // The span's block table. Only blocks with a visible key may be read.
 };
 
-// Serves up to kHeads query heads. Both of its products have one form: an item owns two neighbouring columns
-// of a matrix in the cache (two keys, then two dimensions of the values), and sums down them for every head.
+// Attends to one span for up to kHeads query heads. Both products work alike: a work-item owns two adjacent
+// columns of a matrix in the cache (two keys, then two dimensions of the values) and sums down them for every
+// head.
 template <DType kDType, int kHeads>
 struct AttendSpan {
   static constexpr int kItems = kSpanKeys / 2;
-  static constexpr int kDepth = kBlockTokens;  // The rows that an item asks for at once.
+  static constexpr int kDepth = kBlockTokens;  // The number of rows that a work-item loads at once.
   static_assert(kMaxHeadDim == kSpanKeys);
 
   using Pair = StoredPacket<kDType, 2>;
@@ -93,8 +94,8 @@ struct AttendSpan {
   using HeadRows = Packet<float, kDepth>[kHeads][kSpanKeys / kDepth];
 
   struct Local {
-    HeadRows vectors;  // The queries, padded with zeros; later each split's weighted values, end to end.
-    HeadRows weights;  // At first the scores.
+    HeadRows vectors;  // First the zero-padded queries, later each split's weighted sum of values.
+    HeadRows weights;  // First the scores, later the softmax's weights.
   };
 
   SHOAL_DEVICE static float& at(HeadRows& rows, int head, unsigned i) {
@@ -155,7 +156,7 @@ struct AttendSpan {
   }
 
   // Adds kDepth rows of a pair of columns, times each head's factors. Rows outside [begin, end) may hold
-  // anything, so they are not read.
+  // garbage, so they are not read.
   template <typename Group>
   SHOAL_DEVICE static void add_rows(const Pair* column, int stride, int begin, int end,
                                     const HeadRows& factors, int step, Sums& sums) {
@@ -177,7 +178,7 @@ struct AttendSpan {
     }
   }
 
-  // Scores whole blocks. The keys that the token cannot see get kNoScore, whatever their slots hold.
+  // Computes the scores of whole cache blocks. Masked keys get kNoScore, whatever their slots hold.
   template <typename Group>
   SHOAL_DEVICE void score(const Group& group, const Span& span, Local& local) const {
     constexpr int kStride = kBlockTokens / 2;
@@ -197,7 +198,7 @@ struct AttendSpan {
     }
   }
 
-  // Turns the scores into weights, with a subgroup for each head.
+  // Turns the scores into unnormalized weights, with one subgroup for each head.
   template <typename Group>
   SHOAL_DEVICE void softmax(const Group& group, const Span& span, Local& local) const {
     const int first = span.first_block() * kBlockTokens + group.lane, end = span.end_block() * kBlockTokens;
@@ -227,7 +228,7 @@ struct AttendSpan {
     }
   }
 
-  // A small head needs only some of the items, so they form splits, which take the blocks in turn.
+  // A small head needs only some of the work-items, so they are split into sets that take the blocks in turn.
   SHOAL_DEVICE int splits(const Span& span) const {
     return std::min(kMaxHeadDim / head_dim(), span.end_block() - span.first_block());
   }
@@ -290,7 +291,7 @@ struct MergeSpans {
   Matrix out;
 };
 
-// Four heads cost no more than one, since the wait is for memory.
+// Four heads cost no more than one, since the kernel is memory-bound.
 template <DType kDType, typename Launcher>
 void attend_spans(const Queue<Launcher>& queue, const CachedAttention& attention, const Partials& partials) {
   const auto run = [&](const auto& kernel) { queue.run_groups(kernel.groups(), kernel); };

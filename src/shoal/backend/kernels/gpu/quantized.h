@@ -8,7 +8,7 @@
 
 namespace shoal::kernels::gpu {
 
-// Reads kWidth neighbouring weights at a time, which always share a group.
+// Reads kWidth consecutive weights at a time, which always belong to one quantization group.
 template <Quantization kKind, int kWidth>
 class Dequantizer {
  public:
@@ -45,8 +45,8 @@ class Dequantizer {
   int group_shift_;
 };
 
-// A work-group takes a few outputs of one row, which share the loads of x. Neighbouring groups take the same
-// outputs of other rows, and so find the weights in the cache.
+// A work-group computes a few outputs of one row, which share the loads of x. Adjacent work-groups compute
+// the same outputs of other rows, so they find the weights in the cache.
 template <Quantization kKind, int kWidth>
 struct QuantizedProduct {
   static constexpr int kItems = 128;

@@ -9,7 +9,7 @@
 
 namespace shoal::kernels::gpu {
 
-// May be dropped as soon as the kernels that use it are queued.
+// Device memory that may be freed as soon as the kernels that use it are queued.
 using Scratch = std::unique_ptr<float, void (*)(void*)>;
 
 // Puts kernels on the calling thread's current stream. A Launcher has

@@ -7,7 +7,7 @@
 
 namespace shoal::kernels::gpu {
 
-// The items that share one row: a whole work-group, or a subgroup.
+// The work-items that share one row, which are a whole work-group or one subgroup.
 template <typename Group>
 struct RowItems {
   template <int kWidth, typename Visit>
@@ -61,7 +61,7 @@ SHOAL_DEVICE inline float inverse_root_mean(float squares, int64_t count, float 
   return 1 / std::sqrt(squares / static_cast<float>(count) + epsilon);
 }
 
-// Like the backward pass, it reads a row twice. The second time the row is in the cache.
+// Both passes read a row twice instead of storing it, since the second read hits the cache.
 template <int kWidth>
 struct NormRow {
   template <typename Group>
@@ -130,8 +130,8 @@ struct NormRowBackward {
   float* inverses;  // Receives each row's inverse root mean square, unless null.
 };
 
-// The weight's gradient is a sum over all rows. It is taken as a tree, which keeps the device full whatever
-// the shape and fixes the order: first over strips of rows, then over those sums, and so on.
+// The weight's gradient is a sum over all rows. A tree reduction, first over strips of rows and then over
+// their sums, keeps the device busy for any shape and fixes the order of additions.
 inline constexpr int kStripRows = 16;
 
 template <int kWidth>

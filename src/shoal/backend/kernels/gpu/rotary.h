@@ -5,7 +5,7 @@
 
 namespace shoal::kernels::gpu {
 
-// A task turns a packet of pairs, or copies a packet of the rest of a head.
+// Each task rotates one packet of pairs, or copies one packet of the unrotated rest of a head.
 template <int kWidth>
 struct Rotate {
   SHOAL_HOST_DEVICE int64_t tasks_per_head() const { return (head_dim - cos.columns) / kWidth; }

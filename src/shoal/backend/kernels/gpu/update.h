@@ -1,5 +1,6 @@
-// The optimizer's kernels. A piece may begin anywhere in a flat buffer, so they use no packets: each item
-// asks for several values, a work-group's width apart, before it waits for any.
+// The optimizer's kernels. A parameter's shard may start at any offset of a flat buffer, so they cannot use
+// aligned packets. Instead, each work-item issues several loads, a work-group's width apart, before it uses
+// any.
 #pragma once
 
 #include <cmath>
@@ -11,7 +12,7 @@
 
 namespace shoal::kernels::gpu {
 
-// What formulas.h asks of its value type.
+// The operations that formulas.h needs.
 SHOAL_DEVICE inline float root(float value) { return std::sqrt(value); }
 SHOAL_DEVICE inline float sign(float value) { return value == 0 ? 0.0F : std::copysign(1.0F, value); }
 
@@ -81,7 +82,7 @@ void update(const Queue<Launcher>& queue, const Formula& formula, float gradient
   std::visit(run, formula);
 }
 
-// One fp32 sum for each work-group.
+// Writes one fp32 sum of squares for each work-group.
 struct SumSquares {
   static constexpr int kItems = kUsualItems;
   static constexpr int kPerItem = 32;
@@ -111,7 +112,7 @@ struct SumSquares {
   float* sums;
 };
 
-// For one work-group. The only kernel that uses fp64.
+// Adds those sums to the total, in a single work-group. It is the only kernel that needs fp64.
 struct AddSums {
   static constexpr int kItems = kUsualItems;
   struct Local {

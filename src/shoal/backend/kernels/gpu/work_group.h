@@ -1,10 +1,12 @@
-// The GPU kernels are written once, for CUDA, SYCL and the tests' host. A kernel is a plain struct with
+// The GPU kernels are written once, for CUDA, SYCL and the tests' host. They use SYCL's terms: a work-group
+// is a CUDA block, a subgroup is a warp, a work-item is a thread, and local memory is shared memory. A kernel
+// is a plain struct with
 //
 //   static constexpr int kItems;                        the items that it wants in a work-group
 //   struct Local;                                       the memory that they share, uninitialised
 //   void operator()(const Group& group, Local&) const;  what each item runs
 //
-// It must be right with fewer items, down to one, and with subgroups of any size. A Group is a WorkItem with
+// It must also work with fewer items, down to one, and with any subgroup size. A Group is a WorkItem with
 //
 //   void barrier() const;                               for all items; makes their writes to Local visible
 //   float subgroup_sum(float) const, subgroup_max       for all lanes; each gets the result
@@ -19,9 +21,9 @@
 
 namespace shoal::kernels::gpu {
 
-// Where an item stands.
+// The indices of one work-item, each with the count that bounds it.
 struct WorkItem {
-  int64_t index;  // Of its work-group, among the kernel's.
+  int64_t index;  // The index of its work-group in the whole launch.
   int item, items;
   int subgroup, subgroups;
   int lane, lanes;  // In its subgroup.
@@ -33,7 +35,7 @@ inline constexpr int kUsualItems = 256;
 
 // Local memory for sums over a whole work-group.
 struct GroupSums {
-  // Every item calls this, and gets the same bits.
+  // Every work-item must call this, and all get the same result.
   template <typename Group>
   SHOAL_DEVICE float sum(const Group& group, float value) {
     value = group.subgroup_sum(value);
@@ -48,7 +50,7 @@ struct GroupSums {
   float of_subgroups[kUsualItems];
 };
 
-// The kernel that calls body.run<Group>(i) for each i below `count`. Neighbouring items get neighbouring i.
+// The kernel that calls body.run<Group>(i) for each i below `count`. Adjacent work-items get adjacent i.
 template <typename Body>
 struct Each {
   static constexpr int kItems = kUsualItems;

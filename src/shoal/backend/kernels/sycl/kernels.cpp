@@ -43,7 +43,7 @@ WorkGroup work_group(sycl::nd_item<1> ids, int items, int64_t first_group) {
 }
 
 struct SyclLauncher {
-  // The items of one launch must be countable in an int.
+  // The number of work-items in one launch must fit in an int.
   static constexpr int64_t kMaxGroups = int64_t{1} << 22;
 
   template <typename Kernel>

@@ -7,8 +7,8 @@
 
 namespace shoal::kernels {
 
-// In the library shoal_kernels_sycl, which cmake/GpuKernels.cmake defines where the SYCL compiler is found.
-// It touches no device until a kernel is called.
+// This is defined in the library shoal_kernels_sycl, which cmake/GpuKernels.cmake builds if icpx is found. It
+// touches no device until a kernel is called.
 std::unique_ptr<GpuKernelSet> make_sycl_kernels(DeviceHooks hooks);
 
 }  // namespace shoal::kernels
