@@ -14,14 +14,14 @@ namespace {
 constexpr std::string_view kPrefix = "step-";
 constexpr const char* kRunKey = "run";
 
-// Unknown if the manifest is damaged.
+// Empty if the manifest is damaged.
 std::optional<int64_t> run_of(const fs::path& folder) {
   const std::optional<Json> manifest = read_manifest(folder);
   if (!manifest) return std::nullopt;
   return manifest->at("state").value(kRunKey, int64_t{0});
 }
 
-// A removed checkpoint's folder stays if it also held the user's notes.
+// The folder of a removed checkpoint remains if the user kept other files in it.
 bool holds_a_checkpoint(const fs::path& folder) {
   std::error_code no_folder;
   return std::any_of(fs::directory_iterator(folder, no_folder), {}, [](const fs::path& file) {

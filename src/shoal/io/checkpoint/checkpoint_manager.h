@@ -11,12 +11,12 @@
 
 namespace shoal::checkpoint {
 
-// Where a run keeps its CheckpointManager, within its output folder.
+// The subfolder of a run's output folder that holds its checkpoints.
 inline constexpr const char* kStoreFolder = "checkpoints";
 
-// A folder of checkpoints named step-N, on a file system that all ranks share. Each manifest holds the number
-// of its run, and only the latest run counts, so a new run can leave the old checkpoints until it has one
-// itself.
+// Saves, finds and prunes the checkpoints named step-N in one folder that all ranks share. Each manifest
+// records a run number, and only the latest run's checkpoints can be resumed. A new run can therefore leave
+// the previous run's checkpoints in place until it has saved its first.
 class CheckpointManager {
  public:
   struct Found {
@@ -24,27 +24,27 @@ class CheckpointManager {
     Json state;
   };
 
-  // Writes a checkpoint's files into the given folder, and returns the records that it already has of them.
+  // Writes a checkpoint's files into the folder, and returns the checksums that it computed while writing.
   using Writer = std::function<std::vector<FileRecord>(const fs::path&)>;
 
   CheckpointManager(fs::path root, comm::Communicator& world) : root_(std::move(root)), world_(world) {}
 
-  // Collective. The checkpoint appears only when whole and on the disk. After that, those of earlier runs go,
-  // and those older than the last `keep` whole ones.
+  // Collective. The checkpoint becomes visible only once it is complete and synced. Then the checkpoints of
+  // earlier runs are removed, as are those older than the newest `keep` intact ones.
   fs::path save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep);
 
-  // Collective. Warns of each newer one that it passes over.
+  // Collective. The newest checkpoint that passes its checksums. Warns about each newer one that fails.
   std::optional<Found> newest_whole();
 
-  // Newest first, whole or not: those of all runs, and those that may be the latest run's.
+  // Newest first, including damaged ones. A checkpoint with a damaged manifest counts as the latest run's.
   std::vector<fs::path> folders() const;
   std::vector<fs::path> folders_of_latest_run() const;
 
   int64_t latest_run() const;
 
-  // The rest is for rank 0, and only while it holds the run's lock.
+  // Only rank 0 may call the remaining methods, and only while it holds the run's FolderLock.
 
-  // Settles what a killed run left. Later saves belong to the latest run, or to a new one.
+  // Recovers from a killed save. Later saves belong to the latest run, or to a new one if `new_run` is set.
   void open(bool new_run);
 
   void discard_earlier_runs();

@@ -11,7 +11,7 @@ struct XXH3_state_s;
 
 namespace shoal::checkpoint {
 
-// XXH3, 64 bits, seed 0.
+// A streaming XXH3 hash of 64 bits, with seed 0.
 class Checksum {
  public:
   Checksum();
@@ -22,9 +22,10 @@ class Checksum {
   std::shared_ptr<XXH3_state_s> state_;
 };
 
-// As 16 lower-case digits.
+// Formats a checksum as 16 lower-case hexadecimal digits.
 std::string hexadecimal(uint64_t checksum);
 
+// A file's entry in a checkpoint's manifest.
 struct FileRecord {
   std::string name;
   int64_t bytes = 0;

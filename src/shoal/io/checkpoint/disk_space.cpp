@@ -61,7 +61,7 @@ SpaceGrowth growth_of(const SavePlan& plan) {
     const double last = plan.checkpoint_bytes * static_cast<double>(plan.saves) - plan.earlier_runs_bytes;
     return {std::max(plan.checkpoint_bytes, last), last};
   }
-  // An old one goes only once a new one is whole. After `keep` saves, each further one is like the last.
+  // An old checkpoint is removed only after a new one is complete. After `keep` saves, the usage repeats.
   SpaceGrowth growth;
   std::deque<double> held(plan.existing.begin(), plan.existing.end());
   for (int64_t save = 0; save < std::min(plan.saves, *plan.keep + 1); ++save) {

@@ -8,23 +8,23 @@
 #include "shoal/core/file.h"
 #include "shoal/io/hub/safetensors.h"
 
-// Sizes are doubles, since the checkpoints of a very long run may add up to more than an integer holds.
+// Estimates the disk space of saves, so that a run can fail before it trains. Sizes are doubles, because the
+// checkpoints of a very long run may add up to more than 64 bits hold.
 namespace shoal::checkpoint {
 
-// What a small file takes on the disk, and what these tensors take as safetensors.
+// The bytes on disk of a file of this size, and of these tensors as a safetensors file.
 double space_for_file(size_t bytes);
 double space_for_tensors(std::span<const hub::StoredTensor> tensors);
 
-// Of all files under the folder.
 double space_taken_by(const fs::path& folder);
 
-// True too if `folder` does not exist yet.
+// Whether both are on one file system. Also true if `folder` does not exist yet.
 bool shares_disk(const fs::path& folder, const fs::path& parent);
 
-// Infinite if the file system does not tell.
+// Infinite if the file system does not report it.
 double free_space(const fs::path& folder);
 
-// An InputError, unless the file system of `folder` has room for the `bytes` that `what` takes.
+// Throws an InputError unless the file system of `folder` has `bytes` free. `what` names the data.
 void require_space(const fs::path& folder, double bytes, std::string_view what, std::string_view remedy);
 
 // The checkpoints that a run is going to write.
@@ -36,7 +36,7 @@ struct SavePlan {
   double earlier_runs_bytes = 0;
 };
 
-// How much more of the disk they take than now: at most, and once the last is saved.
+// The disk space that those saves add to what is used now: at its peak, and after the last save.
 struct SpaceGrowth {
   double peak = 0;
   double last = 0;

@@ -26,7 +26,7 @@ bool has_name(const Descriptor& file, const fs::path& path) {
 
 FolderLock::FolderLock(const fs::path& folder, Purpose purpose)
     : path_(folder / (purpose == Purpose::Run ? kRunLock : kSaveLock)) {
-  // The last holder removes the file, so one that was opened before then no longer locks anything.
+  // A holder removes the file when it finishes, so the file that was just locked may be gone. If so, retry.
   constexpr int kMostAttempts = 100;
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     // NFS grants an exclusive lock only on a file that is open for writing.

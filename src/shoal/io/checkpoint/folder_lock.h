@@ -4,14 +4,14 @@
 
 namespace shoal::checkpoint {
 
-// Keeps other writers out of a folder. It locks a hidden file there, since NFS locks a folder on one host
-// only, and removes that file when it goes. One that a killed job left locks nothing. A file system that has
-// no locks goes without.
+// Keeps other writers out of a folder. It locks a hidden file, because NFS locks a directory on one host
+// only, and removes the file on destruction. A file left by a killed job is harmless, since the lock ended
+// with the process. On a file system without locks it does nothing.
 class FolderLock {
  public:
   enum class Purpose {
-    Run,   // Held for as long as a command runs, so a second one is an InputError.
-    Save,  // Held for one save, so a second one waits.
+    Run,   // Held while a command runs. A second holder gets an InputError.
+    Save,  // Held during one save. A second holder waits.
   };
 
   FolderLock(const fs::path& folder, Purpose purpose);

@@ -11,7 +11,7 @@
 namespace shoal::checkpoint {
 namespace {
 
-// The text starts with this, 16 hexadecimal digits, and then the bytes of which they are the checksum.
+// A manifest starts with this text and 16 hexadecimal digits, which are the checksum of the rest.
 constexpr std::string_view kOpening = "{\n  \"checksum\": \"";
 constexpr size_t kCheckedFrom = kOpening.size() + 16;
 

@@ -8,16 +8,17 @@
 #include "shoal/core/json.h"
 #include "shoal/io/checkpoint/checksum.h"
 
+// A checkpoint's manifest.json, which holds its training state and each file's size and checksum.
 // docs/checkpoints.md specifies the format.
 namespace shoal::checkpoint {
 
 inline constexpr int kFormatVersion = 1;
 inline constexpr const char* kManifestName = "manifest.json";
 
-// Lists every file of the folder beside `state`. Files without a record yet are read to make one.
+// Writes `state` and a record of every file in the folder. Files not in `known` are read and hashed.
 void write_manifest(const fs::path& folder, const Json& state, std::vector<FileRecord> known);
 
-// Nothing if it is missing or damaged. The files that it lists are not checked.
+// Empty if the manifest is missing or damaged. The files that it lists are not checked.
 std::optional<Json> read_manifest(const fs::path& folder);
 
 // Whether the manifest of `folder` lists a file with this name and these contents.
@@ -28,20 +29,20 @@ struct Inspection {
   Json state;                         // Only if there is no damage.
 };
 
-// Checks every byte of a checkpoint, with the files dealt to the ranks. Collective, with the same result on
-// all. A whole checkpoint of a later format is an InputError.
+// Collective, with the same result on all ranks. Verifies every checksum, dividing the files among the ranks.
+// An intact checkpoint in a newer format is an InputError.
 Inspection inspect(const fs::path& folder, comm::Communicator& world);
 
-// One of Shoal's, sound or not.
+// Whether the folder has a manifest that Shoal wrote, even a damaged one.
 bool has_manifest(const fs::path& folder);
 
-// By its manifest or, should that be damaged, by its name and place.
+// Recognizes a checkpoint by its manifest or, in case that is damaged, by the path checkpoints/step-N.
 bool is_checkpoint(const fs::path& folder);
 
-// A checkpoint's state, or an InputError if it is missing or damaged. Collective.
+// Collective. Returns the checkpoint's state. A missing or damaged checkpoint is an InputError.
 Json verify(const fs::path& folder, comm::Communicator& world);
 
-// The same for a folder that the user named as a model, which may be no checkpoint at all.
+// Like verify, but returns nothing for a model folder that is not a checkpoint.
 std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world);
 
 }  // namespace shoal::checkpoint

@@ -14,8 +14,8 @@
 namespace shoal::checkpoint {
 namespace {
 
-// Each is followed by the checkpoint's own name. The first is whole, and takes that name if nothing else has
-// it. The second is being removed.
+// Prefixes of a checkpoint's temporary names. A spare is complete, and takes the real name if that is free. A
+// discarded one is being deleted.
 constexpr std::string_view kSpare = ".shoal-spare-";
 constexpr std::string_view kDiscarded = ".shoal-discarded-";
 
@@ -27,7 +27,7 @@ bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(pat
 
 std::vector<fs::path> entries_of(const fs::path& folder) { return {fs::directory_iterator(folder), {}}; }
 
-// The manifest goes last, so that this can start again after a kill.
+// The manifest is removed last, so that this can be repeated after a kill.
 void remove_listed_files(const fs::path& folder) {
   std::set<fs::path> listed;
   const std::optional<Json> manifest = read_manifest(folder);
@@ -45,21 +45,20 @@ void remove_listed_files(const fs::path& folder) {
   if (manifest) fs::remove(folder / kManifestName);
 }
 
-// Whether the checkpoint in `folder` reads the same with this file beside it.
+// Whether moving `entry` into `folder` leaves the meaning of the checkpoint there unchanged.
 bool can_join(const fs::path& entry, const fs::path& folder) {
   const std::string name = entry.filename();
   return !is_present(folder / name) && name.find(".safetensors") == std::string::npos &&
          name != "config.json" && name != "adapter_config.json";
 }
 
-// Empties the discarded copy of `folder`.
+// Deletes the discarded copy of `folder`, and moves the files that are not Shoal's to a visible place.
 void dismantle(const fs::path& folder) {
   const fs::path old = hidden(folder, kDiscarded);
   if (fs::is_symlink(old)) return fs::rename(old, free_name_beside(folder));
   remove_listed_files(old);
   std::vector<fs::path> rest = entries_of(old);
-  // NFS keeps a removed file under such a name while it is open, and the folder with it. A later save will
-  // find that empty.
+  // NFS renames a deleted file to .nfs* while it is open, which keeps the folder. A later save removes it.
   std::erase_if(rest, [](const fs::path& entry) { return entry.filename().string().starts_with(".nfs"); });
   if (!rest.empty() && !is_present(folder)) return fs::rename(old, folder);
   if (!std::ranges::all_of(rest, [&](const fs::path& entry) { return can_join(entry, folder); })) {
@@ -97,7 +96,7 @@ void replace_checkpoint(const fs::path& target, const fs::path& staged) {
     sync_directory(target.parent_path());
     return settle_spare(target);
   }
-  // A file system such as NFS cannot exchange two names, so for a moment neither folder has this one.
+  // Some file systems, such as NFS, cannot exchange two names, so the target is missing for a moment.
   fs::rename(target, hidden(target, kDiscarded));
   fs::rename(spare, target);
   sync_directory(target.parent_path());
@@ -111,7 +110,7 @@ void discard_checkpoint(const fs::path& folder) {
 }
 
 void recover_checkpoints(const fs::path& parent) {
-  // Spares come first, so that no discarded folder takes a name that a whole one should have.
+  // Spares come first, so that a discarded folder cannot take the name of a complete checkpoint.
   for (const std::string_view prefix : {kSpare, kDiscarded}) {
     for (const fs::path& entry : entries_of(parent)) {
       const std::string name = entry.filename();
@@ -122,11 +121,11 @@ void recover_checkpoints(const fs::path& parent) {
 }
 
 void restore_if_hidden(const fs::path& folder) {
-  const fs::path named = (fs::absolute(folder) / "").parent_path();  // Without a last slash.
+  const fs::path named = (fs::absolute(folder) / "").parent_path();  // Drops a trailing slash.
   const auto is_hidden = [&] { return !is_present(named) && is_present(hidden(named, kSpare)); };
   if (!is_hidden()) return;
   const FolderLock lock(named.parent_path(), FolderLock::Purpose::Save);
-  if (is_hidden()) settle_spare(named);  // Or else a live job has just completed its save.
+  if (is_hidden()) settle_spare(named);  // A live job may have finished its save meanwhile.
 }
 
 }  // namespace shoal::checkpoint

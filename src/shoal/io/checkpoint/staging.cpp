@@ -10,12 +10,12 @@ namespace {
 
 constexpr const char* kIncoming = ".shoal-incoming";
 
-// The same folder once its files are whole. An empty file NAME.remove in it stands for the parent's NAME,
-// which has to go.
+// The staging folder gets this name once its files are complete. An empty file NAME.remove in it means that
+// the parent's NAME must be removed.
 constexpr const char* kReady = ".shoal-ready";
 constexpr const char* kRemove = ".remove";
 
-// Each step uses up a file of kReady, so that this can start again after a kill.
+// Each step removes one file from kReady, so that this can be repeated after a kill.
 void move_ready_files(const fs::path& parent) {
   const fs::path ready = parent / kReady;
   if (!fs::is_directory(fs::symlink_status(ready))) return;
@@ -68,14 +68,14 @@ Staging::Staging(const fs::path& parent, comm::Communicator& world)
 }
 
 Staging::~Staging() {
-  // Every rank tries, since the one that failed may be the only one to get this far.
+  // Every rank tries, since a rank that failed may be the only one to reach this destructor.
   std::error_code ignored;
   if (clears_) fs::remove_all(path_, ignored);
 }
 
 template <typename Publish>
 void Staging::publish_with(const Publish& publish) {
-  // From here only rank 0 may touch the folder: a rank that cleared it now could gut it during the rename.
+  // From here only rank 0 may remove the folder. Another rank could empty it during the rename.
   clears_ = world_.rank() == 0;
   world_.barrier("files of a save");
   if (world_.rank() == 0) publish(path_.parent_path());

@@ -8,8 +8,9 @@
 
 namespace shoal::checkpoint {
 
-// A hidden folder inside `parent`, where the ranks write files that nobody should see until all are whole. It
-// goes with its owner. Saves into one parent take turns, and each first settles what a killed one left.
+// A hidden folder inside `parent` where the ranks write a save, which becomes visible only when it is
+// published. An unpublished one is removed on destruction. Saves into one parent are serialized by a lock,
+// and each first recovers from any killed save.
 class Staging {
  public:
   // Collective.
@@ -20,18 +21,18 @@ class Staging {
 
   const fs::path& path() const { return path_; }
 
-  // Collective. The checkpoint becomes parent/name, and only then is an older one of that name removed.
+  // Collective. Renames the folder to parent/name, and only then removes an older checkpoint of that name.
   void publish_as(const std::string& name);
 
-  // Collective. Rank 0's `obsolete` files of the parent go, and the staged ones move in. A model's config is
-  // the first to go and the last to come, so that no loader takes a mixture of two models. Once anything has
-  // changed, a kill can only delay the rest.
+  // Collective. Removes rank 0's `obsolete` files from the parent, and moves the staged files there. A
+  // model's config is removed first and added last, so that no loader sees a mix of two models. If the
+  // process is killed after the first change, the next command finishes the job.
   void publish_files(const std::vector<fs::path>& obsolete);
 
-  // Completes the saves that a killed job left in `parent` with all their files whole, and removes the rest.
+  // Finishes the interrupted saves in `parent` that had written all their files, and removes the others.
   static void recover(const fs::path& parent);
 
-  // For readers: only completes publish_files, and writes nothing unless that was interrupted.
+  // Called before reading. Finishes an interrupted publish_files, and otherwise writes nothing.
   static void complete_files(const fs::path& parent);
 
  private:

@@ -48,8 +48,7 @@ FileRecord TensorFileWriter::finish() {
 void TensorFileWriter::write(std::span<const std::byte> bytes) {
   checksum_.add(bytes);
   file_.write(bytes);
-  // A hint to start the disk now, so that it works while the next chunk is collected. finish() reports
-  // errors.
+  // Starts the write-back now, so that it overlaps with gathering the next chunk. finish() reports errors.
   ::sync_file_range(file_.descriptor(), 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 

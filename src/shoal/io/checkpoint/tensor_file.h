@@ -6,21 +6,22 @@
 #include "shoal/io/checkpoint/checksum.h"
 #include "shoal/io/hub/weights.h"
 
+// Moves tensors between safetensors files and LibTorch.
 namespace shoal::checkpoint {
 
-// Part of a stored tensor: flat, on the host, in its stored dtype.
+// Reads a range of the flattened tensor into host memory, in its stored dtype.
 at::Tensor read_range(const hub::WeightFiles& files, const std::string& name, layout::Range range);
 
-// The same for several ranges, end to end.
+// Reads several ranges and concatenates them.
 at::Tensor read_runs(const hub::WeightFiles& files, const std::string& name,
                      std::span<const layout::Range> runs);
 
-// Streams one safetensors file.
+// Writes one safetensors file in chunks, and computes its checksum on the way.
 class TensorFileWriter {
  public:
   TensorFileWriter(const fs::path& folder, const hub::PlannedFile& plan, hub::Metadata metadata = {});
 
-  // The next values of the plan's tensors, converted to `dtype`.
+  // Appends the next values of the plan's tensors, converted to `dtype`.
   void append(const at::Tensor& values, DType dtype);
 
   // Returns once the file is on the disk.
@@ -33,7 +34,6 @@ class TensorFileWriter {
   Checksum checksum_;
 };
 
-// Several files need an index; one does not.
 void write_index_if_sharded(const fs::path& folder, const std::string& stem,
                             std::span<const hub::PlannedFile> plan);
 

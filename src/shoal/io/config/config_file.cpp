@@ -10,7 +10,7 @@
 namespace shoal::config {
 namespace {
 
-// Hundreds of times a real config. Anything larger is a data set or a model, named by mistake.
+// A real config is hundreds of times smaller. A larger file is a data set or a model, named by mistake.
 constexpr int64_t kMaxFileBytes = 256 << 10;
 
 std::string json_text(const Json& value) {
@@ -24,7 +24,7 @@ std::optional<double> as_number(const Json& value) {
   return value.is_string() ? parse_number(value.get<std::string>()) : std::nullopt;
 }
 
-// One spelling for values that mean the same, such as 1, 1.0 and "1".
+// Gives equivalent values, such as 1, 1.0 and "1", the same text.
 std::string plain_text(const Json& value) {
   if (const auto number = as_number(value)) return number_text(*number);
   return value.is_string() ? to_lower(value.get<std::string>()) : json_text(value);
@@ -76,7 +76,7 @@ std::string abbreviate(const std::vector<std::string>& paths) {
 
 Json read_config(const fs::path& path) {
   require(!path.string().starts_with('{'), "the config must be a file; save the JSON and give its path");
-  std::error_code unreadable;  // Left for read_text_file to explain.
+  std::error_code unreadable;  // read_text_file reports the error.
   const auto bytes = static_cast<int64_t>(fs::file_size(path, unreadable));
   require(bytes <= kMaxFileBytes, path.string(), " has ", format_bytes(bytes),
           ", too much for a DeepSpeed config");
@@ -112,7 +112,7 @@ T convert(const Json& value, const std::string& source, Range range) {
     const std::optional<double> number = as_number(value);
     expect(number && *number == std::trunc(*number), "a whole number");
     range.check(*number, source);
-    // People write huge intervals, and accelerate an infinite one, to mean never.
+    // Users write huge intervals to mean "never", and accelerate writes an infinite one.
     return static_cast<int64_t>(std::min(*number, 0x1p62));
   }
 }
@@ -165,7 +165,7 @@ void ConfigFile::visit(const Key& key, const Json& value, const std::string& spe
       } else if (key.enables && !value.is_null()) {
         keep(key.path() + ".enabled", value, spelled);
       } else if (key.name == "zero_optimization" && value.is_boolean()) {
-        // The oldest form, from when there was only one stage.
+        // Early DeepSpeed had only stage 1, and took a boolean here.
         keep("zero_optimization.stage", value.get<bool>() ? 1 : 0, spelled);
       } else if (!is_unset(value)) {
         const Key& first = *std::ranges::find(all_keys(), key.path(), &Key::section);
@@ -249,7 +249,7 @@ void ConfigFile::refuse_unread(std::string_view section, std::string_view owner)
     refusals_.push_back(concat(name_, ": ", entry.spelled, " cannot be applied, since ", owner,
                                " has no such parameter; remove it"));
   }
-  // What is left says "auto", and so asks for nothing.
+  // The remaining keys are "auto", so ignoring them is harmless.
   dismiss(section, concat("not used by ", owner));
 }
 

@@ -13,48 +13,50 @@ namespace shoal::config {
 
 using Pair = std::array<double, 2>;
 
-// Reads a value as leniently as DeepSpeed does, or rejects it in the name of `source`.
+// Converts a JSON value to T, accepting what DeepSpeed accepts, such as "1e-3" for a number. `source` names
+// the value in the error.
 template <typename T>
 T convert(const Json& value, const std::string& source, Range range = {});
 
-// A config file as it is written, with no key checked.
+// Parses a config file without checking its keys.
 Json read_config(const fs::path& path);
 
 // Whether a key's name marks it as a comment.
 bool is_comment(std::string_view name);
 
-// A config file, checked against the table of keys. It tracks which keys have been read, so that none
-// goes by in silence. Paths are dotted and use current spellings.
+// A ds_config file, checked against the table in keys.h. It records which keys have been read, so that none
+// is silently ignored. Paths are dotted, as in "fp16.enabled", and use a key's current spelling.
 class ConfigFile {
  public:
-  // No path is an empty config. Given `text`, the path only names it. Rejects every unsupported feature in
-  // one error.
+  // Without a path the config is empty. If `text` is given, it is parsed instead of the file, and the path
+  // only labels messages. All unsupported features are reported together in one error.
   ConfigFile(const std::optional<fs::path>& path, const std::optional<std::string>& text, bool strict);
 
-  // A script may keep settings of its own at the top level of its config, and apply them itself.
+  // True if the config came as text from a training script, which may add its own top-level keys.
   bool is_from_script() const { return is_from_script_; }
 
-  // Whether the file has this key, or any key that is applied inside this section.
+  // Whether the file sets this key, or any applied key inside this section.
   bool has(std::string_view path) const;
   bool is_auto(std::string_view path) const;
 
-  // Nothing if the key is missing, null or "auto". T is bool, int64_t, double, Pair, std::string or Json.
+  // Empty if the key is missing, null or "auto". T is bool, int64_t, double, Pair, std::string or Json.
   template <typename T>
   Given<T> read(std::string_view path, Range range = {});
 
   // Reports a key, or the unread keys of a section, as having no effect.
   void dismiss(std::string_view path, std::string_view reason);
 
-  // The same for something inside a value, which the table of keys does not reach.
+  // Reports that an entry inside a value, such as a field of a list item, has no effect.
   void note(std::string_view spelled, std::string_view reason);
 
-  // Has finish() reject the unread keys of a section, which `owner` has no use for.
+  // Makes finish() reject the section's unread keys, which `owner` (an optimizer or a schedule) lacks.
   void refuse_unread(std::string_view section, std::string_view owner);
 
   void warn(std::string_view message);
 
-  // Logs the keys that have no effect. Rejects those that were meant to change the result and do not, and in
-  // strict mode all warnings. That comes last, since an optimizer's unknown type explains its unknown keys.
+  // Logs the keys that have no effect. Throws for ignored keys that were meant to change the result, and in
+  // strict mode for any warning. These errors wait until now because others, such as an unknown optimizer
+  // type, explain the problem better.
   void finish() const;
 
  private:

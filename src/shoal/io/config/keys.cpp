@@ -27,7 +27,7 @@ constexpr std::string_view kRemove = "remove it to train without that feature";
 
 using Names = std::initializer_list<const char*>;
 
-// Adds the rows of one section.
+// Builds the table's rows for one section.
 class Rows {
  public:
   Rows(std::vector<Key>& keys, std::string section) : keys_(keys), section_(std::move(section)) {}
@@ -107,7 +107,7 @@ void add_top_level(Rows& top) {
       .foreign({"gradient_checkpointing"}, "use the flag --activation-checkpointing")
       .foreign({"comms_config"}, "DeepSpeed's name is comms_logger")
       .foreign({"fp32"}, "a config that enables neither bf16 nor fp16 trains in fp32")
-      // These are not DeepSpeed's keys. They are accepted if they repeat what applies anyway.
+      // DeepSpeed has no such keys. They are accepted if they repeat the value that applies anyway.
       .applied({"max_grad_norm", "learning_rate"});
   top.section("aio")
       .applied({"block_size", "queue_depth"})
@@ -267,7 +267,7 @@ bool answers_to(const Key& key, std::string_view name) {
   });
 }
 
-// Each with all that is inside it.
+// The keys and sections that affect the trained weights.
 constexpr std::string_view kDecidingPaths[] = {"train_batch_size",
                                                "train_micro_batch_size_per_gpu",
                                                "gradient_accumulation_steps",
@@ -290,10 +290,10 @@ constexpr std::string_view kDecidingPaths[] = {"train_batch_size",
                                                "quantize_training",
                                                "sparse_attention"};
 
-// These say nothing without their own section.
+// These names occur in many sections, so a misplaced one does not show what the user meant.
 constexpr std::string_view kCommonNames[] = {"enabled", "type", "params", "offload"};
 
-// The keys of this name, in any section. Those that have an effect hide those that have none.
+// The keys with this name in any section. Keys without an effect are returned only if there are no others.
 std::vector<const Key*> keys_named(std::string_view name) {
   std::vector<const Key*> keys;
   for (const Key& key : all_keys()) {
@@ -308,7 +308,7 @@ bool is_deciding(const Key* key) {
   return key->treatment != Treatment::NoEffect && decides_result(key->path());
 }
 
-// Where a key of this name belongs. Nothing for a name as common as "enabled".
+// Names the sections that have a key of this name. Empty if there are too many, as for "enabled".
 std::string homes_of(std::string_view name) {
   std::vector<std::string> homes;
   for (const Key* key : keys_named(name)) {
@@ -361,7 +361,7 @@ bool decides_result(std::string_view path) {
 }
 
 Guess guess_key(std::string_view section, std::string_view name, const Json& value) {
-  // Any short word is a letter or two away from some key, so it counts only if it turns something on.
+  // Any short word is close to some key, so the match is trusted only if the value has an "enabled" switch.
   constexpr size_t kShortestSureName = 6;
   const bool is_sure = name.size() >= kShortestSureName || value.contains("enabled");
   const bool holds = holds_deciding_key(value);

@@ -11,7 +11,7 @@
 namespace shoal::config {
 namespace {
 
-// Both come with text that was copied from a web page.
+// These appear in configs that were copied from a web page.
 constexpr std::string_view kNoBreakSpace = "\u00a0";
 constexpr std::string_view kCurlyQuotes[] = {"\u201c", "\u201d", "\u2018", "\u2019"};
 
@@ -22,7 +22,7 @@ std::optional<Json> parse_literal(std::string_view word) {
   int64_t whole = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), whole);
   if (error == std::errc() && end == word.data() + word.size()) return Json(whole);
-  // JSON has no infinity, so that stays a word.
+  // JSON cannot hold infinity, so "inf" stays a string.
   const std::optional<double> number = parse_number(word);
   if (number && std::isfinite(*number)) return Json(*number);
   return std::nullopt;
@@ -142,13 +142,13 @@ class Parser {
     return text_.substr(start, at_ - start);
   }
 
-  // A number or a constant, or else text up to a comma, a closing bracket, a comment or the line's end.
+  // An unquoted value: a number, a constant, or text up to a comma, closing bracket, comment or line end.
   Json bare_value() {
     const size_t start = at_;
     if (const std::optional<Json> literal = parse_literal(word("a value"))) return *literal;
     size_t end = at_;
     while (!at_end() && !at_one_of(",}]\r\n") && !(at_ > end && at_comment())) {
-      // Text like this has most likely swallowed the next key.
+      // Unquoted text with these characters has probably run into the next key.
       if (at_one_of("\"{[") || looking_at(": ")) error(start, "expected a value; put text in quotes");
       if (!at_one_of(" \t")) end = at_ + 1;
       ++at_;

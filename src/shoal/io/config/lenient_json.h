@@ -7,12 +7,12 @@
 
 namespace shoal::config {
 
-// Reads an object as people write one: with comments, spare or missing commas, single quotes or none,
-// Python's True, False and None, and perhaps no outer braces. A repeated key is refused. Errors start
-// with `source`, the line and the column.
+// Parses a hand-written JSON object, as DeepSpeed's Hjson parser does. It allows comments, extra or missing
+// commas, single or no quotes, Python's True, False and None, and missing outer braces. A repeated key is an
+// error. Messages start with `source`, the line and the column.
 Json parse_lenient_json(std::string_view text, std::string_view source);
 
-// The number that the whole of `text` spells. It may be infinite, but is never NaN.
+// Empty unless all of `text` is a number. The result may be infinite, but is never NaN.
 std::optional<double> parse_number(std::string_view text);
 
 }  // namespace shoal::config

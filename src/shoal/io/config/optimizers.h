@@ -1,5 +1,5 @@
-// All that differs between optimizers, but for the arithmetic in backend/kernels/common/formulas.h. The
-// parser, the flags, Python's parameter groups and the step all read the table at the end.
+// Describes each optimizer: its settings, its state and its update. The arithmetic is in
+// backend/kernels/common/formulas.h. The config, the flags, Python and the step all read optimizer_types().
 #pragma once
 
 #include <cmath>
@@ -19,14 +19,14 @@ enum class OptimizerKind { AdamW, Adam, Lion, Adagrad, Sgd, Lamb, Muon };
 
 enum class NewtonSchulz { Gram, Standard };
 
-// In that order, as configs and checkpoints spell them.
+// The names of NewtonSchulz's values in configs and checkpoints.
 inline const std::vector<std::string> kNewtonSchulzNames = {"gram", "standard"};
 
 inline const std::string& name_of(NewtonSchulz method) {
   return kNewtonSchulzNames[static_cast<size_t>(method)];
 }
 
-// The defaults are transformers'. Under Muon, lr, the betas and eps belong to the parameters that get AdamW.
+// The defaults are transformers'. With Muon, lr, the betas and eps apply to the parameters that use AdamW.
 struct OptimizerSettings {
   OptimizerKind kind = OptimizerKind::AdamW;
   double lr = 5e-5;
@@ -34,7 +34,7 @@ struct OptimizerSettings {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
-  bool decay_spares_vectors = false;  // True when the decay came from the flag, as in transformers.
+  bool decay_spares_vectors = false;  // Skips biases and norms, as transformers' --weight-decay does.
   bool bias_correction = true;
 
   double momentum = 0;  // SGD and Muon.
@@ -50,24 +50,24 @@ struct OptimizerSettings {
   bool per_head_muon = false;
 };
 
-// What a formula's direction needs of the whole tensor before it is applied.
+// A step that needs the whole tensor, between computing the update's direction and applying it.
 enum class Shaping {
-  None,           // The formula has moved the weight itself.
+  None,           // The element-wise formula updates the weight directly.
   Orthogonalize,  // Muon.
   TrustRatio,     // LAMB.
 };
 
-// How one parameter changes at one step.
+// The kernel arguments that update one parameter at one step.
 struct Update {
   kernels::Formula formula;
   Shaping shaping = Shaping::None;
-  kernels::Descend descent{};  // Applies the shaped direction.
+  kernels::Descend descent{};  // Applies the direction after that whole-tensor step.
 };
 
-// `now` has the step's rates and betas, and the parameter's decay. `step` counts its updates, from 1.
+// In these, `now` has the step's learning rates and betas and the parameter's decay. `step` starts at 1.
 namespace updates {
 
-// Coefficients are worked out in double and rounded once.
+// Coefficients are computed in double and rounded to float once.
 inline float single(double value) { return static_cast<float>(value); }
 
 inline kernels::Average average(double beta) { return {single(beta), single(1 - beta)}; }
@@ -129,7 +129,7 @@ inline Update muon(const OptimizerSettings& now, int64_t /*step*/) {
 
 }  // namespace updates
 
-// A key of optimizer.params, and of a parameter group in Python.
+// An optimizer-specific key of optimizer.params, or of a parameter group in Python.
 struct OptimizerKey {
   std::string name;
   std::variant<double OptimizerSettings::*, bool OptimizerSettings::*> setting;
@@ -139,14 +139,14 @@ struct OptimizerKey {
 struct OptimizerType {
   std::string name;                 // As configs and checkpoints spell it.
   OptimizerSettings defaults;       // DeepSpeed's, for the keys that an optimizer section leaves out.
-  std::vector<std::string> states;  // As PyTorch names them. A formula that keeps fewer has the first ones.
+  std::vector<std::string> states;  // PyTorch's names. A formula that needs fewer uses the first ones.
   Update (*update)(const OptimizerSettings& now, int64_t step);
 
-  // What it reads besides lr and weight_decay.
+  // The settings that it reads besides lr and weight_decay.
   bool has_betas = false;
   bool has_eps = false;
   std::vector<OptimizerKey> keys;
-  void (*check)(const OptimizerSettings&) = nullptr;  // Of what involves several keys.
+  void (*check)(const OptimizerSettings&) = nullptr;  // Validates combinations of keys.
 };
 
 // In the order of OptimizerKind.
@@ -221,7 +221,7 @@ const OptimizerType& type_of(OptimizerKind kind);
 const std::string& name_of(OptimizerKind kind);
 std::vector<std::string> optimizer_names();
 
-// The values of the `keys` of the settings' type.
+// The values of the optimizer-specific keys, by name.
 Json values_of_keys(const OptimizerSettings& settings);
 
 }  // namespace shoal::config

@@ -49,7 +49,7 @@ void resolve_reporting(Resolver& resolver, TrainSettings& settings) {
                          {.high = std::numeric_limits<double>::infinity()});
 }
 
-// A key of transformers' arguments that has strayed into the file, where DeepSpeed would pass over it.
+// Checks a key of transformers' TrainingArguments that was put in the ds_config. DeepSpeed would ignore it.
 void check_stray_key(ConfigFile& file, std::string_view stray, std::string_view proper, double applied) {
   const Given<double> given = file.is_from_script() ? std::nullopt : file.read<double>(stray);
   if (given && given->value != applied) {

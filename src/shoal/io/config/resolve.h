@@ -8,10 +8,10 @@
 
 namespace shoal::config {
 
-// The flags that overlap with a config file, as typed. Each is empty unless the user gave it.
+// The command-line flags that overlap with a ds_config. Each is empty unless the user gave it.
 struct TrainFlags {
   std::optional<fs::path> config;
-  std::optional<std::string> config_text;  // Stands in for the file; `config` then names it in messages.
+  std::optional<std::string> config_text;  // Replaces the file; `config` then only labels messages.
   std::optional<int> zero_stage;
   std::optional<int> tensor_parallel;
   std::optional<int64_t> micro_batch;
@@ -29,12 +29,12 @@ struct TrainFlags {
 
 struct Resolved {
   TrainSettings settings;
-  std::string description;  // Aligned lines of name, value and source, without a final newline.
+  std::string description;  // A table of each setting's name, value and source, without a final newline.
 };
 
-// Reads the config file, if there is one, and fills what it leaves missing or "auto" from the flags and
-// the defaults. Logs warnings and the keys that have no effect. A bad value, an unsupported feature or
-// a flag that contradicts the file is an InputError. `ranks` includes the tensor-parallel ones.
+// Combines the ds_config, the flags and the defaults into the settings of a run. Flags and defaults fill in
+// keys that are missing or "auto". Logs warnings and the keys that have no effect. A bad value, an
+// unsupported feature or a flag that contradicts the file is an InputError. `ranks` is the world size.
 Resolved resolve_settings(const TrainFlags& flags, int ranks);
 
 }  // namespace shoal::config

@@ -6,13 +6,13 @@
 namespace shoal::config {
 namespace {
 
-// Small enough that two of them times any rank count fit in 64 bits.
+// The limit keeps micro-batch x accumulation x ranks within 64 bits.
 constexpr Range kRows{.low = 1, .high = 1 << 22};
 
 constexpr std::string_view kMicroKey = "train_micro_batch_size_per_gpu";
 constexpr std::string_view kAccumKey = "gradient_accumulation_steps";
 
-// Each way to split a global batch among the ranks, or the first few if there are many.
+// Lists the first few micro-batch and accumulation pairs that give this global batch, for a message.
 std::string list_splits(int64_t total, int ranks) {
   constexpr size_t kMaxListed = 8;
   if (total % ranks != 0) return "";

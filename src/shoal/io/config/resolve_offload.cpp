@@ -16,7 +16,7 @@ const std::vector<std::string> kDevices = {"none", "cpu", "nvme"};
 std::string optimizer_key(std::string_view name) { return join_path(kOptimizerSection, name); }
 std::string zenflow_key(std::string_view name) { return join_path(kZenFlowSection, name); }
 
-// Nothing unless the key is true.
+// Empty unless the key is true.
 Given<bool> read_switch(ConfigFile& file, std::string_view key) {
   Given<bool> given = file.read<bool>(key);
   if (given && given->value) return given;
@@ -24,7 +24,7 @@ Given<bool> read_switch(ConfigFile& file, std::string_view key) {
   return std::nullopt;
 }
 
-// Nothing unless the values leave the device. `old_key` is the switch that came before the section.
+// Empty if nothing is offloaded. `old_key` is the deprecated boolean that the section replaced.
 Given<std::string> read_device(ConfigFile& file, std::string_view section, std::string_view old_key) {
   const std::string key = join_path(section, "device");
   Given<std::string> device = one_of(file.read<std::string>(key), kDevices);
@@ -56,7 +56,7 @@ Placement resolve_placement(Resolver& resolver, std::string_view section,
   return placement;
 }
 
-// Both kinds of values share one pool, so the larger count serves.
+// Optimizer and weight offload share one buffer pool, so the larger buffer_count applies.
 void resolve_buffer_count(Resolver& resolver, OffloadSettings& offload) {
   constexpr int64_t kFewest = 3;
   Given<int64_t> largest;
@@ -126,7 +126,7 @@ void resolve_selection(Resolver& resolver, ZenFlowSettings& zenflow) {
   } else {
     file.dismiss(zenflow_key("steps_per_epoch"), "select_strategy is step");
   }
-  if (zenflow.select_interval == 0) {  // DeepSpeed's way to select only once.
+  if (zenflow.select_interval == 0) {  // In DeepSpeed, 0 selects the columns only once.
     zenflow.select_interval = int64_t{1} << 62;
     zenflow.select_by_epoch = false;
   }

@@ -6,7 +6,7 @@
 namespace shoal::config {
 namespace {
 
-// OptimizerSettings starts with transformers' defaults, which are what "auto" means.
+// "auto" means transformers' default, which is also OptimizerSettings' default.
 constexpr OptimizerSettings kAuto;
 
 std::string optimizer_param(std::string_view name) { return join_path("optimizer.params", name); }
@@ -26,7 +26,7 @@ OptimizerKind resolve_kind(Resolver& resolver) {
   const bool flag_repeats_key = key && flag && key->value == flag->value;
   Sourced<std::string> name = resolver.or_default<std::string>(key ? key : flag, "optimizer.type", "AdamW");
 
-  // A config's "Adam" is AdamW unless adam_w_mode says otherwise. The flag's is torch.optim.Adam.
+  // As in DeepSpeed, a config's "Adam" is AdamW unless adam_w_mode is false. The flag's is torch.optim.Adam.
   const bool has_mode = name.value == "Adam" || name.value == "AdamW" || name.value == "Muon";
   const Given<bool> decoupled = has_mode ? file.read<bool>(optimizer_param("adam_w_mode")) : std::nullopt;
   if (name.value == "Adam") {
@@ -49,7 +49,7 @@ void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
                                           kNotNegative, from_flag("--lr", resolver.flags().lr)));
 }
 
-// Each half takes its own key, else the shared rate, else its default.
+// The Muon and AdamW parameters each take their own key, else the shared lr, else their default.
 void resolve_muon_rates(Resolver& resolver, OptimizerSettings& optimizer) {
   ConfigFile& file = resolver.file();
   const Given<double> flag = from_flag("--lr", resolver.flags().lr);
@@ -77,7 +77,7 @@ void resolve_decay(Resolver& resolver, OptimizerSettings& optimizer) {
   double fallback = 0;
   const bool has_adamw = optimizer.kind == OptimizerKind::AdamW || optimizer.kind == OptimizerKind::Muon;
   if (has_adamw && !file.has(key) && !resolver.flags().weight_decay) {
-    // PyTorch's class has another default, which is all that choosing it changes.
+    // torch_adam only changes the default weight decay, to that of torch.optim.AdamW.
     const Sourced<bool> from_torch = resolver.choose(optimizer_param("torch_adam"), false);
     require(!from_torch.value || optimizer.kind == OptimizerKind::AdamW, from_torch.source,
             " would give the parameters that get AdamW another decay than Muon's; set ", key);

@@ -40,7 +40,7 @@ Sourced<std::string> choose_dtype(Resolver& resolver) {
 }
 
 LossScaleSettings resolve_loss_scale(Resolver& resolver) {
-  // The scale multiplies an fp32 loss.
+  // The scale multiplies an fp32 loss, so it must fit in fp32.
   constexpr double kMaxPower = 127;
   constexpr Range kScales{.high = 0x1p127};
   LossScaleSettings scale;
@@ -59,7 +59,7 @@ LossScaleSettings resolve_loss_scale(Resolver& resolver) {
   resolver.fill("fp16.hysteresis", scale.hysteresis);
   resolver.fill("fp16.consecutive_hysteresis", scale.consecutive_hysteresis);
   resolver.fill("fp16.min_loss_scale", scale.min_scale, {.high = scale.initial_scale});
-  // With a floor of 0 a diverged run would skip for ever. This one is the smallest number in fp16.
+  // With a minimum of 0, a diverged run would skip steps forever. 2^-24 is the smallest fp16 number.
   scale.min_scale = std::max(scale.min_scale, 0x1p-24);
   return scale;
 }

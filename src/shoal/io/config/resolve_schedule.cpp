@@ -6,7 +6,7 @@
 namespace shoal::config {
 namespace {
 
-// In the order of ScheduleKind. The flag takes the first three, and the config the rest.
+// In the order of ScheduleKind. --schedule accepts the first three, and scheduler.type the rest.
 const std::vector<std::string> kScheduleNames = {
     "constant", "linear", "cosine", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"};
 constexpr size_t kFlagNames = 3;
@@ -174,12 +174,12 @@ class ScheduleResolver {
     resolver_.fill(scheduler_param("lr_range_test_staircase"), test.staircase);
   }
 
-  // Whether neither the file nor --lr speaks for a rate of the scheduler's.
+  // Whether neither the file nor --lr sets this learning rate of the scheduler.
   bool is_left_out(std::string_view name) const {
     return !file_.has(scheduler_param(name)) && !resolver_.flags().lr;
   }
 
-  // A rate that replaces the optimizer's. Nothing means the optimizer's, which --lr has already filled.
+  // A scheduler's rate, which overrides the optimizer's. Empty if the optimizer's applies, as with --lr.
   Given<double> own_rate(std::string_view name) {
     Given<double> rate = file_.read<double>(scheduler_param(name));
     agree(rate, from_flag("--lr", resolver_.flags().lr));
@@ -197,9 +197,9 @@ class ScheduleResolver {
     schedule_.min_lr *= scale;
   }
 
-  // Lets a scheduler's rate replace the optimizer's, and returns the factor that turns the scheduler's rates
-  // into those of OptimizerSettings::lr. Under Muon the rate is taken as muon_lr unless it equals adam_lr:
-  // muon_lr is usually far the larger, so the other guess could multiply it a hundredfold.
+  // Lets a scheduler's rate override the optimizer's. Returns the factor that converts the scheduler's rates
+  // to the scale of OptimizerSettings::lr. With Muon, the rate is read as muon_lr unless it equals adam_lr.
+  // muon_lr is usually much larger, so the opposite guess could multiply it a hundredfold.
   double adopt_rate(const Sourced<double>& rate) {
     if (optimizer_.kind != OptimizerKind::Muon || optimizer_.lr == optimizer_.muon_lr) {
       if (rate.value != optimizer_.lr) file_.dismiss("optimizer.params.lr", "the scheduler sets the rate");

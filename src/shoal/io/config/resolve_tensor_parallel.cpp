@@ -10,7 +10,7 @@ constexpr std::string_view kSection = "tensor_parallel";
 constexpr std::string_view kPresetKey = "tensor_parallel.preset_model";
 constexpr Range kSizes{.high = 1 << 16};
 
-// DeepSpeed spells "off" as 0, and reads the size from either of two keys.
+// DeepSpeed reads the size from either of two keys, and 0 means off.
 Sourced<int64_t> resolve_size(Resolver& resolver) {
   Given<int64_t> size;
   for (const std::string_view key : {"tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"}) {

@@ -10,7 +10,8 @@
 
 namespace shoal::config {
 
-// Chooses each setting among the file, the flags and the defaults, and keeps a table of its choices.
+// The shared state of the resolve_*.cpp files. It picks each setting from the config file, a flag or a
+// default, and records the choice in the table that a run prints at its start.
 class Resolver {
  public:
   explicit Resolver(const TrainFlags& flags)
@@ -30,20 +31,20 @@ class Resolver {
     return or_default(agree(file_.read<T>(key, range), flag), key, fallback);
   }
 
-  // Adds a line to the table.
+  // Adds the choice to the table, and returns its value.
   template <typename T>
   T show(std::string_view name, const Sourced<T>& choice) {
     lines_.push_back({std::string(name), value_text(choice.value), choice.source});
     return choice.value;
   }
 
-  // For a key with no flag: `setting` holds the default, and the table gets a line under the key's name.
+  // Sets `setting`, which holds the default, from a key that has no flag, and adds it to the table.
   template <typename T>
   void fill(std::string_view key, T& setting, Range range = {}) {
     setting = show(name_of_key(key), choose(key, setting, range));
   }
 
-  // The same for a key that only concerns reports, whose default stays out of the table.
+  // Like fill, but a default is left out of the table. For keys that only affect logging.
   template <typename T>
   void fill_if_given(std::string_view key, T& setting, Range range = {}) {
     if (const Given<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);
@@ -59,8 +60,7 @@ class Resolver {
   std::vector<std::array<std::string, 3>> lines_;  // Name, value, source.
 };
 
-// The parts of resolve_settings, a file each. The schedule and offload need the optimizer to be resolved
-// first.
+// The steps of resolve_settings, each in its own file. The schedule and offload depend on the optimizer.
 void resolve_tensor_parallel(Resolver& resolver, int ranks, TrainSettings& settings);
 void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& settings);
 void resolve_precision(Resolver& resolver, TrainSettings& settings);

@@ -12,14 +12,14 @@
 
 namespace shoal::config {
 
-// A value and where it came from: "ds.json: gradient_clipping", "--lr" or "default".
+// A setting's value and where it came from, for messages: "ds.json: gradient_clipping", "--lr" or "default".
 template <typename T>
 struct Sourced {
   T value;
   std::string source;
 };
 
-// What one source says about a setting, if anything.
+// Empty if the key or flag was not given.
 template <typename T>
 using Given = std::optional<Sourced<T>>;
 
@@ -61,14 +61,14 @@ template <typename First, typename Second>
          "; remove one, or set the key to \"auto\"");
 }
 
-// The value of whichever source gives one. If both do, they must give the same.
+// Returns the key or the flag, whichever is given. If both are, their values must be equal.
 template <typename T>
 Given<T> agree(const Given<T>& key, const Given<T>& flag) {
   if (key && flag && key->value != flag->value) conflict(*key, *flag);
   return key ? key : flag;
 }
 
-// Replaces a name by its spelling in `names`, ignoring case, or rejects it.
+// Looks a name up in `names`, ignoring case, and returns the spelling there. An unknown name is an error.
 Given<std::string> one_of(Given<std::string> name, std::span<const std::string> names);
 
 }  // namespace shoal::config

@@ -15,18 +15,18 @@ namespace shoal::data {
 inline constexpr std::array<std::string_view, 4> kSystemFields = {"system", "system_prompt", "system_message",
                                                                   "system_instruction"};
 
-// A conversation in the form that chat templates expect, built from any of the forms that files use.
+// Builds a conversation in the form that chat templates expect, from any of the supported data formats.
 class Chat {
  public:
-  // Starts from what a row gives beside its turns: `system`, `tools` and `chat_template_kwargs`.
-  // `part_separator` goes between the text parts of a message.
+  // Reads the row's `system`, `tools` and `chat_template_kwargs` fields. `part_separator` joins the text
+  // parts of a message whose content is a list.
   explicit Chat(const Json& row, std::string_view part_separator = "");
 
-  // `train` says whether the turn, if it is the assistant's, is a response rather than part of a prompt.
+  // `train` is false for an assistant turn that is only part of the prompt.
   void add_turn(std::string_view role, const std::string& content, bool train);
 
-  // The message or messages in the row's `field`, spelled with `role` and `content` or with ShareGPT's `from`
-  // and `value`.
+  // Adds the message or messages in the row's `field`: `role` and `content`, or ShareGPT's `from` and
+  // `value`.
   void add_messages(const Json& row, std::string_view field, bool train);
 
   // Puts bare function descriptions, as ShareGPT files list them, into {"type": "function", "function": ...}.
@@ -34,7 +34,7 @@ class Chat {
 
   const text::Conversation& conversation() const { return conversation_; }
 
-  // One for each of the assistant's turns.
+  // For each assistant turn, whether it counts in the loss.
   std::vector<bool> trained_turns(TrainOn train_on) const;
 
  private:
@@ -46,7 +46,7 @@ class Chat {
   bool system_is_from_field_ = false;
 };
 
-// Whether the row has a system prompt or tools, which only a conversation can show.
+// Whether the row has a system prompt or tools, and so needs the chat template.
 bool has_chat_fields(const Json& row);
 
 }  // namespace shoal::data

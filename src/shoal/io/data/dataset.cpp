@@ -15,15 +15,15 @@
 namespace shoal::data {
 namespace {
 
-// Shorter documents are tokenized anew for each window, which costs little and keeps no memory.
+// Documents with fewer windows are tokenized again for each window, which is cheap and saves memory.
 constexpr int64_t kLeastCachedWindows = 5;
 
 struct Row {
-  Sample sample;  // What is kept of it, in all its windows.
+  Sample sample;  // Truncated, or complete if the row is to be split into windows.
   Finding finding;
 };
 
-// A document has no prompt, so any stretch of it can be trained alone.
+// A document has no prompt, so it can be split anywhere for training.
 bool is_document(const Example& example) {
   if (const auto* plain = std::get_if<PlainText>(&example.content)) return plain->prompt_bytes == 0;
   const auto* ids = std::get_if<Sample>(&example.content);
@@ -121,7 +121,7 @@ struct Dataset::State {
   RowFormats formats{options.columns, options.ignored_fields};
   RowFiles files{options.files};
   Encoder encoder{options.model_folder, options.chat_template};
-  std::vector<int64_t> hashes;  // Of each stored row, as the scan found it.
+  std::vector<int64_t> hashes;  // For each row of the files, to detect later changes.
   Tally kept, held_out;
   mutable DocumentCache documents;
 };

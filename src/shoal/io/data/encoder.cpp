@@ -18,7 +18,7 @@ void append(Sample& sample, int32_t id, bool train) {
   sample.labels.push_back(train ? id : kIgnoredLabel);
 }
 
-// Removes the start and end tokens that the tokenizer added, which have no bytes, if the text has its own.
+// Removes the BOS and EOS tokens that the tokenizer added (their byte range is empty) if the text has them.
 std::vector<Token> without_doubles(std::vector<Token> tokens) {
   const auto doubled = [](const auto& begin, const auto& end) {
     const auto spelled = std::find_if(begin, end, [](const Token& token) { return token.begin < token.end; });
@@ -36,7 +36,7 @@ std::vector<int32_t> ids_of(const std::vector<Token>& tokens) {
   return ids;
 }
 
-// A template may end a turn with another token than the tokenizer's own, and print a newline after it.
+// A template may end a turn with a token other than the tokenizer's EOS, and print a newline after it.
 std::optional<int32_t> end_token_of(std::span<const int32_t> turn, const text::Tokenizer& tokenizer) {
   for (auto id = turn.rbegin(); id != turn.rend(); ++id) {
     if (tokenizer.is_control(*id)) return *id;
@@ -103,8 +103,8 @@ std::vector<Token> Encoder::tokenize(const text::Conversation& conversation, con
   return without_doubles(tokenizer().encode_with_offsets(text, add_special_tokens, quoted));
 }
 
-// Prompt and completion are tokenized as one text, which is how the model meets them in use. A token that
-// straddles the two is trained: it is the first that the model has to produce.
+// Prompt and completion are tokenized as one text, as the model sees them in use. A token that spans the
+// boundary is trained, since it is the first that the model has to produce.
 Encoded Encoder::encode(const PlainText& plain, TrainOn train_on) const {
   const std::optional<int32_t> end_token = tokenizer().end_token();
   require(end_token.has_value(), "the model in ", model_folder_,
@@ -125,7 +125,7 @@ Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
   if (conversation.messages.empty()) return {};
   const std::vector<bool> trained = chat.trained_turns(train_on);
   const auto [text, spans] = chat_template().render_marked(conversation);
-  // A template's own generation blocks need not match the turns, which matters only if some are left out.
+  // A template's generation blocks need not match the turns one to one, unless some turns are masked.
   const bool every_turn = std::ranges::count(trained, false) == 0;
   require(every_turn || spans.size() == trained.size(), "only some of the ", trained.size(),
           " assistant turns are to be trained, but the chat template has ", spans.size(),
@@ -143,7 +143,7 @@ Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
     end = first;
     while (end < tokens.size() && tokens[end].begin < spans[turn].second) ++end;
     const auto ids = [&] { return std::span(sample.ids).subspan(first, end - first); };
-    // A generation block often stops just short of the end token, which the model must learn all the same.
+    // A generation block often ends just before the EOS token, which the model must still learn.
     if (end < tokens.size() && tokens[end].id == tokenizer().end_token() && !end_token_of(ids(), tokenizer()))
       ++end;
 

@@ -13,16 +13,16 @@
 
 namespace shoal::data {
 
-// A whole row, however long, and what encoding it showed.
+// A tokenized row, before truncation or splitting.
 struct Encoded {
   Sample sample;
-  std::optional<int32_t> end_token;  // The one that its last reply teaches the model to stop with.
-  bool never_ends = false;           // It has a reply, but no such token.
+  std::optional<int32_t> end_token;  // The token that ends its last trained reply.
+  bool never_ends = false;           // It has a trained reply that lacks an end token.
   bool lacks_earlier_reasoning = false;
 };
 
-// Turns rows into a model's tokens. The tokenizer and the template load on first use, since rows of ids need
-// neither. Threads may share an encoder.
+// Turns rows into token ids and labels, with a model's tokenizer and chat template. Both load on first use,
+// since rows of input_ids need neither. Thread-safe.
 class Encoder {
  public:
   // A `template_file` replaces the model's own template, and is read at once.
@@ -30,12 +30,12 @@ class Encoder {
 
   Encoded encode(const Example& example, TrainOn train_on = TrainOn::Responses) const;
 
-  // With the tokenizer's start and end tokens, unless the text already spells them.
+  // Adds the tokenizer's BOS and EOS tokens, unless the text already has them.
   std::vector<text::Tokenizer::Token> encode_text(std::string_view text) const;
   std::vector<int32_t> encode_prompt(std::string_view text) const;
 
-  // The conversation up to the assistant's next turn. Here and in training, the spelling of a special token
-  // stays text if it comes from a user, a tool or a document.
+  // Encodes the conversation with the generation prompt. Here and in training, a special token's string is
+  // encoded as plain text if a user, a tool or a document wrote it.
   std::vector<int32_t> encode_prompt(const text::Conversation& conversation,
                                      bool add_special_tokens = false) const;
 
@@ -43,7 +43,7 @@ class Encoder {
   const text::ChatTemplate& chat_template() const;
 
  private:
-  // The one way from a conversation and its rendered `text` to tokens.
+  // Tokenizes `text`, the rendered conversation. Both prompts and training rows go through here.
   std::vector<text::Tokenizer::Token> tokenize(const text::Conversation& conversation,
                                                const std::string& text, bool has_generation_prompt,
                                                bool add_special_tokens) const;

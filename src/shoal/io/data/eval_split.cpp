@@ -10,7 +10,7 @@
 namespace shoal::data {
 namespace {
 
-// No two rows draw the same. A resumed run must hold out what it did before, so this can never change.
+// A distinct random number for each row. It must never change, or a resumed run would hold out other rows.
 uint64_t ticket_of(int64_t row) {
   constexpr RandomKey kKey = RandomKey(0).with("evaluation split");
   return kKey.bits(row);

@@ -9,10 +9,10 @@
 
 namespace shoal::data {
 
-// Typed reading of a row or a message. A missing field or a wrong type is an InputError.
-// A string with half of a surrogate pair arrives here as a discarded value.
+// Typed access to the fields of a row or a message. A missing field or a wrong type is an InputError. The
+// JSON parser turns a string with a lone surrogate into a discarded value.
 
-// A table saved as JSON gives every row every column, with null in the empty cells, or NaN from pandas.
+// Whether the value is null or NaN, which is how a table saved as JSON (by pandas, say) marks an empty cell.
 bool is_absent(const Json& value);
 
 const Json* find_field(const Json& object, std::string_view name);
@@ -32,7 +32,7 @@ bool is_blank(const Json& value);
 // Whether each string in `value`, trimmed, is part of some string in `whole`.
 bool occurs_in(const Json& value, const Json& whole);
 
-// A value for a message, cut short if need be.
+// The value as JSON, shortened for an error message.
 std::string excerpt(const Json& value);
 
 // The names of the fields, quoted, for a message.

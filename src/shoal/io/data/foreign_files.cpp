@@ -26,7 +26,7 @@ constexpr std::array kTables = {
     Table{"plain text", "", ".txt", "from_text", ", sample_by='paragraph'"},
 };
 
-// JSON that needs unpacking by a command which prints it.
+// A compressed file, and the command that prints its contents.
 struct Wrapper {
   std::string_view name, magic, command;
 };
@@ -39,7 +39,7 @@ constexpr std::array kWrappers = {
     Wrapper{"a ZIP archive", "PK\x03\x04", "unzip -p"},
 };
 
-// `>` would empty the input if it had the output's name, as a misnamed file may.
+// The suggested shell redirection would empty the input file if both had the same name.
 std::string output_name(const fs::path& path) {
   return path.filename() == "data.jsonl" ? "converted.jsonl" : "data.jsonl";
 }

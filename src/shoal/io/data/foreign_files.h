@@ -6,12 +6,12 @@
 
 namespace shoal::data {
 
-// Data that is not JSON is refused with the command that converts it.
+// Recognizes data that is not a JSON file, and rejects it with a command that converts it.
 
-// For a path that does not exist and reads like "owner/name".
+// Rejects a path that does not exist and looks like a hub data set's "owner/name".
 void refuse_hub_name(const fs::path& path);
 
-// For Parquet, CSV, compressed files and the like. `start` is the file's first bytes.
+// Rejects Parquet, CSV, compressed files and the like. `start` is the file's first bytes.
 void refuse_foreign_file(const fs::path& path, std::string_view start);
 
 }  // namespace shoal::data

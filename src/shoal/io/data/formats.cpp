@@ -42,7 +42,7 @@ Content read_input_ids(const Json& row) {
   sample.labels.reserve(ids.size());
   for (size_t at = 0; at < ids.size(); ++at) {
     const auto is_masked = [at](const auto& mask) { return mask && (*mask)[at] == 0; };
-    if (is_masked(attention)) continue;  // Padding: batches are ragged, so nothing else would hide it.
+    if (is_masked(attention)) continue;  // Drop padding, since batches have no attention mask to hide it.
     const int32_t label = labels ? (*labels)[at] : ids[at];
     sample.ids.push_back(ids[at]);
     sample.labels.push_back(std::ranges::any_of(loss_masks, is_masked) ? kIgnoredLabel : label);
@@ -113,7 +113,7 @@ Content read_text(const Json& row) { return PlainText{string_field(row, "text")}
 
 struct Format {
   std::string_view name;
-  std::array<std::string_view, 2> fields;  // Those that identify it, the reply's last. One is given twice.
+  std::array<std::string_view, 2> fields;  // Its identifying fields, reply last. One may repeat.
   Content (*read)(const Json& row);
 };
 
@@ -127,8 +127,8 @@ constexpr std::array kFormats = {
     Format{"text", {"text", "text"}, read_text},
 };
 
-// Rejects a row that means something else than its format's fields alone say. `reply_column` is the one that
-// --columns names as the reply, which settles what to train.
+// Rejects a row with other fields that change its meaning, such as a preference label or an image.
+// `reply_column` is the column that --columns maps to the reply, which shows what the user wants to train.
 void refuse_unread_fields(const Json& row, const Format& format, const Content& content,
                           std::optional<std::string_view> reply_column) {
   if (format.read == read_text && reply_column) return;
@@ -216,7 +216,7 @@ void RowFormats::remove_ignored(Json& row) const {
   }
 }
 
-// All at once, so that two names may swap.
+// Renames all columns at once, so that two names may swap.
 uint32_t RowFormats::rename_columns(Json& row) const {
   uint32_t applied = 0;
   Json renamed = Json::object();

@@ -15,20 +15,20 @@
 
 namespace shoal::data {
 
-// A text that is trained from `prompt_bytes` on.
+// Text whose first `prompt_bytes` are masked out of the loss.
 struct PlainText {
   std::string text;
   size_t prompt_bytes = 0;
 };
 
-// What a row says, whichever format it said it in.
+// A row's content, independent of its file format.
 struct Example {
   std::variant<Sample, PlainText, Chat> content;
   uint32_t format = 0;   // One bit, so that the formats of many rows combine with |.
   uint32_t columns = 0;  // A bit for each column mapping that applied.
 };
 
-// Tells the formats apart by their fields, after renaming those that --columns maps.
+// Detects each row's format (messages, ShareGPT, Alpaca and so on) from its fields, after applying --columns.
 class RowFormats {
  public:
   // The `ignored_fields` are removed from every row and message.
@@ -37,7 +37,7 @@ class RowFormats {
 
   Example read(Json row) const;
 
-  // Given the `columns` of all rows, rejects a mapping that none of them used.
+  // Given the union of all rows' Example::columns, rejects a mapping that no row used.
   void require_all_used(uint32_t columns) const;
 
   static std::string names(uint32_t formats);
@@ -46,7 +46,7 @@ class RowFormats {
   void remove_ignored(Json& row) const;
   uint32_t rename_columns(Json& row) const;
 
-  // The file's name for the field, if one of these `columns` maps it.
+  // The file's name for the field, if a mapping in the bit set `columns` renames it.
   std::optional<std::string_view> column_of(std::string_view field, uint32_t columns) const;
 
   std::vector<std::pair<std::string, std::string>> columns_;  // Our field and the file's.

@@ -11,7 +11,7 @@
 
 #include "shoal/io/data/sample.h"
 
-// Rows that have trained tokens beyond the sequence length.
+// Splits, drops or truncates rows that have trained tokens beyond the sequence length.
 namespace shoal::data {
 
 struct Finding;
@@ -27,17 +27,17 @@ LongRows parse_long_rows(std::string_view name);
 // a window's first token is not predicted. So every label is trained exactly once.
 Sample window_of(const Sample& whole, int64_t window, int64_t seq_len);
 
-// Truncates the sample unless it is to be split, and notes its lengths and hashes in the finding.
+// Truncates the sample unless it is to be split, and records its lengths and hashes.
 void fit_to_length(Sample& sample, Finding& finding, int64_t seq_len, std::optional<LongRows> long_rows);
 
-// The tokens of the long rows that were read last. Tokenizing a document again for each of its windows would
-// take quadratic time. Threads may share a cache.
+// Caches recently read long documents, since tokenizing one again for each window would take quadratic time.
+// Thread-safe.
 class DocumentCache {
  public:
-  // Null if it is not here.
+  // Null on a miss.
   std::shared_ptr<const Sample> find(int64_t row) const;
 
-  // The oldest rows make room for it, and it stays even if it is larger than the cache.
+  // Evicts the oldest rows to make room. The new row is kept even if it alone exceeds the limit.
   void add(int64_t row, std::shared_ptr<const Sample> whole);
 
  private:

@@ -127,7 +127,7 @@ Json read_message(const Json& given, std::string_view part_separator) {
 
 bool is_excluded(const Json& message) {
   for (const char* name : {"mask", "train_detail", "training_detail"}) {
-    // Projects disagree on whether a true "mask" is trained, and the others mark stretches of a message.
+    // Projects disagree on whether a true "mask" is trained, and the other two mark parts of a message.
     require(find_field(message, name) == nullptr, '"', name, R"(" is not supported; write "weight": 0 on )",
             "the messages that are not to be trained, and add --ignore-fields ", name);
   }
@@ -140,7 +140,7 @@ bool is_excluded(const Json& message) {
   for (const char* name : {"masked", "ignore", "ignore_loss", "no_loss"}) {
     if (switch_field(message, name) == true) excluded = true;
   }
-  const Json* label = find_field(message, "label");  // Anything but a boolean is a note.
+  const Json* label = find_field(message, "label");  // A label that is not a boolean is only metadata.
   return excluded || (label != nullptr && *label == false);
 }
 

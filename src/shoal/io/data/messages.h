@@ -5,24 +5,23 @@
 
 #include "shoal/core/json.h"
 
-// One message, from any of the ways in which files spell it.
+// Normalizes one chat message from the many forms that data sets use.
 namespace shoal::data {
 
-// Where an assistant's message may keep its reasoning. Templates get the first three under each other's
-// names.
+// The fields that may hold an assistant's reasoning. Templates see the first three as aliases of each other.
 inline constexpr std::array<std::string_view, 12> kReasoningFields = {
     "reasoning_content", "thinking", "reasoning", "reasoning_text", "reasoning_details",
     "thinking_blocks",   "think",    "thought",   "thoughts",       "tool_plan",
     "chain_of_thought",  "cot"};
 
-// As chat templates expect it: a standard "role", the "content" as one string, and any "tool_calls" as a
-// list. Other fields stay as they are. `part_separator` goes between the parts of a content that is a list.
+// Returns the message with a standard "role", the "content" as one string, and any "tool_calls" as a list.
+// Other fields are kept. `part_separator` joins the parts of a content that is a list.
 Json read_message(const Json& given, std::string_view part_separator);
 
 // Whether a field of the message, such as "weight", keeps it out of the loss.
 bool is_excluded(const Json& message);
 
-// Tools and calls are often stored as JSON inside a string. `name` is the field's.
+// Parses the value if it is JSON inside a string, as tools and calls often are. `name` is for errors.
 Json unpacked(const Json& value, std::string_view name);
 
 // Puts a bare tool or call into {"type": "function", "function": ...}.

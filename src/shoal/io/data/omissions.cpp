@@ -20,7 +20,7 @@ using text::jinja::find_text;
 constexpr std::string_view kMarkerEdge = "4019273658";
 constexpr const char* kOtherTemplate = "give --chat-template a template that prints it";
 
-// A field such as "thinking": true is a note, and could not carry a marker.
+// A field such as "thinking": true has no text to carry a marker.
 bool has_text(const Json& value) {
   if (value.is_structured()) return std::any_of(value.begin(), value.end(), has_text);
   return value.is_string() && !is_blank(value);
@@ -40,7 +40,7 @@ class Probe {
  public:
   struct Part {
     size_t message;
-    std::string name;  // As an error calls it.
+    std::string name;  // For error messages.
     std::string remedy;
     bool is_reasoning = false;
   };
@@ -62,7 +62,7 @@ class Probe {
     }
   }
 
-  // The parts of the first messages that rendering just those leaves out.
+  // Renders only the first `messages` messages, and returns their parts that the template drops.
   std::vector<Part> omitted(const text::ChatTemplate& chat_template, size_t messages) const {
     std::optional<text::Conversation> first;
     if (messages < conversation_.messages.size()) {
@@ -165,7 +165,7 @@ bool ignores_tools(const text::ChatTemplate& chat_template, text::Conversation c
   try {
     return chat_template.render(conversation, /*add_generation_prompt=*/false) == text;
   } catch (const InputError&) {
-    return false;  // It cannot do without them.
+    return false;  // The template fails without the tools, so it uses them.
   }
 }
 

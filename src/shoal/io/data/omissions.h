@@ -5,14 +5,14 @@
 
 #include "shoal/io/text/chat_template.h"
 
-// Chat templates pass over whatever they were not written for, without an error.
+// Chat templates silently drop fields that they do not know. This check keeps such rows out of training.
 namespace shoal::data {
 
-// Rejects a conversation, rendered as `text`, if the template leaves out its tools, a part of a trained turn
-// or a message that leads up to one. `trained` has a value for each of the assistant's turns.
+// Rejects a conversation, rendered as `text`, if the template drops its tools, part of a trained turn, or a
+// message before one. `trained` has an entry for each assistant turn.
 //
-// Many templates show a turn's reasoning only until the next question, and that is how the model meets it in
-// use. That is no fault, and the result says whether it happened.
+// Many templates drop a turn's reasoning once the next question is asked, as they do at inference. That is
+// allowed, and the function returns whether it happened.
 bool check_omissions(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
                      const std::string& text, const std::vector<bool>& trained);
 

@@ -18,7 +18,7 @@ BatchOrder::BatchOrder(int64_t rows, int64_t rows_per_step, std::optional<uint64
 int64_t BatchOrder::steps_per_epoch() const { return ceil_div(rows_, rows_per_step_); }
 
 std::vector<int64_t> BatchOrder::next(Position& position) {
-  // A run may resume on fewer rows than it had already taken.
+  // A run may resume on a data set that is shorter than its saved position.
   if (position.row >= rows_) position = {.epoch = position.epoch + 1};
 
   std::vector<int64_t> batch(std::min(rows_per_step_, rows_ - position.row));

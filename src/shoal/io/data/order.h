@@ -6,22 +6,21 @@
 
 namespace shoal::data {
 
-// Which rows each step takes. Each epoch has its own permutation, which depends on the seed, the epoch and
-// the number of rows alone; without a seed, rows come in file order.
+// Chooses the rows of each optimizer step, like a PyTorch batch sampler. An epoch's permutation depends only
+// on the seed, the epoch and the number of rows. Without a seed, rows come in file order.
 class BatchOrder {
  public:
-  // All that a checkpoint needs. It stays valid when rows_per_step changes.
+  // The state that a checkpoint saves. It stays valid when rows_per_step changes.
   struct Position {
     int64_t epoch = 0;
-    int64_t row = 0;  // How many of the epoch's rows are taken.
+    int64_t row = 0;  // The number of rows already used in this epoch.
   };
 
   BatchOrder(int64_t rows, int64_t rows_per_step, std::optional<uint64_t> shuffle_seed);
 
   int64_t steps_per_epoch() const;
 
-  // The next step's rows. An epoch ends with a short batch if need be, and leaves `position` at the start of
-  // the next.
+  // Returns the next step's rows and advances `position`. An epoch's last batch may be short.
   std::vector<int64_t> next(Position& position);
 
  private:

@@ -10,7 +10,7 @@
 namespace shoal::data {
 namespace {
 
-// Data must not be able to steer the terminal, and a stray control character is worth seeing.
+// Escapes control characters, so that they are visible and cannot control the terminal.
 std::string printable(std::string_view text) {
   std::string shown;
   for (const char letter : text) {
@@ -24,7 +24,7 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-// How much of `whole` the `start` of its tokens spells, in whole characters.
+// The length of the common prefix, rounded down to a character boundary.
 size_t shared_bytes(std::string_view whole, std::string_view start) {
   size_t bytes = std::ranges::mismatch(whole, start).in1 - whole.begin();
   while (bytes > 0 && bytes < whole.size() && (whole[bytes] & 0xC0) == 0x80) --bytes;
@@ -34,7 +34,7 @@ size_t shared_bytes(std::string_view whole, std::string_view start) {
 }  // namespace
 
 std::string mark_trained_tokens(const Sample& sample, const text::Tokenizer* tokenizer, bool colour) {
-  // Runs are cut out of the whole text, since decoding one alone can lose a space or split a character.
+  // Each run of tokens is cut from the whole text. Decoding it alone could lose a space or split a character.
   const auto decode_first = [&](size_t count) {
     const auto ids = std::span(sample.ids).first(count);
     return tokenizer != nullptr ? tokenizer->decode(ids) : join(ids, " ");

@@ -7,8 +7,8 @@
 
 namespace shoal::data {
 
-// A sample with its trained tokens in green, or without colour between [[ and ]]. With no tokenizer it shows
-// ids.
+// Formats a sample for `shoal preview`, with its trained tokens in green or, without colour, in [[ and ]].
+// Without a tokenizer it shows ids.
 std::string mark_trained_tokens(const Sample& sample, const text::Tokenizer* tokenizer, bool colour);
 
 }  // namespace shoal::data

@@ -7,6 +7,7 @@
 #include "shoal/core/file.h"
 #include "shoal/io/data/encoder.h"
 
+// Reads the prompts of `shoal generate` and the server.
 namespace shoal::data {
 
 struct PromptOptions {
@@ -15,11 +16,10 @@ struct PromptOptions {
   bool chat = false;  // A `prompt` string is a user's turn, not plain text.
 };
 
-// The ids that generation feeds the model for a row of `prompt`, `messages` or `input_ids`. There may be
-// none.
+// The token ids of a row that has `prompt`, `messages` or `input_ids`. The result may be empty.
 std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat);
 
-// The same for each row of a file, which may be a pipe.
+// Encodes each row of a file, which may be a pipe.
 std::vector<std::vector<int32_t>> read_prompts(const fs::path& file, const PromptOptions& options);
 
 }  // namespace shoal::data

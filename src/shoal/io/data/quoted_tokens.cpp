@@ -1,5 +1,5 @@
-// A template may trim, join or escape what it is given, so the untrusted bytes are traced through it: the
-// conversation is rendered again with one bit of each flipped, and the two texts are compared.
+// A template may trim, join or escape its input, so untrusted bytes are traced through it: the conversation
+// is rendered again with one bit of each such byte flipped, and the two texts are compared.
 #include "shoal/io/data/quoted_tokens.h"
 
 #include <algorithm>
@@ -81,12 +81,12 @@ std::vector<int32_t> control_tokens_in(std::string_view text, const text::Tokeni
 std::vector<size_t> find_quoted_bytes(const text::Conversation& conversation, const std::string& text,
                                       const std::function<std::string(const text::Conversation&)>& render,
                                       const text::Tokenizer& tokenizer) {
-  // Flipping every "<" also finds a token that the template puts together from several messages.
+  // Flipping every "<" also catches a token that the template assembles from several messages.
   const Flip every_opener = [&](std::string string) {
     flip_openers(string, 0, string.size(), tokenizer);
     return string;
   };
-  // But a template may look for tags of its own in a message, as Qwen3's does, and then go another way.
+  // That fails if the template branches on tags in a message, as Qwen3's does. Then only whole tokens flip.
   const Flip whole_tokens = [&](std::string string) {
     for (const auto& token : tokenizer.encode_with_offsets(string, /*add_special_tokens=*/false)) {
       if (tokenizer.is_control(token.id)) flip_openers(string, token.begin, token.end, tokenizer);
@@ -104,7 +104,7 @@ std::vector<size_t> find_quoted_bytes(const text::Conversation& conversation, co
     }
     if (auto positions = flipped_positions(text, flipped_text)) return std::move(*positions);
   }
-  // The template looks for the very token. That is harmless if it removes or escapes it.
+  // The template itself searches for the token. That is harmless if it removes or escapes it.
   require(control_tokens_in(text, tokenizer) == control_tokens_in(flipped_text, tokenizer),
           "a user's or a tool's message spells a special token that the chat template acts on, so it cannot "
           "be kept as text; remove it from the message");

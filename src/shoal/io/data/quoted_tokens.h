@@ -9,9 +9,9 @@
 
 namespace shoal::data {
 
-// Users, tools and documents may quote a control token, and must not be able to forge a turn with it. Given
-// `text`, which is render(conversation), this returns the ascending positions of the bytes that they wrote
-// and that could begin such a token.
+// Guards against special-token injection: a user, tool or document that contains "<|im_end|>" must not be
+// able to end its turn. `text` is render(conversation). Returns the ascending positions in it of untrusted
+// bytes that could start a control token, for Tokenizer::encode_with_offsets.
 std::vector<size_t> find_quoted_bytes(const text::Conversation& conversation, const std::string& text,
                                       const std::function<std::string(const text::Conversation&)>& render,
                                       const text::Tokenizer& tokenizer);

@@ -56,7 +56,7 @@ Json RowFile::parse(int64_t row) const {
   try {
     return parse_loose_json(text, "the row");
   } catch (const InputError& error) {
-    // The parser counts lines from the row's start, and must not be read as counting the file's.
+    // The parser counts lines from the start of the row, so say that they are not the file's.
     std::string message = error.what();
     if (const size_t at = message.find("line "); at != std::string::npos) message.insert(at, "the row's ");
     reject(message);

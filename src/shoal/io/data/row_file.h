@@ -11,7 +11,7 @@
 
 namespace shoal::data {
 
-// The JSON objects of a file, by number. Threads may read at once.
+// Random access to the JSON objects of one file. Reads are thread-safe.
 class RowFile {
  public:
   // Reads through the file once to find its rows; there must be at least one. Only a pipe is held in memory.
@@ -22,7 +22,7 @@ class RowFile {
   // As in `"data.jsonl" line 7`.
   std::string location(int64_t row) const;
 
-  // use(the row as Json), with the row's location put before the message of any InputError.
+  // Returns use(the parsed row). Any InputError gets the row's location as a prefix.
   template <typename Use>
   auto with_row(int64_t row, const Use& use) const {
     try {

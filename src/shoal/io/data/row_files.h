@@ -8,7 +8,7 @@
 
 namespace shoal::data {
 
-// The rows of several files, numbered through.
+// The rows of several files, numbered consecutively.
 class RowFiles {
  public:
   explicit RowFiles(const std::vector<fs::path>& paths);

@@ -16,7 +16,7 @@ bool is_filler(unsigned char byte) {
          byte == 0xBF;
 }
 
-// What people leave between rows, known by its first character.
+// Advice for common text between rows, recognized by its first character.
 std::string_view remedy_for(unsigned char byte) {
   if (byte == '`') return "; remove the Markdown fence";
   if (byte == '/' || byte == '#') return "; JSON has no comments, so remove this one";
@@ -29,7 +29,7 @@ std::string_view remedy_for(unsigned char byte) {
          R"(break as \n)");
 }
 
-// How many bytes of the file a byte of its text as UTF-8 stands for. A character's first byte takes them all.
+// The number of file bytes behind one byte of the decoded UTF-8. A character's first byte counts for all.
 int64_t stored_bytes(unsigned char byte, int64_t unit_bytes) {
   if (unit_bytes == 1) return 1;
   if ((byte & 0xC0) == 0x80) return 0;

@@ -9,21 +9,21 @@
 
 namespace shoal::data {
 
-// Where a row lies in its file. This is all that is kept of it.
+// The position of a row in its file.
 struct RowExtent {
   int64_t offset;
   uint32_t bytes;
   uint32_t line;
 };
 
-// Finds the JSON objects of a file that arrives in pieces, without parsing them. It follows only strings and
-// braces, so JSON Lines, an array and indented objects one after another are all the same to it.
+// Finds where each JSON object of a file starts and ends, without parsing it. It tracks only strings and
+// braces, so it handles JSON Lines, one array, and concatenated indented objects alike.
 class RowSplitter {
  public:
   // `path` is for messages.
   RowSplitter(fs::path path, TextEncoding encoding);
 
-  // The file's bytes as they are stored, cut anywhere.
+  // Takes the next raw bytes of the file. A chunk may end anywhere.
   void feed(std::string_view bytes);
   std::vector<RowExtent> finish();
 

@@ -15,7 +15,7 @@ struct Sample {
   std::vector<int32_t> labels;
 };
 
-// The number of labels that the loss falls on.
+// The number of labels that count in the loss.
 inline int64_t supervised_tokens(const Sample& sample) {
   if (sample.labels.empty()) return 0;
   return std::count_if(sample.labels.begin() + 1, sample.labels.end(),

@@ -12,14 +12,14 @@ namespace {
 
 constexpr int64_t kBatchRowsPerRank = 1024;
 
-// Leaves the other ranks' findings zero, so that a sum gathers them. Stops at this rank's first bad row.
+// Checks this rank's rows up to the first bad one. Other ranks' entries stay zero, so a sum gathers them.
 std::vector<Finding> inspect_share(int64_t first, int64_t rows, const ScanShare& share,
                                    const std::function<Finding(int64_t)>& inspect) {
   std::vector<Finding> findings(rows);
   try {
     parallel_for(ceil_div(rows - share.index, share.count), [&](int64_t turn) {
       const int64_t at = turn * share.count + share.index;
-      findings[at].is_bad = 1;  // It stays so if `inspect` throws.
+      findings[at].is_bad = 1;  // Stays set if `inspect` throws.
       findings[at] = inspect(first + at);
     });
   } catch (const InputError&) {
@@ -46,7 +46,7 @@ void scan_rows(int64_t rows, const ScanShare& share, const std::function<Finding
     if (share.count > 1) gather(findings, share);
     for (int64_t at = 0; at < std::ssize(findings); ++at) {
       if (findings[at].is_bad != 0) {
-        inspect(first + at);  // Meets the other rank's error here.
+        inspect(first + at);  // Throws the same error as the rank that found it.
         fail("row ", first + at + 1, " is bad on another rank only; give every host the same data files");
       }
       record(first + at, findings[at]);

@@ -11,15 +11,15 @@
 
 namespace shoal::data {
 
-// What the scan found in the rows for training, or in those for evaluation. A "stored row" is numbered as in
-// the files, where dropped rows and the other part's count too, and a split row counts once.
+// The totals of the scan over the training rows or the held-out ones, and the map from samples to rows. A
+// "stored row" is an index into the files, so it also counts dropped rows and those of the other split.
 struct Tally {
   struct Place {
     int64_t stored_row;
     std::optional<int64_t> window;  // Only if the stored row is split.
   };
 
-  // Stored rows that share a fault.
+  // The number of stored rows with some problem, and the first of them.
   struct Faulty {
     void add(int64_t stored_row) {
       if (count++ == 0) first = stored_row;
@@ -33,7 +33,7 @@ struct Tally {
   Place place_of(int64_t row) const;
   std::string summary(int64_t seq_len) const;
 
-  // Rows that follow one another in the files too, or the windows of one row.
+  // Consecutive samples that come from consecutive stored rows, or from the windows of one split row.
   struct Stretch {
     int64_t first_row;
     int64_t first_stored_row;
@@ -41,7 +41,7 @@ struct Tally {
   };
   std::vector<Stretch> stretches;
 
-  // Dropped rows count in nothing else.
+  // Dropped rows are left out of all other counts.
   int64_t empty_rows = 0;
   int64_t dropped_long_rows = 0;
 
@@ -49,7 +49,7 @@ struct Tally {
   int64_t stored_rows = 0;
   int64_t tokens = 0;
   int64_t supervised_tokens = 0;
-  int64_t longest_row = 0;  // Before it is cut.
+  int64_t longest_row = 0;  // Before truncation or splitting.
   int64_t truncated_rows = 0;
   int64_t split_rows = 0;
   int64_t fully_masked_rows = 0;

@@ -7,7 +7,7 @@
 
 namespace shoal::data {
 
-// Which tokens the loss falls on. A response is a completion, an assistant's turn or a whole plain text.
+// Which tokens count in the loss. A response is a completion, an assistant turn or a whole plain text.
 enum class TrainOn { Responses, LastResponse, All };
 
 // The values of --train-on, which checkpoints hold too.

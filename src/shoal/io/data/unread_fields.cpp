@@ -19,7 +19,7 @@ bool is_verdict(const Json& value) {
   return value.is_boolean() || value == 0 || value == 1 || value == -1;
 }
 
-// A row may note in "reasoning" or "thinking" how hard the model that wrote it was told to think.
+// Whether the value is only a reasoning-effort setting, such as "high", instead of reasoning text.
 bool is_setting(const Json& value) {
   constexpr std::array<std::string_view, 14> kWords = {"on",      "off",     "yes",      "no",   "true",
                                                        "false",   "enabled", "disabled", "auto", "none",
@@ -32,7 +32,7 @@ bool is_setting(const Json& value) {
 }  // namespace
 
 bool is_preference_field(std::string_view name) {
-  // The second word keeps out notes such as "preferred_language" and "rejected_at".
+  // Requiring a second known word excludes metadata such as "preferred_language" and "rejected_at".
   std::string rest = to_lower(name);
   std::erase_if(rest, [](char letter) { return letter == '_' || letter == '-' || letter == ' '; });
   const auto remove_one_of = [&](std::initializer_list<std::string_view> words) {

@@ -5,25 +5,25 @@
 
 #include "shoal/core/json.h"
 
-// Most fields beside those of a row's format are notes, such as its source. These checks reject the ones that
-// change what the row means, because training it without them would teach something else.
+// Most fields that a row's format does not read are metadata, such as its source. These checks reject those
+// that change the row's meaning, because training without them would teach something else.
 namespace shoal::data {
 
 bool is_preference_field(std::string_view name);
 
-// A better and a worse reply, as for DPO.
+// Rejects a row with a chosen and a rejected reply, as for DPO.
 void refuse_preference_pair(const Json& row);
 
-// A verdict on the one reply, as for KTO.
+// Rejects a row that labels its reply as good or bad, as for KTO.
 void refuse_verdict(const Json& row);
 
-// Images, sound and video, in a row or a message.
+// Rejects a row or message with images, audio or video.
 void refuse_media(const Json& object);
 
-// A weight of the whole row, other than 1.
+// Rejects a row with a loss weight other than 1.
 void refuse_row_weight(const Json& row);
 
-// Any of the named fields, unless the text that the model gets, which is in `shown`, repeats it.
+// Rejects a row with any of the named fields, unless the field's text also occurs in the model's, `shown`.
 void refuse_unseen(const Json& row, std::span<const std::string_view> names, const Json& shown);
 
 }  // namespace shoal::data

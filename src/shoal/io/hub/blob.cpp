@@ -18,7 +18,7 @@ constexpr int kWholeDownloads = 3;
 constexpr const char* kPrivateMark = ".shoal-";
 constexpr const char* kPartialSuffix = ".incomplete";
 
-// No process that is still downloading leaves its file alone for this long.
+// A partial file that has not been written for this long belongs to a dead process.
 constexpr auto kAbandonedAfter = std::chrono::minutes(15);
 
 std::string digest_of(const fs::path& path, const EVP_MD* algorithm, std::string_view prefix = {}) {
@@ -41,8 +41,8 @@ std::string digest_of(const fs::path& path, const EVP_MD* algorithm, std::string
   return digits.str();
 }
 
-// The hub's ETag is a large file's SHA-256, or git's SHA-1 of a small one. A mirror may give the plain SHA-1,
-// or a tag that is no hash, which leaves only the size to check.
+// The hub's ETag is the SHA-256 of an LFS file, or Git's blob SHA-1 of a small one. A mirror may give the
+// plain SHA-1, or an ETag that is not a hash, in which case only the size is checked.
 bool matches_etag(const fs::path& path, const RemoteFile& file) {
   if (file.etag.find_first_not_of("0123456789abcdef") != std::string::npos) return true;
   if (file.etag.size() == 64) return digest_of(path, EVP_sha256()) == file.etag;
@@ -51,8 +51,8 @@ bool matches_etag(const fs::path& path, const RemoteFile& file) {
          digest_of(path, EVP_sha1()) == file.etag;
 }
 
-// Parts of the blob from other downloads, which may still be running. huggingface_hub removes its own private
-// files, but its older versions leave one under the plain name.
+// The partial files of other downloads of this blob, which may still be running. Older versions of
+// huggingface_hub leave one named ETAG.incomplete.
 std::vector<fs::path> parts_of(const fs::path& blob) {
   const std::string name = blob.filename();
   std::vector<fs::path> parts;
@@ -88,7 +88,7 @@ void require_room(const RemoteFile& file, const fs::path& blob) {
           format_bytes(static_cast<int64_t>(fs::space(blob.parent_path()).available)), " free", kCacheRemedy);
 }
 
-// It is copied, since its writer may be alive and would go on writing to a file that was only renamed.
+// The partial file is copied instead of renamed, because a live process may still be writing to it.
 void start_from_longest_part(const fs::path& blob, const fs::path& partial) {
   std::vector<fs::path> parts = parts_of(blob);
   if (parts.empty()) return;
@@ -128,7 +128,7 @@ void download_blob(Remote& remote, const RemoteFile& file, const fs::path& blob,
     download_checked(remote, file, blob, partial);
   } catch (const std::exception&) {
     if (!is_cached()) {
-      // One part is left for the next run to continue from, however many runs fail.
+      // Keep exactly one partial file for the next run to resume, however many runs fail.
       std::error_code ignored;
       if (size_of_part(partial) > 0) fs::rename(partial, blob.string() + kPartialSuffix, ignored);
       fs::remove(partial, ignored);

@@ -5,16 +5,17 @@
 #include "shoal/core/file.h"
 #include "shoal/io/hub/remote.h"
 
+// Downloads one file's contents into the cache's blobs/ folder, resuming and verifying it.
 namespace shoal::hub {
 
 inline constexpr const char* kCacheRemedy = "; set HF_HOME to a folder that can hold the download";
 
-// A name beside `file` that no other process uses, for writing what will then be renamed to it.
+// A unique temporary name beside `file`, to write to and then rename.
 fs::path private_name(const fs::path& file);
 
-// Downloads into a private file, checks its hash and renames it to `blob`. It continues from what an earlier
-// download has left, and removes that. Another process may be doing the same: `is_cached` says whether that
-// one has finished, which makes this one's failure harmless.
+// Downloads to a temporary file, checks its hash and renames it to `blob`. It resumes from the partial files
+// of earlier downloads, and removes them. If it fails while `is_cached` says that another process has
+// finished the same download, the failure is ignored.
 void download_blob(Remote& remote, const RemoteFile& file, const fs::path& blob,
                    const std::function<bool()>& is_cached);
 

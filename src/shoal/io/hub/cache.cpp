@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Longer than the gap between two ranks starting, and shorter than pushing a model and running again.
+// Longer than the gap between the starts of two ranks, but shorter than pushing a model and rerunning.
 constexpr auto kAgreementTime = 15s;
 
 std::string folder_name(std::string repository) {
@@ -82,7 +82,7 @@ void ModelCache::record_commit(const std::string& commit) const {
   replace_file(ref, [&](const fs::path& partial) { File(partial, File::Mode::Replace).write(commit); });
 }
 
-// The agreement is the lock file's contents. Each use renews it, so that it cannot lapse between two ranks.
+// The chosen commit is stored in the lock file. Each use rewrites it, so it cannot expire between two ranks.
 std::string ModelCache::agree_on_commit(const std::string& proposed) const {
   if (is_commit(revision_)) return revision_;
   const fs::path path = revision_lock();
@@ -103,7 +103,7 @@ bool ModelCache::knows_of(const std::string& commit, const std::string& name) co
   return fs::exists(snapshot(commit) / name) || fs::exists(folder_ / ".no_exist" / commit / name);
 }
 
-// It only saves a request, so it may fail.
+// The marker only saves a request, so errors are ignored.
 void ModelCache::record_absence(const std::string& commit, const std::string& name) const {
   if (knows_of(commit, name)) return;
   const fs::path marker = folder_ / ".no_exist" / commit / name;
@@ -119,7 +119,7 @@ void ModelCache::fetch(Remote& remote, const std::string& commit, const std::str
   const RemoteFile file = remote.describe(commit, name);
   const CacheLock held(locks_ / (file.etag + ".lock"), "download " + name);
   const fs::path blob = folder_ / "blobs" / file.etag;
-  // The blob comes first, since without links another process moves it to the target.
+  // Check the blob first, since without symlinks another process may move it to the target in between.
   const auto is_cached = [&] { return has_size(blob, file.size) || fs::exists(target); };
   const bool is_new = !is_cached();
   if (is_new) {
@@ -134,13 +134,13 @@ void ModelCache::fetch(Remote& remote, const std::string& commit, const std::str
 }
 
 void ModelCache::put_in_snapshot(const fs::path& blob, const fs::path& file, bool blob_is_new) const {
-  // A link whose blob was deleted may just have come back to life.
+  // A dangling symlink may have become valid now that its blob has been downloaded again.
   if (fs::exists(file)) return;
   replace_file(file, [&](const fs::path& partial) {
     std::error_code no_links;
     if (uses_links_) fs::create_symlink(blob.lexically_relative(file.parent_path()), partial, no_links);
     if (uses_links_ && !no_links) return;
-    // Other snapshots may link to an older blob.
+    // An existing blob must stay, since other snapshots may link to it.
     blob_is_new ? fs::rename(blob, partial) : fs::copy(blob, partial);
   });
 }

@@ -28,8 +28,8 @@ class ModelCache {
   std::optional<std::string> known_commit() const;
   void record_commit(const std::string& commit) const;
 
-  // A branch may move between two ranks' questions to the hub. This returns the commit that another process
-  // settled on a moment ago, if one did, and otherwise settles on `proposed`.
+  // A branch may move while the ranks query the hub, yet all must load one commit. Returns the commit that
+  // another process chose in the last few seconds, or else records and returns `proposed`.
   std::string agree_on_commit(const std::string& proposed) const;
 
   bool can_store(const std::string& commit) const;

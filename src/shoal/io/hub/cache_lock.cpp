@@ -22,7 +22,7 @@ constexpr int kTriesBeforeNote = 5s / kLockPause;
 constexpr auto kHeartbeat = 500ms;
 constexpr int kTriesBeforeTakeover = 5s / kLockPause;
 
-// Opening the file makes NFS ask its server for the time.
+// Opening the file makes NFS refresh its cached modification time.
 std::pair<int64_t, int64_t> time_of_last_touch(const fs::path& marker) {
   const Descriptor file(::open(marker.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
@@ -41,7 +41,7 @@ void touch_until_stopped(const std::stop_token& stop, const fs::path& marker) {
 
 }  // namespace
 
-// The lock file stays: removing it would let two processes lock two files of one name.
+// The lock file is never removed, since two processes could then lock different files with the same name.
 CacheLock::CacheLock(const fs::path& path, const std::string& purpose) {
   std::error_code ignored;
   fs::create_directories(path.parent_path(), ignored);
@@ -55,7 +55,7 @@ CacheLock::CacheLock(const fs::path& path, const std::string& purpose) {
   for (int tries = 1; ::flock(file_.get(), LOCK_EX | LOCK_NB) != 0; ++tries) {
     if (errno != EWOULDBLOCK) {
       if (try_marker(marker)) return;
-      // Counting tries needs no agreement between the hosts' clocks.
+      // Staleness is measured in tries, because the hosts' clocks may disagree.
       const auto touch = time_of_last_touch(marker);
       tries_since_touch = std::exchange(last_touch, touch) == touch ? tries_since_touch + 1 : 0;
       if (tries_since_touch >= kTriesBeforeTakeover && !fs::remove(marker, ignored) && ignored) return;
@@ -65,7 +65,7 @@ CacheLock::CacheLock(const fs::path& path, const std::string& purpose) {
   }
 }
 
-// False if another process has it. Where none can be made, there is nothing to wait for.
+// False if another process owns the marker. If none can be created, there is nothing to wait for.
 bool CacheLock::try_marker(const fs::path& marker) {
   const Descriptor made(::open(marker.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!made) return errno != EEXIST;

@@ -7,9 +7,9 @@
 
 namespace shoal::hub {
 
-// Makes the processes that share a cache take turns, as huggingface_hub does: with flock, or with a marker
-// file where the mount has no flock. Some mounts grant every flock, and a lock file may be somebody else's,
-// so it only saves work. What is written under it must be safe without it.
+// A lock between the processes that share a Hugging Face cache. Like huggingface_hub, it uses flock, or a
+// marker file on mounts without flock. It only avoids duplicate downloads, and may fail to exclude anyone:
+// some mounts grant every flock, and the lock file may belong to another user.
 class CacheLock {
  public:
   // `purpose` completes "waiting for another process to".
@@ -22,8 +22,8 @@ class CacheLock {
   bool try_marker(const fs::path& marker);
 
   Descriptor file_;
-  fs::path marker_;         // Empty unless this holds one.
-  std::jthread heartbeat_;  // Touches the marker, so that others can tell it from a dead process's.
+  fs::path marker_;         // Empty unless this process owns a marker file.
+  std::jthread heartbeat_;  // Touches the marker to show that its owner is alive.
 };
 
 }  // namespace shoal::hub

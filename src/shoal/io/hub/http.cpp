@@ -15,7 +15,7 @@ namespace {
 
 constexpr long kMaxConnectSeconds = 10;
 
-// What libcurl's callbacks work on. An exception must not unwind through C, so it waits here.
+// The state of libcurl's callbacks. An exception must not unwind through C, so it is stored and rethrown.
 struct Transfer {
   CURL* curl;
   const HttpRequest& request;
@@ -121,7 +121,7 @@ HttpResponse Http::send(const HttpRequest& request) {
   char* redirect = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) transfer.reply.redirect = redirect;
-  curl_easy_reset(curl);  // Forgets the pointers into this frame, and keeps the connections.
+  curl_easy_reset(curl);  // Drops the pointers to local variables, but keeps the connections.
 
   if (transfer.failure) std::rethrow_exception(transfer.failure);
   if (code != CURLE_OK) {

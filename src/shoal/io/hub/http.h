@@ -13,7 +13,7 @@
 
 namespace shoal::hub {
 
-// No usable answer came, so another try may succeed.
+// A network or server failure, which is worth retrying.
 class Unreachable : public Error {
  public:
   using Error::Error;
@@ -32,12 +32,12 @@ struct HttpRequest {
   std::string url;
   int64_t first_byte = 0;
   bool is_anonymous = false;
-  // Gets each piece of a successful reply's body, and may throw. Without it the request is a HEAD.
+  // Called with each chunk of a successful response's body, and may throw. If null, the request is a HEAD.
   std::function<void(const HttpResponse&, std::string_view)> receive;
 };
 
-// Sends one request at a time over connections that it keeps open. It follows no redirect, and gives the
-// token only to the endpoint's own scheme, host and port.
+// A libcurl client that sends one request at a time and reuses connections. It does not follow redirects, and
+// sends the access token only to the hub endpoint's own scheme, host and port.
 class Http {
  public:
   explicit Http(Settings settings);

@@ -12,10 +12,10 @@ struct ModelName {
   std::string revision;    // A branch, a tag or a commit.
 };
 
-// Reads "repository" or "repository@revision". Empty if the hub could not have such a name.
+// Parses "repository" or "repository@revision". Empty if that is not a valid name on the hub.
 std::optional<ModelName> parse_model_name(const std::string& text);
 
-// Whether the text is a whole Git commit hash.
+// Whether the text is a full Git commit hash.
 bool is_commit(std::string_view text);
 
 }  // namespace shoal::hub

@@ -54,7 +54,7 @@ void Progress::show(int64_t done) {
   }
   std::string bar(static_cast<size_t>(fraction * kBarCells), '#');
   bar.resize(kBarCells, '.');
-  // A line that wraps cannot be redrawn, so it loses its start.
+  // A line that wraps cannot be redrawn, so its start is cut off.
   std::string line = concat(label_, " [", bar, "] ", figures);
   line.erase(0, line.size() - std::min(line.size(), terminal_columns() - 1));
   std::fputs(concat("\r", line, "\033[K").c_str(), stderr);

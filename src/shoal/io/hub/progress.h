@@ -6,8 +6,8 @@
 
 namespace shoal::hub {
 
-// One download's progress on standard error: a bar on a terminal, an occasional line elsewhere. It bypasses
-// the log, because the rank that downloads may be a muted one.
+// Shows one download's progress on standard error: a bar on a terminal, and an occasional line elsewhere. It
+// bypasses the log, because the downloading rank's log may be muted.
 class Progress {
  public:
   Progress(std::string label, int64_t done, int64_t total);

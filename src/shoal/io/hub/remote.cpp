@@ -30,12 +30,12 @@ Listing parse_listing(const std::string& text) {
     }
     return listing;
   } catch (const std::exception& error) {
-    // A network's sign-in page, for one.
+    // This happens with a captive portal's sign-in page, for example.
     throw Unreachable(concat("the server does not answer like a model hub: ", error.what()));
   }
 }
 
-// A large file is described by the hub's redirect, in X-Linked headers; the CDN's own ETag is another value.
+// For an LFS file, the hub's redirect has the ETag and size in X-Linked-* headers. The CDN's ETag differs.
 std::string describing_header(const HttpResponse& reply, const std::string& linked,
                               const std::string& plain) {
   return reply.header(linked).value_or(reply.header(plain).value_or(""));
@@ -60,7 +60,7 @@ int64_t parse_size(const HttpResponse& reply, const std::string& name) {
 
 bool denies_access(const HttpResponse& reply) { return reply.status == 401 || reply.status == 403; }
 
-// The place in the file of a reply's first byte. A server may ignore the range and send everything.
+// The file offset at which the response's body starts. A server may ignore the range and send everything.
 int64_t first_byte_of(const HttpResponse& reply, int64_t asked, int64_t size) {
   if (reply.status != 206) {
     const std::string length = reply.header("content-length").value_or(concat(size));
@@ -148,7 +148,8 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial,
   output.sync();
 }
 
-// The hub refuses a request with a stale token even if it needs none.
+// Sends the request, and again without the token if it is denied: the hub rejects an expired token even for a
+// public model.
 HttpResponse Remote::ask(HttpRequest request) {
   request.is_anonymous = token_is_refused_;
   HttpResponse reply = follow(request);
@@ -165,7 +166,7 @@ HttpResponse Remote::ask(HttpRequest request) {
   return anonymous;
 }
 
-// A HEAD stops at the redirect that describes the file.
+// Follows redirects, except that a HEAD stops at the one with the X-Linked-* headers.
 HttpResponse Remote::follow(HttpRequest request) {
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
     HttpResponse reply = http_.send(request);
@@ -199,7 +200,7 @@ void Remote::check(const HttpResponse& reply, const std::string& subject) const 
     throw AccessDenied(concat(repository_, " is gated", status, "; accept its terms at ", settings_.endpoint,
                               "/", repository_, ", and ", token_remedy()));
   }
-  // The hub does not tell a private model from one that does not exist.
+  // The hub answers the same for a private model and for one that does not exist.
   throw AccessDenied(concat(repository_, " is not a folder, and ", settings_.endpoint, " does not give its ",
                             subject, status, "; check the spelling, and if the model is private or gated, ",
                             token_remedy()));

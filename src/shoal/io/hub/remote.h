@@ -8,7 +8,7 @@
 
 namespace shoal::hub {
 
-// Everything that these two hold has been checked, and is safe to use in a path.
+// The strings in a Listing and a RemoteFile have been validated, and are safe to use in a path.
 struct Listing {
   std::string commit;
   std::vector<std::string> files;
@@ -17,18 +17,18 @@ struct Listing {
 struct RemoteFile {
   std::string name;
   std::string url;
-  std::string etag;  // Names the contents, and so the blob.
+  std::string etag;  // Identifies the contents, and is the blob's file name.
   int64_t size;
 };
 
-// The hub does not let this user have the model, or says that there is none.
+// The hub denies this user access to the model, or says that it does not exist.
 class AccessDenied : public InputError {
  public:
   using InputError::InputError;
 };
 
-// One model's repository on the hub. A refusal is an InputError with the remedy. Other failures are tried
-// again, and end as Unreachable.
+// A client for one model repository on the Hugging Face Hub. Denied or missing files are an InputError. Other
+// failures are retried, and finally throw Unreachable.
 class Remote {
  public:
   Remote(const Settings& settings, std::string repository);
@@ -37,7 +37,7 @@ class Remote {
   Listing list_without_retries(const std::string& revision);
   RemoteFile describe(const std::string& commit, const std::string& name);
 
-  // Continues from whatever `partial` holds, until it is the whole file.
+  // Appends to `partial` until it holds the whole file.
   void download(const RemoteFile& file, const fs::path& partial);
 
  private:

@@ -34,7 +34,7 @@ bool is_among(const auto& names, const std::string& name) {
 
 bool has_config(const Names& files) { return is_among(files, kConfig) || is_among(files, kAdapterConfig); }
 
-// The configs come last, so an interrupted download never passes for a whole one.
+// The configs come last, so that an interrupted download never looks complete.
 Names metadata_among(const Names& files) {
   Names chosen;
   std::copy_if(files.begin(), files.end(), std::back_inserter(chosen), is_companion_file);
@@ -72,8 +72,8 @@ bool is_complete(const fs::path& snapshot, Needs needs) {
   return !weights.empty() && std::all_of(weights.begin(), weights.end(), is_present);
 }
 
-// Refuses a repository that cannot be used before any of it is downloaded. One with no weights at all is let
-// through, as such a folder would be.
+// Rejects an unusable repository before downloading anything. One without weights is accepted, as a local
+// folder without weights is.
 void check_usable(const std::string& repository, const Names& files, Needs needs) {
   const bool readable =
       is_among(files, kModelWeights) || is_among(files, kAdapterWeights) || is_sharded(files);
@@ -83,7 +83,7 @@ void check_usable(const std::string& repository, const Names& files, Needs needs
   require(has_config(files), repository, " has no config.json; name a model in the format of transformers");
 }
 
-// Other programs fetch a part of a commit, and only its listing shows what they have left out.
+// Other programs may have cached only some files. Each of these must be cached or known to be absent.
 Names files_to_account_for() {
   Names names = {kConfig, kAdapterConfig};
   names.insert(names.end(), kCompanions.begin(), kCompanions.end());
@@ -111,7 +111,7 @@ void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing
     cache.fetch(remote, commit, file);
 }
 
-// `cached` is the commit whose snapshot can stand in, if there is one.
+// `cached` is a commit with a complete snapshot to fall back on, if there is one.
 fs::path download(const Settings& settings, const ModelName& name, const ModelCache& cache, Needs needs,
                   const std::optional<std::string>& cached) {
   Remote remote(settings, name.repository);
@@ -125,7 +125,7 @@ fs::path download(const Settings& settings, const ModelName& name, const ModelCa
   }
   if (commit != listing.commit) listing = remote.list(commit);
   fetch_files(remote, cache, listing, needs);
-  // Until now the revision has led to the older snapshot, which still serves offline.
+  // The ref moves last, so that the older snapshot still works offline after an interrupted download.
   cache.record_commit(commit);
   return cache.snapshot(commit);
 }
@@ -148,7 +148,7 @@ fs::path resolve_name(const ModelName& name, Needs needs) {
     log_info("using the cached ", name.repository, ", since the hub refuses it: ", error.what());
   } catch (const Unreachable& error) {
     const bool is_limited = dynamic_cast<const RateLimited*>(&error) != nullptr;
-    // Other ranks may have reached the hub and settled on a newer commit than the cached one.
+    // Other ranks may have reached the hub and chosen a newer commit than the cached one.
     ensure(cached && cache.agree_on_commit(*cached) == *cached, "cannot download ", name.repository, " from ",
            settings.endpoint, ": ", error.what(),
            is_limited ? "; run again later to continue. The hub allows more requests with a token in HF_TOKEN"
@@ -159,7 +159,7 @@ fs::path resolve_name(const ModelName& name, Needs needs) {
   return cache.snapshot(*cached);
 }
 
-// Such a model usually comes without a config.json, whose absence would be a puzzling complaint.
+// A GGUF model usually has no config.json, and an error about that would hide the real problem.
 void refuse_gguf(const fs::path& path) {
   std::error_code error;
   const auto check = [](const fs::path& file) {

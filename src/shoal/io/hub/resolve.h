@@ -8,16 +8,16 @@ namespace shoal::hub {
 
 enum class Needs {
   Metadata,  // The configs, the tokenizer and the chat templates.
-  Weights,   // Those and the weights, or a PEFT adapter's.
+  Weights,   // The metadata, and the weights of a model or a PEFT adapter.
 };
 
-// The folder that holds a model. A folder is returned as it is. A hub name, `owner/name` with an optional
-// `@revision`, is downloaded into the Hugging Face cache. Every rank may call this at once: one downloads
-// each file, and all get the same snapshot.
+// Returns the local folder of a model, like huggingface_hub's snapshot_download. An existing folder is
+// returned as it is. A hub name, `owner/name[@revision]`, is downloaded into the Hugging Face cache. All
+// ranks may call this at once: each file is downloaded once, and all ranks get the same snapshot.
 fs::path resolve_model(const std::string& folder_or_name, Needs needs);
 
-// Whether a file, named relative to a model's folder, belongs to its tokenizer, chat templates or generation
-// settings: those that are downloaded with a model, and that an export should carry along.
+// Whether a path inside a model's folder is a tokenizer file, a chat template or generation_config.json.
+// These are downloaded with a model, and copied by an export.
 bool is_companion_file(const std::string& name);
 
 }  // namespace shoal::hub

@@ -18,7 +18,7 @@ constexpr int kMostFaults = 5;
 constexpr std::chrono::milliseconds kFirstPause(250);
 constexpr int kMostRateLimits = 8;
 constexpr seconds kLongestUnaskedPause(8);
-constexpr seconds kLongestTotalPause(660);  // Two of the hub's five-minute quotas, and a little more.
+constexpr seconds kLongestTotalPause(660);  // Just over two of the hub's five-minute quota windows.
 
 std::optional<seconds> leading_seconds(std::string_view text) {
   uint32_t count = 0;
@@ -27,7 +27,7 @@ std::optional<seconds> leading_seconds(std::string_view text) {
   return seconds(error == std::errc() ? count : UINT32_MAX);
 }
 
-// A number of seconds, or a date by the server's clock.
+// Retry-After holds a number of seconds, or a date on the server's clock.
 std::optional<seconds> retry_after(const HttpResponse& reply) {
   const std::string text = reply.header("retry-after").value_or("");
   if (const std::optional<seconds> count = leading_seconds(text)) return count;

@@ -8,12 +8,12 @@
 
 namespace shoal::hub {
 
-// The server works, but asks to be left alone for a while.
+// The server asks the client to wait before it sends more requests.
 class RateLimited : public Unreachable {
  public:
   explicit RateLimited(const HttpResponse& reply);
 
-  // What Retry-After or RateLimit asks for.
+  // The wait that the Retry-After or RateLimit header asks for.
   std::optional<std::chrono::seconds> pause() const { return pause_; }
 
  private:
@@ -22,8 +22,8 @@ class RateLimited : public Unreachable {
   std::optional<std::chrono::seconds> pause_;
 };
 
-// Runs `action` again while it throws Unreachable, up to a limit of failures in a row. A failure that
-// `advanced` the work starts a new count.
+// Retries `action` with backoff while it throws Unreachable, up to a limit of consecutive failures. The count
+// restarts whenever `advanced` reports that the failed try made progress.
 void with_retries(const std::function<void()>& action, const std::function<bool()>& advanced = nullptr);
 
 }  // namespace shoal::hub

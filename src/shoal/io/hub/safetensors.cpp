@@ -72,7 +72,7 @@ std::string read_header(const File& file) {
   return read_bytes(file, kLengthBytes, length);
 }
 
-// The list under `key`, if it holds nothing but integers from 0 to the largest int64_t.
+// The list under `key`, or nothing unless all its items are non-negative 64-bit integers.
 std::optional<std::vector<int64_t>> counts_at(const LargeJson& object, const char* key) {
   const auto list = object.find(key);
   if (list == object.end() || !list->is_array()) return std::nullopt;
@@ -123,7 +123,7 @@ void check_coverage(const File& file, const std::vector<Entry>& entries, int64_t
 }
 
 void check_size(const File& file, const StoredTensor& tensor, int64_t stored_bytes) {
-  // Zeros are left out, so that no partial product of an accepted shape overflows.
+  // Zero dimensions count as 1, so that no partial product of an accepted shape can overflow.
   int64_t bound = bytes_of(tensor.dtype);
   const bool overflows = std::any_of(tensor.shape.begin(), tensor.shape.end(), [&](int64_t extent) {
     return __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound);

@@ -14,6 +14,7 @@ namespace shoal::hub {
 
 using Metadata = std::map<std::string, std::string>;
 
+// A tensor's entry in a safetensors header.
 struct StoredTensor {
   std::string name;
   std::vector<int64_t> shape;
@@ -24,8 +25,8 @@ struct StoredTensor {
   bool operator==(const StoredTensor&) const = default;
 };
 
-// One safetensors file, whose whole header is checked on opening. It is read and never mapped, so a rank
-// touches only its own slices. Any number of threads may read at once.
+// Reads one safetensors file, and validates its whole header on opening. It uses pread instead of mmap, so a
+// rank's memory holds only the shards that it reads. Any number of threads may read at once.
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(const fs::path& file);
@@ -38,7 +39,7 @@ class SafetensorsReader {
   // Every name, sorted, whatever its dtype.
   std::vector<std::string> names() const;
 
-  // Null if there is no such tensor. One in another dtype (I64, F8_E4M3...) is an InputError.
+  // Null if there is no such tensor. A tensor in another dtype, such as I64 or F8_E4M3, is an InputError.
   const StoredTensor* find(const std::string& name) const;
 
   // Fills `into` with consecutive elements of the flattened tensor, in its stored dtype.
@@ -57,8 +58,8 @@ class SafetensorsReader {
   std::map<std::string, std::string> other_dtypes_;  // By tensor name.
 };
 
-// The bytes that precede the data of these tensors laid end to end. transformers wants {"format", "pt"}
-// among the metadata.
+// The start of a safetensors file that stores these tensors in this order. transformers requires {"format":
+// "pt"} in the metadata.
 std::string safetensors_header(std::span<const StoredTensor> tensors, const Metadata& metadata);
 
 }  // namespace shoal::hub

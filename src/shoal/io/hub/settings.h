@@ -11,8 +11,8 @@ namespace shoal::hub {
 struct Settings {
   std::string endpoint;  // Without a final slash.
   std::optional<std::string> token;
-  std::string token_source;  // The variable or the file, for messages.
-  bool withholds_token;      // If so, there is no token.
+  std::string token_source;  // The variable or file that gave the token, for messages.
+  bool withholds_token;      // HF_HUB_DISABLE_IMPLICIT_TOKEN is set, so `token` is empty.
   fs::path cache;
   std::optional<std::string> ca_bundle;  // A file or a folder.
   std::optional<std::string> ca_folder;

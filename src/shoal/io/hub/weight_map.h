@@ -7,23 +7,23 @@
 
 #include "shoal/core/file.h"
 
-// What reading a folder of weights and downloading one have in common.
+// Checks on the names of weight files, for both local folders and hub repositories.
 namespace shoal::hub {
 
 inline constexpr std::string_view kGgufRemedy =
     "GGUF, which cannot be read; name the model that it was converted from, to which generating can apply "
     "--quantize";
 
-// Whether a name from a file or a reply can be joined to a folder without leading out of it.
+// Whether an untrusted relative path stays inside the folder that it is joined to.
 bool stays_inside(std::string_view relative_path);
 
-// The shards that an index names, each with its tensors. Every shard stays inside the index's folder.
+// Reads a safetensors index: each shard's file name, which is validated, and its tensor names.
 std::map<std::string, std::vector<std::string>> read_weight_map(const fs::path& index);
 
 // Whether the name is that of a weights file, in any format.
 bool holds_weights(const fs::path& file);
 
-// `source` has no STEM.safetensors and no index. The remedy depends on the files that it does have.
+// Explains why `source`, which has these `files`, lacks both STEM.safetensors and an index.
 [[noreturn]] void reject_missing_weights(const std::string& source, const std::string& stem,
                                          const std::vector<std::string>& files);
 

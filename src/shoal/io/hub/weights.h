@@ -8,8 +8,8 @@
 
 namespace shoal::hub {
 
-// The tensors of a folder: STEM.safetensors, or else the shards that STEM.safetensors.index.json names.
-// Every file is opened and checked at once. The methods mean what SafetensorsReader's do.
+// Reads the tensors of a model folder, from STEM.safetensors or from the shards in
+// STEM.safetensors.index.json. The constructor validates every file. See SafetensorsReader for the methods.
 class WeightFiles {
  public:
   explicit WeightFiles(const fs::path& folder, const std::string& stem = "model");
@@ -28,8 +28,8 @@ class WeightFiles {
   std::map<std::string, size_t> file_of_;  // A tensor's name to its place in files_.
 };
 
-// Whether the folder has weights in any format. Those that WeightFiles refuses count too, so that a folder
-// of them is never taken for a bare config.json.
+// Whether the folder has weights in any format. Unreadable formats count too, so that such a folder is never
+// mistaken for a bare config.json and given random weights.
 bool has_weights(const fs::path& folder);
 
 struct PlannedFile {
@@ -37,12 +37,12 @@ struct PlannedFile {
   std::vector<StoredTensor> tensors;
 };
 
-// Cuts the list, in order, into STEM.safetensors or STEM-00001-of-0000N.safetensors and so on. A file's data
-// exceeds `max_bytes` only where one tensor does.
+// Divides the tensors, in order, among STEM.safetensors or STEM-00001-of-0000N.safetensors and so on. A
+// file's data exceeds `max_bytes` only if a single tensor does.
 std::vector<PlannedFile> plan_weight_files(std::span<const StoredTensor> tensors, int64_t max_bytes,
                                            const std::string& stem = "model");
 
-// A plan of several files also needs an index, with this name and this text.
+// The name and contents of the index, which is needed when there are several files.
 std::string weight_index_name(const std::string& stem = "model");
 std::string weight_index_text(std::span<const PlannedFile> files);
 

@@ -8,13 +8,13 @@
 
 namespace shoal::swap {
 
-// A fixed number of equal buffers, aligned for direct I/O.
+// A fixed pool of equal-sized host buffers for NVMe offload, aligned for direct I/O.
 class BufferPool {
  public:
-  // Holds buffers while it lives.
+  // Takes buffers from the pool, and returns them on destruction.
   class Loan {
    public:
-    // Waits until it can have them all, so that two borrowers never hold each other up for good.
+    // Waits until all `count` buffers are free, so that two threads cannot deadlock with a few each.
     Loan(BufferPool& pool, size_t count);
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
@@ -27,7 +27,7 @@ class BufferPool {
     std::vector<std::byte*> buffers_;
   };
 
-  // `memory` outlives the pool. It needs kAlignment bytes to spare.
+  // `memory` must outlive the pool, and have kAlignment extra bytes for aligning the first buffer.
   BufferPool(std::span<std::byte> memory, size_t buffer_bytes);
 
   size_t capacity() const { return capacity_; }

@@ -69,7 +69,7 @@ void Queue::serve() {
     count_busy_time();
     --under_way_;
     if (failure) transfer.failure = failure;
-    // Even a failed transfer ends only with its last block, as the others still use the memory.
+    // Even a failed transfer waits for its last block, since other threads may still be using the memory.
     if (--transfer.blocks_left > 0) continue;
     transfer.failure ? transfer.done.set_exception(transfer.failure) : transfer.done.set_value();
   }

@@ -15,11 +15,11 @@ namespace shoal::swap {
 struct Traffic {
   int64_t read_bytes = 0;
   int64_t written_bytes = 0;
-  double seconds = 0;  // With a request under way.
+  double seconds = 0;  // The time during which at least one request was running.
 };
 
-// Reads and writes in the background, in blocks, with a thread for each request under way. Blocks of a
-// megabyte make the threads' cost vanish, and unlike io_uring they work in every container.
+// Asynchronous I/O on swap files, like DeepSpeed's aio handle. A transfer is cut into blocks, which `depth`
+// threads read or write. Threads cost little at a megabyte per block, and containers often forbid io_uring.
 class Queue {
  public:
   enum class Direction { Read, Write };
@@ -29,11 +29,11 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue();
 
-  // The file and the memory must last until the result is ready. That rethrows a failure.
+  // The file and the memory must stay alive until the future is ready. The future rethrows any I/O error.
   std::future<void> start(Direction direction, const SwapFile& file, int64_t offset,
                           std::span<std::byte> memory);
 
-  // Since the last call.
+  // The traffic since the previous call.
   Traffic take_traffic();
 
  private:
@@ -62,7 +62,7 @@ class Queue {
   bool closing_ = false;
   Traffic traffic_;
   std::chrono::steady_clock::time_point counted_until_;
-  std::vector<std::jthread> threads_;  // Last, so that they end before the rest does.
+  std::vector<std::jthread> threads_;  // Declared last, so that they are joined first.
 };
 
 }  // namespace shoal::swap

@@ -15,7 +15,7 @@ namespace {
 Descriptor open_nameless(const fs::path& folder) {
   Descriptor file(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
   if (file || (errno != EOPNOTSUPP && errno != EISDIR)) return file;
-  // Network file systems cannot do that in one step.
+  // Network file systems lack O_TMPFILE.
   std::string path = folder / "shoal-swap-XXXXXX";
   file = Descriptor(::mkostemp(path.data(), O_CLOEXEC));
   if (file) ::unlink(path.c_str());
@@ -61,7 +61,7 @@ void SwapFile::secure_space() {
     reject("the swap file in ", folder_, " needs ", format_bytes(size_), " for each rank, but ", reason,
            ". Make room, or give another \"nvme_path\"");
   };
-  // Asked first, since a failing fallocate fills the disk for everyone before it gives up.
+  // Check first, since a failing fallocate fills the disk for other users before it gives up.
   if (size_ > free) refuse(concat("only ", format_bytes(free), " are free"));
   if (::fallocate(descriptor_.get(), 0, 0, size_) == 0) return;
   if (errno == EOPNOTSUPP && ::ftruncate(descriptor_.get(), size_) == 0) return;

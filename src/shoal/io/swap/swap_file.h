@@ -8,11 +8,11 @@
 
 namespace shoal::swap {
 
-// Of every offset, length and address, as direct I/O needs.
+// Direct I/O needs every offset, length and address to be a multiple of this.
 inline constexpr int64_t kAlignment = 4096;
 
-// Scratch space on a disk, past the page cache. The file has no name, so jobs can share a folder and nothing
-// outlives the process. What has not been written reads as zeros.
+// A temporary file for NVMe offload that bypasses the page cache. It has no name, so jobs can share a folder
+// and it disappears with the process. Regions that were never written read as zeros.
 class SwapFile {
  public:
   // Creates the folder if it is missing. A folder that cannot be used is an InputError.
@@ -21,7 +21,7 @@ class SwapFile {
   // Returns the offset of a new region. It can be used after the next secure_space().
   int64_t reserve(int64_t bytes);
 
-  // Takes the blocks from the file system now, so that it cannot run out later. Too few is an InputError.
+  // Allocates disk blocks for all regions, so that later writes cannot fail. A full disk is an InputError.
   void secure_space();
 
   // Any number of threads may call these at once.

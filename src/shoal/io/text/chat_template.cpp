@@ -87,7 +87,7 @@ struct ChatTemplate::Loaded {
     return for_tools && !conversation.tools.is_null() ? *for_tools : plain;
   }
 
-  // Of two variables with one name the first counts, so an extra can replace a special token.
+  // If two variables share a name the first wins, so an extra variable can override a special token.
   jinja::Entries variables_of(const Conversation& conversation) const {
     const Json& extras = conversation.extras;
     require(conversation.tools.is_null() || conversation.tools.is_array(), "\"tools\" must be a list");
@@ -126,12 +126,12 @@ struct ChatTemplate::Loaded {
   const jinja::Program plain;
   const std::optional<jinja::Program> for_tools;
   const std::map<std::string, std::string> special_tokens;
-  const std::time_t load_time = std::time(nullptr);  // So that a row renders alike all through a run.
+  const std::time_t load_time = std::time(nullptr);  // Fixed, so that a row renders the same all run.
 };
 
 namespace {
 
-// Many templates fail on a tool call without content, and only those get an empty one: others test for it.
+// Many templates fail on a tool call without content. It is added only on failure, since others test for it.
 jinja::Rendering render_leniently(const chat::Renderer& render, Items& messages, bool add_generation_prompt) {
   try {
     return render(messages, add_generation_prompt);

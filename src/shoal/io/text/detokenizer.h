@@ -8,25 +8,25 @@
 
 namespace shoal::text {
 
-// Decodes tokens as they arrive. The pieces and the unsettled rest together are always what decode() gives
-// for all of them, except that they continue a prompt and so keep their leading space.
+// Decodes generated tokens incrementally, for streaming. The results of push() followed by the pending text
+// equal decode() of all the tokens, except that they continue a prompt and so keep their leading space.
 class Detokenizer {
  public:
   Detokenizer(Tokenizer tokenizer, std::span<const int32_t> prompt);
 
-  // The text that no later token can change. It holds whole characters, and may be empty.
+  // Adds a token, and returns the new text that no later token can change: whole characters, or nothing.
   std::string push(int32_t id);
 
-  // What the remaining tokens give if no more follow.
+  // The text of the tokens that push() is still holding back.
   std::string unsettled() const;
 
  private:
   void start_after(int32_t id);
 
   Tokenizer tokenizer_;
-  // Decoders treat a text's first token specially, so the last settled one stays ahead of the unsettled.
+  // The last emitted token, then the pending ones. It is kept because decoders treat a first token specially.
   std::vector<int32_t> window_;
-  size_t settled_bytes_ = 0;  // Of the window's text.
+  size_t settled_bytes_ = 0;  // The length of that first token's text.
 };
 
 }  // namespace shoal::text

@@ -8,7 +8,7 @@ namespace shoal::text {
 namespace {
 
 constexpr const char* kConfigFile = "tokenizer_config.json";
-constexpr const char* kGenericClass = "PreTrainedTokenizerFast";  // The name that every release knows.
+constexpr const char* kGenericClass = "PreTrainedTokenizerFast";  // Known to every transformers release.
 
 constexpr const char* kQwenWords =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
@@ -32,12 +32,12 @@ bool has_qwens_steps(const LargeJson& file) {
          is("/pre_tokenizer/pretokenizers/1/use_regex", false) && !is("/model/ignore_merges", true);
 }
 
-// A named class has defaults, which the generic one must be told.
+// Writes out the defaults of the named class, which the generic class lacks.
 void state_defaults(Json& config, const LargeJson& file, const Json& model_config) {
   for (const std::string name : {"bos_token", "eos_token"}) {
     const Json ids = model_config.value(name + "_id", Json());
     if (config.contains(name) || ids.empty()) continue;
-    // Naming a token that is not an added one would change how text is cut.
+    // Naming a token that is not an added token would change how text is split.
     for (const LargeJson& token : value_at(file, "/added_tokens")) {
       if (value_at(token, "/id") == LargeJson(ids.front())) config[name] = value_at(token, "/content");
     }
@@ -76,7 +76,7 @@ void pin_tokenizer(std::map<fs::path, std::string>& files, const Json& model_con
       state_defaults(config, file, model_config);
       config["tokenizer_class"] = kGenericClass;
     }
-    // For qwen2, AutoTokenizer heeds the class only if this key is there. It loads no code for it by default.
+    // For qwen2, AutoTokenizer obeys tokenizer_class only if auto_map is set. It loads no code by default.
     if (is_qwen2) config["auto_map"] = {{"AutoTokenizer", Json::array({kGenericClass, nullptr})}};
   }
   if (config != original) files[kConfigFile] = config.dump(2) + "\n";

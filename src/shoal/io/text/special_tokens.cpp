@@ -43,8 +43,7 @@ Tokens read_special_tokens(const fs::path& model_folder) {
   const fs::path config_path = model_folder / "tokenizer_config.json";
   const fs::path map_path = model_folder / "special_tokens_map.json";
   const Json config = read_tokenizer_settings(config_path);
-  // As in transformers, the older map has the last word unless the config is recent enough to list added
-  // tokens.
+  // As in transformers, the older special_tokens_map.json wins unless the config has added_tokens_decoder.
   const bool config_wins = config.contains("added_tokens_decoder");
   Tokens tokens;
   if (!config_wins) set_tokens(config, config_path, tokens);

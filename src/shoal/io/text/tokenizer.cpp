@@ -71,7 +71,7 @@ Tokenizer::Stages::Stages(TokenizerDefinition definition)
   for (const auto& [id, token] : spellings) size = std::max(size, int64_t{id} + 1);
 }
 
-// `tokenizers` numbers new tokens on from the vocabulary, whatever ids the file gives them.
+// Like `tokenizers`, numbers new tokens consecutively after the vocabulary, whatever ids the file states.
 void Tokenizer::Stages::add_tokens(const TokenizerDefinition& definition) {
   auto next_id = static_cast<int32_t>(definition.model.vocabulary.size());
   int renumbered = 0;

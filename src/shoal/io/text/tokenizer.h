@@ -31,7 +31,7 @@ class Tokenizer {
   // that are spelled out in the text are recognised. Invalid UTF-8 is an InputError.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens) const;
 
-  // `quoted` holds ascending byte positions. A control token whose spelling has one of them stays text.
+  // `quoted` holds ascending byte positions. A control token that covers one is encoded as plain text.
   std::vector<Token> encode_with_offsets(std::string_view text, bool add_special_tokens,
                                          std::span<const size_t> quoted = {}) const;
 
@@ -41,8 +41,8 @@ class Tokenizer {
   // What one token adds in the middle of a text. It may be part of a character.
   std::string bytes_of(int32_t id) const;
 
-  // Whether no later token can change the text of these, by completing a character or spoiling a run of
-  // bytes.
+  // Whether no later token can change the text of these, by completing a UTF-8 character or by invalidating a
+  // run of byte-fallback tokens.
   bool is_settled(std::span<const int32_t> ids) const;
 
   bool has_token(int32_t id) const;
@@ -52,7 +52,7 @@ class Tokenizer {
 
   bool is_special(int32_t id) const;
 
-  // A token that gives a conversation its structure: a special one, or an added one that is spelled <|so|>.
+  // Whether the token structures a conversation: a special token, or an added one of the form <|name|>.
   bool is_control(int32_t id) const;
 
   // Whether some control token's spelling starts with this byte.

@@ -21,7 +21,8 @@ using jinja::trim;
 using jinja::trim_right;
 using jinja::Value;
 
-// A stand-in replaces a message's text: the message's index between two runs that no template prints.
+// A placeholder for a message's text is its index between two copies of this number, which no template
+// prints.
 constexpr std::string_view kStandInEdge = "7305861924";
 
 std::string stand_in(size_t index) {
@@ -59,10 +60,10 @@ struct Turn {
   Span span;
 };
 
-// What follows an answer.
+// The text that the template prints after an answer.
 struct Ending {
   std::string closer;                    // Up to and including the end-of-turn token; empty if there is none.
-  std::array<std::string, 2> surpluses;  // What a turn prints after that: in the middle, and as the last.
+  std::array<std::string, 2> surpluses;  // The text after the closer, in a middle turn and in the last one.
 };
 
 class SpanFinder {
@@ -78,7 +79,7 @@ class SpanFinder {
   }
 
  private:
-  // All that each assistant message adds to the output: header, answer and ending.
+  // The full text of each assistant message: its role header, answer and ending.
   std::vector<Turn> whole_turns(const Items& messages, const Rendering& rendering) const {
     std::unordered_multimap<const jinja::Mapping*, Span> passes;
     for (const Rendering::Pass& pass : rendering.passes) {
@@ -95,7 +96,7 @@ class SpanFinder {
     return turns;
   }
 
-  // For a template that does not print the message in one pass of a loop over the messages.
+  // Compares renderings of ever more messages. For templates that do not print one message per iteration.
   Span by_prefixes(const Items& messages, size_t index, const Rendering& rendering) const {
     const auto size_of_first = [&](size_t count) -> size_t {
       if (count == 0) return 0;
@@ -110,6 +111,7 @@ class SpanFinder {
     return span;
   }
 
+  // Renders a short made-up conversation to see how the template ends an answer.
   Ending learn_ending(std::string_view eos_token) const {
     Items sample;
     if (role_of(messages_[0]) == "system") sample.push_back(messages_[0]);
@@ -126,7 +128,7 @@ class SpanFinder {
     };
     const std::string_view middle = after_answer(turns[0], turns[0].span.second);
     const std::string_view last = after_answer(turns[1], turns[1].span.second);
-    // A template may leave closing a turn to whatever comes next.
+    // A template may print the end-of-turn token only at the start of the next turn.
     const std::string_view closing =
         trim(middle).empty() ? after_answer(turns[1], rendering.text.size()) : middle;
     const std::string_view closer = closing.substr(0, closer_size(closing, eos_token));
@@ -192,7 +194,7 @@ class SpanFinder {
     return turns;
   }
 
-  // Repeats the search with every text replaced, which shows whose text each span holds.
+  // Repeats the search with placeholders for all texts, to check that each span holds its own message.
   void check_with_stand_ins() {
     Items replaced;
     for (const Value& message : messages_) {

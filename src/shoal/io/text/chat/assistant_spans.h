@@ -4,13 +4,15 @@
 
 #include "shoal/io/text/jinja/evaluator.h"
 
+// Finds the assistant's text in a rendered conversation, which is the part that training computes a loss on.
 namespace shoal::text::chat {
 
 // Renders other messages with the same template, tools and variables.
 using Renderer = std::function<jinja::Rendering(const jinja::Items& messages, bool add_generation_prompt)>;
 
-// What the model would generate in each assistant turn of `rendering`, which is render(messages, false).
-// Where that cannot be established, the InputError gives the reason. docs/chat-templates.md has the method.
+// For a template without {% generation %} blocks. Returns the bytes that the model would generate in each
+// assistant turn of `rendering`, which is render(messages, false). If they cannot be determined, an
+// InputError gives the reason. docs/chat-templates.md describes the method.
 std::vector<jinja::Span> find_assistant_spans(const jinja::Items& messages, const jinja::Rendering& rendering,
                                               const Renderer& render, std::string_view eos_token);
 

@@ -38,7 +38,7 @@ bool opens_a_turn(std::string_view text) {
   return mentions(text, {"user", "human", "inst", "start", "begin"});
 }
 
-// A generation prompt may go on to open the model's reasoning, which earlier turns often lack.
+// The length of the generation prompt without a trailing <think> opener, which earlier turns often lack.
 size_t role_header_size(std::string_view prompt) {
   std::string_view previous;
   for (size_t at = 0; at < prompt.size(); at += previous.size()) {

@@ -4,11 +4,11 @@
 #include <string>
 #include <string_view>
 
-// Reads the text that a template puts around a turn. There is no tokenizer here, so text is compared in
-// pieces: a tag such as <|im_end|> or [INST], a word, or any other byte.
+// Recognizes the role headers and end-of-turn markers that a chat template prints. No tokenizer is available
+// here, so text is compared in pieces: a tag such as <|im_end|> or [INST], a word, or any other byte.
 namespace shoal::text::chat {
 
-// The length of the longest run of whole pieces that both start with.
+// The length in bytes of the longest common prefix that ends between two pieces.
 size_t shared_start(std::string_view a, std::string_view b);
 
 // Where the model's own text starts in `turn`, given the generation prompt. `before` is all the text before
@@ -18,8 +18,8 @@ std::optional<size_t> skip_header(std::string_view turn, std::string_view before
 // Whether the text opens with something like "<|assistant|>" or "Assistant:".
 bool opens_with_role(std::string_view text);
 
-// How much of the text that follows an answer ends the turn; the rest leads on to the next one. That is
-// up to the EOS token, else the first run of tags, else all of a plain-text ending.
+// The length of the end-of-turn marker at the start of the text after an answer. It runs through the EOS
+// token if there is one, else through the first run of tags, else through all of a plain-text ending.
 size_t closer_size(std::string_view after_answer, std::string_view eos_token);
 
 }  // namespace shoal::text::chat

@@ -3,8 +3,8 @@
 #include "shoal/core/json.h"
 #include "shoal/io/text/jinja/value.h"
 
-// Turns a conversation's JSON into what a template sees. Strings are borrowed: the JSON must outlive the
-// values.
+// Converts a conversation's JSON to template values. The values point into the JSON's strings, so the JSON
+// must outlive them.
 namespace shoal::text::chat {
 
 jinja::Value value_of(const Json& json);

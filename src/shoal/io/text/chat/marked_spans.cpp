@@ -17,7 +17,7 @@ std::string generation_prompt(const jinja::Items& messages, const Renderer& rend
     const std::string prompted = render(earlier, true).text;
     return prompted.substr(shared_start(prompted, render(earlier, false).text));
   } catch (const InputError&) {
-    return "";  // A template that is only for training may insist on an answer, and so has no prompt.
+    return "";  // A training-only template may require an answer, and then has no generation prompt.
   }
 }
 

@@ -4,8 +4,8 @@
 
 namespace shoal::text::chat {
 
-// As find_assistant_spans, for a template with {% generation %} blocks. The spans are those blocks, without
-// whatever the generation prompt supplies, since the model never generates that.
+// For a template with {% generation %} blocks. Returns those blocks without any text that the generation
+// prompt supplies, since the model never generates that.
 std::vector<jinja::Span> find_marked_spans(const jinja::Items& messages, const jinja::Rendering& rendering,
                                            const Renderer& render);
 

@@ -87,7 +87,7 @@ std::optional<Value> own_attribute(const Value& object, const Value& name, Budge
   if (const Builtin* method = find_method(object, word)) {
     return paid(Value::Method{std::make_shared<const Value>(object), method}, budget);
   }
-  // The sandbox hides these methods, and they in turn hide keys of their names.
+  // Jinja's sandbox makes mutating methods undefined, even if the mapping has a key of the same name.
   if (object.mapping()) return changes_a_mapping(word) ? std::optional(Value()) : std::nullopt;
   if (const auto* space = object.get<Namespace*>()) {
     const Value* found = find_entry((*space)->entries, name, budget);

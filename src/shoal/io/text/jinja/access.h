@@ -4,7 +4,8 @@
 
 #include "shoal/io/text/jinja/value.h"
 
-// Looking inside a value. What is absent is undefined, but looking inside an undefined value is an error.
+// Attribute access, indexing and slicing. A missing member is undefined, but accessing a member of an
+// undefined value is an error.
 namespace shoal::text::jinja {
 
 // What Python's getattr finds: a method or a property, but never a key.
@@ -14,8 +15,8 @@ std::optional<Value> own_attribute(const Value& object, const Value& name, Budge
 Value attribute_of(const Value& object, const Value& name, Budget& budget);
 Value subscript_of(const Value& object, const Value& key, Budget& budget);
 
-// Follows a filter's `attribute`: none, an index, or a path such as "function.name" or "parts.0". If there is
-// a fallback, it stands in for any step that is undefined.
+// Follows a filter's `attribute` argument: none, an index, or a path such as "function.name" or "parts.0".
+// `fallback`, if given, replaces any step that is undefined.
 Value follow(Value object, const Value& path, Budget& budget, const Value* fallback = nullptr);
 
 // An index if the text is all digits, and otherwise the text.

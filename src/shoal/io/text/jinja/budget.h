@@ -6,7 +6,7 @@
 
 namespace shoal::text::jinja {
 
-// A template comes with a downloaded model, so its time, memory and stack are all bounded.
+// A template comes with a downloaded model and is untrusted, so its time, memory and stack are limited.
 inline constexpr size_t kMaxSourceBytes = size_t{1} << 20;
 inline constexpr size_t kMaxTextBytes = size_t{64} << 20;
 inline constexpr size_t kMaxSteps = 20'000'000;
@@ -18,7 +18,7 @@ inline void require_text_fits(size_t bytes) {
   require(bytes <= kMaxTextBytes, "the template makes more than ", kMaxTextBytes >> 20, " MiB of text");
 }
 
-// The work left to one rendering. Whatever is allocated is paid for, so this bounds memory too.
+// Counts the steps left to one rendering. Every allocation costs steps too, so this also limits memory.
 class Budget {
  public:
   void spend(size_t steps) {
@@ -26,7 +26,7 @@ class Budget {
     steps_left_ -= steps;
   }
 
-  // For a tight loop over bytes or items.
+  // Charges for a tight loop over bytes or items, at one step per 16.
   void scan(size_t count) { spend(count / 16); }
 
  private:

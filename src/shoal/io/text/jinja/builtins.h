@@ -8,14 +8,15 @@
 
 #include "shoal/io/text/jinja/value.h"
 
+// How filters, tests, methods and global functions are looked up and called. They are defined in builtins/.
 namespace shoal::text::jinja {
 
-// What builtins share during one rendering.
+// The state that builtins share during one rendering.
 struct Runtime {
   std::tm now;
   Budget budget;
-  int depth = 0;            // Of evaluation.
-  bool autoescape = false;  // Whether the builtin is used in such a block.
+  int depth = 0;            // The current depth of recursion.
+  bool autoescape = false;  // Whether the current call is inside an autoescape block.
   uint64_t num_random_choices = 0;
   std::deque<Namespace> namespaces;
   std::deque<Cycler> cyclers;
@@ -28,13 +29,13 @@ struct Arguments {
 
 inline constexpr size_t kMaxParameters = 5;
 
-// One use of a builtin, with its arguments matched to its parameters.
+// One call of a builtin, with its arguments bound to its parameters by position.
 struct Call {
   const Value& subject;  // Undefined for a global function.
   Runtime& runtime;
   Budget& budget;
   std::array<std::optional<Value>, kMaxParameters> bound;
-  Arguments rest;  // What no parameter took.
+  Arguments rest;  // Python's *args and **kwargs.
 
   const Value& operator[](size_t parameter) const { return *bound[parameter]; }
   bool has(size_t parameter) const { return bound[parameter] && !bound[parameter]->is<Value::None>(); }
@@ -49,7 +50,7 @@ struct Call {
     return has(parameter) ? bound[parameter]->as_string() : fallback;
   }
 
-  // The subject as a string, charged for work on each of its characters.
+  // The subject as a string. Charges one step for each of its bytes.
   std::string_view characters() const {
     budget.spend(subject.extent());
     return subject.as_string();
@@ -70,7 +71,7 @@ struct Builtin {
 
 Value invoke(const Builtin& builtin, const Value& subject, Arguments arguments, Runtime& runtime);
 
-// For builtins that are made of others. The method must exist on strings.
+// Calls a Python string method from another builtin. The method must exist.
 Value invoke_string_method(std::string_view name, const Value& subject, Items arguments, Runtime& runtime);
 
 // Null if there is none of that name.
@@ -82,7 +83,7 @@ const Builtin* find_method(const Value& object, std::string_view name);
 // The message for a filter, test or statement that does not exist.
 std::string no_such(std::string_view kind, std::string_view name);
 
-// The methods that Jinja's immutable sandbox refuses.
+// Whether this is a mutating method, which Jinja's ImmutableSandboxedEnvironment forbids.
 bool changes_a_mapping(std::string_view method);
 bool changes_a_list(std::string_view method);
 

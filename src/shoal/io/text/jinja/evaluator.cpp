@@ -122,7 +122,7 @@ Interpreter::Flow Interpreter::execute_filtered(const Statement& statement) {
 
 Interpreter::Flow Interpreter::execute_loop(const Statement& statement, const Value& items, ScopeId outer,
                                             int64_t depth) {
-  // Both are called from inside the body, whose variables they must not see.
+  // Both are called from inside the loop's body, but must not see its variables.
   const auto filter = [this, &statement, outer](const Value& item) {
     return variables_.in_scope(outer, [&] {
       assign(statement.target, item);
@@ -150,7 +150,7 @@ Interpreter::Flow Interpreter::execute_loop(const Statement& statement, const Va
     }
   }
   loop.finish();
-  // Jinja also runs `else` when every pass left by `break` or `continue`.
+  // Jinja also runs `else` when every iteration ended in `break` or `continue`.
   return completed_a_pass ? Flow::Next
                           : variables_.in_scope(outer, [&] { return execute(statement.otherwise); });
 }

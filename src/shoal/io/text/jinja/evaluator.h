@@ -6,13 +6,14 @@
 
 #include "shoal/io/text/jinja/syntax.h"
 
+// Renders a template that parser.h has parsed, as jinja2 does in transformers' apply_chat_template.
 namespace shoal::text::jinja {
 
 using Span = std::pair<size_t, size_t>;  // Bytes [begin, end).
 
-// The output, and where parts of it came from. What a macro or a `set` block captures has no known place.
+// The output, and where its parts came from. Text captured by a macro or a `set` block is not tracked.
 struct Rendering {
-  // One pass of a loop whose item was a mapping. The address identifies the item and must not be followed.
+  // The output of one loop iteration over a mapping, such as a message. `item` may dangle: only compare it.
   struct Pass {
     const Mapping* item;
     Span span;

@@ -10,7 +10,7 @@ namespace shoal::text::jinja {
 // A cursor over tokens that reads expressions. The statement parser builds on it.
 class ExpressionParser {
  public:
-  // Variables are added to `names`. `line` follows the cursor.
+  // Variable names are added to `names`. `line` is kept at the cursor's line, for error messages.
   ExpressionParser(std::vector<Token> tokens, std::vector<std::string>& names, int& line);
 
   const Token& peek(size_t ahead = 0) const;
@@ -26,7 +26,8 @@ class ExpressionParser {
 
   Expression expression();
 
-  // Also takes `a, b` as a tuple. Where an `if` may follow, inline conditionals are off.
+  // Also parses `a, b` as a tuple. `with_conditional` is false where a following `if` is not the
+  // expression's.
   Expression expression_list(bool with_conditional = true);
 
   // The filters of a block, from the name of the first.
@@ -37,8 +38,8 @@ class ExpressionParser {
   // How often the variable has been read so far.
   size_t num_reads(Slot slot) { return num_reads_[slot]; }
 
-  // Filters and tests that do not exist, each as its line and the error. Whoever finds one to be under a
-  // condition removes it, since it is then an error only when it is reached.
+  // The line and error message of each unknown filter or test. The parser removes those under a condition,
+  // since Jinja reports them only if they are reached.
   std::vector<std::pair<int, std::string>>& unknown() { return unknown_; }
 
  private:

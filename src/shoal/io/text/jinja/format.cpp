@@ -77,7 +77,7 @@ class PercentFormatter {
       text += take_until(rest_, "%");
       require_text_fits(text.size());
     }
-    // Python takes whatever has keys or indices for a table of names, which need not be used.
+    // Python treats any object with keys or indices as a table of named arguments, which may go unused.
     const bool is_table =
         arguments_.mapping() || arguments_.has_flavor(Flavor::List) || arguments_.is<Value::Undefined>();
     require(is_table || num_used_ == positional_.size(), "the format does not use all of its arguments");
@@ -182,7 +182,7 @@ struct BraceFormatter {
   Budget& budget;
   size_t num_used = 0;
 
-  // A field's format may hold fields, but theirs may not.
+  // A field's format spec may contain fields, but only one level deep.
   std::string fill(std::string_view rest, int depth) {
     budget.spend(rest.size() / 4);
     std::string text(take_until(rest, "{}"));

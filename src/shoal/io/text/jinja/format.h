@@ -2,7 +2,7 @@
 
 #include "shoal/io/text/jinja/value.h"
 
-// Python's two ways to fill in a string. A pattern that is markup escapes what goes into it.
+// Python's two kinds of string formatting. If the pattern is markup, the inserted values are escaped.
 namespace shoal::text::jinja {
 
 // `pattern % arguments`.

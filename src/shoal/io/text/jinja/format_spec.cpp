@@ -18,7 +18,7 @@ void require_type(const FormatSpec& spec, std::string_view types, std::string_vi
   require(spec.type == 0 || has_type(spec, types), "cannot format ", kind, " as '", spec.type, "'");
 }
 
-// Python allows any width and precision, so they are charged before anything is made.
+// Python allows any width and precision, so the budget is charged before allocating.
 void pay_for_room(const FormatSpec& spec, Budget& budget) {
   budget.spend(spec.width);
   budget.spend(spec.precision.value_or(0));

@@ -9,7 +9,7 @@
 
 namespace shoal::text::jinja {
 
-// Serves one rendering, and is dropped after any error, so nothing is restored on that path.
+// The tree-walking interpreter behind render(). It is discarded after an error, so errors restore no state.
 class Interpreter {
  public:
   Interpreter(const Program& program, const Entries& variables, const std::tm& now);

@@ -14,8 +14,8 @@ struct Token {
   int line;
 };
 
-// Drops comments and applies all whitespace control, with trim_blocks and lstrip_blocks on. The last token
-// is End. `line` follows the work, so that the caller can say where an error arose.
+// Splits a template into tokens, ending with End. Drops comments and applies whitespace control, with
+// trim_blocks and lstrip_blocks on. `line` is kept at the current line, for error messages.
 std::vector<Token> tokenize(std::string_view source, int& line);
 
 }  // namespace shoal::text::jinja

@@ -7,8 +7,8 @@
 
 namespace shoal::text::jinja {
 
-// A running `for`, which its body sees as `loop`. As in Jinja, the filter clause meets an item only when
-// that item is needed, so it sees what the body has changed until then.
+// Jinja's `loop` variable. As in Jinja, the `if` clause tests an item only when that item is needed, so it
+// sees the changes that the body has made so far.
 class Loop {
  public:
   using Filter = std::function<bool(const Value&)>;
@@ -30,13 +30,13 @@ class Loop {
   // Whether the value differs from that of the last call.
   bool changed(Value value, Budget& budget);
 
-  // Lets go of the items and the filter. A template may keep `loop` beyond this, but cannot use it.
+  // Frees the items and the filter. A template may keep `loop` after this, but using it is an error.
   void finish();
 
  private:
   bool has_item(size_t index);
 
-  Items items_;  // The first num_kept_ passed the filter; those from num_tested_ on have yet to meet it.
+  Items items_;  // The first num_kept_ passed the filter. Those from num_tested_ on are untested.
   Filter filter_;
   Recursion recursion_;
   int64_t depth_;

@@ -34,7 +34,7 @@ bool is_digit_in(char letter, int base) {
   return std::string_view("0123456789abcdefghijklmnopqrstuvwxyz", base).find(letter) != std::string::npos;
 }
 
-// False if one does not stand between two digits.
+// False if an underscore is not between two digits.
 bool drop_underscores(std::string& digits, int base) {
   for (size_t at = digits.find('_'); at != std::string::npos; at = digits.find('_', at + 1)) {
     if (at == 0 || !is_digit_in(digits[at - 1], base) || !is_digit_in(digits[at + 1], base)) return false;

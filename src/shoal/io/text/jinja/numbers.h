@@ -5,6 +5,7 @@
 
 #include "shoal/io/text/jinja/value.h"
 
+// Python's conversions between numbers and text.
 namespace shoal::text::jinja {
 
 // Python's int(text, base) and float(text). Empty where those fail. Base 0 goes by a prefix such as 0x.

@@ -21,7 +21,7 @@ Value integer_arithmetic(Operator operation, int64_t left, int64_t right) {
   } else if (operation == Operator::Multiply) {
     overflows = __builtin_mul_overflow(left, right, &result);
   } else if (operation == Operator::Power) {
-    // Only the powers of -1, 0 and 1 fit beyond 64, and those repeat.
+    // With an exponent above 64 only the bases -1, 0 and 1 fit, and their powers repeat.
     result = 1;
     for (int64_t count = std::min(right, 64 + right % 2); count > 0 && !overflows; --count) {
       overflows = __builtin_mul_overflow(result, left, &result);

@@ -2,6 +2,7 @@
 
 #include "shoal/io/text/jinja/value.h"
 
+// Jinja's operators, with Python's semantics.
 namespace shoal::text::jinja {
 
 enum class Operator {

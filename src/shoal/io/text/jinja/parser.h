@@ -7,7 +7,7 @@
 
 namespace shoal::text::jinja {
 
-// Bad or unsupported syntax is an InputError that starts with `origin` and the line.
+// Parses a Jinja template. Bad or unsupported syntax is an InputError that starts with `origin` and the line.
 Program parse(std::string_view source, const std::string& origin);
 
 }  // namespace shoal::text::jinja

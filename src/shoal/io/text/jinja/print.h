@@ -5,6 +5,7 @@
 
 #include "shoal/io/text/jinja/value.h"
 
+// Converts template values to text, as Python does.
 namespace shoal::text::jinja {
 
 // Appends Python's str(value). An undefined value prints as nothing.

@@ -6,6 +6,7 @@
 
 #include "shoal/io/text/jinja/operators.h"
 
+// The syntax tree of a template.
 namespace shoal::text::jinja {
 
 // A variable's index in Program::names.

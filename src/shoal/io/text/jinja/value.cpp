@@ -28,7 +28,7 @@ bool equal_sequences(const Sequence& left, const Sequence& right, Budget& budget
   return left.flavor <= Flavor::Bytes ? std::ranges::equal(left.items, right.items, same) : &left == &right;
 }
 
-// Of two integers, one of them long.
+// Compares two integers, at least one of which is a LongInteger.
 bool less_long(const Value& left, const Value& right) {
   const auto* a = left.get<Value::LongInteger>();
   const auto* b = right.get<Value::LongInteger>();

@@ -21,8 +21,7 @@ struct Statement;
 using Items = std::vector<Value>;
 using Entries = std::vector<std::pair<Value, Value>>;  // In insertion order.
 
-// Python's iterables differ in how they print, compare and test. Keys, Values and Pairs are a mapping's
-// views.
+// The Python type of a Sequence, which affects printing and comparing. Keys, Values and Pairs are dict views.
 enum class Flavor { List, Tuple, Range, Bytes, Keys, Values, Pairs, Generator };
 
 struct Sequence {
@@ -38,7 +37,7 @@ struct Mapping {
   int depth;
 };
 
-// A mutable value belongs to its rendering, so a cycle through it leaks nothing.
+// The Runtime owns namespaces and cyclers, and values only point to them, so a cycle leaks nothing.
 struct Namespace {
   Entries entries;
 };
@@ -48,7 +47,7 @@ struct Cycler {
   size_t position = 0;
 };
 
-// A place on the stack of scopes. The serial number tells whether the same scope is still there.
+// An index into the stack of scopes. The serial number detects that the scope there has since been closed.
 struct ScopeId {
   uint32_t index = 0;
   uint32_t serial = 0;
@@ -65,7 +64,7 @@ class Value {
     std::shared_ptr<const Value> subject;
     const Builtin* function;
   };
-  struct LongInteger {  // One of more than 64 bits. It prints and compares, but takes no arithmetic.
+  struct LongInteger {  // Over 64 bits. It can be printed and compared, but has no arithmetic.
     std::shared_ptr<const std::string> digits;
   };
   struct Macro {
@@ -92,10 +91,10 @@ class Value {
   Value(Loop* loop) : data_(loop) {}
   Value(const Builtin* function) : data_(function) {}
 
-  // A string that is neither copied nor counted, so threads can share it freely. `text` must outlive it.
+  // Refers to `text`, which must outlive it, without a copy or a reference count. Threads can share it.
   static Value borrow(const std::string& text);
 
-  // The result of the `safe` filter, which escapes HTML in whatever is added to it.
+  // markupsafe's Markup, as the `safe` filter makes it. It escapes the HTML in any text that is added to it.
   static Value markup(std::string text);
 
   static Value group(Value grouper, Items members);
@@ -131,7 +130,7 @@ class Value {
 
   bool truthy() const;
 
-  // What a container, a namespace, a loop or a function is told apart by. Null for other values.
+  // Python's id() of a container, namespace, loop or function. Null for other values.
   const void* identity() const;
 
   // Bytes of a string or a long integer, items of a container, else 0.
@@ -172,10 +171,10 @@ Entries sorted_by_key(const Entries& entries, bool reverse, Budget& budget);
 // What a loop over the value yields: items, a mapping's keys, a string's characters, nothing if undefined.
 Items iterate(const Value& value, Budget& budget);
 
-// Charges for a value that has just been made, and returns it.
+// Charges the budget for allocating a new value, and returns the value.
 Value paid(Value value, Budget& budget);
 
-// Charges for a new string, which is markup if `model` is.
+// The same for a new string, which is markup if `model` is.
 Value paid_like(const Value& model, std::string text, Budget& budget);
 
 }  // namespace shoal::text::jinja

@@ -13,7 +13,7 @@ class Variables {
  public:
   static constexpr ScopeId kTopLevel = {};
 
-  // What each slot holds at the start.
+  // `globals` has the initial value of each slot.
   explicit Variables(Items globals) : globals_(std::move(globals)) {}
 
   const Value& look_up(Slot slot, Budget& budget) const;
@@ -21,7 +21,7 @@ class Variables {
 
   ScopeId scope() const { return {static_cast<uint32_t>(scopes_.size() - 1), scopes_.back().serial}; }
 
-  // Whether printed values are escaped for HTML. A scope starts as the one around it.
+  // Whether printed values are escaped for HTML. A new scope inherits this from the enclosing one.
   bool& autoescape() { return scopes_.back().autoescape; }
 
   // Runs `work` in a new scope that is enclosed by `outer`.

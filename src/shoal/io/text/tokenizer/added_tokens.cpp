@@ -68,8 +68,8 @@ std::optional<AddedTokens::Match> AddedTokens::find(std::string_view text, size_
   return std::nullopt;
 }
 
-// As in `tokenizers`, the search resumes where a token's spelling ends, so a token made of spaces is found
-// even among those that its neighbour stripped.
+// As in `tokenizers`, the search resumes at the end of a token's own text. So a token made of spaces is found
+// even among the spaces that the previous token stripped.
 void AddedTokens::cut(TracedView piece, std::span<const size_t> quoted, std::vector<Piece>& parts) const {
   const std::string_view text = piece.text;
   size_t taken = 0;

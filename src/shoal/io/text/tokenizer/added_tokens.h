@@ -14,11 +14,11 @@ struct AddedToken {
   int32_t id = kNoToken;
   bool lstrip = false;       // Takes the white space before it too.
   bool rstrip = false;       // Takes the white space after it too.
-  bool single_word = false;  // Does not count when it touches a word.
-  bool is_control = false;   // Does not count where it is quoted.
+  bool single_word = false;  // Does not match next to a word character.
+  bool is_control = false;   // Does not match in untrusted text.
 };
 
-// Finds tokens that are taken whole wherever the text spells them: the leftmost first, and there the longest.
+// Finds added tokens in text before BPE runs. The leftmost match wins, and among those the longest.
 class AddedTokens {
  public:
   void add(std::string_view spelling, AddedToken token);

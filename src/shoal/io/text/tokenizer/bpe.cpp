@@ -44,7 +44,7 @@ void Bpe::add_merge(const std::string& left, const std::string& right, uint32_t 
   merges_[pair] = {rank, id_of(left + right)};
 }
 
-// Unlike a cache of recent words, this needs no lock and does not grow.
+// Precomputes the fast path. Unlike a cache of recent words, it needs no lock and does not grow.
 void Bpe::mark_own_encodings() {
   Workspace workspace;
   std::vector<Piece> tokens;
@@ -81,7 +81,7 @@ bool Bpe::can_spell_as_bytes(std::string_view character) const {
 }
 
 void Bpe::spell(std::string_view word, std::vector<Piece>& tokens) const {
-  // As in `tokenizers`, an unknown token waits for a known character, so byte tokens overtake it.
+  // As in `tokenizers`, an unknown token is emitted at the next known character, after any byte tokens.
   std::optional<Piece> unknown;
   const auto flush_unknown = [&] {
     if (unknown) tokens.push_back(*unknown);
@@ -117,7 +117,7 @@ void Bpe::queue_merge(int32_t left, Workspace& workspace) const {
   std::ranges::push_heap(workspace.queue_, std::greater());
 }
 
-// A heap, because without a pre-tokenizer the whole text is one word.
+// Uses a heap, because without a pre-tokenizer the whole text is one word.
 void Bpe::merge(Workspace& workspace) const {
   auto& symbols = workspace.symbols_;
   auto& queue = workspace.queue_;

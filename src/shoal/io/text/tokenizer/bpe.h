@@ -12,8 +12,8 @@
 
 namespace shoal::text {
 
-// Byte-pair encoding: a word starts as characters, and the neighbours with the earliest merge are joined
-// until none has one.
+// Byte-pair encoding. A word starts as characters, and the adjacent pair with the lowest merge rank is joined
+// until no pair can merge.
 class Bpe {
  public:
   struct Definition {
@@ -25,7 +25,7 @@ class Bpe {
     bool ignore_merges = false;                // A word in the vocabulary is always one token.
   };
 
-  // Space that one thread reuses from word to word.
+  // Scratch memory that one thread reuses from word to word.
   class Workspace {
     friend Bpe;
     struct Symbol {
@@ -48,7 +48,7 @@ class Bpe {
  private:
   struct Entry {
     int32_t id;
-    bool is_own_encoding;  // Most words are such tokens, and skip the merging.
+    bool is_own_encoding;  // Its text encodes to just this token. Most words do, and so skip the merges.
   };
   struct Merge {
     uint32_t rank;

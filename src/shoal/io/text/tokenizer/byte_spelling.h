@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-// The two ways in which a vocabulary, being text, spells raw bytes.
+// The two ways to write raw bytes in a vocabulary of strings: GPT-2's byte-level alphabet, and byte fallback.
 namespace shoal::text {
 
 // Byte-level vocabularies give every byte a visible character, such as "Ġ" for the space.

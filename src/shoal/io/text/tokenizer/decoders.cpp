@@ -22,7 +22,7 @@ std::string replaced(std::string_view text, const Pattern& pattern, std::string_
   return result.append(text, written);
 }
 
-// One invalid byte spoils its whole run.
+// As in `tokenizers`, one invalid byte turns every byte of its run into U+FFFD.
 void append_byte_run(const std::string& bytes, Tokens& out) {
   if (find_invalid_utf8(bytes) != std::string_view::npos) {
     out.insert(out.end(), bytes.size(), "\uFFFD");

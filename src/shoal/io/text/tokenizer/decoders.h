@@ -8,7 +8,7 @@
 
 namespace shoal::text {
 
-// Takes tokens a step closer to text, which is whatever the last decoder leaves, joined.
+// A decoder of tokenizer.json, which rewrites the list of token strings. The final list is concatenated.
 using Decoder = std::function<void(std::vector<std::string>& tokens)>;
 
 // A token from outside the byte alphabet stands for itself.

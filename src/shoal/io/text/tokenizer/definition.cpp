@@ -11,7 +11,7 @@ namespace {
 
 using Kind = LargeJson::value_t;
 
-// The words of GPT-2, which a ByteLevel pre-tokenizer implies.
+// GPT-2's word-splitting pattern, which a ByteLevel pre-tokenizer implies.
 constexpr const char* kByteLevelWords =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 

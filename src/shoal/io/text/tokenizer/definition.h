@@ -11,13 +11,13 @@
 
 namespace shoal::text {
 
-// What a tokenizer.json says.
+// The parsed contents of a tokenizer.json.
 struct TokenizerDefinition {
   struct Addition {
     std::string content;
     AddedToken token;  // With the id that the file states, if any.
     bool special;
-    bool normalized;  // Is looked for after normalizing, not before.
+    bool normalized;  // Matched after normalization instead of before.
   };
 
   std::vector<Addition> additions;

@@ -41,7 +41,7 @@ class Search {
  public:
   Search(OnigRegex regex, std::string_view text) : regex_(regex), text_(text) {
     ensure(region_ && limits_, "out of memory");
-    // The limit stops a runaway pattern, but a sound one may back out of a run as long as the text.
+    // The limit stops a runaway pattern, but a valid one may backtrack over a run as long as the text.
     onig_set_retry_limit_in_match_of_match_param(limits_.get(),
                                                  onig_get_retry_limit_in_match() + 16 * text.size());
   }

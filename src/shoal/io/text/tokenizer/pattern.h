@@ -8,7 +8,7 @@
 
 namespace shoal::text {
 
-// Reports its matches in valid UTF-8 from left to right, without overlaps. Threads may share one.
+// A Pattern reports its matches in valid UTF-8 text from left to right, without overlaps. It is thread-safe.
 using MatchSink = std::function<void(Range match)>;
 using Pattern = std::function<void(std::string_view text, const MatchSink& found)>;
 

@@ -22,7 +22,7 @@ struct Range {
   std::string_view of(std::string_view text) const { return text.substr(begin, size()); }
 };
 
-// Some text, and for each of its bytes the part of the caller's input that it came from.
+// Text with its alignments, as `tokenizers` calls them: for each byte, the range of the input it came from.
 struct TracedView {
   std::string_view text;
   std::span<const Range> origins;
@@ -33,6 +33,7 @@ struct TracedView {
 
 inline constexpr size_t kMaxGrowth = 64;
 
+// Owns the text and alignments that a TracedView refers to.
 struct TracedText {
   std::string text;
   std::vector<Range> origins;
@@ -62,14 +63,15 @@ struct TracedText {
 
 inline constexpr int32_t kNoToken = -1;
 
-// A stretch of text, with its id once that is settled.
+// A range of text, and its token id once that is known.
 struct Piece {
   Range range;
   int32_t id = kNoToken;
 };
 
-// An input on its way to becoming words. Every step before the merges cuts or rewrites each piece on its own,
-// and passes over those that have an id. No piece is ever empty.
+// The input, split into pieces by normalization and pre-tokenization, like PreTokenizedString in
+// `tokenizers`. Each step splits or rewrites every piece separately, and skips those that have an id. No
+// piece is empty.
 class Pieces {
  public:
   // Starts as one piece. Invalid UTF-8 is an InputError.

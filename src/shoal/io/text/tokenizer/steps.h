@@ -6,7 +6,7 @@
 #include "shoal/io/text/tokenizer/pattern.h"
 #include "shoal/io/text/tokenizer/pieces.h"
 
-// What normalizers and pre-tokenizers are made of.
+// The building blocks of tokenizer.json's normalizers and pre-tokenizers.
 namespace shoal::text {
 
 using Step = std::function<void(Pieces&)>;
@@ -19,7 +19,8 @@ Step byte_alphabet_step();
 enum class Prefix { Always, IfMissing, IfMissingAtStartOfInput };
 Step prefix_step(std::string prefix, Prefix when);
 
-// What becomes of the matches that a split cuts at. `Contiguous` joins those that touch.
+// SplitDelimiterBehavior of `tokenizers`: what a split does with its matches. `Contiguous` joins adjacent
+// ones.
 enum class Delimiters { Removed, Isolated, MergedWithPrevious, MergedWithNext, Contiguous };
 
 // With `invert`, the delimiters are the gaps between the matches.

@@ -19,8 +19,8 @@ struct CodePoints {
   char32_t first, last;
 };
 
-// The `tokenizers` library takes punctuation from Unicode 8 and normalization from Unicode 9. Models learned
-// its ids, so these tables undo what later versions changed.
+// The `tokenizers` library takes punctuation from Unicode 8 and normalization from Unicode 9. Models were
+// trained on its output, so these tables undo what later versions of Unicode changed.
 constexpr CodePoints kFormerPunctuation[] = {{0x166D, 0x166D}, {0x111C9, 0x111C9}};
 constexpr CodePoints kLaterPunctuation[] = {
     {0x61D, 0x61D},     {0x9FD, 0x9FD},     {0xA76, 0xA76},     {0xC77, 0xC77},     {0xC84, 0xC84},

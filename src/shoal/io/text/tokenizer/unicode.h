@@ -3,6 +3,7 @@
 #include <string>
 #include <string_view>
 
+// UTF-8 decoding, character classes and NFC normalization for the tokenizer.
 namespace shoal::text {
 
 struct Character {
@@ -29,13 +30,13 @@ bool ends_inside_character(std::string_view bytes);
 
 std::string replace_invalid_utf8(std::string_view bytes);
 
-// Classes of characters, as the `tokenizers` library draws them.
+// Character classes, as the `tokenizers` library defines them.
 bool is_space(char32_t code_point);
 bool is_number(char32_t code_point);
 bool is_punctuation(char32_t code_point);
 bool is_word_character(char32_t code_point);
 
-// The length of the stretch at the start of `text` that NFC changes as a unit: a character and its marks.
+// The length of the first character and its combining marks, which NFC normalizes as a unit.
 size_t nfc_unit_length(std::string_view text);
 std::string to_nfc(std::string_view unit);
 

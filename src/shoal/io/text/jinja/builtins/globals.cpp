@@ -38,7 +38,7 @@ Value make_cycler(Call& call) {
   return new_cycler(call.rest.positional, call);
 }
 
-// A joiner is a cycler over nothing and the separator, which stays at the separator.
+// A joiner is stored as a cycler over "" and the separator that never advances past the separator.
 Value next_joint(Call& call) {
   Cycler& cycler = **call.subject.get<Cycler*>();
   return cycler.items[std::exchange(cycler.position, 1)];
@@ -75,7 +75,7 @@ Value strftime_now(Call& call) {
   for (std::string_view rest = call[0].as_string(); !rest.empty();) {
     const std::string_view piece = rest.substr(0, rest[0] == '%' ? 2 : 1);
     rest.remove_prefix(piece.size());
-    // Python fills these in itself, and transformers gives it a time without a zone.
+    // Python expands these itself, and transformers gives it a time without a zone.
     if (piece != "%z" && piece != "%Z") format += piece == "%f" ? "000000" : piece;
   }
   std::array<char, 1024> text;

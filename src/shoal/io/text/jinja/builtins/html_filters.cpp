@@ -28,7 +28,7 @@ std::string without_tags(std::string_view rest) {
   return text.append(rest);
 }
 
-// What stands between "&" and ";".
+// The text of the HTML entity "&name;".
 std::string entity_named(std::string_view name) {
   constexpr std::pair<std::string_view, std::string_view> kEntities[] = {
       {"amp", "&"}, {"lt", "<"}, {"gt", ">"}, {"quot", "\""}, {"apos", "'"}, {"nbsp", "\u00A0"}};

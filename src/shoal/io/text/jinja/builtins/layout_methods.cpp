@@ -1,4 +1,4 @@
-// The methods that pad strings and fill them in.
+// The string methods that pad and format.
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@
 namespace shoal::text::jinja {
 namespace {
 
-// How many characters the subject lacks of the width in the first argument.
+// The padding that the subject needs to reach the width in the first argument.
 size_t spare_width(Call& call) {
   call.budget.scan(call.subject.extent());
   const auto size = static_cast<int64_t>(count_characters(call.subject.as_string()));

@@ -32,7 +32,7 @@ Value fromkeys(Call& call) {
   return paid(std::move(entries), call.budget);
 }
 
-// Nothing can change either, so they may share their contents.
+// Templates cannot mutate lists or mappings, so a copy can share its contents.
 Value copy(Call& call) { return call.subject; }
 
 Value count_equal(Call& call) {

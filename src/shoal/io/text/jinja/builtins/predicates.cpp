@@ -38,7 +38,7 @@ Value is_callable(Call& call) {
          value.is<Loop*>() || value.is<Value::Undefined>();
 }
 
-// Whether equal numbers or strings are one object in Python is an accident, so here they are.
+// In Python, whether equal numbers or strings are one object is unspecified. Here they always are.
 Value is_same(Call& call) {
   const Value& value = call.subject;
   if (value.identity() || value.is<Value::Undefined>())

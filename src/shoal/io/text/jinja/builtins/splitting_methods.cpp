@@ -14,7 +14,7 @@ size_t limit_from(const Call& call, size_t parameter) {
   return call.integer_or(parameter, -1) < 0 ? SIZE_MAX : call[parameter].as_integer();
 }
 
-// Markup escapes the text that is put into it.
+// If the subject is markup, text that is inserted into it must be escaped.
 Value insertable(const Value& text, Call& call) {
   return call.subject.is_markup() ? escape(text, call.budget) : text;
 }

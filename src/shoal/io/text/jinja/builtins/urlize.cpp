@@ -43,7 +43,7 @@ size_t occurrences(std::string_view text, std::string_view part) {
   return count;
 }
 
-// The word without the brackets and punctuation around it. Brackets that it opens itself are closed again.
+// The word without surrounding brackets and punctuation, except brackets that close ones inside it.
 std::string_view core_of(std::string_view word) {
   while (word.starts_with("&lt;") || word.starts_with('(') || word.starts_with('<')) {
     word.remove_prefix(word[0] == '&' ? 4 : 1);

@@ -18,7 +18,7 @@ bool is_gap(char32_t code) { return is_one_of(code, U" \t\n\r\v\f"); }
 
 // The size of the chunk at `begin`. Lines break between chunks, which are gaps, dashes and parts of words.
 size_t chunk_size(Codes line, size_t begin, bool breaks_at_hyphens) {
-  // Places before the start wrap around, and so are beyond the end too.
+  // An index before the start wraps around to a huge value, and so also reads as a space.
   const auto code_at = [&](size_t at) { return at < line.size() ? line[at] : U' '; };
   const auto is_word = [&](size_t at) { return is_in_word(static_cast<int>(code_at(at))); };
   const auto is_letter = [&](size_t at) { return is_word(at) && !u_isdigit(static_cast<int>(code_at(at))); };
@@ -77,7 +77,7 @@ struct Wrapper {
     if (lines.size() == num_earlier) lines.push_back(paid("", budget));
   }
 
-  // This is charged, since the rest of a long word is tested again for each line that it fills.
+  // Charges the budget, since the rest of a long word is tested again for each line that it fills.
   bool is_blank(Codes chunk) const {
     return std::ranges::all_of(chunk, [&](char32_t code) {
       budget.spend(1);
