@@ -14,6 +14,11 @@ namespace {
 constexpr std::string_view kPrefix = "step-";
 constexpr const char* kRunKey = "run";
 
+// The folder's name must start with kPrefix.
+int64_t step_of(const fs::path& folder) {
+  return std::strtoll(folder.filename().c_str() + kPrefix.size(), nullptr, 10);
+}
+
 // Empty if the manifest is damaged.
 std::optional<int64_t> run_of(const fs::path& folder) {
   const std::optional<Json> manifest = read_manifest(folder);
@@ -46,10 +51,10 @@ fs::path CheckpointManager::save(int64_t step, const Json& state, const Writer& 
   if (world_.rank() != 0) return folder_of(step);
   discard_earlier_runs();
   int64_t kept = 0;
-  for (const int64_t other : keep ? steps_newest_first() : std::vector<int64_t>()) {
+  for (const fs::path& folder : keep ? folders() : std::vector<fs::path>()) {
     if (kept == keep) {
-      discard_checkpoint(folder_of(other));
-    } else if (other <= step && !damaged_.contains(folder_of(other)) && run_of(folder_of(other)) == run_) {
+      discard_checkpoint(folder);
+    } else if (step_of(folder) <= step && !damaged_.contains(folder) && run_of(folder) == run_) {
       ++kept;
     }
   }
@@ -60,17 +65,23 @@ std::optional<CheckpointManager::Found> CheckpointManager::newest_whole() {
   for (const fs::path& folder : folders_of_latest_run()) {
     Inspection inspection = inspect(folder, world_);
     if (!inspection.damage) return Found{folder, std::move(inspection.state)};
-    log_warning("passing over the checkpoint of step ", folder.filename().string().substr(kPrefix.size()),
-                ": ", *inspection.damage);
+    log_warning("passing over the checkpoint of step ", step_of(folder), ": ", *inspection.damage);
     damaged_.insert(folder);
   }
   return std::nullopt;
 }
 
 std::vector<fs::path> CheckpointManager::folders() const {
-  std::vector<fs::path> all;
-  for (const int64_t step : steps_newest_first()) all.push_back(folder_of(step));
-  return all;
+  std::vector<fs::path> found;
+  if (!fs::is_directory(root_)) return found;
+  for (const fs::path& folder : fs::directory_iterator(root_)) {
+    // A user's "step-5-best" is left alone.
+    if (folder.filename().string().starts_with(kPrefix) &&
+        folder_of(step_of(folder)).filename() == folder.filename() && holds_a_checkpoint(folder))
+      found.push_back(folder);
+  }
+  std::ranges::sort(found, std::greater(), step_of);
+  return found;
 }
 
 std::vector<fs::path> CheckpointManager::folders_of_latest_run() const {
@@ -103,20 +114,6 @@ void CheckpointManager::discard_earlier_runs() {
   for (const fs::path& folder : folders()) {
     if (run_of(folder).value_or(run_) < run_) discard_checkpoint(folder);
   }
-}
-
-std::vector<int64_t> CheckpointManager::steps_newest_first() const {
-  std::vector<int64_t> steps;
-  if (!fs::is_directory(root_)) return steps;
-  for (const fs::directory_entry& entry : fs::directory_iterator(root_)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(kPrefix)) continue;
-    const int64_t step = std::strtoll(name.c_str() + kPrefix.size(), nullptr, 10);
-    // A user's "step-5-best" is left alone.
-    if (folder_of(step).filename() == name && holds_a_checkpoint(entry)) steps.push_back(step);
-  }
-  std::sort(steps.rbegin(), steps.rend());
-  return steps;
 }
 
 fs::path CheckpointManager::folder_of(int64_t step) const { return root_ / concat(kPrefix, step); }

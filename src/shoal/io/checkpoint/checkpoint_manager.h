@@ -50,7 +50,6 @@ class CheckpointManager {
   void discard_earlier_runs();
 
  private:
-  std::vector<int64_t> steps_newest_first() const;
   fs::path folder_of(int64_t step) const;
 
   fs::path root_;

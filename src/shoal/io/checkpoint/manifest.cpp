@@ -74,15 +74,11 @@ std::optional<std::string> find_damage(const fs::path& folder, const Json& files
 void write_manifest(const fs::path& folder, const Json& state, std::vector<FileRecord> known) {
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
     const std::string name = entry.path().lexically_relative(folder);
-    if (entry.is_directory() ||
-        std::any_of(known.begin(), known.end(), [&](const auto& file) { return file.name == name; })) {
-      continue;
-    }
+    if (entry.is_directory() || std::ranges::count(known, name, &FileRecord::name) > 0) continue;
     known.push_back(record_of(entry));
     known.back().name = name;
   }
-  std::sort(known.begin(), known.end(),
-            [](const FileRecord& a, const FileRecord& b) { return a.name < b.name; });
+  std::ranges::sort(known, {}, &FileRecord::name);
   Json files = Json::array();
   for (const FileRecord& file : known) files.push_back(entry_for(file));
   const Json manifest = {
@@ -131,10 +127,9 @@ bool has_manifest(const fs::path& folder) {
 
 bool is_checkpoint(const fs::path& folder) {
   const fs::path path = fs::weakly_canonical(folder);
-  if (path.parent_path().filename() == kStoreFolder && path.filename().string().starts_with("step-")) {
-    return true;
-  }
-  return has_manifest(path);
+  const bool is_step =
+      path.parent_path().filename() == kStoreFolder && path.filename().string().starts_with("step-");
+  return is_step || has_manifest(path);
 }
 
 Json verify(const fs::path& folder, comm::Communicator& world) {

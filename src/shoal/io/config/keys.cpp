@@ -246,12 +246,8 @@ std::vector<Key> build_table() {
   return keys;
 }
 
-struct OldSpelling {
-  std::string_view old_name;
-  std::string_view name;
-};
-
-constexpr OldSpelling kOldSpellings[] = {
+// Each deprecated name, and the current one.
+constexpr std::pair<std::string_view, std::string_view> kOldSpellings[] = {
     {"bfloat16", "bf16"},
     {"stage3_gather_fp16_weights_on_model_save", "stage3_gather_16bit_weights_on_model_save"},
     {"cpu_offload_params", "cpu_offload_param"},
@@ -262,9 +258,7 @@ bool answers_to(const Key& key, std::string_view name) {
   constexpr std::string_view kOptionalPrefix = "stage3_";
   if (key.name == name) return true;
   if (key.name.starts_with(kOptionalPrefix) && key.name.substr(kOptionalPrefix.size()) == name) return true;
-  return std::ranges::any_of(kOldSpellings, [&](const OldSpelling& spelling) {
-    return spelling.old_name == name && spelling.name == key.name;
-  });
+  return std::ranges::count(kOldSpellings, std::pair(name, std::string_view(key.name))) > 0;
 }
 
 // The keys and sections that affect the trained weights.

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "shoal/io/config/resolver.h"
 
 namespace shoal::config {
@@ -41,7 +39,7 @@ Placement resolve_placement(Resolver& resolver, std::string_view section,
                             const Sourced<std::string>& device) {
   ConfigFile& file = resolver.file();
   const std::string name = resolver.show(section.substr(section.rfind('.') + 1), device);
-  Placement placement{.tier = static_cast<Tier>(std::ranges::find(kDevices, name) - kDevices.begin())};
+  Placement placement{.tier = enum_named<Tier>(kDevices, name)};
   resolver.fill(join_path(section, "pin_memory"), placement.pinned);
   const std::string path_key = join_path(section, "nvme_path");
   if (placement.tier != Tier::Disk) {

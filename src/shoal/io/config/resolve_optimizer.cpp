@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "shoal/core/strings.h"
 #include "shoal/io/config/resolver.h"
 
@@ -38,8 +36,7 @@ OptimizerKind resolve_kind(Resolver& resolver) {
   }
   if (key && flag && !flag_repeats_key && name.value != flag->value) conflict(*key, *flag);
   resolver.show("optimizer", name);
-  const std::vector<std::string> names = optimizer_names();
-  return static_cast<OptimizerKind>(std::ranges::find(names, name.value) - names.begin());
+  return enum_named<OptimizerKind>(optimizer_names(), name.value);
 }
 
 void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
@@ -104,20 +101,6 @@ void resolve_betas(Resolver& resolver, OptimizerSettings& optimizer) {
                 Sourced<std::string>{concat(number_text(betas[0]), ", ", number_text(betas[1])), source});
 }
 
-void resolve_eps(Resolver& resolver, OptimizerSettings& optimizer) {
-  if (resolver.file().is_auto(optimizer_param("eps"))) optimizer.eps = kAuto.eps;
-  resolver.fill(optimizer_param("eps"), optimizer.eps);
-}
-
-void resolve_newton_schulz(Resolver& resolver, OptimizerSettings& optimizer) {
-  const auto method =
-      one_of(resolver.file().read<std::string>(optimizer_param("ns_method")), kNewtonSchulzNames);
-  if (resolver.show("ns_method", resolver.or_default(method, optimizer_param("ns_method"),
-                                                     kNewtonSchulzNames[0])) == "standard") {
-    optimizer.ns_method = NewtonSchulz::Standard;
-  }
-}
-
 }  // namespace
 
 OptimizerSettings resolve_optimizer(Resolver& resolver) {
@@ -132,13 +115,16 @@ OptimizerSettings resolve_optimizer(Resolver& resolver) {
   }
   resolve_decay(resolver, optimizer);
   if (type.has_betas) resolve_betas(resolver, optimizer);
-  if (type.has_eps) resolve_eps(resolver, optimizer);
+  if (type.has_eps) {
+    if (resolver.file().is_auto(optimizer_param("eps"))) optimizer.eps = kAuto.eps;
+    resolver.fill(optimizer_param("eps"), optimizer.eps);
+  }
   for (const OptimizerKey& key : type.keys) {
     std::visit([&](auto setting) { resolver.fill(optimizer_param(key.name), optimizer.*setting, key.range); },
                key.setting);
   }
   if (kind == OptimizerKind::Muon) {
-    resolve_newton_schulz(resolver, optimizer);
+    resolver.fill_enum(optimizer_param("ns_method"), optimizer.ns_method, kNewtonSchulzNames);
     const Sourced<bool> nesterov = resolver.choose(optimizer_param("nesterov"), true);
     require(nesterov.value, nesterov.source,
             " is false, but Muon's momentum is always Nesterov's; remove it");

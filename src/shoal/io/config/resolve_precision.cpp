@@ -74,9 +74,7 @@ void resolve_precision(Resolver& resolver, TrainSettings& settings) {
            dtype.source, "); remove the key, or make them agree");
   }
   resolver.show("dtype", dtype);
-  for (const DType candidate : {DType::Fp32, DType::Fp16, DType::Bf16}) {
-    if (name_of(candidate) == dtype.value) settings.dtype = candidate;
-  }
+  settings.dtype = *dtype_named(dtype.value);
   if (settings.dtype == DType::Fp16) {
     settings.loss_scale = resolve_loss_scale(resolver);
   } else {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <span>
 
 #include "shoal/io/config/resolver.h"
@@ -29,8 +28,7 @@ class ScheduleResolver {
 
   ScheduleSettings resolve() {
     const Sourced<std::string> name = choose_name();
-    schedule_.kind =
-        static_cast<ScheduleKind>(std::ranges::find(kScheduleNames, name.value) - kScheduleNames.begin());
+    schedule_.kind = enum_named<ScheduleKind>(kScheduleNames, name.value);
     switch (schedule_.kind) {
       case ScheduleKind::Constant:
       case ScheduleKind::Linear:
@@ -96,12 +94,7 @@ class ScheduleResolver {
           resolver_.show("warmup_num_steps", resolver_.or_default<int64_t>(steps, key, 1000));
     }
 
-    static const std::vector<std::string> types = {"log", "linear"};
-    const auto type = one_of(file_.read<std::string>(scheduler_param("warmup_type")), types);
-    if (resolver_.show("warmup_type", resolver_.or_default(type, scheduler_param("warmup_type"), types[0])) ==
-        "linear") {
-      schedule_.warmup_type = WarmupType::Linear;
-    }
+    resolver_.fill_enum(scheduler_param("warmup_type"), schedule_.warmup_type, {"log", "linear"});
 
     if (schedule_.kind == ScheduleKind::Warmup) return;
     if (const Given<int64_t> total =

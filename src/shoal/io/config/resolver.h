@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
@@ -9,6 +10,12 @@
 #include "shoal/io/config/resolve.h"
 
 namespace shoal::config {
+
+// The enum's value at the position of `name` in `names`.
+template <typename Enum>
+Enum enum_named(const std::vector<std::string>& names, const std::string& name) {
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
 
 // The shared state of the resolve_*.cpp files. It picks each setting from the config file, a flag or a
 // default, and records the choice in the table that a run prints at its start.
@@ -48,6 +55,14 @@ class Resolver {
   template <typename T>
   void fill_if_given(std::string_view key, T& setting, Range range = {}) {
     if (const Given<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);
+  }
+
+  // Like fill, for an enum. `names` has the name of each of its values, in order.
+  template <typename Enum>
+  void fill_enum(std::string_view key, Enum& setting, const std::vector<std::string>& names) {
+    const auto name = one_of(file_.read<std::string>(key), names);
+    setting = enum_named<Enum>(
+        names, show(name_of_key(key), or_default(name, key, names[static_cast<size_t>(setting)])));
   }
 
   std::string description() const;

@@ -104,10 +104,7 @@ void Chat::add(Json message, bool is_response) {
 }
 
 bool has_chat_fields(const Json& row) {
-  const auto has = [&](std::string_view name) {
-    const Json* value = find_field(row, name);
-    return value != nullptr && !is_blank(*value);
-  };
+  const auto has = [&](std::string_view name) { return has_content(row, name); };
   return std::ranges::any_of(kSystemFields, has) || !read_tools(row, "tools").is_null() ||
          !read_tools(row, "functions").is_null();
 }

@@ -5,12 +5,11 @@
 
 #include "shoal/core/strings.h"
 #include "shoal/io/data/encoder.h"
-#include "shoal/io/data/eval_split.h"
 #include "shoal/io/data/formats.h"
+#include "shoal/io/data/order.h"
 #include "shoal/io/data/preview.h"
-#include "shoal/io/data/row_files.h"
+#include "shoal/io/data/row_file.h"
 #include "shoal/io/data/scan.h"
-#include "shoal/io/data/tally.h"
 
 namespace shoal::data {
 namespace {
@@ -36,8 +35,7 @@ struct Dataset::State {
   explicit State(DataOptions given) : options(std::move(given)) {}
 
   Row read(int64_t stored_row) const {
-    const auto [file, number] = files.find(stored_row);
-    return file.with_row(number, [this](Json json) { return tokenize(formats.read(std::move(json))); });
+    return files.with_row(stored_row, [this](Json json) { return tokenize(formats.read(std::move(json))); });
   }
 
   Row tokenize(const Example& example) const {
@@ -103,8 +101,9 @@ struct Dataset::State {
 
   void scan(const ScanShare& share) {
     require(options.seq_len >= 2, "--seq-len is ", options.seq_len, ", but it takes 2 tokens to predict one");
-    std::optional<EvalSplit> split;
-    if (options.eval_split) split.emplace(files.size(), *options.eval_split);
+    const std::vector<bool> is_held_out = options.eval_split
+                                              ? split_for_evaluation(files.size(), *options.eval_split)
+                                              : std::vector<bool>(files.size());
     uint32_t used_columns = 0;
     hashes.resize(files.size());
     scan_rows(
@@ -112,7 +111,7 @@ struct Dataset::State {
         [&](int64_t row, const Finding& finding) {
           used_columns |= finding.columns;
           hashes[row] = finding.hash;
-          (split && split->holds(row) ? held_out : kept).add(row, finding, options.seq_len);
+          (is_held_out[row] ? held_out : kept).add(row, finding, options.seq_len);
         });
     formats.require_all_used(used_columns);
   }
@@ -165,8 +164,7 @@ std::optional<std::string> Dataset::never_ending_replies() const {
   const auto [count, first] = part_->never_ending;
   if (count == 0) return std::nullopt;
   constexpr size_t kShownTokens = 12;
-  const auto [file, number] = state_->files.find(first);
-  std::vector<int32_t> trained = file.with_row(number, [this](Json json) {
+  std::vector<int32_t> trained = state_->files.with_row(first, [this](Json json) {
     return state_->encoder.encode(state_->formats.read(std::move(json)), state_->options.train_on)
         .sample.labels;
   });

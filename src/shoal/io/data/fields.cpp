@@ -83,6 +83,10 @@ bool is_blank(const Json& value) {
          (value.is_string() && text::jinja::trim(value.get_ref<const std::string&>()).empty());
 }
 
+bool has_content(const Json& object, std::string_view name) {
+  return object.contains(name) && !is_blank(object[name]);
+}
+
 bool occurs_in(const Json& value, const Json& whole) {
   std::string text;
   append_strings(whole, text);

@@ -29,6 +29,9 @@ std::vector<int32_t> integers_field(const Json& object, std::string_view name);
 // Whether it is absent or holds nothing but white space.
 bool is_blank(const Json& value);
 
+// Whether the object has the field, and it is not blank.
+bool has_content(const Json& object, std::string_view name);
+
 // Whether each string in `value`, trimmed, is part of some string in `whole`.
 bool occurs_in(const Json& value, const Json& whole);
 

@@ -20,8 +20,6 @@ uint64_t hash_of(const Sample& sample) {
   return hash.bits(0);
 }
 
-int64_t count_windows(int64_t tokens, int64_t seq_len) { return ceil_div(tokens - 1, seq_len - 1); }
-
 }  // namespace
 
 LongRows parse_long_rows(std::string_view name) {
@@ -51,7 +49,7 @@ void fit_to_length(Sample& sample, Finding& finding, int64_t seq_len, std::optio
   finding.hash = finding.cropped_hash = static_cast<int64_t>(hash_of(first));
   finding.is_cropped_unasked = is_long && !long_rows ? 1 : 0;
   if (is_long && long_rows == LongRows::Split) {
-    finding.windows = count_windows(finding.uncut_tokens, seq_len);
+    finding.windows = ceil_div(finding.uncut_tokens - 1, seq_len - 1);
     finding.hash = static_cast<int64_t>(RandomKey(hash_of(sample)).bits(seq_len));
   } else {
     finding.windows = is_long && long_rows == LongRows::Drop ? 0 : 1;

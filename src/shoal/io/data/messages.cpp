@@ -108,9 +108,8 @@ Json read_message(const Json& given, std::string_view part_separator) {
     }
   }
   // OpenAI's older spelling of one call.
-  if (const Json* call = find_field(given, "function_call");
-      call && !is_blank(*call) && !message.contains("tool_calls")) {
-    add_calls(message, *call, "function_call");
+  if (has_content(given, "function_call") && !message.contains("tool_calls")) {
+    add_calls(message, given["function_call"], "function_call");
   }
 
   const Json* content = find_field(given, content_field);

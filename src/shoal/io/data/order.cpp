@@ -1,6 +1,7 @@
 #include "shoal/io/data/order.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -43,6 +44,24 @@ void BatchOrder::shuffle(int64_t epoch) {
     std::swap(permutation_[last], permutation_[key.bits(last) % (last + 1)]);
   }
   shuffled_epoch_ = epoch;
+}
+
+std::vector<bool> split_for_evaluation(int64_t rows, double size) {
+  require(size > 0 && (size < 1 || size == std::floor(size)), "--eval-split is ", size,
+          "; give a number of rows such as 200, or a share such as 0.05");
+  const double count = size < 1 ? std::max(1.0, std::round(size * static_cast<double>(rows))) : size;
+  require(count < static_cast<double>(rows), "--eval-split ", size,
+          " leaves nothing to train on, since the data has ", rows, rows == 1 ? " row" : " rows",
+          "; lower it");
+  // Gives each row a distinct number. It must never change, or a resumed run would hold out other rows.
+  constexpr RandomKey kKey = RandomKey(0).with("evaluation split");
+  std::vector<uint64_t> numbers(rows);
+  for (int64_t row = 0; row < rows; ++row) numbers[row] = kKey.bits(row);
+  const auto highest = numbers.begin() + static_cast<int64_t>(count) - 1;
+  std::ranges::nth_element(numbers, highest);
+  std::vector<bool> is_held_out(rows);
+  for (int64_t row = 0; row < rows; ++row) is_held_out[row] = kKey.bits(row) <= *highest;
+  return is_held_out;
 }
 
 }  // namespace shoal::data

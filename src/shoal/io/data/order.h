@@ -33,4 +33,9 @@ class BatchOrder {
   std::vector<int64_t> permutation_;
 };
 
+// Whether --eval-split holds out each row. `size` is a number of rows or, below 1, a fraction of them. The
+// choice is pseudo-random but depends only on the two counts, so every seed, model and layout is evaluated on
+// the same rows, and a larger split contains a smaller one.
+std::vector<bool> split_for_evaluation(int64_t rows, double size);
+
 }  // namespace shoal::data

@@ -2,7 +2,6 @@
 // is rendered again with one bit of each such byte flipped, and the two texts are compared.
 #include "shoal/io/data/quoted_tokens.h"
 
-#include <algorithm>
 #include <optional>
 
 #include "shoal/core/error.h"

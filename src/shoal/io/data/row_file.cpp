@@ -63,4 +63,24 @@ Json RowFile::parse(int64_t row) const {
   }
 }
 
+RowFiles::RowFiles(const std::vector<fs::path>& paths) {
+  require(!paths.empty(), "there is no data; name a file with --data");
+  for (const fs::path& path : paths) {
+    refuse_hub_name(path);
+    std::error_code ignored;
+    require(!fs::is_fifo(path, ignored), path,
+            " is a pipe, but training reads its data many times; save it as a file");
+    starts_.push_back(starts_.back() + files_.emplace_back(path).size());
+  }
+}
+
+std::string RowFiles::location(int64_t row) const {
+  const size_t file = file_of(row);
+  return files_[file].location(row - starts_[file]);
+}
+
+size_t RowFiles::file_of(int64_t row) const {
+  return std::ranges::upper_bound(starts_, row) - starts_.begin() - 1;
+}
+
 }  // namespace shoal::data

@@ -43,4 +43,25 @@ class RowFile {
   std::vector<RowExtent> rows_;
 };
 
+// The rows of several files, numbered consecutively. See RowFile for the methods.
+class RowFiles {
+ public:
+  explicit RowFiles(const std::vector<fs::path>& paths);
+
+  int64_t size() const { return starts_.back(); }
+  std::string location(int64_t row) const;
+
+  template <typename Use>
+  auto with_row(int64_t row, const Use& use) const {
+    const size_t file = file_of(row);
+    return files_[file].with_row(row - starts_[file], use);
+  }
+
+ private:
+  size_t file_of(int64_t row) const;
+
+  std::vector<RowFile> files_;
+  std::vector<int64_t> starts_ = {0};
+};
+
 }  // namespace shoal::data

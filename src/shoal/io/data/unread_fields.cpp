@@ -75,8 +75,7 @@ void refuse_media(const Json& object) {
         "image_urls", "video_path", "audio_path", "pixel_values"}) {
     // Crawled documents often note the address of a picture that the text does not depend on.
     if (object.contains("text") && std::string_view(name).find("_url") != std::string::npos) continue;
-    const Json* value = find_field(object, name);
-    require(value == nullptr || is_blank(*value), "only text can be used, but there is \"", name,
+    require(!has_content(object, name), "only text can be used, but there is \"", name,
             "\". Remove it, or in training add --ignore-fields ", name,
             ", if the text makes sense without it");
   }

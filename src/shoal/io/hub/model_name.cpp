@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shoal/io/hub/weight_map.h"
+#include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {
 namespace {

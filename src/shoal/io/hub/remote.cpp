@@ -9,7 +9,7 @@
 #include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/progress.h"
 #include "shoal/io/hub/retries.h"
-#include "shoal/io/hub/weight_map.h"
+#include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {
 namespace {
@@ -77,22 +77,21 @@ int64_t first_byte_of(const HttpResponse& reply, int64_t asked, int64_t size) {
 Remote::Remote(const Settings& settings, std::string repository)
     : settings_(settings), repository_(std::move(repository)), http_(settings) {}
 
-Listing Remote::list(const std::string& revision) {
-  Listing listing;
-  with_retries([&] { listing = list_without_retries(revision); });
-  return listing;
-}
-
-Listing Remote::list_without_retries(const std::string& revision) {
+Listing Remote::list(const std::string& revision, bool retries) {
   const std::string url =
       concat(settings_.endpoint, "/api/models/", repository_, "/revision/", url_escape(revision));
-  std::string text;
-  const auto receive = [&](const HttpResponse& /*reply*/, std::string_view piece) {
-    if (text.size() > kMaxListingBytes) throw Unreachable("the list of files does not end");
-    text += piece;
+  Listing listing;
+  const auto attempt = [&] {
+    std::string text;
+    const auto receive = [&](const HttpResponse& /*reply*/, std::string_view piece) {
+      if (text.size() > kMaxListingBytes) throw Unreachable("the list of files does not end");
+      text += piece;
+    };
+    check(ask({.url = url, .receive = receive}), "revision " + revision);
+    listing = parse_listing(text);
   };
-  check(ask({.url = url, .receive = receive}), "revision " + revision);
-  return parse_listing(text);
+  retries ? with_retries(attempt) : attempt();
+  return listing;
 }
 
 RemoteFile Remote::describe(const std::string& commit, const std::string& name) {

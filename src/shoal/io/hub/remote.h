@@ -33,8 +33,8 @@ class Remote {
  public:
   Remote(const Settings& settings, std::string repository);
 
-  Listing list(const std::string& revision);
-  Listing list_without_retries(const std::string& revision);
+  // Asks only once unless `retries` is set.
+  Listing list(const std::string& revision, bool retries = true);
   RemoteFile describe(const std::string& commit, const std::string& name);
 
   // Appends to `partial` until it holds the whole file.

@@ -8,7 +8,6 @@
 #include "shoal/core/log.h"
 #include "shoal/io/hub/cache.h"
 #include "shoal/io/hub/retries.h"
-#include "shoal/io/hub/weight_map.h"
 #include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {
@@ -115,7 +114,7 @@ void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing
 fs::path download(const Settings& settings, const ModelName& name, const ModelCache& cache, Needs needs,
                   const std::optional<std::string>& cached) {
   Remote remote(settings, name.repository);
-  Listing listing = cached ? remote.list_without_retries(name.revision) : remote.list(name.revision);
+  Listing listing = remote.list(name.revision, /*retries=*/!cached);
   check_usable(name.repository, listing.files, needs);
   const std::string commit = cache.agree_on_commit(listing.commit);
   if (cached && !cache.can_store(commit) && !is_complete(cache.snapshot(commit), needs)) {

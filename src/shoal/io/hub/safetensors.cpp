@@ -103,9 +103,8 @@ std::vector<Entry> parse_entries(const File& file, const LargeJson& header) {
   for (const auto& [name, value] : header.items()) {
     if (name != kMetadataKey) entries.push_back(parse_entry(file, name, value));
   }
-  std::sort(entries.begin(), entries.end(), [](const Entry& left, const Entry& right) {
-    return std::tie(left.begin, left.end, left.name) < std::tie(right.begin, right.end, right.name);
-  });
+  std::ranges::sort(entries, {},
+                    [](const Entry& entry) { return std::tie(entry.begin, entry.end, entry.name); });
   return entries;
 }
 
@@ -151,32 +150,28 @@ SafetensorsReader::SafetensorsReader(const fs::path& file) : file_(file, File::M
     if (value.is_string()) metadata_[key] = value;
   }
   for (const Entry& entry : entries) {
+    Place& place = places_[entry.name] = {data_start + entry.begin, entry.dtype};
     if (const auto dtype = dtype_stored_as(entry.dtype)) {
-      places_[entry.name] = {data_start + entry.begin, tensors_.size()};
+      place.index = tensors_.size();
       tensors_.push_back({entry.name, entry.shape, *dtype});
       check_size(file_, tensors_.back(), entry.end - entry.begin);
-    } else {
-      other_dtypes_[entry.name] = entry.dtype;
     }
   }
 }
 
 std::vector<std::string> SafetensorsReader::names() const {
   std::vector<std::string> names;
-  names.reserve(places_.size() + other_dtypes_.size());
+  names.reserve(places_.size());
   for (const auto& [name, place] : places_) names.push_back(name);
-  for (const auto& [name, dtype] : other_dtypes_) names.push_back(name);
-  std::sort(names.begin(), names.end());
   return names;
 }
 
 const StoredTensor* SafetensorsReader::find(const std::string& name) const {
-  if (const auto other = other_dtypes_.find(name); other != other_dtypes_.end()) {
-    reject(file_.path(), " stores ", name, " as ", other->second,
-           ", and only F32, F16 and BF16 can be read; use an unquantized version of the model");
-  }
   const auto place = places_.find(name);
-  return place == places_.end() ? nullptr : &tensors_[place->second.index];
+  if (place == places_.end()) return nullptr;
+  require(place->second.index.has_value(), file_.path(), " stores ", name, " as ", place->second.dtype,
+          ", and only F32, F16 and BF16 can be read; use an unquantized version of the model");
+  return &tensors_[*place->second.index];
 }
 
 void SafetensorsReader::read(const std::string& name, int64_t first_element,

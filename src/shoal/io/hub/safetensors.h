@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -47,15 +48,15 @@ class SafetensorsReader {
 
  private:
   struct Place {
-    int64_t offset;  // From the start of the file.
-    size_t index;    // Into tensors_.
+    int64_t offset;               // From the start of the file.
+    std::string dtype;            // As the file names it.
+    std::optional<size_t> index;  // Into tensors_, if the dtype is supported.
   };
 
   File file_;
   Metadata metadata_;
   std::vector<StoredTensor> tensors_;
   std::map<std::string, Place> places_;
-  std::map<std::string, std::string> other_dtypes_;  // By tensor name.
 };
 
 // The start of a safetensors file that stores these tensors in this order. transformers requires {"format":

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shoal/io/hub/safetensors.h"
@@ -45,5 +46,22 @@ std::vector<PlannedFile> plan_weight_files(std::span<const StoredTensor> tensors
 // The name and contents of the index, which is needed when there are several files.
 std::string weight_index_name(const std::string& stem = "model");
 std::string weight_index_text(std::span<const PlannedFile> files);
+
+inline constexpr std::string_view kGgufRemedy =
+    "GGUF, which cannot be read; name the model that it was converted from, to which generating can apply "
+    "--quantize";
+
+// Whether an untrusted relative path stays inside the folder that it is joined to.
+bool stays_inside(std::string_view relative_path);
+
+// Reads a safetensors index: each shard's file name, which is validated, and its tensor names.
+std::map<std::string, std::vector<std::string>> read_weight_map(const fs::path& index);
+
+// Whether the name is that of a weights file, in any format.
+bool holds_weights(const fs::path& file);
+
+// Explains why `source`, which has these `files`, lacks both STEM.safetensors and an index.
+[[noreturn]] void reject_missing_weights(const std::string& source, const std::string& stem,
+                                         const std::vector<std::string>& files);
 
 }  // namespace shoal::hub

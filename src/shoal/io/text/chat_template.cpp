@@ -1,10 +1,7 @@
 #include "shoal/io/text/chat_template.h"
 
-#include <algorithm>
-
 #include "shoal/io/text/chat/assistant_spans.h"
 #include "shoal/io/text/chat/input.h"
-#include "shoal/io/text/chat/marked_spans.h"
 #include "shoal/io/text/jinja/parser.h"
 #include "shoal/io/text/jinja/unicode.h"
 #include "shoal/io/text/special_tokens.h"
@@ -62,17 +59,22 @@ jinja::Program compile(const Source& source) {
   return jinja::parse(source.text, source.origin);
 }
 
-// Gives each message that has tool calls but no content an empty one. False if there is no such message.
-bool add_empty_content(Items& messages) {
-  bool changed = false;
-  for (Value& message : messages) {
-    if (chat::field_of(message, "tool_calls").truthy() &&
-        chat::field_of(message, "content").is<Value::Undefined>()) {
-      message = chat::with_field(message, "content", "");
-      changed = true;
+// Many templates fail on a tool call without content. It is added only on failure, since others test for it.
+jinja::Rendering render_leniently(const chat::Renderer& render, Items& messages, bool add_generation_prompt) {
+  try {
+    return render(messages, add_generation_prompt);
+  } catch (const InputError&) {
+    bool changed = false;
+    for (Value& message : messages) {
+      if (chat::field_of(message, "tool_calls").truthy() &&
+          chat::field_of(message, "content").is<Value::Undefined>()) {
+        message = chat::with_field(message, "content", "");
+        changed = true;
+      }
     }
+    if (!changed) throw;
   }
-  return changed;
+  return render(messages, add_generation_prompt);
 }
 
 }  // namespace
@@ -128,20 +130,6 @@ struct ChatTemplate::Loaded {
   const std::map<std::string, std::string> special_tokens;
   const std::time_t load_time = std::time(nullptr);  // Fixed, so that a row renders the same all run.
 };
-
-namespace {
-
-// Many templates fail on a tool call without content. It is added only on failure, since others test for it.
-jinja::Rendering render_leniently(const chat::Renderer& render, Items& messages, bool add_generation_prompt) {
-  try {
-    return render(messages, add_generation_prompt);
-  } catch (const InputError&) {
-    if (!add_empty_content(messages)) throw;
-  }
-  return render(messages, add_generation_prompt);
-}
-
-}  // namespace
 
 std::optional<ChatTemplate> ChatTemplate::of_model(const fs::path& model_folder) {
   const Sources sources = sources_of_model(model_folder);

@@ -1,7 +1,5 @@
 #include "shoal/io/text/pinned_tokenizer.h"
 
-#include <algorithm>
-
 #include "shoal/core/error.h"
 
 namespace shoal::text {

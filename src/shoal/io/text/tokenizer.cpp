@@ -4,13 +4,11 @@
 #include <bitset>
 #include <unordered_map>
 #include <unordered_set>
-#include <utility>
 
 #include "shoal/core/json.h"
 #include "shoal/core/log.h"
 #include "shoal/io/text/special_tokens.h"
 #include "shoal/io/text/tokenizer/byte_spelling.h"
-#include "shoal/io/text/tokenizer/configured_tokens.h"
 #include "shoal/io/text/tokenizer/definition.h"
 #include "shoal/io/text/tokenizer/unicode.h"
 
@@ -25,8 +23,8 @@ bool is_spelled_as_control(std::string_view token) {
 
 }  // namespace
 
-struct Tokenizer::Stages {
-  explicit Stages(TokenizerDefinition definition);
+struct Tokenizer::Stages : TokenizerSteps {
+  explicit Stages(const TokenizerDefinition& definition);
 
   void add_tokens(const TokenizerDefinition& definition);
   std::string normalized(std::string_view text) const;
@@ -39,16 +37,8 @@ struct Tokenizer::Stages {
   void encode(std::string_view text, bool add_special_tokens, std::span<const size_t> quoted,
               Emit emit) const;
 
-  // In the order of their use.
-  AddedTokens raw_tokens;
-  std::vector<Step> normalizer;
-  AddedTokens normalized_tokens;
-  std::vector<Step> pre_tokenizer;
+  AddedTokens raw_tokens, normalized_tokens;  // Matched before and after normalization.
   Bpe model;
-  std::vector<int32_t> ids_before, ids_after;
-  std::vector<Decoder> decoders;
-  bool decodes_byte_alphabet, decodes_byte_fallback;
-
   std::unordered_map<int32_t, std::string> spellings;
   std::unordered_map<std::string, int32_t> added_ids;
   std::unordered_set<int32_t> special_ids, control_ids;
@@ -57,15 +47,8 @@ struct Tokenizer::Stages {
   std::optional<int32_t> end_token;
 };
 
-Tokenizer::Stages::Stages(TokenizerDefinition definition)
-    : normalizer(std::move(definition.normalizer)),
-      pre_tokenizer(std::move(definition.pre_tokenizer)),
-      model(definition.model),
-      ids_before(std::move(definition.ids_before)),
-      ids_after(std::move(definition.ids_after)),
-      decoders(std::move(definition.decoders)),
-      decodes_byte_alphabet(definition.decodes_byte_alphabet),
-      decodes_byte_fallback(definition.decodes_byte_fallback) {
+Tokenizer::Stages::Stages(const TokenizerDefinition& definition)
+    : TokenizerSteps(definition), model(definition.model) {
   for (const auto& [token, id] : definition.model.vocabulary) spellings[id] = token;
   add_tokens(definition);
   for (const auto& [id, token] : spellings) size = std::max(size, int64_t{id} + 1);
@@ -174,7 +157,7 @@ Tokenizer::Tokenizer(const fs::path& model_folder) {
   try {
     TokenizerDefinition definition = parse_tokenizer_definition(file);
     add_configured_tokens(model_folder, definition);
-    stages = std::make_shared<Stages>(std::move(definition));
+    stages = std::make_shared<Stages>(definition);
   } catch (const InputError& error) {
     reject(path, ": ", error.what());
   }

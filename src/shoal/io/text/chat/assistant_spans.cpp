@@ -235,12 +235,48 @@ class SpanFinder {
   std::map<std::string, std::string> prompts_;  // By the role of the message before.
 };
 
+// What add_generation_prompt adds before the first assistant turn.
+std::string first_generation_prompt(const Items& messages, const Renderer& render) {
+  Items earlier(messages.begin(), std::ranges::find_if(messages, is_assistant));
+  if (earlier.empty()) earlier.emplace_back(Entries{{"role", "user"}, {"content", "?"}});
+  try {
+    const std::string prompted = render(earlier, true).text;
+    return prompted.substr(shared_start(prompted, render(earlier, false).text));
+  } catch (const InputError&) {
+    return "";  // A training-only template may require an answer, and then has no generation prompt.
+  }
+}
+
 }  // namespace
 
 std::vector<Span> find_assistant_spans(const Items& messages, const Rendering& rendering,
                                        const Renderer& render, std::string_view eos_token) {
   if (std::ranges::none_of(messages, is_assistant)) return {};
   return SpanFinder(messages, render, eos_token).run(rendering);
+}
+
+std::vector<Span> find_marked_spans(const Items& messages, const Rendering& rendering,
+                                    const Renderer& render) {
+  std::vector<Span> spans = rendering.generations;
+  const auto overlap = [](const Span& a, const Span& b) { return b.first < a.second; };
+  require(!rendering.captured_generation, "it has a generation block inside a macro or a set block");
+  require(std::ranges::adjacent_find(spans, overlap) == spans.end(),
+          "it has one generation block inside another");
+  require(!spans.empty() || std::ranges::none_of(messages, is_assistant),
+          "none of its generation blocks ran");
+
+  const std::string prompt = first_generation_prompt(messages, render);
+  const std::string_view text = rendering.text;
+  size_t previous_end = 0;
+  for (auto& [begin, end] : spans) {
+    // The header may begin before the block, or after white space inside it, but no later.
+    const size_t from = std::max(previous_end, begin - std::min(begin, prompt.size()));
+    const size_t latest = end - jinja::trim_left(text.substr(begin, end - begin)).size() + prompt.size();
+    const std::optional<size_t> header = skip_header(text.substr(from, end - from), "", prompt);
+    if (header && from + *header <= latest) begin = std::max(begin, from + *header);
+    previous_end = end;
+  }
+  return spans;
 }
 
 }  // namespace shoal::text::chat

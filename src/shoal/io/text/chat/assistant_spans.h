@@ -16,4 +16,9 @@ using Renderer = std::function<jinja::Rendering(const jinja::Items& messages, bo
 std::vector<jinja::Span> find_assistant_spans(const jinja::Items& messages, const jinja::Rendering& rendering,
                                               const Renderer& render, std::string_view eos_token);
 
+// For a template with {% generation %} blocks. Returns those blocks without any text that the generation
+// prompt supplies, since the model never generates that.
+std::vector<jinja::Span> find_marked_spans(const jinja::Items& messages, const jinja::Rendering& rendering,
+                                           const Renderer& render);
+
 }  // namespace shoal::text::chat

@@ -60,91 +60,82 @@ const Value& positional_argument(const Items& positional, size_t index) {
   return positional[index];
 }
 
-class PercentFormatter {
- public:
-  PercentFormatter(const Value& pattern, const Value& arguments, Budget& budget)
-      : pattern_(pattern),
-        arguments_(arguments),
-        budget_(budget),
-        rest_(pattern.as_string()),
-        positional_(arguments.has_flavor(Flavor::Tuple) ? iterate(arguments, budget) : Items{arguments}) {}
+struct PercentFormatter {
+  const Value& pattern;
+  const Value& arguments;
+  Budget& budget;
+  std::string_view rest = pattern.as_string();
+  const Items positional =
+      arguments.has_flavor(Flavor::Tuple) ? iterate(arguments, budget) : Items{arguments};
+  size_t num_used = 0;
 
   Value run() {
-    budget_.spend(rest_.size() / 4);
-    std::string text(take_until(rest_, "%"));
-    while (take_one_of(rest_, "%")) {
-      text += take_one_of(rest_, "%") ? "%" : field();
-      text += take_until(rest_, "%");
+    budget.spend(rest.size() / 4);
+    std::string text(take_until(rest, "%"));
+    while (take_one_of(rest, "%")) {
+      text += take_one_of(rest, "%") ? "%" : field();
+      text += take_until(rest, "%");
       require_text_fits(text.size());
     }
-    // Python treats any object with keys or indices as a table of named arguments, which may go unused.
+    // Python takes whatever has keys or indices for a table of names, which need not be used.
     const bool is_table =
-        arguments_.mapping() || arguments_.has_flavor(Flavor::List) || arguments_.is<Value::Undefined>();
-    require(is_table || num_used_ == positional_.size(), "the format does not use all of its arguments");
-    return paid_like(pattern_, std::move(text), budget_);
+        arguments.mapping() || arguments.has_flavor(Flavor::List) || arguments.is<Value::Undefined>();
+    require(is_table || num_used == positional.size(), "the format does not use all of its arguments");
+    return paid_like(pattern, std::move(text), budget);
   }
 
- private:
-  const Value& next() { return positional_argument(positional_, num_used_++); }
+  const Value& next() { return positional_argument(positional, num_used++); }
 
   std::string field() {
-    budget_.spend(kFieldSteps);
+    budget.spend(kFieldSteps);
     const Value* named = nullptr;
-    if (take_one_of(rest_, "(")) {
-      if (!arguments_.mapping()) reject("a format with names needs a mapping, not ", arguments_.describe());
-      named = &named_argument(arguments_.mapping()->entries, take_bracketed(rest_, '(', ')'), budget_);
+    if (take_one_of(rest, "(")) {
+      if (!arguments.mapping()) reject("a format with names needs a mapping, not ", arguments.describe());
+      named = &named_argument(arguments.mapping()->entries, take_bracketed(rest, '(', ')'), budget);
     }
     FormatSpec spec = take_spec();
     const Value& value = named ? *named : next();
-    if (const char conversion = take_one_of(rest_, "srac")) {
+    if (const char conversion = take_one_of(rest, "srac")) {
       std::string text = conversion != 'c'
-                             ? converted(value, conversion, budget_)
+                             ? converted(value, conversion, budget)
                              : (value.string() ? *value.string() : character_with_code(value.as_integer()));
       require(conversion != 'c' || count_characters(text) == 1, "'%c' takes one character");
       if (conversion == 'c') spec.precision.reset();
-      if (pattern_.is_markup() && !(value.is_markup() && conversion == 's'))
-        text = *escape(text, budget_).string();
+      if (pattern.is_markup() && !(value.is_markup() && conversion == 's'))
+        text = *escape(text, budget).string();
       return format_text(
           text, {.align = spec.align == '<' ? '<' : '>', .width = spec.width, .precision = spec.precision},
-          budget_);
+          budget);
     }
-    if (take_one_of(rest_, "diu")) return format_integer(truncated(value, budget_), spec, budget_);
-    spec.type = take_one_of(rest_, "oxX");
-    if (spec.type != 0) return format_integer(value, spec, budget_);
-    spec.type = take_one_of(rest_, "eEfFgG");
+    if (take_one_of(rest, "diu")) return format_integer(truncated(value, budget), spec, budget);
+    spec.type = take_one_of(rest, "oxX");
+    if (spec.type != 0) return format_integer(value, spec, budget);
+    spec.type = take_one_of(rest, "eEfFgG");
     require(spec.type != 0, "a '%' in the format is followed by no known type; write a percent sign as '%%'");
-    return format_real(value.as_real(), spec, budget_);
+    return format_real(value.as_real(), spec, budget);
   }
 
   FormatSpec take_spec() {
     FormatSpec spec;
-    while (const char flag = take_one_of(rest_, "-+ #0")) {
+    while (const char flag = take_one_of(rest, "-+ #0")) {
       if (flag == '#') spec.alternate = true;
       if (flag == '+' || (flag == ' ' && spec.sign != '+')) spec.sign = flag;
       if (flag == '-' || (flag == '0' && spec.align != '<')) spec.align = flag == '-' ? '<' : '=';
     }
-    if (take_one_of(rest_, "*")) {
+    if (take_one_of(rest, "*")) {
       const int64_t width = next().as_integer();
       if (width < 0) spec.align = '<';
       spec.width = width < 0 ? -static_cast<size_t>(width) : width;
     } else {
-      spec.width = take_count(rest_);
+      spec.width = take_count(rest);
     }
     if (spec.align == '=') spec.fill = "0";
-    if (take_one_of(rest_, ".")) {
-      spec.precision =
-          take_one_of(rest_, "*") ? std::max<int64_t>(next().as_integer(), 0) : take_count(rest_);
+    if (take_one_of(rest, ".")) {
+      spec.precision = take_one_of(rest, "*") ? std::max<int64_t>(next().as_integer(), 0) : take_count(rest);
     }
-    take_one_of(rest_, "hlL");
+    take_one_of(rest, "hlL");
     return spec;
   }
-
-  const Value& pattern_;
-  const Value& arguments_;
-  Budget& budget_;
-  std::string_view rest_;
-  const Items positional_;
-  size_t num_used_ = 0;
 };
 
 // [[fill]align][sign][z][#][0][width][grouping][.precision][type]
@@ -238,7 +229,7 @@ struct BraceFormatter {
 }  // namespace
 
 Value format_percent(const Value& pattern, const Value& arguments, Budget& budget) {
-  return PercentFormatter(pattern, arguments, budget).run();
+  return PercentFormatter{pattern, arguments, budget}.run();
 }
 
 Value format_braces(const Value& pattern, const Items& positional, const Entries& named, Budget& budget) {

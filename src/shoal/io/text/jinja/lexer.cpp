@@ -173,12 +173,11 @@ class Lexer {
   }
 
   size_t name_size() const {
-    size_t size = 0;
-    for (std::string_view rest = rest_;
-         !rest.empty() && is_in_identifier(code_point_of(first_character(rest)), size == 0);) {
-      size += take_character(rest).size();
-    }
-    return size;
+    std::string_view rest = rest_;
+    take_while(rest, [&](std::string_view next) {
+      return is_in_identifier(code_point_of(next), next.data() == rest_.data());
+    });
+    return rest_.size() - rest.size();
   }
 
   void read_number() {

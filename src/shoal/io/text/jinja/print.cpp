@@ -116,76 +116,67 @@ void represent(const Value& value, std::string& out, Budget& budget) {
   }
 }
 
-class JsonWriter {
- public:
-  JsonWriter(const JsonStyle& style, Budget& budget) : style_(style), budget_(budget) {}
+struct JsonWriter {
+  const JsonStyle& style;
+  Budget& budget;
+  std::string out;
+  size_t level = 0;
 
-  std::string run(const Value& value) && {
-    write(value);
-    return std::move(out_);
-  }
-
- private:
   void write(const Value& value) {
-    budget_.spend(1);
+    budget.spend(1);
     const Sequence* sequence = value.sequence();
     if (value.string()) {
-      quote_as_json(*value.string(), style_.ensure_ascii, out_);
+      quote_as_json(*value.string(), style.ensure_ascii, out);
     } else if (value.mapping()) {
       write_mapping(value.mapping()->entries);
     } else if (value.is_list_or_tuple()) {
       write_each('[', sequence->items, ']', [&](const Value& item) { write(item); });
     } else {
-      out_ += scalar(value);
+      out += scalar(value);
     }
   }
 
   std::string scalar(const Value& value) {
     if (value.is<Value::None>()) return "null";
     if (value.is<bool>()) return value.truthy() ? "true" : "false";
-    if (value.is<Value::LongInteger>()) return to_text(value, budget_);
+    if (value.is<Value::LongInteger>()) return to_text(value, budget);
     if (!value.is_number()) reject("cannot write ", value.describe(), " as JSON");
     if (std::isnan(value.as_real())) return "NaN";
     if (std::isinf(value.as_real())) return value.as_real() > 0 ? "Infinity" : "-Infinity";
-    return to_text(value, budget_);
+    return to_text(value, budget);
   }
 
   void write_mapping(const Entries& entries) {
-    const Entries sorted = style_.sort_keys ? sorted_by_key(entries, /*reverse=*/false, budget_) : Entries{};
-    write_each('{', style_.sort_keys ? sorted : entries, '}', [&](const auto& entry) {
+    const Entries sorted = style.sort_keys ? sorted_by_key(entries, /*reverse=*/false, budget) : Entries{};
+    write_each('{', style.sort_keys ? sorted : entries, '}', [&](const auto& entry) {
       write(entry.first.string() ? entry.first : Value(scalar(entry.first)));
-      out_ += style_.key_separator;
+      out += style.key_separator;
       write(entry.second);
     });
   }
 
   template <typename Members, typename Write>
   void write_each(char open, const Members& members, char close, const Write& write_member) {
-    out_ += open;
-    ++level_;
+    out += open;
+    ++level;
     for (const auto& member : members) {
-      if (&member != members.data()) out_ += style_.item_separator;
+      if (&member != members.data()) out += style.item_separator;
       break_line();
       write_member(member);
-      require_text_fits(out_.size());
+      require_text_fits(out.size());
     }
-    --level_;
+    --level;
     if (!members.empty()) break_line();
-    out_ += close;
+    out += close;
   }
 
   void break_line() {
-    if (!style_.indent) return;
-    require_text_fits(out_.size() + level_ * style_.indent->size());
-    budget_.scan(level_);
-    out_ += '\n';
-    for (size_t level = 0; level < level_; ++level) out_ += *style_.indent;
+    if (!style.indent) return;
+    require_text_fits(out.size() + level * style.indent->size());
+    budget.scan(level);
+    out += '\n';
+    for (size_t done = 0; done < level; ++done) out += *style.indent;
   }
-
-  const JsonStyle& style_;
-  Budget& budget_;
-  std::string out_;
-  size_t level_ = 0;
 };
 
 }  // namespace
@@ -246,7 +237,9 @@ Value escape(const Value& value, Budget& budget) {
 }
 
 std::string to_json(const Value& value, const JsonStyle& style, Budget& budget) {
-  return JsonWriter(style, budget).run(value);
+  JsonWriter writer{style, budget};
+  writer.write(value);
+  return std::move(writer.out);
 }
 
 }  // namespace shoal::text::jinja

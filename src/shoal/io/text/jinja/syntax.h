@@ -109,8 +109,7 @@ struct Program {
   static constexpr Slot kCallerSlot = 1;
   static constexpr Slot kVarargsSlot = 2;
   static constexpr Slot kKwargsSlot = 3;
-  static constexpr Slot kBodySlot =
-      4;  // The text of a block, for its filter. No template can spell its name.
+  static constexpr Slot kBodySlot = 4;  // A block's text, for its filter. No template can name it.
 
   std::string origin;  // Names the template in errors.
   std::vector<std::string> names = {"loop", "caller", "varargs", "kwargs", "(body)"};

@@ -84,6 +84,11 @@ Value Value::group(Value grouper, Items members) {
   return value;
 }
 
+const Entries& Value::as_entries() const {
+  if (!mapping()) reject("expected a mapping but got ", describe());
+  return mapping()->entries;
+}
+
 const std::string& Value::as_string() const {
   if (!string()) reject("expected a string but got ", describe());
   return *string();

@@ -123,7 +123,8 @@ class Value {
   bool is_list_or_tuple() const { return sequence() && sequence()->flavor <= Flavor::Tuple; }
   bool is_markup() const { return is<Text>() && get<Text>()->is_markup; }
 
-  // A value of another kind is an InputError.
+  // These throw an InputError for a value of another kind.
+  const Entries& as_entries() const;
   const std::string& as_string() const;
   int64_t as_integer() const;
   double as_real() const;

@@ -1,10 +1,11 @@
-#include "shoal/io/text/tokenizer/configured_tokens.h"
+// Reads the added tokens in tokenizer_config.json, special_tokens_map.json and added_tokens.json.
 
 #include <charconv>
 #include <map>
 #include <unordered_map>
 
 #include "shoal/io/text/special_tokens.h"
+#include "shoal/io/text/tokenizer/definition.h"
 
 namespace shoal::text {
 namespace {

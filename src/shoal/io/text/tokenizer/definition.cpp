@@ -83,16 +83,13 @@ std::optional<Prefix> metaspace_prefix(const LargeJson& component) {
   refuse(scheme, "the prepend_scheme values always, first and never");
 }
 
-Step read_normalizer(const LargeJson& component) {
-  const std::string type = text_of(component, "type");
-  if (type == "NFC") return nfc_step();
-  if (type == "Prepend") return prefix_step(text_of(component, "prepend"), Prefix::Always);
-  if (type == "Replace") return replace_step(pattern_of(component), text_of(component, "content"));
-  refuse(type, "NFC, Prepend and Replace");
-}
-
 void add_normalizer(const LargeJson& component, TokenizerDefinition& out) {
-  out.normalizer.push_back(read_normalizer(component));
+  const std::string type = text_of(component, "type");
+  std::vector<Step>& steps = out.normalizer;
+  if (type == "NFC") return steps.push_back(nfc_step());
+  if (type == "Prepend") return steps.push_back(prefix_step(text_of(component, "prepend"), Prefix::Always));
+  if (type != "Replace") refuse(type, "NFC, Prepend and Replace");
+  steps.push_back(replace_step(pattern_of(component), text_of(component, "content")));
 }
 
 void add_pre_tokenizer(const LargeJson& component, TokenizerDefinition& out) {

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/core/file.h"
 #include "shoal/core/json.h"
 #include "shoal/io/text/tokenizer/added_tokens.h"
 #include "shoal/io/text/tokenizer/bpe.h"
@@ -11,8 +12,17 @@
 
 namespace shoal::text {
 
+// The steps of a tokenizer.json before and after its BPE model.
+struct TokenizerSteps {
+  std::vector<Step> normalizer;
+  std::vector<Step> pre_tokenizer;
+  std::vector<int32_t> ids_before, ids_after;  // From the post-processor.
+  std::vector<Decoder> decoders;
+  bool decodes_byte_alphabet = false, decodes_byte_fallback = false;
+};
+
 // The parsed contents of a tokenizer.json.
-struct TokenizerDefinition {
+struct TokenizerDefinition : TokenizerSteps {
   struct Addition {
     std::string content;
     AddedToken token;  // With the id that the file states, if any.
@@ -21,12 +31,7 @@ struct TokenizerDefinition {
   };
 
   std::vector<Addition> additions;
-  std::vector<Step> normalizer;
-  std::vector<Step> pre_tokenizer;
   Bpe::Definition model;
-  std::vector<int32_t> ids_before, ids_after;  // From the post-processor.
-  std::vector<Decoder> decoders;
-  bool decodes_byte_alphabet = false, decodes_byte_fallback = false;
 };
 
 // An InputError names the section at fault, but not the file.
@@ -34,5 +39,9 @@ TokenizerDefinition parse_tokenizer_definition(const LargeJson& file);
 
 // One entry of "added_tokens".
 TokenizerDefinition::Addition parse_added_token(const LargeJson& entry);
+
+// Adds the tokens that tokenizer_config.json and related files list, in transformers' order, which decides
+// their ids. Defined in configured_tokens.cpp.
+void add_configured_tokens(const fs::path& model_folder, TokenizerDefinition& definition);
 
 }  // namespace shoal::text

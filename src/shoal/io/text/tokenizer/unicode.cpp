@@ -1,5 +1,6 @@
 #include "shoal/io/text/tokenizer/unicode.h"
 
+#include <unicode/utf8.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -40,8 +41,6 @@ constexpr CodePoints kJoiners[] = {{0x200C, 0x200D}};
 constexpr CodePoints kControlSpaces[] = {{0x09, 0x0D}, {0x85, 0x85}};
 constexpr CodePoints kAsciiPunctuation[] = {{'!', '/'}, {':', '@'}, {'[', '`'}, {'{', '~'}};
 constexpr CodePoints kHangulVowelsAndFinals[] = {{0x1161, 0x1175}, {0x11A8, 0x11C2}};
-
-bool is_lead_byte(unsigned char byte) { return byte >= 0xC2 && byte <= 0xF4; }
 
 bool is_among(char32_t code_point, std::span<const CodePoints> sorted) {
   const auto range = std::ranges::lower_bound(sorted, code_point, {}, &CodePoints::last);
@@ -91,19 +90,13 @@ std::vector<int32_t> decompose(std::string_view text) {
 }  // namespace
 
 Character multibyte_character_at(std::string_view text, size_t at) {
-  const auto lead = static_cast<unsigned char>(text[at]);
-  if (!is_lead_byte(lead)) return {kReplacement, 1, false};
-  const size_t length = lead < 0xE0 ? 2 : (lead < 0xF0 ? 3 : 4);
-  // The second byte's bounds rule out overlong forms, surrogates and values past U+10FFFF.
-  unsigned low = lead == 0xE0 ? 0xA0 : (lead == 0xF0 ? 0x90 : 0x80);
-  unsigned high = lead == 0xED ? 0x9F : (lead == 0xF4 ? 0x8F : 0xBF);
-  char32_t code_point = lead & (0x7F >> length);
-  for (size_t i = 1; i < length; ++i, low = 0x80, high = 0xBF) {
-    const unsigned byte = at + i < text.size() ? static_cast<unsigned char>(text[at + i]) : 0;
-    if (byte < low || byte > high) return {kReplacement, i, false};
-    code_point = code_point << 6 | (byte & 0x3F);
-  }
-  return {code_point, length, true};
+  const auto* bytes = reinterpret_cast<const uint8_t*>(text.data() + at);
+  const auto available = static_cast<int32_t>(std::min<size_t>(text.size() - at, U8_MAX_LENGTH));
+  int32_t length = 0;
+  UChar32 code_point = 0;
+  U8_NEXT(bytes, length, available, code_point);
+  return {code_point < 0 ? kReplacement : static_cast<char32_t>(code_point), static_cast<size_t>(length),
+          code_point >= 0};
 }
 
 Character character_before(std::string_view text, size_t end) {
@@ -124,7 +117,7 @@ size_t find_invalid_utf8(std::string_view text) {
 bool ends_inside_character(std::string_view bytes) {
   size_t last = 0;
   for (size_t at = 0; at < bytes.size(); at += character_at(bytes, at).length) last = at;
-  return !bytes.empty() && is_lead_byte(bytes[last]) && !character_at(bytes, last).valid;
+  return !bytes.empty() && U8_IS_LEAD(bytes[last]) && !character_at(bytes, last).valid;
 }
 
 std::string replace_invalid_utf8(std::string_view bytes) {

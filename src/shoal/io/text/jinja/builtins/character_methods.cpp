@@ -112,12 +112,11 @@ Value maketrans(Call& call) {
 }
 
 Value translate(Call& call) {
-  if (!call[0].mapping()) reject("expected a mapping but got ", call[0].describe());
+  const Entries& table = call[0].as_entries();
   std::string text;
   for (std::string_view rest = call.characters(); !rest.empty();) {
     const std::string_view character = take_character(rest);
-    const Value* found =
-        find_entry(call[0].mapping()->entries, int64_t{code_point_of(character)}, call.budget);
+    const Value* found = find_entry(table, int64_t{code_point_of(character)}, call.budget);
     if (!found) {
       text += character;
     } else if (!found->is<Value::None>()) {

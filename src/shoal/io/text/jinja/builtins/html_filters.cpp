@@ -1,7 +1,5 @@
 // The filters for HTML and URLs.
 
-#include <algorithm>
-
 #include "shoal/io/text/jinja/builtins/tables.h"
 #include "shoal/io/text/jinja/format_spec.h"
 #include "shoal/io/text/jinja/numbers.h"

@@ -56,10 +56,7 @@ Value format_method(Call& call) {
   return format_braces(call.subject, call.rest.positional, call.rest.named, call.budget);
 }
 
-Value format_map(Call& call) {
-  if (!call[0].mapping()) reject("expected a mapping but got ", call[0].describe());
-  return format_braces(call.subject, {}, call[0].mapping()->entries, call.budget);
-}
+Value format_map(Call& call) { return format_braces(call.subject, {}, call[0].as_entries(), call.budget); }
 
 constexpr Builtin kLayoutMethods[] = {
     {"center", justify<'^'>, {"width", "fillchar"}, 1},

@@ -139,9 +139,8 @@ Value encode_text(Call& call) {
 }
 
 Items pairs_of(const Value& mapping, Budget& budget) {
-  if (!mapping.mapping()) reject("expected a mapping but got ", mapping.describe());
   Items pairs;
-  for (const auto& [key, value] : mapping.mapping()->entries)
+  for (const auto& [key, value] : mapping.as_entries())
     pairs.push_back(paid({Items{key, value}, Flavor::Tuple}, budget));
   return pairs;
 }

@@ -1,6 +1,5 @@
 // The filter that turns web and mail addresses into links.
 
-#include <algorithm>
 #include <set>
 
 #include "shoal/core/strings.h"
@@ -19,15 +18,12 @@ bool matches(const Pattern& pattern, std::string_view word) {
 }
 
 bool is_web_address(std::string_view word) {
-  const auto compile = [] {
-    const std::string announced = R"((?:https?://|www\.)(?:[\w%-]++\.)*(?:[a-z]{2,63}|xn--[\w%]{2,59}))";
-    const std::string well_known = R"((?:[\w%-]{2,63}\.)+(?:com|edu|gov|info|int|mil|net|org))";
-    const std::string numeric =
-        R"(https?://(?:(?:\d{1,3}\.){3}\d{1,3}|\[(?:\h{0,4}:){2}(?>\h{0,4}:?){1,6}\]))";
-    return regex_pattern(R"((?i)\A(?:)" + announced + "|" + well_known + "|" + numeric +
-                         R"()(?::\d{1,5})?(?:[/?#]|\z))");
-  };
-  static const Pattern pattern = compile();
+  static const Pattern pattern = regex_pattern(
+      R"((?i)\A(?:)"
+      R"((?:https?://|www\.)(?:[\w%-]++\.)*(?:[a-z]{2,63}|xn--[\w%]{2,59}))"  // With a scheme or www.
+      R"(|(?:[\w%-]{2,63}\.)+(?:com|edu|gov|info|int|mil|net|org))"           // With a well-known domain.
+      R"(|https?://(?:(?:\d{1,3}\.){3}\d{1,3}|\[(?:\h{0,4}:){2}(?>\h{0,4}:?){1,6}\]))"  // An IP address.
+      R"()(?::\d{1,5})?(?:[/?#]|\z))");
   return matches(pattern, word);
 }
 
