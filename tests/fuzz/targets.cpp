@@ -55,7 +55,7 @@ void tokenizer(std::string_view bytes, const fs::path& folder) {
   std::vector<int32_t> ids(40);
   std::iota(ids.begin(), ids.end(), 0);
   tokenizer.decode(ids);
-  tokenizer.is_settled(ids);
+  tokenizer.is_stable(ids);
   for (const int32_t id : ids) tokenizer.bytes_of(id);
 }
 
@@ -98,7 +98,7 @@ void manifest(std::string_view bytes, const fs::path& folder) {
   checksum.add(std::as_bytes(std::span(rest)));
   put(folder / checkpoint::kManifestName,
       concat("{\n  \"checksum\": \"", std::hex, std::setfill('0'), std::setw(16), checksum.value(), rest));
-  const checkpoint::Inspection found = checkpoint::inspect(folder, *comm::single_rank());
+  const checkpoint::CheckResult found = checkpoint::inspect(folder, *comm::single_rank());
   require(!found.damage, found.damage.value_or(""));
 }
 

@@ -27,7 +27,7 @@ bool ReplyText::could_begin_stop(std::string_view ending) const {
 
 std::string ReplyText::push(int32_t token, bool is_special) {
   // A special token also settles the text before it, which is not its own.
-  const size_t earlier = is_special ? detokenizer_.unsettled().size() : 0;
+  const size_t earlier = is_special ? detokenizer_.pending().size() : 0;
   const std::string settled = detokenizer_.push(token);
   for (size_t at = 0; at < settled.size(); ++at) special_.push_back(is_special && at >= earlier);
   held_ += settled;

@@ -25,7 +25,7 @@ class ReplyText {
   bool has_stopped() const { return stopped_; }
 
   // The last piece: what is still held when the reply ends.
-  std::string rest() const { return stopped_ ? "" : held_ + detokenizer_.unsettled(); }
+  std::string rest() const { return stopped_ ? "" : held_ + detokenizer_.pending(); }
 
   // For each of the next `count` bytes of the pieces, whether it came from a special token.
   std::vector<bool> take_special(size_t count);

@@ -67,7 +67,7 @@ std::set<fs::path> files_written_by_shoal(const fs::path& folder, const std::vec
   const bool is_unlisted = !own.empty() && list.empty();
   const auto alone = comm::single_rank();
   const std::vector<fs::path> checkpoints =
-      checkpoint::CheckpointManager(folder / checkpoint::kStoreFolder, *alone).folders();
+      checkpoint::CheckpointManager(folder / checkpoint::kCheckpointsFolder, *alone).folders();
   for (const fs::path& file : files) {
     if (file.extension() == ".safetensors" || !fs::is_regular_file(fs::symlink_status(file))) continue;
     checkpoint::FileRecord record = checkpoint::record_of(file);

@@ -21,7 +21,7 @@ namespace {
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
 fs::path fetch(const ModelOptions& options) {
   fs::path folder = fetch_metadata(options.name);
-  return options.random_weights ? folder : hub::resolve_model(options.name, hub::Needs::Weights);
+  return options.random_weights ? folder : hub::resolve_model(options.name, hub::RequiredFiles::Weights);
 }
 
 // A name that finds this very model from any working folder, and after its repository has moved on.

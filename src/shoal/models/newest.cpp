@@ -40,9 +40,9 @@ std::string newest_weights(const std::string& name, comm::Communicator& ranks) {
   const bool is_folder = fs::is_directory(folder, no_folder);
   if (is_folder && ranks.rank() == 0) checkpoint::Staging::complete_files(folder);
   ranks.barrier("finding the newest weights");
-  if (!is_folder || !fs::is_directory(folder / checkpoint::kStoreFolder, no_folder)) return name;
+  if (!is_folder || !fs::is_directory(folder / checkpoint::kCheckpointsFolder, no_folder)) return name;
   const std::vector<fs::path> saved =
-      checkpoint::CheckpointManager(folder / checkpoint::kStoreFolder, ranks).folders_of_latest_run();
+      checkpoint::CheckpointManager(folder / checkpoint::kCheckpointsFolder, ranks).folders_of_latest_run();
   if (saved.empty() || !is_behind(folder, saved.front())) return name;
   log_warning("the run in ", folder, " has not finished, so this takes its newest checkpoint, ",
               saved.front());

@@ -18,7 +18,7 @@ Outline::Outline(const ModelOptions& options)
 }
 
 fs::path fetch_metadata(const std::string& name) {
-  fs::path folder = hub::resolve_model(name, hub::Needs::Metadata);
+  fs::path folder = hub::resolve_model(name, hub::RequiredFiles::Metadata);
   require(!nn::is_adapter(folder) || fs::exists(folder / "config.json"), name,
           " is a LoRA adapter; give its base model as --model and the adapter as --adapter");
   check_supported(folder);

@@ -13,10 +13,10 @@ namespace {
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
 fs::path fetch_finished(const std::string& name) {
   if (!fs::is_directory(name)) {
-    const fs::path folder = hub::resolve_model(name, hub::Needs::Metadata);
+    const fs::path folder = hub::resolve_model(name, hub::RequiredFiles::Metadata);
     if (fs::exists(folder / "config.json")) check_supported(folder);
   }
-  return hub::resolve_model(name, hub::Needs::Weights);
+  return hub::resolve_model(name, hub::RequiredFiles::Weights);
 }
 
 ModelOptions describe(const fs::path& folder, const std::optional<std::string>& base,

@@ -27,7 +27,7 @@ struct TokenizeCommand {
 };
 
 void preview(const PreviewCommand& command) {
-  const fs::path folder = hub::resolve_model(command.model, hub::Needs::Metadata);
+  const fs::path folder = hub::resolve_model(command.model, hub::RequiredFiles::Metadata);
   const data::Dataset rows(
       trainer::data_options(command.files, command.rows, folder, models::read_model_config(folder)));
   for (int64_t row = 0; row < std::min(command.count, rows.size()); ++row) {
@@ -39,7 +39,7 @@ void preview(const PreviewCommand& command) {
 }
 
 void tokenize(TokenizeCommand& command) {
-  command.options.model_folder = hub::resolve_model(command.model, hub::Needs::Metadata);
+  command.options.model_folder = hub::resolve_model(command.model, hub::RequiredFiles::Metadata);
   for (const auto& ids : data::read_prompts(command.prompts, command.options)) {
     std::cout << Json(ids).dump() << '\n';
   }

@@ -29,7 +29,7 @@ void run_stoppable(const fs::path& folder, const Job& job) {
   } catch (...) {
     if (is_new && is_catching) {
       // These remove only empty folders.
-      fs::remove(folder / checkpoint::kStoreFolder, ignored);
+      fs::remove(folder / checkpoint::kCheckpointsFolder, ignored);
       fs::remove(folder, ignored);
     }
     throw;

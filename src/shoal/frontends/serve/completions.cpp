@@ -23,7 +23,7 @@ class Offsets {
     if (!detokenizer_) return last_;
     // Unsettled text is before this token, except for a character that is still incomplete.
     constexpr std::string_view kIncomplete = "\uFFFD";
-    std::string unsettled = detokenizer_->unsettled();
+    std::string unsettled = detokenizer_->pending();
     const int64_t earlier = characters_in(unsettled);
     while (unsettled.ends_with(kIncomplete)) unsettled.resize(unsettled.size() - kIncomplete.size());
     last_ = std::max(last_, settled_ + characters_in(unsettled));

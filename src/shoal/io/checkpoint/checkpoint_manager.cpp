@@ -61,11 +61,11 @@ fs::path CheckpointManager::save(int64_t step, const Json& state, const Writer& 
   return folder_of(step);
 }
 
-std::optional<CheckpointManager::Found> CheckpointManager::newest_whole() {
+std::optional<CheckpointManager::Found> CheckpointManager::newest_intact() {
   for (const fs::path& folder : folders_of_latest_run()) {
-    Inspection inspection = inspect(folder, world_);
-    if (!inspection.damage) return Found{folder, std::move(inspection.state)};
-    log_warning("passing over the checkpoint of step ", step_of(folder), ": ", *inspection.damage);
+    CheckResult result = inspect(folder, world_);
+    if (!result.damage) return Found{folder, std::move(result.state)};
+    log_warning("passing over the checkpoint of step ", step_of(folder), ": ", *result.damage);
     damaged_.insert(folder);
   }
   return std::nullopt;

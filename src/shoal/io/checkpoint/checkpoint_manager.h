@@ -12,7 +12,7 @@
 namespace shoal::checkpoint {
 
 // The subfolder of a run's output folder that holds its checkpoints.
-inline constexpr const char* kStoreFolder = "checkpoints";
+inline constexpr const char* kCheckpointsFolder = "checkpoints";
 
 // Saves, finds and prunes the checkpoints named step-N in one folder that all ranks share. Each manifest
 // records a run number, and only the latest run's checkpoints can be resumed. A new run can therefore leave
@@ -34,7 +34,7 @@ class CheckpointManager {
   fs::path save(int64_t step, const Json& state, const Writer& write, std::optional<int64_t> keep);
 
   // Collective. The newest checkpoint that passes its checksums. Warns about each newer one that fails.
-  std::optional<Found> newest_whole();
+  std::optional<Found> newest_intact();
 
   // Newest first, including damaged ones. A checkpoint with a damaged manifest counts as the latest run's.
   std::vector<fs::path> folders() const;

@@ -15,7 +15,7 @@ namespace {
 constexpr std::string_view kOpening = "{\n  \"checksum\": \"";
 constexpr size_t kCheckedFrom = kOpening.size() + 16;
 
-std::string seal(std::string_view text) {
+std::string with_checksum(std::string_view text) {
   Checksum checksum;
   checksum.add(std::as_bytes(std::span(text.substr(kCheckedFrom))));
   return concat(kOpening, hexadecimal(checksum.value()), text.substr(kCheckedFrom));
@@ -25,25 +25,27 @@ Json entry_for(const FileRecord& file) {
   return {{"name", file.name}, {"bytes", file.bytes}, {"xxh3", hexadecimal(file.checksum)}};
 }
 
-bool is_sealed(std::string_view text) { return text.size() >= kCheckedFrom && text == seal(text); }
+bool has_valid_checksum(std::string_view text) {
+  return text.size() >= kCheckedFrom && text == with_checksum(text);
+}
 
-enum class Finding : int64_t { Whole, Missing, WrongSize, WrongContents, Unreadable };
+enum class FileStatus : int64_t { Intact, Missing, WrongSize, WrongContents, Unreadable };
 
-Finding check_file(const fs::path& file, const Json& expected) {
+FileStatus check_file(const fs::path& file, const Json& expected) {
   try {
-    if (!fs::is_regular_file(file)) return Finding::Missing;
-    if (expected.at("bytes") != fs::file_size(file)) return Finding::WrongSize;
-    return expected.at("xxh3") == hexadecimal(record_of(file).checksum) ? Finding::Whole
-                                                                        : Finding::WrongContents;
+    if (!fs::is_regular_file(file)) return FileStatus::Missing;
+    if (expected.at("bytes") != fs::file_size(file)) return FileStatus::WrongSize;
+    return expected.at("xxh3") == hexadecimal(record_of(file).checksum) ? FileStatus::Intact
+                                                                        : FileStatus::WrongContents;
   } catch (const std::runtime_error&) {
-    return Finding::Unreadable;
+    return FileStatus::Unreadable;
   }
 }
 
-std::string describe(Finding finding, const fs::path& file, const Json& expected) {
-  if (finding == Finding::Missing) return concat(file, " is missing");
-  if (finding == Finding::Unreadable) return concat(file, " cannot be read");
-  if (finding == Finding::WrongContents) return concat(file, " does not match its checksum");
+std::string describe(FileStatus status, const fs::path& file, const Json& expected) {
+  if (status == FileStatus::Missing) return concat(file, " is missing");
+  if (status == FileStatus::Unreadable) return concat(file, " cannot be read");
+  if (status == FileStatus::WrongContents) return concat(file, " does not match its checksum");
   return concat(file, " has ", fs::file_size(file), " bytes instead of ", expected.at("bytes"));
 }
 
@@ -58,13 +60,13 @@ std::optional<std::string> find_damage(const fs::path& folder, const Json& files
     sizes.push_back(file.at("bytes"));
   }
   const std::vector<int> checkers = layout::balance(sizes, world.size());
-  std::vector<int64_t> findings(paths.size());
+  std::vector<int64_t> statuses(paths.size());
   for (size_t i = 0; i < paths.size(); ++i) {
-    if (checkers[i] == world.rank()) findings[i] = static_cast<int64_t>(check_file(paths[i], files[i]));
+    if (checkers[i] == world.rank()) statuses[i] = static_cast<int64_t>(check_file(paths[i], files[i]));
   }
-  comm::all_reduce_numbers<int64_t>(world, findings, comm::Reduction::Max, "checksums");
+  comm::all_reduce_numbers<int64_t>(world, statuses, comm::Reduction::Max, "checksums");
   for (size_t i = 0; i < paths.size(); ++i) {
-    if (findings[i] != 0) return describe(static_cast<Finding>(findings[i]), paths[i], files[i]);
+    if (statuses[i] != 0) return describe(static_cast<FileStatus>(statuses[i]), paths[i], files[i]);
   }
   return std::nullopt;
 }
@@ -83,14 +85,14 @@ void write_manifest(const fs::path& folder, const Json& state, std::vector<FileR
   for (const FileRecord& file : known) files.push_back(entry_for(file));
   const Json manifest = {
       {"checksum", hexadecimal(0)}, {"format_version", kFormatVersion}, {"files", files}, {"state", state}};
-  write_file_atomically(folder / kManifestName, seal(manifest.dump(2) + "\n"));
+  write_file_atomically(folder / kManifestName, with_checksum(manifest.dump(2) + "\n"));
 }
 
 std::optional<Json> read_manifest(const fs::path& folder) {
   const fs::path path = folder / kManifestName;
   if (!fs::is_regular_file(path)) return std::nullopt;
   const std::string text = read_file(path);
-  if (!is_sealed(text)) return std::nullopt;
+  if (!has_valid_checksum(text)) return std::nullopt;
   Json manifest = parse_json(text, concat(path));
   if (!manifest["files"].is_array() || !manifest["state"].is_object()) return std::nullopt;
   return manifest;
@@ -103,11 +105,11 @@ bool manifest_lists(const fs::path& folder, const FileRecord& file) {
   return std::find(files.begin(), files.end(), entry_for(file)) != files.end();
 }
 
-Inspection inspect(const fs::path& folder, comm::Communicator& world) {
+CheckResult inspect(const fs::path& folder, comm::Communicator& world) {
   const fs::path path = folder / kManifestName;
   if (!fs::is_regular_file(path)) return {concat(path, " is missing")};
   const std::string text = read_file(path);
-  if (!is_sealed(text)) return {concat(path, " does not match its checksum")};
+  if (!has_valid_checksum(text)) return {concat(path, " does not match its checksum")};
   const Json manifest = parse_json(text, concat(path));
   try {
     require(manifest.at("format_version") == kFormatVersion, folder, " has checkpoint format ",
@@ -128,7 +130,7 @@ bool has_manifest(const fs::path& folder) {
 bool is_checkpoint(const fs::path& folder) {
   const fs::path path = fs::weakly_canonical(folder);
   const bool is_step =
-      path.parent_path().filename() == kStoreFolder && path.filename().string().starts_with("step-");
+      path.parent_path().filename() == kCheckpointsFolder && path.filename().string().starts_with("step-");
   return is_step || has_manifest(path);
 }
 
@@ -136,9 +138,9 @@ Json verify(const fs::path& folder, comm::Communicator& world) {
   if (world.rank() == 0) restore_if_hidden(folder);
   world.barrier("finding a checkpoint");
   require(fs::is_directory(folder), "there is no checkpoint ", folder, "; name a folder that was saved");
-  Inspection inspection = inspect(folder, world);
-  if (inspection.damage) reject("the checkpoint is damaged: ", *inspection.damage, "; use another");
-  return std::move(inspection.state);
+  CheckResult result = inspect(folder, world);
+  if (result.damage) reject("the checkpoint is damaged: ", *result.damage, "; use another");
+  return std::move(result.state);
 }
 
 std::optional<Json> verify_if_checkpoint(const fs::path& folder, comm::Communicator& world) {

@@ -24,14 +24,14 @@ std::optional<Json> read_manifest(const fs::path& folder);
 // Whether the manifest of `folder` lists a file with this name and these contents.
 bool manifest_lists(const fs::path& folder, const FileRecord& file);
 
-struct Inspection {
+struct CheckResult {
   std::optional<std::string> damage;  // Names the file and what is wrong with it.
   Json state;                         // Only if there is no damage.
 };
 
 // Collective, with the same result on all ranks. Verifies every checksum, dividing the files among the ranks.
 // An intact checkpoint in a newer format is an InputError.
-Inspection inspect(const fs::path& folder, comm::Communicator& world);
+CheckResult inspect(const fs::path& folder, comm::Communicator& world);
 
 // Whether the folder has a manifest that Shoal wrote, even a damaged one.
 bool has_manifest(const fs::path& folder);

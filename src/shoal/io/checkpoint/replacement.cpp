@@ -53,7 +53,7 @@ bool can_join(const fs::path& entry, const fs::path& folder) {
 }
 
 // Deletes the discarded copy of `folder`, and moves the files that are not Shoal's to a visible place.
-void dismantle(const fs::path& folder) {
+void delete_discarded(const fs::path& folder) {
   const fs::path old = hidden(folder, kDiscarded);
   if (fs::is_symlink(old)) return fs::rename(old, free_name_beside(folder));
   remove_listed_files(old);
@@ -71,10 +71,10 @@ void dismantle(const fs::path& folder) {
   fs::remove(old, still_open);
 }
 
-void settle_spare(const fs::path& folder) {
+void recover_spare(const fs::path& folder) {
   if (!is_present(folder)) return fs::rename(hidden(folder, kSpare), folder);
   fs::rename(hidden(folder, kSpare), hidden(folder, kDiscarded));
-  dismantle(folder);
+  delete_discarded(folder);
 }
 
 }  // namespace
@@ -94,19 +94,19 @@ void replace_checkpoint(const fs::path& target, const fs::path& staged) {
   fs::rename(staged, spare);
   if (::renameat2(AT_FDCWD, spare.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0) {
     sync_directory(target.parent_path());
-    return settle_spare(target);
+    return recover_spare(target);
   }
   // Some file systems, such as NFS, cannot exchange two names, so the target is missing for a moment.
   fs::rename(target, hidden(target, kDiscarded));
   fs::rename(spare, target);
   sync_directory(target.parent_path());
-  dismantle(target);
+  delete_discarded(target);
 }
 
 void discard_checkpoint(const fs::path& folder) {
   if (fs::is_symlink(folder) || !read_manifest(folder)) return;
   fs::rename(folder, hidden(folder, kDiscarded));
-  dismantle(folder);
+  delete_discarded(folder);
 }
 
 void recover_checkpoints(const fs::path& parent) {
@@ -115,7 +115,7 @@ void recover_checkpoints(const fs::path& parent) {
     for (const fs::path& entry : entries_of(parent)) {
       const std::string name = entry.filename();
       if (!name.starts_with(prefix) || name == prefix) continue;
-      (prefix == kSpare ? settle_spare : dismantle)(parent / name.substr(prefix.size()));
+      (prefix == kSpare ? recover_spare : delete_discarded)(parent / name.substr(prefix.size()));
     }
   }
 }
@@ -125,7 +125,7 @@ void restore_if_hidden(const fs::path& folder) {
   const auto is_hidden = [&] { return !is_present(named) && is_present(hidden(named, kSpare)); };
   if (!is_hidden()) return;
   const FolderLock lock(named.parent_path(), FolderLock::Purpose::Save);
-  if (is_hidden()) settle_spare(named);  // A live job may have finished its save meanwhile.
+  if (is_hidden()) recover_spare(named);  // A live job may have finished its save meanwhile.
 }
 
 }  // namespace shoal::checkpoint

@@ -48,7 +48,7 @@ void move_ready_files(const fs::path& parent) {
   fs::remove_all(ready);
 }
 
-void settle_leftovers(const fs::path& parent) {
+void recover_saves(const fs::path& parent) {
   fs::remove_all(parent / kIncoming);
   move_ready_files(parent);
   recover_checkpoints(parent);
@@ -61,7 +61,7 @@ Staging::Staging(const fs::path& parent, comm::Communicator& world)
   if (world.rank() == 0) {
     fs::create_directories(parent);
     lock_.emplace(parent, FolderLock::Purpose::Save);
-    settle_leftovers(parent);
+    recover_saves(parent);
     fs::create_directory(path_);
   }
   world.barrier("start of a save");
@@ -108,7 +108,7 @@ void Staging::publish_files(const std::vector<fs::path>& obsolete) {
 void Staging::recover(const fs::path& parent) {
   if (!fs::is_directory(parent)) return;
   const FolderLock lock(parent, FolderLock::Purpose::Save);
-  settle_leftovers(parent);
+  recover_saves(parent);
 }
 
 void Staging::complete_files(const fs::path& parent) {

@@ -48,7 +48,7 @@ bool is_enabled(const Json& value) {
 }
 
 bool is_harmless(const Key& key, const Json& value) {
-  if (key.treatment == Treatment::Feature) return !is_enabled(value);
+  if (key.kind == KeyKind::Feature) return !is_enabled(value);
   if (value.is_structured()) return value.empty() || (value.contains("enabled") && !is_enabled(value));
   return is_unset(value) || std::ranges::count(key.harmless, plain_text(value)) > 0;
 }
@@ -135,7 +135,7 @@ void ConfigFile::visit_section(const Json& members, const std::string& section, 
     if (const Key* key = find_key(section, name)) {
       visit(*key, value, path);
     } else if (is_comment(name)) {
-      note(path, "comments");
+      report_unused(path, "comments");
     } else {
       visit_unknown(section, name, members, path);
     }
@@ -145,20 +145,20 @@ void ConfigFile::visit_section(const Json& members, const std::string& section, 
 void ConfigFile::visit_unknown(const std::string& section, const std::string& name, const Json& members,
                                const std::string& spelled) {
   const Json& value = members[name];
-  const Guess guess = guess_key(section, name, value);
+  const Suggestion advice = suggest_key(section, name, value);
   const bool asks_for_nothing = is_unset(value) || is_switched_off(value) || is_switched_off(members);
-  const bool may_be_scripts = is_from_script_ && section.empty() && !guess.is_misspelled;
+  const bool may_be_scripts = is_from_script_ && section.empty() && !advice.is_misspelled;
   const std::string unknown = concat(name_, ": unknown key \"", spelled, "\"");
-  if ((decides_result(section) || guess.decides_result) && !asks_for_nothing && !may_be_scripts) {
-    refusals_.push_back(concat(unknown, "; ", guess.fix.empty() ? "remove it" : guess.fix));
+  if ((decides_result(section) || advice.decides_result) && !asks_for_nothing && !may_be_scripts) {
+    refusals_.push_back(concat(unknown, "; ", advice.fix.empty() ? "remove it" : advice.fix));
   } else {
-    warn(concat(unknown, " is ignored", guess.fix.empty() ? "" : "; ", guess.fix));
+    warn(concat(unknown, " is ignored", advice.fix.empty() ? "" : "; ", advice.fix));
   }
 }
 
 void ConfigFile::visit(const Key& key, const Json& value, const std::string& spelled) {
-  switch (key.treatment) {
-    case Treatment::Section:
+  switch (key.kind) {
+    case KeyKind::Section:
       if (value.is_object()) {
         if (key.enables && !value.contains("enabled")) keep(key.path() + ".enabled", true, spelled);
         visit_section(value, key.path(), spelled);
@@ -173,23 +173,23 @@ void ConfigFile::visit(const Key& key, const Json& value, const std::string& spe
                first.name, "\": ...}");
       }
       break;
-    case Treatment::Applied:
+    case KeyKind::Applied:
       if (!value.is_null()) keep(key.path(), value, spelled);
       break;
-    case Treatment::NoEffect:
-      note(spelled, key.reason);
+    case KeyKind::NoEffect:
+      report_unused(spelled, key.reason);
       break;
-    case Treatment::Unsupported:
-    case Treatment::Feature:
+    case KeyKind::Unsupported:
+    case KeyKind::Feature:
       if (is_harmless(key, value)) {
-        note(spelled, key.reason);
+        report_unused(spelled, key.reason);
       } else {
         uses_unsupported_ = true;
         refusals_.push_back(concat(name_, ": ", spelled, value.is_object() ? "" : " = " + json_text(value),
                                    " is not supported; ", key.remedy));
       }
       break;
-    case Treatment::Foreign:
+    case KeyKind::Foreign:
       warn(concat(name_, ": unknown key \"", spelled, "\" is ignored; ", key.remedy));
       break;
   }
@@ -203,7 +203,7 @@ void ConfigFile::keep(const std::string& path, const Json& value, const std::str
   entries_.push_back({path, spelled, value});
 }
 
-void ConfigFile::note(std::string_view spelled, std::string_view reason) {
+void ConfigFile::report_unused(std::string_view spelled, std::string_view reason) {
   std::vector<std::string>& paths = unused_[std::string(reason)];
   if (std::ranges::find(paths, spelled) == paths.end()) paths.emplace_back(spelled);
 }
@@ -218,7 +218,7 @@ bool ConfigFile::is_auto(std::string_view path) const {
 }
 
 template <typename T>
-Given<T> ConfigFile::read(std::string_view path, Range range) {
+MaybeSourced<T> ConfigFile::read(std::string_view path, Range range) {
   const auto entry = std::ranges::find(entries_, path, &Entry::path);
   if (entry == entries_.end()) return std::nullopt;
   entry->read = true;
@@ -227,18 +227,18 @@ Given<T> ConfigFile::read(std::string_view path, Range range) {
   return Sourced<T>{convert<T>(entry->value, source, range), source};
 }
 
-template Given<bool> ConfigFile::read(std::string_view, Range);
-template Given<int64_t> ConfigFile::read(std::string_view, Range);
-template Given<double> ConfigFile::read(std::string_view, Range);
-template Given<Json> ConfigFile::read(std::string_view, Range);
-template Given<Pair> ConfigFile::read(std::string_view, Range);
-template Given<std::string> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<bool> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<int64_t> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<double> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<Json> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<Pair> ConfigFile::read(std::string_view, Range);
+template MaybeSourced<std::string> ConfigFile::read(std::string_view, Range);
 
-void ConfigFile::dismiss(std::string_view path, std::string_view reason) {
+void ConfigFile::mark_unused(std::string_view path, std::string_view reason) {
   for (Entry& entry : entries_) {
     if (entry.path != path && (entry.read || !is_within(entry.path, path))) continue;
     entry.read = true;
-    note(entry.spelled, reason);
+    report_unused(entry.spelled, reason);
   }
 }
 
@@ -250,7 +250,7 @@ void ConfigFile::refuse_unread(std::string_view section, std::string_view owner)
                                " has no such parameter; remove it"));
   }
   // The remaining keys are "auto", so ignoring them is harmless.
-  dismiss(section, concat("not used by ", owner));
+  mark_unused(section, concat("not used by ", owner));
 }
 
 void ConfigFile::warn(std::string_view message) {

@@ -41,13 +41,13 @@ class ConfigFile {
 
   // Empty if the key is missing, null or "auto". T is bool, int64_t, double, Pair, std::string or Json.
   template <typename T>
-  Given<T> read(std::string_view path, Range range = {});
+  MaybeSourced<T> read(std::string_view path, Range range = {});
 
   // Reports a key, or the unread keys of a section, as having no effect.
-  void dismiss(std::string_view path, std::string_view reason);
+  void mark_unused(std::string_view path, std::string_view reason);
 
   // Reports that an entry inside a value, such as a field of a list item, has no effect.
-  void note(std::string_view spelled, std::string_view reason);
+  void report_unused(std::string_view spelled, std::string_view reason);
 
   // Makes finish() reject the section's unread keys, which `owner` (an optimizer or a schedule) lacks.
   void refuse_unread(std::string_view section, std::string_view owner);

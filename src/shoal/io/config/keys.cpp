@@ -33,29 +33,28 @@ class Rows {
   Rows(std::vector<Key>& keys, std::string section) : keys_(keys), section_(std::move(section)) {}
 
   Rows section(const char* name) {
-    add({name}, {.treatment = Treatment::Section});
+    add({name}, {.kind = KeyKind::Section});
     return {keys_, join_path(section_, name)};
   }
   Rows enabling_section(const char* name) {
-    add({name}, {.treatment = Treatment::Section, .enables = true});
+    add({name}, {.kind = KeyKind::Section, .enables = true});
     return Rows(keys_, join_path(section_, name)).applied({"enabled"});
   }
-  Rows& applied(Names names) { return add(names, {.treatment = Treatment::Applied}); }
+  Rows& applied(Names names) { return add(names, {.kind = KeyKind::Applied}); }
   Rows& no_effect(Names names, std::string_view reason) {
-    return add(names, {.treatment = Treatment::NoEffect, .reason = reason});
+    return add(names, {.kind = KeyKind::NoEffect, .reason = reason});
   }
   Rows& unsupported(Names names, std::string_view remedy, std::vector<std::string> harmless = {"false", "0"},
                     std::string_view reason = kTurnedOff) {
-    return add(names, {.treatment = Treatment::Unsupported,
-                       .reason = reason,
-                       .remedy = remedy,
-                       .harmless = std::move(harmless)});
+    return add(
+        names,
+        {.kind = KeyKind::Unsupported, .reason = reason, .remedy = remedy, .harmless = std::move(harmless)});
   }
   Rows& feature(Names names, std::string_view remedy) {
-    return add(names, {.treatment = Treatment::Feature, .reason = kTurnedOff, .remedy = remedy});
+    return add(names, {.kind = KeyKind::Feature, .reason = kTurnedOff, .remedy = remedy});
   }
   Rows& foreign(Names names, std::string_view remedy) {
-    return add(names, {.treatment = Treatment::Foreign, .remedy = remedy});
+    return add(names, {.kind = KeyKind::Foreign, .remedy = remedy});
   }
 
  private:
@@ -254,7 +253,7 @@ constexpr std::pair<std::string_view, std::string_view> kOldSpellings[] = {
     {"tensor_parallel", "tp"},
 };
 
-bool answers_to(const Key& key, std::string_view name) {
+bool is_name_of(const Key& key, std::string_view name) {
   constexpr std::string_view kOptionalPrefix = "stage3_";
   if (key.name == name) return true;
   if (key.name.starts_with(kOptionalPrefix) && key.name.substr(kOptionalPrefix.size()) == name) return true;
@@ -291,24 +290,22 @@ constexpr std::string_view kCommonNames[] = {"enabled", "type", "params", "offlo
 std::vector<const Key*> keys_named(std::string_view name) {
   std::vector<const Key*> keys;
   for (const Key& key : all_keys()) {
-    if (key.treatment != Treatment::Foreign && answers_to(key, name)) keys.push_back(&key);
+    if (key.kind != KeyKind::Foreign && is_name_of(key, name)) keys.push_back(&key);
   }
-  const auto has_no_effect = [](const Key* key) { return key->treatment == Treatment::NoEffect; };
+  const auto has_no_effect = [](const Key* key) { return key->kind == KeyKind::NoEffect; };
   if (!std::ranges::all_of(keys, has_no_effect)) std::erase_if(keys, has_no_effect);
   return keys;
 }
 
-bool is_deciding(const Key* key) {
-  return key->treatment != Treatment::NoEffect && decides_result(key->path());
-}
+bool is_deciding(const Key* key) { return key->kind != KeyKind::NoEffect && decides_result(key->path()); }
 
 // Names the sections that have a key of this name. Empty if there are too many, as for "enabled".
-std::string homes_of(std::string_view name) {
-  std::vector<std::string> homes;
+std::string sections_with(std::string_view name) {
+  std::vector<std::string> sections;
   for (const Key* key : keys_named(name)) {
-    homes.push_back(key->section.empty() ? "at the top level" : "in " + key->section);
+    sections.push_back(key->section.empty() ? "at the top level" : "in " + key->section);
   }
-  return homes.size() > 2 ? "" : join(homes, " or ");
+  return sections.size() > 2 ? "" : join(sections, " or ");
 }
 
 bool names_deciding_key(std::string_view name) {
@@ -326,7 +323,7 @@ bool holds_deciding_key(const Json& value) {
 std::optional<std::string> nearest_name(std::string_view name, std::optional<std::string_view> section) {
   std::vector<std::string> names;
   for (const Key& key : all_keys()) {
-    if (key.treatment != Treatment::Foreign && (!section || key.section == *section)) {
+    if (key.kind != KeyKind::Foreign && (!section || key.section == *section)) {
       names.push_back(key.name);
     }
   }
@@ -344,7 +341,7 @@ const std::vector<Key>& all_keys() {
 
 const Key* find_key(std::string_view section, std::string_view name) {
   for (const Key& key : all_keys()) {
-    if (key.section == section && answers_to(key, name)) return &key;
+    if (key.section == section && is_name_of(key, name)) return &key;
   }
   return nullptr;
 }
@@ -354,13 +351,13 @@ bool decides_result(std::string_view path) {
                              [&](std::string_view section) { return is_within(path, section); });
 }
 
-Guess guess_key(std::string_view section, std::string_view name, const Json& value) {
+Suggestion suggest_key(std::string_view section, std::string_view name, const Json& value) {
   // Any short word is close to some key, so the match is trusted only if the value has an "enabled" switch.
   constexpr size_t kShortestSureName = 6;
   const bool is_sure = name.size() >= kShortestSureName || value.contains("enabled");
   const bool holds = holds_deciding_key(value);
-  if (const std::string homes = homes_of(name); !homes.empty()) {
-    return {"it belongs " + homes, holds || names_deciding_key(name)};
+  if (const std::string sections = sections_with(name); !sections.empty()) {
+    return {"it belongs " + sections, holds || names_deciding_key(name)};
   }
   if (name.find('.') != std::string_view::npos) {
     return {"write nested sections, not a name with dots", decides_result(join_path(section, name)), true};
@@ -372,15 +369,15 @@ Guess guess_key(std::string_view section, std::string_view name, const Json& val
   if (value.is_object()) {
     std::vector<std::string> moves;
     for (const auto& [child, ignored] : value.items()) {
-      if (const std::string homes = homes_of(child); !homes.empty()) {
-        moves.push_back(concat(child, " belongs ", homes));
+      if (const std::string sections = sections_with(child); !sections.empty()) {
+        moves.push_back(concat(child, " belongs ", sections));
       }
     }
     if (!moves.empty()) return {join(moves), holds};
   }
   const auto far = nearest_name(name, std::nullopt);
-  if (!far || homes_of(*far).empty()) return {"", holds};
-  return {concat("did you mean ", *far, " ", homes_of(*far), "?"),
+  if (!far || sections_with(*far).empty()) return {"", holds};
+  return {concat("did you mean ", *far, " ", sections_with(*far), "?"),
           holds || (is_sure && names_deciding_key(*far))};
 }
 

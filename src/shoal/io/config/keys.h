@@ -9,7 +9,7 @@
 // The table of every ds_config key that Shoal recognizes, and of what it does with each.
 namespace shoal::config {
 
-enum class Treatment {
+enum class KeyKind {
   Section,      // Holds other keys.
   Applied,      // Read by resolve_settings.
   NoEffect,     // Cannot change the result, whatever it holds.
@@ -21,7 +21,7 @@ enum class Treatment {
 struct Key {
   std::string section;  // A dotted path; empty at the top level.
   std::string name;
-  Treatment treatment;
+  KeyKind kind;
   std::string_view reason;  // Shown when the key is reported as having no effect.
   std::string_view remedy;  // Shown when the key is rejected or foreign.
   std::vector<std::string> harmless;
@@ -45,13 +45,13 @@ const Key* find_key(std::string_view section, std::string_view name);
 bool decides_result(std::string_view path);
 
 // Advice for an unknown key, which may be misspelled or in the wrong section.
-struct Guess {
+struct Suggestion {
   std::string fix;  // Empty if there is no suggestion.
   bool decides_result = false;
   bool is_misspelled = false;  // Otherwise it is in the wrong place.
 };
 
-Guess guess_key(std::string_view section, std::string_view name, const Json& value);
+Suggestion suggest_key(std::string_view section, std::string_view name, const Json& value);
 
 // Whether the dotted path is that section, or lies in it.
 bool is_within(std::string_view path, std::string_view section);

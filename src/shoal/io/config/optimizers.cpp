@@ -56,11 +56,11 @@ Update lamb_update(const OptimizerSettings& now, int64_t step) {
                                  .inner_epsilon = to_float(now.eps_inside_sqrt ? now.eps : 0),
                                  .outer_epsilon = to_float(now.eps_inside_sqrt ? 0 : now.eps),
                                  .decay = to_float(now.weight_decay)},
-          Shaping::TrustRatio, descent(rate, 0)};
+          Postprocess::TrustRatio, descent(rate, 0)};
 }
 
 Update muon_update(const OptimizerSettings& now, int64_t /*step*/) {
-  return {kernels::MuonDirection{average(now.momentum)}, Shaping::Orthogonalize,
+  return {kernels::MuonDirection{average(now.momentum)}, Postprocess::Orthogonalize,
           descent(now.muon_lr, now.weight_decay)};
 }
 

@@ -50,7 +50,7 @@ struct OptimizerSettings {
 };
 
 // A step that needs the whole tensor, between computing the update's direction and applying it.
-enum class Shaping {
+enum class Postprocess {
   None,           // The element-wise formula updates the weight directly.
   Orthogonalize,  // Muon.
   TrustRatio,     // LAMB.
@@ -59,7 +59,7 @@ enum class Shaping {
 // The kernel arguments that update one parameter at one step.
 struct Update {
   kernels::Formula formula;
-  Shaping shaping = Shaping::None;
+  Postprocess postprocess = Postprocess::None;
   kernels::Descend descent{};  // Applies the direction after that whole-tensor step.
 };
 

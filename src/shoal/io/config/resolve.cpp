@@ -17,10 +17,10 @@ void resolve_zero(Resolver& resolver, TrainSettings& settings) {
       "zero_stage", resolver.choose<int64_t>("zero_optimization.stage", flags.config ? 0 : 2, kStages, flag));
 
   constexpr std::string_view kPrefetch = "zero_optimization.stage3_prefetch_bucket_size";
-  const Given<double> bucket = resolver.file().read<double>(kPrefetch);
+  const MaybeSourced<double> bucket = resolver.file().read<double>(kPrefetch);
   settings.prefetch = !bucket || bucket->value > 0;
   if (settings.prefetch || settings.zero_stage < 3) {
-    resolver.file().dismiss(kPrefetch, kTuningHint);
+    resolver.file().mark_unused(kPrefetch, kTuningHint);
   } else {
     resolver.show("prefetch", Sourced<bool>{false, bucket->source});
   }
@@ -30,7 +30,7 @@ MonitorSettings resolve_monitor(Resolver& resolver, const std::string& section) 
   MonitorSettings monitor;
   const Sourced<bool> enabled = resolver.choose(section + ".enabled", false);
   if (!enabled.value) {
-    resolver.file().dismiss(section, kTurnedOff);
+    resolver.file().mark_unused(section, kTurnedOff);
     return monitor;
   }
   monitor.enabled = resolver.show(section, enabled);
@@ -50,13 +50,13 @@ void resolve_reporting(Resolver& resolver, TrainSettings& settings) {
 }
 
 // Checks a key of transformers' TrainingArguments that was put in the ds_config. DeepSpeed would ignore it.
-void check_stray_key(ConfigFile& file, std::string_view stray, std::string_view proper, double applied) {
-  const Given<double> given = file.is_from_script() ? std::nullopt : file.read<double>(stray);
+void check_trainer_key(ConfigFile& file, std::string_view stray, std::string_view proper, double applied) {
+  const MaybeSourced<double> given = file.is_from_script() ? std::nullopt : file.read<double>(stray);
   if (given && given->value != applied) {
     reject(given->source, " is ", number_text(given->value), ", but it is not DeepSpeed's key, and ",
            number_text(applied), " would apply; use ", proper);
   }
-  file.dismiss(stray, concat("only ", proper, " sets that"));
+  file.mark_unused(stray, concat("only ", proper, " sets that"));
 }
 
 }  // namespace
@@ -92,9 +92,9 @@ Resolved resolve_settings(const TrainFlags& flags, int ranks) {
                                                      from_flag("--max-grad-norm", flags.max_grad_norm)));
   settings.optimizer = resolve_optimizer(resolver);
   settings.schedule = resolve_schedule(resolver, settings.optimizer);
-  check_stray_key(resolver.file(), "max_grad_norm", "gradient_clipping", settings.max_grad_norm);
-  check_stray_key(resolver.file(), "learning_rate", "optimizer.params.lr",
-                  settings.schedule.max_lr.value_or(settings.optimizer.lr));
+  check_trainer_key(resolver.file(), "max_grad_norm", "gradient_clipping", settings.max_grad_norm);
+  check_trainer_key(resolver.file(), "learning_rate", "optimizer.params.lr",
+                    settings.schedule.max_lr.value_or(settings.optimizer.lr));
   resolve_offload(resolver, settings);
   resolve_reporting(resolver, settings);
   resolver.file().finish();

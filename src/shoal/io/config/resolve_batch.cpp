@@ -24,8 +24,8 @@ std::string list_splits(int64_t total, int ranks) {
   return concat(", or a micro-batch x accumulation of ", join(splits));
 }
 
-[[noreturn]] void reject_batch(const Sourced<int64_t>& total, const Given<int64_t>& micro,
-                               const Given<int64_t>& accum, int ranks, std::string factors) {
+[[noreturn]] void reject_batch(const Sourced<int64_t>& total, const MaybeSourced<int64_t>& micro,
+                               const MaybeSourced<int64_t>& accum, int ranks, std::string factors) {
   int64_t unit = ranks;
   for (const auto& [name, factor] : {std::pair("micro-batch", micro), std::pair("accumulation", accum)}) {
     if (!factor) continue;
@@ -48,11 +48,11 @@ void resolve_batch(Resolver& resolver, int data_parallel_ranks, TrainSettings& s
   const int ranks = data_parallel_ranks;
   const std::string counted_ranks =
       concat(ranks, settings.tensor_parallel > 1 ? " data-parallel" : "", ranks == 1 ? " rank" : " ranks");
-  const Given<int64_t> total = file.read<int64_t>("train_batch_size", kRows);
+  const MaybeSourced<int64_t> total = file.read<int64_t>("train_batch_size", kRows);
   auto micro =
-      agree(file.read<int64_t>(kMicroKey, kRows), from_flag("--micro-batch", flags.micro_batch, kRows));
+      key_or_flag(file.read<int64_t>(kMicroKey, kRows), from_flag("--micro-batch", flags.micro_batch, kRows));
   auto accum =
-      agree(file.read<int64_t>(kAccumKey, kRows), from_flag("--grad-accum", flags.grad_accum, kRows));
+      key_or_flag(file.read<int64_t>(kAccumKey, kRows), from_flag("--grad-accum", flags.grad_accum, kRows));
   if (total) {
     const int64_t unit = ranks * (micro ? micro->value : 1) * (accum ? accum->value : 1);
     if (micro && accum ? total->value != unit : total->value % unit != 0) {

@@ -15,23 +15,23 @@ std::string optimizer_key(std::string_view name) { return join_path(kOptimizerSe
 std::string zenflow_key(std::string_view name) { return join_path(kZenFlowSection, name); }
 
 // Empty unless the key is true.
-Given<bool> read_switch(ConfigFile& file, std::string_view key) {
-  Given<bool> given = file.read<bool>(key);
+MaybeSourced<bool> read_switch(ConfigFile& file, std::string_view key) {
+  MaybeSourced<bool> given = file.read<bool>(key);
   if (given && given->value) return given;
-  file.dismiss(key, kTurnedOff);
+  file.mark_unused(key, kTurnedOff);
   return std::nullopt;
 }
 
 // Empty if nothing is offloaded. `old_key` is the deprecated boolean that the section replaced.
-Given<std::string> read_device(ConfigFile& file, std::string_view section, std::string_view old_key) {
+MaybeSourced<std::string> read_device(ConfigFile& file, std::string_view section, std::string_view old_key) {
   const std::string key = join_path(section, "device");
-  Given<std::string> device = one_of(file.read<std::string>(key), kDevices);
-  const Given<bool> old = read_switch(file, old_key);
+  MaybeSourced<std::string> device = one_of(file.read<std::string>(key), kDevices);
+  const MaybeSourced<bool> old = read_switch(file, old_key);
   if (old && device && device->value == "none") conflict(*device, *old);
-  if (old && device) file.dismiss(old_key, "the section's device replaces it");
+  if (old && device) file.mark_unused(old_key, "the section's device replaces it");
   if (old && !device) return Sourced<std::string>{"cpu", old->source};
   if (device && device->value != "none") return device;
-  file.dismiss(key, kTurnedOff);
+  file.mark_unused(key, kTurnedOff);
   return std::nullopt;
 }
 
@@ -43,11 +43,11 @@ Placement resolve_placement(Resolver& resolver, std::string_view section,
   resolver.fill(join_path(section, "pin_memory"), placement.pinned);
   const std::string path_key = join_path(section, "nvme_path");
   if (placement.tier != Tier::Disk) {
-    file.dismiss(path_key, kNotOnDisk);
-    file.dismiss(join_path(section, "buffer_count"), kNotOnDisk);
+    file.mark_unused(path_key, kNotOnDisk);
+    file.mark_unused(join_path(section, "buffer_count"), kNotOnDisk);
     return placement;
   }
-  const Given<std::string> folder = file.read<std::string>(path_key);
+  const MaybeSourced<std::string> folder = file.read<std::string>(path_key);
   require(folder && !folder->value.empty(), device.source, " is nvme, but ", path_key,
           " is not set; name a folder for the swap files there");
   placement.folder = resolver.show("nvme_path", *folder);
@@ -57,7 +57,7 @@ Placement resolve_placement(Resolver& resolver, std::string_view section,
 // Optimizer and weight offload share one buffer pool, so the larger buffer_count applies.
 void resolve_buffer_count(Resolver& resolver, OffloadSettings& offload) {
   constexpr int64_t kFewest = 3;
-  Given<int64_t> largest;
+  MaybeSourced<int64_t> largest;
   for (const auto& [section, tier] : {std::pair{kOptimizerSection, offload.optimizer.tier},
                                       std::pair{kWeightsSection, offload.weights.tier}}) {
     if (tier != Tier::Disk) continue;
@@ -73,7 +73,7 @@ void resolve_disk(Resolver& resolver, OffloadSettings& offload) {
   constexpr int64_t kPage = 4096;
   ConfigFile& file = resolver.file();
   if (offload.optimizer.tier != Tier::Disk && offload.weights.tier != Tier::Disk) {
-    return file.dismiss("aio", kNotOnDisk);
+    return file.mark_unused("aio", kNotOnDisk);
   }
   resolve_buffer_count(resolver, offload);
   Sourced<int64_t> block =
@@ -92,12 +92,12 @@ void resolve_weights(Resolver& resolver, TrainSettings& settings) {
   ConfigFile& file = resolver.file();
   if (settings.zero_stage < 3) {
     for (const std::string_view key : {kWeightsSection, kOldKey}) {
-      file.dismiss(key, "only stage 3 offloads weights");
+      file.mark_unused(key, "only stage 3 offloads weights");
     }
-  } else if (const Given<std::string> device = read_device(file, kWeightsSection, kOldKey)) {
+  } else if (const MaybeSourced<std::string> device = read_device(file, kWeightsSection, kOldKey)) {
     settings.offload.weights = resolve_placement(resolver, kWeightsSection, *device);
   } else {
-    file.dismiss(kWeightsSection, kTurnedOff);
+    file.mark_unused(kWeightsSection, kTurnedOff);
   }
 }
 
@@ -106,8 +106,8 @@ void resolve_selection(Resolver& resolver, ZenFlowSettings& zenflow) {
   ConfigFile& file = resolver.file();
   const std::string strategy_key = zenflow_key("select_strategy");
   const std::string interval_key = zenflow_key("select_interval");
-  const Given<std::string> strategy = one_of(file.read<std::string>(strategy_key), strategies);
-  const Given<int64_t> interval = file.read<int64_t>(interval_key, {.high = 1e9});
+  const MaybeSourced<std::string> strategy = one_of(file.read<std::string>(strategy_key), strategies);
+  const MaybeSourced<int64_t> interval = file.read<int64_t>(interval_key, {.high = 1e9});
   if (interval && !strategy) {
     reject(interval->source, " is ", interval->value, ", but of what? Set select_strategy to step or epoch");
   }
@@ -122,7 +122,7 @@ void resolve_selection(Resolver& resolver, ZenFlowSettings& zenflow) {
   if (zenflow.select_by_epoch) {
     resolver.fill_if_given(zenflow_key("steps_per_epoch"), zenflow.steps_per_epoch, {.high = 1e9});
   } else {
-    file.dismiss(zenflow_key("steps_per_epoch"), "select_strategy is step");
+    file.mark_unused(zenflow_key("steps_per_epoch"), "select_strategy is step");
   }
   if (zenflow.select_interval == 0) {  // In DeepSpeed, 0 selects the columns only once.
     zenflow.select_interval = int64_t{1} << 62;
@@ -132,9 +132,9 @@ void resolve_selection(Resolver& resolver, ZenFlowSettings& zenflow) {
 
 void resolve_update_interval(Resolver& resolver, ZenFlowSettings& zenflow) {
   const std::string key = zenflow_key("update_interval");
-  if (const Given<int64_t> interval = resolver.file().read<int64_t>(key, {.low = 1})) {
+  if (const MaybeSourced<int64_t> interval = resolver.file().read<int64_t>(key, {.low = 1})) {
     zenflow.update_interval = resolver.show("update_interval", *interval);
-    resolver.file().dismiss(zenflow_key("auto_ratio"), "update_interval is a number");
+    resolver.file().mark_unused(zenflow_key("auto_ratio"), "update_interval is a number");
   } else {
     resolver.show("update_interval", resolver.or_default<std::string>({}, key, "auto"));
     resolver.fill(zenflow_key("auto_ratio"), zenflow.auto_ratio, kFraction);
@@ -151,8 +151,8 @@ void resolve_zenflow(Resolver& resolver, OffloadSettings& offload) {
   resolver.fill(zenflow_key("overlap_step"), zenflow.overlap);
   const std::string cores_key = zenflow_key("pt_reserved_cores_perc");
   if (!zenflow.overlap) {
-    resolver.file().dismiss(cores_key, "without overlap_step there is no worker to share cores with");
-  } else if (const Given<double> reserved = resolver.file().read<double>(cores_key, kFraction)) {
+    resolver.file().mark_unused(cores_key, "without overlap_step there is no worker to share cores with");
+  } else if (const MaybeSourced<double> reserved = resolver.file().read<double>(cores_key, kFraction)) {
     offload.worker_core_share = 1 - resolver.show("pt_reserved_cores_perc", *reserved);
   }
 }
@@ -184,17 +184,17 @@ void resolve_speculation(Resolver& resolver, const Sourced<bool>& request, Offlo
 void resolve_offload(Resolver& resolver, TrainSettings& settings) {
   ConfigFile& file = resolver.file();
   OffloadSettings& offload = settings.offload;
-  const Given<bool> zenflow = read_switch(file, zenflow_key("enabled"));
-  const Given<bool> reflow = read_switch(file, "zero_optimization.reflow.enabled");
-  const Given<bool> super_offload = read_switch(file, optimizer_key("super_offload"));
-  const Given<bool>& speculation = reflow ? reflow : super_offload;
+  const MaybeSourced<bool> zenflow = read_switch(file, zenflow_key("enabled"));
+  const MaybeSourced<bool> reflow = read_switch(file, "zero_optimization.reflow.enabled");
+  const MaybeSourced<bool> super_offload = read_switch(file, optimizer_key("super_offload"));
+  const MaybeSourced<bool>& speculation = reflow ? reflow : super_offload;
   if (zenflow && speculation) {
     reject(zenflow->source, " delays the host's update, and ", speculation->source,
            " starts it early; remove one");
   }
 
-  Given<std::string> device = read_device(file, kOptimizerSection, "zero_optimization.cpu_offload");
-  if (const Given<bool>& method = zenflow ? zenflow : speculation; method && !device) {
+  MaybeSourced<std::string> device = read_device(file, kOptimizerSection, "zero_optimization.cpu_offload");
+  if (const MaybeSourced<bool>& method = zenflow ? zenflow : speculation; method && !device) {
     device = Sourced<std::string>{"cpu", "implied by " + method->source};
   }
   if (device) {
@@ -209,8 +209,8 @@ void resolve_offload(Resolver& resolver, TrainSettings& settings) {
     resolver.show("zenflow", *zenflow);
     resolve_zenflow(resolver, offload);
   }
-  file.dismiss(kOptimizerSection, device ? "super_offload is off" : kTurnedOff);
-  file.dismiss(kZenFlowSection, kTurnedOff);
+  file.mark_unused(kOptimizerSection, device ? "super_offload is off" : kTurnedOff);
+  file.mark_unused(kZenFlowSection, kTurnedOff);
 }
 
 }  // namespace shoal::config

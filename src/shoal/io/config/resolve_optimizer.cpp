@@ -9,7 +9,7 @@ constexpr OptimizerSettings kAuto;
 
 std::string optimizer_param(std::string_view name) { return join_path("optimizer.params", name); }
 
-Given<std::string> optimizer_name(Given<std::string> given) {
+MaybeSourced<std::string> optimizer_name(MaybeSourced<std::string> given) {
   if (!given) return given;
   const std::string name = to_lower(given->value);
   require(!name.starts_with("onebit") && name != "zerooneadam", given->source, " is \"", given->value,
@@ -19,14 +19,15 @@ Given<std::string> optimizer_name(Given<std::string> given) {
 
 OptimizerKind resolve_kind(Resolver& resolver) {
   ConfigFile& file = resolver.file();
-  Given<std::string> key = optimizer_name(file.read<std::string>("optimizer.type"));
-  const Given<std::string> flag = optimizer_name(from_flag("--optimizer", resolver.flags().optimizer));
+  MaybeSourced<std::string> key = optimizer_name(file.read<std::string>("optimizer.type"));
+  const MaybeSourced<std::string> flag = optimizer_name(from_flag("--optimizer", resolver.flags().optimizer));
   const bool flag_repeats_key = key && flag && key->value == flag->value;
   Sourced<std::string> name = resolver.or_default<std::string>(key ? key : flag, "optimizer.type", "AdamW");
 
   // As in DeepSpeed, a config's "Adam" is AdamW unless adam_w_mode is false. The flag's is torch.optim.Adam.
   const bool has_mode = name.value == "Adam" || name.value == "AdamW" || name.value == "Muon";
-  const Given<bool> decoupled = has_mode ? file.read<bool>(optimizer_param("adam_w_mode")) : std::nullopt;
+  const MaybeSourced<bool> decoupled =
+      has_mode ? file.read<bool>(optimizer_param("adam_w_mode")) : std::nullopt;
   if (name.value == "Adam") {
     if (decoupled ? decoupled->value : key.has_value()) name.value = "AdamW";
   } else if (decoupled && !decoupled->value) {
@@ -49,15 +50,15 @@ void resolve_rate(Resolver& resolver, OptimizerSettings& optimizer) {
 // The Muon and AdamW parameters each take their own key, else the shared lr, else their default.
 void resolve_muon_rates(Resolver& resolver, OptimizerSettings& optimizer) {
   ConfigFile& file = resolver.file();
-  const Given<double> flag = from_flag("--lr", resolver.flags().lr);
-  const Given<double> muon = file.read<double>(optimizer_param("muon_lr"));
-  const Given<double> adam = file.read<double>(optimizer_param("adam_lr"));
-  Given<double> shared;
+  const MaybeSourced<double> flag = from_flag("--lr", resolver.flags().lr);
+  const MaybeSourced<double> muon = file.read<double>(optimizer_param("muon_lr"));
+  const MaybeSourced<double> adam = file.read<double>(optimizer_param("adam_lr"));
+  MaybeSourced<double> shared;
   if (muon && adam) {
-    if (flag && flag->value != muon->value) agree(adam, flag);
-    file.dismiss(optimizer_param("lr"), "muon_lr and adam_lr replace it");
+    if (flag && flag->value != muon->value) key_or_flag(adam, flag);
+    file.mark_unused(optimizer_param("lr"), "muon_lr and adam_lr replace it");
   } else {
-    shared = agree(file.read<double>(optimizer_param("lr")), flag);
+    shared = key_or_flag(file.read<double>(optimizer_param("lr")), flag);
     if (file.is_auto(optimizer_param("lr"))) {
       shared = resolver.or_default(shared, optimizer_param("lr"), kAuto.lr);
     }
@@ -80,11 +81,11 @@ void resolve_decay(Resolver& resolver, OptimizerSettings& optimizer) {
             " would give the parameters that get AdamW another decay than Muon's; set ", key);
     if (from_torch.value) fallback = 0.01;
   } else {
-    file.dismiss(optimizer_param("torch_adam"), "it would only change the default weight decay of AdamW");
+    file.mark_unused(optimizer_param("torch_adam"), "it would only change the default weight decay of AdamW");
   }
-  const Given<double> given = file.read<double>(key);
-  const Given<double> flag = from_flag("--weight-decay", resolver.flags().weight_decay);
-  Sourced<double> decay = resolver.or_default(agree(given, flag), key, fallback);
+  const MaybeSourced<double> given = file.read<double>(key);
+  const MaybeSourced<double> flag = from_flag("--weight-decay", resolver.flags().weight_decay);
+  Sourced<double> decay = resolver.or_default(key_or_flag(given, flag), key, fallback);
   optimizer.decay_spares_vectors = flag && !given;
   if (optimizer.decay_spares_vectors) decay.source += ", sparing norms and biases";
   optimizer.weight_decay = resolver.show("weight_decay", decay);

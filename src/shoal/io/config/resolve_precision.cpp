@@ -8,7 +8,7 @@ namespace shoal::config {
 namespace {
 
 // Reads fp32, fp16 or bf16 under any of the names that PyTorch and DeepSpeed give it.
-Given<std::string> dtype_name(Given<std::string> given) {
+MaybeSourced<std::string> dtype_name(MaybeSourced<std::string> given) {
   static const std::vector<std::string> names = {"fp32", "fp16", "bf16"};
   if (!given) return given;
   std::string name = to_lower(given->value);
@@ -21,12 +21,12 @@ Given<std::string> dtype_name(Given<std::string> given) {
 
 Sourced<std::string> choose_dtype(Resolver& resolver) {
   ConfigFile& file = resolver.file();
-  const Given<std::string> flag = dtype_name(from_flag("--dtype", resolver.flags().dtype));
-  const Given<bool> bf16 = file.read<bool>("bf16.enabled");
-  const Given<bool> fp16 = file.read<bool>("fp16.enabled");
+  const MaybeSourced<std::string> flag = dtype_name(from_flag("--dtype", resolver.flags().dtype));
+  const MaybeSourced<bool> bf16 = file.read<bool>("bf16.enabled");
+  const MaybeSourced<bool> fp16 = file.read<bool>("fp16.enabled");
   if (bf16 && fp16 && bf16->value && fp16->value) conflict(*bf16, *fp16);
 
-  Given<std::string> chosen = flag;
+  MaybeSourced<std::string> chosen = flag;
   for (const auto& [name, enabled] : {std::pair("bf16", bf16), std::pair("fp16", fp16)}) {
     if (enabled && flag && enabled->value != (flag->value == name)) conflict(*enabled, *flag);
     if (enabled && enabled->value) chosen = Sourced<std::string>{name, enabled->source};
@@ -47,7 +47,7 @@ LossScaleSettings resolve_loss_scale(Resolver& resolver) {
   const Sourced<double> fixed = resolver.choose("fp16.loss_scale", 0.0, kScales);
   if (fixed.value > 0) {
     scale.initial_scale = resolver.show("loss_scale", fixed);
-    resolver.file().dismiss("fp16", "the loss scale is fixed");
+    resolver.file().mark_unused("fp16", "the loss scale is fixed");
     return scale;
   }
   scale.dynamic = true;
@@ -78,7 +78,7 @@ void resolve_precision(Resolver& resolver, TrainSettings& settings) {
   if (settings.dtype == DType::Fp16) {
     settings.loss_scale = resolve_loss_scale(resolver);
   } else {
-    resolver.file().dismiss("fp16", "training is not in fp16");
+    resolver.file().mark_unused("fp16", "training is not in fp16");
   }
 }
 

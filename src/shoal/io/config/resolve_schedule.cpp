@@ -71,7 +71,8 @@ class ScheduleResolver {
     const auto flag = one_of(from_flag("--schedule", resolver_.flags().schedule), names.first(kFlagNames));
     require(key || flag || !file_.has("scheduler.params"),
             "the config's scheduler has params but no type; add one, such as \"WarmupDecayLR\"");
-    Sourced<std::string> name = resolver_.or_default(agree(key, flag), "scheduler.type", kScheduleNames[0]);
+    Sourced<std::string> name =
+        resolver_.or_default(key_or_flag(key, flag), "scheduler.type", kScheduleNames[0]);
     resolver_.show("schedule", name);
     return name;
   }
@@ -83,7 +84,7 @@ class ScheduleResolver {
 
   void resolve_warmup() {
     const std::string key = scheduler_param("warmup_num_steps");
-    const Given<int64_t> steps = agree(file_.read<int64_t>(key, kSteps), steps_flag_);
+    const MaybeSourced<int64_t> steps = key_or_flag(file_.read<int64_t>(key, kSteps), steps_flag_);
     if (steps && ratio_flag_) conflict(*steps, *ratio_flag_);
     if (ratio_flag_ || (!steps && file_.is_auto(key))) {
       Sourced<double> ratio = resolver_.or_default(ratio_flag_, key, 0.0);
@@ -97,7 +98,7 @@ class ScheduleResolver {
     resolver_.fill_enum(scheduler_param("warmup_type"), schedule_.warmup_type, {"log", "linear"});
 
     if (schedule_.kind == ScheduleKind::Warmup) return;
-    if (const Given<int64_t> total =
+    if (const MaybeSourced<int64_t> total =
             file_.read<int64_t>(scheduler_param("total_num_steps"), kPositiveSteps)) {
       schedule_.total_steps = resolver_.show("total_num_steps", *total);
     } else {
@@ -108,7 +109,7 @@ class ScheduleResolver {
   void resolve_warmup_rates() {
     constexpr double kDecayDefault = 1e-3;
     resolver_.fill(scheduler_param("warmup_min_lr"), schedule_.min_lr);
-    Given<double> peak = own_rate("warmup_max_lr");
+    MaybeSourced<double> peak = own_rate("warmup_max_lr");
     if (schedule_.kind == ScheduleKind::WarmupDecay && is_left_out("warmup_max_lr")) {
       peak = Sourced<double>{kDecayDefault, "WarmupDecayLR's default warmup_max_lr"};
       require(is_optimizer_rate(kDecayDefault), "WarmupDecayLR has no ", scheduler_param("warmup_max_lr"),
@@ -142,23 +143,24 @@ class ScheduleResolver {
     if (has_betas) {
       resolver_.fill(scheduler_param("cycle_momentum"), cycle.cycle_momentum);
     } else {
-      file_.dismiss(scheduler_param("cycle_momentum"), "momentum is not cycled");
+      file_.mark_unused(scheduler_param("cycle_momentum"), "momentum is not cycled");
     }
     if (!cycle.cycle_momentum) {
       for (const char* name : {"cycle_min_mom", "cycle_max_mom", "decay_mom_rate"}) {
-        file_.dismiss(scheduler_param(name), "momentum is not cycled");
+        file_.mark_unused(scheduler_param(name), "momentum is not cycled");
       }
       return;
     }
     resolver_.fill(scheduler_param("cycle_min_mom"), cycle.min_momentum, kBelowOne);
     resolver_.fill(scheduler_param("cycle_max_mom"), cycle.max_momentum, kBelowOne);
     resolver_.fill(scheduler_param("decay_mom_rate"), cycle.decay_momentum_rate);
-    file_.dismiss("optimizer.params.betas", "OneCycle sets the first beta, and makes the second 0.99");
+    file_.mark_unused("optimizer.params.betas", "OneCycle sets the first beta, and makes the second 0.99");
   }
 
   void resolve_range_test() {
     constexpr std::string_view kStart = "lr_range_test_min_lr";
-    const Given<double> start = is_left_out(kStart) ? Sourced<double>{1e-3, "default"} : own_rate(kStart);
+    const MaybeSourced<double> start =
+        is_left_out(kStart) ? Sourced<double>{1e-3, "default"} : own_rate(kStart);
     schedule_.min_lr = optimizer_.lr;
     if (start) schedule_.min_lr = resolver_.show(kStart, *start) * adopt_rate(*start);
     RangeTestSettings& test = schedule_.range_test;
@@ -173,9 +175,9 @@ class ScheduleResolver {
   }
 
   // A scheduler's rate, which overrides the optimizer's. Empty if the optimizer's applies, as with --lr.
-  Given<double> own_rate(std::string_view name) {
-    Given<double> rate = file_.read<double>(scheduler_param(name));
-    agree(rate, from_flag("--lr", resolver_.flags().lr));
+  MaybeSourced<double> own_rate(std::string_view name) {
+    MaybeSourced<double> rate = file_.read<double>(scheduler_param(name));
+    key_or_flag(rate, from_flag("--lr", resolver_.flags().lr));
     return rate;
   }
 
@@ -183,7 +185,7 @@ class ScheduleResolver {
     return rate == optimizer_.lr || (optimizer_.kind == OptimizerKind::Muon && rate == optimizer_.muon_lr);
   }
 
-  void set_peak(std::string_view name, const Given<double>& peak) {
+  void set_peak(std::string_view name, const MaybeSourced<double>& peak) {
     if (!peak) return;
     const double scale = adopt_rate(*peak);
     schedule_.max_lr = resolver_.show(name, *peak) * scale;
@@ -195,7 +197,8 @@ class ScheduleResolver {
   // muon_lr is usually much larger, so the opposite guess could multiply it a hundredfold.
   double adopt_rate(const Sourced<double>& rate) {
     if (optimizer_.kind != OptimizerKind::Muon || optimizer_.lr == optimizer_.muon_lr) {
-      if (rate.value != optimizer_.lr) file_.dismiss("optimizer.params.lr", "the scheduler sets the rate");
+      if (rate.value != optimizer_.lr)
+        file_.mark_unused("optimizer.params.lr", "the scheduler sets the rate");
       return 1;
     }
     require(optimizer_.lr > 0 && optimizer_.muon_lr > 0, rate.source,
@@ -213,8 +216,8 @@ class ScheduleResolver {
   Resolver& resolver_;
   ConfigFile& file_;
   const OptimizerSettings& optimizer_;
-  Given<double> ratio_flag_;
-  const Given<int64_t> steps_flag_;
+  MaybeSourced<double> ratio_flag_;
+  const MaybeSourced<int64_t> steps_flag_;
   ScheduleSettings schedule_;
 };
 

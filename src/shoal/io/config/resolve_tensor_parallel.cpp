@@ -12,15 +12,15 @@ constexpr Range kSizes{.high = 1 << 16};
 
 // DeepSpeed reads the size from either of two keys, and 0 means off.
 Sourced<int64_t> resolve_size(Resolver& resolver) {
-  Given<int64_t> size;
+  MaybeSourced<int64_t> size;
   for (const std::string_view key : {"tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size"}) {
-    const Given<int64_t> given = resolver.file().read<int64_t>(key, kSizes);
+    const MaybeSourced<int64_t> given = resolver.file().read<int64_t>(key, kSizes);
     // Configs that DeepSpeed writes out have a tp_size of 1 whatever the size is.
-    if (given && given->value > (key.ends_with(".tp_size") ? 1 : 0)) size = agree(size, given);
+    if (given && given->value > (key.ends_with(".tp_size") ? 1 : 0)) size = key_or_flag(size, given);
   }
   const auto flag = from_flag<int64_t>("--tensor-parallel", resolver.flags().tensor_parallel,
                                        {.low = 1, .high = kSizes.high});
-  return agree(size, flag).value_or(Sourced<int64_t>{1, "default"});
+  return key_or_flag(size, flag).value_or(Sourced<int64_t>{1, "default"});
 }
 
 std::vector<std::string> read_texts(const Json& list, const std::string& source) {
@@ -49,7 +49,7 @@ LayerRule read_rule(ConfigFile& file, const Json& spec, const std::string& sourc
     } else if (name == "gather_output") {
       gathers = convert<bool>(value, key);
     } else if (std::ranges::count(hints, name) > 0) {
-      file.note(concat("tensor_parallel.partition_config.layer_specs.", name), kKnownLayouts);
+      file.report_unused(concat("tensor_parallel.partition_config.layer_specs.", name), kKnownLayouts);
     } else if (!is_comment(name)) {
       file.warn(concat(source, ": unknown key \"", name,
                        "\" is ignored; a rule has patterns, partition_type, gather_output and model_types"));
@@ -65,7 +65,7 @@ LayerRule read_rule(ConfigFile& file, const Json& spec, const std::string& sourc
 PartitionRules resolve_rules(Resolver& resolver) {
   ConfigFile& file = resolver.file();
   PartitionRules rules{.warnings_are_errors = resolver.flags().strict};
-  if (const Given<Json> specs = file.read<Json>("tensor_parallel.partition_config.layer_specs")) {
+  if (const MaybeSourced<Json> specs = file.read<Json>("tensor_parallel.partition_config.layer_specs")) {
     require(specs->value.is_array(), specs->source, " must be a list of rules");
     for (const Json& spec : specs->value) {
       rules.layers.push_back(read_rule(file, spec, concat(specs->source, "[", rules.layers.size(), "]")));
@@ -73,8 +73,8 @@ PartitionRules resolve_rules(Resolver& resolver) {
     if (!rules.layers.empty()) rules.source = specs->source;
   }
   if (!resolver.choose("tensor_parallel.partition_config.use_default_specs", true).value) {
-    file.dismiss(kPresetKey, "use_default_specs is false");
-  } else if (const Given<std::string> preset = file.read<std::string>(kPresetKey)) {
+    file.mark_unused(kPresetKey, "use_default_specs is false");
+  } else if (const MaybeSourced<std::string> preset = file.read<std::string>(kPresetKey)) {
     rules.preset = to_lower(preset->value);
     rules.source = rules.source.empty() ? preset->source : rules.source + " and preset_model";
   }
@@ -88,7 +88,7 @@ PartitionRules resolve_rules(Resolver& resolver) {
 
 void resolve_tensor_parallel(Resolver& resolver, int ranks, TrainSettings& settings) {
   const Sourced<int64_t> size = resolve_size(resolver);
-  if (size.value == 1) return resolver.file().dismiss(kSection, "tensor parallelism is off");
+  if (size.value == 1) return resolver.file().mark_unused(kSection, "tensor parallelism is off");
   require(ranks % size.value == 0, size.source, " is ", size.value, ", but there ",
           ranks == 1 ? "is " : "are ", ranks, ranks == 1 ? " rank" : " ranks", "; start a multiple of ",
           size.value, ", as with --ranks ", (ranks / size.value + 1) * size.value);

@@ -28,14 +28,15 @@ class Resolver {
   ConfigFile& file() { return file_; }
 
   template <typename T>
-  Sourced<T> or_default(const Given<T>& given, std::string_view key, const T& fallback) const {
+  Sourced<T> or_default(const MaybeSourced<T>& given, std::string_view key, const T& fallback) const {
     return given.value_or(Sourced<T>{fallback, file_.is_auto(key) ? "default for \"auto\"" : "default"});
   }
 
   // The key's value, else the flag's, else the fallback.
   template <typename T>
-  Sourced<T> choose(std::string_view key, const T& fallback, Range range = {}, const Given<T>& flag = {}) {
-    return or_default(agree(file_.read<T>(key, range), flag), key, fallback);
+  Sourced<T> choose(std::string_view key, const T& fallback, Range range = {},
+                    const MaybeSourced<T>& flag = {}) {
+    return or_default(key_or_flag(file_.read<T>(key, range), flag), key, fallback);
   }
 
   // Adds the choice to the table, and returns its value.
@@ -54,7 +55,7 @@ class Resolver {
   // Like fill, but a default is left out of the table. For keys that only affect logging.
   template <typename T>
   void fill_if_given(std::string_view key, T& setting, Range range = {}) {
-    if (const Given<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);
+    if (const MaybeSourced<T> given = file_.read<T>(key, range)) setting = show(name_of_key(key), *given);
   }
 
   // Like fill, for an enum. `names` has the name of each of its values, in order.

@@ -24,7 +24,7 @@ std::string number_text(double value) {
   return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value, format).ptr};
 }
 
-Given<std::string> one_of(Given<std::string> name, std::span<const std::string> names) {
+MaybeSourced<std::string> one_of(MaybeSourced<std::string> name, std::span<const std::string> names) {
   if (!name) return name;
   for (const std::string& known : names) {
     if (to_lower(known) == to_lower(name->value)) return Sourced<std::string>{known, name->source};

@@ -21,7 +21,7 @@ struct Sourced {
 
 // Empty if the key or flag was not given.
 template <typename T>
-using Given = std::optional<Sourced<T>>;
+using MaybeSourced = std::optional<Sourced<T>>;
 
 // The numbers that a setting may take. Both ends are included unless `below_high` is set.
 struct Range {
@@ -49,7 +49,7 @@ std::string value_text(const T& value) {
 }
 
 template <typename T>
-Given<T> from_flag(std::string_view flag, const std::optional<T>& value, Range range = {}) {
+MaybeSourced<T> from_flag(std::string_view flag, const std::optional<T>& value, Range range = {}) {
   if (!value) return std::nullopt;
   if constexpr (std::is_arithmetic_v<T>) range.check(*value, flag);
   return Sourced<T>{*value, std::string(flag)};
@@ -63,12 +63,12 @@ template <typename First, typename Second>
 
 // Returns the key or the flag, whichever is given. If both are, their values must be equal.
 template <typename T>
-Given<T> agree(const Given<T>& key, const Given<T>& flag) {
+MaybeSourced<T> key_or_flag(const MaybeSourced<T>& key, const MaybeSourced<T>& flag) {
   if (key && flag && key->value != flag->value) conflict(*key, *flag);
   return key ? key : flag;
 }
 
 // Looks a name up in `names`, ignoring case, and returns the spelling there. An unknown name is an error.
-Given<std::string> one_of(Given<std::string> name, std::span<const std::string> names);
+MaybeSourced<std::string> one_of(MaybeSourced<std::string> name, std::span<const std::string> names);
 
 }  // namespace shoal::config

@@ -13,7 +13,7 @@ namespace {
 Json read_tools(const Json& row, std::string_view name) {
   const Json* field = find_field(row, name);
   if (field == nullptr) return nullptr;
-  Json tools = unpacked(*field, name);
+  Json tools = parse_if_string(*field, name);
   if (tools.empty()) return nullptr;
   if (!tools.is_array() || !std::all_of(tools.begin(), tools.end(), std::mem_fn(&Json::is_object))) {
     reject('"', name, "\" must be a list of objects, not ", excerpt(tools));

@@ -19,7 +19,7 @@ constexpr int64_t kLeastCachedWindows = 5;
 
 struct Row {
   Sample sample;  // Truncated, or complete if the row is to be split into windows.
-  Finding finding;
+  RowStats stats;
 };
 
 // A document has no prompt, so it can be split anywhere for training.
@@ -52,7 +52,7 @@ struct Dataset::State {
     std::optional<LongRows> long_rows = options.long_rows;
     if (!long_rows && !is_text && options.truncates_token_ids) long_rows = LongRows::Truncate;
     if (!long_rows && is_document(example)) long_rows = LongRows::Split;
-    fit_to_length(row.sample, row.finding, options.seq_len, long_rows);
+    fit_to_length(row.sample, row.stats, options.seq_len, long_rows);
     return row;
   }
 
@@ -77,20 +77,20 @@ struct Dataset::State {
     } catch (const Error& error) {
       fail("a data file changed after it was checked: ", error.what(), kAdvice);
     }
-    if (row.finding.hash != hashes[stored_row]) {
+    if (row.stats.hash != hashes[stored_row]) {
       fail("a data file changed after it was checked: ", files.location(stored_row), " is no longer the same",
            kAdvice);
     }
     return row;
   }
 
-  Sample sample(Tally::Place place) const {
+  Sample sample(DatasetStats::Place place) const {
     if (!place.window) return read_again(place.stored_row).sample;
     std::shared_ptr<const Sample> whole = documents.find(place.stored_row);
     if (!whole) {
       Row row = read_again(place.stored_row);
       whole = std::make_shared<const Sample>(std::move(row.sample));
-      if (row.finding.windows >= kLeastCachedWindows) documents.add(place.stored_row, whole);
+      if (row.stats.windows >= kLeastCachedWindows) documents.add(place.stored_row, whole);
     }
     return window_of(*whole, *place.window, options.seq_len);
   }
@@ -107,11 +107,11 @@ struct Dataset::State {
     uint32_t used_columns = 0;
     hashes.resize(files.size());
     scan_rows(
-        files.size(), share, [&](int64_t row) { return read(row).finding; },
-        [&](int64_t row, const Finding& finding) {
-          used_columns |= finding.columns;
-          hashes[row] = finding.hash;
-          (is_held_out[row] ? held_out : kept).add(row, finding, options.seq_len);
+        files.size(), share, [&](int64_t row) { return read(row).stats; },
+        [&](int64_t row, const RowStats& stats) {
+          used_columns |= stats.columns;
+          hashes[row] = stats.hash;
+          (is_held_out[row] ? held_out : kept).add(row, stats, options.seq_len);
         });
     formats.require_all_used(used_columns);
   }
@@ -121,7 +121,7 @@ struct Dataset::State {
   RowFiles files{options.files};
   Encoder encoder{options.model_folder, options.chat_template};
   std::vector<int64_t> hashes;  // For each row of the files, to detect later changes.
-  Tally kept, held_out;
+  DatasetStats kept, held_out;
   mutable DocumentCache documents;
 };
 
@@ -152,7 +152,7 @@ int64_t Dataset::longest_row() const { return std::min(part_->longest_row, state
 double Dataset::mean_row() const { return static_cast<double>(part_->tokens) / static_cast<double>(size()); }
 
 void Dataset::require_whole_replies() const {
-  const auto [count, first] = part_->cropped_unasked;
+  const auto [count, first] = part_->losing_labels;
   if (count == 0) return;
   reject(state_->files.location(first), ": the row is longer than ", state_->options.seq_len,
          " tokens, so all or part of its reply would be cut off (", counted(count, "such row"),
@@ -200,10 +200,10 @@ Sample Dataset::sample(int64_t row) const { return state_->sample(part_->place_o
 std::string Dataset::summary() const { return part_->summary(state_->options.seq_len); }
 
 std::string Dataset::preview(int64_t row, bool colour) const {
-  const Tally::Place place = part_->place_of(row);
+  const DatasetStats::Place place = part_->place_of(row);
   const Sample sample = state_->sample(place);
   const int64_t tokens = std::ssize(sample.ids);
-  const int64_t uncut = place.window ? tokens : state_->read(place.stored_row).finding.uncut_tokens;
+  const int64_t uncut = place.window ? tokens : state_->read(place.stored_row).stats.uncut_tokens;
   const bool has_tokenizer = fs::exists(state_->options.model_folder / "tokenizer.json");
   return concat(state_->files.location(place.stored_row),
                 place.window ? concat(", part ", *place.window + 1) : "", ": ", counted(tokens, "token"),
@@ -214,8 +214,8 @@ std::string Dataset::preview(int64_t row, bool colour) const {
 
 uint64_t Dataset::fingerprint() const { return part_->hash.bits(0); }
 
-std::string Dataset::cropped_identity() const {
-  return concat(part_->stored_rows, " rows, ", std::hex, part_->cropped_hash.bits(0));
+std::string Dataset::truncated_identity() const {
+  return concat(part_->stored_rows, " rows, ", std::hex, part_->truncated_hash.bits(0));
 }
 
 }  // namespace shoal::data

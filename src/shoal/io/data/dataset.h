@@ -16,7 +16,7 @@
 
 namespace shoal::data {
 
-struct Tally;
+struct DatasetStats;
 
 struct DataOptions {
   std::vector<fs::path> files;
@@ -84,13 +84,13 @@ class Dataset {
   uint64_t fingerprint() const;
 
   // The size and fingerprint that the data would have if every long row were truncated: "64 rows, 1f3a".
-  std::string cropped_identity() const;
+  std::string truncated_identity() const;
 
  private:
   struct State;
 
   std::shared_ptr<const State> state_;
-  const Tally* part_;  // Points into state_: the training rows or the held-out ones.
+  const DatasetStats* part_;  // Points into state_: the training rows or the held-out ones.
 };
 
 }  // namespace shoal::data

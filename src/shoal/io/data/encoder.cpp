@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "shoal/core/error.h"
-#include "shoal/io/data/omissions.h"
+#include "shoal/io/data/dropped_fields.h"
 #include "shoal/io/data/quoted_tokens.h"
 
 namespace shoal::data {
@@ -130,7 +130,8 @@ Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
   require(every_turn || spans.size() == trained.size(), "only some of the ", trained.size(),
           " assistant turns are to be trained, but the chat template has ", spans.size(),
           " generation blocks for them; give it one for each turn");
-  Encoded encoded{.lacks_earlier_reasoning = check_omissions(chat_template(), conversation, text, trained)};
+  Encoded encoded{.lacks_earlier_reasoning =
+                      check_dropped_fields(chat_template(), conversation, text, trained)};
 
   const std::vector<Token> tokens =
       tokenize(conversation, text, /*has_generation_prompt=*/false, /*add_special_tokens=*/false);

@@ -27,16 +27,16 @@ constexpr std::array kTables = {
 };
 
 // A compressed file, and the command that prints its contents.
-struct Wrapper {
+struct Compression {
   std::string_view name, magic, command;
 };
 
-constexpr std::array kWrappers = {
-    Wrapper{"compressed with gzip", "\x1F\x8B", "gzip -dc"},
-    Wrapper{"compressed with zstd", "\x28\xB5\x2F\xFD", "zstd -dc"},
-    Wrapper{"compressed with xz", "\xFD\x37\x7A\x58\x5A", "xz -dc"},
-    Wrapper{"compressed with bzip2", "BZh", "bzip2 -dc"},
-    Wrapper{"a ZIP archive", "PK\x03\x04", "unzip -p"},
+constexpr std::array kCompressions = {
+    Compression{"compressed with gzip", "\x1F\x8B", "gzip -dc"},
+    Compression{"compressed with zstd", "\x28\xB5\x2F\xFD", "zstd -dc"},
+    Compression{"compressed with xz", "\xFD\x37\x7A\x58\x5A", "xz -dc"},
+    Compression{"compressed with bzip2", "BZh", "bzip2 -dc"},
+    Compression{"a ZIP archive", "PK\x03\x04", "unzip -p"},
 };
 
 // The suggested shell redirection would empty the input file if both had the same name.
@@ -70,9 +70,9 @@ void refuse_hub_name(const fs::path& path) {
 }
 
 void refuse_foreign_file(const fs::path& path, std::string_view start) {
-  for (const Wrapper& wrapper : kWrappers) {
-    if (start.starts_with(wrapper.magic)) {
-      reject(path, " is ", wrapper.name, "; convert it first:\n  ", wrapper.command, " ", path, " > ",
+  for (const Compression& compression : kCompressions) {
+    if (start.starts_with(compression.magic)) {
+      reject(path, " is ", compression.name, "; convert it first:\n  ", compression.command, " ", path, " > ",
              output_name(path));
     }
   }

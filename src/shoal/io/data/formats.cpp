@@ -143,7 +143,7 @@ void refuse_unread_fields(const Json& row, const Format& format, const Content& 
   const Json& shown = chat != nullptr ? chat->conversation().messages : plain;
   if (format.read == read_text) return refuse_unseen(row, kSystemFields, shown);
   // If the reply is a column such as "label_text", then "label" is the number of that class.
-  if (!reply_is_picked && !reply_column.value_or("").starts_with("label")) refuse_verdict(row);
+  if (!reply_is_picked && !reply_column.value_or("").starts_with("label")) refuse_kto_label(row);
   refuse_row_weight(row);
   refuse_unseen(row, kReasoningFields, shown);
   refuse_unseen(

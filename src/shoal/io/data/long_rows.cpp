@@ -35,29 +35,29 @@ Sample window_of(const Sample& whole, int64_t window, int64_t seq_len) {
           {whole.labels.begin() + begin, whole.labels.begin() + end}};
 }
 
-void fit_to_length(Sample& sample, Finding& finding, int64_t seq_len, std::optional<LongRows> long_rows) {
-  finding.uncut_tokens = std::ssize(sample.ids);
-  finding.supervised_tokens = supervised_tokens(sample);
-  if (finding.uncut_tokens <= seq_len) {
-    finding.hash = finding.cropped_hash = static_cast<int64_t>(hash_of(sample));
-    finding.windows = sample.ids.empty() ? 0 : 1;
-    finding.masked_windows = finding.supervised_tokens == 0 ? finding.windows : 0;
+void fit_to_length(Sample& sample, RowStats& stats, int64_t seq_len, std::optional<LongRows> long_rows) {
+  stats.uncut_tokens = std::ssize(sample.ids);
+  stats.supervised_tokens = supervised_tokens(sample);
+  if (stats.uncut_tokens <= seq_len) {
+    stats.hash = stats.truncated_hash = static_cast<int64_t>(hash_of(sample));
+    stats.windows = sample.ids.empty() ? 0 : 1;
+    stats.masked_windows = stats.supervised_tokens == 0 ? stats.windows : 0;
     return;
   }
   Sample first = window_of(sample, 0, seq_len);
-  const bool is_long = supervised_tokens(first) < finding.supervised_tokens;
-  finding.hash = finding.cropped_hash = static_cast<int64_t>(hash_of(first));
-  finding.is_cropped_unasked = is_long && !long_rows ? 1 : 0;
+  const bool is_long = supervised_tokens(first) < stats.supervised_tokens;
+  stats.hash = stats.truncated_hash = static_cast<int64_t>(hash_of(first));
+  stats.loses_labels = is_long && !long_rows ? 1 : 0;
   if (is_long && long_rows == LongRows::Split) {
-    finding.windows = ceil_div(finding.uncut_tokens - 1, seq_len - 1);
-    finding.hash = static_cast<int64_t>(RandomKey(hash_of(sample)).bits(seq_len));
+    stats.windows = ceil_div(stats.uncut_tokens - 1, seq_len - 1);
+    stats.hash = static_cast<int64_t>(RandomKey(hash_of(sample)).bits(seq_len));
   } else {
-    finding.windows = is_long && long_rows == LongRows::Drop ? 0 : 1;
+    stats.windows = is_long && long_rows == LongRows::Drop ? 0 : 1;
     sample = std::move(first);
   }
-  finding.supervised_tokens = supervised_tokens(sample);
-  for (int64_t window = 0; window < finding.windows; ++window) {
-    if (supervised_tokens(window_of(sample, window, seq_len)) == 0) ++finding.masked_windows;
+  stats.supervised_tokens = supervised_tokens(sample);
+  for (int64_t window = 0; window < stats.windows; ++window) {
+    if (supervised_tokens(window_of(sample, window, seq_len)) == 0) ++stats.masked_windows;
   }
 }
 

@@ -14,7 +14,7 @@
 // Splits, drops or truncates rows that have trained tokens beyond the sequence length.
 namespace shoal::data {
 
-struct Finding;
+struct RowStats;
 
 enum class LongRows { Split, Drop, Truncate };
 
@@ -28,7 +28,7 @@ LongRows parse_long_rows(std::string_view name);
 Sample window_of(const Sample& whole, int64_t window, int64_t seq_len);
 
 // Truncates the sample unless it is to be split, and records its lengths and hashes.
-void fit_to_length(Sample& sample, Finding& finding, int64_t seq_len, std::optional<LongRows> long_rows);
+void fit_to_length(Sample& sample, RowStats& stats, int64_t seq_len, std::optional<LongRows> long_rows);
 
 // Caches recently read long documents, since tokenizing one again for each window would take quadratic time.
 // Thread-safe.

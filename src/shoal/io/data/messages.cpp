@@ -38,7 +38,7 @@ std::string_view standard_role(const std::string& spelling) {
 
 // `value` is one bare call or a list of them, perhaps as a string of JSON.
 void add_calls(Json& message, const Json& value, std::string_view name) {
-  const Json given = unpacked(value, name);
+  const Json given = parse_if_string(value, name);
   for (const Json& call : given.is_array() ? given : Json::array({given})) {
     if (find_field(call, "name") == nullptr)
       reject("a function call needs a \"name\", but is ", excerpt(call));
@@ -102,7 +102,7 @@ Json read_message(const Json& given, std::string_view part_separator) {
     if (value.empty() || is_absent(value) || name == role_field || name == content_field) continue;
     if (name != "tool_calls") {
       message.emplace(name, Json(value));
-    } else if (Json calls = unpacked(value, name); !calls.empty()) {
+    } else if (Json calls = parse_if_string(value, name); !calls.empty()) {
       if (!calls.is_array()) reject("\"tool_calls\" must be a list, not ", excerpt(calls));
       message[name] = std::move(calls);
     }
@@ -143,7 +143,7 @@ bool is_excluded(const Json& message) {
   return excluded || (label != nullptr && *label == false);
 }
 
-Json unpacked(const Json& value, std::string_view name) {
+Json parse_if_string(const Json& value, std::string_view name) {
   if (!value.is_string()) return value;
   const auto& text = value.get_ref<const std::string&>();
   return text.empty() ? Json::object() : parse_json(text, concat("the string in \"", name, '"'));

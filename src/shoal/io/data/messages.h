@@ -22,7 +22,7 @@ Json read_message(const Json& given, std::string_view part_separator);
 bool is_excluded(const Json& message);
 
 // Parses the value if it is JSON inside a string, as tools and calls often are. `name` is for errors.
-Json unpacked(const Json& value, std::string_view name);
+Json parse_if_string(const Json& value, std::string_view name);
 
 // Puts a bare tool or call into {"type": "function", "function": ...}.
 Json as_function(Json description);

@@ -10,7 +10,7 @@
 namespace shoal::data {
 namespace {
 
-bool is_verdict(const Json& value) {
+bool is_kto_label(const Json& value) {
   constexpr std::array<std::string_view, 10> kWords = {"true",      "false",      "good",      "bad",
                                                        "chosen",    "rejected",   "desirable", "undesirable",
                                                        "thumbs_up", "thumbs_down"};
@@ -57,10 +57,10 @@ void refuse_preference_pair(const Json& row) {
   }
 }
 
-void refuse_verdict(const Json& row) {
+void refuse_kto_label(const Json& row) {
   for (const char* name : {"label", "labels", "kto_tag", "kto_label", "desirable", "chosen", "rejected"}) {
     const Json* value = find_field(row, name);
-    if (value == nullptr || !is_verdict(*value)) continue;
+    if (value == nullptr || !is_kto_label(*value)) continue;
     reject("the row has \"", name, "\": ", excerpt(*value),
            ", so it is preference data that marks replies as good or bad, and Shoal has no preference "
            "objective. Keep only the good rows; then, or if the field means something else, add "

@@ -15,7 +15,7 @@ bool is_preference_field(std::string_view name);
 void refuse_preference_pair(const Json& row);
 
 // Rejects a row that labels its reply as good or bad, as for KTO.
-void refuse_verdict(const Json& row);
+void refuse_kto_label(const Json& row);
 
 // Rejects a row or message with images, audio or video.
 void refuse_media(const Json& object);

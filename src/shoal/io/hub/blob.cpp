@@ -14,8 +14,8 @@
 namespace shoal::hub {
 namespace {
 
-constexpr int kWholeDownloads = 3;
-constexpr const char* kPrivateMark = ".shoal-";
+constexpr int kMaxDownloads = 3;
+constexpr const char* kTemporaryMark = ".shoal-";
 constexpr const char* kPartialSuffix = ".incomplete";
 
 // A partial file that has not been written for this long belongs to a dead process.
@@ -58,7 +58,7 @@ std::vector<fs::path> parts_of(const fs::path& blob) {
   std::vector<fs::path> parts;
   for (const fs::directory_entry& entry : fs::directory_iterator(blob.parent_path())) {
     const std::string other = entry.path().filename();
-    if (other == name + kPartialSuffix || other.starts_with(name + kPrivateMark))
+    if (other == name + kPartialSuffix || other.starts_with(name + kTemporaryMark))
       parts.push_back(entry.path());
   }
   return parts;
@@ -103,27 +103,26 @@ void start_from_longest_part(const fs::path& blob, const fs::path& partial) {
 
 void download_checked(Remote& remote, const RemoteFile& file, const fs::path& blob, const fs::path& partial) {
   start_from_longest_part(blob, partial);
-  for (int downloads = 0; downloads < kWholeDownloads; ++downloads) {
+  for (int downloads = 0; downloads < kMaxDownloads; ++downloads) {
     remote.download(file, partial);
     if (matches_etag(partial, file)) return fs::rename(partial, blob);
     fs::remove(partial);
   }
   remove_parts(parts_of(blob));
-  throw Unreachable(
-      concat(file.name, " arrived ", kWholeDownloads, " times with another hash than the hub's"));
+  throw Unreachable(concat(file.name, " arrived ", kMaxDownloads, " times with another hash than the hub's"));
 }
 
 }  // namespace
 
-fs::path private_name(const fs::path& file) {
+fs::path temporary_name(const fs::path& file) {
   std::random_device random;
-  return concat(file.string(), kPrivateMark, std::hex, random(), random(), kPartialSuffix);
+  return concat(file.string(), kTemporaryMark, std::hex, random(), random(), kPartialSuffix);
 }
 
 void download_blob(Remote& remote, const RemoteFile& file, const fs::path& blob,
                    const std::function<bool()>& is_cached) {
   require_room(file, blob);
-  const fs::path partial = private_name(blob);
+  const fs::path partial = temporary_name(blob);
   try {
     download_checked(remote, file, blob, partial);
   } catch (const std::exception&) {

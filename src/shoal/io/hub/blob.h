@@ -11,7 +11,7 @@ namespace shoal::hub {
 inline constexpr const char* kCacheRemedy = "; set HF_HOME to a folder that can hold the download";
 
 // A unique temporary name beside `file`, to write to and then rename.
-fs::path private_name(const fs::path& file);
+fs::path temporary_name(const fs::path& file);
 
 // Downloads to a temporary file, checks its hash and renames it to `blob`. It resumes from the partial files
 // of earlier downloads, and removes them. If it fails while `is_cached` says that another process has

@@ -51,7 +51,7 @@ bool has_size(const fs::path& file, int64_t size) {
 // Readers see the old file or the new one, however many processes do this at once.
 void replace_file(const fs::path& file, const std::function<void(const fs::path&)>& create) {
   create_parent(file);
-  const fs::path partial = private_name(file);
+  const fs::path partial = temporary_name(file);
   try {
     create(partial);
     fs::rename(partial, file);

@@ -61,22 +61,23 @@ Names weights_among(const Names& files, const fs::path& snapshot) {
   return chosen;
 }
 
-bool is_complete(const fs::path& snapshot, Needs needs) {
+bool is_complete(const fs::path& snapshot, RequiredFiles required) {
   const auto is_present = [&](const std::string& name) { return fs::exists(snapshot / name); };
   Names files = {kConfig, kAdapterConfig, kModelWeights, kAdapterWeights, weight_index_name()};
   std::erase_if(files, std::not_fn(is_present));
   if (!has_config(files)) return false;
-  if (needs == Needs::Metadata) return true;
+  if (required == RequiredFiles::Metadata) return true;
   const Names weights = weights_among(files, snapshot);
   return !weights.empty() && std::all_of(weights.begin(), weights.end(), is_present);
 }
 
 // Rejects an unusable repository before downloading anything. One without weights is accepted, as a local
 // folder without weights is.
-void check_usable(const std::string& repository, const Names& files, Needs needs) {
+void check_usable(const std::string& repository, const Names& files, RequiredFiles required) {
   const bool readable =
       is_among(files, kModelWeights) || is_among(files, kAdapterWeights) || is_sharded(files);
-  if (needs == Needs::Weights && !readable && std::any_of(files.begin(), files.end(), holds_weights)) {
+  if (required == RequiredFiles::Weights && !readable &&
+      std::any_of(files.begin(), files.end(), holds_weights)) {
     reject_missing_weights(repository, is_among(files, kAdapterConfig) ? "adapter_model" : "model", files);
   }
   require(has_config(files), repository, " has no config.json; name a model in the format of transformers");
@@ -96,7 +97,7 @@ bool needs_listing(const ModelCache& cache, const std::string& commit) {
   });
 }
 
-void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing, Needs needs) {
+void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing, RequiredFiles required) {
   const auto& [commit, files] = listing;
   for (const std::string& file : metadata_among(files)) {
     if (!is_among(kOptionalCompanions, file) || cache.can_store(commit)) cache.fetch(remote, commit, file);
@@ -104,36 +105,36 @@ void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing
   for (const std::string& file : files_to_account_for()) {
     if (!is_among(files, file)) cache.record_absence(commit, file);
   }
-  if (needs == Needs::Metadata) return;
+  if (required == RequiredFiles::Metadata) return;
   if (is_sharded(files)) cache.fetch(remote, commit, weight_index_name());
   for (const std::string& file : weights_among(files, cache.snapshot(commit)))
     cache.fetch(remote, commit, file);
 }
 
 // `cached` is a commit with a complete snapshot to fall back on, if there is one.
-fs::path download(const Settings& settings, const ModelName& name, const ModelCache& cache, Needs needs,
-                  const std::optional<std::string>& cached) {
+fs::path download(const Settings& settings, const ModelName& name, const ModelCache& cache,
+                  RequiredFiles required, const std::optional<std::string>& cached) {
   Remote remote(settings, name.repository);
   Listing listing = remote.list(name.revision, /*retries=*/!cached);
-  check_usable(name.repository, listing.files, needs);
+  check_usable(name.repository, listing.files, required);
   const std::string commit = cache.agree_on_commit(listing.commit);
-  if (cached && !cache.can_store(commit) && !is_complete(cache.snapshot(commit), needs)) {
+  if (cached && !cache.can_store(commit) && !is_complete(cache.snapshot(commit), required)) {
     log_info("using the cached ", name.repository, "@", *cached, ", since ", settings.cache,
              " is read-only and cannot take the newer commit ", commit);
     return cache.snapshot(*cached);
   }
   if (commit != listing.commit) listing = remote.list(commit);
-  fetch_files(remote, cache, listing, needs);
+  fetch_files(remote, cache, listing, required);
   // The ref moves last, so that the older snapshot still works offline after an interrupted download.
   cache.record_commit(commit);
   return cache.snapshot(commit);
 }
 
-fs::path resolve_name(const ModelName& name, Needs needs) {
+fs::path resolve_name(const ModelName& name, RequiredFiles required) {
   const Settings settings = settings_from_environment();
   const ModelCache cache(settings, name);
   std::optional<std::string> cached = cache.known_commit();
-  if (cached && !is_complete(cache.snapshot(*cached), needs)) cached.reset();
+  if (cached && !is_complete(cache.snapshot(*cached), required)) cached.reset();
   require(cached || !settings.offline, name.repository, "@", name.revision,
           " is not a folder, and is missing or incomplete in ", settings.cache,
           "; unset HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) to download it");
@@ -141,7 +142,7 @@ fs::path resolve_name(const ModelName& name, Needs needs) {
     return cache.snapshot(*cached);
   }
   try {
-    return download(settings, name, cache, needs, cached);
+    return download(settings, name, cache, required, cached);
   } catch (const AccessDenied& error) {
     if (!cached) throw;
     log_info("using the cached ", name.repository, ", since the hub refuses it: ", error.what());
@@ -189,7 +190,7 @@ bool is_companion_file(const std::string& name) {
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }
 
-fs::path resolve_model(const std::string& folder_or_name, Needs needs) {
+fs::path resolve_model(const std::string& folder_or_name, RequiredFiles required) {
   fs::path path(folder_or_name);
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
@@ -205,7 +206,7 @@ fs::path resolve_model(const std::string& folder_or_name, Needs needs) {
   require(folder_or_name != name->repository || !fs::is_directory(path.parent_path(), error), "the folder ",
           path.parent_path(), " has no ", path.filename(), "; for the hub model of this name, write ",
           folder_or_name, "@main");
-  return resolve_name(*name, needs);
+  return resolve_name(*name, required);
 }
 
 }  // namespace shoal::hub

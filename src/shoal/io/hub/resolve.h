@@ -6,7 +6,7 @@
 
 namespace shoal::hub {
 
-enum class Needs {
+enum class RequiredFiles {
   Metadata,  // The configs, the tokenizer and the chat templates.
   Weights,   // The metadata, and the weights of a model or a PEFT adapter.
 };
@@ -14,7 +14,7 @@ enum class Needs {
 // Returns the local folder of a model, like huggingface_hub's snapshot_download. An existing folder is
 // returned as it is. A hub name, `owner/name[@revision]`, is downloaded into the Hugging Face cache. All
 // ranks may call this at once: each file is downloaded once, and all ranks get the same snapshot.
-fs::path resolve_model(const std::string& folder_or_name, Needs needs);
+fs::path resolve_model(const std::string& folder_or_name, RequiredFiles required);
 
 // Whether a path inside a model's folder is a tokenizer file, a chat template or generation_config.json.
 // These are downloaded with a model, and copied by an export.

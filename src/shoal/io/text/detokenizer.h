@@ -18,7 +18,7 @@ class Detokenizer {
   std::string push(int32_t id);
 
   // The text of the tokens that push() is still holding back.
-  std::string unsettled() const;
+  std::string pending() const;
 
  private:
   void start_after(int32_t id);
@@ -26,7 +26,7 @@ class Detokenizer {
   Tokenizer tokenizer_;
   // The last emitted token, then the pending ones. It is kept because decoders treat a first token specially.
   std::vector<int32_t> window_;
-  size_t settled_bytes_ = 0;  // The length of that first token's text.
+  size_t emitted_bytes_ = 0;  // The length of that first token's text.
 };
 
 }  // namespace shoal::text

@@ -23,8 +23,8 @@ bool is_spelled_as_control(std::string_view token) {
 
 }  // namespace
 
-struct Tokenizer::Stages : TokenizerSteps {
-  explicit Stages(const TokenizerDefinition& definition);
+struct Tokenizer::Pipeline : TokenizerSteps {
+  explicit Pipeline(const TokenizerDefinition& definition);
 
   void add_tokens(const TokenizerDefinition& definition);
   std::string normalized(std::string_view text) const;
@@ -47,7 +47,7 @@ struct Tokenizer::Stages : TokenizerSteps {
   std::optional<int32_t> end_token;
 };
 
-Tokenizer::Stages::Stages(const TokenizerDefinition& definition)
+Tokenizer::Pipeline::Pipeline(const TokenizerDefinition& definition)
     : TokenizerSteps(definition), model(definition.model) {
   for (const auto& [token, id] : definition.model.vocabulary) spellings[id] = token;
   add_tokens(definition);
@@ -55,7 +55,7 @@ Tokenizer::Stages::Stages(const TokenizerDefinition& definition)
 }
 
 // Like `tokenizers`, numbers new tokens consecutively after the vocabulary, whatever ids the file states.
-void Tokenizer::Stages::add_tokens(const TokenizerDefinition& definition) {
+void Tokenizer::Pipeline::add_tokens(const TokenizerDefinition& definition) {
   auto next_id = static_cast<int32_t>(definition.model.vocabulary.size());
   int renumbered = 0;
   for (auto [content, token, special, is_normalized] : definition.additions) {
@@ -80,18 +80,18 @@ void Tokenizer::Stages::add_tokens(const TokenizerDefinition& definition) {
   }
 }
 
-std::string Tokenizer::Stages::normalized(std::string_view text) const {
+std::string Tokenizer::Pipeline::normalized(std::string_view text) const {
   Pieces pieces(text);
   for (const Step& step : normalizer) step(pieces);
   return std::string(pieces.text().text);
 }
 
-std::optional<int32_t> Tokenizer::Stages::find(const std::string& token) const {
+std::optional<int32_t> Tokenizer::Pipeline::find(const std::string& token) const {
   const auto added = added_ids.find(token);
   return added != added_ids.end() ? added->second : model.find(token);
 }
 
-std::vector<std::string> Tokenizer::Stages::spell(std::span<const int32_t> ids) const {
+std::vector<std::string> Tokenizer::Pipeline::spell(std::span<const int32_t> ids) const {
   std::vector<std::string> tokens;
   for (const int32_t id : ids) {
     if (const auto found = spellings.find(id); found != spellings.end()) tokens.push_back(found->second);
@@ -99,7 +99,7 @@ std::vector<std::string> Tokenizer::Stages::spell(std::span<const int32_t> ids) 
   return tokens;
 }
 
-std::optional<int32_t> Tokenizer::Stages::read_end_token(const fs::path& model_folder) const {
+std::optional<int32_t> Tokenizer::Pipeline::read_end_token(const fs::path& model_folder) const {
   const auto named = read_special_tokens(model_folder);
   if (const auto token = named.find("eos_token"); token != named.end()) {
     const std::optional<int32_t> id = find(token->second);
@@ -119,8 +119,8 @@ std::optional<int32_t> Tokenizer::Stages::read_end_token(const fs::path& model_f
 }
 
 template <typename Emit>
-void Tokenizer::Stages::encode(std::string_view text, bool add_special_tokens, std::span<const size_t> quoted,
-                               Emit emit) const {
+void Tokenizer::Pipeline::encode(std::string_view text, bool add_special_tokens,
+                                 std::span<const size_t> quoted, Emit emit) const {
   Pieces pieces(text);
   raw_tokens.cut_out_of(pieces, quoted);
   for (const Step& step : normalizer) step(pieces);
@@ -137,7 +137,7 @@ void Tokenizer::Stages::encode(std::string_view text, bool add_special_tokens, s
       emit(piece.id, piece.range);
       continue;
     }
-    const TracedView word = pieces.text().slice(piece.range);
+    const AlignedView word = pieces.text().slice(piece.range);
     model.encode(word.text, workspace, tokens);
     for (const Piece& token : tokens) emit(token.id, word.origin_of(token.range));
   }
@@ -153,68 +153,68 @@ Tokenizer::Tokenizer(const fs::path& model_folder) {
           "transformers.AutoTokenizer.from_pretrained(",
           model_folder, ").save_pretrained(", model_folder, ")");
   const auto file = read_json_file<LargeJson>(path);
-  std::shared_ptr<Stages> stages;
+  std::shared_ptr<Pipeline> pipeline;
   try {
     TokenizerDefinition definition = parse_tokenizer_definition(file);
     add_configured_tokens(model_folder, definition);
-    stages = std::make_shared<Stages>(definition);
+    pipeline = std::make_shared<Pipeline>(definition);
   } catch (const InputError& error) {
     reject(path, ": ", error.what());
   }
-  stages->end_token = stages->read_end_token(model_folder);
-  stages_ = std::move(stages);
+  pipeline->end_token = pipeline->read_end_token(model_folder);
+  pipeline_ = std::move(pipeline);
 }
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   std::vector<int32_t> ids;
-  stages_->encode(text, add_special_tokens, {}, [&](int32_t id, Range) { ids.push_back(id); });
+  pipeline_->encode(text, add_special_tokens, {}, [&](int32_t id, Range) { ids.push_back(id); });
   return ids;
 }
 
 std::vector<Tokenizer::Token> Tokenizer::encode_with_offsets(std::string_view text, bool add_special_tokens,
                                                              std::span<const size_t> quoted) const {
   std::vector<Token> tokens;
-  stages_->encode(text, add_special_tokens, quoted,
-                  [&](int32_t id, Range origin) { tokens.push_back({id, origin.begin, origin.end}); });
+  pipeline_->encode(text, add_special_tokens, quoted,
+                    [&](int32_t id, Range origin) { tokens.push_back({id, origin.begin, origin.end}); });
   return tokens;
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
-  std::vector<std::string> tokens = stages_->spell(ids);
-  for (const Decoder& decoder : stages_->decoders) decoder(tokens);
+  std::vector<std::string> tokens = pipeline_->spell(ids);
+  for (const Decoder& decoder : pipeline_->decoders) decoder(tokens);
   std::string text;
   for (const std::string& token : tokens) text += token;
   return text;
 }
 
 std::string Tokenizer::bytes_of(int32_t id) const {
-  const std::vector<std::string> tokens = stages_->spell({&id, 1});
-  if (stages_->decodes_byte_fallback && !tokens.empty()) {
+  const std::vector<std::string> tokens = pipeline_->spell({&id, 1});
+  if (pipeline_->decodes_byte_fallback && !tokens.empty()) {
     if (const std::optional<char> byte = from_fallback_token(tokens.front())) return {*byte};
   }
-  if (stages_->decodes_byte_alphabet) return bytes_of_alphabet_tokens(tokens);
+  if (pipeline_->decodes_byte_alphabet) return bytes_of_alphabet_tokens(tokens);
   // Decoders treat a text's first token specially, so this one follows a copy of itself.
   return decode(std::vector{id, id}).erase(0, decode({&id, 1}).size());
 }
 
-bool Tokenizer::is_settled(std::span<const int32_t> ids) const {
-  const std::vector<std::string> tokens = stages_->spell(ids);
-  if (stages_->decodes_byte_fallback && !tokens.empty() && from_fallback_token(tokens.back())) return false;
-  return !stages_->decodes_byte_alphabet || !ends_inside_character(bytes_of_alphabet_tokens(tokens));
+bool Tokenizer::is_stable(std::span<const int32_t> ids) const {
+  const std::vector<std::string> tokens = pipeline_->spell(ids);
+  if (pipeline_->decodes_byte_fallback && !tokens.empty() && from_fallback_token(tokens.back())) return false;
+  return !pipeline_->decodes_byte_alphabet || !ends_inside_character(bytes_of_alphabet_tokens(tokens));
 }
 
-bool Tokenizer::has_token(int32_t id) const { return stages_->spellings.contains(id); }
+bool Tokenizer::has_token(int32_t id) const { return pipeline_->spellings.contains(id); }
 
-std::optional<int32_t> Tokenizer::end_token() const { return stages_->end_token; }
+std::optional<int32_t> Tokenizer::end_token() const { return pipeline_->end_token; }
 
-bool Tokenizer::is_special(int32_t id) const { return stages_->special_ids.contains(id); }
+bool Tokenizer::is_special(int32_t id) const { return pipeline_->special_ids.contains(id); }
 
-bool Tokenizer::is_control(int32_t id) const { return stages_->control_ids.contains(id); }
+bool Tokenizer::is_control(int32_t id) const { return pipeline_->control_ids.contains(id); }
 
 bool Tokenizer::opens_control_token(char byte) const {
-  return stages_->control_openers.test(static_cast<unsigned char>(byte));
+  return pipeline_->control_openers.test(static_cast<unsigned char>(byte));
 }
 
-int64_t Tokenizer::size() const { return stages_->size; }
+int64_t Tokenizer::size() const { return pipeline_->size; }
 
 }  // namespace shoal::text

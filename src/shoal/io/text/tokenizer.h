@@ -43,7 +43,7 @@ class Tokenizer {
 
   // Whether no later token can change the text of these, by completing a UTF-8 character or by invalidating a
   // run of byte-fallback tokens.
-  bool is_settled(std::span<const int32_t> ids) const;
+  bool is_stable(std::span<const int32_t> ids) const;
 
   bool has_token(int32_t id) const;
 
@@ -62,8 +62,8 @@ class Tokenizer {
   int64_t size() const;
 
  private:
-  struct Stages;
-  std::shared_ptr<const Stages> stages_;
+  struct Pipeline;
+  std::shared_ptr<const Pipeline> pipeline_;
 };
 
 }  // namespace shoal::text

@@ -129,7 +129,7 @@ class ModelRunner {
     for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.tensor_ranks;
     for (const Unit& unit : model_.units) {
       for (const auto& [spec, elements] : unit.trainable_tensors) {
-        if (optimizer_.rule(spec, {}, 1).shaping != optim::Shaping::Orthogonalize) continue;
+        if (optimizer_.rule(spec, {}, 1).postprocess != optim::Postprocess::Orthogonalize) continue;
         const double matrix = spec.whole_elements();
         const double side = std::ranges::min(spec.whole_shape());
         const double window = std::max(matrix, std::min<double>(zero::kWindowElements, all / job_.ranks));

@@ -30,7 +30,7 @@ void update_alone(const Optimizer& optimizer, const Rule& rule, const at::Tensor
             one.device(), "; make a new optimizer after changing the model");
     values.state.push_back(one.view(-1));
   }
-  const bool yields_direction = rule.shaping == Shaping::TrustRatio;
+  const bool yields_direction = rule.postprocess == Postprocess::TrustRatio;
   const at::Tensor direction = yields_direction ? flat_fp32(gradient).clone() : flat_fp32(gradient);
   apply_formula(rule.formula, 1, {direction, values, values});
   if (yields_direction) {

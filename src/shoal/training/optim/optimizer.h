@@ -14,7 +14,7 @@
 
 namespace shoal::optim {
 
-using config::Shaping;
+using config::Postprocess;
 
 // Someone else's elementwise update. It changes a chunk of the named parameter's master and state in place.
 using ForeignUpdate = std::function<void(const std::string& name, const at::Tensor& master,
@@ -34,7 +34,7 @@ struct Rule : config::Update {
   void apply(float gradient_scale, const Chunk& chunk) const;
 
   // Whether that is the whole update, and changes nothing but the chunk's `after`.
-  bool can_be_taken_back() const { return shaping == Shaping::None && !foreign; }
+  bool can_be_taken_back() const { return postprocess == Postprocess::None && !foreign; }
 };
 
 // Gives each parameter its rule. It holds no state and knows nothing of ranks.

@@ -119,9 +119,10 @@ AllCopies plan_copies(const ZeroCheckpoint& found) {
 // What a killed import left does not count.
 void require_empty(const fs::path& output) {
   const auto is_leftover = [](const fs::path& entry) {
-    return entry.filename().string().starts_with(".shoal-") || entry.filename() == checkpoint::kStoreFolder;
+    return entry.filename().string().starts_with(".shoal-") ||
+           entry.filename() == checkpoint::kCheckpointsFolder;
   };
-  for (const fs::path& folder : {output, output / checkpoint::kStoreFolder}) {
+  for (const fs::path& folder : {output, output / checkpoint::kCheckpointsFolder}) {
     require(!fs::is_directory(folder) || std::all_of(fs::directory_iterator(folder), {}, is_leftover), output,
             " is not empty; name a new folder as --output");
   }
@@ -149,7 +150,7 @@ void report_settings(const ZeroCheckpoint& found) {
 void import_deepspeed(const ImportOptions& options, const std::function<void()>& throw_if_stopped) {
   require_empty(options.output);
   const ZeroCheckpoint found = deepspeed::read_checkpoint(options.source, options.tag);
-  const fs::path model_folder = hub::resolve_model(options.model, hub::Needs::Metadata);
+  const fs::path model_folder = hub::resolve_model(options.model, hub::RequiredFiles::Metadata);
   const nn::ModelConfig config = models::read_model_config(model_folder);
   check_against_model(found, config);
   log_info("Importing ", found.folder, ": step ", found.steps, ", from ", found.ranks, " ranks");
@@ -176,8 +177,9 @@ void import_deepspeed(const ImportOptions& options, const std::function<void()>&
     return records;
   };
   const auto world = comm::single_rank();
-  const fs::path saved = checkpoint::CheckpointManager(options.output / checkpoint::kStoreFolder, *world)
-                             .save(found.steps, describe_state(found), write, std::nullopt);
+  const fs::path saved =
+      checkpoint::CheckpointManager(options.output / checkpoint::kCheckpointsFolder, *world)
+          .save(found.steps, describe_state(found), write, std::nullopt);
   report_settings(found);
   log_info("Wrote ", saved, "; continue it with `shoal train`, the same --output and --resume");
 }

@@ -48,7 +48,7 @@ void write_config(const models::Model& model, DType dtype, const fs::path& folde
 }  // namespace
 
 OutputFolder::OutputFolder(const TrainOptions& options, comm::Communicator& world)
-    : options_(options), world_(world), store_(options.output / checkpoint::kStoreFolder, world) {
+    : options_(options), world_(world), store_(options.output / checkpoint::kCheckpointsFolder, world) {
   if (world.rank() == 0 && fs::is_directory(options.output)) lock_and_check();
   world.barrier("checking the output folder");
 }
@@ -69,7 +69,7 @@ void OutputFolder::lock_and_check() {
 }
 
 checkpoint::CheckpointManager::Found OutputFolder::newest_checkpoint() {
-  if (auto found = store_.newest_whole()) return std::move(*found);
+  if (auto found = store_.newest_intact()) return std::move(*found);
   const fs::path& output = options_.output;
   require(models::weight_and_config_files(output).empty(), output,
           " holds a finished run but no checkpoint that is whole. To train its result further, name it as "
@@ -150,7 +150,7 @@ void OutputFolder::require_space(const models::Model& model, const zero::Sharded
                                     format_bytes(static_cast<int64_t>(checkpoint_bytes_)));
     const std::string remedy = concat(kRemedy, ", or keep fewer with --keep-last or --save-every");
     // A link may lead the checkpoints to a disk of their own.
-    if (const fs::path store = options_.output / checkpoint::kStoreFolder;
+    if (const fs::path store = options_.output / checkpoint::kCheckpointsFolder;
         !checkpoint::shares_disk(store, options_.output)) {
       checkpoint::require_space(store, std::exchange(growth, {}).peak, what, remedy);
     }
@@ -172,7 +172,7 @@ bool OutputFolder::has_space_to_spare() const {
 }
 
 void OutputFolder::stop_if_full() const {
-  ensure(checkpoint::free_space(options_.output / checkpoint::kStoreFolder) >= checkpoint_bytes_,
+  ensure(checkpoint::free_space(options_.output / checkpoint::kCheckpointsFolder) >= checkpoint_bytes_,
          "there is not enough disk space in ", options_.output,
          " for another checkpoint, so the run stops with all its steps saved; remove some older ones, and "
          "continue with --resume and --keep-last");

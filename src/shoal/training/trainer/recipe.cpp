@@ -143,7 +143,7 @@ void refuse_other_data(const Json& saved, const Json& current, const TrainOption
   if (!saved.contains(kDataFilesKey)) {
     // Release 0.1.0 kept no checksum of the files, cropped long rows, and made other tokens of some texts.
     // For texts, only their number can then prove a change.
-    const std::string then = saved["data"], now = data.cropped_identity();
+    const std::string then = saved["data"], now = data.truncated_identity();
     const bool has_texts = !data.end_tokens().empty();
     if (then == now || (has_texts && std::stoll(then) == std::stoll(now))) return;
   }

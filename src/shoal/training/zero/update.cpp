@@ -105,7 +105,7 @@ Operands in_place(const ParamShard& shard) {
 Visit update_visit(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
                    float gradient_scale) {
   // A rule that yields a direction leaves it in the gradient's place, and the weight alone.
-  const bool moves = rule.shaping == optim::Shaping::None;
+  const bool moves = rule.postprocess == optim::Postprocess::None;
   Visit visit{.range = {0, shard.range().size()}, .device = shard.update_device()};
   const size_t gradient = use(visit, operands.gradient, moves ? Mode::Read : Mode::Change);
   std::vector<size_t> before, after;
@@ -134,8 +134,9 @@ void update(const ShardedModel& model, std::span<ParamShard* const> param_shards
   for (ParamShard* shard : param_shards) {
     const optim::Rule rule = optimizer.rule(shard->spec(), now, ++shard->steps);
     visits.push_back(update_visit(*shard, in_place(*shard), rule, gradient_scale));
-    if (rule.shaping == optim::Shaping::Orthogonalize) to_orthogonalize.push_back({shard, rule.descent});
-    if (rule.shaping == optim::Shaping::TrustRatio) to_scale.push_back({shard, rule.descent});
+    if (rule.postprocess == optim::Postprocess::Orthogonalize)
+      to_orthogonalize.push_back({shard, rule.descent});
+    if (rule.postprocess == optim::Postprocess::TrustRatio) to_scale.push_back({shard, rule.descent});
   }
   for_each_chunk(visits);
   orthogonalize(model, optimizer, to_orthogonalize);

@@ -38,16 +38,16 @@ TEST(Keys, AreAllInTheManual) {
 
 TEST(Keys, NoneGoesByInSilence) {
   for (const Key& key : all_keys()) {
-    if (key.treatment == Treatment::Section) continue;
+    if (key.kind == KeyKind::Section) continue;
     const std::string config = config_with(key, 7);
     std::string said = rejection(config);
-    if (key.treatment == Treatment::Unsupported || key.treatment == Treatment::Feature) {
+    if (key.kind == KeyKind::Unsupported || key.kind == KeyKind::Feature) {
       EXPECT_THAT(said, HasSubstr(key.path() + " = 7 is not supported; "));
     } else if (said == "accepted") {
       const Outcome outcome = resolve(config);
       EXPECT_THAT(outcome.description + outcome.log, HasSubstr(key.path()));
     } else {
-      EXPECT_EQ(key.treatment, Treatment::Applied) << said;
+      EXPECT_EQ(key.kind, KeyKind::Applied) << said;
     }
   }
 }

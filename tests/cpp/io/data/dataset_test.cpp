@@ -233,7 +233,7 @@ TEST_F(DatasetTest, FingerprintCoversAllOfASplitRow) {
   DataOptions same = options(R"({"input_ids": [1, 2, 3, 4, 5]})");
   const Dataset split(same);
   same.long_rows = LongRows::Truncate;
-  EXPECT_EQ(split.cropped_identity(), concat("1 rows, ", std::hex, Dataset(same).fingerprint()));
+  EXPECT_EQ(split.truncated_identity(), concat("1 rows, ", std::hex, Dataset(same).fingerprint()));
   EXPECT_NE(split.fingerprint(), Dataset(options(R"({"input_ids": [1, 2, 3, 4, 6]})")).fingerprint());
 }
 

@@ -5,8 +5,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "shoal/io/text/chat/framing.h"
 #include "shoal/io/text/chat/input.h"
+#include "shoal/io/text/chat/turn_markers.h"
 #include "shoal/io/text/jinja/unicode.h"
 
 namespace shoal::text::chat {
@@ -23,17 +23,17 @@ using jinja::Value;
 
 // A placeholder for a message's text is its index between two copies of this number, which no template
 // prints.
-constexpr std::string_view kStandInEdge = "7305861924";
+constexpr std::string_view kPlaceholderEdge = "7305861924";
 
-std::string stand_in(size_t index) {
-  return std::string(kStandInEdge) + "." + std::to_string(index) + "." + std::string(kStandInEdge);
+std::string placeholder(size_t index) {
+  return std::string(kPlaceholderEdge) + "." + std::to_string(index) + "." + std::string(kPlaceholderEdge);
 }
 
-Value with_stand_ins(const Value& value, const Value& replacement) {
+Value with_placeholders(const Value& value, const Value& replacement) {
   if (value.string()) return trim(*value.string()).empty() ? value : replacement;
   if (value.sequence()) {
     Items items = value.sequence()->items;
-    for (Value& item : items) item = with_stand_ins(item, replacement);
+    for (Value& item : items) item = with_placeholders(item, replacement);
     return items;
   }
   if (!value.mapping()) return value;
@@ -41,13 +41,13 @@ Value with_stand_ins(const Value& value, const Value& replacement) {
                                               "thinking"};
   Entries entries = value.mapping()->entries;
   for (auto& [key, item] : entries) {
-    if (std::ranges::count(kTextFields, key.as_string()) > 0) item = with_stand_ins(item, replacement);
+    if (std::ranges::count(kTextFields, key.as_string()) > 0) item = with_placeholders(item, replacement);
   }
   return entries;
 }
 
 Value plain_message(const char* role, size_t index) {
-  return Entries{{"role", role}, {"content", stand_in(index)}};
+  return Entries{{"role", role}, {"content", placeholder(index)}};
 }
 
 std::string_view text_in(const Rendering& rendering, Span span) {
@@ -62,8 +62,8 @@ struct Turn {
 
 // The text that the template prints after an answer.
 struct Ending {
-  std::string closer;                    // Up to and including the end-of-turn token; empty if there is none.
-  std::array<std::string, 2> surpluses;  // The text after the closer, in a middle turn and in the last one.
+  std::string closer;                   // Up to and including the end-of-turn token; empty if there is none.
+  std::array<std::string, 2> suffixes;  // The text after the closer, in a middle turn and in the last one.
 };
 
 class SpanFinder {
@@ -74,24 +74,25 @@ class SpanFinder {
   std::vector<Span> run(const Rendering& rendering) {
     std::vector<Span> spans;
     for (const Turn& turn : generated_parts(messages_, rendering)) spans.push_back(turn.span);
-    check_with_stand_ins();
+    check_with_placeholders();
     return spans;
   }
 
  private:
   // The full text of each assistant message: its role header, answer and ending.
   std::vector<Turn> whole_turns(const Items& messages, const Rendering& rendering) const {
-    std::unordered_multimap<const jinja::Mapping*, Span> passes;
-    for (const Rendering::Pass& pass : rendering.passes) {
-      if (!trim(text_in(rendering, pass.span)).empty()) passes.emplace(pass.item, pass.span);
+    std::unordered_multimap<const jinja::Mapping*, Span> iterations;
+    for (const Rendering::Iteration& iteration : rendering.iterations) {
+      if (!trim(text_in(rendering, iteration.span)).empty())
+        iterations.emplace(iteration.item, iteration.span);
     }
     std::vector<Turn> turns;
     for (size_t index = 0; index < messages.size(); ++index) {
       if (!is_assistant(messages[index])) continue;
       const jinja::Mapping* message = messages[index].mapping();
-      const bool is_traced = passes.count(message) == 1;
+      const bool is_traced = iterations.count(message) == 1;
       turns.push_back(
-          {index, is_traced ? passes.find(message)->second : by_prefixes(messages, index, rendering)});
+          {index, is_traced ? iterations.find(message)->second : by_prefixes(messages, index, rendering)});
     }
     return turns;
   }
@@ -121,7 +122,7 @@ class SpanFinder {
     const Rendering rendering = render_(sample, false);
     const std::vector<Turn> turns = whole_turns(sample, rendering);
     const auto after_answer = [&](const Turn& turn, size_t end) {
-      const std::string answer = stand_in(turn.index);
+      const std::string answer = placeholder(turn.index);
       const size_t at = text_in(rendering, turn.span).rfind(answer);
       require(at != std::string::npos, "it does not print an answer in the answer's own turn");
       return text_in(rendering, {turn.span.first + at + answer.size(), end});
@@ -132,12 +133,12 @@ class SpanFinder {
     const std::string_view closing =
         trim(middle).empty() ? after_answer(turns[1], rendering.text.size()) : middle;
     const std::string_view closer = closing.substr(0, closer_size(closing, eos_token));
-    const auto surplus = [&](std::string_view tail) {
+    const auto suffix = [&](std::string_view tail) {
       const size_t size =
           !closer.empty() && tail.starts_with(closer) ? closer.size() : closer_size(tail, eos_token);
       return std::string(trim_right(tail.substr(size)));
     };
-    return {std::string(closer), {surplus(middle), surplus(last)}};
+    return {std::string(closer), {suffix(middle), suffix(last)}};
   }
 
   // The generation prompt for the message whose text is `turn`. It may depend on who spoke last.
@@ -154,10 +155,10 @@ class SpanFinder {
   std::string learn_prompt(const Items& earlier, std::string_view turn) const {
     const Rendering prompted = render_(earlier, true);
     const std::string& text = prompted.text;
-    std::string added = text.substr(shared_start(text, render_(earlier, false).text));
-    if (!added.empty() || prompted.passes.empty()) return added;
+    std::string added = text.substr(common_prefix(text, render_(earlier, false).text));
+    if (!added.empty() || prompted.iterations.empty()) return added;
     // Some templates print the prompt after their loop whether or not it is asked for.
-    std::string trailer = text.substr(prompted.passes.back().span.second);
+    std::string trailer = text.substr(prompted.iterations.back().span.second);
     const bool opens_turn = trim(turn).starts_with(trim(trailer)) && trim(trailer) != trim(ending_.closer);
     return opens_turn ? std::move(trailer) : std::move(added);
   }
@@ -165,9 +166,9 @@ class SpanFinder {
   size_t end_of_turn(const Rendering& rendering, Span span) const {
     const std::string_view whole = text_in(rendering, span);
     std::string_view text = trim_right(whole);
-    for (const std::string& surplus : ending_.surpluses) {
-      if (!surplus.empty() && text.ends_with(surplus)) {
-        return span.first + trim_right(text.substr(0, text.size() - surplus.size())).size();
+    for (const std::string& suffix : ending_.suffixes) {
+      if (!suffix.empty() && text.ends_with(suffix)) {
+        return span.first + trim_right(text.substr(0, text.size() - suffix.size())).size();
       }
     }
     const std::string_view closer = trim(ending_.closer);
@@ -195,10 +196,10 @@ class SpanFinder {
   }
 
   // Repeats the search with placeholders for all texts, to check that each span holds its own message.
-  void check_with_stand_ins() {
+  void check_with_placeholders() {
     Items replaced;
     for (const Value& message : messages_) {
-      replaced.push_back(with_stand_ins(message, stand_in(replaced.size())));
+      replaced.push_back(with_placeholders(message, placeholder(replaced.size())));
     }
     const Rendering rendering = render_(replaced, false);
     const std::vector<Turn> turns = generated_parts(replaced, rendering);
@@ -211,12 +212,12 @@ class SpanFinder {
   }
 
   void check_owners(const std::string& text, const std::vector<Turn>& turns) const {
-    for (size_t at = find_text(text, kStandInEdge); at != std::string::npos;
-         at = find_text(text, kStandInEdge, at + 1)) {
+    for (size_t at = find_text(text, kPlaceholderEdge); at != std::string::npos;
+         at = find_text(text, kPlaceholderEdge, at + 1)) {
       size_t owner = 0;
-      std::from_chars(&text[std::min(at + kStandInEdge.size() + 1, text.size())], text.data() + text.size(),
-                      owner);
-      if (owner >= messages_.size() || !std::string_view(text).substr(at).starts_with(stand_in(owner))) {
+      std::from_chars(&text[std::min(at + kPlaceholderEdge.size() + 1, text.size())],
+                      text.data() + text.size(), owner);
+      if (owner >= messages_.size() || !std::string_view(text).substr(at).starts_with(placeholder(owner))) {
         continue;
       }
       const auto turn = std::ranges::upper_bound(turns, at, {}, [](const Turn& t) { return t.span.second; });
@@ -241,7 +242,7 @@ std::string first_generation_prompt(const Items& messages, const Renderer& rende
   if (earlier.empty()) earlier.emplace_back(Entries{{"role", "user"}, {"content", "?"}});
   try {
     const std::string prompted = render(earlier, true).text;
-    return prompted.substr(shared_start(prompted, render(earlier, false).text));
+    return prompted.substr(common_prefix(prompted, render(earlier, false).text));
   } catch (const InputError&) {
     return "";  // A training-only template may require an answer, and then has no generation prompt.
   }

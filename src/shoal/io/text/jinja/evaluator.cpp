@@ -135,7 +135,7 @@ Interpreter::Flow Interpreter::execute_loop(const Statement& statement, const Va
   budget_.spend(6);  // The Loop is kept until the rendering ends.
   Loop& loop = loops_.emplace_back(iterate(items, budget_), statement.filter ? Loop::Filter(filter) : nullptr,
                                    statement.is_recursive ? Loop::Recursion(recursion) : nullptr, depth);
-  bool completed_a_pass = false;
+  bool completed_one = false;
   for (Flow flow = Flow::Next; flow != Flow::Break && loop.advance();) {
     const Value item = loop.current();
     const size_t begin = out_->size();
@@ -144,15 +144,15 @@ Interpreter::Flow Interpreter::execute_loop(const Statement& statement, const Va
       variables_.bind(Program::kLoopSlot, &loop);
       return execute(statement.body);
     });
-    completed_a_pass |= flow == Flow::Next;
+    completed_one |= flow == Flow::Next;
     if (item.mapping() && !is_capturing() && out_->size() > begin) {
-      result_.passes.push_back({item.mapping(), {begin, out_->size()}});
+      result_.iterations.push_back({item.mapping(), {begin, out_->size()}});
     }
   }
   loop.finish();
   // Jinja also runs `else` when every iteration ended in `break` or `continue`.
-  return completed_a_pass ? Flow::Next
-                          : variables_.in_scope(outer, [&] { return execute(statement.otherwise); });
+  return completed_one ? Flow::Next
+                       : variables_.in_scope(outer, [&] { return execute(statement.otherwise); });
 }
 
 void Interpreter::execute_generation(const Body& body) {

@@ -14,13 +14,13 @@ using Span = std::pair<size_t, size_t>;  // Bytes [begin, end).
 // The output, and where its parts came from. Text captured by a macro or a `set` block is not tracked.
 struct Rendering {
   // The output of one loop iteration over a mapping, such as a message. `item` may dangle: only compare it.
-  struct Pass {
+  struct Iteration {
     const Mapping* item;
     Span span;
   };
 
   std::string text;
-  std::vector<Pass> passes;  // Only those that printed something.
+  std::vector<Iteration> iterations;  // Only those that printed something.
   std::vector<Span> generations;
   bool captured_generation = false;
 };

@@ -45,7 +45,7 @@ void AddedTokens::add(std::string_view spelling, AddedToken token) {
 
 void AddedTokens::cut_out_of(Pieces& pieces, std::span<const size_t> quoted) const {
   if (children_.empty()) return;
-  const TracedView whole = pieces.text();
+  const AlignedView whole = pieces.text();
   pieces.split([&](std::string_view text, std::vector<Piece>& parts) {
     const size_t begin = text.data() - whole.text.data();
     cut(whole.slice({begin, begin + text.size()}), quoted, parts);
@@ -70,7 +70,7 @@ std::optional<AddedTokens::Match> AddedTokens::find(std::string_view text, size_
 
 // As in `tokenizers`, the search resumes at the end of a token's own text. So a token made of spaces is found
 // even among the spaces that the previous token stripped.
-void AddedTokens::cut(TracedView piece, std::span<const size_t> quoted, std::vector<Piece>& parts) const {
+void AddedTokens::cut(AlignedView piece, std::span<const size_t> quoted, std::vector<Piece>& parts) const {
   const std::string_view text = piece.text;
   size_t taken = 0;
   size_t spaces_end = 0;  // Remembered so that a run of spaces is walked once.

@@ -33,7 +33,7 @@ class AddedTokens {
   };
 
   std::optional<Match> find(std::string_view text, size_t from) const;
-  void cut(TracedView piece, std::span<const size_t> quoted, std::vector<Piece>& parts) const;
+  void cut(AlignedView piece, std::span<const size_t> quoted, std::vector<Piece>& parts) const;
 
   // A trie over bytes whose root is node 0.
   static uint64_t edge(uint64_t node, char byte) { return node << 8 | static_cast<unsigned char>(byte); }

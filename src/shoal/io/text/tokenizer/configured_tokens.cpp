@@ -10,15 +10,15 @@
 namespace shoal::text {
 namespace {
 
-using Addition = TokenizerDefinition::Addition;
+using AddedEntry = TokenizerDefinition::AddedEntry;
 
 // Those of the config's added_tokens_decoder, or else of the older added_tokens.json, by their stated ids.
-std::map<int32_t, Addition> numbered_tokens(const Json& config, const fs::path& model_folder) {
-  std::map<int32_t, Addition> tokens;
+std::map<int32_t, AddedEntry> numbered_tokens(const Json& config, const fs::path& model_folder) {
+  std::map<int32_t, AddedEntry> tokens;
   const auto add = [&](LargeJson entry, LargeJson id) {
     require(entry.is_object(), "the token with id ", id, " must be an object with a \"content\"");
     entry["id"] = std::move(id);
-    const Addition addition = parse_added_token(entry);
+    const AddedEntry addition = parse_added_token(entry);
     tokens[addition.token.id] = addition;
   };
   if (config.contains("added_tokens_decoder")) {
@@ -36,8 +36,8 @@ std::map<int32_t, Addition> numbered_tokens(const Json& config, const fs::path& 
 }
 
 // The standard names come first, then a model's own, and then the tokens without a name.
-std::vector<Addition> named_tokens(const Json& settings) {
-  std::vector<Addition> tokens;
+std::vector<AddedEntry> named_tokens(const Json& settings) {
+  std::vector<AddedEntry> tokens;
   const auto add = [&](const Json& value) {
     if (!value.is_string() && !value.contains("content")) return;
     LargeJson entry = value.is_string() ? LargeJson{{"content", value.get<std::string>()}} : LargeJson(value);
@@ -66,21 +66,21 @@ void add_configured_tokens(const fs::path& model_folder, TokenizerDefinition& de
   const bool is_recent = settings.contains("added_tokens_decoder");
   if (!is_recent) settings.update(read_tokenizer_settings(model_folder / "special_tokens_map.json"));
 
-  std::vector<Addition>& additions = definition.additions;
+  std::vector<AddedEntry>& additions = definition.additions;
   std::unordered_map<std::string, size_t> places;
   for (size_t place = 0; place < additions.size(); ++place) places[additions[place].content] = place;
-  const auto add = [&](const Addition& addition, bool replaces_flags) {
+  const auto add = [&](const AddedEntry& addition, bool replaces_flags) {
     if (addition.content.empty()) return;
     const auto [place, is_new] = places.try_emplace(addition.content, additions.size());
     if (is_new) return additions.push_back(addition);
-    Addition& known = additions[place->second];
+    AddedEntry& known = additions[place->second];
     const bool special = known.special || addition.special;
     if (replaces_flags) known = addition;
     known.special = special;
   };
   try {
     for (const auto& [id, addition] : numbered_tokens(settings, model_folder)) add(addition, is_recent);
-    for (const Addition& addition : named_tokens(settings)) add(addition, false);
+    for (const AddedEntry& addition : named_tokens(settings)) add(addition, false);
   } catch (const InputError& error) {
     reject("among the tokens that tokenizer_config.json and its neighbours in ", model_folder, " list, ",
            error.what());

@@ -202,7 +202,7 @@ void set_model(const LargeJson& model, TokenizerDefinition& out) {
 }
 
 void add_token(const LargeJson& entry, TokenizerDefinition& out) {
-  TokenizerDefinition::Addition addition = parse_added_token(entry);
+  TokenizerDefinition::AddedEntry addition = parse_added_token(entry);
   if (!addition.content.empty()) out.additions.push_back(std::move(addition));
 }
 
@@ -235,7 +235,7 @@ void read_items(const LargeJson& value, const Section& section, TokenizerDefinit
 
 }  // namespace
 
-TokenizerDefinition::Addition parse_added_token(const LargeJson& entry) {
+TokenizerDefinition::AddedEntry parse_added_token(const LargeJson& entry) {
   const std::string content = text_of(entry, "content");
   const AddedToken token{.id = as_id(field(entry, "id", Kind::number_unsigned), content),
                          .lstrip = flag(entry, "lstrip"),

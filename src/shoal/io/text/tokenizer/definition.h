@@ -23,14 +23,14 @@ struct TokenizerSteps {
 
 // The parsed contents of a tokenizer.json.
 struct TokenizerDefinition : TokenizerSteps {
-  struct Addition {
+  struct AddedEntry {
     std::string content;
     AddedToken token;  // With the id that the file states, if any.
     bool special;
     bool normalized;  // Matched after normalization instead of before.
   };
 
-  std::vector<Addition> additions;
+  std::vector<AddedEntry> additions;
   Bpe::Definition model;
 };
 
@@ -38,7 +38,7 @@ struct TokenizerDefinition : TokenizerSteps {
 TokenizerDefinition parse_tokenizer_definition(const LargeJson& file);
 
 // One entry of "added_tokens".
-TokenizerDefinition::Addition parse_added_token(const LargeJson& entry);
+TokenizerDefinition::AddedEntry parse_added_token(const LargeJson& entry);
 
 // Adds the tokens that tokenizer_config.json and related files list, in transformers' order, which decides
 // their ids. Defined in configured_tokens.cpp.

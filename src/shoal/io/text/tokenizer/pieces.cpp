@@ -49,8 +49,8 @@ void Pieces::split(const std::function<void(std::string_view, std::vector<Piece>
   pieces_ = std::move(result);
 }
 
-void Pieces::rewrite(const std::function<void(TracedView, TracedText&)>& write) {
-  TracedText result{.most_bytes = text_.most_bytes};
+void Pieces::rewrite(const std::function<void(AlignedView, AlignedText&)>& write) {
+  AlignedText result{.most_bytes = text_.most_bytes};
   result.text.reserve(2 * text_.text.size());
   result.origins.reserve(2 * text_.text.size());
   for (Piece& piece : pieces_) {

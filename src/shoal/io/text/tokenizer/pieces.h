@@ -23,30 +23,32 @@ struct Range {
 };
 
 // Text with its alignments, as `tokenizers` calls them: for each byte, the range of the input it came from.
-struct TracedView {
+struct AlignedView {
   std::string_view text;
   std::span<const Range> origins;
 
-  TracedView slice(Range range) const { return {range.of(text), origins.subspan(range.begin, range.size())}; }
+  AlignedView slice(Range range) const {
+    return {range.of(text), origins.subspan(range.begin, range.size())};
+  }
   Range origin_of(Range range) const { return {origins[range.begin].begin, origins[range.end - 1].end}; }
 };
 
 inline constexpr size_t kMaxGrowth = 64;
 
-// Owns the text and alignments that a TracedView refers to.
-struct TracedText {
+// Owns the text and alignments that a AlignedView refers to.
+struct AlignedText {
   std::string text;
   std::vector<Range> origins;
   size_t most_bytes = 0;  // A few steps that each multiply the text could otherwise fill any memory.
 
-  TracedView view() const { return {text, origins}; }
+  AlignedView view() const { return {text, origins}; }
 
   void require_room(size_t bytes) const {
     require(text.size() + bytes <= most_bytes, "tokenizer.json makes the text more than ", kMaxGrowth,
             " times as long; correct its normalizer and pre_tokenizer");
   }
 
-  void append(TracedView part) {
+  void append(AlignedView part) {
     require_room(part.text.size());
     text += part.text;
     origins.insert(origins.end(), part.origins.begin(), part.origins.end());
@@ -81,14 +83,14 @@ class Pieces {
   void split(const std::function<void(std::string_view text, std::vector<Piece>& parts)>& cut);
 
   // `write` appends what the piece becomes.
-  void rewrite(const std::function<void(TracedView piece, TracedText& out)>& write);
+  void rewrite(const std::function<void(AlignedView piece, AlignedText& out)>& write);
 
   // A piece without an id has a range of text(). One with an id has a range of the input.
   std::span<const Piece> all() const { return pieces_; }
-  TracedView text() const { return text_.view(); }
+  AlignedView text() const { return text_.view(); }
 
  private:
-  TracedText text_;
+  AlignedText text_;
   std::vector<Piece> pieces_;
 };
 

@@ -6,7 +6,7 @@
 namespace shoal::text {
 namespace {
 
-void write_nfc(TracedView piece, TracedText& out) {
+void write_nfc(AlignedView piece, AlignedText& out) {
   size_t written = 0;
   for (size_t at = 0; at < piece.text.size();) {
     const Range unit(at, at + nfc_unit_length(piece.text.substr(at)));
@@ -21,7 +21,7 @@ void write_nfc(TracedView piece, TracedText& out) {
   out.append(piece.slice({written, piece.text.size()}));
 }
 
-void write_in_byte_alphabet(TracedView piece, TracedText& out) {
+void write_in_byte_alphabet(AlignedView piece, AlignedText& out) {
   const ByteAlphabet& alphabet = byte_alphabet();
   for (size_t at = 0; at < piece.text.size(); ++at) {
     out.append(alphabet[static_cast<unsigned char>(piece.text[at])], piece.origins[at]);
@@ -53,7 +53,7 @@ Step byte_alphabet_step() {
 
 Step replace_step(Pattern pattern, std::string replacement) {
   return [pattern = std::move(pattern), replacement = std::move(replacement)](Pieces& pieces) {
-    pieces.rewrite([&](TracedView piece, TracedText& out) {
+    pieces.rewrite([&](AlignedView piece, AlignedText& out) {
       size_t written = 0;
       pattern(piece.text, [&](Range match) {
         out.append(piece.slice({written, match.begin}));
@@ -69,7 +69,7 @@ Step replace_step(Pattern pattern, std::string replacement) {
 
 Step prefix_step(std::string prefix, Prefix when) {
   return [prefix = std::move(prefix), when](Pieces& pieces) {
-    pieces.rewrite([&](TracedView piece, TracedText& out) {
+    pieces.rewrite([&](AlignedView piece, AlignedText& out) {
       const bool wanted = when == Prefix::Always || !piece.text.starts_with(prefix);
       const bool allowed = when != Prefix::IfMissingAtStartOfInput || piece.origins[0].begin == 0;
       if (wanted && allowed) out.append(prefix, piece.origins[0]);

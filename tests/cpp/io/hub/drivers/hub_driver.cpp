@@ -38,8 +38,9 @@ void run(const std::vector<std::string>& words) {
   if (words.at(0) == "copy") {
     copy_weights(words.at(1), words.at(2), std::stoll(words.at(3)));
   } else {
-    std::cout
-        << resolve_model(words.at(1), words.at(2) == "weights" ? Needs::Weights : Needs::Metadata).string();
+    std::cout << resolve_model(words.at(1),
+                               words.at(2) == "weights" ? RequiredFiles::Weights : RequiredFiles::Metadata)
+                     .string();
   }
 }
 

@@ -9,7 +9,7 @@
 namespace shoal::text::chat {
 
 // The length in bytes of the longest common prefix that ends between two pieces.
-size_t shared_start(std::string_view a, std::string_view b);
+size_t common_prefix(std::string_view a, std::string_view b);
 
 // Where the model's own text starts in `turn`, given the generation prompt. `before` is all the text before
 // the turn, where some templates put the header. Empty if the turn lacks the header.

@@ -1,4 +1,4 @@
-#include "shoal/io/text/chat/framing.h"
+#include "shoal/io/text/chat/turn_markers.h"
 
 #include <algorithm>
 
@@ -53,7 +53,7 @@ size_t role_header_size(std::string_view prompt) {
 
 }  // namespace
 
-size_t shared_start(std::string_view a, std::string_view b) {
+size_t common_prefix(std::string_view a, std::string_view b) {
   if (a.starts_with(b) || b.starts_with(a)) return std::min(a.size(), b.size());
   size_t at = 0;
   while (first_piece(a.substr(at)) == first_piece(b.substr(at))) at += first_piece(a.substr(at)).size();
@@ -62,16 +62,16 @@ size_t shared_start(std::string_view a, std::string_view b) {
 
 std::optional<size_t> skip_header(std::string_view turn, std::string_view before, std::string_view prompt) {
   const std::string_view header = trim(prompt.substr(0, role_header_size(prompt)));
-  if (header.empty()) return shared_start(turn, prompt);
+  if (header.empty()) return common_prefix(turn, prompt);
   prompt = trim_left(prompt);
   if (!trim_left(turn).starts_with(header) && trim_right(before).ends_with(header)) {
     const size_t num_before = header.size() + before.size() - trim_right(before).size();
-    return shared_start(turn, prompt.substr(std::min(num_before, prompt.size())));
+    return common_prefix(turn, prompt.substr(std::min(num_before, prompt.size())));
   }
   const size_t found = find_text(turn, header);
   if (found == std::string::npos) return std::nullopt;
   const size_t end = found + header.size();
-  return end + shared_start(turn.substr(end), prompt.substr(header.size()));
+  return end + common_prefix(turn.substr(end), prompt.substr(header.size()));
 }
 
 bool opens_with_role(std::string_view text) {

@@ -13,7 +13,7 @@ namespace shoal::data {
 //
 // Many templates drop a turn's reasoning once the next question is asked, as they do at inference. That is
 // allowed, and the function returns whether it happened.
-bool check_omissions(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
-                     const std::string& text, const std::vector<bool>& trained);
+bool check_dropped_fields(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
+                          const std::string& text, const std::vector<bool>& trained);
 
 }  // namespace shoal::data

@@ -1,6 +1,6 @@
 // Searching the text for a tool's name or for an answer proves nothing, since they may occur elsewhere too.
 // So each part gets a marker of its own, and the conversation is rendered again.
-#include "shoal/io/data/omissions.h"
+#include "shoal/io/data/dropped_fields.h"
 
 #include <algorithm>
 #include <charconv>
@@ -63,7 +63,7 @@ class Probe {
   }
 
   // Renders only the first `messages` messages, and returns their parts that the template drops.
-  std::vector<Part> omitted(const text::ChatTemplate& chat_template, size_t messages) const {
+  std::vector<Part> dropped(const text::ChatTemplate& chat_template, size_t messages) const {
     std::optional<text::Conversation> first;
     if (messages < conversation_.messages.size()) {
       first.emplace(conversation_).messages.get_ref<Json::array_t&>().resize(messages);
@@ -77,11 +77,11 @@ class Probe {
       std::from_chars(text.data() + at + kMarkerEdge.size(), text.data() + text.size(), part);
       if (part < parts_.size()) is_shown[part] = true;
     }
-    std::vector<Part> omitted;
+    std::vector<Part> dropped;
     for (size_t part = 0; part < parts_.size(); ++part) {
-      if (!is_shown[part] && parts_[part].message < messages) omitted.push_back(parts_[part]);
+      if (!is_shown[part] && parts_[part].message < messages) dropped.push_back(parts_[part]);
     }
-    return omitted;
+    return dropped;
   }
 
  private:
@@ -144,7 +144,7 @@ class Probe {
   std::vector<Part> parts_;
 };
 
-[[noreturn]] void refuse_omission(const Probe::Part& part) {
+[[noreturn]] void refuse_dropped(const Probe::Part& part) {
   reject("message ", part.message + 1, ": the chat template leaves out ", part.name,
          ", so the row would not be trained as written; ", kOtherTemplate, part.remedy);
 }
@@ -171,33 +171,33 @@ bool ignores_tools(const text::ChatTemplate& chat_template, text::Conversation c
 
 }  // namespace
 
-bool check_omissions(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
-                     const std::string& text, const std::vector<bool>& trained) {
+bool check_dropped_fields(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
+                          const std::string& text, const std::vector<bool>& trained) {
   Probe probe(conversation, trained, /*marks_tool_replies=*/true);
-  std::vector<Probe::Part> omitted;
+  std::vector<Probe::Part> dropped;
   try {
-    omitted = probe.omitted(chat_template, conversation.messages.size());
+    dropped = probe.dropped(chat_template, conversation.messages.size());
   } catch (const InputError&) {
     // A template may parse a tool's reply as JSON, which the marker spoils.
     probe = Probe(conversation, trained, /*marks_tool_replies=*/false);
-    omitted = probe.omitted(chat_template, conversation.messages.size());
+    dropped = probe.dropped(chat_template, conversation.messages.size());
   }
 
   std::map<std::string, size_t> last_message;  // Trying one turn for each kind of part keeps the time linear.
-  for (const Probe::Part& part : omitted) {
-    if (!part.is_reasoning) refuse_omission(part);
+  for (const Probe::Part& part : dropped) {
+    if (!part.is_reasoning) refuse_dropped(part);
     last_message[part.name] = part.message;
   }
   for (const auto& [name, message] : last_message) {
-    for (const Probe::Part& part : probe.omitted(chat_template, message + 1)) {
-      if (part.message == message) refuse_omission(part);
+    for (const Probe::Part& part : probe.dropped(chat_template, message + 1)) {
+      if (part.message == message) refuse_dropped(part);
     }
   }
   require(conversation.tools.is_null() || system_prompt_lists_tools(conversation) ||
               !ignores_tools(chat_template, conversation, text),
           "the chat template leaves out \"tools\", so the model would not see that list; ", kOtherTemplate,
           ", or train without it: --ignore-fields tools");
-  return !omitted.empty();
+  return !dropped.empty();
 }
 
 }  // namespace shoal::data
