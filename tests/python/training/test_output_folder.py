@@ -259,6 +259,23 @@ def test_a_stopped_export_or_import_leaves_nothing_behind(tmp_path, out, nfs):
         assert contents(out) == before and not new.exists()
 
 
+@pytest.mark.parametrize(("stop", "ranks"), [(signal.SIGINT, 1), (signal.SIGHUP, 1), (signal.SIGTERM, 2)])
+def test_a_run_that_is_stopped_while_it_loads_leaves_no_lock(tmp_path, out, stop, ranks):
+    before, template = contents(out), tmp_path / "template"
+    os.mkfifo(template)
+    words = arguments(out, 8, "--overwrite", "--ranks", ranks, "--chat-template", template)
+    with subprocess.Popen([SHOAL, *map(str, words)]) as process:
+        try:
+            with template.open("w"):  # Returns once the run is waiting for its template.
+                assert (out / ".shoal-lock").exists()
+                process.send_signal(stop)
+                assert process.wait(timeout=60) in (-stop, 128 + stop)
+        finally:
+            process.kill()
+    assert not (out / ".shoal-lock").exists()
+    assert contents(out) == before
+
+
 @pytest.mark.unsanitized
 def test_a_second_run_is_kept_out_on_nfs(tmp_path, nfs):
     with training(arguments(tmp_path, ENDLESS), env=nfs):

@@ -5,7 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
+#include <csignal>
 
 #include "shoal/core/error.h"
 
@@ -20,6 +22,24 @@ bool has_name(const Descriptor& file, const fs::path& path) {
   struct stat named{};
   return ::fstat(file.get(), &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
          opened.st_ino == named.st_ino;
+}
+
+std::atomic<const char*> held_run_lock = nullptr;
+
+// A run catches no signals while it loads, so one would end the process without running any destructor. The
+// signal still does, after removing the file. A signal that is already caught or ignored is left alone.
+void remove_on_fatal_signal(const fs::path& path) {
+  held_run_lock = path.c_str();
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action{};
+    if (::sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) continue;
+    action.sa_handler = [](int caught) {
+      if (const char* file = held_run_lock.exchange(nullptr)) ::unlink(file);
+      std::signal(caught, SIG_DFL);
+      std::raise(caught);
+    };
+    ::sigaction(signal, &action, nullptr);
+  }
 }
 
 }  // namespace
@@ -38,11 +58,14 @@ FolderLock::FolderLock(const fs::path& folder, Purpose purpose)
               "; stop it, or name another folder");
       return;
     }
-    if (has_name(file_, path_)) return;
+    if (!has_name(file_, path_)) continue;
+    if (purpose == Purpose::Run) remove_on_fatal_signal(path_);
+    return;
   }
 }
 
 FolderLock::~FolderLock() {
+  if (held_run_lock == path_.c_str()) held_run_lock = nullptr;
   if (file_) ::unlink(path_.c_str());
 }
 
