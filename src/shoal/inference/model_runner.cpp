@@ -70,10 +70,9 @@ ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Qu
                        comm::Communicator& world) {
   const models::Model& model = finished.model;
   const nn::ModelConfig& config = model.config();
-  int64_t bytes = 0, elements = 0, multiplies = 0;
+  const int64_t bytes = model.packed_bytes({finished.dtype, quantization});
+  int64_t elements = 0, multiplies = 0;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
-    bytes += nn::packed_bytes(spec, model.packed_dtype(spec, finished.dtype),
-                              nn::is_lora_tensor(spec.name) ? std::nullopt : quantization);
     if (nn::is_lora_tensor(spec.name)) continue;
     elements += spec.elements();
     if (spec.role != layout::Role::Matrix) continue;
@@ -115,7 +114,7 @@ class ModelRunner::State {
 
   void load(int64_t cache_blocks) {
     accelerator::require_support(finished.dtype);
-    finished.model.pack(finished.dtype, quantization);
+    finished.model.pack({finished.dtype, quantization});
     cache.emplace(cache_shape(finished, quantization), cache_blocks);
     world->barrier("loading the weights");
   }
@@ -129,7 +128,8 @@ class ModelRunner::State {
     nn::Batch batch{.ids = accelerator::upload(pass.ids),
                     .offsets = {0},
                     .wanted = accelerator::upload(pass.wanted),
-                    .attention_metadata = &attention_metadata};
+                    .attention_metadata = &attention_metadata,
+                    .mode = nn::Mode::Generate};
     for (const layout::PagedChunk& chunk : pass.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }

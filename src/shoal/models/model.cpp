@@ -10,7 +10,6 @@
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/models/adapted_tensor.h"
 #include "shoal/models/base_files.h"
 #include "shoal/models/outline.h"
 #include "shoal/nn/peft_config.h"
@@ -55,11 +54,11 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 Model::Model(const ModelOptions& options) : Model(options, settle_tuning(options)) {}
 
 Model::Model(const ModelOptions& options, const nn::TuningOptions& tuning)
-    : folder_(fetch(options)),
+    : options_(options),
+      folder_(fetch(options)),
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
       config_(fitted_to_adapter(base_config_, tuning)),
-      is_trained_(options.trainers != nullptr),
       decoder_(config_, tuning, plan_splitting(config_, options.parallelism)),
       auxiliary_files_(read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
@@ -71,15 +70,21 @@ Model::Model(const ModelOptions& options, const nn::TuningOptions& tuning)
     base_identity_ =
         identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
   }
-  if (!options.adapter) return;
+  if (options.adapter) open_adapter(*options.adapter);
+  if (!tuning.packed_base) return;
+  require(parameters().lora().has_value(), "a packed base model cannot be trained itself; use LoRA");
+  decoder_.parameters().pack_frozen_base(packing_from_files(*tuning.packed_base));
+}
+
+void Model::open_adapter(const fs::path& folder) {
   if (base_config_.tied && !config_.tied &&
       parameters().find(nn::module_of(config_.names.embedding_weight()) + nn::kTokenRows) != nullptr) {
-    tuning.lora->saved->file().refuse(
+    parameters().lora()->saved->file().refuse(
         "trainable_token_indices",
         "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
   }
-  overlay(*options.adapter);
-  overlay_auxiliary_files(auxiliary_files_, *options.adapter);
+  overlay(folder);
+  overlay_auxiliary_files(auxiliary_files_, folder);
 }
 
 BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& ranks) const {
@@ -126,7 +131,8 @@ void Model::overlay(const fs::path& saved) {
   }
   require(!adapter || !config_.tied || !unties({.lora = nn::read_adapter_config(saved).lora}, config_.names),
           saved, " trains a tied embedding or head apart from its twin; pass the --adapter of that run");
-  if (adapter && adapter->lora.saved && !is_trained_) expert_lora_.emplace(files, adapter->lora, config_);
+  if (adapter && adapter->lora.saved && !options_.trainers)
+    expert_lora_.emplace(files, adapter->lora, config_);
   check(files, saved);
 }
 
@@ -188,7 +194,7 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
   if (unused.empty()) return;
   require(
       &files != (adapter_ ? &*adapter_ : nullptr), folder, " holds ", *unused.begin(),
-      is_trained_ && config_.experts.count > 0
+      options_.trainers && config_.experts.count > 0
           ? ", which this run has no place for. LoRA on routers or routed experts cannot be trained further; "
             "merge it with `shoal export`, and train the result"
           : ", which these LoRA settings have no place for; use those that it was trained with");
@@ -216,37 +222,6 @@ at::Tensor Model::read_base_rows(const layout::TensorSpec& spec, layout::Range r
   if (base_.value().find(name)->shape != spec.whole_shape()) return {};
   return checkpoint::read_runs(*base_, name, layout::whole_runs(spec, nn::elements_of_rows(spec, rows)))
       .view({rows.size(), spec.shape.back()});
-}
-
-DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
-  if (!adapter_) return dtype;
-  const auto has = [&](const char* suffix) {
-    return parameters().find(nn::module_of(spec.name) + suffix) != nullptr;
-  };
-  const bool is_merged =
-      expert_lora(spec) != nullptr || (spec.role == layout::Role::Embedding &&
-                                       (has(nn::kEmbeddingUp) || has(nn::kLoraUp) || has(nn::kTokenRows)));
-  const bool is_stored_otherwise =
-      parameters().in_adapter(spec.name) && adapter_->find(locate(spec).name)->dtype != dtype;
-  return is_merged || is_stored_otherwise || nn::is_lora_tensor(spec.name) ? DType::Fp32 : dtype;
-}
-
-void Model::pack(DType dtype, std::optional<Quantization> quantization) {
-  require(!quantization || !expert_lora_ || expert_lora_->empty(),
-          "--quantize would round away the adapter's change to the experts; drop it");
-  // Linear layers compute their updates apart. Tables, routers and routed experts have them merged in.
-  std::optional<AdaptedTensor> merged;
-  const auto rows_of = [&](const layout::TensorSpec& spec, layout::Range rows) {
-    if (spec.role != layout::Role::Embedding && expert_lora(spec) == nullptr) return read_rows(spec, rows);
-    if (!merged || &merged->spec() != &spec) merged.emplace(*this, spec);
-    return merged->merged_rows(rows);
-  };
-  decoder_.pack(
-      {.dtype = dtype,
-       .quantization = quantization,
-       .read_rows = rows_of,
-       .dtype_of = [&](const layout::TensorSpec& spec) { return packed_dtype(spec, dtype); },
-       .read_update = [&](const layout::TensorSpec& spec) { return AdaptedTensor(*this, spec).update(); }});
 }
 
 }  // namespace shoal::models

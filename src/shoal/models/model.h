@@ -71,11 +71,34 @@ class Model {
     return expert_lora_ && expert_lora_->changes(spec.name) ? &*expert_lora_ : nullptr;
   }
 
-  // Gives the decoder its weights for generation. The adapter's effect is kept whole, whatever the dtype.
-  void pack(DType dtype, std::optional<Quantization> quantization);
+  // Opens one more LoRA adapter over the same base, for generation. It takes effect when the model is next
+  // packed. Every adapter of the model must then change linear layers only. Collective.
+  nn::AdapterId add_adapter(const fs::path& folder);
 
-  // What a tensor is then held in, unless it is quantized.
-  DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
+  // Throws an InputError unless a request may choose this adapter.
+  void check_adapter(nn::AdapterId adapter) const;
+  bool has_adapters() const { return parameters().lora() || !other_adapters_.empty(); }
+
+  // Builds the copy of the weights that generation reads, from the model's files. Any earlier copy is
+  // dropped first, and the parameters are left as they are.
+  void pack(const nn::PackedFormat& format);
+
+  // The same, from the present values of the parameters. `with_unit` must call `work` while that unit's
+  // parameters are gathered. It is called for every unit in order.
+  using UnitRunner = std::function<void(size_t unit, const std::function<void()>& work)>;
+  void pack_trained(const nn::PackedFormat& format, const UnitRunner& with_unit);
+
+  // Frees that copy, except for a packed base that training reads too.
+  void drop_packed();
+
+  // Empty unless the model is ready to generate.
+  const std::optional<nn::PackedFormat>& packed_format() const { return packed_format_; }
+
+  // Changes whenever the model is packed, so that cached keys and values of older weights are not reused.
+  int64_t weight_version() const { return weight_version_; }
+
+  // The memory that the packed weights and adapters take on this rank.
+  int64_t packed_bytes(const nn::PackedFormat& format) const;
 
  private:
   struct Stored {
@@ -84,23 +107,31 @@ class Model {
   };
 
   Model(const ModelOptions& options, const nn::TuningOptions& tuning);
+  void open_adapter(const fs::path& folder);
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;
   std::string tied_twin(const std::string& name) const;
   void check(const hub::WeightFiles& files, const fs::path& folder) const;
+  DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
+  nn::Packing packing_from_files(const nn::PackedFormat& format) const;
+  void pack(const nn::Packing& packing, const UnitRunner& with_unit);
 
+  ModelOptions options_;
   fs::path folder_;
   std::optional<hub::WeightFiles> base_;
   std::optional<hub::WeightFiles> adapter_;
   nn::ModelConfig base_config_;
   nn::ModelConfig config_;  // As the adapter changes it.
-  bool is_trained_;
   std::optional<ExpertLora> expert_lora_;
   nn::Decoder decoder_;
   AuxiliaryFiles auxiliary_files_;
   RandomKey fill_key_;
   std::optional<BaseIdentity> base_identity_;
+  // Adapter i + 1, opened as a model of its own. Such a model reads the adapter's files and holds no weights.
+  std::vector<std::unique_ptr<const Model>> other_adapters_;
+  std::optional<nn::PackedFormat> packed_format_;
+  int64_t weight_version_ = 0;
 };
 
 }  // namespace shoal::models

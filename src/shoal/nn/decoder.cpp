@@ -50,10 +50,10 @@ at::Tensor alibi(const ModelConfig& config, std::span<const Stretch> stretches) 
 }
 
 ForwardContext describe(const ModelConfig& config, const Batch& batch, std::span<const Stretch> stretches) {
-  ForwardContext context{batch.offsets, batch.noise, batch.attention_metadata};
+  ForwardContext context{batch.offsets, batch.noise, batch.attention_metadata, batch.mode, batch.adapters};
   if (config.rope) context.rotation = config.rope->rotation(stretches);
   if (config.structure.positions == Positions::Alibi) context.key_bias = alibi(config, stretches);
-  if (batch.attention_metadata == nullptr && config.experts.balance_weight != 0 &&
+  if (batch.mode == Mode::Train && config.experts.balance_weight != 0 &&
       std::ranges::any_of(config.layers, &LayerConfig::sparse)) {
     context.balance = std::make_shared<LoadBalancingLoss>(config.experts, batch.offsets, batch.wanted);
   }
@@ -103,7 +103,7 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
   // Shared with the blocks, which a runner may keep to run again in backward.
   const auto context = std::make_shared<const ForwardContext>(describe(config_, batch, stretches));
   // The last MLP can skip unwanted tokens, unless dropout or the routers' loss needs whole sequences.
-  const bool selects_early = batch.attention_metadata != nullptr;
+  const bool selects_early = batch.mode == Mode::Generate;
   at::Tensor hidden = embed(batch, stretches, *context);
   for (size_t layer = 0; layer < blocks_.size(); ++layer) {
     const at::Tensor kept = selects_early && layer + 1 == blocks_.size() ? batch.wanted : at::Tensor();
@@ -112,7 +112,7 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
     };
     hidden = run(kRootUnit + 1 + layer, block, hidden);
   }
-  if (final_norm_) hidden = (*final_norm_)(hidden);
+  if (final_norm_) hidden = (*final_norm_)(hidden, *context);
   if (narrowing_) hidden = (*narrowing_)(hidden, *context)[0];
   if (!selects_early) hidden = hidden.index_select(0, batch.wanted);
   return {scaled(hidden, config_.logit_scale), context->balance};
@@ -120,10 +120,11 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
 
 at::Tensor Decoder::embed(const Batch& batch, std::span<const Stretch> stretches,
                           const ForwardContext& context) const {
-  at::Tensor hidden = scaled(embedding_.rows(batch.ids, config_.padding_id), config_.embedding_scale);
+  at::Tensor hidden =
+      scaled(embedding_.rows(batch.ids, context, config_.padding_id), config_.embedding_scale);
   if (widening_) hidden = (*widening_)(hidden, context)[0];
   if (positions_)
-    hidden = hidden + positions_->rows(position_rows(stretches, config_.structure.position_offset));
+    hidden = hidden + positions_->rows(position_rows(stretches, config_.structure.position_offset), context);
   return Noise{"embedding", config_.noise.embedding}.dropout(hidden, context);
 }
 
@@ -135,25 +136,6 @@ ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
                                         static_cast<float>(table_.group().ranks().size()));
   }
   return loss;
-}
-
-void Decoder::pack(const Packing& packing) {
-  for (const UnitSpec& unit : table_.units()) {
-    for (ops::Parameter* parameter : unit.parameters) {
-      if (parameter->spec().role != layout::Role::Vector || is_lora_tensor(parameter->spec().name)) continue;
-      const at::Tensor rounded = packing.read_rows(parameter->spec(), {0, 1})
-                                     .to(accelerator::scalar_type(packing.dtype_of(parameter->spec())));
-      parameter->bind(rounded.flatten().to(accelerator::options(DType::Fp32)), {});
-    }
-  }
-  embedding_.pack(packing);
-  for (auto* table : {&positions_, &head_}) {
-    if (*table) (*table)->pack(packing);
-  }
-  for (auto* projection : {&widening_, &narrowing_}) {
-    if (*projection) (*projection)->pack(packing);
-  }
-  for (DecoderLayer& block : blocks_) block.pack(packing);
 }
 
 ops::KvShape Decoder::cache_shape(DType dtype) const {
@@ -168,7 +150,7 @@ at::Tensor Decoder::logits(const Batch& batch) const {
   const auto run = [](size_t /*unit*/, const ops::Block& block, const at::Tensor& input) {
     return block(input);
   };
-  return head().logits(forward(batch, run).states);
+  return head().logits(forward(batch, run).states, {.mode = batch.mode});
 }
 
 }  // namespace shoal::nn

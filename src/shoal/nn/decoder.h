@@ -16,9 +16,11 @@ struct Batch {
   std::vector<RandomKey> noise;  // Each sequence's key for dropout; none in evaluation.
   at::Tensor wanted;             // The tokens whose final states are needed.
   const AttentionMetadata* attention_metadata = nullptr;  // Without one, each sequence starts here.
+  Mode mode = Mode::Train;
+  AdapterMap adapters;
 };
 
-// The mathematics of every family, for training and for generation. Until it is packed it holds no values.
+// The mathematics of every family, for training and for generation.
 class Decoder {
  public:
   // The embeddings, the last norm and the head. Each block is a unit after it.
@@ -39,6 +41,7 @@ class Decoder {
   Decoder& operator=(const Decoder&) = delete;
 
   const ParameterTable& parameters() const { return table_; }
+  ParameterTable& parameters() { return table_; }
 
   Forward forward(const Batch& batch, const BlockRunner& run) const;
 
@@ -46,8 +49,6 @@ class Decoder {
   ops::HeadLoss loss(const Forward& forward, const at::Tensor& targets,
                      std::optional<float> gradient_scale) const;
 
-  // Gives it weights for generation, in which activations are fp32.
-  void pack(const Packing& packing);
   ops::KvShape cache_shape(DType dtype) const;
   at::Tensor logits(const Batch& batch) const;
 

@@ -25,11 +25,6 @@ DecoderLayer::DecoderLayer(ParameterTable& table, const std::string& module, con
                    config.noise.mlp_output},
       layer_drop_{module + "layer_drop", config.noise.layer_drop} {}
 
-void DecoderLayer::pack(const Packing& packing) {
-  attention_.pack(packing);
-  std::visit([&](auto& mlp) { mlp.pack(packing); }, mlp_);
-}
-
 at::Tensor DecoderLayer::operator()(const at::Tensor& input, const ForwardContext& context,
                                     const at::Tensor& kept) const {
   return layer_drop_.layer_drop(input, compute(input, context, kept), context);
@@ -41,18 +36,18 @@ at::Tensor DecoderLayer::compute(const at::Tensor& input, const ForwardContext& 
   const auto feed_forward = [&](const at::Tensor& x) {
     return mlp_dropout_.dropout(std::visit([&](const auto& mlp) { return mlp(x, context); }, mlp_), context);
   };
-  const at::Tensor attention_input = wiring_ == Wiring::NormAfter ? input : attention_norm_(input);
+  const at::Tensor attention_input = wiring_ == Wiring::NormAfter ? input : attention_norm_(input, context);
   const at::Tensor hidden =
       keep(add(input, attention_dropout_.dropout(attention_(attention_input, context), context)));
   switch (wiring_) {
     case Wiring::NormBefore:
-      return add(hidden, feed_forward((*mlp_norm_)(hidden)));
+      return add(hidden, feed_forward((*mlp_norm_)(hidden, context)));
     case Wiring::NormAfter: {
-      const at::Tensor normed = attention_norm_(hidden);
-      return (*mlp_norm_)(add(normed, feed_forward(normed)));
+      const at::Tensor normed = attention_norm_(hidden, context);
+      return (*mlp_norm_)(add(normed, feed_forward(normed)), context);
     }
     case Wiring::Parallel:
-      return add(hidden, feed_forward((*mlp_norm_)(keep(input))));
+      return add(hidden, feed_forward((*mlp_norm_)(keep(input), context)));
     case Wiring::ParallelSharedNorm:
       return add(hidden, feed_forward(keep(attention_input)));
   }

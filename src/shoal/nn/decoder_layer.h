@@ -11,7 +11,6 @@ class DecoderLayer {
  public:
   DecoderLayer(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t layer);
 
-  void pack(const Packing& packing);
   int64_t num_kv_heads() const { return attention_.num_kv_heads(); }
 
   // If `kept` is defined, only those tokens go on from attention.

@@ -1,43 +1,44 @@
 #include "shoal/nn/embedding.h"
 
-#include "shoal/backend/ops/embedding.h"
 #include "shoal/core/error.h"
 
 namespace shoal::nn {
 
 Embedding::Embedding(ParameterTable& table, const std::string& name, int64_t ids, int64_t width,
                      const std::string& alias)
-    : group_(table.group()), weight_(table.add({name, {ids, width}, layout::Role::Embedding}, alias)) {
+    : group_(table.group()),
+      weight_(table.add_weight({{&table.add({name, {ids, width}, layout::Role::Embedding}, alias)}})) {
   require(!spec().split.cuts() || spec().split.axis == 0, "the tensor-parallel plan cuts the columns of ",
           name, "; cut its rows instead");
   table.add_table_lora(name);
 }
 
 void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
-  bias_ = &table.add({name, {spec().whole_shape()[0]}, layout::Role::Vector, layout::Fill::Zeros});
+  bias_ = &table.add_vector({name, {spec().whole_shape()[0]}, layout::Role::Vector, layout::Fill::Zeros});
 }
 
-void Embedding::pack(const Packing& packing) { packed_.emplace(packing.pack({&spec()})); }
-
-at::Tensor Embedding::rows(const at::Tensor& ids, std::optional<int64_t> padding_id) const {
-  const auto look_up = [&](const at::Tensor& places) {
-    return packed_ ? packed_->rows(places) : ops::embedding(places, weight_, padding_id);
+at::Tensor Embedding::rows(const at::Tensor& ids, const ForwardContext& context,
+                           std::optional<int64_t> padding_id) const {
+  const auto look_up = [&](const at::Tensor& indices) {
+    return weight_.rows(indices, context.mode, padding_id);
   };
   if (!spec().split.cuts()) return look_up(ids);
   const layout::Range own = spec().split.own().front();
   if (padding_id) *padding_id -= own.begin;
-  const at::Tensor places = (ids - own.begin).clamp(0, own.size() - 1);
-  return group_.sum(look_up(places).masked_fill((places + own.begin != ids).unsqueeze(1), 0), spec().name);
+  const at::Tensor indices = (ids - own.begin).clamp(0, own.size() - 1);
+  return group_.sum(look_up(indices).masked_fill((indices + own.begin != ids).unsqueeze(1), 0), spec().name);
 }
 
-at::Tensor Embedding::logits(const at::Tensor& hidden) const {
-  const at::Tensor own = ops::linear(hidden, *packed_, bias_ == nullptr ? at::Tensor() : bias_->value());
+at::Tensor Embedding::logits(const at::Tensor& hidden, const ForwardContext& context) const {
+  const at::Tensor own = ops::linear(hidden, weight_.packed().front(),
+                                     bias_ == nullptr ? at::Tensor() : bias_->get(context).value());
   return spec().split.cuts() ? group_.gather(own, spec().split, "logits") : own;
 }
 
 ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& targets,
                               std::optional<float> gradient_scale) const {
-  ops::OutputLayer layer{weight_, bias_};
+  ops::OutputLayer layer{weight_.parameter(), bias_ == nullptr ? nullptr : &bias_->parameter()};
+  if (weight_.is_packed_only()) layer.packed = &weight_.packed().front();
   comm::Communicator& ranks = group_.ranks();
   if (spec().split.cuts()) {
     layer.first_id = spec().split.own().front().begin;

@@ -4,29 +4,29 @@
 #include <string>
 
 #include "shoal/backend/ops/head_loss.h"
-#include "shoal/nn/packing.h"
 #include "shoal/nn/parameter_table.h"
 
 namespace shoal::nn {
 
-// A matrix with a row for each id: an embedding, the output head, or both at once. Under tensor parallelism
-// each rank may hold a range of the ids.
+// A matrix with a row for each id: an embedding, the output head, or both if they are tied. Under tensor
+// parallelism each rank may hold only a range of the ids.
 class Embedding {
  public:
-  // `alias` is the head's name, where an embedding is that too.
+  // `alias` is the output head's name, if the head is tied to this embedding.
   Embedding(ParameterTable& table, const std::string& name, int64_t ids, int64_t width,
             const std::string& alias = "");
 
   void add_head_bias(ParameterTable& table, const std::string& name);
-  void pack(const Packing& packing);
 
-  // As in PyTorch, the padding id's row gets no gradient from here.
-  at::Tensor rows(const at::Tensor& ids, std::optional<int64_t> padding_id = std::nullopt) const;
+  // Looks up [ids, width]. As in PyTorch, the padding id's row gets no gradient from the lookup.
+  at::Tensor rows(const at::Tensor& ids, const ForwardContext& context,
+                  std::optional<int64_t> padding_id = std::nullopt) const;
 
-  // fp32 [tokens, all ids]. Only once packed.
-  at::Tensor logits(const at::Tensor& hidden) const;
+  // Returns fp32 [tokens, all ids]. For generation only.
+  at::Tensor logits(const at::Tensor& hidden, const ForwardContext& context) const;
 
-  // See ops::head_loss. The sum is whole on every rank, and the gradients are in parts.
+  // See ops::head_loss. Every tensor-parallel rank gets the full loss, and gradients that sum to the true
+  // ones.
   ops::HeadLoss loss(const at::Tensor& hidden, const at::Tensor& targets,
                      std::optional<float> gradient_scale) const;
 
@@ -34,9 +34,8 @@ class Embedding {
   const layout::TensorSpec& spec() const { return weight_.spec(); }
 
   const TensorGroup& group_;
-  ops::Parameter& weight_;
-  ops::Parameter* bias_ = nullptr;
-  std::optional<ops::PackedWeight> packed_;
+  const Weight& weight_;
+  const Vector* bias_ = nullptr;
 };
 
 }  // namespace shoal::nn

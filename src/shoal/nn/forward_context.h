@@ -7,26 +7,34 @@
 #include "shoal/backend/ops/paged_attention.h"
 #include "shoal/backend/ops/rotary.h"
 #include "shoal/core/random.h"
+#include "shoal/nn/adapter_map.h"
 #include "shoal/nn/load_balancing_loss.h"
 
 namespace shoal::nn {
 
-// In generation, where the sequences' earlier tokens are, and where these ones go.
+enum class Mode {
+  Train,     // Differentiable, with the parameters that ZeRO binds. Evaluation uses this mode too.
+  Generate,  // Not differentiable, with the packed weights, fp32 activations and a KV cache.
+};
+
+// In generation, where the cache holds each sequence's earlier tokens, and where the new ones go.
 struct AttentionMetadata {
   ops::KvCache& cache;
   std::span<const layout::PagedChunk> chunks;
-  std::span<const int64_t> lengths;  // Of each sequence, as far as it is known.
+  std::span<const int64_t> lengths;  // Each sequence's length, including prompt tokens not yet computed.
   const ops::DeviceChunks* on_device = nullptr;
 };
 
-// What every layer may need to know of the sequences in a pass.
+// What the layers need to know about the batch of one forward pass.
 struct ForwardContext {
-  std::vector<int64_t> offsets;  // Each one's first token, then the token count.
-  std::vector<RandomKey> noise;  // Each one's key for dropout; none in evaluation.
+  std::vector<int64_t> offsets;  // The index of each sequence's first token, then the token count.
+  std::vector<RandomKey> noise;  // Each sequence's random key for dropout. Empty in evaluation.
   const AttentionMetadata* attention_metadata = nullptr;
+  Mode mode = Mode::Train;
+  AdapterMap adapters;
   std::optional<ops::Rotation> rotation;
   at::Tensor key_bias;                         // ALiBi: [all query heads, positions].
-  std::shared_ptr<LoadBalancingLoss> balance;  // If the model has that loss.
+  std::shared_ptr<LoadBalancingLoss> balance;  // Null unless the model has that loss.
 };
 
 }  // namespace shoal::nn

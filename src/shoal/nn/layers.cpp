@@ -22,14 +22,15 @@ std::vector<Linear::Part> attention_inputs(const std::string& module, const Mode
 }  // namespace
 
 Norm::Norm(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t width)
-    : weight_(table.add({module + ".weight", {width}, Role::Vector, Fill::Ones})),
-      bias_(config.structure.layer_norms ? &table.add({module + ".bias", {width}, Role::Vector, Fill::Zeros})
-                                         : nullptr),
+    : weight_(table.add_vector({module + ".weight", {width}, Role::Vector, Fill::Ones})),
+      bias_(config.structure.layer_norms
+                ? &table.add_vector({module + ".bias", {width}, Role::Vector, Fill::Zeros})
+                : nullptr),
       epsilon_(config.norm_epsilon) {}
 
-at::Tensor Norm::operator()(const at::Tensor& x) const {
-  return bias_ == nullptr ? ops::rms_norm(x, weight_, epsilon_)
-                          : ops::layer_norm(x, weight_, *bias_, epsilon_);
+at::Tensor Norm::operator()(const at::Tensor& x, const ForwardContext& context) const {
+  return bias_ == nullptr ? ops::rms_norm(x, weight_.get(context), epsilon_)
+                          : ops::layer_norm(x, weight_.get(context), bias_->get(context), epsilon_);
 }
 
 std::optional<Norm> norm_if(bool wanted, ParameterTable& table, const std::string& module,
@@ -56,16 +57,11 @@ Attention::Attention(ParameterTable& table, const std::string& module, const Mod
       num_kv_heads_(ceil_div(query_heads_.size(), config.num_heads / config.num_kv_heads)),
       dropout_{module + "weights", config.noise.attention_weights} {}
 
-void Attention::pack(const Packing& packing) {
-  queries_keys_values_.pack(packing);
-  output_.pack(packing);
-}
-
 at::Tensor Attention::operator()(const at::Tensor& x, const ForwardContext& context) const {
   ops::Tensors projected = queries_keys_values_(x, context);
   if (projected.size() == 1) projected = unfuse(projected[0]);
   const auto place = [&](const at::Tensor& heads, const std::optional<Norm>& norm) {
-    const at::Tensor normed = norm ? (*norm)(heads) : heads;
+    const at::Tensor normed = norm ? (*norm)(heads, context) : heads;
     return context.rotation ? ops::rotate(normed, *context.rotation) : normed;
   };
   const at::Tensor queries = place(projected[0], query_norm_);
@@ -108,11 +104,6 @@ Mlp::Mlp(ParameterTable& table, const std::string& module, const ModelConfig& co
       down_(table, {{module + config.names.mlp.down, config.hidden_size}},
             {size, config.mlp_bias, config.structure.transposed, layout::Use::Down}),
       activation_(config.structure.gated_mlp ? std::nullopt : std::optional(config.activation)) {}
-
-void Mlp::pack(const Packing& packing) {
-  up_.pack(packing);
-  down_.pack(packing);
-}
 
 at::Tensor Mlp::operator()(const at::Tensor& x, const ForwardContext& context) const {
   return down_(activation_ ? ops::activate(up_(x, context)[0], *activation_) : up_.gated(x, context),

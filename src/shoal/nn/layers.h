@@ -12,11 +12,11 @@ namespace shoal::nn {
 class Norm {
  public:
   Norm(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t width);
-  at::Tensor operator()(const at::Tensor& x) const;
+  at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const;
 
  private:
-  ops::Parameter& weight_;
-  ops::Parameter* bias_;  // Makes it a LayerNorm.
+  const Vector& weight_;
+  const Vector* bias_;  // Makes it a LayerNorm.
   float epsilon_;
 };
 
@@ -27,8 +27,6 @@ std::optional<Norm> norm_if(bool wanted, ParameterTable& table, const std::strin
 class Attention {
  public:
   Attention(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t layer);
-
-  void pack(const Packing& packing);
 
   // On this rank.
   int64_t num_kv_heads() const { return num_kv_heads_; }
@@ -54,7 +52,6 @@ class Mlp {
  public:
   Mlp(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t size);
 
-  void pack(const Packing& packing);
   at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const;
 
  private:

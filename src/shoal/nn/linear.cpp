@@ -1,6 +1,5 @@
 #include "shoal/nn/linear.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "shoal/backend/ops/activation.h"
@@ -14,86 +13,98 @@ using layout::Style;
 
 Linear::Linear(ParameterTable& table, const std::vector<Part>& parts, const Form& form)
     : table_(table), inputs_{0, form.inputs} {
+  std::vector<Weight::Part> matrices;
+  std::vector<ops::Parameter*> biases;
   for (const auto& [module, outputs, heads] : parts) {
     std::vector<int64_t> shape = {outputs, form.inputs};
     if (form.transposed) std::swap(shape[0], shape[1]);
-    Weights part{&table.add({.name = module + ".weight",
-                             .shape = shape,
-                             .heads = heads,
-                             .transposed = form.transposed,
-                             .use = form.use})};
-    if (form.bias) part.bias = &table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros});
-    if (form.adaptable) part.lora = table.add_lora(module, form.inputs, outputs);
-    require(parts.size() == 1 || !part.is_summed(), "the tensor-parallel plan cuts the inputs of ", module,
-            ", which it shares with other layers; cut its outputs instead");
-    if (part.split().style == Style::Row) inputs_ = part.split().own().front();
-    widths_.push_back(part.weight->spec().shape[form.transposed ? 1 : 0]);
-    parts_.push_back(part);
+    matrices.push_back({&table.add({.name = module + ".weight",
+                                    .shape = shape,
+                                    .heads = heads,
+                                    .transposed = form.transposed,
+                                    .use = form.use})});
+    if (form.bias) biases.push_back(&table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros}));
+    loras_.push_back(form.adaptable ? table.add_lora(module, form.inputs, outputs) : std::nullopt);
   }
+  weight_ = &table.add_weight(std::move(matrices));
+  if (form.bias) bias_ = &table.add_vector(std::move(biases));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    require(parts.size() == 1 || !is_row_parallel(i), "the tensor-parallel plan cuts the inputs of ",
+            parts[i].module, ", which it shares with other layers; cut its outputs instead");
+  }
+  if (split().style == Style::Row) inputs_ = split().own().front();
 }
 
-void Linear::pack(const Packing& packing) {
-  std::vector<const layout::TensorSpec*> matrices;
-  ops::Tensors biases;
-  std::vector<PackedLora::Part> updates;
-  for (const Weights& part : parts_) {
-    matrices.push_back(&part.weight->spec());
-    updates.emplace_back(widths_[updates.size()], packing.read_update(part.weight->spec()));
-    if (part.early_bias() != nullptr) biases.push_back(part.bias->value().detach());
-  }
-  packed_.emplace(packing.pack(matrices));
-  if (!biases.empty()) packed_bias_ = at::cat(biases);
-  if (std::ranges::any_of(parts_, [](const Weights& part) { return part.lora.has_value(); }))
-    packed_lora_.emplace(updates);
+bool Linear::is_row_parallel(size_t part) const {
+  return split(part).style == Style::Row || split(part).style == Style::SlicingRow;
 }
 
 ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& context) const {
   at::Tensor input = x;
-  if (const layout::Split& split = parts_.front().split(); split.style == Style::SlicingRow) {
-    input = x.narrow(1, split.own().front().begin, split.own().front().size());
+  if (split().style == Style::SlicingRow) {
+    input = x.narrow(1, split().own().front().begin, split().own().front().size());
   }
   ops::Tensors outputs;
-  if (packed_) {
-    const at::Tensor fused = multiply_packed(input);
-    outputs = parts_.size() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(widths_, 1);
+  if (context.mode == Mode::Generate) {
+    const at::Tensor fused = generation_product(input, context);
+    outputs = loras_.size() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(weight_->widths(), 1);
   } else {
-    for (const Weights& part : parts_) outputs.push_back(multiply(part, input, context));
+    for (size_t i = 0; i < loras_.size(); ++i) outputs.push_back(training_product(i, input, context));
   }
-  for (size_t i = 0; i < parts_.size(); ++i) outputs[i] = make_whole(parts_[i], outputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = combine_ranks(i, outputs[i], context);
   return outputs;
 }
 
 at::Tensor Linear::gated(const at::Tensor& x, const ForwardContext& context) const {
-  const bool is_local = std::ranges::all_of(parts_, [](const Weights& part) {
-    return part.split().style == Style::Whole || part.split().style == Style::Column;
-  });
-  if (packed_ && is_local && !packed_bias_.defined() && !packed_lora_)
-    return ops::gated_linear(x, *packed_, ops::Activation::Silu);
-  return gate((*this)(x, context));
+  const auto is_local = [&](size_t part) {
+    return split(part).style == Style::Whole || split(part).style == Style::Column;
+  };
+  const bool can_fuse = context.mode == Mode::Generate && bias_ == nullptr && !weight_->has_packed_lora() &&
+                        is_local(0) && is_local(loras_.size() - 1);
+  return can_fuse ? ops::gated_linear(x, weight_->packed().front(), ops::Activation::Silu)
+                  : gate((*this)(x, context));
 }
 
-at::Tensor Linear::multiply(const Weights& part, const at::Tensor& x, const ForwardContext& context) const {
-  at::Tensor output = ops::linear(x, *part.weight, part.early_bias());
-  if (!part.lora) return output;
-  const auto& [down, up, scale] = *part.lora;
-  const at::Tensor input = Noise{part.weight->spec().name, table_.lora()->dropout}.dropout(
-      x, context, down->spec().whole_shape()[1], part.is_summed() ? part.split().own().front().begin : 0);
-  return output.add(ops::linear(ops::linear(input, *down), *up), scale);
+at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const {
+  const bool adds_bias = bias_ != nullptr && !is_row_parallel();
+  at::Tensor base = weight_->linear(x, part, adds_bias ? &bias_->get(context, part) : nullptr);
+  const std::vector<AdapterMap::Run> runs = context.adapters.runs(x.size(0));
+  for (const AdapterMap::Run& run : runs) {
+    ensure(run.adapter <= kOwnAdapter, "only a model's own adapter can be trained");
+    if (run.adapter == kNoAdapter) table_.require_separable_adapter();
+  }
+  if (!loras_[part] || (runs.size() == 1 && runs[0].adapter == kNoAdapter)) return base;
+
+  const auto& [down, up, scale] = *loras_[part];
+  const at::Tensor input = Noise{weight_->spec(part).name, table_.lora()->dropout}.dropout(
+      x, context, down->spec().whole_shape()[1], is_row_parallel() ? split().own().front().begin : 0);
+  at::Tensor adapted = base.add(ops::linear(ops::linear(input, *down), *up), scale);
+  if (runs.size() == 1) return adapted;
+  ops::Tensors chosen;
+  for (const auto& [adapter, rows] : runs)
+    chosen.push_back((adapter == kOwnAdapter ? adapted : base).slice(0, rows.begin, rows.end));
+  return at::cat(chosen);
 }
 
-at::Tensor Linear::multiply_packed(const at::Tensor& x) const {
-  if (!packed_lora_) return ops::linear(x, *packed_, packed_bias_);
-  // The bias comes last, since DoRA's gains do not scale it.
-  const at::Tensor output = (*packed_lora_)(x, ops::linear(x, *packed_));
-  return packed_bias_.defined() ? output.add_(packed_bias_) : output;
+at::Tensor Linear::generation_product(const at::Tensor& x, const ForwardContext& context) const {
+  const at::Tensor bias = bias_ == nullptr || is_row_parallel() ? at::Tensor() : bias_->get(context).value();
+  const ops::PackedWeight& base = weight_->packed().front();
+  if (!weight_->has_packed_lora()) return ops::linear(x, base, bias);
+  // All rows share one product with the base. The bias comes last, because DoRA's gains must not scale it.
+  const at::Tensor output = ops::linear(x, base);
+  for (const auto& [adapter, rows] : context.adapters.runs(x.size(0))) {
+    if (const PackedLora* lora = weight_->packed_lora(adapter))
+      lora->apply(x.slice(0, rows.begin, rows.end), output.slice(0, rows.begin, rows.end));
+  }
+  return bias.defined() ? output.add_(bias) : output;
 }
 
-at::Tensor Linear::make_whole(const Weights& part, const at::Tensor& output) const {
-  const std::string& name = part.weight->spec().name;
-  if (part.split().style == Style::GatheredColumn) return table_.group().gather(output, part.split(), name);
-  if (!part.is_summed()) return output;
+at::Tensor Linear::combine_ranks(size_t part, const at::Tensor& output, const ForwardContext& context) const {
+  const std::string& name = weight_->spec(part).name;
+  if (split(part).style == Style::GatheredColumn) return table_.group().gather(output, split(part), name);
+  if (!is_row_parallel()) return output;
   const at::Tensor sum = table_.group().sum(output, name);
-  return part.bias == nullptr ? sum : (sum + part.bias->tracked_fp32()).to(sum.scalar_type());
+  return bias_ == nullptr ? sum : (sum + bias_->get(context).tracked_fp32()).to(sum.scalar_type());
 }
 
 std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,

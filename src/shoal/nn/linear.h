@@ -5,75 +5,66 @@
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
+#include "shoal/nn/names.h"
 #include "shoal/nn/noise.h"
-#include "shoal/nn/packing.h"
 #include "shoal/nn/parameter_table.h"
 
 namespace shoal::nn {
 
-// Linear layers that share an input. Adapters, packing and tensor splits stay behind it.
+// One or more linear layers with a common input: a base Weight, plus the LoRA adapter that the context names
+// for each row. It also runs the collectives that its tensor-parallel split needs.
 class Linear {
  public:
+  // One layer, as the model's files name it.
   struct Part {
     std::string module;
     int64_t outputs;
     int64_t heads = 1;
   };
 
+  // What the parts have in common.
   struct Form {
     int64_t inputs;
     bool bias = false;
-    bool transposed = false;
+    bool transposed = false;  // The matrices are stored as [inputs, outputs].
     layout::Use use = layout::Use::Other;
     bool adaptable = true;  // Whether LoRA may target it.
   };
 
   Linear(ParameterTable& table, const std::vector<Part>& parts, const Form& form);
 
-  // From now on it computes for generation, from one fused copy of its weights. Biases must be bound by then.
-  void pack(const Packing& packing);
-
-  // The inputs that this rank must supply: all, unless the layer before leaves its result cut.
+  // The input features that this rank must supply: all of them, unless the layer is row-parallel.
   layout::Range inputs() const { return inputs_; }
 
-  // One [tokens, outputs] tensor for each part, perhaps a view of a wider one.
+  // Returns one [tokens, outputs] tensor for each part. They may be views of one wider tensor.
   ops::Tensors operator()(const at::Tensor& x, const ForwardContext& context) const;
 
-  // SiLU(gate) * up, of two parts or the halves of one.
+  // SiLU(gate) * up, where gate and up are the two parts, or the halves of a single part.
   at::Tensor gated(const at::Tensor& x, const ForwardContext& context) const;
 
  private:
-  struct Weights {
-    ops::Parameter* weight;
-    ops::Parameter* bias = nullptr;
-    std::optional<LoraFactors> lora;
+  const layout::Split& split(size_t part = 0) const { return weight_->spec(part).split; }
 
-    const layout::Split& split() const { return weight->spec().split; }
-    bool is_summed() const {
-      return split().style == layout::Style::Row || split().style == layout::Style::SlicingRow;
-    }
-    ops::Parameter* early_bias() const { return is_summed() ? nullptr : bias; }  // Else it follows the sum.
-  };
+  // Whether the ranks' products are partial sums. The bias is then added after the all-reduce.
+  bool is_row_parallel(size_t part = 0) const;
 
-  at::Tensor multiply(const Weights& part, const at::Tensor& x, const ForwardContext& context) const;
-  at::Tensor multiply_packed(const at::Tensor& x) const;
-  at::Tensor make_whole(const Weights& part, const at::Tensor& output) const;
+  at::Tensor training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor generation_product(const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor combine_ranks(size_t part, const at::Tensor& output, const ForwardContext& context) const;
 
   const ParameterTable& table_;
-  std::vector<Weights> parts_;
-  std::vector<int64_t> widths_;  // Of each part's outputs on this rank.
+  const Weight* weight_;
+  const Vector* bias_ = nullptr;
+  std::vector<std::optional<LoraFactors>> loras_;  // The trainable adapter of each part.
   layout::Range inputs_;
-  std::optional<ops::PackedWeight> packed_;
-  at::Tensor packed_bias_;
-  std::optional<PackedLora> packed_lora_;
 };
 
-// The parts for layers under `module` with these widths: one for each name, or one for all if there is one
-// name.
+// The parts for layers under `module` with these widths: one for each name, or a single fused part if there
+// is only one name.
 std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,
                                       const std::vector<int64_t>& widths);
 
-// SiLU(gate) * up, of two tensors or the halves of one.
+// SiLU(gate) * up, where gate and up are two tensors, or the halves of one.
 at::Tensor gate(const ops::Tensors& gate_up);
 
 }  // namespace shoal::nn

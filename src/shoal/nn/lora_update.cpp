@@ -11,17 +11,17 @@ ops::PackedWeight pack_in_fp32(const at::Tensor& matrix) {
   return packed;
 }
 
-// One vector over all the layers' outputs, with `neutral` for those that have none of their own.
+// Concatenates one vector of every layer, filling in `neutral` for layers that lack it.
 at::Tensor join_vectors(std::span<const PackedLora::Part> parts, at::Tensor LoraUpdate::* vector,
                         float neutral) {
-  std::vector<at::Tensor> pieces;
+  std::vector<at::Tensor> vectors;
   bool any = false;
   for (const auto& [width, update] : parts) {
     const bool has_own = update && ((*update).*vector).defined();
-    pieces.push_back(has_own ? (*update).*vector : at::full({width}, neutral, at::kFloat));
+    vectors.push_back(has_own ? (*update).*vector : at::full({width}, neutral, at::kFloat));
     any |= has_own;
   }
-  return any ? at::cat(pieces).to(accelerator::device()) : at::Tensor();
+  return any ? at::cat(vectors).to(accelerator::device()) : at::Tensor();
 }
 
 }  // namespace
@@ -37,11 +37,10 @@ PackedLora::PackedLora(std::span<const Part> parts)
   up_ = pack_in_fp32(at::block_diag(ups));
 }
 
-at::Tensor PackedLora::operator()(const at::Tensor& x, const at::Tensor& base_result) const {
-  at::Tensor result = ops::linear(ops::linear(x, *down_), *up_).add_(base_result);
-  if (gains_.defined()) result.mul_(gains_);
-  if (bias_.defined()) result.add_(bias_);
-  return result;
+void PackedLora::apply(const at::Tensor& x, const at::Tensor& output) const {
+  output.add_(ops::linear(ops::linear(x, *down_), *up_));
+  if (gains_.defined()) output.mul_(gains_);
+  if (bias_.defined()) output.add_(bias_);
 }
 
 }  // namespace shoal::nn

@@ -10,29 +10,29 @@
 
 namespace shoal::nn {
 
-// What an adapter does to this rank's share of a linear layer, whose result x Wᵀ becomes
-// gains * (x Wᵀ + x downᵀ upᵀ) + bias. All are fp32 and on the host.
+// An adapter's change to this rank's shard of a linear layer. The layer's output x Wᵀ becomes
+// gains * (x Wᵀ + x downᵀ upᵀ) + bias. All the tensors are fp32 and on the host.
 struct LoraUpdate {
   at::Tensor down;   // [rank, inputs]
-  at::Tensor up;     // [outputs, rank], already times alpha / rank.
+  at::Tensor up;     // [outputs, rank], already multiplied by alpha / rank.
   at::Tensor gains;  // [outputs] with DoRA, and otherwise undefined.
   at::Tensor bias;   // [outputs] with "lora_bias", and otherwise undefined.
 };
 
-// The updates of linear layers that share an input, for generation. They stay apart from the base weights and
-// in fp32, because a trained update is often smaller than the last bit of a 16-bit weight.
+// One adapter's updates to linear layers with a common input, packed for generation. They are kept in fp32
+// and apart from the base, because a trained update is often smaller than the last bit of a 16-bit weight.
 class PackedLora {
  public:
-  // A layer's width on this rank, and its update if it has one. At least one must.
+  // A layer's output width on this rank, and its update. At least one of the layers must have an update.
   using Part = std::pair<int64_t, std::optional<LoraUpdate>>;
 
   explicit PackedLora(std::span<const Part> parts);
 
-  // The layers' results side by side, from their input and the base weights' results without any bias.
-  at::Tensor operator()(const at::Tensor& x, const at::Tensor& base_result) const;
+  // Updates `output` in place. It holds the base weights' products with x side by side, without any bias.
+  void apply(const at::Tensor& x, const at::Tensor& output) const;
 
  private:
-  std::optional<ops::PackedWeight> down_, up_;  // Those of all the layers: stacked, and along a diagonal.
+  std::optional<ops::PackedWeight> down_, up_;  // The layers' factors: stacked, and block-diagonal.
   at::Tensor gains_, bias_;                     // Undefined if no layer has them.
 };
 

@@ -3,62 +3,65 @@
 #include <functional>
 
 #include "shoal/core/layout/tensor_spec.h"
+#include "shoal/nn/adapter_map.h"
 #include "shoal/nn/lora_update.h"
 
+// Packing copies a model's weights into the layout, and perhaps the quantized codes, that generation reads.
 namespace shoal::nn {
 
-// The whole tensor's spec, from that of a rank's share.
+// The spec of the full tensor, given that of a tensor-parallel rank's shard.
 inline layout::TensorSpec unsplit(layout::TensorSpec spec) {
   spec.shape = spec.whole_shape();
   spec.split = {};
   return spec;
 }
 
-// The rows of a matrix as its file has them; those of a stack run on from one matrix to the next.
+// The widths of a matrix, or of each matrix in a stack, whether or not it is stored transposed.
+inline int64_t input_width(const layout::TensorSpec& spec) {
+  return spec.shape.end()[spec.transposed ? -2 : -1];
+}
+inline int64_t output_width(const layout::TensorSpec& spec) {
+  return spec.shape.end()[spec.transposed ? -1 : -2];
+}
+
+// The row count of a tensor as its file stores it, with all dimensions but the last flattened.
 inline int64_t stored_rows(const layout::TensorSpec& spec) { return spec.elements() / spec.shape.back(); }
 
 inline layout::Range elements_of_rows(const layout::TensorSpec& spec, layout::Range rows) {
   return {rows.begin * spec.shape.back(), rows.end * spec.shape.back()};
 }
 
-// The pieces in which to read some of those rows.
-inline std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, layout::Range rows) {
-  const int64_t step = std::max<int64_t>(1, layout::kChunkElements / spec.shape.back());
-  std::vector<layout::Range> chunks;
-  for (int64_t row = rows.begin; row < rows.end; row += step) {
-    chunks.push_back({row, std::min(rows.end, row + step)});
-  }
-  return chunks;
-}
+// Divides some of those rows into chunks that are small enough to read at once.
+std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, layout::Range rows);
 
-// How a matrix is stored for generation. That never depends on how it is split.
-ops::WeightFormat format_for(const layout::TensorSpec& spec, DType dtype,
-                             std::optional<Quantization> quantization);
+// How a model's weights are packed.
+struct PackedFormat {
+  DType dtype;
+  std::optional<Quantization> quantization;  // Replaces the dtype for most matrices.
 
-// The memory that a parameter then takes.
-int64_t packed_bytes(const layout::TensorSpec& spec, DType dtype, std::optional<Quantization> quantization);
+  bool operator==(const PackedFormat&) const = default;
+};
 
-// Where layers get their weights for generation.
+// The format of one tensor of such a model. It does not depend on how the tensor is split among ranks.
+ops::WeightFormat format_for(const layout::TensorSpec& spec, const PackedFormat& format);
+int64_t packed_bytes(const layout::TensorSpec& spec, const PackedFormat& format);
+
+// The source of the values to pack: a model's files, or the parameters of a model in training.
 struct Packing {
-  DType dtype;  // Of the base model.
-  std::optional<Quantization> quantization;
+  PackedFormat format;
+
+  // Returns some stored rows of this rank's shard of a tensor, as [rows, width].
   std::function<at::Tensor(const layout::TensorSpec&, layout::Range rows)> read_rows;
 
-  // That dtype, or fp32 for a tensor whose changes by the adapter it would round away.
+  // Returns the format's dtype, or fp32 if that dtype would round away an adapter's change to the tensor.
   std::function<DType(const layout::TensorSpec&)> dtype_of;
 
-  // Of a linear layer's weight, whose rows come without it.
-  std::function<std::optional<LoraUpdate>(const layout::TensorSpec&)> read_update;
+  // Returns an adapter's update to a linear layer, if it has one. read_rows does not include such updates.
+  std::function<std::optional<LoraUpdate>(const layout::TensorSpec&, AdapterId)> read_update;
+  int64_t adapters;  // The ids run from 0 to this, exclusive.
 
-  // The one format for matrices that are stored together.
-  ops::WeightFormat format(const std::vector<const layout::TensorSpec*>& matrices) const;
-
-  // The outputs of these matrices, one after another.
-  ops::PackedWeight pack(const std::vector<const layout::TensorSpec*>& matrices) const;
-
-  // Puts a matrix, or one `slab` of a stack, at the rows from `first` on. Returns the row after them.
-  int64_t fill(ops::PackedWeight& packed, int64_t first, const layout::TensorSpec& spec,
-               int64_t slab = 0) const;
+  // Copies a matrix, or matrix number `index` of a stack, to the rows of `packed` from `first` on.
+  void fill(ops::PackedWeight& packed, int64_t first, const layout::TensorSpec& spec, int64_t index) const;
 };
 
 }  // namespace shoal::nn

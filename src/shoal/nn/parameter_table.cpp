@@ -11,7 +11,7 @@
 namespace shoal::nn {
 namespace {
 
-// Whether any selector accepts; those that do are noted in `used`.
+// Returns whether `accepts` holds for any selector, and adds those for which it does to `used`.
 template <typename Accepts>
 bool select(const std::vector<std::string>& selectors, std::set<std::string>& used, const Accepts& accepts) {
   bool any = false;
@@ -25,6 +25,11 @@ bool select(const std::vector<std::string>& selectors, std::set<std::string>& us
 
 }  // namespace
 
+void ParameterTable::begin_unit(std::string name) {
+  units_.push_back({std::move(name)});
+  unit_weights_.emplace_back();
+}
+
 ops::Parameter& ParameterTable::add(layout::TensorSpec spec, const std::string& alias) {
   bool adapter = is_lora_tensor(spec.name);
   bool frozen = false;
@@ -34,16 +39,64 @@ ops::Parameter& ParameterTable::add(layout::TensorSpec spec, const std::string& 
     frozen |= is_frozen(name);
   }
   if (adapter || tuning_.replaced.contains(spec.name)) adapter_names_.insert(spec.name);
+  if (in_adapter(spec.name) && !is_lora_tensor(spec.name)) shared_change_ = spec.name;
   spec.trainable = !frozen && (adapter || !lora());
   ops::Parameter& parameter = parameters_.emplace_back(plan_.apply(std::move(spec), group_.ranks().rank()));
   units_.back().parameters.push_back(&parameter);
-  by_name_[parameter.spec().name] = &parameter.spec();
+  by_name_[parameter.spec().name] = &parameter;
   return parameter;
+}
+
+const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t experts) {
+  // The adapter's tensors stay dense, because they are trained or at least saved.
+  const auto is_base = [&](const Weight::Part& part) {
+    return std::ranges::none_of(part, [&](const auto* matrix) { return in_adapter(matrix->spec().name); });
+  };
+  std::optional<DType> packed_only;
+  if (packed_base() && lora() && std::ranges::all_of(parts, is_base)) {
+    packed_only = packed_base()->dtype;
+    for (const Weight::Part& part : parts) {
+      for (ops::Parameter* matrix : part) std::erase(units_.back().parameters, matrix);
+    }
+  }
+  return unit_weights_.back().weights.emplace_back(std::move(parts), experts, packed_only);
+}
+
+const Vector& ParameterTable::add_vector(std::vector<ops::Parameter*> parts) {
+  return unit_weights_.back().vectors.emplace_back(std::move(parts));
+}
+
+void ParameterTable::pack_frozen_base(const Packing& packing) {
+  for (UnitWeights& unit : unit_weights_) {
+    for (Weight& weight : unit.weights) {
+      if (weight.is_packed_only()) weight.pack_base(packing);
+    }
+  }
+}
+
+void ParameterTable::pack_unit(size_t unit, const Packing& packing) {
+  for (Vector& vector : unit_weights_[unit].vectors) vector.pack(packing);
+  for (Weight& weight : unit_weights_[unit].weights) {
+    weight.pack_base(packing);
+    weight.pack_adapters(packing);
+  }
+}
+
+void ParameterTable::drop_packed() {
+  for (UnitWeights& unit : unit_weights_) {
+    for (Vector& vector : unit.vectors) vector.drop_packed();
+    for (Weight& weight : unit.weights) weight.drop_packed();
+  }
+}
+
+void ParameterTable::require_separable_adapter() const {
+  require(shared_change_.empty(), "the adapter changes ", shared_change_,
+          ", which all rows share; use it on its own, or merge it with `shoal export`");
 }
 
 const layout::TensorSpec* ParameterTable::find(const std::string& name) const {
   const auto found = by_name_.find(name);
-  return found == by_name_.end() ? nullptr : found->second;
+  return found == by_name_.end() ? nullptr : &found->second->spec();
 }
 
 std::optional<LoraFactors> ParameterTable::add_lora(const std::string& module, int64_t inputs,
@@ -58,6 +111,7 @@ void ParameterTable::add_table_lora(const std::string& weight) {
   const std::string module = module_of(weight);
   if (!adapts(module, /*is_table=*/true)) return;
   const std::vector<int64_t> shape = find(weight)->whole_shape();
+  shared_change_ = weight;
   const bool is_embedding = weight != kHeadName;
   add_factors(module, shape[is_embedding ? 0 : 1], shape[is_embedding ? 1 : 0], is_embedding);
 }
@@ -71,6 +125,7 @@ void ParameterTable::add_token_rows(const std::string& weight, bool is_input_emb
     lora()->saved->file().refuse("trainable_token_indices",
                                  concat("the base model has ", shape[0], " tokens"));
   }
+  shared_change_ = weight;
   add({module_of(weight) + kTokenRows, {std::ssize(ids), shape[1]}});
 }
 
@@ -99,7 +154,7 @@ bool ParameterTable::adapts(const std::string& module, bool is_table) {
 bool ParameterTable::is_trained_whole(const std::string& name) {
   return lora() && select(lora()->trained_whole, used_whole_, [&](const std::string& selector) {
            const std::optional<std::string> module = enclosing_module(selector, name);
-           // Only a saved adapter's tensors show whether the PEFT release that wrote it completed the entry.
+           // Only older PEFT releases match a partial name. The saved tensors show whether this one did.
            if (!module || (lora()->saved && *module != selector && !tuning_.replaced.contains(name)))
              return false;
            whole_modules_.insert(*module);
@@ -118,7 +173,7 @@ void ParameterTable::check_selection() const {
             "' matches no parameter; a glob must match a whole name, such as ",
             parameters_.back().spec().name);
   }
-  // PEFT lets a saved adapter name modules that the model lacks. Its tensors are checked instead.
+  // PEFT lets a saved adapter name modules that the model lacks, so its tensors are checked instead.
   const Lora selection = lora() && !lora()->saved ? *lora() : Lora();
   for (const std::string& target : selection.targets) {
     require(used_targets_.contains(target), "the LoRA target \"", target,

@@ -53,12 +53,17 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
 
   const int64_t most = accelerator::fast_forms_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
   const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most));
-  const at::Tensor buffer = at::empty({chunk, weight.spec().shape[0]}, hidden.options().dtype(at::kFloat));
+  const layout::Range ids{0, weight.spec().shape[0]};
+  const at::Tensor buffer = at::empty({chunk, ids.size()}, hidden.options().dtype(at::kFloat));
   for (int64_t first = 0; first < tokens; first += chunk) {
     const int64_t count = std::min(chunk, tokens - first);
     const at::Tensor inputs = hidden.narrow(0, first, count);
     at::Tensor logits = buffer.narrow(0, 0, count);
-    matmul_into(logits, inputs, weight.value().t());
+    if (layer.packed != nullptr) {
+      logits.copy_(layer.packed->multiply(inputs, ids));
+    } else {
+      matmul_into(logits, inputs, weight.value().t());
+    }
     if (layer.bias != nullptr) logits.add_(layer.bias->value());
     const bool capped = layer.softcap > 0;
     const at::Tensor tangents =
@@ -71,7 +76,12 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
                       .sum(at::kDouble);
     if (!gradient_scale) continue;
     if (capped) at::tanh_backward_out(logits, logits, tangents);
-    matmul_into(result.hidden_gradient.narrow(0, first, count), logits, weight.value(), {.may_round = true});
+    const at::Tensor input_gradient = result.hidden_gradient.narrow(0, first, count);
+    if (layer.packed != nullptr) {
+      input_gradient.copy_(layer.packed->multiply_transposed(logits, ids));
+    } else {
+      matmul_into(input_gradient, logits, weight.value(), {.may_round = true});
+    }
     if (weight.trainable()) {
       matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});
     }

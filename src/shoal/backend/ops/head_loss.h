@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "shoal/backend/ops/packed_weight.h"
 #include "shoal/backend/ops/parameter.h"
 
 namespace shoal::ops {
@@ -23,6 +24,9 @@ struct OutputLayer {
 
   // Unless this is 0, the logits are capped as by soft_cap, which takes a second chunk of logits in memory.
   float softcap = 0;
+
+  // If set, a frozen weight is read from here, and its parameter needs no value.
+  const PackedWeight* packed = nullptr;
 };
 
 struct HeadLoss {

@@ -11,49 +11,45 @@
 namespace shoal::ops {
 namespace {
 
-at::Tensor plain_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
-  const ExpertGroups groups(routing, std::ssize(experts));
-  const auto multiply = [&](const at::Tensor& rows, PackedWeight PackedExpert::* weight) {
-    if ((experts[0].*weight).quantized()) {  // In turn, so that only one is ever widened.
+at::Tensor plain_experts(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
+  const ExpertGroups groups(routing, experts.count());
+  const auto multiply = [&](const at::Tensor& rows, std::span<const PackedWeight> weights) {
+    if (weights[0].quantized()) {  // One expert at a time, so that only one is ever dequantized.
       Tensors parts = groups.split(rows);
-      for (size_t i = 0; i < parts.size(); ++i) parts[i] = linear(parts[i], experts[i].*weight);
+      for (size_t i = 0; i < parts.size(); ++i) parts[i] = linear(parts[i], weights[i]);
       return at::cat(parts);
     }
     Tensors matrices;
-    for (const PackedExpert& expert : experts) matrices.push_back((expert.*weight).plain());
+    for (const PackedWeight& weight : weights) matrices.push_back(weight.plain());
     return groups.multiply(rows, matrices);
   };
-  const Tensors gate_up = multiply(groups.spread(x), &PackedExpert::gate_up).chunk(2, 1);
-  return groups.combine(
-      multiply(gated_activation(gate_up[0], gate_up[1], Activation::Silu), &PackedExpert::down));
+  const Tensors gate_up = multiply(groups.spread(x), experts.gate_up).chunk(2, 1);
+  return groups.combine(multiply(gated_activation(gate_up[0], gate_up[1], Activation::Silu), experts.down));
 }
 
-bool suits_decode_kernel(std::span<const PackedExpert> experts, const Routing& routing) {
-  const PackedExpert& first = experts[0];
-  const auto is_stacked = [&](const PackedWeight& weight, const PackedWeight& base, int64_t index) {
-    return weight.quantized() && weight.quantized()->follows(*base.quantized(), index);
-  };
-  for (int64_t i = 0; i < std::ssize(experts); ++i) {
-    if (!is_stacked(experts[i].gate_up, first.gate_up, i) || !is_stacked(experts[i].down, first.down, i)) {
-      return false;
+bool suits_decode_kernel(const PackedExperts& experts, const Routing& routing) {
+  for (const std::span<const PackedWeight> weights : {experts.gate_up, experts.down}) {
+    for (int64_t i = 0; i < experts.count(); ++i) {
+      if (!weights[i].quantized() || !weights[i].quantized()->follows(*weights[0].quantized(), i))
+        return false;
     }
   }
-  return QuantizedRows::suits_decode_kernel(ceil_div(routing.experts.numel(), std::ssize(experts)));
+  return QuantizedRows::suits_decode_kernel(ceil_div(routing.experts.numel(), experts.count()));
 }
 
-// The kernel reads the routing itself, so nothing is sorted and the host does not wait.
-at::Tensor decoded(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
-  const Tensors gate_up = experts[0].gate_up.quantized()->decode(x, routing.experts).chunk(2, 1);
-  const at::Tensor rows = experts[0].down.quantized()->decode(
+// The GPU kernel reads the routing itself, so no tokens are sorted and the host never waits for the device.
+at::Tensor decoded(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
+  const Tensors gate_up = experts.gate_up[0].quantized()->decode(x, routing.experts).chunk(2, 1);
+  const at::Tensor rows = experts.down[0].quantized()->decode(
       gated_activation(gate_up[0], gate_up[1], Activation::Silu), routing.experts);
   return (rows.unflatten(0, routing.weights.sizes()) * routing.weights.unsqueeze(2)).sum(1);
 }
 
-at::Tensor tuned_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
+at::Tensor tuned_experts(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
   std::vector<kernels::Expert> packed;
-  packed.reserve(experts.size());
-  for (const PackedExpert& expert : experts) {
-    packed.push_back({expert.gate_up.packed().value(), expert.down.packed().value()});
+  packed.reserve(experts.count());
+  for (int64_t i = 0; i < experts.count(); ++i) {
+    packed.push_back({experts.gate_up[i].packed().value(), experts.down[i].packed().value()});
     ensure(packed.back().gate_up.quant_config == packed[0].gate_up.quant_config &&
                packed.back().down.quant_config == packed[0].down.quant_config,
            "the experts are not all quantized alike");
@@ -61,23 +57,25 @@ at::Tensor tuned_experts(const at::Tensor& x, std::span<const PackedExpert> expe
   const kernels::Routes routes{routing.experts.const_data_ptr<int64_t>(),
                                routing.weights.const_data_ptr<float>(), routing.experts.size(1)};
   for (const int64_t expert : std::span(routes.experts, routing.experts.numel())) {
-    ensure(expert >= 0 && expert < std::ssize(experts), "there is no expert ", expert, " among ",
-           experts.size());
+    ensure(expert >= 0 && expert < experts.count(), "there is no expert ", expert, " among ",
+           experts.count());
   }
   const at::Tensor rows = with_contiguous_rows(x);
-  at::Tensor out = at::empty({x.size(0), experts[0].down.outputs()}, x.options());
+  at::Tensor out = at::empty({x.size(0), experts.down[0].outputs()}, x.options());
   kernels::mix_experts(matrix_of(rows), packed, routes, matrix_of(out));
   return out;
 }
 
 }  // namespace
 
-at::Tensor mix_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing) {
-  ensure(!experts.empty() && x.scalar_type() == at::kFloat, "a mixture needs experts and fp32 tokens");
-  const PackedWeight& down = experts[0].down;
-  for (const PackedExpert& expert : experts) {
-    ensure(expert.gate_up.inputs() == x.size(1) && expert.gate_up.outputs() == 2 * down.inputs() &&
-               expert.down.inputs() == down.inputs() && expert.down.outputs() == down.outputs(),
+at::Tensor mix_experts(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
+  ensure(
+      experts.count() > 0 && experts.gate_up.size() == experts.down.size() && x.scalar_type() == at::kFloat,
+      "a mixture needs experts and fp32 tokens");
+  const PackedWeight& down = experts.down[0];
+  for (int64_t i = 0; i < experts.count(); ++i) {
+    ensure(experts.gate_up[i].inputs() == x.size(1) && experts.gate_up[i].outputs() == 2 * down.inputs() &&
+               experts.down[i].inputs() == down.inputs() && experts.down[i].outputs() == down.outputs(),
            "the experts do not all fit tokens of width ", x.size(1));
   }
   ensure(routing.experts.size(0) == x.size(0) && routing.experts.size(1) > 0 &&

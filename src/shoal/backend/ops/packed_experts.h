@@ -7,12 +7,15 @@
 
 namespace shoal::ops {
 
-struct PackedExpert {
-  PackedWeight gate_up;  // As gated_linear takes it.
-  PackedWeight down;
+// Each span holds one matrix for each expert.
+struct PackedExperts {
+  std::span<const PackedWeight> gate_up;  // Laid out as gated_linear needs.
+  std::span<const PackedWeight> down;
+
+  int64_t count() const { return std::ssize(down); }
 };
 
-// For each token of x, the weighted sum of its experts' outputs, added in the routing's order.
-at::Tensor mix_experts(const at::Tensor& x, std::span<const PackedExpert> experts, const Routing& routing);
+// For each token of x, the weighted sum of its experts' outputs, added in the order of the routing.
+at::Tensor mix_experts(const at::Tensor& x, const PackedExperts& experts, const Routing& routing);
 
 }  // namespace shoal::ops

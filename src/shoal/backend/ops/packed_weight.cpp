@@ -1,12 +1,16 @@
 #include "shoal/backend/ops/packed_weight.h"
 
 #include "shoal/backend/kernels/cpu/packed_products.h"
+#include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::ops {
 namespace {
+
+// The most fp32 weights that training dequantizes at once.
+constexpr int64_t kDequantizedElements = 1 << 20;
 
 bool uses_panels() { return accelerator::has_cpu_kernels(at::empty({0}, accelerator::options(DType::Fp32))); }
 
@@ -88,6 +92,34 @@ at::Tensor PackedWeight::rows(const at::Tensor& ids) const {
   return out;
 }
 
+void PackedWeight::for_each_block(
+    layout::Range outputs, const std::function<void(int64_t offset, const at::Tensor& rows)>& use) const {
+  const int64_t step = ceil_div(kDequantizedElements, inputs_);
+  const at::TensorOptions ids = accelerator::options(DType::Fp32).dtype(at::kLong);
+  for (int64_t first = outputs.begin; first < outputs.end; first += step) {
+    use(first - outputs.begin, rows(at::arange(first, std::min(first + step, outputs.end), ids)));
+  }
+}
+
+at::Tensor PackedWeight::multiply(const at::Tensor& x, layout::Range outputs) const {
+  at::Tensor out = at::zeros({x.size(0), outputs.size()}, x.options().dtype(at::kFloat));
+  if (x.numel() == 0) return out;
+  const at::Tensor wide = x.detach().to(at::kFloat);
+  for_each_block(outputs, [&](int64_t offset, const at::Tensor& block) {
+    out.narrow(1, offset, block.size(0)).copy_(ops::matmul(wide, block.t()));
+  });
+  return out;
+}
+
+at::Tensor PackedWeight::multiply_transposed(const at::Tensor& x, layout::Range outputs) const {
+  at::Tensor out = at::zeros({x.size(0), inputs_}, x.options().dtype(at::kFloat));
+  if (out.numel() == 0) return out;
+  for_each_block(outputs, [&](int64_t offset, const at::Tensor& block) {
+    matmul_into(out, x.narrow(1, offset, block.size(0)), block, {.accumulate = true});
+  });
+  return out;
+}
+
 at::Tensor PackedWeight::plain() const {
   ensure(!packed_, "a packed weight has no plain form");
   return quantized_ ? quantized_->widened() : storage_;
@@ -107,6 +139,13 @@ at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Ten
   kernels::linear(matrix_of(rows), *weight.packed(),
                   bias.defined() ? biases.const_data_ptr<float>() : nullptr, matrix_of(out));
   return out;
+}
+
+at::Tensor differentiable_linear(const at::Tensor& x, const PackedWeight& weight, layout::Range outputs) {
+  return attach_backward(weight.multiply(x, outputs), {x},
+                         [weight, outputs, type = x.scalar_type()](const at::Tensor& gradient) -> Tensors {
+                           return {weight.multiply_transposed(gradient, outputs).to(type)};
+                         });
 }
 
 at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up, Activation activation) {

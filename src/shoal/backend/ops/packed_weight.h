@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -9,10 +10,11 @@
 #include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/quantized_rows.h"
 #include "shoal/core/dtype.h"
+#include "shoal/core/layout/range.h"
 
 namespace shoal::ops {
 
-// How a weight is stored: as codes if it has a coding, and otherwise in the dtype.
+// How a weight is stored: quantized if it has a QuantConfig, and otherwise in the dtype.
 struct WeightFormat {
   WeightFormat(DType floats, std::optional<kernels::QuantConfig> codes = {})
       : dtype(floats), quant_config(codes) {}
@@ -25,43 +27,55 @@ struct WeightFormat {
   std::optional<kernels::QuantConfig> quant_config;
 };
 
-// A matrix [outputs, inputs] for generation, held once, in the order that this device's products read it.
-// Activations are fp32, and on the CPU a row's result does not depend on the other rows or the thread count.
+// A frozen matrix [outputs, inputs], stored in the layout that this device's generation kernels read. Copies
+// of the object share their storage.
 class PackedWeight {
  public:
   PackedWeight(int64_t outputs, int64_t inputs, const WeightFormat& format);
 
-  // Several of one shape, laid out so that a GPU can multiply by them all at once.
+  // Makes several matrices of one shape. On a GPU they share one buffer, so one kernel can read them all.
   static std::vector<PackedWeight> stack(int64_t count, int64_t outputs, int64_t inputs,
                                          const WeightFormat& format);
 
   int64_t outputs() const { return outputs_; }
   int64_t inputs() const { return inputs_; }
 
-  // Fills the rows from `first` on with [count, inputs] values of any dtype; a transposed view will do.
+  // Fills the rows from `first` on with [count, inputs] values of any dtype, which may be a transposed view.
   void set_rows(int64_t first, const at::Tensor& values);
 
-  // The rows that `ids` name, in fp32, so that a tied embedding needs no copy of its own.
+  // Returns the rows that `ids` name, in fp32. A tied embedding thus needs no second copy for lookups.
   at::Tensor rows(const at::Tensor& ids) const;
 
-  // For the operations: the CPU kernels' format, or else the codes, if there are any.
+  // With W as the rows `outputs` of this matrix, these return x Wᵀ and x W in fp32, without a graph. They
+  // dequantize one block of rows at a time, and take x in any dtype.
+  at::Tensor multiply(const at::Tensor& x, layout::Range outputs) const;
+  at::Tensor multiply_transposed(const at::Tensor& x, layout::Range outputs) const;
+
+  // The CPU kernels' panels, or the quantized codes for other devices. At most one of them exists.
   const std::optional<kernels::PackedMatrix>& packed() const { return packed_; }
   const std::optional<QuantizedRows>& quantized() const { return quantized_; }
 
-  // Unless it is packed, the matrix as the plain forms take it. Codes are widened into a new tensor.
+  // Returns the matrix as an ordinary tensor, dequantized if need be. It must not be stored in CPU panels.
   at::Tensor plain() const;
 
  private:
   PackedWeight part(int64_t first, int64_t count) const;
+  void for_each_block(layout::Range outputs,
+                      const std::function<void(int64_t offset, const at::Tensor& rows)>& use) const;
 
   int64_t outputs_, inputs_;
   at::Tensor storage_;
   std::optional<kernels::PackedMatrix> packed_;  // Points into the storage.
-  std::optional<QuantizedRows> quantized_;       // Instead of the storage.
+  std::optional<QuantizedRows> quantized_;       // If set, there is no storage_.
 };
 
-// x [tokens, inputs] times the weight's transpose, plus an fp32 bias unless it is undefined.
+// Generation's product: fp32 x [tokens, inputs] times the weight's transpose, plus an fp32 bias if defined.
+// On the CPU, a row's result depends on neither the other rows nor the thread count, and a quantized weight
+// rounds x to int8.
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias = {});
+
+// Training's product: PackedWeight::multiply, with a backward for x. It never rounds x.
+at::Tensor differentiable_linear(const at::Tensor& x, const PackedWeight& weight, layout::Range outputs);
 
 // activation(gate x) * (up x), where the weight's rows are the gate's and then the up matrix's.
 at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up, Activation activation);

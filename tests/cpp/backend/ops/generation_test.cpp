@@ -166,18 +166,22 @@ TEST_P(Generation, ExpertsMatchTheirFormulaInAnyBatch) {
     expected += (routing.weights * routing.experts.eq(i)).sum(1, true) *
                 exact_linear(exact_gated(x, gate_up[i]), down[i]);
   }
-  std::vector<PackedExpert> experts;
+  std::vector<PackedWeight> gate_ups, downs;
   const auto mix = [&](int64_t first, int64_t count) {
-    return mix_experts(x.narrow(0, first, count), experts,
+    return mix_experts(x.narrow(0, first, count), {gate_ups, downs},
                        {routing.experts.narrow(0, first, count), routing.weights.narrow(0, first, count)});
   };
   in_both_forms([&] {
-    experts.clear();
-    for (int64_t i = 0; i < 5; ++i) experts.push_back({pack(gate_up[i]), pack(down[i])});
+    gate_ups.clear();
+    downs.clear();
+    for (int64_t i = 0; i < 5; ++i) {
+      gate_ups.push_back(pack(gate_up[i]));
+      downs.push_back(pack(down[i]));
+    }
     EXPECT_LT(relative_error(mix(0, kTokens), expected), kFp32Tolerance);
   });
   expect_same_bits_in_any_batch(kTokens, mix);
-  EXPECT_THROW(mix_experts(x, experts, {routing.experts + 1, routing.weights}), Error);
+  EXPECT_THROW(mix_experts(x, {gate_ups, downs}, {routing.experts + 1, routing.weights}), Error);
 }
 
 struct Heads {

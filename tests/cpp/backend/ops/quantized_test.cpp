@@ -157,14 +157,15 @@ TEST_P(Quantized, ExpertsAreTheirOwnProductsMixed) {
   const auto [weights, choices] = at::randn({23, 5}).softmax(1).topk(3);
   for (const bool plain : {true, false}) {
     accelerator::force_plain_forms(plain);
-    std::vector<PackedExpert> experts;
+    std::vector<PackedWeight> gate_ups, downs;
     Tensor expected = at::zeros({23, 139}, at::kDouble);
     for (int64_t i = 0; i < 5; ++i) {
-      experts.push_back({pack(at::randn({2 * 44, 70}) / 8), pack(at::randn({139, 44}))});
-      expected +=
-          (weights * choices.eq(i)).sum(1, true) *
-          exact_linear(gated_linear(x, experts.back().gate_up, Activation::Silu), experts.back().down);
+      gate_ups.push_back(pack(at::randn({2 * 44, 70}) / 8));
+      downs.push_back(pack(at::randn({139, 44})));
+      expected += (weights * choices.eq(i)).sum(1, true) *
+                  exact_linear(gated_linear(x, gate_ups.back(), Activation::Silu), downs.back());
     }
+    const PackedExperts experts{gate_ups, downs};
     const Tensor mixed = mix_experts(x, experts, {choices, weights});
     EXPECT_LT(relative_error(mixed, expected), kFp32Tolerance);
     const Routing first{choices.narrow(0, 0, 1), weights.narrow(0, 0, 1)};

@@ -1,0 +1,109 @@
+#include "shoal/nn/weight.h"
+
+#include <numeric>
+
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/embedding.h"
+#include "shoal/backend/ops/linear.h"
+
+namespace shoal::nn {
+
+Weight::Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only)
+    : parts_(std::move(parts)), experts_(experts), packed_only_(packed_only) {
+  for (const Part& part : parts_) widths_.push_back(output_width(part.front()->spec()));
+}
+
+layout::Range Weight::outputs_of(size_t part) const {
+  const int64_t first = std::reduce(widths_.begin(), widths_.begin() + static_cast<int64_t>(part));
+  return {first, first + widths_[part]};
+}
+
+at::Tensor Weight::linear(const at::Tensor& x, size_t part, ops::Parameter* bias) const {
+  if (!packed_only_) return ops::linear(x, parameter(part), bias);
+  const at::Tensor product = ops::differentiable_linear(x, packed().front(), outputs_of(part));
+  return (bias == nullptr ? product : product + bias->tracked_fp32()).to(x.scalar_type());
+}
+
+at::Tensor Weight::grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const {
+  if (!packed_only_) return groups.linear(x, parts_[part]);
+  ops::Tensors rows = groups.split(x);
+  for (int64_t i = 0; i < experts_; ++i) {
+    rows[i] = ops::differentiable_linear(rows[i], packed()[i], outputs_of(part));
+  }
+  return at::cat(rows).to(x.scalar_type());
+}
+
+at::Tensor Weight::rows(const at::Tensor& ids, Mode mode, std::optional<int64_t> padding_id) const {
+  if (mode == Mode::Generate) return packed().front().rows(ids);
+  if (packed_only_) return packed().front().rows(ids).to(accelerator::scalar_type(*packed_only_));
+  return ops::embedding(ids, parameter(), padding_id);
+}
+
+std::span<const ops::PackedWeight> Weight::packed() const {
+  ensure(!packed_.empty(), spec().name, " is not packed; pack the model before generating");
+  return packed_;
+}
+
+const PackedLora* Weight::packed_lora(AdapterId adapter) const {
+  const auto found = loras_.find(adapter);
+  return found == loras_.end() ? nullptr : &found->second;
+}
+
+void Weight::pack_base(const Packing& packing) {
+  if (!packed_.empty()) return;
+  // If an adapter's change to any of the matrices needs fp32, all of them are stored in it.
+  ops::WeightFormat format = format_for(spec(), packing.format);
+  for (const Part& part : parts_) {
+    for (const ops::Parameter* matrix : part) {
+      if (!format.quant_config && packing.dtype_of(matrix->spec()) != packing.format.dtype)
+        format.dtype = DType::Fp32;
+    }
+  }
+  std::vector<ops::PackedWeight> packed =
+      ops::PackedWeight::stack(experts_, outputs_of(parts_.size() - 1).end, input_width(spec()), format);
+  for (int64_t expert = 0; expert < experts_; ++expert) {
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      const bool stacked = parts_[i].size() == 1;
+      packing.fill(packed[expert], outputs_of(i).begin, parts_[i][stacked ? 0 : expert]->spec(),
+                   stacked ? expert : 0);
+    }
+  }
+  packed_ = std::move(packed);
+}
+
+void Weight::pack_adapters(const Packing& packing) {
+  for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
+    std::vector<PackedLora::Part> updates;
+    for (size_t i = 0; i < parts_.size(); ++i)
+      updates.emplace_back(widths_[i], packing.read_update(spec(i), adapter));
+    if (std::ranges::any_of(updates, [](const auto& update) { return update.second.has_value(); }))
+      loras_.emplace(adapter, updates);
+  }
+}
+
+void Weight::drop_packed() {
+  if (!packed_only_) packed_.clear();
+  loras_.clear();
+}
+
+ops::Parameter& Vector::get(const ForwardContext& context, size_t part) const {
+  if (context.mode == Mode::Train) return *parts_[part];
+  ensure(packed_ != nullptr, spec().name, " is not packed; pack the model before generating");
+  return *packed_;
+}
+
+void Vector::pack(const Packing& packing) {
+  ops::Tensors parts;
+  for (const ops::Parameter* part : parts_) {
+    const layout::TensorSpec& spec = part->spec();
+    const at::Tensor rounded =
+        packing.read_rows(spec, {0, stored_rows(spec)}).to(accelerator::scalar_type(packing.dtype_of(spec)));
+    parts.push_back(rounded.view(spec.shape).to(accelerator::options(DType::Fp32)));
+  }
+  const at::Tensor values = at::cat(parts);
+  packed_ = std::make_unique<ops::Parameter>(
+      layout::TensorSpec{.name = spec().name, .shape = values.sizes().vec(), .trainable = false});
+  packed_->bind(values, {});
+}
+
+}  // namespace shoal::nn

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "shoal/backend/ops/expert_groups.h"
+#include "shoal/nn/forward_context.h"
+#include "shoal/nn/packing.h"
+
+// The weights of layers, in the forms that training and generation read. The ParameterTable owns them and
+// packs them all, so a module needs no packing code of its own.
+namespace shoal::nn {
+
+// The base weight of a linear layer, an embedding or a set of experts: one or more matrices with a common
+// input, such as those of the queries, keys and values.
+//
+// The dense form is the parameters, whose memory ZeRO owns. The packed form is a separate copy, possibly
+// quantized, with the matrices fused. Generation reads the packed form. Training reads the dense form, unless
+// the weight is a frozen base that is only ever packed, as in QLoRA.
+class Weight {
+ public:
+  // One of the matrices. For experts it is one parameter for each expert, or one 3-D parameter for all.
+  using Part = std::vector<ops::Parameter*>;
+
+  // With `packed_only`, the parameters are never bound. It gives the dtype of training's activations.
+  Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only);
+
+  ops::Parameter& parameter(size_t part = 0) const { return *parts_[part].front(); }
+  const layout::TensorSpec& spec(size_t part = 0) const { return parameter(part).spec(); }
+  const std::vector<int64_t>& widths() const { return widths_; }  // Each part's outputs on this rank.
+  bool is_packed_only() const { return packed_only_.has_value(); }
+
+  // Training's product of x [tokens, inputs] with one part, plus the bias unless it is null. It is
+  // differentiable in x whichever form it reads.
+  at::Tensor linear(const at::Tensor& x, size_t part, ops::Parameter* bias) const;
+
+  // The same for experts. The rows of x are sorted by expert, as ExpertGroups::spread returns them.
+  at::Tensor grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const;
+
+  // Looks up rows in either mode. As in PyTorch, the padding id's row gets no gradient from the lookup.
+  at::Tensor rows(const at::Tensor& ids, Mode mode, std::optional<int64_t> padding_id) const;
+
+  // One packed matrix for each expert, or a single one. Throws if the weight is not packed.
+  std::span<const ops::PackedWeight> packed() const;
+
+  // The packed update of an adapter, or null if that adapter leaves this weight alone.
+  const PackedLora* packed_lora(AdapterId adapter) const;
+  bool has_packed_lora() const { return !loras_.empty(); }
+
+  // pack_base does nothing if the base is packed already. drop_packed keeps a base that has no dense form.
+  void pack_base(const Packing& packing);
+  void pack_adapters(const Packing& packing);
+  void drop_packed();
+
+ private:
+  layout::Range outputs_of(size_t part) const;
+
+  std::vector<Part> parts_;
+  int64_t experts_;
+  std::optional<DType> packed_only_;
+  std::vector<int64_t> widths_;
+  std::vector<ops::PackedWeight> packed_;
+  std::map<AdapterId, PackedLora> loras_;
+};
+
+// A norm's weight or a bias. Generation reads an fp32 copy, so that ZeRO stays free to release the original.
+class Vector {
+ public:
+  // Several parts, such as the biases of fused matrices, are concatenated in the copy.
+  explicit Vector(std::vector<ops::Parameter*> parts) : parts_(std::move(parts)) {}
+
+  // In training, the parameter of one part. In generation, the copy of all parts.
+  ops::Parameter& get(const ForwardContext& context, size_t part = 0) const;
+  ops::Parameter& parameter(size_t part = 0) const { return *parts_[part]; }
+  const layout::TensorSpec& spec() const { return parameter().spec(); }
+
+  void pack(const Packing& packing);
+  void drop_packed() { packed_.reset(); }
+
+ private:
+  std::vector<ops::Parameter*> parts_;
+  std::unique_ptr<ops::Parameter> packed_;
+};
+
+}  // namespace shoal::nn
