@@ -19,7 +19,7 @@ set_target_properties(shoal_native PROPERTIES
   OUTPUT_NAME _native PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(shoal_native PRIVATE python)
 target_include_directories(shoal_native SYSTEM PRIVATE ${python_include})
-target_link_libraries(shoal_native PRIVATE shoal::inference shoal::trainer ${torch_root}/lib/libtorch_python.so)
+target_link_libraries(shoal_native PRIVATE shoal::inference shoal::interop shoal::trainer ${torch_root}/lib/libtorch_python.so)
 target_link_options(shoal_native PRIVATE LINKER:--exclude-libs,ALL)
 target_precompile_headers(shoal_native REUSE_FROM tensor_headers)
 

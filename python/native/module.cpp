@@ -51,6 +51,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate_torch_error);
   add_world(module);
   add_engine(module);
+  add_interop(module);
   add_generation(module);
   add_host(module);
   add_layers(module);

@@ -17,6 +17,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void add_world(py::module_& module);
 void add_engine(py::module_& module);
+void add_interop(py::module_& module);
 void add_generation(py::module_& module);
 void add_host(py::module_& module);
 void add_layers(py::module_& module);

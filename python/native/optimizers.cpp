@@ -3,7 +3,7 @@
 
 #include "native/names.h"
 #include "shoal/io/config/resolver.h"
-#include "shoal/training/engine/engine.h"
+#include "shoal/training/interop/wrapped_model.h"
 #include "shoal/training/optim/lone_update.h"
 
 namespace shoal::python {
@@ -60,14 +60,14 @@ class GroupSchedule {
 
 // Collective. The parameters that have gradients, and the factor that clips those, unless one is not finite.
 // The gradients stay as they are.
-std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(engine::TrainEngine& engine,
+std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(interop::WrappedModel& model,
                                                                           double max_norm) {
   const at::NoGradGuard no_graph;
-  engine.coordinator().abandon();
-  engine.settle();
-  engine.gradients().complete();
+  model.coordinator().abandon();
+  model.write_back_edits();
+  model.gradients().complete();
   const zero::GradientStats found =
-      engine.zero_optimizer().gradient_stats(engine.gradients().factor(), max_norm);
+      model.engine().zero_optimizer().gradient_stats(model.gradients().factor(), max_norm);
   std::vector<std::string> names;
   for (const zero::ParamShard* shard : found.used) {
     shard->parameter().mark_used();
@@ -80,15 +80,9 @@ std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(engine
 }  // namespace
 
 void add_optimizers(py::module_& module) {
-  using engine::TrainEngine;
   module.def("survey", gradient_stats, WithoutGil());
   module.def("update_count",
-             [](const TrainEngine& engine, size_t index) { return engine.shard(index).steps; });
-  module.def("loss_scale_state",
-             [](TrainEngine& engine) { return engine.scaler().state().to_json().dump(); });
-  module.def("restore_loss_scale", [](TrainEngine& engine, const std::string& state) {
-    engine.scaler().restore(optim::LossScaler::State::from_json(parse_json(state, "the loss scale")));
-  });
+             [](const interop::WrappedModel& model, size_t index) { return model.shard(index).steps; });
   py::class_<UpdateRule>(module, "UpdateRule")
       .def(py::init<const std::string&, const py::dict&>())
       .def("state_names", &UpdateRule::state_names)

@@ -65,7 +65,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
             del self._whole[parameter := next(iter(self._whole))]
             earlier = parameters.stowed.get(parameter)
             if earlier is not None and earlier.holds(parameter):
-                earlier.stow()
+                earlier.reshard()
             else:
                 # Vectors are small, so they keep their precision until `finish` knows whether they need it.
                 parameters.stow(parameter, self._dtype if parameter.ndim > 1 else None, self._on_host)
@@ -78,7 +78,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
             self._released.pop(key) for key in map(_native.storage_of, tensors) if key in self._released
         ]
         for parameter in touched:
-            parameters.stowed[parameter].fetch()
+            parameters.stowed[parameter].unshard()
             self._whole[parameter] = None
         result = operation(*args, **(kwargs or {}))
         if touched:

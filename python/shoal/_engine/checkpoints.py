@@ -42,7 +42,7 @@ def whole_state(engine: "DeepSpeedEngine", exclude_frozen: bool) -> dict[str, An
     tensors = engine._native.tensors
     wanted = dict.fromkeys(i for i in managed.values() if tensors[i].requires_grad or not exclude_frozen)
     for index in wanted:
-        whole = engine._native.collect_weight(index, 0)
+        whole = engine._native.gather_weight(index, 0)
         wanted[index] = None if whole is None else whole.cpu()
     if engine.global_rank != 0:
         return None
@@ -80,15 +80,7 @@ def save(
         engine.optimizer.settle_state()
     managed, others = _split_state(engine)
     names, rules = engine._native.names, engine._rules
-    state = {
-        "progress": {
-            "step": engine.global_steps,
-            "applied_steps": engine.global_steps - engine.skipped_steps,
-            "samples": engine.global_samples,
-        },
-        "settings": {"dtype": engine._config.settings.dtype, "optimizer": rules and rules.name},
-        "aliases": {name: names[index] for name, index in managed.items() if name != names[index]},
-    }
+    aliases = {name: names[index] for name, index in managed.items() if name != names[index]}
 
     def add_files(folder: Path) -> None:
         _dump(others, folder / _BUFFERS)
@@ -99,7 +91,9 @@ def save(
         }
         _dump(own, folder / _CLIENT)
 
-    engine._native.save(parent, tag, json.dumps(state), with_frozen, add_files)
+    engine._native.save(
+        parent, tag, rules.name if rules else None, with_frozen, json.dumps({"aliases": aliases}), add_files
+    )
     if latest and engine.global_rank == 0:
         _native.write_file_atomically(parent / "latest", tag)
     _world.world().barrier("naming the latest checkpoint")

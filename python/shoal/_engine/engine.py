@@ -1,6 +1,7 @@
 """The object that `initialize` returns."""
 
 import contextlib
+import enum
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -25,8 +26,29 @@ from shoal._lacking import no_attribute
 from shoal._native import InputError
 
 
+class _Phase(enum.Enum):
+    """Where the script is in a step. It may call optimizer.step(), engine.step(), or both in either order."""
+
+    IDLE = enum.auto()
+    ACCUMULATING = enum.auto()  # engine.step() has passed a micro-batch since the last update.
+    OPTIMIZER_STEPPED = enum.auto()  # optimizer.step() has made an update since the last engine.step().
+    STEPPING = enum.auto()  # Inside engine.step(), at a boundary.
+    STEPPING_AFTER_OPTIMIZER = enum.auto()  # The same, coming from OPTIMIZER_STEPPED.
+
+
+def _counter(name: str) -> Any:
+    """A view of one of the native engine's counters, which scripts also assign."""
+    return property(
+        lambda self: getattr(self._train_state, name),
+        lambda self, count: setattr(self._train_state, name, int(count)),
+    )
+
+
 class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
     """A model in training. Attributes that it lacks are the model's. docs/python.md describes it."""
+
+    global_steps, global_samples = _counter("steps"), _counter("samples")
+    micro_steps, skipped_steps = _counter("micro_steps"), _counter("skipped_steps")
 
     def __init__(
         self,
@@ -49,18 +71,13 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
         self.local_rank = comm.get_local_rank()
         self.global_rank, self.world_size = _world.world().rank, _world.world().size
         self.dp_world_size = self.world_size // config.settings.tensor_parallel
-        self.global_steps = self.global_samples = self.micro_steps = self.skipped_steps = 0
 
         self._config, self._hooks, self._rules = config, hooks, rules
         self._reports = Reports(config.settings, monitor)
-        self._micro_batch, self._accumulation = config.settings.micro_batch, config.settings.grad_accum
-        self._boundary: bool | None = None  # The user's word, which replaces counting.
+        self._train_state = hooks.engine.state  # It stays readable after destroy().
+        self._phase = _Phase.IDLE
         self._syncs = True
-        self._loss_was_scaled = self._step_applied = False
-        self._counts_step = False  # Whether an update under way is step()'s, and not only the optimizer's.
-        self._optimizer_went_first = False  # It has made an update since the last call of step().
-        self._is_accumulating = False  # step() has passed a micro-batch since the last update.
-        self._gradient_norm: float | None = None
+        self._loss_was_scaled = False
         self.optimizer = None if rules is None else EngineOptimizer(rules, self, shard_again)
         self._announce()
 
@@ -108,7 +125,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
 
     def _announce(self) -> None:
         """Keeps the native engine ready for a plain loss.backward(), whose loss nobody has divided."""
-        self._native.set_divisor(self._accumulation)
+        self._native.set_divisor(self._train_state.grad_accum)
         self._native.set_last_micro_batch(self._syncs and self.is_gradient_accumulation_boundary())
 
     def _begin_scaled_backward(self, _: torch.Tensor) -> None:
@@ -125,9 +142,10 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
         self.optimizer.before_backward()
         if self._config.settings.speculates and self.is_gradient_accumulation_boundary():
             self._native.expect(self._rules.now())
-        if self._native.loss_scale == 1 and self._accumulation == 1:
+        loss_scale, accumulation = self._native.loss_scale, self._train_state.grad_accum
+        if loss_scale == 1 and accumulation == 1:
             return loss
-        scaled = loss.float() * (self._native.loss_scale / (self._accumulation if scale_wrt_gas else 1))
+        scaled = loss.float() * (loss_scale / (accumulation if scale_wrt_gas else 1))
         if scaled.requires_grad:
             scaled.register_hook(self._begin_scaled_backward)
         return scaled
@@ -150,7 +168,8 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
             self._native.collect_gradients()
             if self.optimizer is not None:
                 self.optimizer.average_untrained_gradients()
-        share = loss / self._accumulation if scale_wrt_gas and self._accumulation > 1 else loss
+        accumulation = self._train_state.grad_accum
+        share = loss / accumulation if scale_wrt_gas and accumulation > 1 else loss
         self._reports.note_loss(share)
         return share
 
@@ -158,19 +177,24 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
         """Call it after every micro-batch. It updates the weights at accumulation boundaries."""
         if self.optimizer is None or not self._syncs:
             raise InputError("cannot step " + ("without an optimizer" if self._syncs else "inside no_sync()"))
+        went_first = self._phase is _Phase.OPTIMIZER_STEPPED
         if self.is_gradient_accumulation_boundary():
-            self._update(self.optimizer, lr_kwargs or {})
+            loss_scale = self._native.loss_scale
+            with replacing(self, _phase=_Phase.STEPPING_AFTER_OPTIMIZER if went_first else _Phase.STEPPING):
+                self.optimizer.step()
+            self._phase = _Phase.IDLE
+            self._train_state.count_micro_batch(True)
+            self._end_step(lr_kwargs or {}, loss_scale)
         else:
             self._native.end_micro_batch()
-            self._is_accumulating, self._step_applied = not self._optimizer_went_first, False
-        self._optimizer_went_first = False
-        self.micro_steps += 1
+            self._phase = _Phase.IDLE if went_first else _Phase.ACCUMULATING
+            self._train_state.count_micro_batch(False)
         self._announce()
 
     def _begin_update(self, trained: Iterable[nn.Parameter]) -> bool:
-        """Whether there is one to make. A loop may call both the optimizer's step and this object's."""
-        may_be_second = self._optimizer_went_first or not self._counts_step
-        if may_be_second and not self._is_accumulating and all(p.grad is None for p in trained):
+        """Returns False if the update would only repeat one that the other kind of step() has just made."""
+        is_due = self._phase in (_Phase.ACCUMULATING, _Phase.STEPPING)
+        if not is_due and all(parameter.grad is None for parameter in trained):
             return False
         if self._config.settings.scales_loss and not self._loss_was_scaled:
             raise InputError(
@@ -178,27 +202,19 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
             )
         return True
 
-    def _note_update(self, norm: float, non_finite: str | None, loss_scale: float) -> None:
-        """The optimizer calls it after each step, whoever asked for that."""
+    def _note_update(self) -> None:
+        """The optimizer calls this after each update, whichever step() asked for it."""
         self._hooks.loose_ends.clear()
-        self._is_accumulating, self._optimizer_went_first = False, not self._counts_step
-        self._gradient_norm, self._loss_was_scaled, self._step_applied = norm, False, non_finite is None
-        if non_finite:
-            step = f"step {self.global_steps + 1}" if self._counts_step else "a step"
-            scaled = f" at loss scale {loss_scale:g}" if self._config.settings.scales_loss else ""
-            _native.log(f"warning: skipping {step}: the gradient of {non_finite} is not finite{scaled}")
-        if not self._counts_step:
-            self._native.refuse_endless_skips()
+        self._loss_was_scaled = False
+        if self._phase in (_Phase.STEPPING, _Phase.STEPPING_AFTER_OPTIMIZER):
+            self._train_state.warn_if_non_finite(f"step {self.global_steps + 1}")
+        else:
+            self._phase = _Phase.OPTIMIZER_STEPPED
+            self._train_state.warn_if_non_finite("a step")
+            self._train_state.refuse_endless_skips()
 
-    def _update(self, optimizer: EngineOptimizer, lr_kwargs: dict[str, Any]) -> None:
-        loss_scale = self._native.loss_scale
-        with replacing(self, _counts_step=True):
-            optimizer.step()
-        self.global_steps += 1
-        self.global_samples += self.train_batch_size()
-        if not self._step_applied:
-            self.skipped_steps += 1
-        elif self.lr_scheduler is not None:
+    def _end_step(self, lr_kwargs: dict[str, Any], loss_scale: float) -> None:
+        if self.was_step_applied() and self.lr_scheduler is not None:
             was_learning = any(self.get_lr())
             self.lr_scheduler.step(**lr_kwargs)
             # Once the schedule has ended, no later step would apply what ZenFlow has left pending.
@@ -208,7 +224,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
         self._reports.end_step(
             self.global_steps, self.skipped_steps, self.global_samples, self.get_lr(), loss_scale
         )
-        self._native.refuse_endless_skips()
+        self._train_state.refuse_endless_skips()
 
     def apply_pending_updates(self) -> None:
         """Collective. Ends ZenFlow's interval now, so that the model's own tensors have every update."""
@@ -216,15 +232,21 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """After a backward, drops all that has accumulated. After step(), there is nothing for it to drop."""
-        self.module.zero_grad(set_to_none)
-        if self.optimizer is not None:  # It may have parameters that the model lacks.
-            self.optimizer.zero_grad(set_to_none)
+        # The optimizer may have parameters that the model lacks, such as a loss's temperature.
+        groups = [] if self.optimizer is None else self.optimizer.param_groups
+        optimized = (parameter for group in groups for parameter in group["params"])
+        for parameter in dict.fromkeys([*self.module.parameters(), *optimized]):
+            if set_to_none:
+                parameter.grad = None
+            elif (gradient := parameter.grad) is not None:
+                gradient.detach_() if gradient.grad_fn else gradient.requires_grad_(False)
+                gradient.zero_()
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        return (self.micro_steps + 1) % self._accumulation == 0 if self._boundary is None else self._boundary
+        return self._train_state.is_accumulation_boundary()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool) -> None:
-        self._boundary = bool(is_boundary)
+        self._train_state.forced_boundary = bool(is_boundary)
         self._announce()
 
     @contextlib.contextmanager
@@ -282,8 +304,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
             self, folder, load_module_strict, load_optimizer_states and not load_module_only
         )
         if not load_module_only:
-            self.global_steps, self.skipped_steps, self.global_samples = found["counters"]
-            self.micro_steps = self.global_steps * self._accumulation
+            self._train_state.resume(*found["counters"])
             self._announce()
             if (
                 load_lr_scheduler_states
@@ -338,29 +359,29 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
     # Settings and progress
 
     def train_batch_size(self) -> int:
-        return self._micro_batch * self._accumulation * self.dp_world_size
+        return self._train_state.batch_size()
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        return self._micro_batch
+        return self._train_state.micro_batch
 
     def gradient_accumulation_steps(self) -> int:
-        return self._accumulation
+        return self._train_state.grad_accum
 
     def get_batch_info(self) -> tuple[int, int, int]:
-        return self.train_batch_size(), self._micro_batch, self._accumulation
+        return self.train_batch_size(), self._train_state.micro_batch, self._train_state.grad_accum
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the accumulation."""
-        rows = self._micro_batch * self.dp_world_size
+        rows = self._train_state.micro_batch * self.dp_world_size
         if train_batch_size < rows or train_batch_size % rows != 0:
             raise InputError(
                 f"a batch of {train_batch_size} is not a multiple of micro-batch x ranks, which is {rows}"
             )
-        self._accumulation = train_batch_size // rows
+        self._train_state.grad_accum = train_batch_size // rows
         self._announce()
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        self._micro_batch = micro_batch_size
+        self._train_state.micro_batch = micro_batch_size
 
     def gradient_clipping(self) -> float:
         return self._config.settings.max_grad_norm
@@ -397,10 +418,10 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
 
     def get_global_grad_norm(self) -> float | None:
         """Of the last step, before clipping."""
-        return self._gradient_norm
+        return self._train_state.gradient_norm
 
     def was_step_applied(self) -> bool:
-        return self._step_applied
+        return self._train_state.applied
 
     # The rest
 
@@ -418,7 +439,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
             data_sampler = torch.utils.data.SequentialSampler(dataset)
         return DeepSpeedDataLoader(
             dataset,
-            batch_size or self._micro_batch,
+            batch_size or self._train_state.micro_batch,
             self.get_data_parallel_rank(),
             self.dp_world_size,
             data_sampler,

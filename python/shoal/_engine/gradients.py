@@ -67,7 +67,7 @@ class ShardedGradient(Tensor):  # type: ignore[misc]
     def _gather(self) -> Tensor:
         engine, index = self._place()
         with torch.inference_mode(False):
-            return engine.lend_gradient(index)
+            return engine.full_gradient(index)
 
     @classmethod
     def __torch_function__(

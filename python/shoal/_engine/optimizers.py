@@ -190,18 +190,16 @@ class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[mis
         self.follow_groups()
         if closure is None and not self._engine._begin_update(self._rules.layout):
             return loss
-        loss_scale = self.loss_scale
         with self._engine._reports.timing("step"):
             if self._whole is not None:
                 result = self._whole.step(closure)
                 loss = result if loss is None else loss
-            norm, non_finite = self._update()
-        self.overflow = non_finite is not None
-        self._engine._note_update(norm, non_finite, loss_scale)
+            self._update()
+        self.overflow = not self._engine.was_step_applied()
+        self._engine._note_update()
         return loss
 
-    def _update(self) -> tuple[float, str | None]:
-        """The gradient's norm, and the parameter whose gradient made the step be skipped, if any."""
+    def _update(self) -> None:
         engine, rules = self._hooks.engine, self._rules
         elementwise = {
             parameter: group
@@ -211,7 +209,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[mis
         }
         before = engine.update_counts
         with untrained.hiding_gradients(self._untrained) as self._have_old_gradients:
-            result = engine.step(rules.now())
+            engine.update(rules.now())
         if elementwise:
             for name, tensor, old, new in zip(
                 engine.names, engine.tensors, before, engine.update_counts, strict=True
@@ -219,7 +217,6 @@ class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[mis
                 if new > old and tensor in elementwise:
                     rules.elementwise.note_update(name, elementwise[tensor])
         self._state.show_new_entries()
-        return result
 
     def add_param_group(self, param_group: Group) -> None:
         self.optimizer.add_param_group(param_group)

@@ -24,7 +24,7 @@ class _Loan:
     borrowers: int = 0
 
 
-stowed = WeakIdKeyDictionary()  # Parameter to _native.Stowed.
+stowed = WeakIdKeyDictionary()  # Parameter to _native.ShardedTensor.
 cut = WeakIdKeyDictionary()  # Parameter to name, for those of which AutoTP has left only this rank's share.
 _loans = WeakIdKeyDictionary()  # Parameter to _Loan.
 _ids = itertools.count()
@@ -76,10 +76,10 @@ def stow(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: boo
         point(parameter, parameter.data.to(_world.device(), like.dtype))
         return
     what = f"weights of a {list(parameter.shape)} parameter"
-    stowed[parameter] = _native.Stowed(parameter, like, on_host, what, _world.world())
+    stowed[parameter] = _native.ShardedTensor(parameter, like, on_host, what, _world.world())
 
 
-def stowed_values(parameter: nn.Parameter) -> _native.Stowed | None:
+def stowed_values(parameter: nn.Parameter) -> _native.ShardedTensor | None:
     """None also if the user has since given the parameter other `.data`."""
     if parameter in stowed and parameter not in _loans and not stowed[parameter].holds(parameter):
         del stowed[parameter]
@@ -104,7 +104,7 @@ def lend(parameter: nn.Parameter) -> None:
     """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the loan."""
     if parameter not in _loans:
         place, values = _native.place_of(parameter), stowed_values(parameter)
-        whole = place[0].lend(place[1]) if place else values.read() if values else None
+        whole = place[0].unshard(place[1]) if place else values.read() if values else None
         _loans[parameter] = _Loan(None if whole is None else torch.Tensor.data.__get__(parameter))
         if whole is not None:
             point(parameter, whole)
@@ -127,7 +127,7 @@ def keep_edits(parameter: nn.Parameter, rank: int) -> None:
     point(parameter, values := torch.Tensor.data.__get__(parameter).contiguous())
     _world.world().broadcast(values, rank, f"edits of a {list(values.shape)} parameter")
     if place := _native.place_of(parameter):
-        place[0].edit(place[1], values)
+        place[0].set_weight(place[1], values)
     elif parameter in stowed:
         stowed[parameter].write(values)
 
@@ -142,4 +142,4 @@ def take_back(parameter: nn.Parameter) -> None:
     if loan.resting is not None:
         point(parameter, loan.resting)
         if place := _native.place_of(parameter):
-            place[0].take_back(place[1])
+            place[0].reshard(place[1])

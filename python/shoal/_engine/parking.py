@@ -43,12 +43,12 @@ class Parking:
         if device == OffloadDeviceEnum.none:
             return
         masters, states = OffloadStateTypeEnum.hp_params, OffloadStateTypeEnum.optim_states
-        _native.park(self._hooks.engine, masters in kinds, states in kinds)
+        _native.offload_states(self._hooks.engine, masters in kinds, states in kinds)
         if kinds - {masters, states} and _world.device().type != "cpu":
             _note_what_stays()
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        _native.unpark(self._hooks.engine)
+        _native.reload_states(self._hooks.engine)
 
 
 @functools.cache

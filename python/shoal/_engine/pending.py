@@ -24,7 +24,7 @@ def complete_state(engine: _native.Engine, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if torch.is_tensor(value) and (index := index_at.get(value.data_ptr())) is not None:
             if index not in copies:
-                copies[index] = engine.collect_weight(index, 0)
+                copies[index] = engine.gather_weight(index, 0)
             state[name] = copies[index]
 
 

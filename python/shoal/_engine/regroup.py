@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks]) -> None:
-    """Collective. Masters, gradients and the loss scale carry over; the optimizer must hold its own state."""
+    """Collective. Masters, gradients and the TrainState carry over; the optimizer must hold its own state."""
     old, was_trained = engine._native, rules.layout
     old.apply_pending_updates()
     rules.lay_out()
@@ -30,7 +30,6 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
                 gradients[parameter] = stow(old.read(number, "gradient", True))
     gradients |= _take_gradients([p for p in rules.layout if p not in was_trained], engine)
     others = {p: p.grad for p in old.tensors if p not in was_trained and p not in rules.layout}
-    loss_scale = _native.loss_scale_state(old)
     del old
     engine._hooks.close()
 
@@ -42,7 +41,7 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
         parameter.requires_grad_(False)
 
     new = engine._native
-    _native.restore_loss_scale(new, loss_scale)
+    new.state = engine._train_state
     for number, parameter in enumerate(new.tensors):
         if parameter in masters:
             new.write(number, "master", masters.pop(parameter).read(), True)
@@ -56,7 +55,7 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
 
 def _take_gradients(
     joining: list[nn.Parameter], engine: "DeepSpeedEngine"
-) -> dict[nn.Parameter, _native.Stowed]:
+) -> dict[nn.Parameter, _native.ShardedTensor]:
     """Torch has held these, with the loss scale, and undivided if the script called backward itself."""
     untrained.average_gradients(joining)
     factor = engine._native.loss_scale * (

@@ -39,7 +39,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
     units, roles = Units(model, persistent), roles_of(model)
     heads = _count_heads(model, names) if settings.optimizer[1].get("per_head_muon") else {}
     members = [
-        _native.Member(
+        _native.WrappedParam(
             name=name,
             tensor=parameter,
             unit=units.of(parameter),
@@ -47,7 +47,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
             role=roles.get(parameter, "vector"),
             heads=heads.get(name, 1),
             split=splits.get(name),
-            stowed=parameters.stowed_values(parameter),
+            sharded=parameters.stowed_values(parameter),
             keeps_fp32=parameter in in_fp32,
             persistent=parameter in persistent,
         )

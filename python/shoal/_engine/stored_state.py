@@ -21,9 +21,9 @@ PATIENCE_SECONDS = 60.0
 _IN_ENGINE = object()  # Stands for a tensor that nobody has asked for.
 
 
-def stow(values: torch.Tensor | None) -> _native.Stowed:
+def stow(values: torch.Tensor | None) -> _native.ShardedTensor:
     """Collective. Keeps a slice of the values on each rank's host."""
-    return _native.Stowed(values, values, True, "values that leave an engine", _world.world())
+    return _native.ShardedTensor(values, values, True, "values that leave an engine", _world.world())
 
 
 def await_all_ranks(call: str) -> None:
@@ -105,7 +105,7 @@ class Place:
 
 
 def _unstowed(value: Any) -> Any:
-    return value.read() if isinstance(value, _native.Stowed) else value
+    return value.read() if isinstance(value, _native.ShardedTensor) else value
 
 
 class StoredState(MutableMapping[str, Any]):

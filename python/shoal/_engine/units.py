@@ -257,8 +257,8 @@ class Hooks:
         pending.apply_or_warn(self.engine)
         if self.engine.releases_weights:
             for index, parameter in enumerate(self.engine.tensors):
-                parameters.point(parameter, self.engine.lend(index))
+                parameters.point(parameter, self.engine.unshard(index))
                 if parameter not in parameters.cut:  # Slices would mix the ranks' different shares.
                     parameters.stow(parameter)
-        _native.dismiss(self.engine)
+        _native.unregister_model(self.engine)
         self._engine = None

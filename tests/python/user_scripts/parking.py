@@ -45,13 +45,13 @@ with pytest.raises(ValueError, match="device_rank is 1, but this process uses si
 for stage in (2, 3):
     engine, undisturbed = start(stage, 3), start(stage, 3)
     engine.optimizer.offload_states([OffloadStateTypeEnum.optim_states], OffloadDeviceEnum.cpu)
-    assert _native.unpark(engine._native) == 2 * FP32_BYTES
+    assert _native.reload_states(engine._native) == 2 * FP32_BYTES
     assert torch.equal(train(engine), train(undisturbed))
     engine.offload_states()
     assert torch.equal(train(engine), train(undisturbed))
-    assert _native.unpark(engine._native) == 3 * FP32_BYTES
+    assert _native.reload_states(engine._native) == 3 * FP32_BYTES
     engine.offload_states()
     engine.reload_states()
-    assert _native.unpark(engine._native) == 0
+    assert _native.reload_states(engine._native) == 0
     assert torch.equal(train(engine), train(undisturbed))
     report(f"stage {stage}")

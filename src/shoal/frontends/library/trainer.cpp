@@ -8,12 +8,12 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/log.h"
 #include "shoal/io/config/resolve.h"
-#include "shoal/training/engine/checkpoints.h"
+#include "shoal/training/interop/wrapped_model.h"
 
 namespace shoal {
 namespace {
 
-constexpr size_t kSharedUnit = 0;
+constexpr size_t kSharedUnit = engine::TrainEngine::kRootUnit;
 
 config::TrainSettings read_settings(const fs::path& config, int ranks) {
   const config::TrainSettings settings = config::resolve_settings({.config = config}, ranks).settings;
@@ -35,7 +35,7 @@ std::vector<std::string> name_units(const Trainer::Model& model) {
   return names;
 }
 
-engine::Member member_for(const Trainer::Parameter& parameter, size_t unit) {
+interop::WrappedParam wrap_parameter(const Trainer::Parameter& parameter, size_t unit) {
   const auto& [name, tensor, is_embedding] = parameter;
   require(tensor.defined() && tensor.is_leaf() && tensor.is_floating_point() && tensor.numel() > 0, name,
           " must be a leaf tensor with floating-point values");
@@ -46,181 +46,172 @@ engine::Member member_for(const Trainer::Parameter& parameter, size_t unit) {
           unit};
 }
 
-// Gives each tensor the values that rank 0 has.
-std::vector<engine::Member> enlist(const Trainer::Model& model, comm::Communicator& world) {
-  std::vector<engine::Member> members;
+// Checks the parameters, and gives each tensor the values that rank 0 has.
+std::vector<interop::WrappedParam> wrap_parameters(const Trainer::Model& model, comm::Communicator& world) {
+  std::vector<interop::WrappedParam> params;
   std::set<std::string> names;
   std::set<const void*> tensors;
   for (size_t unit = 0; unit <= model.blocks.size(); ++unit) {
     for (const Trainer::Parameter& parameter : unit == kSharedUnit ? model.shared : model.blocks[unit - 1]) {
-      members.push_back(member_for(parameter, unit));
+      params.push_back(wrap_parameter(parameter, unit));
       require(names.insert(parameter.name).second, "two parameters are named ", parameter.name,
               "; rename one");
       require(tensors.insert(parameter.tensor.const_data_ptr()).second, parameter.name,
               " is another parameter's tensor; list it once, as shared if several blocks use it");
     }
   }
-  require(std::ranges::any_of(members, [](const engine::Member& member) { return member.spec.trainable; }),
-          "no parameter requires a gradient, so there is nothing to train");
-  for (const engine::Member& member : members) {
-    const at::Tensor values = member.tensor.detach().contiguous();
-    world.broadcast(values, 0, member.spec.name);
-    member.tensor.set_data(values);
+  require(
+      std::ranges::any_of(params, [](const interop::WrappedParam& param) { return param.spec.trainable; }),
+      "no parameter requires a gradient, so there is nothing to train");
+  for (const interop::WrappedParam& param : params) {
+    const at::Tensor values = param.tensor.detach().contiguous();
+    world.broadcast(values, 0, param.spec.name);
+    param.tensor.set_data(values);
   }
-  return members;
+  return params;
 }
 
 }  // namespace
 
 class Trainer::State {
  public:
-  State(const std::shared_ptr<comm::Communicator>& ranks, const Model& model, const fs::path& config,
-        int64_t total_steps)
-      : world(ranks->split(0, "a trainer's own group")),
-        settings(read_settings(config, world->size())),
-        schedule(settings.schedule, settings.optimizer, total_steps),
-        blocks(model.blocks.size()),
+  State(const std::shared_ptr<comm::Communicator>& world, const Model& given,
+        const config::TrainSettings& settings, int64_t total_steps)
+      : rule(name_of(settings.optimizer.kind)),
+        blocks(given.blocks.size()),
         total_steps(total_steps),
-        engine(name_units(model), enlist(model, *world), settings, optim::Optimizer(settings.optimizer),
-               zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world), 0) {}
+        model(name_units(given), wrap_parameters(given, *world), settings,
+              optim::Optimizer(settings.optimizer),
+              zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world), 0) {}
 
-  // Given a `seed`, it also runs backward from the result. A failure takes the step's gradients with it.
+  // Runs `forward` with the shared parameters gathered. Given a `seed`, which is the result's gradient, it
+  // also runs backward. If either throws, the step's gradients are discarded.
   at::Tensor run_pass(const std::function<at::Tensor()>& forward, std::optional<double> seed = std::nullopt) {
-    require_rest();
+    require_idle();
     is_in_pass = true;
     try {
-      engine.coordinator().enter(kSharedUnit);
+      model.coordinator().enter(kSharedUnit);
       at::Tensor result = forward();
-      const at::Tensor token = engine.coordinator().leave(kSharedUnit);
+      const at::Tensor token = model.coordinator().leave(kSharedUnit);
       if (seed) {
-        engine.coordinator().backward(token, {result}, {at::full_like(result, *seed)});
-        engine.gradients().collect();
+        model.coordinator().backward(token, {result}, {at::full_like(result, *seed)});
+        model.gradients().collect();
       }
       is_in_pass = false;
       return result;
     } catch (...) {
       is_in_pass = false;
-      engine.coordinator().abandon();
-      engine.discard_gradients();
+      model.coordinator().abandon();
+      model.discard_gradients();
       throw;
     }
   }
 
-  // After the last step, the caller may use its tensors directly.
+  // After the last step the caller may read its tensors directly, so they get ZenFlow's pending updates.
   void show_final_weights() {
-    if (steps == total_steps) engine.show_pending_updates(true);
+    if (progress().steps == total_steps) model.show_pending_updates(true);
   }
 
-  void require_rest() const {
+  void require_idle() const {
     require(!is_in_pass,
             "a function given to step() or evaluate() may call only run_block() and the getters");
   }
 
-  std::shared_ptr<comm::Communicator> world;
-  config::TrainSettings settings;
-  optim::Schedule schedule;
+  engine::TrainState& progress() { return model.engine().state(); }
+
+  std::string rule;  // The optimizer's name.
   size_t blocks;
   int64_t total_steps;
-  int64_t steps = 0;
-  int64_t applied_steps = 0;
-  int64_t samples = 0;
   bool is_in_pass = false;
-  engine::TrainEngine engine;
+  interop::WrappedModel model;
 };
 
 Trainer::Trainer(const Ranks& ranks, const Model& model, const fs::path& config, int64_t total_steps) {
   require(total_steps >= 1, "total_steps is ", total_steps, ", but it must be at least 1");
-  state_ = std::make_unique<State>(ranks.world_, model, config, total_steps);
+  const std::shared_ptr<comm::Communicator> world = ranks.world_->split(0, "a trainer's own group");
+  const config::TrainSettings settings = read_settings(config, world->size());
+  // It may refuse the config, so it is made before the engine takes over the caller's tensors.
+  const optim::Schedule schedule(settings.schedule, settings.optimizer, total_steps);
+  state_ = std::make_unique<State>(world, model, settings, total_steps);
+  state_->model.engine().set_schedule(schedule);
 }
 
 Trainer::Trainer(Trainer&&) noexcept = default;
 Trainer& Trainer::operator=(Trainer&&) noexcept = default;
 Trainer::~Trainer() = default;
 
-at::ScalarType Trainer::dtype() const { return accelerator::scalar_type(state_->settings.dtype); }
+at::ScalarType Trainer::dtype() const { return accelerator::scalar_type(state_->progress().dtype); }
 
-int64_t Trainer::micro_batch_size() const { return state_->settings.micro_batch; }
+int64_t Trainer::micro_batch_size() const { return state_->progress().micro_batch; }
 
-int64_t Trainer::micro_batches() const { return state_->settings.grad_accum; }
+int64_t Trainer::micro_batches() const { return state_->progress().grad_accum; }
 
-int64_t Trainer::steps_taken() const { return state_->steps; }
+int64_t Trainer::steps_taken() const { return state_->progress().steps; }
 
 Trainer::Step Trainer::step(const std::function<at::Tensor(int64_t)>& loss) {
-  state_->require_rest();
-  engine::TrainEngine& engine = state_->engine;
-  engine.show_pending_updates(false);
+  state_->require_idle();
+  interop::WrappedModel& model = state_->model;
+  engine::TrainState& progress = state_->progress();
+  model.show_pending_updates(false);
   const at::AutoGradMode with_graph(true);
-  const optim::Schedule::Values now = state_->schedule.at(state_->applied_steps);
+  const double learning_rate = model.engine().rates().lr;
   const int64_t count = micro_batches();
   at::Tensor sum = at::zeros({}, accelerator::options(DType::Fp32));
-  for (int64_t micro_batch = 0; micro_batch < count; ++micro_batch) {
-    const bool is_last = micro_batch + 1 == count;
-    engine.coordinator().set_last_micro_batch(is_last);
-    if (is_last) engine.expect(now);
+  model.engine().accumulate(count, model.gradients().factor(), [&](int64_t micro_batch) {
     const auto forward = [&] {
       const at::Tensor own = loss(micro_batch);
       require(own.defined() && own.numel() == 1, "the loss must be a tensor of one value");
       return own.reshape({}).to(at::kFloat);
     };
-    sum += state_->run_pass(forward, engine.scaler().scale() / count).detach();
-  }
-  const engine::StepResult result = engine.step(now);
-  comm::Communicator& world = *state_->world;
-  ++state_->steps;
-  state_->samples += micro_batch_size() * count * world.size();
-  if (!result.non_finite) ++state_->applied_steps;
-  engine.refuse_endless_skips();
+    sum += state_->run_pass(forward, progress.scaler.scale() / count).detach();
+  });
+  model.update();
+  progress.count_step(progress.batch_size());
+  progress.refuse_endless_skips();
   state_->show_final_weights();
+  comm::Communicator& world = model.engine().model().world();
   const double total = comm::all_reduce_number(world, sum.item<double>(), comm::Reduction::Sum, "the loss");
   return {.loss = total / (count * world.size()),
-          .gradient_norm = result.gradient_norm,
-          .learning_rate = now.lr,
-          .skipped = result.non_finite.has_value()};
+          .gradient_norm = *progress.last_update.gradient_norm,
+          .learning_rate = learning_rate,
+          .skipped = !progress.last_update.applied};
 }
 
 at::Tensor Trainer::evaluate(const std::function<at::Tensor()>& forward) {
   const at::NoGradGuard no_graph;
-  state_->require_rest();
-  state_->engine.show_pending_updates(true);
+  state_->require_idle();
+  state_->model.show_pending_updates(true);
   return state_->run_pass(forward);
 }
 
 at::Tensor Trainer::run_block(size_t block, const std::function<at::Tensor()>& forward) {
   require(state_->is_in_pass, "call run_block() from a function given to step() or evaluate()");
   require(block < state_->blocks, "there is no block ", block, ", since the model has ", state_->blocks);
-  state_->engine.coordinator().enter(block + 1);
+  state_->model.coordinator().enter(block + 1);
   at::Tensor result = forward();
-  state_->engine.coordinator().leave(block + 1);
+  state_->model.coordinator().leave(block + 1);
   return result;
 }
 
 at::Tensor Trainer::read(const std::string& name) {
-  state_->require_rest();
-  engine::TrainEngine& engine = state_->engine;
-  for (size_t index = 0; index < engine.size(); ++index) {
-    if (engine.shard(index).spec().name == name) return engine.read(index, zero::kMaster, /*whole=*/true);
+  state_->require_idle();
+  interop::WrappedModel& model = state_->model;
+  for (size_t index = 0; index < model.size(); ++index) {
+    if (model.shard(index).spec().name == name) return model.read(index, zero::kMaster, /*whole=*/true);
   }
   reject("the model has no parameter named ", name);
 }
 
 void Trainer::save(const fs::path& folder) {
-  state_->require_rest();
-  const config::TrainSettings& settings = state_->settings;
-  const Json state = {
-      {"progress",
-       {{"step", state_->steps}, {"applied_steps", state_->applied_steps}, {"samples", state_->samples}}},
-      {"settings", {{"dtype", name_of(settings.dtype)}, {"optimizer", name_of(settings.optimizer.kind)}}}};
+  state_->require_idle();
   const fs::path named = (fs::absolute(folder) / "").parent_path();  // Without a last slash.
-  engine::save(state_->engine, named.parent_path(), named.filename(), state, /*with_frozen=*/true,
-               [](const fs::path& /*unfinished*/) {});
+  state_->model.save(named.parent_path(), named.filename(), {.rule = state_->rule});
 }
 
 void Trainer::load(const fs::path& folder) {
-  state_->require_rest();
-  const Json state = engine::load(state_->engine, folder, {.rule = name_of(state_->settings.optimizer.kind)});
-  state_->steps = state.at("progress").at("step");
-  state_->applied_steps = state.at("progress").at("applied_steps");
-  state_->samples = state.at("progress").value("samples", int64_t{0});
+  state_->require_idle();
+  const Json state = state_->model.load(folder, {.rule = state_->rule});
+  state_->progress().resume(engine::Progress::from_json(state.at("progress")));
   state_->show_final_weights();
 }
 

@@ -17,7 +17,8 @@ using Shapes = std::map<std::string, std::vector<int64_t>>;
 
 constexpr int64_t kMaxFileBytes = int64_t{1} << 32;
 
-// The pieces that the checkpoint has. It checks them all, so that a refusal leaves the model as it was.
+// Returns the shards whose parameters the checkpoint has. Checking all of them before any is loaded means
+// that a refusal leaves the model unchanged.
 std::vector<zero::ParamShard*> match(TrainEngine& engine, Shapes stored, const fs::path& folder, bool strict,
                                      bool frozen_left_out) {
   constexpr const char* kRemedy = "; build the same model, or pass load_module_strict=False";
@@ -39,9 +40,9 @@ std::vector<zero::ParamShard*> match(TrainEngine& engine, Shapes stored, const f
   return found;
 }
 
-// Calls write(chunk, values) over the piece, with what read(runs of the whole tensor) gives.
+// For each chunk of the shard, calls read(its ranges in the full tensor) and then write(chunk, values).
 template <typename Read, typename Write>
-void copy_piece(const zero::ParamShard& shard, const Read& read, const Write& write) {
+void copy_shard(const zero::ParamShard& shard, const Read& read, const Write& write) {
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {
     write(chunk, read(layout::whole_runs(shard.spec(), chunk)));
   }
@@ -49,7 +50,7 @@ void copy_piece(const zero::ParamShard& shard, const Read& read, const Write& wr
 
 template <typename Read>
 void load_weights(const zero::ParamShard& shard, const Read& read) {
-  copy_piece(shard, read,
+  copy_shard(shard, read,
              [&](layout::Range chunk, const at::Tensor& values) { shard.assign(chunk, values); });
 }
 
@@ -70,48 +71,67 @@ auto reader_of(const deepspeed::Extents& extents) {
 
 }  // namespace
 
-void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, Json state, bool with_frozen,
-          const std::function<void(const fs::path&)>& add_files) {
+void require_finite_weights(const TrainEngine& engine, const std::string& what) {
+  const std::optional<std::string> name = zero::find_diverged(engine.model());
+  ensure(!name, "training has diverged: ", name.value_or(""), " is not finite, so ", what,
+         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+}
+
+Json checkpoint_state(TrainEngine& engine, const Json& callers_keys) {
+  Json state = {{"progress", engine.state().to_json()}};
+  state.update(callers_keys, /*merge_objects=*/true);
+  state["progress"].update(engine.state().scaler.state().to_json());
+  state["update_counts"] = update_counts(engine.model());
+  if (Json own = engine.zero_optimizer().state(); !own.is_null()) state["stepper"] = std::move(own);
+  return state;
+}
+
+void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
+                       const std::string& rule) {
+  load_optimizer_state(engine.model(), engine.zero_optimizer(), folder, state,
+                       state.at("settings").at("optimizer") == rule);
+}
+
+void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, const SaveOptions& options) {
   require(!tag.empty() && !tag.starts_with('.') && tag.find('/') == std::string::npos && tag != "latest",
           "the tag \"", tag, "\" cannot name a checkpoint's folder; use a plain name such as global_step10");
-  engine.settle();
   const zero::ShardedModel& model = engine.model();
   model.world().barrier("saving the tag " + tag);
   const fs::path target = parent / tag;
   require(!fs::exists(target) || fs::is_empty(target) || checkpoint::has_manifest(target) ||
               deepspeed::is_tag(target),
           target, " is not a checkpoint, and saving would replace all of it; name a new folder");
-  const std::optional<std::string> diverged = zero::find_diverged(model);
-  ensure(!diverged, "training has diverged: ", diverged.value_or(""), " is not finite, so ", tag,
-         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+  require_finite_weights(engine, tag);
 
   std::vector<TensorSet> sets = {{.stem = "model", .max_file_bytes = kMaxFileBytes},
                                  optimizer_tensors(model)};
-  state["frozen"] = Json::array();
-  state["frozen_left_out"] = !with_frozen;
+  Json keys = {{"settings",
+                {{"dtype", name_of(engine.state().dtype)},
+                 {"optimizer", options.rule ? Json(*options.rule) : Json()}}}};
+  keys.update(options.callers_keys);
+  keys["frozen"] = Json::array();
+  keys["frozen_left_out"] = !options.with_frozen;
   for (const zero::ParamShard& shard : model.param_shards()) {
     const layout::TensorSpec& spec = shard.spec();
-    if (!spec.trainable && !with_frozen) continue;
-    if (!spec.trainable) state["frozen"].push_back(spec.name);
+    if (!spec.trainable && !options.with_frozen) continue;
+    if (!spec.trainable) keys["frozen"].push_back(spec.name);
     const zero::Field field = spec.trainable ? zero::kCompleteMaster : zero::kWeight;
     sets[0].tensors.push_back({spec.name, &shard, field, shard.dtype(field)});
   }
   require(!sets[0].tensors.empty(), "there are no parameters to save");
-  state["progress"].update(engine.scaler().state().to_json());
-  state["update_counts"] = update_counts(model);
-  state["stepper"] = engine.zero_optimizer().state();
+  Json state = checkpoint_state(engine, keys);
+  state.emplace("stepper", nullptr);  // These manifests have the key even without ZenFlow.
 
   checkpoint::Staging staging(parent, model.world());
   const std::vector<checkpoint::FileRecord> records = write_tensors(model, staging.path(), sets);
   if (model.world().rank() == 0) {
-    add_files(staging.path());
+    if (options.add_files) options.add_files(staging.path());
     checkpoint::write_manifest(staging.path(), state, records);
   }
   staging.publish_as(tag);
 }
 
 Json load(TrainEngine& engine, const fs::path& folder, const LoadOptions& options) {
-  engine.settle();
   Json state = checkpoint::verify(folder, engine.model().world());
   const hub::WeightFiles files(folder);
   Shapes stored;
@@ -125,21 +145,17 @@ Json load(TrainEngine& engine, const fs::path& folder, const LoadOptions& option
     });
   }
   engine.discard_gradients();
-  if (options.optimizer) {
-    load_optimizer_state(engine.model(), engine.zero_optimizer(), folder, state,
-                         state.at("settings").at("optimizer") == options.rule);
-  }
-  engine.publish_weights();
+  if (options.optimizer) restore_optimizer(engine, folder, state, options.rule);
+  engine.refresh_weights();
   if (!options.optimizer) return state;
 
   const auto scale = optim::LossScaler::State::from_json(state.at("progress"));
-  // A scale of 1 may never have been in use, and is no start for one that is.
-  if (scale.scale != 1 || engine.scaler().scale() == 1) engine.scaler().restore(scale);
+  // A run without loss scaling saves a scale of 1, which is too low a start for a run with it.
+  if (scale.scale != 1 || engine.state().scaler.scale() == 1) engine.state().scaler.restore(scale);
   return state;
 }
 
 std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, const LoadOptions& options) {
-  engine.settle();
   const deepspeed::ZeroCheckpoint found = deepspeed::read_checkpoint(folder, std::nullopt);
   require(!options.optimizer || options.rule == "AdamW" || options.rule == "Adam", folder,
           " holds Adam's state, but the optimizer is ", options.rule, "; pass load_optimizer_states=False");
@@ -158,14 +174,14 @@ std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, 
     if (!options.optimizer || !shard->spec().trainable) continue;
     shard->steps = source.updates;
     for (size_t i = 0; i < source.moments.size(); ++i) {
-      copy_piece(*shard, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
+      copy_shard(*shard, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
         shard->write(zero::state_field(i), chunk, values);
       });
     }
   }
-  engine.publish_weights();
+  engine.refresh_weights();
   engine.discard_gradients();
-  if (options.optimizer && found.dtype == DType::Fp16) engine.scaler().restore(found.loss_scale);
+  if (options.optimizer && found.dtype == DType::Fp16) engine.state().scaler.restore(found.loss_scale);
   std::vector<double> rates;
   rates.reserve(found.groups.size());
   for (const deepspeed::GroupSettings& group : found.groups) rates.push_back(group.lr);

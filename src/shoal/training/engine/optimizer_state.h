@@ -18,10 +18,7 @@ TensorSet optimizer_tensors(const zero::ShardedModel& model);
 // From each trainable parameter's name to the number of its updates.
 Json update_counts(const zero::ShardedModel& model);
 
-// Reads this rank's pieces. A parameter that the checkpoint did not train starts afresh, with a warning.
-// `state` is the manifest's, and the model must have the checkpoint's weights already. Unless the rule is the
-// `same_rule` as the checkpoint's, all start afresh: another rule's state may have the same names, but not
-// the same meaning.
+// Does the work of restore_optimizer in checkpoints.h.
 void load_optimizer_state(zero::ShardedModel& model, zero::ZeroOptimizer& zero_optimizer,
                           const fs::path& folder, const Json& state, bool same_rule);
 

@@ -26,6 +26,7 @@ class LossScaler {
   explicit LossScaler(const config::LossScaleSettings& settings);
 
   double scale() const { return state_.scale; }
+  bool scales_loss() const { return settings_.dynamic || settings_.initial_scale != 1; }
 
   // Call once a step, after the step's gradients have been unscaled.
   void update(bool overflowed);

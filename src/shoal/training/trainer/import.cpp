@@ -13,7 +13,7 @@
 #include "shoal/models/destination.h"
 #include "shoal/training/deepspeed/reader.h"
 #include "shoal/training/engine/optimizer_state.h"
-#include "shoal/training/trainer/progress.h"
+#include "shoal/training/engine/train_state.h"
 #include "shoal/training/trainer/weight_tensors.h"
 
 namespace shoal::trainer {
@@ -54,18 +54,16 @@ void check_against_model(const ZeroCheckpoint& found, const nn::ModelConfig& con
 const char* optimizer_name(const ZeroCheckpoint& found) { return found.decoupled_decay ? "AdamW" : "Adam"; }
 
 Json describe_state(const ZeroCheckpoint& found) {
-  const Progress progress{
-      .step = found.steps,
-      .applied_steps = found.steps - found.skipped_steps,
-      .samples = found.samples,
-      .position = {.epoch = 0, .row = found.samples},  // Resuming wraps it around the data.
-      .loss_scale = found.loss_scale};
+  Json progress = engine::Progress{found.steps, found.skipped_steps, found.samples}.to_json();
+  progress.update(
+      {{"epoch", 0}, {"row", found.samples}});  // Resuming wraps the row around the data's length.
+  progress.update(found.loss_scale.to_json());
   const int64_t rows = found.samples / found.steps;
   Json counts = Json::object();
   for (const Parameter& parameter : found.parameters) {
     if (!parameter.moments.empty()) counts[parameter.name] = parameter.updates;
   }
-  return {{"progress", to_json(progress)},
+  return {{"progress", progress},
           {"batch",
            {{"rows_per_step", rows},
             {"micro_batch", found.micro_batch},

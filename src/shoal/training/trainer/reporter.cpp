@@ -13,12 +13,17 @@
 namespace shoal::trainer {
 namespace {
 
-std::array<std::pair<const char*, double>, 5> by_name(const PhaseSeconds& phases) {
+std::array<std::pair<const char*, double>, 5> by_name(const engine::PhaseSeconds& phases) {
   return {{{"data", phases.data},
            {"forward", phases.forward},
            {"backward", phases.backward},
            {"communication", phases.communication},
            {"optimizer", phases.optimizer}}};
+}
+
+// A skipped step's gradient norm is infinite or NaN, and is not reported.
+std::optional<double> applied_norm(const StepReport& step) {
+  return step.update.applied ? step.update.gradient_norm : std::nullopt;
 }
 
 std::string figure(std::optional<double> value) {
@@ -37,7 +42,7 @@ Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings
       monitors_(settings, output),
       metrics_(output / kMetricsFile) {}
 
-void Reporter::report(const Progress& progress, const StepReport& step) {
+void Reporter::report(const engine::Progress& progress, const StepReport& step) {
   // A plain mean at first, then one that follows the last steps.
   mean_seconds_ +=
       (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
@@ -47,34 +52,34 @@ void Reporter::report(const Progress& progress, const StepReport& step) {
   feed_monitors(progress, step);
 }
 
-double Reporter::seconds_left(const Progress& progress) const {
-  return mean_seconds_ * static_cast<double>(total_steps_ - progress.step);
+double Reporter::seconds_left(const engine::Progress& progress) const {
+  return mean_seconds_ * static_cast<double>(total_steps_ - progress.steps);
 }
 
-Json Reporter::metrics_line(const Progress& progress, const StepReport& step) const {
-  Json line = {{"step", progress.step},
-               {"loss", or_null(step.outcome.loss)},
-               {"grad_norm", or_null(step.outcome.gradient_norm)},
-               {"clipped_grad_norm", or_null(step.outcome.clipped_norm)},
+Json Reporter::metrics_line(const engine::Progress& progress, const StepReport& step) const {
+  Json line = {{"step", progress.steps},
+               {"loss", or_null(step.loss)},
+               {"grad_norm", or_null(applied_norm(step))},
+               {"clipped_grad_norm", step.update.applied ? Json(*step.update.clipped_norm) : Json()},
                {"lr", step.rates.lr},
-               {"tokens", step.outcome.tokens},
-               {"supervised_tokens", step.outcome.supervised_tokens},
+               {"tokens", step.tokens},
+               {"supervised_tokens", step.count},
                {"seconds", step.seconds},
                {"tokens_per_second", step.tokens_per_second()},
                {"seconds_left", seconds_left(progress)},
-               {"skipped", !step.outcome.gradient_norm},
+               {"skipped", !step.update.applied},
                {"peak_memory_bytes", step.peak_memory_bytes}};
   if (settings_.optimizer.kind == config::OptimizerKind::Muon) line["muon_lr"] = step.rates.muon_lr;
-  if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.loss_scale;
+  if (settings_.dtype == DType::Fp16) line["loss_scale"] = step.update.loss_scale;
   if (step.peak_device_bytes) line["peak_device_bytes"] = *step.peak_device_bytes;
-  if (step.outcome.speculation_kept) line["speculation_kept"] = *step.outcome.speculation_kept;
+  if (step.speculation_kept) line["speculation_kept"] = *step.speculation_kept;
   if (step.eval_loss) {
     line.update({{"eval_loss", *step.eval_loss}, {"eval_perplexity", std::exp(*step.eval_loss)}});
   }
   if (settings_.wall_clock_breakdown) {
-    for (const auto& [name, seconds] : by_name(step.outcome.phases)) line[concat(name, "_seconds")] = seconds;
-    line["sent_bytes"] = step.outcome.sent_bytes;
-    if (const std::optional<swap::Traffic>& disk = step.outcome.disk) {
+    for (const auto& [name, seconds] : by_name(step.phases)) line[concat(name, "_seconds")] = seconds;
+    line["sent_bytes"] = step.sent_bytes;
+    if (const std::optional<swap::Traffic>& disk = step.disk) {
       line.update({{"disk_read_bytes", disk->read_bytes},
                    {"disk_written_bytes", disk->written_bytes},
                    {"disk_seconds", disk->seconds}});
@@ -83,53 +88,53 @@ Json Reporter::metrics_line(const Progress& progress, const StepReport& step) co
   return line;
 }
 
-void Reporter::print_progress(const Progress& progress, const StepReport& step) {
+void Reporter::print_progress(const engine::Progress& progress, const StepReport& step) {
   seconds_since_print_ += step.seconds;
   // Stock configs print every 2,000 steps, which on a CPU would be hours of silence.
   const bool due = settings_.steps_per_print == 0
                        ? seconds_since_print_ >= 1
-                       : progress.step % settings_.steps_per_print == 0 || seconds_since_print_ >= 60;
-  if (!due && steps_timed_ > 1 && progress.step < total_steps_ && !step.eval_loss) return;
+                       : progress.steps % settings_.steps_per_print == 0 || seconds_since_print_ >= 60;
+  if (!due && steps_timed_ > 1 && progress.steps < total_steps_ && !step.eval_loss) return;
   seconds_since_print_ = 0;
 
-  const StepOutcome& outcome = step.outcome;
-  std::string line = concat("step ", progress.step, "/", total_steps_, "  loss ", figure(outcome.loss),
-                            "  grad norm ", figure(outcome.gradient_norm),
-                            outcome.clipped_norm < outcome.gradient_norm
-                                ? concat(" (clipped to ", std::setprecision(4), *outcome.clipped_norm, ")")
-                                : "",
-                            "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
-                            std::llround(step.tokens_per_second()), " tokens/s  memory ",
-                            format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
-                            format_duration(seconds_left(progress)), " left");
+  const std::optional<double> norm = applied_norm(step);
+  std::string line = concat(
+      "step ", progress.steps, "/", total_steps_, "  loss ", figure(step.loss), "  grad norm ", figure(norm),
+      step.update.clipped_norm < norm
+          ? concat(" (clipped to ", std::setprecision(4), *step.update.clipped_norm, ")")
+          : "",
+      "  lr ", std::scientific, std::setprecision(2), step.rates.lr, "  ",
+      std::llround(step.tokens_per_second()), " tokens/s  memory ",
+      format_bytes(step.peak_device_bytes.value_or(step.peak_memory_bytes)), "  ",
+      format_duration(seconds_left(progress)), " left");
   if (step.eval_loss) line += "  " + describe_evaluation(*step.eval_loss);
   if (settings_.wall_clock_breakdown) {
     line += "\n";
-    for (const auto& [name, seconds] : by_name(outcome.phases)) {
+    for (const auto& [name, seconds] : by_name(step.phases)) {
       line += concat("  ", name, " ", std::llround(1e3 * seconds), " ms");
     }
-    if (outcome.disk) {
-      line += concat("  disk, within those, ", std::llround(1e3 * outcome.disk->seconds), " ms");
+    if (step.disk) {
+      line += concat("  disk, within those, ", std::llround(1e3 * step.disk->seconds), " ms");
     }
   }
   log_line(line);
 }
 
-void Reporter::feed_monitors(const Progress& progress, const StepReport& step) {
+void Reporter::feed_monitors(const engine::Progress& progress, const StepReport& step) {
   const auto record = [&](std::string_view tag, std::optional<double> value) {
     if (value) monitors_.record(concat("Train/Samples/", tag), *value, progress.samples);
   };
-  record("train_loss", step.outcome.loss);
+  record("train_loss", step.loss);
   record("lr", step.rates.lr);
-  record("grad_norm", step.outcome.gradient_norm);
+  record("grad_norm", applied_norm(step));
   record("eval_loss", step.eval_loss);
   record("tokens_per_second", step.tokens_per_second());
   record("seconds_left", seconds_left(progress));
   record("peak_memory_bytes", step.peak_memory_bytes);
   record("peak_device_bytes", step.peak_device_bytes);
-  if (settings_.dtype == DType::Fp16) record("loss_scale", step.loss_scale);
+  if (settings_.dtype == DType::Fp16) record("loss_scale", step.update.loss_scale);
   if (settings_.wall_clock_breakdown) {
-    for (const auto& [name, seconds] : by_name(step.outcome.phases)) {
+    for (const auto& [name, seconds] : by_name(step.phases)) {
       record(concat("elapsed_time_ms_", name), 1e3 * seconds);
     }
   }

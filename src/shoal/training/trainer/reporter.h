@@ -2,23 +2,20 @@
 
 #include <optional>
 
-#include "shoal/training/trainer/learner.h"
+#include "shoal/training/engine/train_engine.h"
 #include "shoal/training/trainer/log_file.h"
 #include "shoal/training/trainer/monitor.h"
-#include "shoal/training/trainer/progress.h"
 
 namespace shoal::trainer {
 
-struct StepReport {
-  StepOutcome outcome;
-  optim::Schedule::Values rates{};
-  double loss_scale = 1;
+// All that is reported about one step.
+struct StepReport : engine::StepMetrics {
   double seconds = 0;  // Without evaluation and saving.
   int64_t peak_memory_bytes = 0;
   std::optional<int64_t> peak_device_bytes;
   std::optional<double> eval_loss;
 
-  double tokens_per_second() const { return static_cast<double>(outcome.tokens) / seconds; }
+  double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
 // As in "eval loss 1.6094  perplexity 5".
@@ -30,16 +27,16 @@ class Reporter {
   // Refuses a monitor's folder that cannot be made. After that, no failed write is an error.
   Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t total_steps);
 
-  void report(const Progress& progress, const StepReport& step);
+  void report(const engine::Progress& progress, const StepReport& step);
 
   // Before a checkpoint, which should not be ahead of the file.
   void sync() { metrics_.flush(LogFile::Until::OnDisk); }
 
  private:
-  double seconds_left(const Progress& progress) const;
-  Json metrics_line(const Progress& progress, const StepReport& step) const;
-  void print_progress(const Progress& progress, const StepReport& step);
-  void feed_monitors(const Progress& progress, const StepReport& step);
+  double seconds_left(const engine::Progress& progress) const;
+  Json metrics_line(const engine::Progress& progress, const StepReport& step) const;
+  void print_progress(const engine::Progress& progress, const StepReport& step);
+  void feed_monitors(const engine::Progress& progress, const StepReport& step);
 
   config::TrainSettings settings_;
   int64_t total_steps_;

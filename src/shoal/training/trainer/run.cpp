@@ -12,13 +12,11 @@
 #include "shoal/core/stopwatch.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/models/newest.h"
-#include "shoal/training/engine/optimizer_state.h"
+#include "shoal/training/engine/checkpoints.h"
 #include "shoal/training/trainer/end_token_check.h"
 #include "shoal/training/trainer/memory_check.h"
 #include "shoal/training/trainer/read_rows.h"
 #include "shoal/training/trainer/recipe.h"
-#include "shoal/training/trainer/timetable.h"
-#include "shoal/training/zero/zero_optimizer.h"
 
 namespace shoal::trainer {
 namespace {
@@ -72,8 +70,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       model_(open_model()),
       recipe_(describe_recipe(options_, settings_, model_, data_, *world)),
       rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
-                     settings_.tensor_parallel),
-      scaler_(settings_.loss_scale) {
+                     settings_.tensor_parallel) {
   log_line(describe(model_));
   log_plan(model_.plan(), options_.print_plan);
   checkpoint::verify_if_checkpoint(model_.folder(), *world);
@@ -83,17 +80,16 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
   if (options_.resume) {
     found = output_.newest_checkpoint();
     model_.overlay(found->folder);
-    restore_progress(found->state);
+    resume_data(found->state);
   }
   if (!found || has_unchecked_rows(found->state.at("settings"), recipe_)) {
     data_.require_whole_replies();
     if (options_.steps != 0) check_end_tokens(model_, data_, *world);
   }
   output_.claim(model_, data_);
-  learner_.emplace(model_, settings_, options_.activation_checkpointing, groups_,
-                   ceil_div(data_.size(), rows_per_step_));
+  start_engine();
   if (!found) return;
-  restore_optimizer(*found);
+  resume_engine(*found);
   log_info("Resumed from ", found->folder, " in ", in_seconds(watch.lap()));
 }
 
@@ -123,13 +119,12 @@ models::Model Run::open_model() const {
   return models::Model(options);
 }
 
-void Run::restore_progress(const Json& state) {
+void Run::resume_data(const Json& state) {
   compare_recipes(state.at("settings"), recipe_, options_, data_);
-  progress_ = progress_from_json(state.at("progress"));
-  if (state["settings"].at("dtype") == recipe_["dtype"]) scaler_.restore(progress_.loss_scale);
-  const auto [epoch, row] = progress_.position;
-  progress_.position = {epoch + row / data_.size(), row % data_.size()};  // An import only counts rows.
-  resume_length(state.value("length", Json::object()), progress_, options_);
+  const Json& progress = state.at("progress");
+  const int64_t epoch = progress.at("epoch"), row = progress.at("row");
+  position_ = {epoch + row / data_.size(), row % data_.size()};  // An imported checkpoint counts only rows.
+  resume_length(state.value("length", Json::object()), progress.at("step"), position_, options_);
 
   const Json& batch = state.at("batch");
   const int64_t saved_rows = batch.at("rows_per_step");
@@ -145,9 +140,28 @@ void Run::restore_progress(const Json& state) {
   }
 }
 
-void Run::restore_optimizer(const checkpoint::CheckpointManager::Found& found) {
-  engine::load_optimizer_state(learner_->sharded(), learner_->zero_optimizer(), found.folder, found.state,
-                               found.state["settings"].at("optimizer") == recipe_["optimizer"]);
+void Run::start_engine() {
+  const optim::Optimizer optimizer(settings_.optimizer);
+  engine_.emplace(model_.parameters().units(), settings_, optimizer, groups_,
+                  ceil_div(data_.size(), rows_per_step_));
+  std::vector<layout::TensorSpec> trainable = model_.parameters().specs();
+  std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
+  if (const std::string split = optimizer.describe_split(trainable); !split.empty()) log_info(split);
+  engine_->model().load(
+      [&](const layout::TensorSpec& spec, layout::Range range) { return model_.read(spec, range); });
+}
+
+void Run::resume_engine(const checkpoint::CheckpointManager::Found& found) {
+  const Json& progress = found.state.at("progress");
+  engine_->state().resume(engine::Progress::from_json(progress));
+  if (found.state["settings"].at("dtype") == recipe_["dtype"]) {
+    engine_->state().scaler.restore(optim::LossScaler::State::from_json(progress));
+  }
+  engine::restore_optimizer(*engine_, found.folder, found.state, recipe_["optimizer"]);
+}
+
+objectives::Sft Run::objective_for(const data::Dataset& data) {
+  return {{model_.decoder(), *engine_, options_.activation_checkpointing}, data, options_.model.seed};
 }
 
 void Run::announce(int64_t total_steps) const {
@@ -162,30 +176,32 @@ void Run::announce(int64_t total_steps) const {
 }
 
 int Run::train(const std::function<int()>& stop_signal) {
-  const Timetable timetable(options_, progress_, data_.size(), rows_per_step_);
+  const engine::TrainState& state = engine_->state();
+  const Timetable timetable(options_, state.steps, position_, data_.size(), rows_per_step_);
   const int64_t total_steps = timetable.total_steps;
-  const optim::Schedule schedule(settings_.schedule, settings_.optimizer, total_steps);
+  engine_->set_schedule({settings_.schedule, settings_.optimizer, total_steps});
+  objectives::Sft objective = objective_for(data_);
   data::BatchOrder order(data_.size(), rows_per_step_,
                          options_.shuffle ? std::optional(options_.model.seed) : std::nullopt);
-  output_.require_space(model_, learner_->sharded(), timetable.saves_left, timetable.steps_left);
+  output_.require_space(model_, engine_->model(), timetable.saves_left, timetable.steps_left);
   if (world_->rank() == 0) {
     reporter_.emplace(options_.output, settings_, total_steps);
-    output_.start_metrics(progress_.step);
+    output_.start_metrics(state.steps);
   }
   announce(total_steps);
 
-  if (eval_data_ && progress_.step >= total_steps) {
-    log_line(describe_evaluation(learner_->evaluate(*eval_data_)));
+  if (eval_data_ && state.steps >= total_steps) {
+    log_line(describe_evaluation(evaluate()));
   }
   PeakMemory memory;
   Stopwatch clock;
   double unsaved_seconds = 0;
-  while (progress_.step < total_steps) {
-    comm::current_step = progress_.step + 1;
-    StepReport step = take_step(order, schedule);
-    const bool last = progress_.step == total_steps;
-    if (eval_data_ && (last || is_due(options_.eval_every, progress_)))
-      step.eval_loss = learner_->evaluate(*eval_data_);
+  while (state.steps < total_steps) {
+    comm::current_step = state.steps + 1;
+    StepReport step = take_step(objective, order);
+    const bool last = state.steps == total_steps;
+    if (eval_data_ && (last || is_due(options_.eval_every, state.steps, position_)))
+      step.eval_loss = evaluate();
     const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
     unsaved_seconds += clock.lap();
     const bool overdue = reporter_ && !options_.save_every.is_given() &&
@@ -194,82 +210,64 @@ int Run::train(const std::function<int()>& stop_signal) {
     comm::all_reduce_numbers<int64_t>(*world_, largest, comm::Reduction::Max, "end of a step");
     step.peak_memory_bytes = largest[0];
     if (gpu) step.peak_device_bytes = largest[2];
-    if (reporter_) reporter_->report(progress_, step);
+    if (reporter_) reporter_->report(state, step);
 
-    scaler_.refuse_endless_skips(step.outcome.non_finite.value_or(""), settings_.dtype);
+    state.refuse_endless_skips();
     const bool stopping = largest[1] != 0 && !last;
-    if (stopping || is_due(options_.save_every, progress_) || (last && timetable.saves_left > 0)) {
+    if (stopping || is_due(options_.save_every, state.steps, position_) ||
+        (last && timetable.saves_left > 0)) {
       save_checkpoint(/*automatic=*/false);
       if (!stopping && !last) output_.stop_if_full();
-    } else if (largest[3] != 0 && !last && scaler_.state().hopeless_skips == 0) {
+    } else if (largest[3] != 0 && !last && state.scaler.state().hopeless_skips == 0) {
       save_checkpoint(/*automatic=*/true);
       clock.lap();
       unsaved_seconds = 0;
     }
     if (stopping) {
-      log_info("Stopped after step ", progress_.step, "; add --resume",
+      log_info("Stopped after step ", state.steps, "; add --resume",
                options_.overwrite ? " in place of --overwrite" : "", " to continue");
       return static_cast<int>(largest[1]);
     }
   }
-  refuse_diverged_weights();
-  output_.save_result(model_, learner_->sharded());
+  engine::require_finite_weights(*engine_, concat("step ", state.steps));
+  output_.save_result(model_, engine_->model());
   log_info("Wrote the ", model_.adapter_config() ? "adapter" : "model", " to ", options_.output);
   return 0;
 }
 
-StepReport Run::take_step(data::BatchOrder& order, const optim::Schedule& schedule) {
+StepReport Run::take_step(engine::Objective& objective, data::BatchOrder& order) {
   Stopwatch watch;
-  const std::vector<int64_t> rows = order.next(progress_.position);
-  StepReport step{.rates = schedule.at(progress_.applied_steps), .loss_scale = scaler_.scale()};
-  const RandomKey noise = RandomKey(options_.model.seed).with("dropout").with(progress_.step);
-  step.outcome = learner_->step(data_, rows, noise, step.rates, step.loss_scale);
+  StepReport step{engine_->step(objective, order.next(position_))};
   step.seconds = watch.lap();
-  ++progress_.step;
-  progress_.samples += std::ssize(rows);
-  note_outcome(step.outcome);
+  const std::string name = concat("step ", engine_->state().steps);
+  if (step.count == 0) log_warning("skipping ", name, ": none of its tokens is supervised");
+  engine_->state().warn_if_non_finite(name);
   return step;
 }
 
-void Run::note_outcome(const StepOutcome& outcome) {
-  if (outcome.supervised_tokens == 0) {
-    return log_warning("skipping step ", progress_.step, ": none of its tokens is supervised");
-  }
-  if (outcome.non_finite) {
-    log_warning("skipping step ", progress_.step, ": the gradient of ", *outcome.non_finite, " is not finite",
-                settings_.dtype == DType::Fp16 ? concat(" at loss scale ", scaler_.scale()) : "");
-  } else {
-    ++progress_.applied_steps;
-  }
-  scaler_.update(outcome.non_finite.has_value());
-}
-
-void Run::refuse_diverged_weights() {
-  const std::optional<std::string> name = zero::find_diverged(learner_->sharded());
-  ensure(!name, "training has diverged: ", name.value_or(""), " is not finite, so step ", progress_.step,
-         " is not saved. Lower the learning rate; any earlier checkpoints are intact");
+double Run::evaluate() {
+  objectives::Sft objective = objective_for(*eval_data_);
+  return engine_->evaluate(objective, eval_data_->size());
 }
 
 void Run::save_checkpoint(bool automatic) {
   Stopwatch watch;
-  refuse_diverged_weights();
+  const engine::TrainState& state = engine_->state();
+  engine::require_finite_weights(*engine_, concat("step ", state.steps));
   if (reporter_) reporter_->sync();
-  progress_.loss_scale = scaler_.state();
   const Json batch = {{"rows_per_step", rows_per_step_},
                       {"micro_batch", settings_.micro_batch},
                       {"grad_accum", settings_.grad_accum}};
-  Json state = {{"progress", to_json(progress_)},
-                {"length", describe_length(options_)},
-                {"batch", batch},
-                {"settings", recipe_},
-                {"update_counts", engine::update_counts(learner_->sharded())}};
-  if (Json zero_optimizer = learner_->zero_optimizer().state(); !zero_optimizer.is_null())
-    state["stepper"] = std::move(zero_optimizer);
+  const Json manifest =
+      engine::checkpoint_state(*engine_, {{"progress", {{"epoch", position_.epoch}, {"row", position_.row}}},
+                                          {"length", describe_length(options_)},
+                                          {"batch", batch},
+                                          {"settings", recipe_}});
   // While steps are being skipped, the older checkpoints may be the only ones that can still train.
   using enum OutputFolder::Older;
   const OutputFolder::Older older =
-      automatic ? Automatic : (scaler_.state().hopeless_skips == 0 ? Prune : Keep);
-  const fs::path folder = output_.save_checkpoint(model_, learner_->sharded(), progress_.step, state, older);
+      automatic ? Automatic : (state.scaler.state().hopeless_skips == 0 ? Prune : Keep);
+  const fs::path folder = output_.save_checkpoint(model_, engine_->model(), state.steps, manifest, older);
   log_info("Saved ", folder, " in ", in_seconds(watch.lap()));
 }
 

@@ -4,8 +4,10 @@
 #include <optional>
 
 #include "shoal/models/outline.h"
+#include "shoal/training/objectives/sft.h"
 #include "shoal/training/trainer/output_folder.h"
 #include "shoal/training/trainer/reporter.h"
+#include "shoal/training/trainer/timetable.h"
 
 namespace shoal::trainer {
 
@@ -23,12 +25,13 @@ class Run {
   data::Dataset read_training_rows() const;
   std::optional<data::Dataset> read_evaluation_rows() const;
   models::Model open_model() const;
-  void restore_progress(const Json& state);
-  void restore_optimizer(const checkpoint::CheckpointManager::Found& found);
+  void resume_data(const Json& state);
+  void start_engine();
+  void resume_engine(const checkpoint::CheckpointManager::Found& found);
+  objectives::Sft objective_for(const data::Dataset& data);
   void announce(int64_t total_steps) const;
-  StepReport take_step(data::BatchOrder& order, const optim::Schedule& schedule);
-  void note_outcome(const StepOutcome& outcome);
-  void refuse_diverged_weights();
+  StepReport take_step(engine::Objective& objective, data::BatchOrder& order);
+  double evaluate();
   void save_checkpoint(bool automatic);
 
   TrainOptions options_;
@@ -42,9 +45,9 @@ class Run {
   models::Model model_;
   Json recipe_;
   int64_t rows_per_step_;
-  Progress progress_;
-  optim::LossScaler scaler_;
-  std::optional<Learner> learner_;  // Made last, so that bad input is refused before any weight is read.
+  Position position_;
+  // It is made last, so that bad input is refused before any weight is read.
+  std::optional<engine::TrainEngine> engine_;
   std::optional<Reporter> reporter_;
 };
 

@@ -1,14 +1,17 @@
 #pragma once
 
 #include "shoal/core/json.h"
+#include "shoal/io/data/order.h"
 #include "shoal/training/trainer/options.h"
-#include "shoal/training/trainer/progress.h"
 
 namespace shoal::trainer {
 
-// What is left of a run that has come to `progress`.
+using Position = data::BatchOrder::Position;
+
+// What is left of a run that has taken `step` steps and reached `position` in its data.
 struct Timetable {
-  Timetable(const TrainOptions& options, const Progress& progress, int64_t rows, int64_t rows_per_step);
+  Timetable(const TrainOptions& options, int64_t step, Position position, int64_t rows,
+            int64_t rows_per_step);
 
   int64_t total_steps;  // From the run's start.
   int64_t steps_left;
@@ -20,9 +23,9 @@ Json describe_length(const TrainOptions& options);
 
 // A resumed run keeps the `saved` length unless the user gives another. An InputError if that one ends before
 // the checkpoint.
-void resume_length(const Json& saved, const Progress& progress, TrainOptions& options);
+void resume_length(const Json& saved, int64_t step, Position position, TrainOptions& options);
 
 // After a step.
-bool is_due(const Interval& every, const Progress& progress);
+bool is_due(const Interval& every, int64_t step, Position position);
 
 }  // namespace shoal::trainer

@@ -5,15 +5,15 @@
 #include "shoal/backend/comm/communicator.h"
 #include "shoal/training/zero/releasable.h"
 
-namespace shoal::engine {
+namespace shoal::interop {
 
 // A tensor that is sharded before it has an engine. It keeps its shape, but its bytes are released, and each
 // rank has a slice. The methods are collective.
-class Stowed {
+class ShardedTensor {
  public:
   // Takes rank 0's values as `type`, and points `tensor` at this object's memory on this rank's device.
-  Stowed(const at::Tensor& tensor, at::ScalarType type, bool slice_on_host, const std::string& what,
-         std::shared_ptr<comm::Communicator> world);
+  ShardedTensor(const at::Tensor& tensor, at::ScalarType type, bool slice_on_host, const std::string& what,
+                std::shared_ptr<comm::Communicator> world);
 
   // The values, in a new tensor.
   at::Tensor read() const;
@@ -24,9 +24,9 @@ class Stowed {
   // Whether the tensor still points at this object's memory. Nor is this one.
   bool holds(const at::Tensor& tensor) const;
 
-  // Brings the bytes back in place, for the tensor and all its views, until stow() keeps rank 0's.
-  void fetch();
-  void stow();
+  // Brings the bytes back in place, for the tensor and all its views, until reshard() keeps rank 0's.
+  void unshard();
+  void reshard();
 
  private:
   at::Tensor shaped(const at::Tensor& flat) const;
@@ -39,4 +39,4 @@ class Stowed {
   zero::Releasable whole_;
 };
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop

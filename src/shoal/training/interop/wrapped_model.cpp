@@ -1,4 +1,4 @@
-#include "shoal/training/engine/engine.h"
+#include "shoal/training/interop/wrapped_model.h"
 
 #include <ATen/core/grad_mode.h>
 
@@ -9,7 +9,7 @@
 #include "shoal/core/error.h"
 #include "shoal/training/zero/gather_full.h"
 
-namespace shoal::engine {
+namespace shoal::interop {
 namespace {
 
 using Kind = zero::Field::Kind;
@@ -38,123 +38,111 @@ void follow_weight(const zero::ParamShard& shard) {
 
 }  // namespace
 
-TrainEngine::TrainEngine(const std::vector<std::string>& unit_names, const std::vector<Member>& members,
-                         const config::TrainSettings& settings, optim::Optimizer optimizer,
-                         const zero::Groups& groups, int64_t steps_per_epoch)
-    : max_gradient_norm_(settings.max_grad_norm),
-      scaler_(settings.loss_scale),
-      optimizer_(std::move(optimizer)),
-      model_(adopt(unit_names, members), zero::Policy::from(settings, groups.world->size()), optimizer_,
-             groups),
-      zero_optimizer_(model_, optimizer_, steps_per_epoch),
-      coordinator_(model_, settings.prefetch),
-      gradients_(model_, coordinator_, scaler_) {
-  load(members);
+WrappedModel::WrappedModel(const std::vector<std::string>& unit_names,
+                           const std::vector<WrappedParam>& params, const config::TrainSettings& settings,
+                           optim::Optimizer optimizer, const zero::Groups& groups, int64_t steps_per_epoch)
+    : engine_(adopt(unit_names, params), settings, std::move(optimizer), groups, steps_per_epoch) {
+  copy_values(params);
 }
 
-std::vector<nn::UnitSpec> TrainEngine::adopt(const std::vector<std::string>& unit_names,
-                                             const std::vector<Member>& members) {
+std::vector<nn::UnitSpec> WrappedModel::adopt(const std::vector<std::string>& unit_names,
+                                              const std::vector<WrappedParam>& params) {
   std::vector<nn::UnitSpec> units;
   units.reserve(unit_names.size());
   for (const std::string& name : unit_names) units.push_back({name});
-  resting_.resize(units.size());
-  for (const Member& member : members) {
-    member.tensor.mutable_grad().reset();
-    slots_.push_back({member.unit, member.tensor.requires_grad(), member.tensor.variable_data()});
-    units.at(member.unit)
-        .parameters.push_back(
-            &parameters_.emplace_back(member.spec, member.tensor, [this, unit = member.unit] {
-              // Its graph may have gone through no unit.
-              if (ops::in_backward()) gradients_.begin_backward();
-              coordinator_.open_gradients(unit);
-            }));
-    ++resting_[member.unit];
+  sharded_params_.resize(units.size());
+  for (const WrappedParam& param : params) {
+    param.tensor.mutable_grad().reset();
+    states_.push_back({param.tensor.requires_grad(), param.tensor.variable_data()});
+    units.at(param.unit)
+        .parameters.push_back(&parameters_.emplace_back(param.spec, param.tensor, [this, unit = param.unit] {
+          // Its graph may have gone through no unit.
+          if (ops::in_backward()) gradients_.begin_backward();
+          coordinator_.open_gradients(unit);
+        }));
+    ++sharded_params_[param.unit];
   }
   return units;
 }
 
-void TrainEngine::load(const std::vector<Member>& members) {
+void WrappedModel::copy_values(const std::vector<WrappedParam>& params) {
   std::unordered_map<const ops::Parameter*, zero::ParamShard*> param_shards;
   for (zero::ParamShard& shard : model_.param_shards()) param_shards[&shard.parameter()] = &shard;
   for (size_t i = 0; i < size(); ++i) {
-    Slot& slot = slots_[i];
-    slot.shard = param_shards.at(&parameters_[i]);
-    slot.home = tensor(i).variable_data();
-    slot.version = tensor(i)._version();
-    const at::Tensor original = std::exchange(slot.original, {});
-    assign_in_chunks(*slot.shard, (members[i].stowed ? members[i].stowed->read() : original).reshape(-1));
+    ParamState& state = states_[i];
+    state.shard = param_shards.at(&parameters_[i]);
+    state.buffer_view = tensor(i).variable_data();
+    state.version = tensor(i)._version();
+    const at::Tensor original = std::exchange(state.original, {});
+    assign_in_chunks(*state.shard, (params[i].sharded ? params[i].sharded->read() : original).reshape(-1));
   }
-  publish_weights();
+  engine_.refresh_weights();
 }
 
-void TrainEngine::set_groups(std::vector<optim::Group> groups) {
-  coordinator_.wait();
-  optimizer_.set_groups(std::move(groups));
-}
-
-void TrainEngine::expect(const optim::Schedule::Values& now) {
-  coordinator_.wait();
-  zero_optimizer_.expect(now, gradients_.factor_of_divided_loss());
-}
-
-StepResult TrainEngine::step(const optim::Schedule::Values& now) {
+void WrappedModel::update() {
   const at::NoGradGuard no_graph;
   for (size_t i = 0; i < size(); ++i) {
-    require(!slots_[i].lent, "cannot step while ", shard(i).spec().name,
+    require(!states_[i].unsharded, "cannot step while ", shard(i).spec().name,
             " is gathered; leave zero.GatheredParameters first");
-    require(slots_[i].required_gradient || !tensor(i).grad().defined(), shard(i).spec().name,
+    require(states_[i].required_gradient || !tensor(i).grad().defined(), shard(i).spec().name,
             " was frozen at initialize, so it has no optimizer state. Make it trainable before that, and "
             "freeze it afterwards for as long as you like");
   }
   coordinator_.abandon();
-  settle();
+  write_back_edits();
   gradients_.complete();
-  const zero::GradientStats gradient_stats =
-      zero_optimizer_.gradient_stats(gradients_.factor(), max_gradient_norm_);
-  zero_optimizer_.finish(gradient_stats, now);
+  const std::vector<zero::ParamShard*> updated = engine_.update(gradients_.factor());
   gradients_.forget();
   coordinator_.refresh_weights();
-  last_non_finite_ = gradient_stats.non_finite.value_or("");
-  scaler_.update(gradient_stats.non_finite.has_value());
-  if (gradient_stats.non_finite) return {gradient_stats.norm, gradient_stats.non_finite};
 
   // So that autograd refuses a graph from before the step, as it would with a plain optimizer.
-  for (const zero::ParamShard* used : gradient_stats.used)
-    used->parameter().value().unsafeGetTensorImpl()->bump_version();
-  for (size_t i = 0; i < size(); ++i) slots_[i].version = tensor(i)._version();
-  return {gradient_stats.norm};
+  for (const zero::ParamShard* one : updated) one->parameter().value().unsafeGetTensorImpl()->bump_version();
+  for (size_t i = 0; i < size(); ++i) states_[i].version = tensor(i)._version();
 }
 
-void TrainEngine::refuse_endless_skips() const {
-  scaler_.refuse_endless_skips(last_non_finite_, model_.policy().dtype);
-}
-
-void TrainEngine::discard_gradients() {
-  coordinator_.wait();
+void WrappedModel::discard_gradients() {
+  engine_.discard_gradients();
   for (size_t i = 0; i < size(); ++i) tensor(i).mutable_grad().reset();
-  zero_optimizer_.discard_gradients();
   gradients_.forget();
 }
 
-void TrainEngine::show_pending_updates(bool shown) {
-  settle();
-  if (zero_optimizer_.show_pending_updates(shown)) coordinator_.refresh_weights();
+void WrappedModel::show_pending_updates(bool shown) {
+  write_back_edits();
+  if (engine_.zero_optimizer().show_pending_updates(shown)) coordinator_.refresh_weights();
 }
 
-void TrainEngine::apply_pending_updates() {
-  settle();
-  zero_optimizer_.apply_pending_updates();
-  coordinator_.refresh_weights();
+void WrappedModel::apply_pending_updates() {
+  write_back_edits();
+  engine_.apply_pending_updates();
 }
 
-at::Tensor TrainEngine::read(size_t index, zero::Field field, bool whole) {
+void WrappedModel::save(const fs::path& parent, const std::string& tag, const engine::SaveOptions& options) {
+  write_back_edits();
+  engine::save(engine_, parent, tag, options);
+}
+
+Json WrappedModel::load(const fs::path& folder, const engine::LoadOptions& options) {
+  write_back_edits();
+  Json state = engine::load(engine_, folder, options);
+  discard_gradients();
+  return state;
+}
+
+std::vector<double> WrappedModel::load_deepspeed(const fs::path& folder, const engine::LoadOptions& options) {
+  write_back_edits();
+  std::vector<double> rates = engine::load_deepspeed(engine_, folder, options);
+  discard_gradients();
+  return rates;
+}
+
+at::Tensor WrappedModel::read(size_t index, zero::Field field, bool whole) {
   const at::NoGradGuard no_graph;
   const zero::ParamShard& own = shard(index);
   if (!own.spec().trainable && field.kind != Kind::Master) return {};
   coordinator_.wait();
   notice_edits(index);
   if (field.kind == Kind::Gradient) {
-    whole ? gradients_.complete() : gradients_.take_back();
+    whole ? gradients_.complete() : gradients_.write_back();
     if (!coordinator_.has_gradients(unit_of(index))) return {};
   }
   if (field.kind == Kind::Master) field = own.spec().trainable ? zero::kCompleteMaster : zero::kWeight;
@@ -163,7 +151,7 @@ at::Tensor TrainEngine::read(size_t index, zero::Field field, bool whole) {
   return field.kind == Kind::Gradient ? values.div_(gradients_.factor()) : values;
 }
 
-void TrainEngine::write(size_t index, zero::Field field, const at::Tensor& values, bool whole) {
+void WrappedModel::write(size_t index, zero::Field field, const at::Tensor& values, bool whole) {
   const at::NoGradGuard no_graph;
   const zero::ParamShard& own = shard(index);
   const layout::TensorSpec& spec = own.spec();
@@ -180,11 +168,11 @@ void TrainEngine::write(size_t index, zero::Field field, const at::Tensor& value
   coordinator_.wait();
   if (field.kind == Kind::Master) {
     own.assign(own.range(), part);
-    zero_optimizer_.drop_pending_updates(own);
-    return publish_unit(unit_of(index));
+    engine_.zero_optimizer().drop_pending_updates(own);
+    return refresh_unit(unit_of(index));
   }
   if (field.kind == Kind::Gradient) {
-    whole ? gradients_.complete() : gradients_.take_back();
+    whole ? gradients_.complete() : gradients_.write_back();
     require(coordinator_.has_gradients(unit_of(index)), spec.name,
             " has no gradient now; set it between backward and step");
     part = part.to(at::kFloat) * gradients_.factor();
@@ -193,42 +181,42 @@ void TrainEngine::write(size_t index, zero::Field field, const at::Tensor& value
   own.write(field, own.range(), part);
 }
 
-at::Tensor TrainEngine::collect_weight(size_t index, int rank) {
+at::Tensor WrappedModel::gather_weight(size_t index, int rank) {
   const at::NoGradGuard no_graph;
   coordinator_.wait();
   notice_edits(index);
   return gather_full_tensor(model_, shard(index), zero::kCompleteWeight, rank);
 }
 
-at::Tensor TrainEngine::lend(size_t index) {
+at::Tensor WrappedModel::unshard(size_t index) {
   if (!releases_weights()) return {};
   const c10::InferenceMode for_any_use(false);
   coordinator_.wait();
   if (shard(index).keeps_weight()) notice_edits(index);
   const at::Tensor whole = gather_full_tensor(
       model_, shard(index), coordinator_.is_under_way() ? zero::kWeight : zero::kCompleteWeight);
-  slots_[index].lent = true;
-  coordinator_.set_lent(unit_of(index), --resting_[unit_of(index)] == 0);
+  states_[index].unsharded = true;
+  coordinator_.set_lent(unit_of(index), --sharded_params_[unit_of(index)] == 0);
   return zero::share_of(shard(index).spec().split, whole);
 }
 
-void TrainEngine::take_back(size_t index) {
-  Slot& slot = slots_.at(index);
-  slot.lent = false;
-  slot.version = tensor(index)._version();
+void WrappedModel::reshard(size_t index) {
+  ParamState& state = states_.at(index);
+  state.unsharded = false;
+  state.version = tensor(index)._version();
   // A unit that is in use may have been entered without a gather.
-  if (resting_[slot.unit]++ > 0) return;
-  coordinator_.set_lent(slot.unit, false);
+  if (sharded_params_[unit_of(index)]++ > 0) return;
+  coordinator_.set_lent(unit_of(index), false);
   coordinator_.refresh_weights();
 }
 
-void TrainEngine::edit(size_t index, const at::Tensor& weights) {
+void WrappedModel::set_weight(size_t index, const at::Tensor& weights) {
   coordinator_.wait();
-  absorb(index, weights);
-  publish_unit(unit_of(index));
+  copy_to_master(index, weights);
+  refresh_unit(unit_of(index));
 }
 
-void TrainEngine::absorb(size_t index, const at::Tensor& weights) {
+void WrappedModel::copy_to_master(size_t index, const at::Tensor& weights) {
   const at::NoGradGuard no_graph;
   const zero::ParamShard& own = shard(index);
   const at::Tensor flat = weights.detach().reshape(-1);
@@ -243,48 +231,41 @@ void TrainEngine::absorb(size_t index, const at::Tensor& weights) {
     }
     own.assign(chunk, values.clone());
   }
-  zero_optimizer_.drop_pending_updates(own);
+  engine_.zero_optimizer().drop_pending_updates(own);
 }
 
 // The caller may change kept weights in place, as load_state_dict does, or give a tensor other data.
-void TrainEngine::notice_edits(size_t index) {
-  Slot& slot = slots_[index];
+void WrappedModel::notice_edits(size_t index) {
+  ParamState& state = states_[index];
   const at::Tensor& own = tensor(index);
-  if (slot.lent) return;
-  const bool moved = !own.is_alias_of(slot.home);
+  if (state.unsharded) return;
+  const bool moved = !own.is_alias_of(state.buffer_view);
   if (moved) {
     require(
-        slot.shard->keeps_weight() && own.sizes() == slot.home.sizes() && own.dtype() == slot.home.dtype() &&
-            own.device() == slot.home.device(),
-        slot.shard->spec().name,
+        state.shard->keeps_weight() && own.sizes() == state.buffer_view.sizes() &&
+            own.dtype() == state.buffer_view.dtype() && own.device() == state.buffer_view.device(),
+        state.shard->spec().name,
         " no longer points at the engine's memory. Cast, move and resize a model before initialize, and at "
         "stage 3 change weights inside zero.GatheredParameters with a modifier_rank");
-    own.set_data(slot.home.copy_(own.detach()));
+    own.set_data(state.buffer_view.copy_(own.detach()));
   }
-  const bool changed = std::exchange(slot.version, own._version()) != own._version();
-  if (!slot.shard->keeps_weight() || !slot.shard->has_master()) return;
+  const bool changed = std::exchange(state.version, own._version()) != own._version();
+  if (!state.shard->keeps_weight() || !state.shard->has_master()) return;
   if (moved || changed) {
-    absorb(index, own);
-  } else if (slot.has_untracked_alias) {
-    follow_weight(*slot.shard);
+    copy_to_master(index, own);
+  } else if (state.has_untracked_alias) {
+    follow_weight(*state.shard);
   }
 }
 
-void TrainEngine::settle() {
+void WrappedModel::write_back_edits() {
   coordinator_.wait();
   for (size_t i = 0; i < size(); ++i) notice_edits(i);
 }
 
-void TrainEngine::publish_weights() {
-  for (zero::ShardedModel::Unit& unit : model_.units()) {
-    for (zero::FlatBuffer& buffer : unit) buffer.mark_stale();
-  }
-  coordinator_.refresh_weights();
-}
-
-void TrainEngine::publish_unit(size_t unit) {
+void WrappedModel::refresh_unit(size_t unit) {
   for (zero::FlatBuffer& buffer : model_.units()[unit]) buffer.mark_stale();
   coordinator_.refresh_weights();
 }
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop

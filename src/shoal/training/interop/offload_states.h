@@ -2,15 +2,15 @@
 
 #include <cstdint>
 
-namespace shoal::engine {
+namespace shoal::interop {
 
-class TrainEngine;
+class WrappedModel;
 
 // Moves this rank's masters, optimizer state or both from its GPU to host memory, so that other work can have
 // the room. The engine still trains, by copying each chunk to and fro. Returns the bytes that moved.
-int64_t park(TrainEngine& engine, bool masters, bool states);
+int64_t offload_states(WrappedModel& model, bool masters, bool states);
 
-// Brings back whatever is parked.
-int64_t unpark(TrainEngine& engine);
+// Brings back whatever offload_states has moved.
+int64_t reload_states(WrappedModel& model);
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop

@@ -1,4 +1,4 @@
-#include "shoal/training/engine/gradients.h"
+#include "shoal/training/interop/gradients.h"
 
 #include <ATen/core/grad_mode.h>
 
@@ -7,7 +7,7 @@
 #include "shoal/core/error.h"
 #include "shoal/training/zero/gather_full.h"
 
-namespace shoal::engine {
+namespace shoal::interop {
 namespace {
 
 bool has_foreign_gradient(const zero::ParamShard& shard) {
@@ -16,9 +16,11 @@ bool has_foreign_gradient(const zero::ParamShard& shard) {
 
 }  // namespace
 
-Gradients::Gradients(zero::ShardedModel& model, zero::ParamCoordinator& coordinator,
-                     const optim::LossScaler& scaler)
-    : model_(model), coordinator_(coordinator), scaler_(scaler), generations_(model.param_shards().size()) {
+Gradients::Gradients(engine::TrainEngine& engine)
+    : engine_(engine),
+      model_(engine.model()),
+      coordinator_(engine.coordinator()),
+      generations_(model_.param_shards().size()) {
   coordinator_.before_backward = [this] { begin_backward(); };
   coordinator_.after_last_backward = [this] { agree_on_used(); };
 }
@@ -30,7 +32,7 @@ void Gradients::set_divisor(int64_t divisor) {
 }
 
 void Gradients::begin_backward() {
-  take_back();
+  write_back();
   adopt_divisor();
   has_sums_ = visible_ = true;
   agreed_ = false;
@@ -59,21 +61,20 @@ void Gradients::collect() {
 }
 
 void Gradients::complete() {
-  take_back();
+  write_back();
   collect();
   coordinator_.complete_gradients();
 }
 
 void Gradients::end_micro_batch() {
-  take_back();
+  write_back();
   collect();
   visible_ = false;
 }
 
 void Gradients::forget() {
-  coordinator_.forget_gradients();
   has_sums_ = visible_ = false;
-  lent_.clear();
+  gathered_.clear();
   assigned_.clear();
   for (int64_t& generation : generations_) ++generation;
 }
@@ -104,16 +105,16 @@ at::Tensor Gradients::assigned(const zero::ParamShard& shard) const {
   return found == assigned_.end() ? at::Tensor() : found->second;
 }
 
-at::Tensor Gradients::lend(const zero::ParamShard& shard) {
+at::Tensor Gradients::full_gradient(const zero::ParamShard& shard) {
   const at::NoGradGuard no_graph;
   const layout::Mesh& mesh = model_.policy().mesh;
   require(mesh.tensor_ranks == 1, "the .grad of ", shard.spec().name,
           " cannot be used under tensor parallelism; use gradient_clipping, or utils.safe_get_full_grad and "
           "safe_set_full_grad");
   // A copy that the script no longer refers to is given up, so a loop over all gradients holds only one.
-  std::erase_if(lent_, [&](const auto& loan) {
-    const bool is_unused = loan.second.storage().use_count() == 1;
-    if (is_unused || loan.first == &shard) keep_edits(*loan.first, loan.second);
+  std::erase_if(gathered_, [&](const auto& copy) {
+    const bool is_unused = copy.second.storage().use_count() == 1;
+    if (is_unused || copy.first == &shard) keep_edits(*copy.first, copy.second);
     return is_unused;
   });
   collect();
@@ -127,7 +128,7 @@ at::Tensor Gradients::lend(const zero::ParamShard& shard) {
     coordinator_.complete_gradients();
     whole = zero::gather_full_tensor(model_, shard, zero::kGradient);
   }
-  return lent_.try_emplace(&shard, whole.div_(factor())).first->second.detach();
+  return gathered_.try_emplace(&shard, whole.div_(factor())).first->second.detach();
 }
 
 // A value that has not been edited keeps its bits, so that reading a gradient changes nothing.
@@ -148,8 +149,8 @@ void Gradients::assign(const zero::ParamShard& shard, const at::Tensor& values) 
           " cannot be assigned under tensor parallelism; use utils.safe_set_full_grad");
   require(values.sizes() == at::IntArrayRef(shard.spec().shape), shard.spec().name, " has the shape ",
           at::IntArrayRef(shard.spec().shape), ", but was assigned a .grad of the shape ", values.sizes());
-  const auto loan = lent_.find(&shard);
-  if (loan != lent_.end() && values.is_set_to(loan->second)) return;  // As after `p.grad *= 2`.
+  const auto copy = gathered_.find(&shard);
+  if (copy != gathered_.end() && values.is_set_to(copy->second)) return;  // As after `p.grad *= 2`.
   drop(shard);
   assigned_[&shard] = values;
 }
@@ -160,17 +161,17 @@ void Gradients::drop(const zero::ParamShard& shard) {
   shard.change_gradient([](const at::Tensor& sums) { sums.zero_(); });
   shard.parameter().value().mutable_grad().reset();
   shard.parameter().take_used();
-  lent_.erase(&shard);
+  gathered_.erase(&shard);
   assigned_.erase(&shard);
   dropped_.insert(&shard);
   ++generations_[model_.index_of(shard)];
 }
 
-void Gradients::take_back() {
-  if (lent_.empty() && assigned_.empty()) return;
+void Gradients::write_back() {
+  if (gathered_.empty() && assigned_.empty()) return;
   const at::NoGradGuard no_graph;
   coordinator_.wait();
-  for (const auto& [shard, whole] : std::exchange(lent_, {})) keep_edits(*shard, whole);
+  for (const auto& [shard, whole] : std::exchange(gathered_, {})) keep_edits(*shard, whole);
   for (const auto& [shard, values] : std::exchange(assigned_, {})) {
     has_sums_ = true;
     shard->parameter().gradient_sink().add_(values.to(accelerator::device()),
@@ -178,4 +179,4 @@ void Gradients::take_back() {
   }
 }
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop

@@ -3,10 +3,9 @@
 #include <map>
 #include <set>
 
-#include "shoal/training/optim/loss_scale.h"
-#include "shoal/training/zero/param_coordinator.h"
+#include "shoal/training/engine/train_engine.h"
 
-namespace shoal::engine {
+namespace shoal::interop {
 
 // The gradients of the step under way, as a training script sees them: whole, averaged over the ranks and
 // without the loss scale. They are stored as fp32 sums, in pieces.
@@ -15,12 +14,11 @@ namespace shoal::engine {
 // step finds nothing to drop, even while micro-batches are still being accumulated.
 class Gradients {
  public:
-  // All three must outlive it.
-  Gradients(zero::ShardedModel& model, zero::ParamCoordinator& coordinator, const optim::LossScaler& scaler);
+  explicit Gradients(engine::TrainEngine& engine);
 
   // What the stored sums must be divided by; and what that is after a backward of a loss that is divided.
   double factor() const { return factor_of_divided_loss() * static_cast<double>(divisor_); }
-  double factor_of_divided_loss() const { return scaler_.scale() * model_.world().size(); }
+  double factor_of_divided_loss() const { return engine_.state().scaler.scale() * model_.world().size(); }
 
   // What the loss of each backward from now on should have been divided by, and was not.
   void set_divisor(int64_t divisor);
@@ -36,7 +34,7 @@ class Gradients {
 
   void end_micro_batch();
 
-  // Once the stepper has used or discarded the sums.
+  // Once the optimizer has used or discarded the sums.
   void forget();
 
   bool is_visible(const zero::ParamShard& shard) const;
@@ -49,13 +47,13 @@ class Gradients {
 
   // A whole copy, whose edits reach the gradient until the next backward or step. Collective, unless this
   // rank holds all of it already.
-  at::Tensor lend(const zero::ParamShard& shard);
+  at::Tensor full_gradient(const zero::ParamShard& shard);
 
   // Replaces the gradient with the mean of the ranks' values, or drops it if they are undefined.
   void assign(const zero::ParamShard& shard, const at::Tensor& values);
 
-  // Moves the edits of lent copies, and assigned values, into the sums.
-  void take_back();
+  // Moves the edits of gathered copies, and assigned values, into the sums.
+  void write_back();
 
  private:
   void adopt_divisor();
@@ -63,9 +61,9 @@ class Gradients {
   void keep_edits(const zero::ParamShard& shard, const at::Tensor& whole);
   void drop(const zero::ParamShard& shard);
 
+  engine::TrainEngine& engine_;
   zero::ShardedModel& model_;
   zero::ParamCoordinator& coordinator_;
-  const optim::LossScaler& scaler_;
   int64_t divisor_ = 1;  // Of the sums that are stored.
   int64_t next_divisor_ = 1;
   bool has_sums_ = false;
@@ -75,7 +73,7 @@ class Gradients {
 
   // Pieces lie in one array, so these are in the same order on every rank.
   std::set<const zero::ParamShard*> dropped_;  // Since the last backward.
-  std::map<const zero::ParamShard*, at::Tensor> lent_, assigned_;
+  std::map<const zero::ParamShard*, at::Tensor> gathered_, assigned_;
 };
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop

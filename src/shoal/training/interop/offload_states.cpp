@@ -1,9 +1,9 @@
-#include "shoal/training/engine/parking.h"
+#include "shoal/training/interop/offload_states.h"
 
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/training/engine/engine.h"
+#include "shoal/training/interop/wrapped_model.h"
 
-namespace shoal::engine {
+namespace shoal::interop {
 namespace {
 
 int64_t move_store(zero::OffloadBuffer& store, at::Device target) {
@@ -12,10 +12,10 @@ int64_t move_store(zero::OffloadBuffer& store, at::Device target) {
   return static_cast<int64_t>(store.memory().nbytes());
 }
 
-int64_t move_stores(TrainEngine& engine, bool masters, bool states, at::Device target) {
+int64_t move_stores(WrappedModel& model, bool masters, bool states, at::Device target) {
   int64_t bytes = 0;
-  for (size_t index = 0; index < engine.size(); ++index) {
-    const zero::ParamShard& shard = engine.shard(index);
+  for (size_t index = 0; index < model.size(); ++index) {
+    const zero::ParamShard& shard = model.shard(index);
     // What the host updates rests where the config has put it.
     if (shard.update_device().is_cpu()) continue;
     if (masters && shard.has_master()) bytes += move_store(shard.store(zero::kMaster), target);
@@ -28,10 +28,10 @@ int64_t move_stores(TrainEngine& engine, bool masters, bool states, at::Device t
 
 }  // namespace
 
-int64_t park(TrainEngine& engine, bool masters, bool states) {
-  return move_stores(engine, masters, states, at::kCPU);
+int64_t offload_states(WrappedModel& model, bool masters, bool states) {
+  return move_stores(model, masters, states, at::kCPU);
 }
 
-int64_t unpark(TrainEngine& engine) { return move_stores(engine, true, true, accelerator::device()); }
+int64_t reload_states(WrappedModel& model) { return move_stores(model, true, true, accelerator::device()); }
 
-}  // namespace shoal::engine
+}  // namespace shoal::interop
