@@ -37,7 +37,7 @@ Json time_steps(const std::string& name, bool muon, int steps) {
     Stopwatch watch;
     const zero::GradientStats gradient_stats = zero_optimizer.gradient_stats(1, 1);
     const double survey_seconds = watch.lap();
-    zero_optimizer.finish(gradient_stats, {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
+    zero_optimizer.step(gradient_stats, {.lr = 1e-5, .muon_lr = 1e-4, .beta1 = 0.9, .beta2 = 0.999});
     wait_for_device();
     const double update_seconds = watch.lap();
     times["update_seconds"].push_back(update_seconds);

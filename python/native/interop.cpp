@@ -72,14 +72,14 @@ std::shared_ptr<WrappedModel> make_engine(const std::vector<std::string>& units,
   return made;
 }
 
-zero::Field field_named(const WrappedModel& model, size_t index, const std::string& name) {
+zero::ModelState field_named(const WrappedModel& model, size_t index, const std::string& name) {
   if (name == "master") return zero::kMaster;
   const zero::ParamShard& shard = model.shard(index);
   if (name == "gradient" || !shard.spec().trainable) return zero::kGradient;
   const auto found = std::ranges::find(shard.state_names(), name);
   require(found != shard.state_names().end(), "the optimizer keeps no \"", name, "\" for ", shard.spec().name,
           "; it has [", join(shard.state_names()), "]");
-  return zero::state_field(found - shard.state_names().begin());
+  return zero::optimizer_state(found - shard.state_names().begin());
 }
 
 template <typename Get>
@@ -99,7 +99,7 @@ void add_training(EngineClass& methods) {
       .def(
           "enter",
           [](WrappedModel& model, const std::vector<size_t>& units) {
-            for (const size_t unit : units) model.coordinator().enter(unit);
+            for (const size_t unit : units) model.coordinator().pre_forward(unit);
           },
           WithoutGil())
       .def(
@@ -107,12 +107,12 @@ void add_training(EngineClass& methods) {
           [](WrappedModel& model, const std::vector<size_t>& units) {
             at::Tensor token;
             for (auto unit = units.rbegin(); unit != units.rend(); ++unit) {
-              token = model.coordinator().leave(*unit);
+              token = model.coordinator().post_forward(*unit);
             }
             return token;
           },
           WithoutGil())
-      .def("abandon", [](WrappedModel& model) { model.coordinator().abandon(); })
+      .def("abandon", [](WrappedModel& model) { model.coordinator().reset(); })
       .def("set_last_micro_batch",
            [](WrappedModel& model, bool last) { model.coordinator().set_last_micro_batch(last); })
       .def_property_readonly("loss_scale",

@@ -63,7 +63,7 @@ class GroupSchedule {
 std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(interop::WrappedModel& model,
                                                                           double max_norm) {
   const at::NoGradGuard no_graph;
-  model.coordinator().abandon();
+  model.coordinator().reset();
   model.write_back_edits();
   model.gradients().complete();
   const zero::GradientStats found =

@@ -90,9 +90,9 @@ class Trainer::State {
     require_idle();
     is_in_pass = true;
     try {
-      model.coordinator().enter(kSharedUnit);
+      model.coordinator().pre_forward(kSharedUnit);
       at::Tensor result = forward();
-      const at::Tensor token = model.coordinator().leave(kSharedUnit);
+      const at::Tensor token = model.coordinator().post_forward(kSharedUnit);
       if (seed) {
         model.coordinator().backward(token, {result}, {at::full_like(result, *seed)});
         model.gradients().collect();
@@ -101,7 +101,7 @@ class Trainer::State {
       return result;
     } catch (...) {
       is_in_pass = false;
-      model.coordinator().abandon();
+      model.coordinator().reset();
       model.discard_gradients();
       throw;
     }
@@ -187,9 +187,9 @@ at::Tensor Trainer::evaluate(const std::function<at::Tensor()>& forward) {
 at::Tensor Trainer::run_block(size_t block, const std::function<at::Tensor()>& forward) {
   require(state_->is_in_pass, "call run_block() from a function given to step() or evaluate()");
   require(block < state_->blocks, "there is no block ", block, ", since the model has ", state_->blocks);
-  state_->model.coordinator().enter(block + 1);
+  state_->model.coordinator().pre_forward(block + 1);
   at::Tensor result = forward();
-  state_->model.coordinator().leave(block + 1);
+  state_->model.coordinator().post_forward(block + 1);
   return result;
 }
 

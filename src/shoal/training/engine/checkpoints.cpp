@@ -115,7 +115,7 @@ void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, c
     const layout::TensorSpec& spec = shard.spec();
     if (!spec.trainable && !options.with_frozen) continue;
     if (!spec.trainable) keys["frozen"].push_back(spec.name);
-    const zero::Field field = spec.trainable ? zero::kCompleteMaster : zero::kWeight;
+    const zero::ModelState field = spec.trainable ? zero::kLatestMaster : zero::kWeight;
     sets[0].tensors.push_back({spec.name, &shard, field, shard.dtype(field)});
   }
   require(!sets[0].tensors.empty(), "there are no parameters to save");
@@ -175,7 +175,7 @@ std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, 
     shard->steps = source.updates;
     for (size_t i = 0; i < source.moments.size(); ++i) {
       copy_shard(*shard, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
-        shard->write(zero::state_field(i), chunk, values);
+        shard->write(zero::optimizer_state(i), chunk, values);
       });
     }
   }

@@ -44,7 +44,7 @@ void forget_updates(zero::ParamShard& shard) {
   if (std::exchange(shard.steps, 0) == 0) return;
   for (size_t i = 0; i < shard.rule_states(); ++i) {
     for (const layout::Range chunk : layout::chunks_of(shard.range())) {
-      shard.write(zero::state_field(i), chunk, at::zeros({chunk.size()}));
+      shard.write(zero::optimizer_state(i), chunk, at::zeros({chunk.size()}));
     }
   }
 }
@@ -55,11 +55,12 @@ TensorSet optimizer_tensors(const zero::ShardedModel& model) {
   TensorSet set{.stem = kOptimizerStem};
   int64_t bytes = 0;
   for (const zero::ParamShard& shard : model.param_shards()) {
-    const auto add = [&](const std::string& state, zero::Field field) {
+    const auto add = [&](const std::string& state, zero::ModelState field) {
       set.tensors.push_back({state_tensor_name(shard.spec().name, state), &shard, field, DType::Fp32});
       bytes += shard.spec().whole_elements() * bytes_of(DType::Fp32);
     };
-    for (size_t i = 0; i < shard.state_names().size(); ++i) add(shard.state_names()[i], zero::state_field(i));
+    for (size_t i = 0; i < shard.state_names().size(); ++i)
+      add(shard.state_names()[i], zero::optimizer_state(i));
     if (shard.defers_updates()) add(zero::kTrainingMaster, zero::kMaster);
   }
   // Enough files to share the writing and checking evenly among the ranks.
@@ -93,7 +94,7 @@ void load_optimizer_state(zero::ShardedModel& model, zero::ZeroOptimizer& zero_o
     for (size_t i = 0; i < shard.state_names().size(); ++i) {
       for (const layout::Range chunk : layout::chunks_of(shard.range())) {
         const at::Tensor values = read(shard, shard.state_names()[i], chunk);
-        if (values.defined()) shard.write(zero::state_field(i), chunk, values);
+        if (values.defined()) shard.write(zero::optimizer_state(i), chunk, values);
       }
     }
   }

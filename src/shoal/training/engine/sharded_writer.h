@@ -13,7 +13,7 @@ namespace shoal::engine {
 struct SavedTensor {
   std::string name;
   const zero::ParamShard* shard;
-  zero::Field field;
+  zero::ModelState field;
   DType dtype;
 };
 

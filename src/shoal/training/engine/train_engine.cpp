@@ -98,12 +98,12 @@ at::Tensor TrainEngine::forward_backward(MicroBatch& batch, float gradient_scale
     phases.communication += waited;
     seconds += watch.lap() - waited;
   };
-  coordinator_.enter(kRootUnit);
-  coordinator_.open_gradients(kRootUnit);  // A fused loss adds the head's gradient before backward starts.
+  coordinator_.pre_forward(kRootUnit);
+  coordinator_.prepare_gradients(kRootUnit);  // A fused loss adds the head's gradient before backward starts.
   batch.forward();
   end_phase(phases.forward);
   const MicroBatch::Loss loss = batch.loss(gradient_scale);
-  coordinator_.backward(coordinator_.leave(kRootUnit), loss.outputs, loss.gradients);
+  coordinator_.backward(coordinator_.post_forward(kRootUnit), loss.outputs, loss.gradients);
   end_phase(phases.backward);
   return loss.sum;
 }
@@ -117,11 +117,11 @@ double TrainEngine::evaluate(Objective& objective, int64_t row_count) {
     std::vector<int64_t> rows(std::min(rows_per_pass, row_count - first));
     std::iota(rows.begin(), rows.end(), first);
     for (const auto& batch : objective.prepare(rows, /*training=*/false)) {
-      coordinator_.enter(kRootUnit);
+      coordinator_.pre_forward(kRootUnit);
       batch->forward();
       sums[0] += batch->loss(std::nullopt).sum.item<double>();
       sums[1] += static_cast<double>(batch->count());
-      coordinator_.leave(kRootUnit);
+      coordinator_.post_forward(kRootUnit);
     }
   }
   coordinator_.take_waited_seconds();  // Keeps these waits out of the next step's phases.
@@ -142,12 +142,12 @@ void TrainEngine::accumulate(int64_t micro_batches, double gradient_divisor,
 
 void TrainEngine::announce_update(double gradient_divisor) {
   coordinator_.wait();
-  zero_optimizer_.expect(rates(), gradient_divisor);
+  zero_optimizer_.prepare_step(rates(), gradient_divisor);
 }
 
 std::vector<zero::ParamShard*> TrainEngine::update(double gradient_divisor) {
   const zero::GradientStats stats = zero_optimizer_.gradient_stats(gradient_divisor, max_grad_norm_);
-  zero_optimizer_.finish(stats, rates());
+  zero_optimizer_.step(stats, rates());
   coordinator_.forget_gradients();
   const bool applied = !stats.non_finite;
   state_->last_update = {applied, stats.norm, stats.clipped_norm, stats.non_finite, state_->scaler.scale()};

@@ -124,7 +124,7 @@ at::Tensor Gradients::full_gradient(const zero::ParamShard& shard) {
   if (mesh.shards == 1 && agreed_ && coordinator_.has_complete_gradients(unit)) {
     whole = shard.read(zero::kGradient, shard.range()).view(shard.spec().shape);
   } else {
-    if (!coordinator_.has_gradients(unit)) coordinator_.open_gradients(unit);
+    if (!coordinator_.has_gradients(unit)) coordinator_.prepare_gradients(unit);
     coordinator_.complete_gradients();
     whole = zero::gather_full_tensor(model_, shard, zero::kGradient);
   }

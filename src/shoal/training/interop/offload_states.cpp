@@ -7,7 +7,7 @@ namespace shoal::interop {
 namespace {
 
 int64_t move_store(zero::OffloadBuffer& store, at::Device target) {
-  if (store.home() == target) return 0;
+  if (store.device() == target) return 0;
   store = zero::OffloadBuffer(store.memory().to(target));
   return static_cast<int64_t>(store.memory().nbytes());
 }
@@ -18,9 +18,9 @@ int64_t move_stores(WrappedModel& model, bool masters, bool states, at::Device t
     const zero::ParamShard& shard = model.shard(index);
     // What the host updates rests where the config has put it.
     if (shard.update_device().is_cpu()) continue;
-    if (masters && shard.has_master()) bytes += move_store(shard.store(zero::kMaster), target);
+    if (masters && shard.has_master()) bytes += move_store(shard.buffer(zero::kMaster), target);
     for (size_t state = 0; states && state < shard.state_names().size(); ++state) {
-      bytes += move_store(shard.store(zero::state_field(state)), target);
+      bytes += move_store(shard.buffer(zero::optimizer_state(state)), target);
     }
   }
   return bytes;

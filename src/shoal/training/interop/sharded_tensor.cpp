@@ -42,14 +42,14 @@ void ShardedTensor::write(const at::Tensor& values) {
 }
 
 void ShardedTensor::unshard() {
-  whole_.allocate();
+  whole_.alloc_storage();
   world_->all_gather(whole_.tensor(), slice_, what_);
 }
 
 void ShardedTensor::reshard() {
   world_->broadcast(whole_.tensor(), 0, what_);
   write(whole_.tensor());
-  whole_.release();
+  whole_.free_storage();
 }
 
 }  // namespace shoal::interop

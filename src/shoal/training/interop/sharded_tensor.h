@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "shoal/backend/comm/communicator.h"
-#include "shoal/training/zero/releasable.h"
+#include "shoal/training/zero/freeable_tensor.h"
 
 namespace shoal::interop {
 
@@ -36,7 +36,7 @@ class ShardedTensor {
   std::shared_ptr<comm::Communicator> world_;
   std::vector<int64_t> shape_;
   at::Tensor slice_;
-  zero::Releasable whole_;
+  zero::FreeableTensor whole_;
 };
 
 }  // namespace shoal::interop

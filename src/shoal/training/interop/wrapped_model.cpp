@@ -12,7 +12,7 @@
 namespace shoal::interop {
 namespace {
 
-using Kind = zero::Field::Kind;
+using Kind = zero::ModelState::Kind;
 
 void assign_in_chunks(const zero::ParamShard& shard, const at::Tensor& flat_share) {
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {
@@ -22,15 +22,15 @@ void assign_in_chunks(const zero::ParamShard& shard, const at::Tensor& flat_shar
 
 // Gives the masters every value of the weight that is not their own rounding.
 void follow_weight(const zero::ParamShard& shard) {
-  std::vector<zero::Field> masters = {zero::kMaster};
+  std::vector<zero::ModelState> masters = {zero::kMaster};
   const auto ahead = std::ranges::find(shard.state_names(), zero::kNextMaster);
   if (ahead != shard.state_names().end())
-    masters.push_back(zero::state_field(ahead - shard.state_names().begin()));
+    masters.push_back(zero::optimizer_state(ahead - shard.state_names().begin()));
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {
     const at::Tensor weight = shard.read(zero::kWeight, chunk);
     const at::Tensor unchanged = shard.read(zero::kMaster, chunk).to(weight.dtype()) == weight;
     if (unchanged.all().item<bool>()) continue;
-    for (const zero::Field field : masters) {
+    for (const zero::ModelState field : masters) {
       shard.write(field, chunk, at::where(unchanged, shard.read(field, chunk), weight.to(at::kFloat)));
     }
   }
@@ -58,7 +58,7 @@ std::vector<nn::UnitSpec> WrappedModel::adopt(const std::vector<std::string>& un
         .parameters.push_back(&parameters_.emplace_back(param.spec, param.tensor, [this, unit = param.unit] {
           // Its graph may have gone through no unit.
           if (ops::in_backward()) gradients_.begin_backward();
-          coordinator_.open_gradients(unit);
+          coordinator_.prepare_gradients(unit);
         }));
     ++sharded_params_[param.unit];
   }
@@ -88,7 +88,7 @@ void WrappedModel::update() {
             " was frozen at initialize, so it has no optimizer state. Make it trainable before that, and "
             "freeze it afterwards for as long as you like");
   }
-  coordinator_.abandon();
+  coordinator_.reset();
   write_back_edits();
   gradients_.complete();
   const std::vector<zero::ParamShard*> updated = engine_.update(gradients_.factor());
@@ -135,7 +135,7 @@ std::vector<double> WrappedModel::load_deepspeed(const fs::path& folder, const e
   return rates;
 }
 
-at::Tensor WrappedModel::read(size_t index, zero::Field field, bool whole) {
+at::Tensor WrappedModel::read(size_t index, zero::ModelState field, bool whole) {
   const at::NoGradGuard no_graph;
   const zero::ParamShard& own = shard(index);
   if (!own.spec().trainable && field.kind != Kind::Master) return {};
@@ -145,13 +145,13 @@ at::Tensor WrappedModel::read(size_t index, zero::Field field, bool whole) {
     whole ? gradients_.complete() : gradients_.write_back();
     if (!coordinator_.has_gradients(unit_of(index))) return {};
   }
-  if (field.kind == Kind::Master) field = own.spec().trainable ? zero::kCompleteMaster : zero::kWeight;
+  if (field.kind == Kind::Master) field = own.spec().trainable ? zero::kLatestMaster : zero::kWeight;
   const at::Tensor values =
       (whole ? gather_full_tensor(model_, own, field) : own.read(field, own.range())).to(at::kFloat);
   return field.kind == Kind::Gradient ? values.div_(gradients_.factor()) : values;
 }
 
-void WrappedModel::write(size_t index, zero::Field field, const at::Tensor& values, bool whole) {
+void WrappedModel::write(size_t index, zero::ModelState field, const at::Tensor& values, bool whole) {
   const at::NoGradGuard no_graph;
   const zero::ParamShard& own = shard(index);
   const layout::TensorSpec& spec = own.spec();
@@ -185,7 +185,7 @@ at::Tensor WrappedModel::gather_weight(size_t index, int rank) {
   const at::NoGradGuard no_graph;
   coordinator_.wait();
   notice_edits(index);
-  return gather_full_tensor(model_, shard(index), zero::kCompleteWeight, rank);
+  return gather_full_tensor(model_, shard(index), zero::kLatestWeight, rank);
 }
 
 at::Tensor WrappedModel::unshard(size_t index) {
@@ -194,9 +194,9 @@ at::Tensor WrappedModel::unshard(size_t index) {
   coordinator_.wait();
   if (shard(index).keeps_weight()) notice_edits(index);
   const at::Tensor whole = gather_full_tensor(
-      model_, shard(index), coordinator_.is_under_way() ? zero::kWeight : zero::kCompleteWeight);
+      model_, shard(index), coordinator_.is_running() ? zero::kWeight : zero::kLatestWeight);
   states_[index].unsharded = true;
-  coordinator_.set_lent(unit_of(index), --sharded_params_[unit_of(index)] == 0);
+  coordinator_.set_gathered_by_caller(unit_of(index), --sharded_params_[unit_of(index)] == 0);
   return zero::share_of(shard(index).spec().split, whole);
 }
 
@@ -206,7 +206,7 @@ void WrappedModel::reshard(size_t index) {
   state.version = tensor(index)._version();
   // A unit that is in use may have been entered without a gather.
   if (sharded_params_[unit_of(index)]++ > 0) return;
-  coordinator_.set_lent(unit_of(index), false);
+  coordinator_.set_gathered_by_caller(unit_of(index), false);
   coordinator_.refresh_weights();
 }
 
@@ -224,7 +224,7 @@ void WrappedModel::copy_to_master(size_t index, const at::Tensor& weights) {
     at::Tensor values = flat.slice(0, chunk.begin, chunk.end).to(accelerator::device());
     if (own.has_master()) {
       // The caller may have started from the weights with pending updates, or from those without.
-      const at::Tensor master = own.read(zero::kCompleteMaster, chunk);
+      const at::Tensor master = own.read(zero::kLatestMaster, chunk);
       at::Tensor unchanged = master.to(values.dtype()) == values;
       if (own.defers_updates()) unchanged |= own.read(zero::kMaster, chunk).to(values.dtype()) == values;
       values = at::where(unchanged, master, values.to(at::kFloat));

@@ -59,8 +59,8 @@ class WrappedModel {
 
   // The whole tensor, or else this rank's flat piece, in fp32. Undefined if the parameter has no such values
   // now.
-  at::Tensor read(size_t index, zero::Field field, bool whole);
-  void write(size_t index, zero::Field field, const at::Tensor& values, bool whole);
+  at::Tensor read(size_t index, zero::ModelState field, bool whole);
+  void write(size_t index, zero::ModelState field, const at::Tensor& values, bool whole);
 
   // A copy of the whole weight on `rank` alone.
   at::Tensor gather_weight(size_t index, int rank);

@@ -70,16 +70,16 @@ class ModelRunner {
 
     const double whole = kFp32 * unit.trainable;
     if (policy_.keep_gradients) in(Tier::Device, result_.gradients) += whole;
-    if (policy_.gradients_apart(tier)) {
+    if (policy_.offloads_gradients(tier)) {
       in(tier, result_.gradients) += whole / shards_;
     } else if (!policy_.keep_gradients) {
       in(Tier::Device, result_.gradients) += whole / shards_;
     }
 
     for (const auto& [spec, elements] : unit.trainable_tensors) {
-      const zero::ParamShard::Needs needs = zero::needs_of(spec, policy_, tier, optimizer_);
+      const zero::ParamShard::StateSpec needs = zero::state_spec_of(spec, policy_, tier, optimizer_);
       const double arrays =
-          (needs.master ? 1 : 0) + needs.state_names.size() + (needs.spares ? 1 + needs.rule_states : 0);
+          (needs.master ? 1 : 0) + needs.state_names.size() + (needs.speculative ? 1 + needs.rule_states : 0);
       in(tier, result_.optimizer) += arrays * kFp32 * elements / shards_;
       if (needs.state_names.size() > needs.rule_states) add_important_columns(elements / shards_);
     }

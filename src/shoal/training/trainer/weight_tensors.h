@@ -7,6 +7,6 @@ namespace shoal::trainer {
 
 // The model's tensors, or only the adapter's. `field` is the weights, or the masters of those that have one.
 engine::TensorSet weight_tensors(const models::Model& model, const zero::ShardedModel& sharded,
-                                 zero::Field field);
+                                 zero::ModelState field);
 
 }  // namespace shoal::trainer

@@ -22,9 +22,9 @@ std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& para
 }
 
 // Leaves the sum of the two in both.
-Visit add_up(OffloadBuffer& store, const at::Tensor& values) {
-  return {{{&store, Access::Mode::Change}},
-          {0, store.size()},
+ChunkedOp add_up(OffloadBuffer& stored, const at::Tensor& values) {
+  return {{{&stored, Access::Mode::ReadWrite}},
+          {0, stored.size()},
           values.device(),
           [values](layout::Range chunk, std::span<const at::Tensor> earlier) {
             earlier[0].copy_(values.narrow(0, chunk.begin, chunk.size()).add_(earlier[0]));
@@ -34,7 +34,7 @@ Visit add_up(OffloadBuffer& store, const at::Tensor& values) {
 }  // namespace
 
 FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy,
-                       Groups groups, Tiers& tiers, Tier state_tier)
+                       Groups groups, OffloadAllocator& allocator, Tier state_tier)
     : name_(std::move(name)),
       parameters_(std::move(parameters)),
       policy_(policy),
@@ -45,66 +45,66 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
                  "gradients of " + name_) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const layout::TensorSpec& spec = parameters_[i]->spec();
-    const auto view = [&](const Releasable& whole) {
-      return whole.tensor().narrow(0, layout().offset(i), spec.elements()).view(spec.shape);
+    const auto view = [&](const FreeableTensor& unsharded) {
+      return unsharded.tensor().narrow(0, layout().offset(i), spec.elements()).view(spec.shape);
     };
     parameters_[i]->bind(view(weights_), trainable() ? view(gradients_) : at::Tensor());
-    if (trainable() && policy.mesh.tensor_ranks > 1) copies_.add(spec, view(gradients_));
+    if (trainable() && policy.mesh.tensor_ranks > 1) duplicates_.add(spec, view(gradients_));
   }
-  const auto make_slice = [&](Releasable& whole, bool kept, bool apart) {
-    if (!kept) whole.release();
-    if (apart) return at::Tensor();
-    return kept ? own_slice(whole.tensor()).zero_()
-                : at::zeros({layout().slice_size()}, whole.tensor().options());
+  const auto make_shard = [&](FreeableTensor& unsharded, bool kept, bool offloaded) {
+    if (!kept) unsharded.free_storage();
+    if (offloaded) return at::Tensor();
+    return kept ? own_shard(unsharded.tensor()).zero_()
+                : at::zeros({layout().slice_size()}, unsharded.tensor().options());
   };
-  weight_slice_ = make_slice(weights_, policy.keep_weights, policy.is_apart(policy.offload.weights.tier));
+  weight_shard_ = make_shard(weights_, policy.keep_weights, policy.is_offloaded(policy.offload.weights.tier));
   if (trainable()) {
-    gradient_slice_ = make_slice(gradients_, policy.keep_gradients, policy.gradients_apart(state_tier));
+    gradient_shard_ = make_shard(gradients_, policy.keep_gradients, policy.offloads_gradients(state_tier));
   }
-  parts_.resize(parameters_.size());
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    const int64_t size = piece_of(i, groups_.world->rank()).size();
-    parts_[i].weight =
-        weight_slice_.defined() ? OffloadBuffer(part_of(weight_slice_, i)) : tiers.for_weights(size);
+  entries_.resize(parameters_.size());
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const int64_t size = range_on(i, groups_.world->rank()).size();
+    entries_[i].weight = weight_shard_.defined() ? OffloadBuffer(view_in_shard(weight_shard_, i))
+                                                 : allocator.allocate_weights(size);
     if (!trainable()) continue;
-    parts_[i].gradient = gradient_slice_.defined() ? OffloadBuffer(part_of(gradient_slice_, i))
-                                                   : tiers.for_state(state_tier, size);
+    entries_[i].gradient = gradient_shard_.defined() ? OffloadBuffer(view_in_shard(gradient_shard_, i))
+                                                     : allocator.allocate_state(state_tier, size);
   }
 }
 
-layout::Range FlatBuffer::piece_of(size_t parameter, int rank) const {
+layout::Range FlatBuffer::range_on(size_t parameter, int rank) const {
   return layouts_[policy_.mesh.tensor_rank_of(rank)].piece(parameter, policy_.mesh.shard_of(rank));
 }
 
-at::Tensor FlatBuffer::own_slice(const at::Tensor& whole) const {
-  return whole.narrow(0, groups_.shards->rank() * layout().slice_size(), layout().slice_size());
+at::Tensor FlatBuffer::own_shard(const at::Tensor& unsharded) const {
+  return unsharded.narrow(0, groups_.shards->rank() * layout().slice_size(), layout().slice_size());
 }
 
-at::Tensor FlatBuffer::part_of(const at::Tensor& slice, size_t parameter) const {
-  const layout::Range range = piece_of(parameter, groups_.world->rank());
-  const int64_t slice_begin = groups_.shards->rank() * layout().slice_size();
-  return slice.narrow(0, range.empty() ? 0 : layout().offset(parameter) + range.begin - slice_begin,
+at::Tensor FlatBuffer::view_in_shard(const at::Tensor& shard, size_t parameter) const {
+  const layout::Range range = range_on(parameter, groups_.world->rank());
+  const int64_t shard_begin = groups_.shards->rank() * layout().slice_size();
+  return shard.narrow(0, range.empty() ? 0 : layout().offset(parameter) + range.begin - shard_begin,
                       range.size());
 }
 
 void FlatBuffer::start_unshard(accelerator::SideStream& stream) {
   if (std::exchange(weights_fresh_, true)) return;
-  weights_.allocate();
+  weights_.alloc_storage();
   gathered_ = stream.submit([this] { gather(); });
 }
 
 void FlatBuffer::gather() {
-  at::Tensor slice = weight_slice_;
-  if (!slice.defined()) {
-    slice = own_slice(weights_.tensor());
-    std::vector<Visit> fetches;
-    fetches.reserve(parts_.size());
-    for (size_t i = 0; i < parts_.size(); ++i) {
-      fetches.push_back(copy_out(parts_[i].weight, part_of(slice, i)));
+  at::Tensor shard = weight_shard_;
+  if (!shard.defined()) {
+    shard = own_shard(weights_.tensor());
+    std::vector<ChunkedOp> fetches;
+    fetches.reserve(entries_.size());
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      fetches.push_back(copy_out(entries_[i].weight, view_in_shard(shard, i)));
     }
     for_each_chunk(fetches);
   }
-  groups_.shards->all_gather(weights_.tensor(), slice, "weights of " + name_);
+  groups_.shards->all_gather(weights_.tensor(), shard, "weights of " + name_);
 }
 
 void FlatBuffer::finish_unshard() {
@@ -114,77 +114,78 @@ void FlatBuffer::finish_unshard() {
 void FlatBuffer::reshard() {
   finish_unshard();
   if (policy_.keep_weights) return;
-  weights_.release();
+  weights_.free_storage();
   weights_fresh_ = false;
 }
 
-void FlatBuffer::open_gradients() {
+void FlatBuffer::prepare_gradients() {
   if (!trainable()) return;
   finish_reduce();
-  if (std::exchange(whole_has_sums_, true)) return;
-  if (policy_.keep_gradients && gradient_slice_.defined()) {
-    for (Part& part : parts_) part.gradient.begin_change();
-    set_aside_ = slice_has_sums_ ? gradient_slice_.clone() : at::Tensor();
+  if (std::exchange(unsharded_has_sums_, true)) return;
+  if (policy_.keep_gradients && gradient_shard_.defined()) {
+    for (Entry& entry : entries_) entry.gradient.begin_write();
+    earlier_sums_ = shard_has_sums_ ? gradient_shard_.clone() : at::Tensor();
   }
-  gradients_.allocate();
+  gradients_.alloc_storage();
   gradients_.tensor().zero_();
 }
 
 void FlatBuffer::start_reduce(accelerator::SideStream& stream, bool last_micro_batch) {
-  if (!whole_has_sums_) return;
+  if (!unsharded_has_sums_) return;
   for (ops::Parameter* parameter : parameters_) parameter->collect_foreign_gradient();
   if (policy_.keep_gradients && !last_micro_batch) return;
-  whole_has_sums_ = false;
-  copies_.sum(*groups_.tensor, "copied gradients of " + name_);
-  reduced_ = stream.submit([this, last_micro_batch, adding = std::exchange(slice_has_sums_, true)] {
+  unsharded_has_sums_ = false;
+  duplicates_.sum(*groups_.tensor, "copied gradients of " + name_);
+  reduced_ = stream.submit([this, last_micro_batch, adding = std::exchange(shard_has_sums_, true)] {
     reduce(adding, last_micro_batch);
   });
 }
 
 void FlatBuffer::reduce(bool adding, bool last_micro_batch) {
-  for (Part& part : parts_) part.gradient.begin_change();
+  for (Entry& entry : entries_) entry.gradient.begin_write();
   const std::string what = "gradients of " + name_;
-  const bool apart = !gradient_slice_.defined();
-  at::Tensor sum = adding || apart ? own_slice(gradients_.tensor()) : gradient_slice_;
+  const bool offloaded = !gradient_shard_.defined();
+  at::Tensor sum = adding || offloaded ? own_shard(gradients_.tensor()) : gradient_shard_;
   groups_.shards->reduce_scatter(sum, gradients_.tensor(), what);
   if (policy_.keep_gradients) groups_.replicas->all_reduce(sum, comm::Reduction::Sum, what);
-  if (apart) {
-    std::vector<Visit> moves;
-    moves.reserve(parts_.size());
-    for (size_t i = 0; i < parts_.size(); ++i) {
-      moves.push_back(adding ? add_up(parts_[i].gradient, part_of(sum, i))
-                             : copy_in(parts_[i].gradient, part_of(sum, i)));
+  if (offloaded) {
+    std::vector<ChunkedOp> moves;
+    moves.reserve(entries_.size());
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      moves.push_back(adding ? add_up(entries_[i].gradient, view_in_shard(sum, i))
+                             : copy_in(entries_[i].gradient, view_in_shard(sum, i)));
     }
     for_each_chunk(moves);
   } else if (adding) {
-    sum = gradient_slice_.add_(policy_.keep_gradients ? set_aside_ : sum);
+    sum = gradient_shard_.add_(policy_.keep_gradients ? earlier_sums_ : sum);
   }
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    if (parts_[i].watcher) parts_[i].watcher(part_of(sum, i), last_micro_batch);
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (entries_[i].hook) entries_[i].hook(view_in_shard(sum, i), last_micro_batch);
   }
 }
 
 void FlatBuffer::finish_reduce() {
   if (!reduced_.valid()) return;
   reduced_.get();
-  set_aside_.reset();
-  if (!policy_.keep_gradients) gradients_.release();
+  earlier_sums_.reset();
+  if (!policy_.keep_gradients) gradients_.free_storage();
 }
 
 void FlatBuffer::change_gradient(size_t parameter, const std::function<void(const at::Tensor&)>& change) {
-  if (whole_has_sums_) {
+  if (unsharded_has_sums_) {
     change(
         gradients_.tensor().narrow(0, layout().offset(parameter), parameters_[parameter]->spec().elements()));
   }
-  if (!slice_has_sums_) return;
-  if (set_aside_.defined()) return change(part_of(set_aside_, parameter));
-  OffloadBuffer& store = parts_[parameter].gradient;
-  for_each_chunk(Visit{{{&store, Access::Mode::Change}},
-                       {0, store.size()},
-                       store.home(),
-                       [&](layout::Range /*chunk*/, std::span<const at::Tensor> sums) { change(sums[0]); }});
+  if (!shard_has_sums_) return;
+  if (earlier_sums_.defined()) return change(view_in_shard(earlier_sums_, parameter));
+  OffloadBuffer& stored = entries_[parameter].gradient;
+  for_each_chunk(
+      ChunkedOp{{{&stored, Access::Mode::ReadWrite}},
+                {0, stored.size()},
+                stored.device(),
+                [&](layout::Range /*chunk*/, std::span<const at::Tensor> sums) { change(sums[0]); }});
 }
 
-void FlatBuffer::discard_gradients() { whole_has_sums_ = slice_has_sums_ = false; }
+void FlatBuffer::discard_gradients() { unsharded_has_sums_ = shard_has_sums_ = false; }
 
 }  // namespace shoal::zero

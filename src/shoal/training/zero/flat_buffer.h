@@ -6,9 +6,9 @@
 #include "shoal/backend/accelerator/side_stream.h"
 #include "shoal/backend/ops/parameter.h"
 #include "shoal/core/layout/flat_layout.h"
-#include "shoal/training/zero/copies.h"
-#include "shoal/training/zero/releasable.h"
-#include "shoal/training/zero/tiers.h"
+#include "shoal/training/zero/duplicated_gradients.h"
+#include "shoal/training/zero/freeable_tensor.h"
+#include "shoal/training/zero/offload_allocator.h"
 
 namespace shoal::zero {
 
@@ -18,25 +18,25 @@ class FlatBuffer {
  public:
   // Told of this rank's part of a parameter's gradient whenever it has been summed, on the thread and the
   // stream that summed it. `sum` is on the device, and lasts only for the call.
-  using Watcher = std::function<void(const at::Tensor& sum, bool last_micro_batch)>;
+  using GradientHook = std::function<void(const at::Tensor& sum, bool last_micro_batch)>;
 
   // What this rank stores of one parameter. The gradient is valid from the last reduction to the next
   // backward.
-  struct Part {
+  struct Entry {
     OffloadBuffer weight, gradient;
-    Watcher watcher;
+    GradientHook hook;
   };
 
   // Binds the parameters. Weights start as zeros.
   FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups,
-             Tiers& tiers, Tier state_tier);
+             OffloadAllocator& allocator, Tier state_tier);
 
   // The elements of its share of a parameter that any rank of the world stores.
-  layout::Range piece_of(size_t parameter, int rank) const;
+  layout::Range range_on(size_t parameter, int rank) const;
   bool trainable() const { return parameters_.front()->trainable(); }
   bool keeps_weights() const { return policy_.keep_weights; }
 
-  Part& part(size_t parameter) { return parts_[parameter]; }
+  Entry& entry(size_t parameter) { return entries_[parameter]; }
 
   // The slice has changed, on every rank, so the whole weights must be gathered before their next use.
   void mark_stale() { weights_fresh_ = false; }
@@ -47,7 +47,7 @@ class FlatBuffer {
   void reshard();
 
   // Makes the parameters' gradient sinks ready. That may follow a "last" micro-batch too, and adds to it.
-  void open_gradients();
+  void prepare_gradients();
 
   // Sums the whole gradients over the ranks into the slice, unless the policy lets that wait for the last
   // micro-batch. The sum over the tensor-parallel ranks comes first, on the calling thread, which owns their
@@ -64,8 +64,8 @@ class FlatBuffer {
 
  private:
   const layout::FlatLayout& layout() const { return layouts_[groups_.tensor->rank()]; }
-  at::Tensor own_slice(const at::Tensor& whole) const;
-  at::Tensor part_of(const at::Tensor& slice, size_t parameter) const;
+  at::Tensor own_shard(const at::Tensor& unsharded) const;
+  at::Tensor view_in_shard(const at::Tensor& shard, size_t parameter) const;
   void gather();
   void reduce(bool adding, bool last_micro_batch);
 
@@ -75,20 +75,20 @@ class FlatBuffer {
   Groups groups_;
   std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
 
-  std::vector<Part> parts_;
+  std::vector<Entry> entries_;
 
   // Where the policy keeps the whole, the slice is a view of it. Where the parts rest apart, there is none.
-  Releasable weights_;
-  at::Tensor weight_slice_;
+  FreeableTensor weights_;
+  at::Tensor weight_shard_;
   bool weights_fresh_ = false;
   accelerator::SideStream::Event gathered_;
 
-  Releasable gradients_;
-  at::Tensor gradient_slice_;
-  at::Tensor set_aside_;  // The sums so far, while the whole that held them takes new gradients.
-  CopiedGradients copies_;
-  bool whole_has_sums_ = false;
-  bool slice_has_sums_ = false;
+  FreeableTensor gradients_;
+  at::Tensor gradient_shard_;
+  at::Tensor earlier_sums_;  // The sums so far, while the whole that held them takes new gradients.
+  DuplicatedGradients duplicates_;
+  bool unsharded_has_sums_ = false;
+  bool shard_has_sums_ = false;
   accelerator::SideStream::Event reduced_;
 };
 

@@ -10,9 +10,9 @@ namespace {
 
 // Tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
 // bytes, so their dtypes may differ.
-class Parcels {
+class Messages {
  public:
-  explicit Parcels(int ranks) : by_rank_(ranks), bytes_(ranks) {}
+  explicit Messages(int ranks) : by_rank_(ranks), bytes_(ranks) {}
 
   void add(int rank, const at::Tensor& tensor) {
     by_rank_[rank].push_back(tensor.view(at::kByte));
@@ -27,13 +27,13 @@ class Parcels {
   }
 
   // Calls visit(parcel, its place in the buffer).
-  template <typename Visit>
-  void for_each(const at::Tensor& buffer, const Visit& visit) const {
+  template <typename Function>
+  void for_each(const at::Tensor& buffer, const Function& function) const {
     int64_t offset = 0;
-    for (const std::vector<at::Tensor>& parcels : by_rank_) {
-      for (const at::Tensor& parcel : parcels) {
-        visit(parcel, buffer.narrow(0, offset, parcel.numel()).view_as(parcel));
-        offset += parcel.numel();
+    for (const std::vector<at::Tensor>& messages : by_rank_) {
+      for (const at::Tensor& message : messages) {
+        function(message, buffer.narrow(0, offset, message.numel()).view_as(message));
+        offset += message.numel();
       }
     }
   }
@@ -43,7 +43,7 @@ class Parcels {
   std::vector<int64_t> bytes_;
 };
 
-enum class Direction { ToWholes, ToPieces };
+enum class Direction { Gather, Scatter };
 
 // Every holder takes part in distributing, but collecting needs only the nearest copy.
 bool is_needed(const layout::Mesh& mesh, const GatherRequest& request, int holder) {
@@ -61,72 +61,74 @@ at::Tensor view_of(const at::Tensor& flat, int64_t first, const layout::Stripes&
 }
 
 void exchange(const ShardedModel& model, std::span<const GatherRequest> requests,
-              std::span<const at::Tensor> wholes, Direction direction) {
+              std::span<const at::Tensor> full_ranges, Direction direction) {
   comm::Communicator& world = model.world();
   const layout::Mesh& mesh = model.policy().mesh;
-  const bool collecting = direction == Direction::ToWholes;
-  Parcels sent(world.size()), received(world.size());
+  const bool gathering = direction == Direction::Gather;
+  Messages sent(world.size()), received(world.size());
   std::vector<std::function<void()>> writes;  // Once the values have arrived.
-  const auto move = [&](const GatherRequest& request, const at::Tensor& whole, int holder) {
+  const auto move = [&](const GatherRequest& request, const at::Tensor& full, int holder) {
     const layout::TensorSpec& spec = request.shard->spec();
     const int tensor_rank = mesh.tensor_rank_of(holder);
     const layout::Range part =
         request.shard->range_on(holder).overlap(layout::share_within(spec, tensor_rank, request.range));
     if (part.empty()) return;
     at::Tensor shard;
-    if (holder == world.rank() && collecting) {
-      shard = request.shard->read(request.field, part);
+    if (holder == world.rank() && gathering) {
+      shard = request.shard->read(request.state, part);
     } else if (holder == world.rank()) {
-      shard = at::empty({part.size()}, accelerator::options(request.shard->dtype(request.field)));
-      writes.emplace_back([&request, part, shard] { request.shard->write(request.field, part, shard); });
+      shard = at::empty({part.size()}, accelerator::options(request.shard->dtype(request.state)));
+      writes.emplace_back([&request, part, shard] { request.shard->write(request.state, part, shard); });
     }
     for (const layout::Stripes& stripes : layout::stripes_of(spec, tensor_rank, part)) {
-      const at::Tensor in_piece = view_of(shard, part.begin, stripes, stripes.share);
-      const at::Tensor in_whole = view_of(whole, request.range.begin, stripes, stripes.whole);
-      if (in_piece.defined() && in_whole.defined()) {
-        collecting ? in_whole.copy_(in_piece) : in_piece.copy_(in_whole);
-      } else if (in_piece.defined()) {
-        (collecting ? sent : received).add(request.rank, in_piece);
+      const at::Tensor in_shard = view_of(shard, part.begin, stripes, stripes.share);
+      const at::Tensor in_full = view_of(full, request.range.begin, stripes, stripes.whole);
+      if (in_shard.defined() && in_full.defined()) {
+        gathering ? in_full.copy_(in_shard) : in_shard.copy_(in_full);
+      } else if (in_shard.defined()) {
+        (gathering ? sent : received).add(request.rank, in_shard);
       } else {
-        (collecting ? received : sent).add(holder, in_whole);
+        (gathering ? received : sent).add(holder, in_full);
       }
     }
   };
   for (size_t i = 0; i < requests.size(); ++i) {
     const bool mine = requests[i].rank == world.rank();
     for (int holder = 0; holder < mesh.size(); ++holder) {
-      if ((mine || holder == world.rank()) && (!collecting || is_needed(mesh, requests[i], holder))) {
-        move(requests[i], mine ? wholes[i] : at::Tensor(), holder);
+      if ((mine || holder == world.rank()) && (!gathering || is_needed(mesh, requests[i], holder))) {
+        move(requests[i], mine ? full_ranges[i] : at::Tensor(), holder);
       }
     }
   }
   const at::Tensor outgoing = sent.make_buffer();
   const at::Tensor incoming = received.make_buffer();
-  sent.for_each(outgoing, [](const at::Tensor& parcel, const at::Tensor& place) { place.copy_(parcel); });
+  sent.for_each(outgoing, [](const at::Tensor& message, const at::Tensor& place) { place.copy_(message); });
   world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "regrouping of pieces");
-  received.for_each(incoming, [](const at::Tensor& parcel, const at::Tensor& place) { parcel.copy_(place); });
+  received.for_each(incoming,
+                    [](const at::Tensor& message, const at::Tensor& place) { message.copy_(place); });
   for (const auto& write : writes) write();
 }
 
 }  // namespace
 
 std::vector<at::Tensor> gather_full(const ShardedModel& model, std::span<const GatherRequest> requests) {
-  std::vector<at::Tensor> wholes(requests.size());
+  std::vector<at::Tensor> full_ranges(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     const GatherRequest& request = requests[i];
     if (request.rank != model.world().rank()) continue;
-    wholes[i] = at::empty({request.range.size()}, accelerator::options(request.shard->dtype(request.field)));
+    full_ranges[i] =
+        at::empty({request.range.size()}, accelerator::options(request.shard->dtype(request.state)));
   }
-  exchange(model, requests, wholes, Direction::ToWholes);
-  return wholes;
+  exchange(model, requests, full_ranges, Direction::Gather);
+  return full_ranges;
 }
 
-at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, Field field,
+at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, ModelState state,
                               std::optional<int> only) {
   std::vector<GatherRequest> requests;
   for (int rank = 0; rank < model.world().size(); ++rank) {
     if (only.value_or(rank) == rank) {
-      requests.push_back({&shard, field, {0, shard.spec().whole_elements()}, rank});
+      requests.push_back({&shard, state, {0, shard.spec().whole_elements()}, rank});
     }
   }
   for (const at::Tensor& values : gather_full(model, requests)) {
@@ -137,14 +139,14 @@ at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard
 
 void scatter_full(const ShardedModel& model, std::span<const GatherRequest> requests,
                   std::span<const at::Tensor> values) {
-  exchange(model, requests, values, Direction::ToPieces);
+  exchange(model, requests, values, Direction::Scatter);
 }
 
-at::Tensor share_of(const layout::Split& split, const at::Tensor& whole) {
-  if (!split.cuts()) return whole;
+at::Tensor share_of(const layout::Split& split, const at::Tensor& full) {
+  if (!split.cuts()) return full;
   std::vector<at::Tensor> parts;
   for (const layout::Range range : split.own())
-    parts.push_back(whole.narrow(split.axis, range.begin, range.size()));
+    parts.push_back(full.narrow(split.axis, range.begin, range.size()));
   return at::cat(parts, split.axis);
 }
 

@@ -11,7 +11,7 @@ namespace shoal::zero {
 
 struct GatherRequest {
   const ParamShard* shard;
-  Field field;
+  ModelState state;
   layout::Range range;  // Of the whole tensor.
   int rank;             // Who works on it.
 };
@@ -20,7 +20,7 @@ struct GatherRequest {
 std::vector<at::Tensor> gather_full(const ShardedModel& model, std::span<const GatherRequest> requests);
 
 // One parameter's values in their whole shape, on every rank. If `only` names a rank, the others get nothing.
-at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, Field field,
+at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, ModelState state,
                               std::optional<int> only = std::nullopt);
 
 // The reverse of collect: writes such tensors back to the pieces, on every rank that holds them.
@@ -28,6 +28,6 @@ void scatter_full(const ShardedModel& model, std::span<const GatherRequest> requ
                   std::span<const at::Tensor> values);
 
 // What the split's own rank holds of a whole tensor: that very tensor, unless it is cut.
-at::Tensor share_of(const layout::Split& split, const at::Tensor& whole);
+at::Tensor share_of(const layout::Split& split, const at::Tensor& full);
 
 }  // namespace shoal::zero

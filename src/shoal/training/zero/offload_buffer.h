@@ -16,7 +16,7 @@ namespace shoal::zero {
 
 struct Disk;
 namespace detail {
-class Lease;
+class StagedChunk;
 }
 
 // A flat array that rests on the device, in host memory or on disk. It remembers what is still using it in
@@ -38,23 +38,23 @@ class OffloadBuffer {
   bool on_disk() const { return place_.disk != nullptr; }
 
   // Where its values can be worked on without crossing a bus.
-  at::Device home() const { return memory_.defined() ? memory_.device() : at::Device(at::kCPU); }
+  at::Device device() const { return memory_.defined() ? memory_.device() : at::Device(at::kCPU); }
 
   // Differs after any change.
   uint64_t version() const { return version_; }
 
   // For whoever writes its memory other than in a sweep: waits, and counts as a change.
-  void begin_change();
+  void begin_write();
 
   // All of its memory, to change in place. Not for a store on disk.
   const at::Tensor& memory();
 
   // A handle for another thread. Any use of this one then waits until `done` is ready.
-  OffloadBuffer lend(std::shared_future<void> done);
-  void wait_for_borrower();
+  OffloadBuffer share_with_worker(std::shared_future<void> done);
+  void wait_for_worker();
 
  private:
-  friend class detail::Lease;
+  friend class detail::StagedChunk;
 
   void wait_for_copies(at::Device user);
   void note_copy(at::Device gpu);
@@ -64,18 +64,18 @@ class OffloadBuffer {
   int64_t size_ = 0;
   at::ScalarType type_ = at::kFloat;
   uint64_t version_ = 0;
-  std::shared_future<void> borrowed_;
+  std::shared_future<void> worker_done_;
   std::shared_ptr<c10::Event> copied_;  // The last transfer that a GPU was asked to make to or from it.
 };
 
 struct Access {
-  enum class Mode { Read, Write, Change };  // Write replaces every value of the range.
-  OffloadBuffer* store;
+  enum class Mode { Read, Write, ReadWrite };  // Write replaces every value of the range.
+  OffloadBuffer* buffer;
   Mode mode;
 };
 
 // Work on the same range of several stores. It is called chunk by chunk, with a tensor on `device` for each.
-struct Visit {
+struct ChunkedOp {
   std::vector<Access> accesses;
   layout::Range range;
   at::Device device = at::kCPU;
@@ -84,14 +84,14 @@ struct Visit {
 
 // Does the visits in order, and is the one place where values move between tiers. While a chunk is worked on,
 // the next are read from disk and the last is written. A store that one visit writes is in no other.
-void for_each_chunk(std::span<const Visit> visits);
-inline void for_each_chunk(const Visit& visit) { for_each_chunk({&visit, 1}); }
+void for_each_chunk(std::span<const ChunkedOp> ops);
+inline void for_each_chunk(const ChunkedOp& op) { for_each_chunk({&op, 1}); }
 
 // Visits that copy between a store and a flat tensor, starting at the store's element `first`.
-Visit copy_out(OffloadBuffer& store, const at::Tensor& into, int64_t first = 0);
-Visit copy_in(OffloadBuffer& store, const at::Tensor& values, int64_t first = 0);
+ChunkedOp copy_out(OffloadBuffer& buffer, const at::Tensor& into, int64_t first = 0);
+ChunkedOp copy_in(OffloadBuffer& buffer, const at::Tensor& values, int64_t first = 0);
 
 // One that copies a whole store to another, converting where the values arrive.
-Visit copy_over(OffloadBuffer& to, OffloadBuffer& from);
+ChunkedOp copy_over(OffloadBuffer& to, OffloadBuffer& from);
 
 }  // namespace shoal::zero

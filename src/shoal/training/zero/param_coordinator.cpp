@@ -24,51 +24,51 @@ ParamCoordinator::ParamCoordinator(ShardedModel& model, bool prefetch)
   for (size_t unit = 0; unit + 1 < states_.size(); ++unit) states_[unit].successor = unit + 1;
 }
 
-void ParamCoordinator::enter(size_t unit) {
-  const bool outermost = pass_.calls.empty();
+void ParamCoordinator::pre_forward(size_t unit) {
+  const bool outermost = forward_.calls.empty();
   const bool recomputing = ops::in_backward();
-  if (outermost && !recomputing) abandon();
+  if (outermost && !recomputing) reset();
   const bool nested = in_use(unit);
   ++states_[unit].entries;
   if (nested) return;
 
-  if (outermost) pass_.entered = pass_.has_backward = std::vector<bool>(states_.size());
-  const auto call = pass_.calls.emplace_back(std::make_shared<Call>(Call{unit, outermost}));
-  pass_.entered[unit] = true;
+  if (outermost) forward_.entered = forward_.has_backward = std::vector<bool>(states_.size());
+  const auto call = forward_.calls.emplace_back(std::make_shared<Call>(Call{unit, outermost}));
+  forward_.entered[unit] = true;
   // Ranks need not agree on their calls of lent units, but must on what to prefetch.
-  if (pass_.last_entered && !recomputing && !states_[unit].lent) {
-    states_[*pass_.last_entered].successor = unit;
+  if (forward_.last_entered && !recomputing && !states_[unit].gathered_by_caller) {
+    states_[*forward_.last_entered].successor = unit;
   }
-  pass_.last_entered = unit;
+  forward_.last_entered = unit;
   unshard(unit, recomputing ? std::nullopt : states_[unit].successor);
   if (!at::GradMode::is_enabled()) return;
-  mark(call, &ParamCoordinator::end_backward);
+  mark(call, &ParamCoordinator::post_backward);
   call->nodes_before = ops::nodes_made();
 }
 
-at::Tensor ParamCoordinator::leave(size_t unit) {
+at::Tensor ParamCoordinator::post_forward(size_t unit) {
   ensure(states_[unit].entries > 0, "unit ", unit, " was not entered");
   --states_[unit].entries;
   if (in_use(unit)) return {};
-  ensure(!pass_.calls.empty() && pass_.calls.back()->unit == unit, "unit ", unit,
+  ensure(!forward_.calls.empty() && forward_.calls.back()->unit == unit, "unit ", unit,
          " is not the one entered last");
-  const std::shared_ptr<Call> call = pass_.calls.back();
-  pass_.calls.pop_back();
+  const std::shared_ptr<Call> call = forward_.calls.back();
+  forward_.calls.pop_back();
 
   // Backward has no business in a frozen unit whose inputs need no gradients.
   call->has_backward =
       call->nodes_before > 0 && (trains(model_.units()[unit]) || ops::nodes_made() > call->nodes_before);
   if (call->has_backward) {
-    call->earliest = !pass_.has_backward[unit];
-    pass_.has_backward[unit] = true;
-    call->next_in_backward = std::exchange(pass_.last_with_backward, unit);
-    mark(call, &ParamCoordinator::begin_backward);
+    call->earliest = !forward_.has_backward[unit];
+    forward_.has_backward[unit] = true;
+    call->next_in_backward = std::exchange(forward_.last_with_backward, unit);
+    mark(call, &ParamCoordinator::pre_backward);
   }
   // The root's backward is next, and so is that of a unit that is being recomputed.
   if (!call->has_backward || !(unit == kRoot || ops::in_backward())) reshard(unit);
   if (!call->outermost) return {};
 
-  Pass ended = std::exchange(pass_, {});
+  Forward ended = std::exchange(forward_, {});
   call->entered = std::move(ended.entered);
   if (ops::in_backward()) return call->has_backward ? ended.token : at::Tensor();
   // A prefetch may have guessed wrong.
@@ -85,21 +85,21 @@ void ParamCoordinator::backward(const at::Tensor& token, ops::Tensors outputs, o
 
 void ParamCoordinator::mark(const std::shared_ptr<Call>& call,
                             void (ParamCoordinator::*on_backward)(const Call&)) {
-  pass_.token = ops::mark(pass_.token, [self = std::weak_ptr(self_), call, on_backward] {
+  forward_.token = ops::mark(forward_.token, [self = std::weak_ptr(self_), call, on_backward] {
     const std::shared_ptr<ParamCoordinator*> coordinator = self.lock();
     if (coordinator && call->has_backward) ((*coordinator)->*on_backward)(*call);
   });
 }
 
-void ParamCoordinator::begin_backward(const Call& call) {
+void ParamCoordinator::pre_backward(const Call& call) {
   if (before_backward) before_backward();
   if (call.outermost && call.unit == kRoot) awaited_ = call.entered;
   states_[call.unit].in_backward = true;
   unshard(call.unit, call.next_in_backward);
-  open_gradients(call.unit);
+  prepare_gradients(call.unit);
 }
 
-void ParamCoordinator::end_backward(const Call& call) {
+void ParamCoordinator::post_backward(const Call& call) {
   states_[call.unit].in_backward = false;
   reshard(call.unit);
   if (!model_.policy().keep_weights) {
@@ -110,7 +110,7 @@ void ParamCoordinator::end_backward(const Call& call) {
     reduce_in_order();
   }
   if (!call.outermost || std::ranges::any_of(states_, &State::in_backward)) return;
-  rest();
+  finish_backward();
   if (call.unit == kRoot && last_micro_batch_ && after_last_backward) after_last_backward();
 }
 
@@ -123,21 +123,21 @@ void ParamCoordinator::reduce_in_order() {
   }
 }
 
-void ParamCoordinator::open_gradients(size_t unit) {
+void ParamCoordinator::prepare_gradients(size_t unit) {
   State& state = states_[unit];
-  if (state.sinks_open || !trains(model_.units()[unit])) return;
-  state.sinks_open = state.incomplete = true;
-  for (FlatBuffer& buffer : model_.units()[unit]) buffer.open_gradients();
+  if (state.gradients_prepared || !trains(model_.units()[unit])) return;
+  state.gradients_prepared = state.incomplete = true;
+  for (FlatBuffer& buffer : model_.units()[unit]) buffer.prepare_gradients();
 }
 
 void ParamCoordinator::reduce(size_t unit, bool last_micro_batch) {
   if (!trains(model_.units()[unit])) return;
   finish_reduction();  // One unit in flight at most, which bounds the whole gradients alive.
-  open_gradients(unit);
+  prepare_gradients(unit);
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch);
   reducing_ = unit;
   State& state = states_[unit];
-  state.sinks_open = false;
+  state.gradients_prepared = false;
   state.incomplete = !last_micro_batch && model_.policy().keep_gradients;
   state.has_sums |= !state.incomplete;
 }
@@ -154,7 +154,7 @@ void ParamCoordinator::complete_gradients() {
 }
 
 void ParamCoordinator::forget_gradients() {
-  for (State& state : states_) state.sinks_open = state.incomplete = state.has_sums = false;
+  for (State& state : states_) state.gradients_prepared = state.incomplete = state.has_sums = false;
 }
 
 void ParamCoordinator::refresh_weights() {
@@ -167,7 +167,7 @@ void ParamCoordinator::refresh_weights() {
   wait();
 }
 
-bool ParamCoordinator::is_under_way() const {
+bool ParamCoordinator::is_running() const {
   for (size_t unit = 0; unit < states_.size(); ++unit) {
     if (in_use(unit)) return true;
   }
@@ -181,8 +181,8 @@ void ParamCoordinator::wait() {
   }
 }
 
-void ParamCoordinator::abandon() {
-  pass_ = {};
+void ParamCoordinator::reset() {
+  forward_ = {};
   awaited_.clear();
   for (State& state : states_) {
     state.entries = 0;
@@ -191,7 +191,7 @@ void ParamCoordinator::abandon() {
 }
 
 void ParamCoordinator::start_unshard(size_t unit) {
-  if (states_[unit].lent) return;
+  if (states_[unit].gathered_by_caller) return;
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_unshard(stream_);
 }
 
@@ -215,7 +215,7 @@ void ParamCoordinator::finish_reduction() {
   waited_seconds_ += watch.lap();
 }
 
-void ParamCoordinator::rest() {
+void ParamCoordinator::finish_backward() {
   finish_reduction();
   for (size_t unit = 0; unit < states_.size(); ++unit) reshard(unit);
 }

@@ -28,8 +28,8 @@ class ParamCoordinator {
 
   // Called around a unit's computation. They do nothing for a unit that is in use already, as when backward
   // runs part of it again. If leave ends a pass that has a backward, it returns the end of the chain.
-  void enter(size_t unit);
-  at::Tensor leave(size_t unit);
+  void pre_forward(size_t unit);
+  at::Tensor post_forward(size_t unit);
 
   // Backward from the outputs of the pass that ended with `token`. Instead, the caller may ops::tie() the
   // outputs to the token, and run backward itself any number of times.
@@ -39,7 +39,7 @@ class ParamCoordinator {
   void set_last_micro_batch(bool last) { last_micro_batch_ = last; }
 
   // Makes a unit's sinks ready. Backward does so as it reaches the unit.
-  void open_gradients(size_t unit);
+  void prepare_gradients(size_t unit);
 
   // Collective. Reduces what backward has not: what came outside the unit's part of a pass, or since the
   // last micro-batch that was announced as such.
@@ -54,16 +54,18 @@ class ParamCoordinator {
   void refresh_weights();
 
   // While a unit's parameters all point at whole copies, it is not gathered.
-  void set_lent(size_t unit, bool lent) { states_[unit].lent = lent; }
+  void set_gathered_by_caller(size_t unit, bool gathered_by_caller) {
+    states_[unit].gathered_by_caller = gathered_by_caller;
+  }
 
   // Whether a pass or its backward is using any unit.
-  bool is_under_way() const;
+  bool is_running() const;
 
   // Leaves the communicators to the caller.
   void wait();
 
   // Forgets a pass or a backward that was cut short.
-  void abandon();
+  void reset();
 
   // The time spent waiting for the side stream since the last call.
   double take_waited_seconds() { return std::exchange(waited_seconds_, 0); }
@@ -77,8 +79,8 @@ class ParamCoordinator {
     std::optional<size_t> successor;  // What followed it last time, to prefetch in forward.
     int entries = 0;
     bool in_backward = false;
-    bool lent = false;
-    bool sinks_open = false;
+    bool gathered_by_caller = false;
+    bool gradients_prepared = false;
     bool incomplete = false;  // It has been opened since its last complete reduction.
     bool has_sums = false;
   };
@@ -95,7 +97,7 @@ class ParamCoordinator {
   };
 
   // The pass under way.
-  struct Pass {
+  struct Forward {
     std::vector<std::shared_ptr<Call>> calls;  // Not yet left.
     at::Tensor token;
     std::vector<bool> entered, has_backward;
@@ -104,20 +106,20 @@ class ParamCoordinator {
 
   bool in_use(size_t unit) const { return states_[unit].entries > 0 || states_[unit].in_backward; }
   void mark(const std::shared_ptr<Call>& call, void (ParamCoordinator::*on_backward)(const Call&));
-  void begin_backward(const Call& call);
-  void end_backward(const Call& call);
+  void pre_backward(const Call& call);
+  void post_backward(const Call& call);
   void reduce_in_order();
   void start_unshard(size_t unit);
   void unshard(size_t unit, std::optional<size_t> next);
   void reshard(size_t unit);
   void reduce(size_t unit, bool last_micro_batch);
   void finish_reduction();
-  void rest();
+  void finish_backward();
 
   ShardedModel& model_;
   bool prefetch_;
   std::vector<State> states_;
-  Pass pass_;
+  Forward forward_;
   // In the root's backward, one for each unit that is yet to be reduced in order: whether to wait for it.
   std::vector<bool> awaited_;
   std::optional<size_t> reducing_;

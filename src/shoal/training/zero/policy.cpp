@@ -22,8 +22,8 @@ Policy Policy::from(const config::TrainSettings& settings, int ranks, bool on_gp
   if (stage < 3) policy.offload.weights = {};
   // A lone shard's slice is the whole, so unless it rests elsewhere, dropping the whole would only add a
   // copy.
-  policy.keep_gradients = stage < 2 || (shards == 1 && !policy.is_apart(policy.offload.optimizer.tier));
-  policy.keep_weights = stage < 3 || (shards == 1 && !policy.is_apart(policy.offload.weights.tier));
+  policy.keep_gradients = stage < 2 || (shards == 1 && !policy.is_offloaded(policy.offload.optimizer.tier));
+  policy.keep_weights = stage < 3 || (shards == 1 && !policy.is_offloaded(policy.offload.weights.tier));
   return policy;
 }
 

@@ -31,14 +31,14 @@ struct Policy {
   Policy for_tensor(const layout::TensorSpec& spec) const;
 
   // Whether the tier is other memory than the device computes in.
-  bool is_apart(Tier tier) const { return tier == Tier::Disk || (tier == Tier::Host && on_gpu); }
+  bool is_offloaded(Tier tier) const { return tier == Tier::Disk || (tier == Tier::Host && on_gpu); }
 
   // The tier of each unit's masters and optimizer state. Those that stay on the device are the first units,
   // which backward reaches last.
   std::vector<Tier> state_tiers(std::span<const int64_t> trainable_elements) const;
 
   // The rest are for a unit whose state is in that tier.
-  bool gradients_apart(Tier state) const { return is_apart(state) && (on_gpu || !keep_gradients); }
+  bool offloads_gradients(Tier state) const { return is_offloaded(state) && (on_gpu || !keep_gradients); }
   bool speculates(Tier state) const { return offload.speculate && state != Tier::Device; }
   // Otherwise the weight is its own master.
   bool has_masters(Tier state) const;

@@ -30,55 +30,56 @@ auto by_buffer(const std::vector<ops::Parameter*>& parameters) {
 
 }  // namespace
 
-ParamShard::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
-                           const optim::Optimizer& optimizer) {
+ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                                    const optim::Optimizer& optimizer) {
   if (!spec.trainable) return {};
-  ParamShard::Needs needs{
+  ParamShard::StateSpec state_spec{
       .tier = tier, .master = policy.has_masters(tier), .state_names = optimizer.state_names(spec)};
-  needs.rule_states = needs.state_names.size();
-  needs.spares = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
+  state_spec.rule_states = state_spec.state_names.size();
+  state_spec.speculative = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
   if (policy.offload.zenflow) {
     std::ranges::copy(ZenFlow::state_names(*policy.offload.zenflow, spec),
-                      std::back_inserter(needs.state_names));
+                      std::back_inserter(state_spec.state_names));
   }
-  return needs;
+  return state_spec;
 }
 
 ShardedModel::ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy,
                            const optim::Optimizer& optimizer, const Groups& groups)
-    : policy_(policy), world_(groups.world), tiers_(policy), units_(units.size()) {
+    : policy_(policy), world_(groups.world), allocator_(policy), units_(units.size()) {
   const std::vector<Tier> state_tiers = policy.state_tiers(count_trainable(units));
   for (size_t unit = 0; unit < units.size(); ++unit) {
     for (const auto& [kind, members] : by_buffer(units[unit].parameters)) {
       const layout::TensorSpec& first = members.front()->spec();
       const Policy own = policy.for_tensor(first);
       FlatBuffer& buffer = units_[unit].emplace_back(units[unit].name + (first.trainable ? "" : " (frozen)"),
-                                                     members, own, groups, tiers_, state_tiers[unit]);
+                                                     members, own, groups, allocator_, state_tiers[unit]);
       for (size_t i = 0; i < members.size(); ++i) {
         param_shards_.emplace_back(*members[i], buffer, i, world_->rank(),
-                                   needs_of(members[i]->spec(), own, state_tiers[unit], optimizer), tiers_);
+                                   state_spec_of(members[i]->spec(), own, state_tiers[unit], optimizer),
+                                   allocator_);
       }
     }
     unit_of_.resize(param_shards_.size(), unit);
   }
-  tiers_.secure_space();
+  allocator_.secure_space();
 }
 
 void ShardedModel::load(const WeightSource& source) {
-  std::vector<Visit> visits;
+  std::vector<ChunkedOp> ops;
   for (const ParamShard& shard : param_shards_) {
-    shard.settle();
-    Visit& visit = visits.emplace_back(Visit{{{&shard.store(kWeight), Access::Mode::Write}},
-                                             {0, shard.range().size()},
-                                             shard.store(kMaster).home()});
-    if (shard.has_master()) visit.accesses.push_back({&shard.store(kMaster), Access::Mode::Write});
-    visit.work = [&](layout::Range chunk, std::span<const at::Tensor> places) {
+    shard.flush();
+    ChunkedOp& op = ops.emplace_back(ChunkedOp{{{&shard.buffer(kWeight), Access::Mode::Write}},
+                                               {0, shard.range().size()},
+                                               shard.buffer(kMaster).device()});
+    if (shard.has_master()) op.accesses.push_back({&shard.buffer(kMaster), Access::Mode::Write});
+    op.work = [&](layout::Range chunk, std::span<const at::Tensor> places) {
       const int64_t first = shard.range().begin;
       const at::Tensor values = source(shard.spec(), {first + chunk.begin, first + chunk.end});
       for (const at::Tensor& place : places) place.copy_(values);
     };
   }
-  for_each_chunk(visits);
+  for_each_chunk(ops);
   for (Unit& unit : units_) {
     for (FlatBuffer& buffer : unit) buffer.mark_stale();
   }

@@ -37,12 +37,12 @@ class ShardedModel {
   // Asks only for this rank's pieces, a chunk at a time.
   void load(const WeightSource& source);
 
-  std::optional<swap::Traffic> take_disk_traffic() { return tiers_.take_disk_traffic(); }
+  std::optional<swap::Traffic> take_disk_traffic() { return allocator_.take_disk_traffic(); }
 
  private:
   Policy policy_;
   std::shared_ptr<comm::Communicator> world_;
-  Tiers tiers_;
+  OffloadAllocator allocator_;
   std::vector<Unit> units_;
   std::vector<ParamShard> param_shards_;
   std::vector<size_t> unit_of_;  // By piece.
@@ -51,7 +51,7 @@ class ShardedModel {
 inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
 
 // What a parameter keeps beside its weight and gradient, if its unit's state is in that tier.
-ParamShard::Needs needs_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
-                           const optim::Optimizer& optimizer);
+ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
+                                    const optim::Optimizer& optimizer);
 
 }  // namespace shoal::zero

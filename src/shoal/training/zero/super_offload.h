@@ -16,7 +16,7 @@ class SuperOffload {
  public:
   SuperOffload(ShardedModel& model, const optim::Optimizer& optimizer);
 
-  void expect(const optim::Schedule::Values& now, float gradient_scale);
+  void prepare_step(const optim::Schedule::Values& now, float gradient_scale);
 
   // The piece's gradient is complete. Called during backward, on the thread that summed it.
   void start(ParamShard& shard);
@@ -26,22 +26,22 @@ class SuperOffload {
                                   const optim::Schedule::Values& now, float gradient_scale);
 
   // Ends a step, or its gradients.
-  void abandon();
+  void discard();
 
   double share_kept() const { return share_kept_; }
 
  private:
-  struct Guess {
+  struct Speculation {
     optim::Rule rule;
     std::vector<uint64_t> versions;  // Of what it was made from; empty until it has started.
   };
 
   std::vector<uint64_t> launch(const ParamShard& shard, const optim::Rule& rule, float gradient_scale);
-  bool was_right(const ParamShard& shard, const optim::Rule& rule) const;
+  bool is_valid(const ParamShard& shard, const optim::Rule& rule) const;
 
   ShardedModel& model_;
   const optim::Optimizer& optimizer_;
-  std::vector<std::optional<Guess>> guesses_;  // By piece.
+  std::vector<std::optional<Speculation>> speculations_;  // By piece.
   std::optional<float> expected_scale_;
   // Clipping comes in long runs, in which guessing would only take memory bandwidth from backward.
   bool last_step_clipped_ = false;

@@ -8,7 +8,7 @@
 #include "shoal/core/layout/balance.h"
 #include "shoal/core/parallel.h"
 #include "shoal/training/zero/gather_full.h"
-#include "shoal/training/zero/squares.h"
+#include "shoal/training/zero/norms.h"
 
 namespace shoal::zero {
 namespace {
@@ -22,13 +22,13 @@ struct Pending {
 };
 
 // The store's place among the visit's values. One that is both read and written has only one.
-size_t use(Visit& visit, OffloadBuffer* store, Mode mode) {
-  const auto known = std::ranges::find(visit.accesses, store, &Access::store);
-  const size_t place = known - visit.accesses.begin();
-  if (known == visit.accesses.end()) {
-    visit.accesses.push_back({store, mode});
+size_t use(ChunkedOp& op, OffloadBuffer* buffer, Mode mode) {
+  const auto known = std::ranges::find(op.accesses, buffer, &Access::buffer);
+  const size_t place = known - op.accesses.begin();
+  if (known == op.accesses.end()) {
+    op.accesses.push_back({buffer, mode});
   } else if (known->mode != mode) {
-    known->mode = Mode::Change;
+    known->mode = Mode::ReadWrite;
   }
   return place;
 }
@@ -36,11 +36,11 @@ size_t use(Visit& visit, OffloadBuffer* store, Mode mode) {
 void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer,
                     std::span<Pending> pending) {
   if (pending.empty()) return;
-  std::vector<Measured> tensors;
+  std::vector<ShardState> tensors;
   for (const Pending& item : pending) {
     tensors.insert(tensors.end(), {{item.shard, kMaster}, {item.shard, kGradient}});
   }
-  std::vector<double> squares = shares_of_squares(model, tensors);
+  std::vector<double> squares = local_squared_norms(model, tensors);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "trust ratios");
   for (size_t i = 0; i < pending.size(); ++i) {
     pending[i].descent.rate *= static_cast<float>(optimizer.trust_ratio(
@@ -95,27 +95,28 @@ void orthogonalize(const ShardedModel& model, const optim::Optimizer& optimizer,
 }  // namespace
 
 Operands in_place(const ParamShard& shard) {
-  Operands operands{.gradient = &shard.store(kGradient), .before = {&shard.store(kMaster)}};
-  for (size_t i = 0; i < shard.rule_states(); ++i) operands.before.push_back(&shard.store(state_field(i)));
+  Operands operands{.gradient = &shard.buffer(kGradient), .before = {&shard.buffer(kMaster)}};
+  for (size_t i = 0; i < shard.rule_states(); ++i)
+    operands.before.push_back(&shard.buffer(optimizer_state(i)));
   operands.after = operands.before;
-  if (shard.has_master()) operands.weight = &shard.store(kWeight);
+  if (shard.has_master()) operands.weight = &shard.buffer(kWeight);
   return operands;
 }
 
-Visit update_visit(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
-                   float gradient_scale) {
+ChunkedOp update_op(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
+                    float gradient_scale) {
   // A rule that yields a direction leaves it in the gradient's place, and the weight alone.
   const bool moves = rule.postprocess == optim::Postprocess::None;
-  Visit visit{.range = {0, shard.range().size()}, .device = shard.update_device()};
-  const size_t gradient = use(visit, operands.gradient, moves ? Mode::Read : Mode::Change);
+  ChunkedOp op{.range = {0, shard.range().size()}, .device = shard.update_device()};
+  const size_t gradient = use(op, operands.gradient, moves ? Mode::Read : Mode::ReadWrite);
   std::vector<size_t> before, after;
   for (size_t i = 0; i < operands.before.size(); ++i) {
-    before.push_back(use(visit, operands.before[i], Mode::Read));
-    after.push_back(moves || i > 0 ? use(visit, operands.after[i], Mode::Write) : before[0]);
+    before.push_back(use(op, operands.before[i], Mode::Read));
+    after.push_back(moves || i > 0 ? use(op, operands.after[i], Mode::Write) : before[0]);
   }
   std::optional<size_t> weight;
-  if (moves && operands.weight != nullptr) weight = use(visit, operands.weight, Mode::Write);
-  visit.work = [=](layout::Range /*chunk*/, std::span<const at::Tensor> values) {
+  if (moves && operands.weight != nullptr) weight = use(op, operands.weight, Mode::Write);
+  op.work = [=](layout::Range /*chunk*/, std::span<const at::Tensor> values) {
     const auto values_at = [&](const std::vector<size_t>& places) {
       optim::Values picked{.master = values[places[0]]};
       for (size_t i = 1; i < places.size(); ++i) picked.state.push_back(values[places[i]]);
@@ -124,32 +125,32 @@ Visit update_visit(const ParamShard& shard, const Operands& operands, const opti
     rule.apply(gradient_scale, {values[gradient], values_at(before), values_at(after),
                                 weight ? values[*weight] : at::Tensor()});
   };
-  return visit;
+  return op;
 }
 
 void update(const ShardedModel& model, std::span<ParamShard* const> param_shards,
             const optim::Optimizer& optimizer, const optim::Schedule::Values& now, float gradient_scale) {
-  std::vector<Visit> visits;
+  std::vector<ChunkedOp> ops;
   std::vector<Pending> to_orthogonalize, to_scale;
   for (ParamShard* shard : param_shards) {
     const optim::Rule rule = optimizer.rule(shard->spec(), now, ++shard->steps);
-    visits.push_back(update_visit(*shard, in_place(*shard), rule, gradient_scale));
+    ops.push_back(update_op(*shard, in_place(*shard), rule, gradient_scale));
     if (rule.postprocess == optim::Postprocess::Orthogonalize)
       to_orthogonalize.push_back({shard, rule.descent});
     if (rule.postprocess == optim::Postprocess::TrustRatio) to_scale.push_back({shard, rule.descent});
   }
-  for_each_chunk(visits);
+  for_each_chunk(ops);
   orthogonalize(model, optimizer, to_orthogonalize);
   scale_by_trust(model, optimizer, to_scale);
-  visits.clear();
+  ops.clear();
   for (const auto* shaped : {&to_orthogonalize, &to_scale}) {
     for (const auto& [shard, descent] : *shaped) {
       Operands operands = in_place(*shard);
       operands.before = operands.after = {operands.before[0]};  // Descending needs no state.
-      visits.push_back(update_visit(*shard, operands, {{descent}}, 1));
+      ops.push_back(update_op(*shard, operands, {{descent}}, 1));
     }
   }
-  for_each_chunk(visits);
+  for_each_chunk(ops);
 }
 
 }  // namespace shoal::zero

@@ -20,8 +20,8 @@ struct Operands {
 
 Operands in_place(const ParamShard& shard);
 
-Visit update_visit(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
-                   float gradient_scale);
+ChunkedOp update_op(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
+                    float gradient_scale);
 
 // The plain update: applies each piece's rule in place, with whatever it needs of other ranks. Collective.
 void update(const ShardedModel& model, std::span<ParamShard* const> param_shards,

@@ -43,7 +43,7 @@ CoreSplit::~CoreSplit() {
   if (!rank_cores_.empty()) bind_all_threads(rank_cores_);
 }
 
-void CoreSplit::enter_worker_side() const {
+void CoreSplit::bind_worker_thread() const {
   if (!worker_cores_.empty()) bind_this_thread(worker_cores_);
   at::get_num_threads();  // ATen sets a thread's count at first use, which would undo the next line.
   set_loop_threads(worker_threads_);
@@ -51,7 +51,7 @@ void CoreSplit::enter_worker_side() const {
 
 Worker::Worker(const CoreSplit& cores)
     : thread_([this, &cores] {
-        cores.enter_worker_side();
+        cores.bind_worker_thread();
         serve();
       }) {}
 
@@ -61,11 +61,12 @@ Worker::~Worker() {
   changed_.notify_one();
 }
 
-void Worker::start(Visit visit) {
-  Job job{.visit = std::move(visit)};
+void Worker::start(ChunkedOp op) {
+  Job job{.op = std::move(op)};
   const std::shared_future<void> done = job.done.get_future();
-  job.stores.reserve(job.visit.accesses.size());
-  for (Access& access : job.visit.accesses) access.store = &job.stores.emplace_back(access.store->lend(done));
+  job.buffers.reserve(job.op.accesses.size());
+  for (Access& access : job.op.accesses)
+    access.buffer = &job.buffers.emplace_back(access.buffer->share_with_worker(done));
   const std::scoped_lock lock(mutex_);
   jobs_.push_back(std::move(job));
   changed_.notify_one();
@@ -86,9 +87,9 @@ void Worker::serve() {
     jobs_.pop_front();
     lock.unlock();
     try {
-      for (OffloadBuffer& store : job.stores)
-        store.wait_for_borrower();  // ParamCoordinator an earlier failure on.
-      if (job.wanted) for_each_chunk(job.visit);
+      for (OffloadBuffer& buffer : job.buffers)
+        buffer.wait_for_worker();  // ParamCoordinator an earlier failure on.
+      if (job.wanted) for_each_chunk(job.op);
       job.done.set_value();
     } catch (...) {
       job.done.set_exception(std::current_exception());

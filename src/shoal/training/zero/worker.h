@@ -24,7 +24,7 @@ class CoreSplit {
   int worker_threads() const { return worker_threads_; }
 
   // Moves the calling thread, and the pool that its loops will start, to the worker's side.
-  void enter_worker_side() const;
+  void bind_worker_thread() const;
 
  private:
   int rank_threads_;
@@ -44,15 +44,15 @@ class Worker {
   // Finishes what it was given.
   ~Worker();
 
-  void start(Visit visit);
+  void start(ChunkedOp op);
 
   // The results of the visits not yet begun are no longer wanted.
   void skip_waiting();
 
  private:
   struct Job {
-    Visit visit;
-    std::vector<OffloadBuffer> stores;  // Those of the visit's accesses.
+    ChunkedOp op;
+    std::vector<OffloadBuffer> buffers;  // Those of the visit's accesses.
     std::promise<void> done;
     bool wanted = true;
   };

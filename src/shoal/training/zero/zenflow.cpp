@@ -6,9 +6,9 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/core/log.h"
-#include "shoal/training/zero/columns.h"
-#include "shoal/training/zero/squares.h"
+#include "shoal/training/zero/norms.h"
 #include "shoal/training/zero/update.h"
+#include "shoal/training/zero/zenflow_columns.h"
 
 namespace shoal::zero {
 namespace {
@@ -47,13 +47,13 @@ double mean_score(std::span<const double> scores, const std::vector<bool>& impor
   return sum / std::max(1.0, count);
 }
 
-void run(std::optional<Worker>& worker, Visit visit) {
-  worker ? worker->start(std::move(visit)) : for_each_chunk(visit);
+void run(std::optional<Worker>& worker, ChunkedOp op) {
+  worker ? worker->start(std::move(op)) : for_each_chunk(op);
 }
 
 at::Tensor read_own_state(const ParamShard& shard, const std::string& name, layout::Range part) {
   const auto index = std::ranges::find(shard.state_names(), name) - shard.state_names().begin();
-  return shard.read(state_field(index), part, at::kCPU);
+  return shard.read(optimizer_state(index), part, at::kCPU);
 }
 
 // In steps; 0 is only once.
@@ -99,8 +99,8 @@ ZenFlow::ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t
     if (!shard.defers_updates()) continue;
     Matrix& matrix = matrices_.emplace_back(Matrix{shard, {shard, settings_.offload_moments}});
     by_shard_[model.index_of(shard)] = &matrix;
-    shard.on_settle = [&matrix] { matrix.values.put_back(); };
-    shard.read_complete = [&matrix](layout::Range part) {
+    shard.on_flush = [&matrix] { matrix.values.unpack(); };
+    shard.read_latest = [&matrix](layout::Range part) {
       if (!matrix.interval.has_pending_updates()) return matrix.shard.read(kMaster, part, at::kCPU);
       return with_pending_updates(matrix.shard, matrix.interval, part, read_own_state).master;
     };
@@ -113,8 +113,8 @@ ZenFlow::ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t
 
 ZenFlow::~ZenFlow() {
   for (const Matrix& matrix : matrices_) {
-    matrix.shard.on_settle = nullptr;
-    matrix.shard.read_complete = nullptr;
+    matrix.shard.on_flush = nullptr;
+    matrix.shard.read_latest = nullptr;
   }
 }
 
@@ -122,34 +122,34 @@ bool ZenFlow::needs_scores(const Matrix& matrix) const {
   return matrix.interval.selection_due || !settings_.update_interval;
 }
 
-void ZenFlow::watch(const ParamShard& shard, const at::Tensor& gradient) {
+void ZenFlow::on_gradient_reduced(const ParamShard& shard, const at::Tensor& gradient) {
   Matrix* matrix = by_shard_[model_.index_of(shard)];
   if (matrix != nullptr && steps_ >= settings_.warm_up_steps) read_gradient(*matrix, gradient);
 }
 
 void ZenFlow::read_gradient(Matrix& matrix, at::Tensor gradient) {
   const ParamShard& shard = matrix.shard;
-  OffloadBuffer& store = shard.store(kGradient);
-  Readings& readings = matrix.readings;
-  if (readings.version != store.version()) readings = {};
-  const bool score = needs_scores(matrix) && !readings.scores.defined();
-  const bool pick = !matrix.interval.selection_due && !readings.important.defined();
+  OffloadBuffer& buffer = shard.buffer(kGradient);
+  GradientSummary& summary = matrix.summary;
+  if (summary.version != buffer.version()) summary = {};
+  const bool score = needs_scores(matrix) && !summary.scores.defined();
+  const bool pick = !matrix.interval.selection_due && !summary.important.defined();
   if (!score && !pick) return;
-  if (!gradient.defined()) gradient = store.memory().to(accelerator::device());
+  if (!gradient.defined()) gradient = buffer.memory().to(accelerator::device());
   if (score) {
-    readings.scores = column_sums(shard.spec(), gradient, shard.range().begin, counted_runs(model_, shard));
+    summary.scores = column_sums(shard.spec(), gradient, shard.range().begin, owned_ranges(model_, shard));
   }
-  if (pick) readings.important = matrix.values.pick(gradient);
-  readings.version = store.version();
+  if (pick) summary.important = matrix.values.pick(gradient);
+  summary.version = buffer.version();
 }
 
 // Each matrix's scores summed over the ranks, on the host; undefined where they are not needed.
-std::vector<at::Tensor> ZenFlow::share_scores(std::span<Matrix* const> matrices) {
+std::vector<at::Tensor> ZenFlow::all_reduce_scores(std::span<Matrix* const> matrices) {
   std::vector<at::Tensor> shares, scores(matrices.size());
   for (Matrix* matrix : matrices) {
     if (!needs_scores(*matrix)) continue;
     read_gradient(*matrix);
-    shares.push_back(matrix->readings.scores);
+    shares.push_back(matrix->summary.scores);
   }
   if (shares.empty()) return scores;
   at::Tensor rest = at::cat(shares);
@@ -164,48 +164,49 @@ std::vector<at::Tensor> ZenFlow::share_scores(std::span<Matrix* const> matrices)
 }
 
 void ZenFlow::select(Matrix& matrix, const at::Tensor& scores, const optim::Schedule::Values& now) {
-  Interval& interval = matrix.interval;
+  ZenFlowInterval& interval = matrix.interval;
   const ParamShard& shard = matrix.shard;
   const auto adam = std::get<kernels::Adam>(optimizer_.rule(shard.spec(), now, 1).formula);
   if (interval.important.empty()) {
-    interval.rest_updates = shard.steps;
+    interval.unimportant_updates = shard.steps;
   } else {
     install_next(matrix);
-    matrix.values.rescale(moment_factors(adam, shard.steps, interval.rest_updates));
-    matrix.values.put_back();
+    matrix.values.rescale(moment_factors(adam, shard.steps, interval.unimportant_updates));
+    matrix.values.unpack();
   }
   interval.important = highest(doubles_of(scores), count_important(settings_, shard.spec()));
   interval.selection_due = false;
   matrix.values.choose(interval.important);
-  matrix.values.rescale(moment_factors(adam, interval.rest_updates, shard.steps));
+  matrix.values.rescale(moment_factors(adam, interval.unimportant_updates, shard.steps));
 }
 
 void ZenFlow::add_to_sum(Matrix& matrix, float gradient_scale) {
   const kernels::Descend add{.rate = -1, .shrink = matrix.interval.summed++ == 0 ? 0.0F : 1.0F};
-  run(adder_, update_visit(matrix.shard, {&matrix.shard.store(kGradient), {&matrix.sum()}, {&matrix.sum()}},
-                           {{add}}, gradient_scale));
+  run(adder_, update_op(matrix.shard, {&matrix.shard.buffer(kGradient), {&matrix.sum()}, {&matrix.sum()}},
+                        {{add}}, gradient_scale));
 }
 
-bool ZenFlow::rest_is_due() const {
+bool ZenFlow::unimportant_update_is_due() const {
   if (settings_.update_interval) return (steps_ - settings_.warm_up_steps) % *settings_.update_interval == 0;
   double waiting = 0, caught_up = 0;
   for (const Matrix& matrix : matrices_) {
-    const Interval& interval = matrix.interval;
+    const ZenFlowInterval& interval = matrix.interval;
     if (interval.summed >= kLongestAutomaticInterval) return true;
     if (interval.summed == 0) continue;
     ++waiting;
-    if (interval.rest_mass >= interval.important_mass / static_cast<double>(interval.summed)) ++caught_up;
+    if (interval.unimportant_score >= interval.important_score / static_cast<double>(interval.summed))
+      ++caught_up;
   }
   return caught_up >= std::max(1.0, std::floor(settings_.auto_ratio * waiting));
 }
 
 // The rule runs over all of the piece, which is quicker than leaving out the important columns. What it makes
 // of those is never used.
-void ZenFlow::update_rest(Matrix& matrix) {
+void ZenFlow::update_unimportant(Matrix& matrix) {
   install_next(matrix);
-  Interval& interval = matrix.interval;
+  ZenFlowInterval& interval = matrix.interval;
   if (!interval.sum_is_pending()) return;
-  matrix.values.take_out();
+  matrix.values.pack();
   Operands operands = in_place(matrix.shard);
   operands.gradient = &matrix.sum();
   if (settings_.overlap) {
@@ -215,20 +216,20 @@ void ZenFlow::update_rest(Matrix& matrix) {
     operands.weight = nullptr;
     interval.next_pending = true;
   }
-  ++interval.rest_updates;
+  ++interval.unimportant_updates;
   const optim::Rule rule{{*interval.rule}};
   run(updater_,
-      update_visit(matrix.shard, operands, rule, 1 / static_cast<float>(std::exchange(interval.summed, 0))));
-  if (!settings_.overlap) matrix.values.show();
-  interval.important_mass = interval.rest_mass = 0;
+      update_op(matrix.shard, operands, rule, 1 / static_cast<float>(std::exchange(interval.summed, 0))));
+  if (!settings_.overlap) matrix.values.copy_to_weight();
+  interval.important_score = interval.unimportant_score = 0;
 }
 
 void ZenFlow::install_next(Matrix& matrix) {
   if (!std::exchange(matrix.interval.next_pending, false)) return;
-  matrix.values.take_out();
-  std::swap(matrix.shard.store(kMaster), matrix.next());
-  for_each_chunk(copy_over(matrix.shard.store(kWeight), matrix.shard.store(kMaster)));
-  matrix.values.show();
+  matrix.values.pack();
+  std::swap(matrix.shard.buffer(kMaster), matrix.next());
+  for_each_chunk(copy_over(matrix.shard.buffer(kWeight), matrix.shard.buffer(kMaster)));
+  matrix.values.copy_to_weight();
 }
 
 std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
@@ -243,31 +244,34 @@ std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
   }
   std::ranges::reverse(matrices);  // The next backward needs the last gradients' stores first.
 
-  const std::vector<at::Tensor> scores = share_scores(matrices);
+  const std::vector<at::Tensor> scores = all_reduce_scores(matrices);
   for (size_t i = 0; i < matrices.size(); ++i) {
     Matrix& matrix = *matrices[i];
-    Interval& interval = matrix.interval;
+    ZenFlowInterval& interval = matrix.interval;
     if (interval.selection_due) select(matrix, scores[i], now);
     if (!settings_.update_interval) {
-      interval.important_mass += gradient_scale * mean_score(doubles_of(scores[i]), interval.important, true);
-      interval.rest_mass += gradient_scale * mean_score(doubles_of(scores[i]), interval.important, false);
+      interval.important_score +=
+          gradient_scale * mean_score(doubles_of(scores[i]), interval.important, true);
+      interval.unimportant_score +=
+          gradient_scale * mean_score(doubles_of(scores[i]), interval.important, false);
     }
     read_gradient(matrix);
     matrix.values.update(optimizer_.rule(matrix.shard.spec(), now, ++matrix.shard.steps),
-                         std::exchange(matrix.readings, {}).important, gradient_scale);
+                         std::exchange(matrix.summary, {}).important, gradient_scale);
     add_to_sum(matrix, gradient_scale);
   }
 
   for (Matrix& matrix : matrices_) {
-    const optim::Rule rule = optimizer_.rule(matrix.shard.spec(), now, matrix.interval.rest_updates + 1);
+    const optim::Rule rule =
+        optimizer_.rule(matrix.shard.spec(), now, matrix.interval.unimportant_updates + 1);
     matrix.interval.rule = std::get<kernels::Adam>(rule.formula);
   }
 
   // A sum must not span two selections.
   const bool select_next = select_every_ > 0 && steps_ % select_every_ == 0;
-  if (select_next || rest_is_due()) {
+  if (select_next || unimportant_update_is_due()) {
     for (auto matrix = matrices_.rbegin(); matrix != matrices_.rend(); ++matrix) {
-      update_rest(*matrix);
+      update_unimportant(*matrix);
       matrix->interval.selection_due |= select_next;
     }
   }
@@ -275,7 +279,7 @@ std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
 }
 
 bool ZenFlow::has_pending_updates() const {
-  return std::ranges::any_of(matrices_, &Interval::has_pending_updates, &Matrix::interval);
+  return std::ranges::any_of(matrices_, &ZenFlowInterval::has_pending_updates, &Matrix::interval);
 }
 
 // ZenFlow's pieces always have masters of their own, so their weights can show either version.
@@ -285,7 +289,7 @@ bool ZenFlow::show_pending_updates(bool shown) {
   for (const Matrix& matrix : matrices_) {
     const ParamShard& shard = matrix.shard;
     for (const layout::Range chunk : layout::chunks_of(shard.range())) {
-      shard.write(kWeight, chunk, shard.read(shown ? kCompleteMaster : kMaster, chunk, at::kCPU));
+      shard.write(kWeight, chunk, shard.read(shown ? kLatestMaster : kMaster, chunk, at::kCPU));
     }
   }
   return true;
@@ -294,7 +298,7 @@ bool ZenFlow::show_pending_updates(bool shown) {
 void ZenFlow::apply_pending_updates() {
   show_pending_updates(false);
   for (Matrix& matrix : matrices_) {
-    update_rest(matrix);
+    update_unimportant(matrix);
     install_next(matrix);
   }
 }
@@ -302,10 +306,10 @@ void ZenFlow::apply_pending_updates() {
 void ZenFlow::drop_pending_updates(const ParamShard& shard) {
   Matrix* matrix = by_shard_[model_.index_of(shard)];
   if (matrix == nullptr) return;
-  Interval& interval = matrix->interval;
+  ZenFlowInterval& interval = matrix->interval;
   interval.summed = 0;
   interval.next_pending = false;
-  interval.important_mass = interval.rest_mass = 0;
+  interval.important_score = interval.unimportant_score = 0;
 }
 
 Json ZenFlow::state() const {
@@ -314,10 +318,10 @@ Json ZenFlow::state() const {
   return {{"steps", steps_}, {"matrices", matrices}};
 }
 
-void ZenFlow::restore(int64_t steps, std::vector<Interval> intervals) {
+void ZenFlow::restore(int64_t steps, std::vector<ZenFlowInterval> intervals) {
   steps_ = steps;
   for (Matrix& matrix : matrices_) {
-    matrix.values.put_back();
+    matrix.values.unpack();
     matrix.interval = std::move(intervals[model_.index_of(matrix.shard)]);
     if (!matrix.interval.important.empty()) matrix.values.choose(matrix.interval.important);
   }

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "shoal/core/json.h"
-#include "shoal/training/zero/important.h"
-#include "shoal/training/zero/interval.h"
+#include "shoal/training/zero/selective_optimizer.h"
 #include "shoal/training/zero/sharded_model.h"
 #include "shoal/training/zero/worker.h"
+#include "shoal/training/zero/zenflow_interval.h"
 
 namespace shoal::zero {
 
@@ -29,7 +29,7 @@ class ZenFlow {
   ~ZenFlow();
 
   // A complete gradient is passing on the device, which saves fetching it again.
-  void watch(const ParamShard& shard, const at::Tensor& gradient);
+  void on_gradient_reduced(const ParamShard& shard, const at::Tensor& gradient);
 
   // Takes one step, and returns the pieces that are left to the plain update. Collective.
   std::vector<ParamShard*> update(std::span<ParamShard* const> used, const optim::Schedule::Values& now,
@@ -42,32 +42,32 @@ class ZenFlow {
   void drop_pending_updates(const ParamShard& shard);
 
   Json state() const;
-  void restore(int64_t steps, std::vector<Interval> intervals);  // One for each of the model's pieces.
+  void restore(int64_t steps, std::vector<ZenFlowInterval> intervals);  // One for each of the model's pieces.
 
  private:
   // Taken from one version of the gradient, on the device. Either may be undefined.
-  struct Readings {
+  struct GradientSummary {
     uint64_t version = 0;
     at::Tensor scores, important;
   };
 
   struct Matrix {
     ParamShard& shard;
-    ImportantValues values;
-    Interval interval;
-    Readings readings;
+    SelectiveOptimizer values;
+    ZenFlowInterval interval;
+    GradientSummary summary;
 
-    OffloadBuffer& sum() const { return shard.store(state_field(shard.rule_states())); }
-    OffloadBuffer& next() const { return shard.store(state_field(shard.rule_states() + 1)); }
+    OffloadBuffer& sum() const { return shard.buffer(optimizer_state(shard.rule_states())); }
+    OffloadBuffer& next() const { return shard.buffer(optimizer_state(shard.rule_states() + 1)); }
   };
 
   bool needs_scores(const Matrix& matrix) const;
   void read_gradient(Matrix& matrix, at::Tensor gradient = {});
-  std::vector<at::Tensor> share_scores(std::span<Matrix* const> matrices);
+  std::vector<at::Tensor> all_reduce_scores(std::span<Matrix* const> matrices);
   void select(Matrix& matrix, const at::Tensor& scores, const optim::Schedule::Values& now);
   void add_to_sum(Matrix& matrix, float gradient_scale);
-  bool rest_is_due() const;
-  void update_rest(Matrix& matrix);
+  bool unimportant_update_is_due() const;
+  void update_unimportant(Matrix& matrix);
   static void install_next(Matrix& matrix);
 
   ShardedModel& model_;

@@ -6,7 +6,7 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/numbers.h"
-#include "shoal/training/zero/squares.h"
+#include "shoal/training/zero/norms.h"
 #include "shoal/training/zero/super_offload.h"
 #include "shoal/training/zero/update.h"
 #include "shoal/training/zero/zenflow.h"
@@ -23,70 +23,72 @@ float gradient_scale(double loss_scale, double excess) {
 ZeroOptimizer::ZeroOptimizer(ShardedModel& model, const optim::Optimizer& optimizer, int64_t steps_per_epoch)
     : model_(model),
       optimizer_(optimizer),
-      passing_squares_(at::zeros({std::ssize(model.param_shards())},
-                                 at::device(accelerator::device()).dtype(at::kDouble))),
-      measured_(model.param_shards().size()) {
+      squared_norms_(at::zeros({std::ssize(model.param_shards())},
+                               at::device(accelerator::device()).dtype(at::kDouble))),
+      squared_norm_versions_(model.param_shards().size()) {
   const config::OffloadSettings& offload = model.policy().offload;
   if (offload.speculate) super_offload_ = std::make_unique<SuperOffload>(model, optimizer);
   if (offload.zenflow) zenflow_ = std::make_unique<ZenFlow>(model, optimizer, steps_per_epoch);
   for (ParamShard& shard : model.param_shards()) {
-    shard.watch_gradient([this, &shard](const at::Tensor& sum, bool last) { watch(shard, sum, last); });
+    shard.set_gradient_hook(
+        [this, &shard](const at::Tensor& sum, bool last) { on_gradient_reduced(shard, sum, last); });
   }
 }
 
 ZeroOptimizer::~ZeroOptimizer() {
-  for (ParamShard& shard : model_.param_shards()) shard.watch_gradient(nullptr);
+  for (ParamShard& shard : model_.param_shards()) shard.set_gradient_hook(nullptr);
 }
 
-void ZeroOptimizer::watch(ParamShard& shard, const at::Tensor& gradient, bool last_micro_batch) {
+void ZeroOptimizer::on_gradient_reduced(ParamShard& shard, const at::Tensor& gradient,
+                                        bool last_micro_batch) {
   if (!last_micro_batch) return;
-  const OffloadBuffer& store = shard.store(kGradient);
-  if (store.on_disk() || store.home() != gradient.device()) {
+  const OffloadBuffer& buffer = shard.buffer(kGradient);
+  if (buffer.on_disk() || buffer.device() != gradient.device()) {
     const int64_t index = model_.index_of(shard);
-    measure_squares(model_, shard, gradient, passing_squares_[index]);
-    measured_[index] = store.version();
-    if (zenflow_) zenflow_->watch(shard, gradient);
+    local_squared_norm(model_, shard, gradient, squared_norms_[index]);
+    squared_norm_versions_[index] = buffer.version();
+    if (zenflow_) zenflow_->on_gradient_reduced(shard, gradient);
   }
   if (super_offload_) super_offload_->start(shard);
 }
 
-void ZeroOptimizer::expect(const optim::Schedule::Values& now, double loss_scale) {
-  if (super_offload_) super_offload_->expect(now, gradient_scale(loss_scale, 1));
+void ZeroOptimizer::prepare_step(const optim::Schedule::Values& now, double loss_scale) {
+  if (super_offload_) super_offload_->prepare_step(now, gradient_scale(loss_scale, 1));
 }
 
-std::vector<double> ZeroOptimizer::shares_of_gradient_squares() {
-  std::vector<double> shares(model_.param_shards().size());
-  std::vector<Measured> unseen;
-  at::Tensor passing;
+std::vector<double> ZeroOptimizer::local_squared_gradient_norms() {
+  std::vector<double> squares(model_.param_shards().size());
+  std::vector<ShardState> unmeasured;
+  at::Tensor measured;
   for (const ParamShard& shard : model_.param_shards()) {
     if (!shard.spec().trainable) continue;
     const int64_t index = model_.index_of(shard);
-    if (measured_[index] != shard.store(kGradient).version()) {
-      unseen.push_back({&shard, kGradient});
+    if (squared_norm_versions_[index] != shard.buffer(kGradient).version()) {
+      unmeasured.push_back({&shard, kGradient});
       continue;
     }
-    if (!passing.defined()) passing = passing_squares_.cpu();
-    shares[index] = passing.data_ptr<double>()[index];
+    if (!measured.defined()) measured = squared_norms_.cpu();
+    squares[index] = measured.data_ptr<double>()[index];
   }
-  const std::vector<double> read = shares_of_squares(model_, unseen);
-  for (size_t i = 0; i < unseen.size(); ++i) shares[model_.index_of(*unseen[i].shard)] = read[i];
-  return shares;
+  const std::vector<double> read = local_squared_norms(model_, unmeasured);
+  for (size_t i = 0; i < unmeasured.size(); ++i) squares[model_.index_of(*unmeasured[i].shard)] = read[i];
+  return squares;
 }
 
 GradientStats ZeroOptimizer::gradient_stats(double loss_scale, double max_norm) {
   const std::span<ParamShard> param_shards = model_.param_shards();
   // Each parameter's sum of squares, and then each one's users.
-  std::vector<double> findings = shares_of_gradient_squares();
-  for (const ParamShard& shard : param_shards) findings.push_back(shard.parameter().take_used() ? 1 : 0);
-  comm::all_reduce_numbers<double>(model_.world(), findings, comm::Reduction::Sum, "gradient norm");
+  std::vector<double> totals = local_squared_gradient_norms();
+  for (const ParamShard& shard : param_shards) totals.push_back(shard.parameter().take_used() ? 1 : 0);
+  comm::all_reduce_numbers<double>(model_.world(), totals, comm::Reduction::Sum, "gradient norm");
 
   GradientStats gradient_stats;
   double squares = 0;
   for (size_t i = 0; i < param_shards.size(); ++i) {
-    if (findings[param_shards.size() + i] == 0) continue;
+    if (totals[param_shards.size() + i] == 0) continue;
     gradient_stats.used.push_back(&param_shards[i]);
-    squares += findings[i];
-    if (!std::isfinite(findings[i])) gradient_stats.non_finite = param_shards[i].spec().name;
+    squares += totals[i];
+    if (!std::isfinite(totals[i])) gradient_stats.non_finite = param_shards[i].spec().name;
   }
   gradient_stats.norm = std::sqrt(squares) / loss_scale;
   const double excess = max_norm > 0 ? std::max(1.0, (gradient_stats.norm + 1e-6) / max_norm) : 1;
@@ -95,13 +97,13 @@ GradientStats ZeroOptimizer::gradient_stats(double loss_scale, double max_norm) 
   return gradient_stats;
 }
 
-void ZeroOptimizer::finish(const GradientStats& gradient_stats, const optim::Schedule::Values& now) {
+void ZeroOptimizer::step(const GradientStats& gradient_stats, const optim::Schedule::Values& now) {
   const at::NoGradGuard no_graph;
   if (!gradient_stats.non_finite) {
-    std::vector<ParamShard*> left = gradient_stats.used;
-    if (super_offload_) left = super_offload_->commit(left, now, gradient_stats.gradient_scale);
-    if (zenflow_) left = zenflow_->update(left, now, gradient_stats.gradient_scale);
-    update(model_, left, optimizer_, now, gradient_stats.gradient_scale);
+    std::vector<ParamShard*> remaining = gradient_stats.used;
+    if (super_offload_) remaining = super_offload_->commit(remaining, now, gradient_stats.gradient_scale);
+    if (zenflow_) remaining = zenflow_->update(remaining, now, gradient_stats.gradient_scale);
+    update(model_, remaining, optimizer_, now, gradient_stats.gradient_scale);
     mark_weights_stale();
   }
   discard_gradients();
@@ -116,7 +118,7 @@ void ZeroOptimizer::mark_weights_stale() {
 }
 
 void ZeroOptimizer::discard_gradients() {
-  if (super_offload_) super_offload_->abandon();
+  if (super_offload_) super_offload_->discard();
   for (ShardedModel::Unit& unit : model_.units()) {
     for (FlatBuffer& buffer : unit) buffer.discard_gradients();
   }
@@ -151,7 +153,7 @@ Json ZeroOptimizer::state() const { return zenflow_ ? Json{{"zenflow", zenflow_-
 
 void ZeroOptimizer::restore(const Json& state, const StateSource& checkpoint) {
   const at::NoGradGuard no_graph;
-  std::vector<Interval> intervals(model_.param_shards().size());
+  std::vector<ZenFlowInterval> intervals(model_.param_shards().size());
   if (!state.contains("zenflow")) {
     if (zenflow_) zenflow_->restore(0, std::move(intervals));
     return;
@@ -163,19 +165,19 @@ void ZeroOptimizer::restore(const Json& state, const StateSource& checkpoint) {
     // One that has had no update is frozen, or starts without the checkpoint's moments.
     if (shard.steps == 0 || !matrices.contains(spec.name)) continue;
     intervals[model_.index_of(shard)] =
-        resume_interval(shard, Interval::from_json(matrices[spec.name], spec), checkpoint);
+        resume_interval(shard, ZenFlowInterval::from_json(matrices[spec.name], spec), checkpoint);
   }
   if (zenflow_) zenflow_->restore(state["zenflow"].at("steps"), std::move(intervals));
   mark_weights_stale();
 }
 
 std::optional<std::string> find_diverged(const ShardedModel& model) {
-  std::vector<Measured> masters;
+  std::vector<ShardState> masters;
   for (const ParamShard& shard : model.param_shards()) {
-    shard.settle();
+    shard.flush();
     if (shard.spec().trainable) masters.push_back({&shard, kMaster});
   }
-  std::vector<double> squares = shares_of_squares(model, masters);
+  std::vector<double> squares = local_squared_norms(model, masters);
   comm::all_reduce_numbers<double>(model.world(), squares, comm::Reduction::Sum, "checking the weights");
   for (size_t i = 0; i < squares.size(); ++i) {
     if (!std::isfinite(squares[i])) return masters[i].shard->spec().name;

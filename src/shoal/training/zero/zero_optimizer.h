@@ -7,8 +7,8 @@
 
 #include "shoal/core/json.h"
 #include "shoal/training/optim/optimizer.h"
-#include "shoal/training/zero/interval.h"
 #include "shoal/training/zero/sharded_model.h"
+#include "shoal/training/zero/zenflow_interval.h"
 
 namespace shoal::zero {
 
@@ -36,13 +36,13 @@ class ZeroOptimizer {
 
   // Before the last backward of a step: what survey and finish will probably be given. SuperOffload starts
   // from that. The result is the same if it is wrong, or never said.
-  void expect(const optim::Schedule::Values& now, double loss_scale);
+  void prepare_step(const optim::Schedule::Values& now, double loss_scale);
 
   // A `max_norm` of 0 turns clipping off.
   GradientStats gradient_stats(double loss_scale, double max_norm);
 
   // Updates the used parameters, unless a gradient is not finite. Either way it then discards the gradients.
-  void finish(const GradientStats& gradient_stats, const optim::Schedule::Values& now);
+  void step(const GradientStats& gradient_stats, const optim::Schedule::Values& now);
 
   // The next gradients start from zero.
   void discard_gradients();
@@ -72,15 +72,15 @@ class ZeroOptimizer {
 
  private:
   void mark_weights_stale();
-  void watch(ParamShard& shard, const at::Tensor& gradient, bool last_micro_batch);
-  std::vector<double> shares_of_gradient_squares();
+  void on_gradient_reduced(ParamShard& shard, const at::Tensor& gradient, bool last_micro_batch);
+  std::vector<double> local_squared_gradient_norms();
 
   ShardedModel& model_;
   const optim::Optimizer& optimizer_;
   // Gradients that rest apart are measured on their way there. By piece: the sum, and the version that it is
   // of.
-  at::Tensor passing_squares_;
-  std::vector<std::optional<uint64_t>> measured_;
+  at::Tensor squared_norms_;
+  std::vector<std::optional<uint64_t>> squared_norm_versions_;
   std::unique_ptr<SuperOffload> super_offload_;
   std::unique_ptr<ZenFlow> zenflow_;
 };

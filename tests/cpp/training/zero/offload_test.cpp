@@ -20,50 +20,52 @@ Policy on_disk(const fs::path& folder) {
                       .disk = {.parts_in_flight = 3, .block_bytes = 73 * swap::kAlignment}}};
 }
 
-at::Tensor contents(OffloadBuffer& store) {
-  at::Tensor values = at::empty({store.size()}, store.type());
-  for_each_chunk(copy_out(store, values));
+at::Tensor contents(OffloadBuffer& stored) {
+  at::Tensor values = at::empty({stored.size()}, stored.type());
+  for_each_chunk(copy_out(stored, values));
   return values;
 }
 
 TEST(OffloadBuffer, OnDiskItBehavesAsAnArrayOfAnySize) {
   const testing::ScratchFolder folder;
-  Tiers tiers(on_disk(folder.path()));
-  std::vector<OffloadBuffer> stores;
+  OffloadAllocator allocator(on_disk(folder.path()));
+  std::vector<OffloadBuffer> buffers;
   for (const int64_t size : {int64_t{0}, int64_t{1}, int64_t{1025}, 3 * layout::kChunkElements + 77}) {
-    stores.insert(stores.end(), {tiers.for_state(Tier::Disk, size), tiers.for_weights(size)});
+    buffers.insert(buffers.end(),
+                   {allocator.allocate_state(Tier::Disk, size), allocator.allocate_weights(size)});
   }
-  tiers.secure_space();
+  allocator.secure_space();
   std::vector<at::Tensor> expected;
-  expected.reserve(stores.size());
-  for (const OffloadBuffer& store : stores) expected.push_back(at::zeros({store.size()}, store.type()));
+  expected.reserve(buffers.size());
+  for (const OffloadBuffer& stored : buffers) expected.push_back(at::zeros({stored.size()}, stored.type()));
 
   std::mt19937_64 random(5);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (int round = 0; round < 4; ++round) {
-    std::vector<Visit> visits;
-    for (size_t i = 0; i < stores.size(); ++i) {
+    std::vector<ChunkedOp> ops;
+    for (size_t i = 0; i < buffers.size(); ++i) {
       const auto up_to = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
-      const int64_t first = up_to(stores[i].size() / 4), end = stores[i].size() - up_to(stores[i].size() / 4);
+      const int64_t first = up_to(buffers[i].size() / 4),
+                    end = buffers[i].size() - up_to(buffers[i].size() / 4);
       const at::Tensor values = at::arange(first, end, at::kFloat).mul_(round + 1).sin_();
       expected[i].slice(0, first, end).copy_(values);
-      visits.push_back(copy_in(stores[i], values, first));
+      ops.push_back(copy_in(buffers[i], values, first));
     }
-    for_each_chunk(visits);
-    for (size_t i = 0; i < stores.size(); ++i) ASSERT_TRUE(contents(stores[i]).equal(expected[i])) << i;
+    for_each_chunk(ops);
+    for (size_t i = 0; i < buffers.size(); ++i) ASSERT_TRUE(contents(buffers[i]).equal(expected[i])) << i;
   }
 }
 
 TEST(OffloadBuffer, TooLittleSpaceIsFoundFirst) {
   const testing::ScratchFolder folder;
-  Tiers tiers(on_disk(folder.path()));
-  tiers.for_state(Tier::Disk, int64_t{1} << 50);
-  EXPECT_THAT([&] { tiers.secure_space(); },
+  OffloadAllocator allocator(on_disk(folder.path()));
+  allocator.allocate_state(Tier::Disk, int64_t{1} << 50);
+  EXPECT_THAT([&] { allocator.secure_space(); },
               testing::is_rejected_with("needs 4096.0 TiB for each rank, but only"));
 }
 
-Visit doubling(OffloadBuffer& store, const std::function<void()>& before) {
-  return {{{&store, Mode::Change}},
-          {0, store.size()},
+ChunkedOp doubling(OffloadBuffer& stored, const std::function<void()>& before) {
+  return {{{&stored, Mode::ReadWrite}},
+          {0, stored.size()},
           at::kCPU,
           [before](layout::Range /*chunk*/, std::span<const at::Tensor> values) {
             before();
@@ -71,16 +73,16 @@ Visit doubling(OffloadBuffer& store, const std::function<void()>& before) {
           }};
 }
 
-TEST(Worker, WhoeverNeedsItsStoreWaitsAndGetsItsFailure) {
+TEST(Worker, WhoeverNeedsItsBufferWaitsAndGetsItsFailure) {
   const CoreSplit cores({}, 0);
   Worker slow(cores), quick(cores);
-  OffloadBuffer store(at::ones({3}));
-  slow.start(doubling(store, [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); }));
-  quick.start(doubling(store, [] {}));
-  EXPECT_TRUE(contents(store).equal(at::full({3}, 4.0F)));
-  slow.start(doubling(store, [] { reject("broken"); }));
-  quick.start(doubling(store, [] {}));
-  EXPECT_THAT([&] { contents(store); }, testing::is_rejected_with("broken"));
+  OffloadBuffer stored(at::ones({3}));
+  slow.start(doubling(stored, [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); }));
+  quick.start(doubling(stored, [] {}));
+  EXPECT_TRUE(contents(stored).equal(at::full({3}, 4.0F)));
+  slow.start(doubling(stored, [] { reject("broken"); }));
+  quick.start(doubling(stored, [] {}));
+  EXPECT_THAT([&] { contents(stored); }, testing::is_rejected_with("broken"));
 }
 
 TEST(Worker, GetsItsShareOfTheCoresUntilItEnds) {
@@ -90,14 +92,14 @@ TEST(Worker, GetsItsShareOfTheCoresUntilItEnds) {
   {
     const CoreSplit cores({.offload = {.worker_core_share = 0.5}}, 0);
     Worker worker(cores);
-    OffloadBuffer store(at::ones({1}));
+    OffloadBuffer stored(at::ones({1}));
     std::vector<int> both;
     int worker_threads = 0;
-    worker.start(doubling(store, [&] {
+    worker.start(doubling(stored, [&] {
       both = cores_of(0);
       worker_threads = thread_count();
     }));
-    store.wait_for_borrower();
+    stored.wait_for_worker();
     EXPECT_EQ(worker_threads, threads / 2);
     EXPECT_EQ(thread_count(), threads - threads / 2);
     std::ranges::copy(cores_of(0), std::back_inserter(both));
@@ -108,18 +110,18 @@ TEST(Worker, GetsItsShareOfTheCoresUntilItEnds) {
 }
 
 // One weight under plain SGD, which starts at zero and so ends at minus the rate times its gradient.
-class Guessing : public ::testing::TestWithParam<std::tuple<int, Tier>> {
+class Speculating : public ::testing::TestWithParam<std::tuple<int, Tier>> {
  protected:
   void backward(float gradient) {
     FlatBuffer& buffer = model_.units()[0].front();
-    buffer.open_gradients();
+    buffer.prepare_gradients();
     parameter_.gradient_sink().add_(gradient);
     buffer.start_reduce(stream_, /*last_micro_batch=*/true);
     buffer.finish_reduce();
   }
 
   void expect_step(double rate, float weight, double kept) {
-    zero_optimizer_.finish(zero_optimizer_.gradient_stats(1, 0), {.lr = rate});
+    zero_optimizer_.step(zero_optimizer_.gradient_stats(1, 0), {.lr = rate});
     EXPECT_TRUE(shard().read(kWeight, kAll).equal(at::full({kAll.size()}, weight)));
     EXPECT_EQ(zero_optimizer_.speculation_kept(), kept);
   }
@@ -144,29 +146,29 @@ class Guessing : public ::testing::TestWithParam<std::tuple<int, Tier>> {
   accelerator::SideStream stream_;
 };
 
-TEST_P(Guessing, AGuessIsKeptOnlyIfNothingHasChangedSince) {
-  const auto guess_from = [&](float gradient) {
-    zero_optimizer().expect({.lr = 1}, 1);
+TEST_P(Speculating, AnUpdateIsKeptOnlyIfNothingHasChangedSince) {
+  const auto speculate_from = [&](float gradient) {
+    zero_optimizer().prepare_step({.lr = 1}, 1);
     backward(gradient);
   };
-  guess_from(1);
+  speculate_from(1);
   expect_step(1, -1, 1);
-  guess_from(1);
+  speculate_from(1);
   expect_step(2, -3, 0);
-  guess_from(1);
+  speculate_from(1);
   shard().write(kGradient, kAll, at::full({kAll.size()}, 4.0F));
   EXPECT_DOUBLE_EQ(zero_optimizer().gradient_stats(1, 0).norm, 4 * std::sqrt(kAll.size()));
   shard().parameter().gradient_sink();  // That survey took the mark of its use.
   expect_step(1, -7, 0);
-  guess_from(1);
+  speculate_from(1);
   shard().assign(kAll, at::full({kAll.size()}, 10.0F));
   expect_step(1, 9, 0);
-  guess_from(1);
+  speculate_from(1);
   backward(2);
   expect_step(1, 6, 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(StagesAndTiers, Guessing,
+INSTANTIATE_TEST_SUITE_P(StagesAndTiers, Speculating,
                          ::testing::Combine(::testing::Values(1, 2),
                                             ::testing::Values(Tier::Host, Tier::Disk)));
 

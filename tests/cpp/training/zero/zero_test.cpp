@@ -102,19 +102,19 @@ struct Sharded {
     for (const ops::Parameter& parameter : parameters) weights.push_back(parameter.value());
     const int ranks = model.world().size();
     for (int64_t row = model.world().rank(); row < kRows; row += ranks) {
-      coordinator.enter(0);
+      coordinator.pre_forward(0);
       const at::Tensor loss =
           loss_of_row(row, weights, [&](size_t unit, const at::Tensor& x, const ops::Block& block) {
-            coordinator.enter(unit);
+            coordinator.pre_forward(unit);
             at::Tensor output = block(x);
-            coordinator.leave(unit);
+            coordinator.post_forward(unit);
             return output;
           });
       coordinator.set_last_micro_batch(row + ranks >= kRows);
-      coordinator.backward(coordinator.leave(0), {loss}, {at::full({}, row == 0 ? loss_scale : 8.0)});
+      coordinator.backward(coordinator.post_forward(0), {loss}, {at::full({}, row == 0 ? loss_scale : 8.0)});
     }
     const GradientStats gradient_stats = zero_optimizer.gradient_stats(8, 1);
-    zero_optimizer.finish(gradient_stats, {.lr = kRate});
+    zero_optimizer.step(gradient_stats, {.lr = kRate});
     return gradient_stats;
   }
 
@@ -162,7 +162,7 @@ TEST_P(EveryLayout, MatchesOnePlainProcessAroundASkippedStep) {
   });
 }
 
-TEST_P(EveryLayout, DistributesAStretchToEveryReplica) {
+TEST_P(EveryLayout, ScattersARangeToEveryReplica) {
   on_each_rank([](Sharded& sharded) {
     const std::vector<GatherRequest> requests = {
         {&sharded.model.param_shards()[Twice], kWeight, {3, 160}, sharded.model.world().size() - 1}};
@@ -249,7 +249,7 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
       });
       ZeroOptimizer zero_optimizer(model, muon);
       ParamCoordinator coordinator(model, true);
-      coordinator.enter(0);
+      coordinator.pre_forward(0);
       at::Tensor loss = at::zeros({});
       for (int which = 0; which < 3; ++which) {
         const ops::Parameter& parameter = parameters[which];
@@ -257,11 +257,11 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
                (parameter.value() * share_of(parameter.spec(), partial_gradient(which, world->rank()))).sum();
       }
       coordinator.set_last_micro_batch(true);
-      coordinator.backward(coordinator.leave(0), {loss}, {at::ones({})});
+      coordinator.backward(coordinator.post_forward(0), {loss}, {at::ones({})});
       const GradientStats gradient_stats = zero_optimizer.gradient_stats(1, 0);
-      zero_optimizer.finish(gradient_stats, {.muon_lr = 1});
+      zero_optimizer.step(gradient_stats, {.muon_lr = 1});
 
-      coordinator.enter(0);
+      coordinator.pre_forward(0);
       double squares = 0;
       for (int which = 0; which < 3; ++which) {
         const layout::TensorSpec& spec = parameters[which].spec();
@@ -271,8 +271,8 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
         const at::Tensor expected = whole_values(spec, 0) - plain_muon(which, gradient);
         EXPECT_LT(relative_error(parameters[which].value().detach(), share_of(spec, expected)), 1e-4)
             << which;
-        const GatherRequest stretch{&model.param_shards()[which], kWeight, {3, spec.whole_elements() - 2}, 1};
-        const at::Tensor collected = gather_full(model, {&stretch, 1})[0];
+        const GatherRequest request{&model.param_shards()[which], kWeight, {3, spec.whole_elements() - 2}, 1};
+        const at::Tensor collected = gather_full(model, {&request, 1})[0];
         if (collected.defined()) {
           EXPECT_LT(relative_error(collected, expected.flatten().slice(0, 3, -2)), 1e-4) << which;
         }

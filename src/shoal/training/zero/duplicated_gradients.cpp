@@ -1,11 +1,11 @@
-#include "shoal/training/zero/copies.h"
+#include "shoal/training/zero/duplicated_gradients.h"
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/core/layout/shares.h"
 
 namespace shoal::zero {
 
-void CopiedGradients::add(const layout::TensorSpec& spec, const at::Tensor& gradient) {
+void DuplicatedGradients::add(const layout::TensorSpec& spec, const at::Tensor& gradient) {
   const layout::Split& split = spec.split;
   if (!split.cuts()) {
     held_.push_back({gradient, elements_});
@@ -21,15 +21,15 @@ void CopiedGradients::add(const layout::TensorSpec& spec, const at::Tensor& grad
   }
 }
 
-void CopiedGradients::sum(comm::Communicator& group, std::string_view what) const {
+void DuplicatedGradients::sum(comm::Communicator& group, std::string_view what) const {
   if (elements_ == 0) return;
   const at::Tensor sums = at::zeros({elements_}, accelerator::options(DType::Fp32));
-  const auto place_of = [&](const Held& held) {
+  const auto offset_of = [&](const Held& held) {
     return sums.narrow(0, held.offset, held.gradient.numel()).view_as(held.gradient);
   };
-  for (const Held& held : held_) place_of(held).copy_(held.gradient);
+  for (const Held& held : held_) offset_of(held).copy_(held.gradient);
   group.all_reduce(sums, comm::Reduction::Sum, what);
-  for (const Held& held : held_) held.gradient.copy_(place_of(held));
+  for (const Held& held : held_) held.gradient.copy_(offset_of(held));
 }
 
 }  // namespace shoal::zero

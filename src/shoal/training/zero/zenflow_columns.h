@@ -19,7 +19,7 @@ at::Tensor column_sums(const layout::TensorSpec& spec, const at::Tensor& values,
                        std::span<const layout::Range> runs);
 
 // Where the chosen columns' elements are, counted from the start of `range`: ascending int64s on the host.
-at::Tensor places_of_columns(const layout::TensorSpec& spec, layout::Range range,
-                             const std::vector<bool>& chosen);
+at::Tensor indices_of_columns(const layout::TensorSpec& spec, layout::Range range,
+                              const std::vector<bool>& chosen);
 
 }  // namespace shoal::zero

@@ -1,4 +1,4 @@
-#include "shoal/training/zero/columns.h"
+#include "shoal/training/zero/zenflow_columns.h"
 
 #include <numeric>
 
@@ -67,8 +67,8 @@ at::Tensor column_sums(const layout::TensorSpec& spec, const at::Tensor& values,
       .index_copy_(0, accelerator::upload(whole_columns(spec)), sums);
 }
 
-at::Tensor places_of_columns(const layout::TensorSpec& spec, layout::Range range,
-                             const std::vector<bool>& chosen) {
+at::Tensor indices_of_columns(const layout::TensorSpec& spec, layout::Range range,
+                              const std::vector<bool>& chosen) {
   const std::vector<int64_t> columns = whole_columns(spec);
   const int64_t width = spec.shape.back();
   std::vector<int64_t> in_every_line(spec.transposed ? width : std::ssize(columns));

@@ -21,13 +21,13 @@ struct Disk {
 };
 
 // Makes the stores of one model.
-class Tiers {
+class OffloadAllocator {
  public:
-  explicit Tiers(const Policy& policy);
+  explicit OffloadAllocator(const Policy& policy);
 
   // Of zeros. Those on disk can be used after secure_space().
-  OffloadBuffer for_weights(int64_t size);
-  OffloadBuffer for_state(Tier tier, int64_t size);
+  OffloadBuffer allocate_weights(int64_t size);
+  OffloadBuffer allocate_state(Tier tier, int64_t size);
   void secure_space();
 
   // Since the last call; nothing without a disk.
@@ -38,8 +38,8 @@ class Tiers {
   at::Tensor take_pinned(int64_t bytes);
 
   Policy policy_;
-  std::vector<at::Tensor> pinned_room_;  // What is left of each slab.
-  int64_t large_stores_ = 0;
+  std::vector<at::Tensor> free_pinned_;  // What is left of each slab.
+  int64_t large_buffers_ = 0;
   std::shared_ptr<Disk> disk_;
 };
 

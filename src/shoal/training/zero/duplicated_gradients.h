@@ -10,7 +10,7 @@ namespace shoal::zero {
 
 // The gradients of the elements that several tensor-parallel ranks hold. Backward leaves each holder a part
 // of the sum.
-class CopiedGradients {
+class DuplicatedGradients {
  public:
   // Every rank of the group adds the same parameters in the same order. `gradient` has the spec's shape.
   void add(const layout::TensorSpec& spec, const at::Tensor& gradient);

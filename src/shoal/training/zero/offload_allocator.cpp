@@ -1,4 +1,4 @@
-#include "shoal/training/zero/tiers.h"
+#include "shoal/training/zero/offload_allocator.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +9,7 @@
 namespace shoal::zero {
 namespace {
 
-constexpr int64_t kLargestSharing = 16 << 20;
+constexpr int64_t kMaxBytesInSlab = 16 << 20;
 // Keeps arrays of one size off each other's cache sets.
 constexpr int64_t kStagger = 17 * 64;
 
@@ -28,50 +28,51 @@ Disk::Disk(const Policy& policy)
               layout::kChunkElements * sizeof(float)),
       queue(policy.offload.disk.queue_depth, policy.offload.disk.block_bytes) {}
 
-Tiers::Tiers(const Policy& policy)
+OffloadAllocator::OffloadAllocator(const Policy& policy)
     : policy_(policy), disk_(policy.swap_buffer_bytes() > 0 ? std::make_shared<Disk>(policy) : nullptr) {}
 
-OffloadBuffer Tiers::for_weights(int64_t size) {
+OffloadBuffer OffloadAllocator::allocate_weights(int64_t size) {
   return allocate(policy_.offload.weights, size, policy_.dtype);
 }
 
-OffloadBuffer Tiers::for_state(Tier tier, int64_t size) {
+OffloadBuffer OffloadAllocator::allocate_state(Tier tier, int64_t size) {
   return allocate(tier == Tier::Device ? config::Placement() : policy_.offload.optimizer, size, DType::Fp32);
 }
 
-OffloadBuffer Tiers::allocate(const config::Placement& placement, int64_t size, DType dtype) {
+OffloadBuffer OffloadAllocator::allocate(const config::Placement& placement, int64_t size, DType dtype) {
   const at::ScalarType type = accelerator::scalar_type(dtype);
   const int64_t bytes = size * bytes_of(dtype);
   if (placement.tier == Tier::Disk) {
     swap::SwapFile& file = disk_->files.try_emplace(placement.folder, placement.folder).first->second;
     return {{disk_, &file, file.reserve(bytes)}, size, type};
   }
-  if (!policy_.is_apart(placement.tier)) return OffloadBuffer(at::zeros({size}, accelerator::options(dtype)));
+  if (!policy_.is_offloaded(placement.tier))
+    return OffloadBuffer(at::zeros({size}, accelerator::options(dtype)));
   return OffloadBuffer(placement.pinned && size > 0 ? take_pinned(bytes).view(type).zero_()
                                                     : at::zeros({size}, type));
 }
 
 // Pinning is slow to start, so small stores share slabs. Large ones would leave too much of them unused.
-at::Tensor Tiers::take_pinned(int64_t bytes) {
-  if (bytes > kLargestSharing) {
-    const int64_t offset = large_stores_++ % 16 * kStagger;
+at::Tensor OffloadAllocator::take_pinned(int64_t bytes) {
+  if (bytes > kMaxBytesInSlab) {
+    const int64_t offset = large_buffers_++ % 16 * kStagger;
     return host_bytes(offset + bytes, true).slice(0, offset);
   }
   const int64_t taken = round_up(bytes, 64) + kStagger;
   auto room =
-      std::ranges::find_if(pinned_room_, [&](const at::Tensor& left) { return left.numel() >= taken; });
-  if (room == pinned_room_.end()) {
-    room = pinned_room_.insert(room, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
+      std::ranges::find_if(free_pinned_, [&](const at::Tensor& left) { return left.numel() >= taken; });
+  if (room == free_pinned_.end()) {
+    room = free_pinned_.insert(room, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
   }
   return std::exchange(*room, room->slice(0, taken)).narrow(0, 0, bytes);
 }
 
-void Tiers::secure_space() {
+void OffloadAllocator::secure_space() {
   if (!disk_) return;
   for (auto& [folder, file] : disk_->files) file.secure_space();
 }
 
-std::optional<swap::Traffic> Tiers::take_disk_traffic() {
+std::optional<swap::Traffic> OffloadAllocator::take_disk_traffic() {
   return disk_ ? std::optional(disk_->queue.take_traffic()) : std::nullopt;
 }
 

@@ -1,9 +1,9 @@
-#include "shoal/training/zero/interval.h"
+#include "shoal/training/zero/zenflow_interval.h"
 
 #include <bit>
 #include <cmath>
 
-#include "shoal/training/zero/columns.h"
+#include "shoal/training/zero/zenflow_columns.h"
 
 namespace shoal::zero {
 namespace {
@@ -36,15 +36,15 @@ std::vector<bool> from_hex(const std::string& digits, int64_t count) {
 
 void write_values(const ParamShard& shard, layout::Range part, const optim::Values& values) {
   shard.assign(part, values.master);
-  for (size_t i = 0; i < values.state.size(); ++i) shard.write(state_field(i), part, values.state[i]);
+  for (size_t i = 0; i < values.state.size(); ++i) shard.write(optimizer_state(i), part, values.state[i]);
 }
 
 // The plain update has one count for the whole matrix, which is that of the important columns.
-void rescale_unimportant_moments(const ParamShard& shard, const Interval& interval, layout::Range part,
+void rescale_unimportant_moments(const ParamShard& shard, const ZenFlowInterval& interval, layout::Range part,
                                  const optim::Values& values) {
-  const int64_t updates = interval.rest_updates + (interval.sum_is_pending() ? 1 : 0);
+  const int64_t updates = interval.unimportant_updates + (interval.sum_is_pending() ? 1 : 0);
   const std::array<double, 2> factors = moment_factors(*interval.rule, updates, shard.steps);
-  const at::Tensor important = places_of_columns(shard.spec(), part, interval.important);
+  const at::Tensor important = indices_of_columns(shard.spec(), part, interval.important);
   for (size_t i = 0; i < factors.size(); ++i) {
     const at::Tensor kept = values.state[i].index_select(0, important);
     values.state[i].mul_(factors[i]).index_copy_(0, important, kept);
@@ -53,33 +53,33 @@ void rescale_unimportant_moments(const ParamShard& shard, const Interval& interv
 
 }  // namespace
 
-LargeJson Interval::to_json() const {
+LargeJson ZenFlowInterval::to_json() const {
   LargeJson saved = {{"important", to_hex(important)},
                      {"selection_due", selection_due},
                      {"summed", summed},
-                     {"rest_updates", rest_updates},
+                     {"rest_updates", unimportant_updates},
                      {"next_pending", next_pending},
-                     {"masses", {important_mass, rest_mass}}};
+                     {"masses", {important_score, unimportant_score}}};
   if (rule) saved["rule"] = std::bit_cast<Coefficients>(*rule);
   return saved;
 }
 
-Interval Interval::from_json(const LargeJson& saved, const layout::TensorSpec& spec) {
-  Interval interval{.important = from_hex(saved.at("important"), count_columns(spec)),
-                    .selection_due = saved.at("selection_due"),
-                    .summed = saved.at("summed"),
-                    .rest_updates = saved.at("rest_updates"),
-                    .next_pending = saved.at("next_pending"),
-                    .important_mass = saved.at("masses").at(0),
-                    .rest_mass = saved.at("masses").at(1)};
+ZenFlowInterval ZenFlowInterval::from_json(const LargeJson& saved, const layout::TensorSpec& spec) {
+  ZenFlowInterval interval{.important = from_hex(saved.at("important"), count_columns(spec)),
+                           .selection_due = saved.at("selection_due"),
+                           .summed = saved.at("summed"),
+                           .unimportant_updates = saved.at("rest_updates"),
+                           .next_pending = saved.at("next_pending"),
+                           .important_score = saved.at("masses").at(0),
+                           .unimportant_score = saved.at("masses").at(1)};
   if (saved.contains("rule")) interval.rule = std::bit_cast<kernels::Adam>(saved["rule"].get<Coefficients>());
   return interval;
 }
 
-optim::Values with_pending_updates(const ParamShard& shard, const Interval& interval, layout::Range part,
-                                   const StateSource& source) {
-  const auto read = [&](Field field) { return shard.read(field, part, at::kCPU); };
-  optim::Values now{read(kMaster), {read(state_field(0)), read(state_field(1))}};
+optim::Values with_pending_updates(const ParamShard& shard, const ZenFlowInterval& interval,
+                                   layout::Range part, const StateSource& source) {
+  const auto read = [&](ModelState state) { return shard.read(state, part, at::kCPU); };
+  optim::Values now{read(kMaster), {read(optimizer_state(0)), read(optimizer_state(1))}};
   if (!interval.has_pending_updates()) return now;
 
   optim::Values ended{interval.next_pending ? source(shard, kNextMaster, part) : now.master.clone(),
@@ -89,7 +89,7 @@ optim::Values with_pending_updates(const ParamShard& shard, const Interval& inte
                          {source(shard, kGradientSum, part), ended, ended});
   }
   // The important columns have had every step's update already.
-  const at::Tensor important = places_of_columns(shard.spec(), part, interval.important);
+  const at::Tensor important = indices_of_columns(shard.spec(), part, interval.important);
   const auto keep_important = [&](const at::Tensor& into, const at::Tensor& from) {
     into.index_copy_(0, important, from.index_select(0, important));
   };
@@ -98,8 +98,9 @@ optim::Values with_pending_updates(const ParamShard& shard, const Interval& inte
   return ended;
 }
 
-Interval resume_interval(const ParamShard& shard, Interval saved, const StateSource& checkpoint) {
-  Interval due_now = saved;
+ZenFlowInterval resume_interval(const ParamShard& shard, ZenFlowInterval saved,
+                                const StateSource& checkpoint) {
+  ZenFlowInterval due_now = saved;
   if (shard.defers_updates()) due_now.summed = 0;
   (shard.has_state(kNextMaster) ? due_now : saved).next_pending = false;
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {

@@ -9,18 +9,18 @@
 namespace shoal::zero {
 
 // The runs of the piece that count on this rank, from the piece's start.
-std::vector<layout::Range> counted_runs(const ShardedModel& model, const ParamShard& shard);
+std::vector<layout::Range> owned_ranges(const ShardedModel& model, const ParamShard& shard);
 
-struct Measured {
+struct ShardState {
   const ParamShard* shard;
-  Field field;
+  ModelState state;
 };
 
 // This rank's share of each whole tensor's sum of squares, for one wait on the device.
-std::vector<double> shares_of_squares(const ShardedModel& model, std::span<const Measured> tensors);
+std::vector<double> local_squared_norms(const ShardedModel& model, std::span<const ShardState> tensors);
 
 // The same for values in hand, which are the piece's size. `sum` is an fp64 scalar on their device.
-void measure_squares(const ShardedModel& model, const ParamShard& shard, const at::Tensor& values,
-                     const at::Tensor& sum);
+void local_squared_norm(const ShardedModel& model, const ParamShard& shard, const at::Tensor& values,
+                        const at::Tensor& sum);
 
 }  // namespace shoal::zero

@@ -1,4 +1,4 @@
-#include "shoal/training/zero/releasable.h"
+#include "shoal/training/zero/freeable_tensor.h"
 
 namespace shoal::zero {
 namespace {
@@ -16,27 +16,27 @@ template struct FlagAccess<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 }  // namespace
 
-Releasable::Releasable(int64_t size, const at::TensorOptions& options, const std::string& what)
+FreeableTensor::FreeableTensor(int64_t size, const at::TensorOptions& options, const std::string& what)
     : tensor_(at::empty({size}, options)),
-      complaint_("ZeRO has released the " + what +
-                 ", which exist only while their unit runs. From Python, use weights inside "
-                 "zero.GatheredParameters, or declare them with zero.register_external_parameter") {}
+      error_message_("ZeRO has released the " + what +
+                     ", which exist only while their unit runs. From Python, use weights inside "
+                     "zero.GatheredParameters, or declare them with zero.register_external_parameter") {}
 
-void Releasable::allocate() {
-  if (present_) return;
+void FreeableTensor::alloc_storage() {
+  if (allocated_) return;
   c10::StorageImpl& storage = *tensor_.storage().unsafeGetStorageImpl();
   at::DataPtr bytes = storage.allocator()->allocate(storage.nbytes());
   throws_on_read(storage) = false;
   storage.set_data_ptr_noswap(std::move(bytes));  // This also makes the storage look at its flags again.
-  present_ = true;
+  allocated_ = true;
 }
 
-void Releasable::release() {
-  if (!present_) return;
+void FreeableTensor::free_storage() {
+  if (!allocated_) return;
   c10::StorageImpl& storage = *tensor_.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap({nullptr, tensor_.device()});
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(complaint_);
-  present_ = false;
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(error_message_);
+  allocated_ = false;
 }
 
 }  // namespace shoal::zero
