@@ -23,7 +23,7 @@ Json time_steps(const std::string& name, bool muon, int steps) {
                                     .weight_decay = 0.01,
                                     .momentum = 0.95});
   zero::ShardedModel sharded(model.parameters().units(), {}, optimizer,
-                             zero::Groups::of({}, comm::single_rank()));
+                             {layout::DeviceMesh(), comm::single_rank()});
   sharded.load([&](const layout::TensorSpec& spec, layout::Range range) { return model.read(spec, range); });
 
   zero::ZeroOptimizer zero_optimizer(sharded, optimizer);

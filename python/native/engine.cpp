@@ -83,13 +83,16 @@ void add_settings(py::module_& module) {
   module.def("resolve_settings", [](const std::string& json, int ranks) {
     return config::resolve_settings({.config = "config", .config_text = json}, ranks).settings;
   });
-  py::class_<zero::Groups>(module, "Groups")
+  py::class_<parallel::ProcessGroups>(module, "Groups")
       .def(py::init([](const TrainSettings& settings, const std::shared_ptr<comm::Communicator>& world) {
         const py::gil_scoped_release released;
         accelerator::require_support(settings.dtype);
-        return zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world);
+        return parallel::ProcessGroups(settings, world);
       }))
-      .def_readonly("tensor", &zero::Groups::tensor);
+      .def_property_readonly("tensor", [](const parallel::ProcessGroups& groups) {
+        const py::gil_scoped_release released;
+        return groups.along(layout::Axis::Tensor);
+      });
 }
 
 void add_train_state(py::module_& module) {

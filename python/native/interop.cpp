@@ -55,9 +55,9 @@ void add_params(py::module_& module) {
 std::shared_ptr<WrappedModel> make_engine(const std::vector<std::string>& units,
                                           std::vector<interop::WrappedParam> params,
                                           const TrainSettings& settings, std::vector<optim::Group> rules,
-                                          const zero::Groups& groups, int64_t steps_per_epoch) {
+                                          const parallel::ProcessGroups& groups, int64_t steps_per_epoch) {
   const py::gil_scoped_release released;
-  for (interop::WrappedParam& param : params) param.spec.split.rank = groups.tensor->rank();
+  for (interop::WrappedParam& param : params) param.spec.split.rank = groups.index(layout::Axis::Tensor);
   // Its threads may need the GIL to finish.
   const auto destroy = [](WrappedModel* ended) {
     std::optional<py::gil_scoped_release> without;

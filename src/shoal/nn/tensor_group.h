@@ -8,21 +8,22 @@
 
 namespace shoal::nn {
 
-// The ranks that share one model's layers, and the steps by which their parts become whole values.
+// The tensor-parallel group, with the differentiable collectives that combine its ranks' results.
 //
-// A value that all of them hold has its gradient in parts: the ranks' gradients sum to the true one. A sum in
-// forward is then a sum in backward, and nothing else needs a collective, whichever layers are cut. The price
-// is that the gradients of a parameter's copies must be summed, which ZeRO does.
+// The gradient of a replicated activation is kept partial, as with DTensor's Partial placement: the ranks'
+// gradients sum to the true one. An all-reduce in forward is then an all-reduce in backward, and no other
+// collective is needed, whichever layers are split. In return, the gradients of replicated parameters are
+// partial too, and zero::DuplicatedGradients sums them.
 class TensorGroup {
  public:
   explicit TensorGroup(std::shared_ptr<comm::Communicator> ranks) : ranks_(std::move(ranks)) {}
 
   comm::Communicator& ranks() const { return *ranks_; }
 
-  // The sum of every rank's `part`, which nothing else may be using.
+  // All-reduces `part`, possibly in place, so nothing else may be using it.
   at::Tensor sum(const at::Tensor& part, const std::string& what) const;
 
-  // [tokens, extent], from each rank's columns.
+  // Concatenates the ranks' columns into a tensor of shape [tokens, split.extent].
   at::Tensor gather(const at::Tensor& columns, const layout::Split& split, const std::string& what) const;
 
  private:

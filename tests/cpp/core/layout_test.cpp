@@ -8,14 +8,14 @@
 namespace shoal::layout {
 namespace {
 
-TEST(FlatLayout, PiecesTileEveryTensorAndStayInTheirSlices) {
-  for (const int slices : {1, 2, 3, 7, 1024}) {
+TEST(FlatLayout, RangesTileEveryTensorAndStayInTheirShards) {
+  for (const int shards : {1, 2, 3, 7, 1024}) {
     std::vector<int64_t> sizes(20);
-    const RandomKey key(slices);
+    const RandomKey key(shards);
     for (int i = 0; i < 20; ++i) {
       sizes[i] = 1 + static_cast<int64_t>(key.bits(i) % (int64_t{1} << (2 * i)));
     }
-    const FlatLayout layout(sizes, slices);
+    const FlatLayout layout(sizes, shards);
     int64_t previous_end = 0;
     for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {
       const int64_t offset = layout.offset(tensor);
@@ -23,17 +23,17 @@ TEST(FlatLayout, PiecesTileEveryTensorAndStayInTheirSlices) {
       EXPECT_EQ(offset % FlatLayout::kAlignment, 0);
       previous_end = offset + sizes[tensor];
       int64_t covered = 0;
-      for (int slice = 0; slice < slices; ++slice) {
-        const Range piece = layout.piece(tensor, slice);
-        if (piece.empty()) continue;
-        ASSERT_EQ(piece.begin, covered);
-        ASSERT_GE(offset + piece.begin, slice * layout.slice_size());
-        ASSERT_LE(offset + piece.end, (slice + 1) * layout.slice_size());
-        covered = piece.end;
+      for (int shard = 0; shard < shards; ++shard) {
+        const Range range = layout.range_in_shard(tensor, shard);
+        if (range.empty()) continue;
+        ASSERT_EQ(range.begin, covered);
+        ASSERT_GE(offset + range.begin, shard * layout.shard_size());
+        ASSERT_LE(offset + range.end, (shard + 1) * layout.shard_size());
+        covered = range.end;
       }
       EXPECT_EQ(covered, sizes[tensor]);
     }
-    EXPECT_LE(layout.size() - previous_end, (slices + 1) * FlatLayout::kAlignment);
+    EXPECT_LE(layout.size() - previous_end, (shards + 1) * FlatLayout::kAlignment);
   }
 }
 

@@ -4,17 +4,17 @@
 
 namespace shoal::layout {
 
-FlatLayout::FlatLayout(std::span<const int64_t> sizes, int slices) : slices_(slices) {
+FlatLayout::FlatLayout(std::span<const int64_t> sizes, int shards) : shards_(shards) {
   int64_t end = 0;
   for (const int64_t size : sizes) {
-    places_.push_back({end, end + size});
+    tensors_.push_back({end, end + size});
     end = round_up(end + size, kAlignment);
   }
-  slice_size_ = round_up(ceil_div(end, slices), kAlignment);
+  shard_size_ = round_up(ceil_div(end, shards), kAlignment);
 }
 
-Range FlatLayout::piece(size_t tensor, int slice) const {
-  const Range shared = places_[tensor].overlap({slice * slice_size_, (slice + 1) * slice_size_});
+Range FlatLayout::range_in_shard(size_t tensor, int shard) const {
+  const Range shared = tensors_[tensor].overlap({shard * shard_size_, (shard + 1) * shard_size_});
   return {shared.begin - offset(tensor), shared.end - offset(tensor)};
 }
 

@@ -7,27 +7,26 @@
 
 namespace shoal::layout {
 
-// Tensors laid end to end in one buffer, which is cut into equal slices.
+// The offsets of flattened tensors in one padded buffer, which is cut into shards of equal size. A shard
+// boundary may fall anywhere within a tensor. All sizes are in elements.
 class FlatLayout {
  public:
-  // Tensors and slices start on a cache line, even in 16 bits.
+  // Tensors and shards start on a cache line, even in a 16-bit dtype.
   static constexpr int64_t kAlignment = 32;
 
-  FlatLayout(std::span<const int64_t> sizes, int slices);
+  FlatLayout(std::span<const int64_t> sizes, int shards);
 
-  int64_t size() const { return slice_size_ * slices_; }
-  int64_t slice_size() const { return slice_size_; }
+  int64_t size() const { return shard_size_ * shards_; }
+  int64_t shard_size() const { return shard_size_; }
+  int64_t offset(size_t tensor) const { return tensors_[tensor].begin; }
 
-  // Where the tensor starts in the buffer.
-  int64_t offset(size_t tensor) const { return places_[tensor].begin; }
-
-  // The elements of the tensor that lie in the slice; possibly none.
-  Range piece(size_t tensor, int slice) const;
+  // The elements of a tensor that lie in a shard, counted from the tensor's start. There may be none.
+  Range range_in_shard(size_t tensor, int shard) const;
 
  private:
-  std::vector<Range> places_;
-  int slices_;
-  int64_t slice_size_;
+  std::vector<Range> tensors_;
+  int shards_;
+  int64_t shard_size_;
 };
 
 }  // namespace shoal::layout

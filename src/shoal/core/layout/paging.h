@@ -5,15 +5,15 @@
 
 namespace shoal::layout {
 
-// The KV cache is handed out in blocks of this many consecutive tokens of one sequence.
+// The KV cache is allocated in blocks of this many consecutive tokens of one sequence.
 inline constexpr int64_t kBlockTokens = 16;
 
-// The consecutive tokens that one sequence brings to a pass. They may follow blocks that an earlier chunk of
-// the same pass writes.
+// The consecutive tokens of one sequence that are scheduled in one forward pass. Their cached prefix may
+// include blocks that an earlier chunk of the same batch writes.
 struct PagedChunk {
-  int64_t cached = 0;           // The position of the first; the tokens before it are in the cache.
-  int64_t count = 0;            // At least 1.
-  std::vector<int32_t> blocks;  // Block i holds the positions from i x kBlockTokens, these tokens included.
+  int64_t cached = 0;           // The number of earlier tokens, whose keys and values are in the cache.
+  int64_t count = 0;            // The number of new tokens, at least 1.
+  std::vector<int32_t> blocks;  // The block table, which covers both the cached and the new tokens.
 };
 
 }  // namespace shoal::layout

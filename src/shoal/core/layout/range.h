@@ -6,7 +6,7 @@
 
 namespace shoal::layout {
 
-// Consecutive elements of a flattened tensor.
+// The half-open interval [begin, end), usually of the elements of a flattened tensor.
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;
@@ -15,13 +15,13 @@ struct Range {
   bool empty() const { return end == begin; }
   bool operator==(const Range&) const = default;
 
-  // Always inside this range, also when empty.
+  // The intersection. Even an empty result lies within this range, so its `begin` is a valid offset.
   Range overlap(const Range& other) const {
     return {std::clamp(other.begin, begin, end), std::clamp(other.end, begin, end)};
   }
 };
 
-// Work on a tensor goes chunk by chunk, so that no buffer has to grow with the largest tensor.
+// Tensors are loaded, updated and saved in chunks, so that no staging buffer grows with the largest tensor.
 inline constexpr int64_t kChunkElements = 1 << 21;
 
 inline std::vector<Range> chunks_of(const Range& range) {

@@ -5,7 +5,8 @@
 namespace shoal::layout {
 namespace {
 
-// A cut tensor is a sequence of rows, each of which spans the cut axis and all later ones.
+// Views a split tensor as a matrix whose rows each span the split dimension and all later dimensions. A share
+// then holds the same ranges of every row.
 class Rows {
  public:
   Rows(const TensorSpec& spec, int rank) : Rows(spec, spec.split.shares[rank], spec.split.extent) {}
@@ -63,7 +64,7 @@ class Rows {
     return runs;
   }
 
-  Share held_;  // Within a whole row.
+  Share held_;  // The elements held, as offsets within an unsplit row.
   int64_t whole_size_;
   int64_t share_size_;
 };
@@ -72,7 +73,7 @@ bool holds(const Share& share, Range range) {
   return count_below(share, range.end) > count_below(share, range.begin);
 }
 
-// The axis, cut wherever any share begins or ends.
+// Divides the split dimension at every index where some share begins or ends.
 std::vector<Range> segments_of(const Split& split) {
   std::set<int64_t> ends;
   for (const Share& share : split.shares) {
@@ -109,7 +110,7 @@ std::vector<Range> first_held(const TensorSpec& spec, int rank, Range part) {
   if (!split.cuts()) return {part};
   const Share& own = split.shares[rank];
   const int64_t extent = count_below(own, split.extent);
-  Share first;  // Along the axis of the rank's own tensor.
+  Share first;  // Local indices along the split dimension.
   for (const Range& segment : segments_of(split)) {
     const auto holder =
         std::ranges::find_if(split.shares, [&](const Share& share) { return holds(share, segment); });

@@ -4,17 +4,17 @@
 
 #include "shoal/core/layout/tensor_spec.h"
 
-// Relates the flat elements of a rank's share to those of the whole tensor. Both come in the same order.
-// Ranks are tensor-parallel ones, and any rank's spec of the tensor will do.
+// Maps flat indices between a rank's share of a split tensor and the whole, unsplit tensor. The mapping keeps
+// their order. A `rank` here is an index into Split::shares, and `spec` may be that of any rank.
 namespace shoal::layout {
 
-// Where a flat range of the spec's own share lies in the flat whole tensor: ascending, and no two touching.
+// The ranges of the whole tensor that make up `part` of the spec's own share. They ascend and never touch.
 std::vector<Range> whole_runs(const TensorSpec& spec, Range part);
 
 // The flat range of a rank's share that lies within a flat range of the whole tensor.
 Range share_within(const TensorSpec& spec, int rank, Range whole);
 
-// Equal runs at regular distances, which one strided copy can move.
+// `count` runs of `length` elements at regular strides, which one strided copy can move.
 struct Stripes {
   struct Side {
     int64_t begin;
@@ -25,17 +25,18 @@ struct Stripes {
   Side share, whole;
 };
 
-// The elements that whole_runs would give for this rank, in a number of parts that does not grow with the
-// range.
+// Maps `part` of a rank's share as whole_runs does, but with a number of results that does not grow with the
+// number of matrix rows in `part`.
 std::vector<Stripes> stripes_of(const TensorSpec& spec, int rank, Range part);
 
-// What no earlier rank holds of a flat range of a rank's share. Over all ranks, that is every element once.
+// The ranges within `part` of a rank's share that no lower rank also holds. Over all ranks they cover each
+// element exactly once, as a norm needs.
 std::vector<Range> first_held(const TensorSpec& spec, int rank, Range part);
 
-// The ranges along the axis that several ranks hold. A rank has all of one, or none of it.
+// The ranges along the split dimension that several ranks hold. A rank holds all of a range or none of it.
 std::vector<Range> copied_ranges(const Split& split);
 
-// How many indices of the share are below this one of the whole axis.
+// How many of the share's indices are below `index`. This converts a global index into a local one.
 int64_t count_below(const Share& share, int64_t index);
 
 }  // namespace shoal::layout

@@ -3,31 +3,35 @@
 #include <cstdint>
 #include <vector>
 
+#include "shoal/core/layout/mesh.h"
 #include "shoal/core/layout/range.h"
 
 namespace shoal::layout {
 
 // How a layer computes under tensor parallelism. Every tensor of the layer carries the same style.
 enum class Style {
-  Whole,           // Every rank holds and computes all of it.
-  Column,          // The outputs are cut, and the result stays cut, for a Row layer to take.
-  GatheredColumn,  // The outputs are cut, and every rank then gets the whole result.
-  Row,             // The inputs are cut and arrive cut. The ranks' results are summed.
-  SlicingRow,      // The same, but the input arrives whole.
-  Vocabulary,      // The rows of an embedding or output head are cut.
+  Whole,           // The layer is replicated: every rank holds and computes all of it.
+  Column,          // The output features are split, and the result stays split for a Row layer.
+  GatheredColumn,  // The output features are split, and the result is then all-gathered.
+  Row,             // The input features are split and arrive split. The results are all-reduced.
+  SlicingRow,      // As Row, but the input arrives unsplit, and each rank takes its slice.
+  Vocabulary,      // The rows of an embedding or output head are split.
 };
 
-// One rank's ranges along an axis: ascending, and end to end in its own tensor. Only the outputs of a fused
-// matrix need more than one.
+// A rank's share of a split tensor: the ascending ranges of indices that it holds along the split dimension.
+// Its local tensor is their concatenation. Only a fused matrix, such as QKV, needs more than one range.
 using Share = std::vector<Range>;
 
-// How a tensor is cut among the tensor-parallel ranks. Shares may overlap, as when a key head is copied.
+// How a tensor is divided among model-parallel ranks, each of which computes with its own share. ZeRO then
+// shards that share further. Shares may overlap, as when there are fewer KV heads than ranks.
 struct Split {
   Style style = Style::Whole;
-  int axis = 0;
-  int64_t extent = 0;         // Of that axis in the whole tensor.
-  std::vector<Share> shares;  // One for each rank. None if every rank holds it all, as a Row layer's bias.
-  int rank = 0;               // Whose share the spec's shape describes.
+  int axis = 0;               // The dimension of the tensor that is split.
+  int64_t extent = 0;         // The size of that dimension in the unsplit tensor.
+  std::vector<Share> shares;  // One for each rank, or none if the tensor is replicated.
+  int rank = 0;               // The rank whose share TensorSpec::shape describes.
+  // The mesh axes along which those ranks are numbered. They always include Tensor.
+  AxisSet mesh_axes = Axis::Tensor;
 
   bool cuts() const { return !shares.empty(); }
   const Share& own() const { return shares[rank]; }

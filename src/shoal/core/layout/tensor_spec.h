@@ -10,6 +10,7 @@
 
 namespace shoal::layout {
 
+// What kind of tensor a parameter is. Weight decay, Muon and quantization choose by it.
 enum class Role {
   Embedding,  // A row for each token: the input table or the output head.
   Matrix,     // A hidden [outputs, inputs] matrix, or a stack of them: [experts, outputs, inputs].
@@ -21,27 +22,28 @@ enum class Use {
   Other,
   QueryKeyValue,
   Down,    // An MLP's or expert's second matrix.
-  Router,  // Weighs the experts.
+  Router,  // An MoE layer's gate.
 };
 
-// How a parameter starts when no file holds it.
+// How a parameter is initialized when no file holds it.
 enum class Fill { Normal, Zeros, Ones, UniformByInputs };
 
-// The one description of a parameter, which loading, saving, sharding and the optimizer all read.
+// Describes a parameter without holding its values. Loading, saving, sharding and the optimizer all read it.
 struct TensorSpec {
-  std::string name;            // As in the model's files.
-  std::vector<int64_t> shape;  // Of this rank's share, if it is split.
+  std::string name;            // The tensor's name in the model's safetensors files.
+  std::vector<int64_t> shape;  // The local shape: that of this rank's share, if the tensor is split.
   Role role = Role::Matrix;
   Fill fill = Fill::Normal;
   bool trainable = true;
-  int64_t heads = 1;        // The rows of a query, key or value matrix fall into this many heads.
-  bool transposed = false;  // A matrix that is stored as [inputs, outputs].
+  int64_t heads = 1;        // The number of attention heads in a query, key or value matrix.
+  bool transposed = false;  // The matrix is stored as [inputs, outputs], as in GPT-2.
   Split split;
   Use use = Use::Other;
   size_t group = 0;         // The optimizer's parameter group.
-  bool keeps_fp32 = false;  // Its weight stays in fp32 in 16-bit training.
-  bool persistent = false;  // Its weight stays whole on every rank at stage 3.
+  bool keeps_fp32 = false;  // The weight stays in fp32 in 16-bit training.
+  bool persistent = false;  // The weight stays unsharded even at ZeRO stage 3.
 
+  // The shape before any split, which is the shape in a checkpoint.
   std::vector<int64_t> whole_shape() const {
     std::vector<int64_t> whole = shape;
     if (split.cuts()) whole[split.axis] = split.extent;
@@ -53,7 +55,15 @@ struct TensorSpec {
   }
 
   int64_t whole_elements() const {
-    return split.cuts() ? elements() / shape[split.axis] * split.extent : elements();
+    const std::vector<int64_t> whole = whole_shape();  // A rank's own share may be empty.
+    return std::accumulate(whole.begin(), whole.end(), int64_t{1}, std::multiplies<>());
+  }
+
+  TensorSpec unsplit() const {
+    TensorSpec whole = *this;
+    whole.shape = whole_shape();
+    whole.split = {};
+    return whole;
   }
 };
 

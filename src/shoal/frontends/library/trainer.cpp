@@ -81,8 +81,7 @@ class Trainer::State {
         blocks(given.blocks.size()),
         total_steps(total_steps),
         model(name_units(given), wrap_parameters(given, *world), settings,
-              optim::Optimizer(settings.optimizer),
-              zero::Groups::of(zero::Policy::from(settings, world->size()).mesh, world), 0) {}
+              optim::Optimizer(settings.optimizer), parallel::ProcessGroups(settings, world), 0) {}
 
   // Runs `forward` with the shared parameters gathered. Given a `seed`, which is the result's gradient, it
   // also runs backward. If either throws, the step's gradients are discarded.

@@ -12,11 +12,12 @@
 namespace shoal::engine {
 
 TrainEngine::TrainEngine(std::span<const nn::UnitSpec> units, const config::TrainSettings& settings,
-                         optim::Optimizer optimizer, const zero::Groups& groups, int64_t steps_per_epoch)
+                         optim::Optimizer optimizer, const parallel::ProcessGroups& groups,
+                         int64_t steps_per_epoch)
     : max_grad_norm_(settings.max_grad_norm),
-      state_(std::make_shared<TrainState>(settings, groups.world->size() / settings.tensor_parallel)),
+      state_(std::make_shared<TrainState>(settings, groups.mesh().size(layout::kDataAxes))),
       optimizer_(std::move(optimizer)),
-      model_(units, zero::Policy::from(settings, groups.world->size()), optimizer_, groups),
+      model_(units, zero::Policy::from(settings, groups.mesh()), optimizer_, groups),
       zero_optimizer_(model_, optimizer_, steps_per_epoch),
       coordinator_(model_, settings.prefetch) {}
 
@@ -30,7 +31,7 @@ optim::Schedule::Values TrainEngine::rates() const {
 }
 
 std::vector<std::span<const int64_t>> TrainEngine::split_rows(std::span<const int64_t> rows) const {
-  const int rank = model_.policy().mesh.data_rank_of(model_.world().rank()), ranks = state_->data_ranks;
+  const int rank = model_.groups().index(layout::kDataAxes), ranks = state_->data_ranks;
   std::vector<std::span<const int64_t>> shares;
   while (!rows.empty()) {
     const int64_t count = std::min<int64_t>(state_->micro_batch * ranks, std::ssize(rows));
@@ -43,7 +44,7 @@ std::vector<std::span<const int64_t>> TrainEngine::split_rows(std::span<const in
 template <typename Number>
 void TrainEngine::sum_over_data_ranks(std::span<Number> numbers, std::string_view what) const {
   comm::Communicator& world = model_.world();
-  if (model_.policy().mesh.tensor_rank_of(world.rank()) != 0) std::ranges::fill(numbers, 0);
+  if (model_.groups().index(layout::Axis::Tensor) != 0) std::ranges::fill(numbers, 0);
   comm::all_reduce_numbers(world, numbers, comm::Reduction::Sum, what);
 }
 template void TrainEngine::sum_over_data_ranks(std::span<int64_t>, std::string_view) const;

@@ -44,7 +44,7 @@ class TrainEngine {
   // The units' parameters must outlive it, and have no values until the caller loads them into model().
   // `steps_per_epoch` is for ZenFlow, and is 0 if it is unknown.
   TrainEngine(std::span<const nn::UnitSpec> units, const config::TrainSettings& settings,
-              optim::Optimizer optimizer, const zero::Groups& groups, int64_t steps_per_epoch);
+              optim::Optimizer optimizer, const parallel::ProcessGroups& groups, int64_t steps_per_epoch);
 
   zero::ShardedModel& model() { return model_; }
   const zero::ShardedModel& model() const { return model_; }

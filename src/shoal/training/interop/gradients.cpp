@@ -107,8 +107,7 @@ at::Tensor Gradients::assigned(const zero::ParamShard& shard) const {
 
 at::Tensor Gradients::full_gradient(const zero::ParamShard& shard) {
   const at::NoGradGuard no_graph;
-  const layout::Mesh& mesh = model_.policy().mesh;
-  require(mesh.tensor_ranks == 1, "the .grad of ", shard.spec().name,
+  require(model_.policy().mesh.size(shard.key().split) == 1, "the .grad of ", shard.spec().name,
           " cannot be used under tensor parallelism; use gradient_clipping, or utils.safe_get_full_grad and "
           "safe_set_full_grad");
   // A copy that the script no longer refers to is given up, so a loop over all gradients holds only one.
@@ -121,7 +120,7 @@ at::Tensor Gradients::full_gradient(const zero::ParamShard& shard) {
   coordinator_.wait();
   const size_t unit = model_.unit_of(shard);
   at::Tensor whole;
-  if (mesh.shards == 1 && agreed_ && coordinator_.has_complete_gradients(unit)) {
+  if (!shard.is_sharded() && agreed_ && coordinator_.has_complete_gradients(unit)) {
     whole = shard.read(zero::kGradient, shard.range()).view(shard.spec().shape);
   } else {
     if (!coordinator_.has_gradients(unit)) coordinator_.prepare_gradients(unit);
@@ -145,7 +144,7 @@ void Gradients::keep_edits(const zero::ParamShard& shard, const at::Tensor& whol
 
 void Gradients::assign(const zero::ParamShard& shard, const at::Tensor& values) {
   if (!values.defined()) return is_visible(shard) ? drop(shard) : void();
-  require(model_.policy().mesh.tensor_ranks == 1, "the .grad of ", shard.spec().name,
+  require(model_.policy().mesh.size(shard.key().split) == 1, "the .grad of ", shard.spec().name,
           " cannot be assigned under tensor parallelism; use utils.safe_set_full_grad");
   require(values.sizes() == at::IntArrayRef(shard.spec().shape), shard.spec().name, " has the shape ",
           at::IntArrayRef(shard.spec().shape), ", but was assigned a .grad of the shape ", values.sizes());

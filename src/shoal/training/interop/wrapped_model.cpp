@@ -40,7 +40,8 @@ void follow_weight(const zero::ParamShard& shard) {
 
 WrappedModel::WrappedModel(const std::vector<std::string>& unit_names,
                            const std::vector<WrappedParam>& params, const config::TrainSettings& settings,
-                           optim::Optimizer optimizer, const zero::Groups& groups, int64_t steps_per_epoch)
+                           optim::Optimizer optimizer, const parallel::ProcessGroups& groups,
+                           int64_t steps_per_epoch)
     : engine_(adopt(unit_names, params), settings, std::move(optimizer), groups, steps_per_epoch) {
   copy_values(params);
 }

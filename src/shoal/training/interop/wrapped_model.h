@@ -30,8 +30,8 @@ struct WrappedParam {
 class WrappedModel {
  public:
   WrappedModel(const std::vector<std::string>& unit_names, const std::vector<WrappedParam>& params,
-               const config::TrainSettings& settings, optim::Optimizer optimizer, const zero::Groups& groups,
-               int64_t steps_per_epoch);
+               const config::TrainSettings& settings, optim::Optimizer optimizer,
+               const parallel::ProcessGroups& groups, int64_t steps_per_epoch);
 
   size_t size() const { return states_.size(); }
   const at::Tensor& tensor(size_t index) const { return parameters_.at(index).value(); }

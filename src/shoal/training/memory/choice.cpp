@@ -39,8 +39,9 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
 
   const double reductions = policy.keep_gradients ? 1 : coordinator;
   const double gathered = policy.keep_weights ? trainable : 2 * coordinator * all;
-  if (policy.mesh.replicas > 1) seconds += 2 * sizeof(float) * trainable / speeds.link;
-  if (policy.mesh.shards > 1) {
+  if (policy.mesh.size(layout::kDataAxes - policy.shard_axes) > 1)
+    seconds += 2 * sizeof(float) * trainable / speeds.link;
+  if (policy.shards() > 1) {
     seconds += (reductions * sizeof(float) * trainable + bytes_of(policy.dtype) * gathered) / speeds.link;
   }
 

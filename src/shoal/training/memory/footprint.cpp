@@ -42,7 +42,7 @@ class ModelRunner {
         policy_(policy_of(model, job)),
         optimizer_(job.settings.optimizer),
         value_(bytes_of(policy_.dtype)),
-        shards_(policy_.mesh.shards),
+        shards_(policy_.shards()),
         tokens_(tokens_of(job)),
         pairs_(std::pow(job.rows.longest, 2) + (rows_of(job) - 1) * std::pow(job.rows.typical, 2)) {}
 
@@ -126,7 +126,7 @@ class ModelRunner {
   // The iteration then has two copies of a matrix, and five of its Gram matrix, on each thread.
   double orthogonalizing_bytes() const {
     double peak = 0, all = 0;
-    for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.tensor_ranks;
+    for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.size(layout::Axis::Tensor);
     for (const Unit& unit : model_.units) {
       for (const auto& [spec, elements] : unit.trainable_tensors) {
         if (optimizer_.rule(spec, {}, 1).postprocess != optim::Postprocess::Orthogonalize) continue;
@@ -180,7 +180,8 @@ std::array<std::pair<std::string_view, Bytes>, 6> Footprint::by_name() const {
 }
 
 zero::Policy policy_of(const Inventory& model, const Job& job) {
-  return zero::Policy::from(job.settings, job.ranks, model.arithmetic.on_gpu);
+  return zero::Policy::from(job.settings, parallel::mesh_for(job.settings, job.ranks),
+                            model.arithmetic.on_gpu);
 }
 
 double tokens_of(const Job& job) { return job.rows.longest + (rows_of(job) - 1) * job.rows.typical; }

@@ -62,7 +62,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     : options_(with_newest_weights(std::move(options), *world)),
       world_(world),
       settings_(resolve(options_.flags, world->size())),
-      groups_(zero::Groups::of(zero::Policy::from(settings_, world->size()).mesh, world)),
+      groups_(settings_, world),
       output_(options_, *world),
       outline_(options_.model),
       data_(read_training_rows()),
@@ -114,7 +114,7 @@ std::optional<data::Dataset> Run::read_evaluation_rows() const {
 models::Model Run::open_model() const {
   if (options_.check_memory) check_memory(options_, settings_, outline_, data_, *world_);
   models::ModelOptions options = options_.model;
-  options.parallelism = {groups_.tensor, settings_.partition};
+  options.parallelism = {groups_.along(layout::Axis::Tensor), settings_.partition};
   options.trainers = world_;
   return models::Model(options);
 }

@@ -37,7 +37,7 @@ class Run {
   TrainOptions options_;
   std::shared_ptr<comm::Communicator> world_;
   config::TrainSettings settings_;
-  zero::Groups groups_;
+  parallel::ProcessGroups groups_;
   OutputFolder output_;
   models::Outline outline_;
   data::Dataset data_;

@@ -6,17 +6,17 @@
 namespace shoal::zero {
 namespace {
 
-std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& parameters,
-                                        const layout::Mesh& mesh) {
+std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& parameters, int split_ranks,
+                                        int shards) {
   std::vector<layout::FlatLayout> layouts;
-  for (int rank = 0; rank < mesh.tensor_ranks; ++rank) {
+  for (int rank = 0; rank < split_ranks; ++rank) {
     std::vector<int64_t> sizes;
     sizes.reserve(parameters.size());
     for (const ops::Parameter* parameter : parameters) {
       sizes.push_back(
           layout::share_within(parameter->spec(), rank, {0, parameter->spec().whole_elements()}).size());
     }
-    layouts.emplace_back(sizes, mesh.shards);
+    layouts.emplace_back(sizes, shards);
   }
   return layouts;
 }
@@ -33,14 +33,18 @@ ChunkedOp add_up(OffloadBuffer& stored, const at::Tensor& values) {
 
 }  // namespace
 
-FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy,
-                       Groups groups, OffloadAllocator& allocator, Tier state_tier)
+FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const BufferKey& key,
+                       const Policy& policy, const parallel::ProcessGroups& groups,
+                       OffloadAllocator& allocator, Tier state_tier)
     : name_(std::move(name)),
       parameters_(std::move(parameters)),
+      key_(key),
       policy_(policy),
-      groups_(std::move(groups)),
-      layouts_(lay_out(parameters_, policy.mesh)),
-      weights_(layout().size(), accelerator::options(policy.dtype), "weights of " + name_),
+      split_group_(groups.along(key.split)),
+      shard_group_(groups.along(key.sharded)),
+      replica_group_(groups.along(key.replicated)),
+      layouts_(lay_out(parameters_, split_group_->size(), shard_group_->size())),
+      weights_(layout().size(), accelerator::options(key.dtype), "weights of " + name_),
       gradients_(trainable() ? layout().size() : 0, accelerator::options(DType::Fp32),
                  "gradients of " + name_) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
@@ -49,13 +53,13 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
       return unsharded.tensor().narrow(0, layout().offset(i), spec.elements()).view(spec.shape);
     };
     parameters_[i]->bind(view(weights_), trainable() ? view(gradients_) : at::Tensor());
-    if (trainable() && policy.mesh.tensor_ranks > 1) duplicates_.add(spec, view(gradients_));
+    if (trainable() && split_group_->size() > 1) duplicates_.add(spec, view(gradients_));
   }
   const auto make_shard = [&](FreeableTensor& unsharded, bool kept, bool offloaded) {
     if (!kept) unsharded.free_storage();
     if (offloaded) return at::Tensor();
     return kept ? own_shard(unsharded.tensor()).zero_()
-                : at::zeros({layout().slice_size()}, unsharded.tensor().options());
+                : at::zeros({layout().shard_size()}, unsharded.tensor().options());
   };
   weight_shard_ = make_shard(weights_, policy.keep_weights, policy.is_offloaded(policy.offload.weights.tier));
   if (trainable()) {
@@ -63,9 +67,9 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
   }
   entries_.resize(parameters_.size());
   for (size_t i = 0; i < entries_.size(); ++i) {
-    const int64_t size = range_on(i, groups_.world->rank()).size();
+    const int64_t size = range(i).size();
     entries_[i].weight = weight_shard_.defined() ? OffloadBuffer(view_in_shard(weight_shard_, i))
-                                                 : allocator.allocate_weights(size);
+                                                 : allocator.allocate_weights(size, key.dtype);
     if (!trainable()) continue;
     entries_[i].gradient = gradient_shard_.defined() ? OffloadBuffer(view_in_shard(gradient_shard_, i))
                                                      : allocator.allocate_state(state_tier, size);
@@ -73,18 +77,18 @@ FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters
 }
 
 layout::Range FlatBuffer::range_on(size_t parameter, int rank) const {
-  return layouts_[policy_.mesh.tensor_rank_of(rank)].piece(parameter, policy_.mesh.shard_of(rank));
+  return layouts_[policy_.mesh.index(rank, key_.split)].range_in_shard(
+      parameter, policy_.mesh.index(rank, key_.sharded));
 }
 
 at::Tensor FlatBuffer::own_shard(const at::Tensor& unsharded) const {
-  return unsharded.narrow(0, groups_.shards->rank() * layout().slice_size(), layout().slice_size());
+  return unsharded.narrow(0, shard_group_->rank() * layout().shard_size(), layout().shard_size());
 }
 
 at::Tensor FlatBuffer::view_in_shard(const at::Tensor& shard, size_t parameter) const {
-  const layout::Range range = range_on(parameter, groups_.world->rank());
-  const int64_t shard_begin = groups_.shards->rank() * layout().slice_size();
-  return shard.narrow(0, range.empty() ? 0 : layout().offset(parameter) + range.begin - shard_begin,
-                      range.size());
+  const layout::Range own = range(parameter);
+  const int64_t shard_begin = shard_group_->rank() * layout().shard_size();
+  return shard.narrow(0, own.empty() ? 0 : layout().offset(parameter) + own.begin - shard_begin, own.size());
 }
 
 void FlatBuffer::start_unshard(accelerator::SideStream& stream) {
@@ -104,7 +108,7 @@ void FlatBuffer::gather() {
     }
     for_each_chunk(fetches);
   }
-  groups_.shards->all_gather(weights_.tensor(), shard, "weights of " + name_);
+  shard_group_->all_gather(weights_.tensor(), shard, "weights of " + name_);
 }
 
 void FlatBuffer::finish_unshard() {
@@ -135,7 +139,7 @@ void FlatBuffer::start_reduce(accelerator::SideStream& stream, bool last_micro_b
   for (ops::Parameter* parameter : parameters_) parameter->collect_foreign_gradient();
   if (policy_.keep_gradients && !last_micro_batch) return;
   unsharded_has_sums_ = false;
-  duplicates_.sum(*groups_.tensor, "copied gradients of " + name_);
+  duplicates_.sum(*split_group_, "copied gradients of " + name_);
   reduced_ = stream.submit([this, last_micro_batch, adding = std::exchange(shard_has_sums_, true)] {
     reduce(adding, last_micro_batch);
   });
@@ -146,8 +150,8 @@ void FlatBuffer::reduce(bool adding, bool last_micro_batch) {
   const std::string what = "gradients of " + name_;
   const bool offloaded = !gradient_shard_.defined();
   at::Tensor sum = adding || offloaded ? own_shard(gradients_.tensor()) : gradient_shard_;
-  groups_.shards->reduce_scatter(sum, gradients_.tensor(), what);
-  if (policy_.keep_gradients) groups_.replicas->all_reduce(sum, comm::Reduction::Sum, what);
+  shard_group_->reduce_scatter(sum, gradients_.tensor(), what);
+  replica_group_->all_reduce(sum, comm::Reduction::Sum, what);
   if (offloaded) {
     std::vector<ChunkedOp> moves;
     moves.reserve(entries_.size());

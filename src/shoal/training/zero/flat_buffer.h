@@ -6,6 +6,7 @@
 #include "shoal/backend/accelerator/side_stream.h"
 #include "shoal/backend/ops/parameter.h"
 #include "shoal/core/layout/flat_layout.h"
+#include "shoal/parallel/groups/process_groups.h"
 #include "shoal/training/zero/duplicated_gradients.h"
 #include "shoal/training/zero/freeable_tensor.h"
 #include "shoal/training/zero/offload_allocator.h"
@@ -28,12 +29,20 @@ class FlatBuffer {
   };
 
   // Binds the parameters. Weights start as zeros.
-  FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const Policy& policy, Groups groups,
-             OffloadAllocator& allocator, Tier state_tier);
+  FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const BufferKey& key,
+             const Policy& policy, const parallel::ProcessGroups& groups, OffloadAllocator& allocator,
+             Tier state_tier);
 
   // The elements of its share of a parameter that any rank of the world stores.
   layout::Range range_on(size_t parameter, int rank) const;
-  bool trainable() const { return parameters_.front()->trainable(); }
+  layout::Range range(size_t parameter) const {
+    return layout().range_in_shard(parameter, shard_group_->rank());
+  }
+  bool is_sharded() const { return shard_group_->size() > 1; }
+
+  const BufferKey& key() const { return key_; }
+  bool trainable() const { return key_.trainable; }
+  bool keeps_gradients() const { return policy_.keep_gradients; }
   bool keeps_weights() const { return policy_.keep_weights; }
 
   Entry& entry(size_t parameter) { return entries_[parameter]; }
@@ -63,7 +72,7 @@ class FlatBuffer {
   void discard_gradients();
 
  private:
-  const layout::FlatLayout& layout() const { return layouts_[groups_.tensor->rank()]; }
+  const layout::FlatLayout& layout() const { return layouts_[split_group_->rank()]; }
   at::Tensor own_shard(const at::Tensor& unsharded) const;
   at::Tensor view_in_shard(const at::Tensor& shard, size_t parameter) const;
   void gather();
@@ -71,8 +80,9 @@ class FlatBuffer {
 
   std::string name_;
   std::vector<ops::Parameter*> parameters_;
+  BufferKey key_;
   Policy policy_;
-  Groups groups_;
+  std::shared_ptr<comm::Communicator> split_group_, shard_group_, replica_group_;
   std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
 
   std::vector<Entry> entries_;

@@ -45,11 +45,12 @@ class Messages {
 
 enum class Direction { Gather, Scatter };
 
-// Every holder takes part in distributing, but collecting needs only the nearest copy.
-bool is_needed(const layout::Mesh& mesh, const GatherRequest& request, int holder) {
-  return mesh.replica_of(holder) == mesh.replica_of(request.rank) &&
-         (request.shard->spec().split.cuts() ||
-          mesh.tensor_rank_of(holder) == mesh.tensor_rank_of(request.rank));
+// Scattering writes to every replica, but gathering reads only the replica that the receiver belongs to.
+bool is_source(const layout::DeviceMesh& mesh, const GatherRequest& request, int holder) {
+  const BufferKey& key = request.shard->key();
+  const layout::AxisSet copies =
+      request.shard->spec().split.cuts() ? key.replicated : key.replicated | key.split;
+  return mesh.index(holder, copies) == mesh.index(request.rank, copies);
 }
 
 // One side of the stripes, in a flat tensor that starts at element `first` of that side.
@@ -63,15 +64,15 @@ at::Tensor view_of(const at::Tensor& flat, int64_t first, const layout::Stripes&
 void exchange(const ShardedModel& model, std::span<const GatherRequest> requests,
               std::span<const at::Tensor> full_ranges, Direction direction) {
   comm::Communicator& world = model.world();
-  const layout::Mesh& mesh = model.policy().mesh;
+  const layout::DeviceMesh& mesh = model.policy().mesh;
   const bool gathering = direction == Direction::Gather;
   Messages sent(world.size()), received(world.size());
   std::vector<std::function<void()>> writes;  // Once the values have arrived.
   const auto move = [&](const GatherRequest& request, const at::Tensor& full, int holder) {
     const layout::TensorSpec& spec = request.shard->spec();
-    const int tensor_rank = mesh.tensor_rank_of(holder);
+    const int split_rank = mesh.index(holder, request.shard->key().split);
     const layout::Range part =
-        request.shard->range_on(holder).overlap(layout::share_within(spec, tensor_rank, request.range));
+        request.shard->range_on(holder).overlap(layout::share_within(spec, split_rank, request.range));
     if (part.empty()) return;
     at::Tensor shard;
     if (holder == world.rank() && gathering) {
@@ -80,7 +81,7 @@ void exchange(const ShardedModel& model, std::span<const GatherRequest> requests
       shard = at::empty({part.size()}, accelerator::options(request.shard->dtype(request.state)));
       writes.emplace_back([&request, part, shard] { request.shard->write(request.state, part, shard); });
     }
-    for (const layout::Stripes& stripes : layout::stripes_of(spec, tensor_rank, part)) {
+    for (const layout::Stripes& stripes : layout::stripes_of(spec, split_rank, part)) {
       const at::Tensor in_shard = view_of(shard, part.begin, stripes, stripes.share);
       const at::Tensor in_full = view_of(full, request.range.begin, stripes, stripes.whole);
       if (in_shard.defined() && in_full.defined()) {
@@ -95,7 +96,7 @@ void exchange(const ShardedModel& model, std::span<const GatherRequest> requests
   for (size_t i = 0; i < requests.size(); ++i) {
     const bool mine = requests[i].rank == world.rank();
     for (int holder = 0; holder < mesh.size(); ++holder) {
-      if ((mine || holder == world.rank()) && (!gathering || is_needed(mesh, requests[i], holder))) {
+      if ((mine || holder == world.rank()) && (!gathering || is_source(mesh, requests[i], holder))) {
         move(requests[i], mine ? full_ranges[i] : at::Tensor(), holder);
       }
     }
@@ -103,7 +104,7 @@ void exchange(const ShardedModel& model, std::span<const GatherRequest> requests
   const at::Tensor outgoing = sent.make_buffer();
   const at::Tensor incoming = received.make_buffer();
   sent.for_each(outgoing, [](const at::Tensor& message, const at::Tensor& place) { place.copy_(message); });
-  world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "regrouping of pieces");
+  world.all_to_all(incoming, received.bytes(), outgoing, sent.bytes(), "gathering or scattering shards");
   received.for_each(incoming,
                     [](const at::Tensor& message, const at::Tensor& place) { message.copy_(place); });
   for (const auto& write : writes) write();

@@ -22,11 +22,9 @@ void add_norm_ops(std::vector<ChunkedOp>& ops, std::span<const layout::Range> ru
 }  // namespace
 
 std::vector<layout::Range> owned_ranges(const ShardedModel& model, const ParamShard& shard) {
-  const layout::Mesh& mesh = model.policy().mesh;
-  const int rank = model.world().rank();
-  if (mesh.replica_of(rank) != 0) return {};
+  if (model.groups().index(shard.key().replicated) != 0) return {};
   std::vector<layout::Range> runs =
-      layout::first_held(shard.spec(), mesh.tensor_rank_of(rank), shard.range());
+      layout::first_held(shard.spec(), model.groups().index(shard.key().split), shard.range());
   for (layout::Range& run : runs) run = {run.begin - shard.range().begin, run.end - shard.range().begin};
   return runs;
 }

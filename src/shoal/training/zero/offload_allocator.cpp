@@ -31,8 +31,8 @@ Disk::Disk(const Policy& policy)
 OffloadAllocator::OffloadAllocator(const Policy& policy)
     : policy_(policy), disk_(policy.swap_buffer_bytes() > 0 ? std::make_shared<Disk>(policy) : nullptr) {}
 
-OffloadBuffer OffloadAllocator::allocate_weights(int64_t size) {
-  return allocate(policy_.offload.weights, size, policy_.dtype);
+OffloadBuffer OffloadAllocator::allocate_weights(int64_t size, DType dtype) {
+  return allocate(policy_.offload.weights, size, dtype);
 }
 
 OffloadBuffer OffloadAllocator::allocate_state(Tier tier, int64_t size) {

@@ -26,7 +26,7 @@ class OffloadAllocator {
   explicit OffloadAllocator(const Policy& policy);
 
   // Of zeros. Those on disk can be used after secure_space().
-  OffloadBuffer allocate_weights(int64_t size);
+  OffloadBuffer allocate_weights(int64_t size, DType dtype);
   OffloadBuffer allocate_state(Tier tier, int64_t size);
   void secure_space();
 

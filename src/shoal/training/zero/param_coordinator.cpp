@@ -134,11 +134,13 @@ void ParamCoordinator::reduce(size_t unit, bool last_micro_batch) {
   if (!trains(model_.units()[unit])) return;
   finish_reduction();  // One unit in flight at most, which bounds the whole gradients alive.
   prepare_gradients(unit);
-  for (FlatBuffer& buffer : model_.units()[unit]) buffer.start_reduce(stream_, last_micro_batch);
-  reducing_ = unit;
   State& state = states_[unit];
-  state.gradients_prepared = false;
-  state.incomplete = !last_micro_batch && model_.policy().keep_gradients;
+  state.gradients_prepared = state.incomplete = false;
+  for (FlatBuffer& buffer : model_.units()[unit]) {
+    buffer.start_reduce(stream_, last_micro_batch);
+    state.incomplete |= !last_micro_batch && buffer.trainable() && buffer.keeps_gradients();
+  }
+  reducing_ = unit;
   state.has_sums |= !state.incomplete;
 }
 

@@ -7,12 +7,12 @@
 
 namespace shoal::zero {
 
-ParamShard::ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
+ParamShard::ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer,
                        StateSpec state_spec, OffloadAllocator& allocator)
     : parameter_(&parameter),
       buffer_(&buffer),
       index_(index_in_buffer),
-      range_(range_on(rank)),
+      range_(buffer.range(index_)),
       state_spec_(std::move(state_spec)) {
   const auto zeros = [&] { return allocator.allocate_state(state_spec_.tier, range_.size()); };
   if (state_spec_.master) master_ = zeros();
@@ -25,7 +25,7 @@ bool ParamShard::has_state(std::string_view name) const {
 }
 
 DType ParamShard::dtype(ModelState state) const {
-  return state.kind == ModelState::Kind::Weight ? accelerator::dtype_of(parameter_->value()) : DType::Fp32;
+  return state.kind == ModelState::Kind::Weight ? key().dtype : DType::Fp32;
 }
 
 OffloadBuffer& ParamShard::buffer(ModelState state) const {

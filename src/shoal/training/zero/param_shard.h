@@ -44,8 +44,8 @@ class ParamShard {
     bool speculative = false;  // A second master and state, for an update that may be taken back.
   };
 
-  ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, int rank,
-             StateSpec state_spec, OffloadAllocator& allocator);
+  ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, StateSpec state_spec,
+             OffloadAllocator& allocator);
 
   ops::Parameter& parameter() const { return *parameter_; }
   const layout::TensorSpec& spec() const { return parameter_->spec(); }
@@ -58,6 +58,8 @@ class ParamShard {
   layout::Range range() const { return range_; }
   layout::Range range_on(int rank) const { return buffer_->range_on(index_, rank); }
 
+  const BufferKey& key() const { return buffer_->key(); }
+  bool is_sharded() const { return buffer_->is_sharded(); }
   DType dtype(ModelState state) const;
 
   // A field's values over part of range(), wherever it rests. What is read is a copy, by default on this

@@ -4,37 +4,67 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/kernels/common/formulas.h"
+#include "shoal/core/error.h"
 #include "shoal/core/layout/range.h"
 
 namespace shoal::zero {
+namespace {
 
-Policy Policy::from(const config::TrainSettings& settings, int ranks) {
-  return from(settings, ranks, !accelerator::device().is_cpu());
+using layout::Axis;
+
+// A single shard is as large as the unsharded buffer, so freeing that buffer saves memory only under offload.
+Policy keeping_single_shards(Policy policy) {
+  if (policy.shards() > 1) return policy;
+  policy.keep_gradients |= !policy.is_offloaded(policy.offload.optimizer.tier);
+  policy.keep_weights |= !policy.is_offloaded(policy.offload.weights.tier);
+  return policy;
 }
 
-Policy Policy::from(const config::TrainSettings& settings, int ranks, bool on_gpu) {
-  const int stage = settings.zero_stage, data_ranks = ranks / settings.tensor_parallel;
-  const int shards = stage == 0 ? 1 : data_ranks;
-  Policy policy{.mesh = {data_ranks / shards, shards, settings.tensor_parallel},
+}  // namespace
+
+bool BufferKey::operator<(const BufferKey& other) const {
+  return std::tie(other.trainable, other.dtype, persistent, split, sharded) <
+         std::tie(trainable, dtype, other.persistent, other.split, other.sharded);
+}
+
+Policy Policy::from(const config::TrainSettings& settings, const layout::DeviceMesh& mesh) {
+  return from(settings, mesh, !accelerator::device().is_cpu());
+}
+
+Policy Policy::from(const config::TrainSettings& settings, const layout::DeviceMesh& mesh, bool on_gpu) {
+  const int stage = settings.zero_stage;
+  Policy policy{.mesh = mesh,
+                .shard_axes = stage == 0 ? layout::AxisSet() : Axis::Shard | Axis::Expert | Axis::Sequence,
+                .keep_gradients = stage < 2,
+                .keep_weights = stage < 3,
                 .dtype = settings.dtype,
                 .offload = settings.offload,
                 .on_gpu = on_gpu};
   if (stage < 3) policy.offload.weights = {};
-  // A lone shard's slice is the whole, so unless it rests elsewhere, dropping the whole would only add a
-  // copy.
-  policy.keep_gradients = stage < 2 || (shards == 1 && !policy.is_offloaded(policy.offload.optimizer.tier));
-  policy.keep_weights = stage < 3 || (shards == 1 && !policy.is_offloaded(policy.offload.weights.tier));
-  return policy;
+  return keeping_single_shards(policy);
 }
 
-Policy Policy::for_tensor(const layout::TensorSpec& spec) const {
+BufferKey Policy::key_of(const layout::TensorSpec& spec) const {
+  const layout::AxisSet split = spec.split.mesh_axes;
+  // Otherwise the side stream would reduce over the tensor-parallel group while backward is using it.
+  ensure(split.contains(Axis::Tensor), "the mesh axes that split ", spec.name, " lack the tensor axis");
+  return {.trainable = spec.trainable,
+          .dtype = spec.keeps_fp32 ? DType::Fp32 : dtype,
+          .persistent = spec.persistent,
+          .split = split,
+          .sharded = shard_axes - split,
+          .replicated = layout::kAllAxes - shard_axes - split};
+}
+
+Policy Policy::for_buffer(const BufferKey& key) const {
   Policy own = *this;
-  if (spec.keeps_fp32) own.dtype = DType::Fp32;
-  if (spec.persistent) {
+  own.shard_axes = key.sharded;
+  own.dtype = key.dtype;
+  if (key.persistent) {
     own.keep_weights = true;
     own.offload.weights = {};
   }
-  return own;
+  return keeping_single_shards(own);
 }
 
 std::vector<Tier> Policy::state_tiers(std::span<const int64_t> trainable_elements) const {
@@ -65,17 +95,6 @@ int64_t Policy::swap_buffer_bytes() const {
   const bool one_more = offload.weights.tier == Tier::Disk || (state_on_disk && offload.speculate);
   const int per_part = (state_on_disk ? for_update : 0) + (one_more ? 1 : 0);
   return offload.disk.parts_in_flight * per_part * layout::kChunkElements * bytes_of(DType::Fp32);
-}
-
-Groups Groups::of(const layout::Mesh& mesh, const std::shared_ptr<comm::Communicator>& world) {
-  const auto group = [&](int size, int color, std::string_view what) {
-    if (size == 1) return comm::single_rank();
-    return size == world->size() ? world : world->split(color, what);
-  };
-  const int tensor_rank = mesh.tensor_rank_of(world->rank());
-  // The data-parallel ranks are all shards or all replicas.
-  return {world, group(mesh.shards, tensor_rank, "shards"), group(mesh.replicas, tensor_rank, "replicas"),
-          group(mesh.tensor_ranks, mesh.data_rank_of(world->rank()), "tensor-parallel groups")};
 }
 
 }  // namespace shoal::zero

@@ -18,16 +18,6 @@ std::vector<int64_t> count_trainable(std::span<const nn::UnitSpec> units) {
   return counts;
 }
 
-// The parameters that can share a buffer, with the trainable ones first.
-auto by_buffer(const std::vector<ops::Parameter*>& parameters) {
-  std::map<std::tuple<bool, bool, bool>, std::vector<ops::Parameter*>> buffers;
-  for (ops::Parameter* parameter : parameters) {
-    const layout::TensorSpec& spec = parameter->spec();
-    buffers[{!spec.trainable, spec.keeps_fp32, spec.persistent}].push_back(parameter);
-  }
-  return buffers;
-}
-
 }  // namespace
 
 ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
@@ -45,17 +35,21 @@ ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy
 }
 
 ShardedModel::ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy,
-                           const optim::Optimizer& optimizer, const Groups& groups)
-    : policy_(policy), world_(groups.world), allocator_(policy), units_(units.size()) {
+                           const optim::Optimizer& optimizer, const parallel::ProcessGroups& groups)
+    : policy_(policy), groups_(groups), allocator_(policy), units_(units.size()) {
   const std::vector<Tier> state_tiers = policy.state_tiers(count_trainable(units));
   for (size_t unit = 0; unit < units.size(); ++unit) {
-    for (const auto& [kind, members] : by_buffer(units[unit].parameters)) {
-      const layout::TensorSpec& first = members.front()->spec();
-      const Policy own = policy.for_tensor(first);
-      FlatBuffer& buffer = units_[unit].emplace_back(units[unit].name + (first.trainable ? "" : " (frozen)"),
-                                                     members, own, groups, allocator_, state_tiers[unit]);
+    std::map<BufferKey, std::vector<ops::Parameter*>> by_key;
+    for (ops::Parameter* parameter : units[unit].parameters) {
+      by_key[policy.key_of(parameter->spec())].push_back(parameter);
+    }
+    for (const auto& [key, members] : by_key) {
+      const Policy own = policy.for_buffer(key);
+      FlatBuffer& buffer =
+          units_[unit].emplace_back(units[unit].name + (key.trainable ? "" : " (frozen)"), members, key, own,
+                                    groups, allocator_, state_tiers[unit]);
       for (size_t i = 0; i < members.size(); ++i) {
-        param_shards_.emplace_back(*members[i], buffer, i, world_->rank(),
+        param_shards_.emplace_back(*members[i], buffer, i,
                                    state_spec_of(members[i]->spec(), own, state_tiers[unit], optimizer),
                                    allocator_);
       }

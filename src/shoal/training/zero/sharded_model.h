@@ -22,10 +22,11 @@ class ShardedModel {
   using WeightSource = std::function<at::Tensor(const layout::TensorSpec&, layout::Range)>;
 
   ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy, const optim::Optimizer& optimizer,
-               const Groups& groups);
+               const parallel::ProcessGroups& groups);
 
   const Policy& policy() const { return policy_; }
-  comm::Communicator& world() const { return *world_; }
+  const parallel::ProcessGroups& groups() const { return groups_; }
+  comm::Communicator& world() const { return groups_.world(); }
   std::span<Unit> units() { return units_; }
 
   // One for each parameter, in the same order on every rank.
@@ -41,7 +42,7 @@ class ShardedModel {
 
  private:
   Policy policy_;
-  std::shared_ptr<comm::Communicator> world_;
+  parallel::ProcessGroups groups_;
   OffloadAllocator allocator_;
   std::vector<Unit> units_;
   std::vector<ParamShard> param_shards_;

@@ -31,8 +31,8 @@ TEST(OffloadBuffer, OnDiskItBehavesAsAnArrayOfAnySize) {
   OffloadAllocator allocator(on_disk(folder.path()));
   std::vector<OffloadBuffer> buffers;
   for (const int64_t size : {int64_t{0}, int64_t{1}, int64_t{1025}, 3 * layout::kChunkElements + 77}) {
-    buffers.insert(buffers.end(),
-                   {allocator.allocate_state(Tier::Disk, size), allocator.allocate_weights(size)});
+    buffers.insert(buffers.end(), {allocator.allocate_state(Tier::Disk, size),
+                                   allocator.allocate_weights(size, DType::Bf16)});
   }
   allocator.secure_space();
   std::vector<at::Tensor> expected;
@@ -140,8 +140,7 @@ class Speculating : public ::testing::TestWithParam<std::tuple<int, Tier>> {
       .zero_stage = std::get<0>(GetParam()),
       .dtype = DType::Fp32,
       .offload = {.optimizer = {std::get<1>(GetParam()), folder_.path()}, .speculate = true}};
-  ShardedModel model_{
-      {&unit_, 1}, Policy::from(settings_, 1), optimizer_, Groups::of({}, comm::single_rank())};
+  ShardedModel model_{{&unit_, 1}, Policy::from(settings_, {}), optimizer_, {settings_, comm::single_rank()}};
   ZeroOptimizer zero_optimizer_{model_, optimizer_};
   accelerator::SideStream stream_;
 };

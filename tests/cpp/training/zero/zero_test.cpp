@@ -78,10 +78,12 @@ Result train_plainly(int steps) {
 
 struct Sharded {
   Sharded(int stage, const World& world)
-      : Sharded(Policy::from({.zero_stage = stage, .dtype = DType::Fp32}, world->size()), world) {}
+      : Sharded(
+            Policy::from({.zero_stage = stage, .dtype = DType::Fp32}, {{layout::Axis::Shard, world->size()}}),
+            world) {}
 
   Sharded(const Policy& policy, const World& world)
-      : model(make_units(), policy, optimizer, Groups::of(policy.mesh, world)) {
+      : model(make_units(), policy, optimizer, {policy.mesh, world}) {
     model.load([](const layout::TensorSpec& spec, layout::Range range) {
       return first_weight(std::stoi(spec.name)).flatten().slice(0, range.begin, range.end);
     });
@@ -241,9 +243,9 @@ TEST(TensorParallel, CompletesCopiesCountsThemOnceAndGivesMuonWholeMatrices) {
       }
       const optim::Optimizer muon(
           {.kind = config::OptimizerKind::Muon, .momentum = 0.9, .per_head_muon = true});
-      const Policy policy =
-          Policy::from({.zero_stage = stage, .tensor_parallel = 3, .dtype = DType::Fp32}, world->size());
-      ShardedModel model({&unit, 1}, policy, muon, Groups::of(policy.mesh, world));
+      const Policy policy = Policy::from({.zero_stage = stage, .dtype = DType::Fp32},
+                                         parallel::mesh_for({.tensor_parallel = 3}, world->size()));
+      ShardedModel model({&unit, 1}, policy, muon, {policy.mesh, world});
       model.load([](const layout::TensorSpec& spec, layout::Range range) {
         return share_of(spec, whole_values(spec, 0)).flatten().slice(0, range.begin, range.end);
       });
