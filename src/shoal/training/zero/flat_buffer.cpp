@@ -21,7 +21,7 @@ std::vector<layout::FlatLayout> lay_out(const std::vector<ops::Parameter*>& para
   return layouts;
 }
 
-// Leaves the sum of the two in both.
+// Adds `values` and the stored gradient, and leaves the sum in both.
 ChunkedOp add_up(OffloadBuffer& stored, const at::Tensor& values) {
   return {{{&stored, Access::Mode::ReadWrite}},
           {0, stored.size()},

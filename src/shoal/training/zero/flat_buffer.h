@@ -13,27 +13,28 @@
 
 namespace shoal::zero {
 
-// The weights and gradients of some parameters, end to end: this rank's slice always, and the whole when
-// needed. The parameters are all trainable or all frozen; frozen ones have no gradients.
+// The weights and fp32 gradients of parameters that have the same BufferKey, concatenated as in FSDP's
+// FlatParameter. This rank always stores its shard of both. The unsharded tensors, of which the parameters
+// are views, are allocated only when needed, unless the policy keeps them.
 class FlatBuffer {
  public:
-  // Told of this rank's part of a parameter's gradient whenever it has been summed, on the thread and the
-  // stream that summed it. `sum` is on the device, and lasts only for the call.
+  // Called with this rank's shard of a parameter's gradient after each reduction, on the thread and stream
+  // that reduced it. `sum` is on the device, and is valid only during the call.
   using GradientHook = std::function<void(const at::Tensor& sum, bool last_micro_batch)>;
 
-  // What this rank stores of one parameter. The gradient is valid from the last reduction to the next
+  // This rank's shard of one parameter. The gradient is valid from the last reduction until the next
   // backward.
   struct Entry {
     OffloadBuffer weight, gradient;
     GradientHook hook;
   };
 
-  // Binds the parameters. Weights start as zeros.
+  // Collective. Points the parameters at this buffer, with zero weights. `policy` is the one for `key`.
   FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const BufferKey& key,
              const Policy& policy, const parallel::ProcessGroups& groups, OffloadAllocator& allocator,
              Tier state_tier);
 
-  // The elements of its share of a parameter that any rank of the world stores.
+  // The flat range of a parameter that a rank stores, within that rank's share of it. `range` is this rank's.
   layout::Range range_on(size_t parameter, int rank) const;
   layout::Range range(size_t parameter) const {
     return layout().range_in_shard(parameter, shard_group_->rank());
@@ -47,28 +48,30 @@ class FlatBuffer {
 
   Entry& entry(size_t parameter) { return entries_[parameter]; }
 
-  // The slice has changed, on every rank, so the whole weights must be gathered before their next use.
+  // Call this on every rank after changing the shards, so that the next unshard gathers them again.
   void mark_stale() { weights_fresh_ = false; }
 
-  // Each does nothing if its work is done or under way, or if the policy keeps what it would free.
+  // All-gather the weights, and free them again. Each does nothing if its work is done or in flight, or if
+  // the policy keeps what it would free.
   void start_unshard(accelerator::SideStream& stream);
   void finish_unshard();
   void reshard();
 
-  // Makes the parameters' gradient sinks ready. That may follow a "last" micro-batch too, and adds to it.
+  // Allocates and zeroes the unsharded gradients, unless they are already accumulating. Gradients that arrive
+  // after the last micro-batch are added to those already reduced.
   void prepare_gradients();
 
-  // Sums the whole gradients over the ranks into the slice, unless the policy lets that wait for the last
-  // micro-batch. The sum over the tensor-parallel ranks comes first, on the calling thread, which owns their
-  // group.
+  // Reduce-scatters the gradients over the shards, then all-reduces them over the replicas. If the policy
+  // keeps gradients, only the last micro-batch does so. Duplicated elements are summed first, on the calling
+  // thread, because forward and backward use the tensor-parallel group on that thread too.
   void start_reduce(accelerator::SideStream& stream, bool last_micro_batch);
   void finish_reduce();
 
-  // Applies `change` to each array that holds some of the sums of a parameter's gradient, reduced or not.
-  // Nothing may be under way.
+  // Applies `change` to a parameter's gradient so far: to both its reduced and its unreduced part. No
+  // reduction may be in flight.
   void change_gradient(size_t parameter, const std::function<void(const at::Tensor&)>& change);
 
-  // Ends a step: the next gradients start from zero.
+  // Makes the next gradients start from zero.
   void discard_gradients();
 
  private:
@@ -83,11 +86,12 @@ class FlatBuffer {
   BufferKey key_;
   Policy policy_;
   std::shared_ptr<comm::Communicator> split_group_, shard_group_, replica_group_;
-  std::vector<layout::FlatLayout> layouts_;  // By tensor-parallel rank, since shares differ in size.
+  std::vector<layout::FlatLayout> layouts_;  // One for each rank of `split_group_`, as their shares differ.
 
   std::vector<Entry> entries_;
 
-  // Where the policy keeps the whole, the slice is a view of it. Where the parts rest apart, there is none.
+  // If weights stay unsharded, `weight_shard_` is a view of `weights_`. If they are offloaded, it is
+  // undefined. The same holds for the gradients.
   FreeableTensor weights_;
   at::Tensor weight_shard_;
   bool weights_fresh_ = false;
@@ -95,7 +99,7 @@ class FlatBuffer {
 
   FreeableTensor gradients_;
   at::Tensor gradient_shard_;
-  at::Tensor earlier_sums_;  // The sums so far, while the whole that held them takes new gradients.
+  at::Tensor earlier_sums_;  // A copy of the reduced shard, while `gradients_` is reused for late gradients.
   DuplicatedGradients duplicates_;
   bool unsharded_has_sums_ = false;
   bool shard_has_sums_ = false;

@@ -4,7 +4,7 @@ namespace shoal::zero {
 namespace {
 
 // The flag that makes reading a storage throw is private, and torch 2.11 has a method to set it but none to
-// clear it. An explicit instantiation may name a private member, and this one hands it to the friend.
+// clear it. An explicit template instantiation may name a private member, so this one exposes the flag.
 bool& throws_on_read(c10::StorageImpl& storage);
 
 template <bool c10::StorageImpl::* kFlag>
@@ -27,7 +27,7 @@ void FreeableTensor::alloc_storage() {
   c10::StorageImpl& storage = *tensor_.storage().unsafeGetStorageImpl();
   at::DataPtr bytes = storage.allocator()->allocate(storage.nbytes());
   throws_on_read(storage) = false;
-  storage.set_data_ptr_noswap(std::move(bytes));  // This also makes the storage look at its flags again.
+  storage.set_data_ptr_noswap(std::move(bytes));  // This also refreshes the storage's access checks.
   allocated_ = true;
 }
 

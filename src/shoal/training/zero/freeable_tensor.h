@@ -6,17 +6,18 @@
 
 namespace shoal::zero {
 
-// A flat tensor whose bytes can be given back and allocated again. Parameters and autograd hold views of it,
-// so its storage object stays and only the pointer inside changes. Reading it while released throws.
+// A flat tensor whose memory can be freed and allocated again, as FSDP2 does with unsharded parameters.
+// Parameters and autograd hold views of it, so the storage object stays and only its data pointer changes.
+// Reading a freed tensor throws.
 class FreeableTensor {
  public:
-  // Starts allocated, with undefined contents, so that views can be made. `what` is for the error.
+  // It starts allocated but uninitialized, so that views can be made. `what` names it in that error.
   FreeableTensor(int64_t size, const at::TensorOptions& options, const std::string& what);
 
   const at::Tensor& tensor() const { return tensor_; }
   bool is_allocated() const { return allocated_; }
 
-  // Neither does anything if it is already so. New contents are undefined.
+  // Both are idempotent. Newly allocated memory is uninitialized.
   void alloc_storage();
   void free_storage();
 

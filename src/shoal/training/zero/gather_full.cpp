@@ -8,8 +8,8 @@
 namespace shoal::zero {
 namespace {
 
-// Tensors to send to each rank, or to fill from it, in an order that both sides share. They travel as
-// bytes, so their dtypes may differ.
+// One side of an all-to-all: the tensors to send to each rank, or to fill from it. Sender and receiver add
+// them in the same order. They travel as bytes, so their dtypes may differ.
 class Messages {
  public:
   explicit Messages(int ranks) : by_rank_(ranks), bytes_(ranks) {}
@@ -26,7 +26,7 @@ class Messages {
                      at::device(accelerator::device()).dtype(at::kByte));
   }
 
-  // Calls visit(parcel, its place in the buffer).
+  // Calls `function` with each tensor and its view in the all-to-all's buffer.
   template <typename Function>
   void for_each(const at::Tensor& buffer, const Function& function) const {
     int64_t offset = 0;
@@ -53,7 +53,7 @@ bool is_source(const layout::DeviceMesh& mesh, const GatherRequest& request, int
   return mesh.index(holder, copies) == mesh.index(request.rank, copies);
 }
 
-// One side of the stripes, in a flat tensor that starts at element `first` of that side.
+// A strided view of one side of the stripes. `flat` starts at element `first` of that side's tensor.
 at::Tensor view_of(const at::Tensor& flat, int64_t first, const layout::Stripes& stripes,
                    layout::Stripes::Side side) {
   if (!flat.defined()) return {};
@@ -67,7 +67,7 @@ void exchange(const ShardedModel& model, std::span<const GatherRequest> requests
   const layout::DeviceMesh& mesh = model.policy().mesh;
   const bool gathering = direction == Direction::Gather;
   Messages sent(world.size()), received(world.size());
-  std::vector<std::function<void()>> writes;  // Once the values have arrived.
+  std::vector<std::function<void()>> writes;  // These run after the values have arrived.
   const auto move = [&](const GatherRequest& request, const at::Tensor& full, int holder) {
     const layout::TensorSpec& spec = request.shard->spec();
     const int split_rank = mesh.index(holder, request.shard->key().split);

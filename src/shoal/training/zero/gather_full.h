@@ -5,29 +5,29 @@
 
 #include "shoal/training/zero/sharded_model.h"
 
-// Moves values between the ranks' pieces and whole stretches on chosen ranks, with one all-to-all each way.
-// Every rank passes the same requests.
+// Moves values between the ranks' shards and full tensors on chosen ranks, like DTensor's full_tensor() and
+// its inverse. Each call is one all-to-all, to which every rank passes the same requests.
 namespace shoal::zero {
 
 struct GatherRequest {
   const ParamShard* shard;
   ModelState state;
-  layout::Range range;  // Of the whole tensor.
-  int rank;             // Who works on it.
+  layout::Range range;  // A flat range of the full tensor, before any split or sharding.
+  int rank;             // The rank that gets, or supplies, that range.
 };
 
-// A flat tensor for each request: undefined unless the request is this rank's.
+// Returns a flat tensor for each request. Those of other ranks' requests are undefined.
 std::vector<at::Tensor> gather_full(const ShardedModel& model, std::span<const GatherRequest> requests);
 
-// One parameter's values in their whole shape, on every rank. If `only` names a rank, the others get nothing.
+// Gathers one parameter in its full shape, on every rank or on the rank `only`.
 at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard, ModelState state,
                               std::optional<int> only = std::nullopt);
 
-// The reverse of collect: writes such tensors back to the pieces, on every rank that holds them.
+// The inverse of gather_full. It writes `values` to the shards of every replica.
 void scatter_full(const ShardedModel& model, std::span<const GatherRequest> requests,
                   std::span<const at::Tensor> values);
 
-// What the split's own rank holds of a whole tensor: that very tensor, unless it is cut.
+// The share of a full tensor that belongs to `split.rank`. It is `whole` itself if nothing is split.
 at::Tensor share_of(const layout::Split& split, const at::Tensor& full);
 
 }  // namespace shoal::zero

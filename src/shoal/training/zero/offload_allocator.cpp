@@ -10,7 +10,7 @@ namespace shoal::zero {
 namespace {
 
 constexpr int64_t kMaxBytesInSlab = 16 << 20;
-// Keeps arrays of one size off each other's cache sets.
+// Offsets buffers of equal size from each other, so that they do not map to the same cache sets.
 constexpr int64_t kStagger = 17 * 64;
 
 at::Tensor host_bytes(int64_t bytes, bool pinned) {
@@ -19,8 +19,7 @@ at::Tensor host_bytes(int64_t bytes, bool pinned) {
 
 }  // namespace
 
-// The pool is made resident at once, so that a run's memory does not depend on which buffers it happens to
-// use.
+// Zeroing makes the pool resident now, so that memory use does not depend on which buffers a run touches.
 Disk::Disk(const Policy& policy)
     : parts_in_flight(policy.offload.disk.parts_in_flight),
       buffer_memory(host_bytes(policy.swap_buffer_bytes() + swap::kAlignment, policy.on_gpu).zero_()),
@@ -52,7 +51,7 @@ OffloadBuffer OffloadAllocator::allocate(const config::Placement& placement, int
                                                     : at::zeros({size}, type));
 }
 
-// Pinning is slow to start, so small stores share slabs. Large ones would leave too much of them unused.
+// Each pinned allocation is slow, so small buffers share slabs. Large ones would waste too much of a slab.
 at::Tensor OffloadAllocator::take_pinned(int64_t bytes) {
   if (bytes > kMaxBytesInSlab) {
     const int64_t offset = large_buffers_++ % 16 * kStagger;

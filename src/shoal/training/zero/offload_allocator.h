@@ -9,28 +9,29 @@
 
 namespace shoal::zero {
 
-// What the stores on disk share.
+// The swap files, staging buffers and I/O queue that all of a model's OffloadBuffers on disk share.
 struct Disk {
   explicit Disk(const Policy& policy);
 
   int parts_in_flight;
   at::Tensor buffer_memory;
   swap::BufferPool buffers;
-  std::map<fs::path, swap::SwapFile> files;  // By folder.
+  std::map<fs::path, swap::SwapFile> files;  // One in each nvme_path.
   swap::Queue queue;
 };
 
-// Makes the stores of one model.
+// Allocates one model's OffloadBuffers, each in the tier that the policy gives it.
 class OffloadAllocator {
  public:
   explicit OffloadAllocator(const Policy& policy);
 
-  // Of zeros. Those on disk can be used after secure_space().
+  // The buffers start as zeros. Those on disk are usable after secure_space() has allocated the files'
+  // blocks.
   OffloadBuffer allocate_weights(int64_t size, DType dtype);
   OffloadBuffer allocate_state(Tier tier, int64_t size);
   void secure_space();
 
-  // Since the last call; nothing without a disk.
+  // The traffic since the last call, or nothing if no disk is in use.
   std::optional<swap::Traffic> take_disk_traffic();
 
  private:
@@ -38,7 +39,7 @@ class OffloadAllocator {
   at::Tensor take_pinned(int64_t bytes);
 
   Policy policy_;
-  std::vector<at::Tensor> free_pinned_;  // What is left of each slab.
+  std::vector<at::Tensor> free_pinned_;  // The unused end of each slab.
   int64_t large_buffers_ = 0;
   std::shared_ptr<Disk> disk_;
 };

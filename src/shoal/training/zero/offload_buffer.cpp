@@ -59,13 +59,14 @@ void OffloadBuffer::note_copy(at::Device gpu) {
 
 namespace detail {
 
-// One chunk of one store on its way through a sweep. Making it starts the read, if the store is on disk.
+// One chunk of one buffer, while for_each_chunk has it in flight. The constructor starts the read from disk,
+// open() brings the values to the computing device, and close() writes them back.
 class StagedChunk {
  public:
   StagedChunk(const Access& access, layout::Range chunk, std::byte* swap_buffer)
       : source_(*access.buffer), mode_(access.mode), chunk_(chunk), swap_buffer_(swap_buffer) {
     if (!source_.on_disk()) return;
-    // The disk takes whole blocks, so a write that covers a part of one must keep the rest.
+    // Direct I/O moves whole blocks, so writing part of a block must first read the rest of it.
     const bool whole_blocks = in_bytes(chunk.begin) == blocks().begin &&
                               (in_bytes(chunk.end) == blocks().end || chunk.end == source_.size_);
     if (mode_ != Mode::Write || !whole_blocks) start(swap::Queue::Direction::Read);
@@ -74,7 +75,7 @@ class StagedChunk {
   StagedChunk(const StagedChunk&) = delete;
   StagedChunk& operator=(const StagedChunk&) = delete;
 
-  // The buffer is about to be used for something else.
+  // The swap buffer will be reused, so its transfer must end even if an exception is unwinding.
   ~StagedChunk() {
     if (transfer_.valid()) transfer_.wait();
   }
@@ -95,7 +96,7 @@ class StagedChunk {
 
   void close() {
     if (staged_.defined()) {
-      // The pinned allocator keeps a host block from reuse until the GPU has read it.
+      // The pinned allocator does not reuse a host block until the GPU has read it.
       if (mode_ != Mode::Read) stored_.copy_(staged_, /*non_blocking=*/may_queue() || staged_.is_cpu());
       if (may_queue()) source_.note_copy(staged_.device());
       staged_.reset();
@@ -110,7 +111,7 @@ class StagedChunk {
   static Disk* disk_of(const Access& access) { return access.buffer->place_.disk.get(); }
 
  private:
-  // Whether the host can go on while the GPU copies: not if it needs the values, or the disk does.
+  // Whether a copy may be asynchronous. It may not if the CPU or the disk needs the values next.
   bool may_queue() const { return !staged_.is_cpu() && !source_.on_disk(); }
 
   int64_t in_bytes(int64_t elements) const {
@@ -147,7 +148,7 @@ struct Task {
   layout::Range chunk;
 };
 
-// A GPU's kernels finish the usual chunk sooner than the host can launch the next.
+// A GPU finishes a normal chunk faster than the host can launch the next, so it gets larger chunks.
 int64_t chunk_elements(const ChunkedOp& op) {
   const bool stays_on_a_gpu =
       !op.device.is_cpu() && std::ranges::all_of(op.accesses, [&](const Access& access) {
@@ -156,7 +157,7 @@ int64_t chunk_elements(const ChunkedOp& op) {
   return layout::kChunkElements * (stays_on_a_gpu && accelerator::gpu_kernels() != nullptr ? 8 : 1);
 }
 
-// Cut at multiples of the chunk size, so that no two parts share a block of the disk.
+// Chunks end at multiples of the chunk size, so that no two tasks share a disk block.
 std::vector<Task> tasks_of(std::span<const ChunkedOp> ops) {
   std::vector<Task> tasks;
   for (const ChunkedOp& op : ops) {
@@ -168,7 +169,7 @@ std::vector<Task> tasks_of(std::span<const ChunkedOp> ops) {
   return tasks;
 }
 
-// The leases of the parts in flight, and the buffers of those that are on disk.
+// Runs tasks through a ring of slots. Each slot holds one task's staged chunks, and has its own swap buffers.
 class Pipeline {
  public:
   explicit Pipeline(std::span<const ChunkedOp> ops) : tasks_(tasks_of(ops)) {
@@ -184,9 +185,9 @@ class Pipeline {
     }
     slots_.resize(1);
     if (disk == nullptr) return;
-    // Fewer than asked for if a rule of the user's has more states than the pool was made for.
+    // There are fewer slots than configured if a custom optimizer has more states than the pool allows for.
     slots_.resize(std::clamp<size_t>(disk->buffers.capacity() / buffers_per_task_, 1, disk->parts_in_flight));
-    // First, because a borrower may need the buffers that this sweep is about to take.
+    // Wait before taking swap buffers, or a worker that needs them could never finish.
     for (const ChunkedOp& op : ops) {
       for (const Access& access : op.accesses) access.buffer->wait_for_worker();
     }
@@ -194,7 +195,7 @@ class Pipeline {
   }
 
   void run() {
-    // One slot is in use and one is being written, which leaves the rest for reading ahead.
+    // One slot is being computed and one is being written, which leaves the rest for reading ahead.
     const size_t ahead = std::max<size_t>(slots_.size(), 2) - 2;
     for (size_t task = 0, started = 0; task < tasks_.size(); ++task) {
       for (; started < tasks_.size() && started <= task + ahead; ++started) start(started);
@@ -232,8 +233,8 @@ class Pipeline {
   std::vector<Task> tasks_;
   size_t buffers_per_task_ = 0;
   std::optional<swap::BufferPool::Loan> buffers_;
-  std::deque<std::deque<StagedChunk>>
-      slots_;  // Last, so that every transfer ends before the buffers go back.
+  // This is destroyed first, so that every transfer ends before the swap buffers return to the pool.
+  std::deque<std::deque<StagedChunk>> slots_;
 };
 
 }  // namespace

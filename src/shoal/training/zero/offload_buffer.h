@@ -19,8 +19,8 @@ namespace detail {
 class StagedChunk;
 }
 
-// A flat array that rests on the device, in host memory or on disk. It remembers what is still using it in
-// the background, so whoever comes next waits for just that. Values are reached through sweep().
+// A flat array that is stored on the device, in host memory or on disk, and accessed through for_each_chunk.
+// It tracks the worker job or GPU copy that is still using it, so that the next user waits only for that.
 class OffloadBuffer {
  public:
   struct OnDisk {
@@ -37,19 +37,19 @@ class OffloadBuffer {
   at::ScalarType type() const { return type_; }
   bool on_disk() const { return place_.disk != nullptr; }
 
-  // Where its values can be worked on without crossing a bus.
+  // The device that can compute on the values without a transfer. For a buffer on disk, that is the CPU.
   at::Device device() const { return memory_.defined() ? memory_.device() : at::Device(at::kCPU); }
 
-  // Differs after any change.
+  // Increases with every write, like a tensor's version counter.
   uint64_t version() const { return version_; }
 
-  // For whoever writes its memory other than in a sweep: waits, and counts as a change.
+  // Call this before writing to the memory directly. It waits for the worker and increases the version.
   void begin_write();
 
-  // All of its memory, to change in place. Not for a store on disk.
+  // The underlying tensor, ready to be modified in place. The buffer must not be on disk.
   const at::Tensor& memory();
 
-  // A handle for another thread. Any use of this one then waits until `done` is ready.
+  // Returns an alias for a worker thread. Any use of this object then waits until `done` is ready.
   OffloadBuffer share_with_worker(std::shared_future<void> done);
   void wait_for_worker();
 
@@ -65,16 +65,17 @@ class OffloadBuffer {
   at::ScalarType type_ = at::kFloat;
   uint64_t version_ = 0;
   std::shared_future<void> worker_done_;
-  std::shared_ptr<c10::Event> copied_;  // The last transfer that a GPU was asked to make to or from it.
+  std::shared_ptr<c10::Event> copied_;  // Recorded after the last asynchronous copy to or from a GPU.
 };
 
 struct Access {
-  enum class Mode { Read, Write, ReadWrite };  // Write replaces every value of the range.
+  enum class Mode { Read, Write, ReadWrite };  // Write must set every value in the range.
   OffloadBuffer* buffer;
   Mode mode;
 };
 
-// Work on the same range of several stores. It is called chunk by chunk, with a tensor on `device` for each.
+// An elementwise operation on the same range of several buffers. `work` is called once for each chunk, with
+// one tensor on `device` for each access.
 struct ChunkedOp {
   std::vector<Access> accesses;
   layout::Range range;
@@ -82,16 +83,17 @@ struct ChunkedOp {
   std::function<void(layout::Range chunk, std::span<const at::Tensor> values)> work;
 };
 
-// Does the visits in order, and is the one place where values move between tiers. While a chunk is worked on,
-// the next are read from disk and the last is written. A store that one visit writes is in no other.
+// Runs the operations in order. This is the only place where values move between tiers. While one chunk is
+// computed, the next ones are read from disk and the previous one is written. A buffer that one operation
+// writes must not appear in another.
 void for_each_chunk(std::span<const ChunkedOp> ops);
 inline void for_each_chunk(const ChunkedOp& op) { for_each_chunk({&op, 1}); }
 
-// Visits that copy between a store and a flat tensor, starting at the store's element `first`.
+// Operations that copy between a buffer and a flat tensor, starting at the buffer's element `first`.
 ChunkedOp copy_out(OffloadBuffer& buffer, const at::Tensor& into, int64_t first = 0);
 ChunkedOp copy_in(OffloadBuffer& buffer, const at::Tensor& values, int64_t first = 0);
 
-// One that copies a whole store to another, converting where the values arrive.
+// An operation that copies a whole buffer, and converts the dtype on the destination's device.
 ChunkedOp copy_over(OffloadBuffer& to, OffloadBuffer& from);
 
 }  // namespace shoal::zero

@@ -35,7 +35,7 @@ void ParamCoordinator::pre_forward(size_t unit) {
   if (outermost) forward_.entered = forward_.has_backward = std::vector<bool>(states_.size());
   const auto call = forward_.calls.emplace_back(std::make_shared<Call>(Call{unit, outermost}));
   forward_.entered[unit] = true;
-  // Ranks need not agree on their calls of lent units, but must on what to prefetch.
+  // Ranks may differ in calling units that the caller has gathered, so those must not affect prefetching.
   if (forward_.last_entered && !recomputing && !states_[unit].gathered_by_caller) {
     states_[*forward_.last_entered].successor = unit;
   }
@@ -55,7 +55,7 @@ at::Tensor ParamCoordinator::post_forward(size_t unit) {
   const std::shared_ptr<Call> call = forward_.calls.back();
   forward_.calls.pop_back();
 
-  // Backward has no business in a frozen unit whose inputs need no gradients.
+  // Backward skips a frozen unit whose inputs need no gradients.
   call->has_backward =
       call->nodes_before > 0 && (trains(model_.units()[unit]) || ops::nodes_made() > call->nodes_before);
   if (call->has_backward) {
@@ -64,14 +64,14 @@ at::Tensor ParamCoordinator::post_forward(size_t unit) {
     call->next_in_backward = std::exchange(forward_.last_with_backward, unit);
     mark(call, &ParamCoordinator::pre_backward);
   }
-  // The root's backward is next, and so is that of a unit that is being recomputed.
+  // Keep the weights if this unit's backward comes next, as it does for the root and after recomputation.
   if (!call->has_backward || !(unit == kRoot || ops::in_backward())) reshard(unit);
   if (!call->outermost) return {};
 
   Forward ended = std::exchange(forward_, {});
   call->entered = std::move(ended.entered);
   if (ops::in_backward()) return call->has_backward ? ended.token : at::Tensor();
-  // A prefetch may have guessed wrong.
+  // Free any unit that was prefetched but did not run.
   for (size_t other = call->has_backward ? kRoot + 1 : kRoot; other < states_.size(); ++other) reshard(other);
   return call->has_backward ? ended.token : at::Tensor();
 }
@@ -132,7 +132,7 @@ void ParamCoordinator::prepare_gradients(size_t unit) {
 
 void ParamCoordinator::reduce(size_t unit, bool last_micro_batch) {
   if (!trains(model_.units()[unit])) return;
-  finish_reduction();  // One unit in flight at most, which bounds the whole gradients alive.
+  finish_reduction();  // Reducing one unit at a time bounds the memory of unsharded gradients.
   prepare_gradients(unit);
   State& state = states_[unit];
   state.gradients_prepared = state.incomplete = false;

@@ -8,40 +8,42 @@
 
 namespace shoal::zero {
 
-// One of the values that exist for each element of a parameter.
+// Names one of a parameter's tensors, which the ZeRO paper calls model states.
 struct ModelState {
   enum class Kind { Weight, Master, Gradient, Optimizer };
   Kind kind;
-  size_t index = 0;     // Which of the optimizer's.
-  bool latest = false;  // Whether reading includes the updates that ZenFlow has yet to apply.
+  size_t index = 0;     // For Optimizer, an index into ParamShard::state_names().
+  bool latest = false;  // Reading includes the updates that ZenFlow has not applied yet.
 };
 
-inline constexpr ModelState kWeight{
-    ModelState::Kind::Weight};  // In the training dtype. All that a frozen one has.
-inline constexpr ModelState kMaster{ModelState::Kind::Master};  // In fp32 training, the weight itself.
+// The weight is in the compute dtype, and is all that a frozen parameter has. The others are fp32. If there
+// is no separate master weight, kMaster names the weight.
+inline constexpr ModelState kWeight{ModelState::Kind::Weight};
+inline constexpr ModelState kMaster{ModelState::Kind::Master};
 inline constexpr ModelState kGradient{ModelState::Kind::Gradient};
 constexpr ModelState optimizer_state(size_t index) { return {ModelState::Kind::Optimizer, index}; }
 
-// What is saved as the model. Reading them changes nothing, so saving does not alter a run.
+// These are what is saved as the model. Reading them has no side effect, so saving does not alter a run.
 inline constexpr ModelState kLatestWeight{.kind = ModelState::Kind::Weight, .latest = true};
 inline constexpr ModelState kLatestMaster{.kind = ModelState::Kind::Master, .latest = true};
 
-// ZenFlow's states: the gradients that wait for an update, and the masters that its worker computes ahead of
-// their use. A checkpoint's model has the complete masters, so the plain ones are saved under the third name.
+// Names in checkpoints for ZenFlow's accumulated gradient, for the master weights that its worker computes in
+// advance, and for the master weights without pending updates, from which training continues.
 inline constexpr const char* kGradientSum = "zenflow_sum";
 inline constexpr const char* kNextMaster = "zenflow_next";
 inline constexpr const char* kTrainingMaster = "zenflow_master";
 
-// The elements of one parameter that this rank stores and updates; possibly none.
+// The part of one parameter that this rank stores and updates, with its optimizer state. It may be empty.
 class ParamShard {
  public:
-  // What a trainable parameter has besides its weight and gradient.
+  // What a trainable parameter stores besides its weight and gradient.
   struct StateSpec {
     Tier tier = Tier::Device;
     bool master = false;
-    std::vector<std::string> state_names;  // The rule's, and then ZenFlow's.
+    // The first `rule_states` are the optimizer's, and the rest ZenFlow's.
+    std::vector<std::string> state_names;
     size_t rule_states = 0;
-    bool speculative = false;  // A second master and state, for an update that may be taken back.
+    bool speculative = false;  // SuperOffload needs a second master weight and optimizer state.
   };
 
   ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t index_in_buffer, StateSpec state_spec,
@@ -54,7 +56,7 @@ class ParamShard {
   bool has_state(std::string_view name) const;
   bool defers_updates() const { return has_state(kGradientSum); }
 
-  // Ranges are of the flat share that a rank has under tensor parallelism.
+  // The flat range that a rank stores, within its share of the parameter (see layout::Split).
   layout::Range range() const { return range_; }
   layout::Range range_on(int rank) const { return buffer_->range_on(index_, rank); }
 
@@ -62,21 +64,20 @@ class ParamShard {
   bool is_sharded() const { return buffer_->is_sharded(); }
   DType dtype(ModelState state) const;
 
-  // A field's values over part of range(), wherever it rests. What is read is a copy, by default on this
-  // rank's device.
+  // Copy `part` of range() out of or into any tier. By default, the result of `read` is on this rank's
+  // device.
   at::Tensor read(ModelState state, layout::Range part,
                   std::optional<at::Device> device = std::nullopt) const;
   void write(ModelState state, layout::Range part, const at::Tensor& values) const;
 
-  // Sets the weight and the master.
+  // Sets both the weight and the master weight.
   void assign(layout::Range part, const at::Tensor& values) const;
 
-  // For the step, which sweeps many pieces at once. A store's elements count from the start of the piece.
+  // Direct access, for operations on many shards at once. A buffer's element 0 is the start of range().
   OffloadBuffer& buffer(ModelState state) const;
   bool has_master() const { return state_spec_.master; }
-  std::span<OffloadBuffer> speculative_buffers() const {
-    return speculative_;
-  }  // The master's, and then the state's.
+  // The second master weight, followed by the second copy of each optimizer state.
+  std::span<OffloadBuffer> speculative_buffers() const { return speculative_; }
   at::Device update_device() const;
   void set_gradient_hook(FlatBuffer::GradientHook hook) { buffer_->entry(index_).hook = std::move(hook); }
 
@@ -85,17 +86,18 @@ class ParamShard {
     buffer_->change_gradient(index_, change);
   }
 
-  // Has whoever keeps newer masters or state elsewhere put them into the stores. `read` and `write` do.
+  // ZenFlow keeps newer values of some elements on the device, and sets `on_flush` to write them back. Flush
+  // before using buffer(); `read` and `write` do so themselves.
   void flush() const {
     if (on_flush) on_flush();
   }
 
   std::function<void()> on_flush;
 
-  // Set by whoever defers updates: gives part of the masters with those applied, on the host.
+  // Set by ZenFlow. Returns part of the master weights with its pending updates applied, on the host.
   std::function<at::Tensor(layout::Range)> read_latest;
 
-  // How many updates the parameter has had; the same on every rank.
+  // The number of updates so far, for bias correction. It is the same on every rank.
   int64_t steps = 0;
 
  private:
@@ -106,7 +108,7 @@ class ParamShard {
   size_t index_;
   layout::Range range_;
   StateSpec state_spec_;
-  // Like a tensor, a constant piece still lets its values change.
+  // As with a const tensor, the values of a const shard can still change.
   mutable OffloadBuffer master_;
   mutable std::vector<OffloadBuffer> state_, speculative_;
 };

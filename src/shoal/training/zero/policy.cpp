@@ -81,17 +81,18 @@ std::vector<Tier> Policy::state_tiers(std::span<const int64_t> trainable_element
 }
 
 bool Policy::has_masters(Tier state) const {
-  // A worker must not touch weights that a pass may be reading, and a GPU's should not go down every step.
+  // Even fp32 needs master weights if a background update could race with forward, or if an offloaded
+  // optimizer would otherwise download the GPU's weights every step.
   return dtype != DType::Fp32 || speculates(state) || offload.zenflow ||
          (on_gpu && state != Tier::Device && offload.weights.tier == Tier::Device);
 }
 
 int64_t Policy::swap_buffer_bytes() const {
-  // An update takes a gradient, a master and its state, and a speculative one the last two twice.
+  // An update stages a gradient, a master weight and its states. A speculative one has separate outputs.
   constexpr int kValues = 1 + kernels::kMaxStates;
   const int for_update = 1 + (offload.speculate ? 2 : 1) * kValues;
   const bool state_on_disk = offload.optimizer.tier == Tier::Disk;
-  // One more is for the weight, or for the gather or reduction that a speculative update runs beside.
+  // One more buffer is for the weight, or for the gather or reduction that overlaps a speculative update.
   const bool one_more = offload.weights.tier == Tier::Disk || (state_on_disk && offload.speculate);
   const int per_part = (state_on_disk ? for_update : 0) + (one_more ? 1 : 0);
   return offload.disk.parts_in_flight * per_part * layout::kChunkElements * bytes_of(DType::Fp32);

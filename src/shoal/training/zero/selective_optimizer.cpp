@@ -29,7 +29,7 @@ void SelectiveOptimizer::unpack() {
   values_ = {};
 }
 
-// Only the device's queue touches moments that rest on the host, so nothing has to wait for it.
+// Offloaded moments are only ever copied on the device's stream, so the host need not synchronize.
 at::Tensor SelectiveOptimizer::moment(size_t index) const {
   return values_.state[index].to(accelerator::device(), at::kFloat, /*non_blocking=*/true);
 }

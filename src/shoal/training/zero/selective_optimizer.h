@@ -8,30 +8,31 @@
 
 namespace shoal::zero {
 
-// The elements of one piece that lie in ZenFlow's important columns. Their masters and moments are packed on
-// the device, and are newer than those in the piece's stores until they are put back.
+// ZenFlow's selective optimizer, which updates the elements of one shard that lie in important columns. It
+// keeps their master weights and moments packed on the device. While they are packed, the shard's own buffers
+// hold stale values for them.
 class SelectiveOptimizer {
  public:
   SelectiveOptimizer(ParamShard& shard, bool offload_moments)
       : shard_(&shard), offload_moments_(offload_moments) {}
 
-  // Only while they are put back.
+  // Sets the important columns. The values must not be packed.
   void choose(const std::vector<bool>& columns);
 
-  // Neither does anything if it is already so.
+  // Gather the values from the shard's buffers, or scatter them back. Both are idempotent.
   void pack();
   void unpack();
 
   // Multiplies each moment by its factor.
   void rescale(std::span<const double> factors);
 
-  // These elements of values that are the piece's size, on the device.
+  // Selects the important elements of `values`, a tensor of the shard's size on the device.
   at::Tensor pick(const at::Tensor& values) const { return values.index_select(0, indices_); }
 
-  // Updates them from what pick() gave, and shows them.
+  // Updates the packed values from a gradient that pick() returned, and copies them to the weight.
   void update(const optim::Rule& rule, const at::Tensor& gradient, float gradient_scale);
 
-  // Writes them into the piece's weight.
+  // Writes the packed master weights into the shard's weight.
   void copy_to_weight();
 
  private:
@@ -41,7 +42,7 @@ class SelectiveOptimizer {
   ParamShard* shard_;
   bool offload_moments_;
   at::Tensor indices_;
-  optim::Values values_;  // Undefined while they are put back.
+  optim::Values values_;  // Undefined unless packed.
 };
 
 }  // namespace shoal::zero

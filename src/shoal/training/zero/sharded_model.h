@@ -10,17 +10,19 @@
 
 namespace shoal::zero {
 
-// Owns the memory of a model's parameters, gradients and optimizer state on this rank. It knows tensors, and
+// Owns this rank's memory for a model's weights, gradients and optimizer state. It knows the parameters but
 // nothing of what the model computes. The parameters must outlive it.
 class ShardedModel {
  public:
-  // A list, because pieces and jobs under way point into it. It has a buffer for each kind of parameter
-  // that is held in its own way. Those of trainable parameters come first.
+  // A unit is a set of parameters that are unsharded together, like an FSDP unit. It has a FlatBuffer for
+  // each distinct BufferKey, trainable ones first. It is a list because shards and pending jobs point into
+  // it.
   using Unit = std::list<FlatBuffer>;
 
-  // The weights of part of a parameter, flat, in any dtype and on any device.
+  // Returns a flat range of this rank's share of a parameter, in any dtype and on any device.
   using WeightSource = std::function<at::Tensor(const layout::TensorSpec&, layout::Range)>;
 
+  // Collective.
   ShardedModel(std::span<const nn::UnitSpec> units, const Policy& policy, const optim::Optimizer& optimizer,
                const parallel::ProcessGroups& groups);
 
@@ -35,7 +37,7 @@ class ShardedModel {
   int64_t index_of(const ParamShard& shard) const { return &shard - param_shards_.data(); }
   size_t unit_of(const ParamShard& shard) const { return unit_of_[index_of(shard)]; }
 
-  // Asks only for this rank's pieces, a chunk at a time.
+  // Loads the weights. It asks `source` only for this rank's shards, a chunk at a time.
   void load(const WeightSource& source);
 
   std::optional<swap::Traffic> take_disk_traffic() { return allocator_.take_disk_traffic(); }
@@ -46,12 +48,12 @@ class ShardedModel {
   OffloadAllocator allocator_;
   std::vector<Unit> units_;
   std::vector<ParamShard> param_shards_;
-  std::vector<size_t> unit_of_;  // By piece.
+  std::vector<size_t> unit_of_;  // One for each ParamShard.
 };
 
 inline bool trains(const ShardedModel::Unit& unit) { return !unit.empty() && unit.front().trainable(); }
 
-// What a parameter keeps beside its weight and gradient, if its unit's state is in that tier.
+// `policy` is that of the parameter's buffer, and `tier` that of its unit's optimizer state.
 ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy& policy, Tier tier,
                                     const optim::Optimizer& optimizer);
 

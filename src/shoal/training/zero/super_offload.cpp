@@ -9,7 +9,7 @@
 namespace shoal::zero {
 namespace {
 
-// None are set aside if the training thread is left with updates of its own.
+// The worker gets no cores of its own if the training thread also has updates to compute on the CPU.
 double worker_core_share(const ShardedModel& model) {
   const auto waits = [](const ParamShard& shard) {
     return shard.spec().trainable && shard.update_device().is_cpu() && shard.speculative_buffers().empty();
@@ -24,7 +24,7 @@ std::vector<uint64_t> versions_of_inputs(const ParamShard& shard) {
   return versions;
 }
 
-// A formula is nothing but floats.
+// A formula has only float members, so it has no padding and can be compared as bytes.
 bool same_bits(const kernels::Formula& one, const kernels::Formula& other) {
   const auto bytes = [](const auto& kind) {
     return std::as_bytes(std::span<const std::decay_t<decltype(kind)>>(&kind, 1));
@@ -83,7 +83,7 @@ std::vector<ParamShard*> SuperOffload::commit(std::span<ParamShard* const> param
   if (last_step_clipped_) discard();
   std::vector<ParamShard*> remaining, taken;
   double kept = 0;
-  // Backward's order, in which the worker finishes them.
+  // Go in backward's order, since the worker finishes the shards in that order.
   for (auto place = param_shards.rbegin(); place != param_shards.rend(); ++place) {
     ParamShard& shard = **place;
     const optim::Rule rule = optimizer_.rule(shard.spec(), now, shard.steps + 1);

@@ -9,23 +9,23 @@
 
 namespace shoal::zero {
 
-// SuperOffload. A worker updates each offloaded piece as soon as backward has summed its gradient, on the
-// guess that nothing will be clipped. The results go to the piece's spares, so a wrong guess leaves no trace,
-// and a right one has the bits of the plain update.
+// Speculative optimizer steps. A worker updates each offloaded shard as soon as its gradient is reduced,
+// assuming that the step will not be clipped. It writes to the shard's speculative buffers, so a wrong
+// assumption needs no rollback, and a right one gives the same bits as the normal update.
 class SuperOffload {
  public:
   SuperOffload(ShardedModel& model, const optim::Optimizer& optimizer);
 
   void prepare_step(const optim::Schedule::Values& now, float gradient_scale);
 
-  // The piece's gradient is complete. Called during backward, on the thread that summed it.
+  // Starts a shard's update. It is called during backward, on the thread that reduced the gradient.
   void start(ParamShard& shard);
 
-  // Makes the right guesses the pieces' own values, and returns the pieces that still need their update.
+  // Swaps in the results of the valid speculations, and returns the shards that still need the normal update.
   std::vector<ParamShard*> commit(std::span<ParamShard* const> param_shards,
                                   const optim::Schedule::Values& now, float gradient_scale);
 
-  // Ends a step, or its gradients.
+  // Drops all speculations.
   void discard();
 
   double share_kept() const { return share_kept_; }
@@ -33,7 +33,7 @@ class SuperOffload {
  private:
   struct Speculation {
     optim::Rule rule;
-    std::vector<uint64_t> versions;  // Of what it was made from; empty until it has started.
+    std::vector<uint64_t> versions;  // Of the input buffers when the update started; empty until then.
   };
 
   std::vector<uint64_t> launch(const ParamShard& shard, const optim::Rule& rule, float gradient_scale);
@@ -41,9 +41,9 @@ class SuperOffload {
 
   ShardedModel& model_;
   const optim::Optimizer& optimizer_;
-  std::vector<std::optional<Speculation>> speculations_;  // By piece.
+  std::vector<std::optional<Speculation>> speculations_;  // One for each ParamShard.
   std::optional<float> expected_scale_;
-  // Clipping comes in long runs, in which guessing would only take memory bandwidth from backward.
+  // Clipped steps tend to come in long runs, in which speculating would only take bandwidth from backward.
   bool last_step_clipped_ = false;
   double share_kept_ = 0;
   CoreSplit cores_;

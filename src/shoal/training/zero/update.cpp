@@ -15,13 +15,13 @@ namespace {
 
 using Mode = Access::Mode;
 
-// A parameter whose direction is in its gradient's place, and is yet to be shaped and applied.
+// A parameter whose gradient buffer holds an update direction, which is yet to be transformed and applied.
 struct Pending {
   ParamShard* shard;
   kernels::Descend descent;
 };
 
-// The store's place among the visit's values. One that is both read and written has only one.
+// Adds a buffer to the operation, once, and returns its index among the values that `work` gets.
 size_t use(ChunkedOp& op, OffloadBuffer* buffer, Mode mode) {
   const auto known = std::ranges::find(op.accesses, buffer, &Access::buffer);
   const size_t place = known - op.accesses.begin();
@@ -48,7 +48,7 @@ void scale_by_trust(const ShardedModel& model, const optim::Optimizer& optimizer
   }
 }
 
-// Each matrix goes whole to one rank, and its result comes back to the pieces.
+// Gathers each matrix on one rank, orthogonalizes it there, and scatters the result back to the shards.
 void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& optimizer,
                           std::span<const Pending> window) {
   std::vector<double> costs;
@@ -67,7 +67,7 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
   const auto work = [&](int64_t i) {
     optimizer.orthogonalize(window[mine[i]].shard->spec(), matrices[mine[i]]);
   };
-  // A matrix to a thread beats sharing each small product, for as long as every thread gets one.
+  // One matrix per thread is faster than parallelizing small products, as long as every thread has one.
   const int64_t side_by_side =
       !accelerator::device().is_cpu() ? 0 : std::ssize(mine) / thread_count() * thread_count();
   parallel_for(side_by_side, work);
@@ -76,8 +76,7 @@ void orthogonalize_window(const ShardedModel& model, const optim::Optimizer& opt
 }
 
 void orthogonalize(const ShardedModel& model, const optim::Optimizer& optimizer, std::span<Pending> pending) {
-  // Matrices of like cost share a window, and a full window has the same number for each rank, so that none
-  // idles.
+  // Matrices of similar cost are processed together, the same number on each rank, so that no rank idles.
   const auto order = [&](const Pending& item) {
     return std::pair(-optimizer.orthogonalize_cost(item.shard->spec()), item.shard);
   };
@@ -105,7 +104,7 @@ Operands in_place(const ParamShard& shard) {
 
 ChunkedOp update_op(const ParamShard& shard, const Operands& operands, const optim::Rule& rule,
                     float gradient_scale) {
-  // A rule that yields a direction leaves it in the gradient's place, and the weight alone.
+  // A rule that only computes a direction writes it over the gradient, and does not change the weight.
   const bool moves = rule.postprocess == optim::Postprocess::None;
   ChunkedOp op{.range = {0, shard.range().size()}, .device = shard.update_device()};
   const size_t gradient = use(op, operands.gradient, moves ? Mode::Read : Mode::ReadWrite);
@@ -146,7 +145,7 @@ void update(const ShardedModel& model, std::span<ParamShard* const> param_shards
   for (const auto* shaped : {&to_orthogonalize, &to_scale}) {
     for (const auto& [shard, descent] : *shaped) {
       Operands operands = in_place(*shard);
-      operands.before = operands.after = {operands.before[0]};  // Descending needs no state.
+      operands.before = operands.after = {operands.before[0]};  // Applying a direction needs no state.
       ops.push_back(update_op(*shard, operands, {{descent}}, 1));
     }
   }

@@ -25,7 +25,7 @@ CoreSplit::CoreSplit(const Policy& policy, double gpu_share)
   worker_threads_ = rank_threads_ - training_threads;
   at::set_num_threads(training_threads);
 
-  // Unbound ranks all have the same cores, and would crowd onto the same few.
+  // Ranks that are not bound share all cores, so binding here would crowd their workers onto the same few.
   const bool alone = rank_from_environment().value_or(RankInfo()).local_size == 1;
   const std::vector<int> cores = with_siblings_together(cores_of(0));
   const auto boundary = cores.begin() + std::ssize(cores) * training_threads / rank_threads_;
@@ -45,7 +45,7 @@ CoreSplit::~CoreSplit() {
 
 void CoreSplit::bind_worker_thread() const {
   if (!worker_cores_.empty()) bind_this_thread(worker_cores_);
-  at::get_num_threads();  // ATen sets a thread's count at first use, which would undo the next line.
+  at::get_num_threads();  // ATen sets a thread's count on first use, which would undo the next line.
   set_loop_threads(worker_threads_);
 }
 
@@ -87,8 +87,8 @@ void Worker::serve() {
     jobs_.pop_front();
     lock.unlock();
     try {
-      for (OffloadBuffer& buffer : job.buffers)
-        buffer.wait_for_worker();  // ParamCoordinator an earlier failure on.
+      // This also passes on the exception of an earlier job.
+      for (OffloadBuffer& buffer : job.buffers) buffer.wait_for_worker();
       if (job.wanted) for_each_chunk(job.op);
       job.done.set_value();
     } catch (...) {

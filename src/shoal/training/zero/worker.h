@@ -10,12 +10,11 @@
 
 namespace shoal::zero {
 
-// Divides the rank's cores between training and a background worker, for as long as it lives. If either side
+// Divides the rank's cores between training and a background worker, until it is destroyed. If either side
 // would get none, both use them all.
 class CoreSplit {
  public:
-  // `gpu_share` is the worker's unless the config gives one. On the CPU, training keeps every core by
-  // default.
+  // `gpu_share` is the worker's default fraction of the cores in GPU training. On a CPU the default is 0.
   CoreSplit(const Policy& policy, double gpu_share);
   CoreSplit(const CoreSplit&) = delete;
   CoreSplit& operator=(const CoreSplit&) = delete;
@@ -23,7 +22,7 @@ class CoreSplit {
 
   int worker_threads() const { return worker_threads_; }
 
-  // Moves the calling thread, and the pool that its loops will start, to the worker's side.
+  // Binds the calling thread, and the thread pool that its loops will start, to the worker's cores.
   void bind_worker_thread() const;
 
  private:
@@ -33,26 +32,26 @@ class CoreSplit {
   std::vector<int> rank_cores_, worker_cores_;  // Empty unless the rank has its cores to itself.
 };
 
-// Does visits to host stores in the background, in order. Whoever needs one of their stores waits for just
-// that visit, and gets its failure if it had one, so no result depends on timing.
+// A thread that runs operations on host buffers, in order. The next user of a buffer waits for just that
+// operation and gets its exception, if any, so no result depends on timing.
 class Worker {
  public:
   explicit Worker(const CoreSplit& cores);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  // Finishes what it was given.
+  // Waits for all queued operations.
   ~Worker();
 
   void start(ChunkedOp op);
 
-  // The results of the visits not yet begun are no longer wanted.
+  // Cancels the operations that have not started.
   void skip_waiting();
 
  private:
   struct Job {
     ChunkedOp op;
-    std::vector<OffloadBuffer> buffers;  // Those of the visit's accesses.
+    std::vector<OffloadBuffer> buffers;  // The aliases to which `op.accesses` point.
     std::promise<void> done;
     bool wanted = true;
   };

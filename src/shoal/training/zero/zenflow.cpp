@@ -14,7 +14,7 @@ namespace shoal::zero {
 namespace {
 
 constexpr double kWorkerCoreShare = 0.5;
-// With an automatic interval, columns whose gradients stay tiny would otherwise hold up all the others.
+// Without this limit, columns whose gradients stay tiny could delay an automatic update forever.
 constexpr int64_t kLongestAutomaticInterval = 32;
 
 int64_t count_important(const config::ZenFlowSettings& settings, const layout::TensorSpec& spec) {
@@ -27,7 +27,7 @@ std::span<const double> doubles_of(const at::Tensor& values) {
   return {values.data_ptr<double>(), static_cast<size_t>(values.numel())};
 }
 
-// Of equal scores, the first wins.
+// Marks the `count` highest scores. Ties go to the lower index.
 std::vector<bool> highest(std::span<const double> scores, int64_t count) {
   std::vector<size_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
@@ -56,7 +56,7 @@ at::Tensor read_own_state(const ParamShard& shard, const std::string& name, layo
   return shard.read(optimizer_state(index), part, at::kCPU);
 }
 
-// In steps; 0 is only once.
+// Returns 0 if columns are selected only once.
 int64_t steps_between_selections(const config::ZenFlowSettings& settings, int64_t steps_per_epoch) {
   if (!settings.select_by_epoch) return settings.select_interval;
   if (settings.steps_per_epoch > 0) steps_per_epoch = settings.steps_per_epoch;
@@ -143,7 +143,7 @@ void ZenFlow::read_gradient(Matrix& matrix, at::Tensor gradient) {
   summary.version = buffer.version();
 }
 
-// Each matrix's scores summed over the ranks, on the host; undefined where they are not needed.
+// Returns each matrix's column scores on the host, or an undefined tensor if it needs none in this step.
 std::vector<at::Tensor> ZenFlow::all_reduce_scores(std::span<Matrix* const> matrices) {
   std::vector<at::Tensor> shares, scores(matrices.size());
   for (Matrix* matrix : matrices) {
@@ -200,8 +200,8 @@ bool ZenFlow::unimportant_update_is_due() const {
   return caught_up >= std::max(1.0, std::floor(settings_.auto_ratio * waiting));
 }
 
-// The rule runs over all of the piece, which is quicker than leaving out the important columns. What it makes
-// of those is never used.
+// Updating the whole shard is faster than skipping the important columns. Their results here are never used,
+// because the selective optimizer's packed values overwrite them.
 void ZenFlow::update_unimportant(Matrix& matrix) {
   install_next(matrix);
   ZenFlowInterval& interval = matrix.interval;
@@ -210,7 +210,7 @@ void ZenFlow::update_unimportant(Matrix& matrix) {
   Operands operands = in_place(matrix.shard);
   operands.gradient = &matrix.sum();
   if (settings_.overlap) {
-    // The new masters take the sum's place, and the other array starts the next sum.
+    // The new master weights overwrite the accumulated gradient, and the other buffer starts the next sum.
     std::swap(matrix.sum(), matrix.next());
     operands.gradient = operands.after[0] = &matrix.next();
     operands.weight = nullptr;
@@ -242,7 +242,7 @@ std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
     Matrix* matrix = by_shard_[model_.index_of(*shard)];
     matrix == nullptr ? left.push_back(shard) : matrices.push_back(matrix);
   }
-  std::ranges::reverse(matrices);  // The next backward needs the last gradients' stores first.
+  std::ranges::reverse(matrices);  // The next backward reuses the last layers' gradient buffers first.
 
   const std::vector<at::Tensor> scores = all_reduce_scores(matrices);
   for (size_t i = 0; i < matrices.size(); ++i) {
@@ -267,7 +267,7 @@ std::vector<ParamShard*> ZenFlow::update(std::span<ParamShard* const> used,
     matrix.interval.rule = std::get<kernels::Adam>(rule.formula);
   }
 
-  // A sum must not span two selections.
+  // Gradients accumulated under one selection must be applied before the next selection.
   const bool select_next = select_every_ > 0 && steps_ % select_every_ == 0;
   if (select_next || unimportant_update_is_due()) {
     for (auto matrix = matrices_.rbegin(); matrix != matrices_.rend(); ++matrix) {
@@ -282,7 +282,7 @@ bool ZenFlow::has_pending_updates() const {
   return std::ranges::any_of(matrices_, &ZenFlowInterval::has_pending_updates, &Matrix::interval);
 }
 
-// ZenFlow's pieces always have masters of their own, so their weights can show either version.
+// Under ZenFlow every shard has separate master weights, so either version can be written to the weight.
 bool ZenFlow::show_pending_updates(bool shown) {
   if (shown == shows_pending_ || (shown && !has_pending_updates())) return false;
   shows_pending_ = shown;

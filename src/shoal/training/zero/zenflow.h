@@ -14,12 +14,12 @@
 
 namespace shoal::zero {
 
-// Updates each matrix's important columns at every step, on the device, and the rest every few steps, on the
-// host, from their mean gradient. docs/offload.md gives the method. Every decision comes from all-reduced
-// values or step counts, so it is the same on every rank and in every layout.
+// ZenFlow updates each matrix's important columns at every step, on the device. It updates the other columns
+// every few steps, on the host, from their mean gradient. docs/offload.md gives the method. Every decision
+// comes from all-reduced values or step counts, so it is the same on every rank and in every layout.
 class ZenFlow {
  public:
-  // The state that it adds to a parameter: none for one that gets the plain update.
+  // The states that ZenFlow adds to a parameter. There are none if it gets the normal update.
   static std::vector<std::string> state_names(const config::ZenFlowSettings& settings,
                                               const layout::TensorSpec& spec);
 
@@ -28,24 +28,24 @@ class ZenFlow {
   ZenFlow& operator=(const ZenFlow&) = delete;
   ~ZenFlow();
 
-  // A complete gradient is passing on the device, which saves fetching it again.
+  // Takes what the step needs from a final gradient before it is offloaded, to avoid uploading it again.
   void on_gradient_reduced(const ParamShard& shard, const at::Tensor& gradient);
 
-  // Takes one step, and returns the pieces that are left to the plain update. Collective.
+  // Collective. Takes one step, and returns the shards that need the normal update instead.
   std::vector<ParamShard*> update(std::span<ParamShard* const> used, const optim::Schedule::Values& now,
                                   float gradient_scale);
 
-  // As ZeroOptimizer's. The second returns whether any weights changed.
+  // See ZeroOptimizer's methods of the same names.
   bool has_pending_updates() const;
   bool show_pending_updates(bool shown);
   void apply_pending_updates();
   void drop_pending_updates(const ParamShard& shard);
 
   Json state() const;
-  void restore(int64_t steps, std::vector<ZenFlowInterval> intervals);  // One for each of the model's pieces.
+  void restore(int64_t steps, std::vector<ZenFlowInterval> intervals);  // Takes one for each ParamShard.
 
  private:
-  // Taken from one version of the gradient, on the device. Either may be undefined.
+  // The column scores and important elements of one version of a gradient. Either may be undefined.
   struct GradientSummary {
     uint64_t version = 0;
     at::Tensor scores, important;
@@ -73,13 +73,14 @@ class ZenFlow {
   ShardedModel& model_;
   const optim::Optimizer& optimizer_;
   config::ZenFlowSettings settings_;
-  int64_t select_every_;  // In steps; 0 is only once.
+  int64_t select_every_;  // In steps. With 0, columns are selected only once.
   int64_t steps_ = 0;
   bool shows_pending_ = false;
   std::list<Matrix> matrices_;
   std::vector<Matrix*> by_shard_;
 
-  // With overlap. Adding has a worker of its own, since the next backward waits for it and an update is long.
+  // These exist only with overlap_step. Accumulation has its own worker, because the next backward waits for
+  // it and it must not queue behind a long update.
   std::optional<CoreSplit> cores_;
   std::optional<Worker> adder_, updater_;
 };

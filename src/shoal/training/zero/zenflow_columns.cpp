@@ -11,7 +11,7 @@ int column_axis(const layout::TensorSpec& spec) {
   return static_cast<int>(spec.shape.size()) - (spec.transposed ? 2 : 1);
 }
 
-// The whole tensor's number for each column of the share.
+// Maps each column of this rank's share to its number in the unsplit tensor.
 std::vector<int64_t> whole_columns(const layout::TensorSpec& spec) {
   const bool cut = spec.split.cuts() && spec.split.axis == column_axis(spec);
   std::vector<int64_t> columns;
@@ -21,12 +21,12 @@ std::vector<int64_t> whole_columns(const layout::TensorSpec& spec) {
   return columns;
 }
 
-// A rectangle of the share, seen as lines along its last axis. It is contiguous.
+// A contiguous block of the share, which is viewed as a matrix with the share's last dimension as its width.
 struct Block {
   layout::Range lines, along;
 };
 
-// A broken line, whole lines in chunks, and a broken line.
+// Divides a flat range into a partial first row, chunks of full rows, and a partial last row.
 std::vector<Block> blocks_of(layout::Range range, int64_t width) {
   std::vector<Block> blocks;
   for (int64_t at = range.begin; at < range.end;) {

@@ -10,10 +10,10 @@ namespace {
 
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 
-// A checkpoint lists the rule's fields in the order of their declaration.
+// A checkpoint stores kernels::Adam as its floats, in the order of their declaration.
 using Coefficients = std::array<float, 9>;
 
-// Four columns a digit, the first in the lowest bit.
+// Each digit holds four columns, with the first in the lowest bit.
 std::string to_hex(const std::vector<bool>& columns) {
   std::string digits;
   for (size_t first = 0; first < columns.size(); first += 4) {
@@ -39,7 +39,7 @@ void write_values(const ParamShard& shard, layout::Range part, const optim::Valu
   for (size_t i = 0; i < values.state.size(); ++i) shard.write(optimizer_state(i), part, values.state[i]);
 }
 
-// The plain update has one count for the whole matrix, which is that of the important columns.
+// Without ZenFlow the whole matrix has one step count, which is that of the important columns.
 void rescale_unimportant_moments(const ParamShard& shard, const ZenFlowInterval& interval, layout::Range part,
                                  const optim::Values& values) {
   const int64_t updates = interval.unimportant_updates + (interval.sum_is_pending() ? 1 : 0);

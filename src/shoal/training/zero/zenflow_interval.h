@@ -11,16 +11,17 @@
 
 namespace shoal::zero {
 
-// Where a matrix stands between two of ZenFlow's updates of its unimportant columns. It is the same on every
-// rank, and is what a checkpoint holds of the matrix besides its tensors.
+// A matrix's progress between two of ZenFlow's updates of its unimportant columns. It is the same on every
+// rank, and a checkpoint stores it as JSON.
 struct ZenFlowInterval {
-  std::vector<bool> important;  // By column. Empty before the first selection.
+  std::vector<bool> important;  // One for each column; empty before the first selection.
   bool selection_due = true;
-  int64_t summed = 0;               // Gradients in the sum.
-  int64_t unimportant_updates = 0;  // What ParamShard::steps is to the important columns.
-  bool next_pending = false;        // The worker has been given an update that is not in the weights yet.
-  double important_score = 0, unimportant_score = 0;  // Mean scores, added up over the summed gradients.
-  // What the sum gets if the interval ends now: the rule of the last step, for update `rest_updates` + 1.
+  int64_t summed = 0;               // The number of gradients accumulated so far.
+  int64_t unimportant_updates = 0;  // Their step count. ParamShard::steps is the important columns'.
+  bool next_pending = false;        // The worker has an update that is not in the weights yet.
+  double important_score = 0, unimportant_score = 0;  // Mean column scores, summed over those gradients.
+  // The rule for the accumulated gradient if the interval ends now. It has the last step's learning rate, and
+  // the bias correction of update `unimportant_updates` + 1.
   std::optional<kernels::Adam> rule;
 
   bool sum_is_pending() const { return summed > 0 && rule; }
@@ -30,22 +31,22 @@ struct ZenFlowInterval {
   static ZenFlowInterval from_json(const LargeJson& saved, const layout::TensorSpec& spec);
 };
 
-// Part of one of a piece's fp32 arrays, by its name in a checkpoint. Undefined if there is none of that name.
+// Reads part of a shard's fp32 state by its name in checkpoints. Returns undefined if there is no such state.
 using StateSource = std::function<at::Tensor(const ParamShard&, const std::string& name, layout::Range part)>;
 
-// The masters and moments of part of a piece, on the host, as they would be if the interval ended now.
-// Neither the piece nor the interval changes. `source` gives the sum and the worker's masters.
+// Computes on the host the master weights and moments that `part` would have if the interval ended now, and
+// changes nothing. `source` supplies the accumulated gradient and the worker's master weights.
 optim::Values with_pending_updates(const ParamShard& shard, const ZenFlowInterval& interval,
                                    layout::Range part, const StateSource& source);
 
-// Once a piece has a checkpoint's complete weights and its moments, gives it the masters that training goes
-// on from. Pending updates for which the piece has no arrays, because ZenFlow or its overlap was turned off,
-// are applied now. Returns what is left of the interval.
+// Call this after loading a checkpoint's weights and moments. It restores the master weights from which
+// training continues. If ZenFlow or its overlap has since been turned off, the shard cannot hold the pending
+// updates, so they are applied now. Returns the interval that remains.
 ZenFlowInterval resume_interval(const ParamShard& shard, ZenFlowInterval saved,
                                 const StateSource& checkpoint);
 
-// Adam's moments start at zero, and after n updates have come 1 - beta^n of the way. These factors make those
-// that have had `from` updates look as if they had had `to`.
+// Adam's moments are biased by 1 - beta^n after n updates. These factors convert moments that have had `from`
+// updates to the bias of `to` updates, for a column that changes between important and unimportant.
 std::array<double, 2> moment_factors(const kernels::Adam& adam, int64_t from, int64_t to);
 
 }  // namespace shoal::zero

@@ -77,7 +77,7 @@ std::vector<double> ZeroOptimizer::local_squared_gradient_norms() {
 
 GradientStats ZeroOptimizer::gradient_stats(double loss_scale, double max_norm) {
   const std::span<ParamShard> param_shards = model_.param_shards();
-  // Each parameter's sum of squares, and then each one's users.
+  // One all-reduce gives each parameter's squared norm, followed by the number of ranks that used each.
   std::vector<double> totals = local_squared_gradient_norms();
   for (const ParamShard& shard : param_shards) totals.push_back(shard.parameter().take_used() ? 1 : 0);
   comm::all_reduce_numbers<double>(model_.world(), totals, comm::Reduction::Sum, "gradient norm");
@@ -158,11 +158,11 @@ void ZeroOptimizer::restore(const Json& state, const StateSource& checkpoint) {
     if (zenflow_) zenflow_->restore(0, std::move(intervals));
     return;
   }
-  // Sorted, so that finding a name does not take longer with each matrix.
+  // LargeJson is a sorted map, so looking up every matrix does not take quadratic time.
   const LargeJson matrices = state["zenflow"].at("matrices");
   for (const ParamShard& shard : model_.param_shards()) {
     const layout::TensorSpec& spec = shard.spec();
-    // One that has had no update is frozen, or starts without the checkpoint's moments.
+    // A parameter with no updates is frozen, or is starting without the checkpoint's moments.
     if (shard.steps == 0 || !matrices.contains(spec.name)) continue;
     intervals[model_.index_of(shard)] =
         resume_interval(shard, ZenFlowInterval::from_json(matrices[spec.name], spec), checkpoint);

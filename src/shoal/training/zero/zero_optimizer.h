@@ -15,17 +15,17 @@ namespace shoal::zero {
 class SuperOffload;
 class ZenFlow;
 
-// The same on every rank.
+// What a step needs to know about the gradients. It is the same on every rank.
 struct GradientStats {
   double norm = 0;  // Over all trainable parameters, without the loss scale.
   double clipped_norm = 0;
   std::optional<std::string> non_finite;  // The last parameter whose gradient has an infinity or NaN.
-  std::vector<ParamShard*> used;  // Those to which some rank gave a gradient. The rest are left alone.
-  float gradient_scale = 1;       // Unscales and clips.
+  std::vector<ParamShard*> used;          // Those with a gradient on some rank. The others are not updated.
+  float gradient_scale = 1;               // Multiplying the gradients by this unscales and clips them.
 };
 
-// The optimizer step, for every stage, precision, tier and rule: survey, then finish. Both are collective.
-// It is called into during passes, so make it before the model's ParamCoordinator and destroy it after.
+// The optimizer step for every stage, precision, offload tier and update rule. Call gradient_stats and then
+// step, both on all ranks. Reductions call its hooks, so it must outlive the model's ParamCoordinator.
 class ZeroOptimizer {
  public:
   // `steps_per_epoch` is for ZenFlow, and is 0 if it is not known.
@@ -34,8 +34,8 @@ class ZeroOptimizer {
   ZeroOptimizer& operator=(const ZeroOptimizer&) = delete;
   ~ZeroOptimizer();
 
-  // Before the last backward of a step: what survey and finish will probably be given. SuperOffload starts
-  // from that. The result is the same if it is wrong, or never said.
+  // Before a step's last backward, announces the values that the step will probably use, so that SuperOffload
+  // can start early. The result is the same if they turn out wrong or are never announced.
   void prepare_step(const optim::Schedule::Values& now, double loss_scale);
 
   // A `max_norm` of 0 turns clipping off.
@@ -47,26 +47,25 @@ class ZeroOptimizer {
   // The next gradients start from zero.
   void discard_gradients();
 
-  // The share of the last step's updates that were made during backward and kept; nothing without
-  // SuperOffload.
+  // The fraction of the last step's updates that SuperOffload computed during backward, if it is on.
   std::optional<double> speculation_kept() const;
 
-  // ZenFlow leaves updates pending between steps. Whatever is saved or evaluated must include them: to save,
-  // read the pieces' complete fields. These change values, so all ranks must make the same calls.
+  // ZenFlow leaves updates pending between steps, and whatever is saved or evaluated must include them. To
+  // save, read kLatestWeight or kLatestMaster. All ranks must make the same calls to the methods below.
   bool has_pending_updates() const;
 
-  // Makes the weights that passes use the complete ones, or else those that the next step must start from.
-  // Going there and back leaves no trace. Returns whether it marked the weights stale.
+  // Switches the weights to include the pending updates, for evaluation, or back, for the next step. A round
+  // trip changes nothing. Returns whether it marked the weights stale.
   bool show_pending_updates(bool shown);
 
   // Ends ZenFlow's interval now, which changes the steps that follow.
   void apply_pending_updates();
 
-  // For a piece that has been assigned new values.
+  // Call this after assigning new values to a shard.
   void drop_pending_updates(const ParamShard& shard);
 
-  // What a checkpoint needs besides the pieces, whatever the layout; null if nothing. Restore it after those.
-  // That may change the weights, and marks them stale.
+  // The state that a checkpoint needs besides tensors, or null. It does not depend on the layout. Restore it
+  // after the tensors, since restoring may change the weights, which it then marks stale.
   Json state() const;
   void restore(const Json& state, const StateSource& checkpoint);
 
@@ -77,15 +76,15 @@ class ZeroOptimizer {
 
   ShardedModel& model_;
   const optim::Optimizer& optimizer_;
-  // Gradients that rest apart are measured on their way there. By piece: the sum, and the version that it is
-  // of.
+  // An offloaded gradient's squared norm is computed before it leaves the device, so clipping need not read
+  // it back. For each ParamShard, these hold that norm and the version of the gradient that it belongs to.
   at::Tensor squared_norms_;
   std::vector<std::optional<uint64_t>> squared_norm_versions_;
   std::unique_ptr<SuperOffload> super_offload_;
   std::unique_ptr<ZenFlow> zenflow_;
 };
 
-// The name of a trainable parameter with a weight that is not finite, or too large to square. Collective.
+// Collective. Names a trainable parameter whose weight is not finite or overflows when squared, if any.
 std::optional<std::string> find_diverged(const ShardedModel& model);
 
 }  // namespace shoal::zero
