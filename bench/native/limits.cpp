@@ -140,7 +140,7 @@ Json measure_limits() {
   ::madvise(base, kBytes, MADV_HUGEPAGE);
   const std::span memory(static_cast<float*>(base), kBytes / sizeof(float));
   std::ranges::fill(memory, 1.0F);
-  set_loop_threads(threads_for_rank({}));
+  set_thread_count(threads_for_rank({}));
   return HWY_DYNAMIC_DISPATCH(measure)(memory);
 }
 

@@ -113,7 +113,7 @@ class Simulated final : public accelerator::Vendor {
 
   accelerator::DeviceCapabilities capabilities() const override {
     if (is_basic()) return {.dtypes = {DType::Fp32, DType::Fp16}};
-    return {.wide_products = true, .flash_attention = true, .grouped_products = true};
+    return {.mm_fp32_output = true, .flash_attention = true, .grouped_mm = true};
   }
 
   accelerator::DeviceMemory memory() const override {

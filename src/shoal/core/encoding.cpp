@@ -35,23 +35,23 @@ TextDecoder::Converter TextDecoder::open(const char* name) {
   return converter;
 }
 
-std::string TextDecoder::decode(std::string_view piece, bool is_last) {
+std::string TextDecoder::decode(std::string_view chunk, bool is_last) {
   constexpr std::string_view kRemedy = "; save the file as UTF-8, or convert it with iconv";
   // Zero bytes are valid UTF-8, so without this check such a file would pass for text that nobody wrote.
   if (std::exchange(is_at_start_, false) && encoding_.unit_bytes == 1) {
-    require(piece.substr(0, 4).find('\0') == std::string_view::npos, source_,
+    require(chunk.substr(0, 4).find('\0') == std::string_view::npos, source_,
             " line 1 has zero bytes, as UTF-16 does, but no byte-order mark", kRemedy);
   }
-  // UTF-16 grows by half at most, and a character may be left over from the last piece. With that much room,
+  // UTF-16 grows by half at most, and a character may be left over from the last chunk. With that much room,
   // one call converts everything and leaves the pivot empty.
-  std::string text(piece.size() + (encoding_.unit_bytes == 2 ? piece.size() / 2 : 0) + 8, '\0');
+  std::string text(chunk.size() + (encoding_.unit_bytes == 2 ? chunk.size() / 2 : 0) + 8, '\0');
   std::array<UChar, 1024> pivot{};
   UChar* pivot_begin = pivot.data();
   UChar* pivot_end = pivot.data();
-  const char* next = piece.empty() ? "" : piece.data();
+  const char* next = chunk.empty() ? "" : chunk.data();
   char* end = text.data();
   UErrorCode status = U_ZERO_ERROR;
-  ucnv_convertEx(to_.get(), from_.get(), &end, end + text.size(), &next, next + piece.size(), pivot.data(),
+  ucnv_convertEx(to_.get(), from_.get(), &end, end + text.size(), &next, next + chunk.size(), pivot.data(),
                  &pivot_begin, &pivot_end, pivot.data() + pivot.size(), /*reset=*/false, is_last, &status);
   text.resize(end - text.data());
   // After an error, the text just before it is still in the pivot.

@@ -25,8 +25,8 @@ class TextDecoder {
  public:
   TextDecoder(TextEncoding encoding, std::string source);
 
-  // A piece may end inside a character, unless it is the last.
-  std::string decode(std::string_view piece, bool is_last);
+  // A chunk may end inside a character, unless it is the last.
+  std::string decode(std::string_view chunk, bool is_last);
 
  private:
   using Converter = std::unique_ptr<UConverter, void (*)(UConverter*)>;

@@ -13,13 +13,13 @@
 namespace shoal {
 
 // May return early, so the caller checks the word again.
-inline void sleep_while_equal(std::atomic<uint32_t>& word, uint32_t value, std::chrono::nanoseconds longest) {
+inline void futex_wait(std::atomic<uint32_t>& word, uint32_t value, std::chrono::nanoseconds longest) {
   const timespec limit{.tv_sec = longest.count() / std::nano::den,
                        .tv_nsec = longest.count() % std::nano::den};
   ::syscall(SYS_futex, &word, FUTEX_WAIT, value, &limit, nullptr, 0);
 }
 
-inline void wake_sleepers(std::atomic<uint32_t>& word) {
+inline void futex_wake(std::atomic<uint32_t>& word) {
   ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 

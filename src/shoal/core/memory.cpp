@@ -15,7 +15,7 @@ namespace {
 struct Usage {
   int64_t resident = 0;
   int64_t files = 0;
-  int64_t mark = 0;  // The highest sum of both.
+  int64_t high_water = 0;  // The highest sum of both.
 };
 
 Usage read_usage(pid_t process) {
@@ -25,7 +25,7 @@ Usage read_usage(pid_t process) {
     const auto bytes = [&] { return std::strtoll(value.c_str(), nullptr, 10) * 1024; };
     if (key == "RssAnon" || key == "RssShmem") usage.resident += bytes();
     if (key == "RssFile") usage.files = bytes();
-    if (key == "VmHWM") usage.mark = bytes();
+    if (key == "VmHWM") usage.high_water = bytes();
   }
   return usage;
 }
@@ -40,7 +40,7 @@ std::optional<int64_t> number_named(std::string_view name, const fs::path& path)
 }
 
 // Cached files count against the limit too, but the kernel drops them when it must.
-std::optional<int64_t> room_in_group(const fs::path& folder) {
+std::optional<int64_t> available_in_cgroup(const fs::path& folder) {
   int64_t limit = 0;
   if (std::ifstream(folder / "memory.max") >> limit) {
     return limit - number_named("anon", folder / "memory.stat").value_or(0);
@@ -57,7 +57,7 @@ int64_t available_bytes(const fs::path& root) {
   const std::optional<int64_t> kibibytes = number_named("MemAvailable:", root / "proc/meminfo");
   int64_t bytes = kibibytes ? *kibibytes * 1024 : ::sysconf(_SC_AVPHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
   for (const fs::path& folder : cgroup_folders("memory", root)) {
-    bytes = std::min(bytes, room_in_group(folder).value_or(bytes));
+    bytes = std::min(bytes, available_in_cgroup(folder).value_or(bytes));
   }
   return std::max<int64_t>(bytes, 0);
 }
@@ -67,9 +67,10 @@ int64_t resident_bytes(pid_t process) { return read_usage(process).resident; }
 int64_t PeakMemory::bytes() {
   const Usage usage = read_usage(::getpid());
   peak_ = std::max(peak_, usage.resident);
-  // An old mark may hold pages of files that have been unmapped since, so only a new one counts.
-  if (usage.mark > last_mark_) peak_ = std::max(peak_, usage.mark - std::max(usage.files, last_file_bytes_));
-  last_mark_ = usage.mark;
+  // An old high_water may hold pages of files that have been unmapped since, so only a new one counts.
+  if (usage.high_water > last_high_water_)
+    peak_ = std::max(peak_, usage.high_water - std::max(usage.files, last_file_bytes_));
+  last_high_water_ = usage.high_water;
   last_file_bytes_ = usage.files;
   return peak_;
 }

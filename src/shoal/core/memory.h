@@ -17,15 +17,15 @@ int64_t resident_bytes(pid_t process = ::getpid());
 int64_t available_bytes(const fs::path& root = "/");
 
 // The highest resident_bytes() of this process so far, including peaks that fell between two calls. Those
-// come from the kernel's high-water mark less the mapped files' pages, so they are off by as much as those
-// pages changed between the calls.
+// come from the kernel's high-water high_water less the mapped files' pages, so they are off by as much as
+// those pages changed between the calls.
 class PeakMemory {
  public:
   int64_t bytes();
 
  private:
   int64_t peak_ = 0;
-  int64_t last_mark_ = 0;
+  int64_t last_high_water_ = 0;
   int64_t last_file_bytes_ = 0;
 };
 

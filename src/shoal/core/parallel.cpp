@@ -28,19 +28,19 @@ namespace {
 // changes. The counter repeats the order that the runtime keeps, where ThreadSanitizer can see it.
 void run_on_pool(void (*body)(void*), void* argument) {
   struct Region {
-    std::atomic<int> edges;
+    std::atomic<int> ordering;
     void (*body)(void*);
     void* argument;
   } region{.body = body, .argument = argument};
-  region.edges.store(0, std::memory_order_release);
+  region.ordering.store(0, std::memory_order_release);
   const auto enter = [](void* shared) {
     Region& region = *static_cast<Region*>(shared);
-    std::ignore = region.edges.load(std::memory_order_acquire);
+    std::ignore = region.ordering.load(std::memory_order_acquire);
     region.body(region.argument);
-    region.edges.fetch_add(1, std::memory_order_release);
+    region.ordering.fetch_add(1, std::memory_order_release);
   };
   GOMP_parallel(enter, &region, 0, 0);
-  std::ignore = region.edges.load(std::memory_order_acquire);
+  std::ignore = region.ordering.load(std::memory_order_acquire);
 }
 
 struct Loop {
@@ -69,11 +69,11 @@ void claim_tasks(void* argument) {
 }
 
 // A number that threads can wait on. A waiter spins through the usual gap between two loops, and then sleeps.
-class alignas(64) Counter {
+class alignas(64) WaitableCounter {
  public:
   void add(int amount) {
     value_ += amount;
-    if (sleepers_ > 0) wake_sleepers(value_);
+    if (sleepers_ > 0) futex_wake(value_);
   }
 
   // Returns the value that met the condition.
@@ -86,11 +86,11 @@ class alignas(64) Counter {
       const uint32_t value = value_;
       if (condition(value)) return value;
       if (std::chrono::steady_clock::now() - start < kSpinTime) {
-        pause_core();
+        cpu_relax();
         continue;
       }
       ++sleepers_;
-      sleep_while_equal(value_, value, std::chrono::seconds(1));
+      futex_wait(value_, value, std::chrono::seconds(1));
       --sleepers_;
     }
   }
@@ -100,68 +100,69 @@ class alignas(64) Counter {
   std::atomic<int> sleepers_ = 0;
 };
 
-// The pool's threads while keep_threads_ready() holds them. One leads, and the others help with its loops.
+// The pool's threads while run_in_parallel_region() holds them. One leads, and the others help with its
+// loops.
 class Team {
  public:
   void lead(Loop& loop) {
     loop_ = &loop;
-    announcements_.add(1);
+    loops_started_.add(1);
     claim_tasks(&loop);
     loop_ = nullptr;
     // A helper that is not counted by now finds no loop, so a late one holds nobody up.
-    helping_.wait_until([](uint32_t helpers) { return helpers == 0; });
+    active_helpers_.wait_until([](uint32_t helpers) { return helpers == 0; });
   }
 
   void help() {
-    for (uint32_t seen = 0; !dismissed_;) {
-      seen = announcements_.wait_until([&](uint32_t count) { return count != seen; });
-      helping_.add(1);
+    for (uint32_t seen = 0; !stopped_;) {
+      seen = loops_started_.wait_until([&](uint32_t count) { return count != seen; });
+      active_helpers_.add(1);
       if (Loop* loop = loop_) claim_tasks(loop);
-      helping_.add(-1);
+      active_helpers_.add(-1);
     }
   }
 
-  void dismiss() {
-    dismissed_ = true;
-    announcements_.add(1);
+  void stop() {
+    stopped_ = true;
+    loops_started_.add(1);
   }
 
  private:
   std::atomic<Loop*> loop_ = nullptr;
-  std::atomic<bool> dismissed_ = false;
-  Counter announcements_;
-  Counter helping_;
+  std::atomic<bool> stopped_ = false;
+  WaitableCounter loops_started_;
+  WaitableCounter active_helpers_;
 };
 
 // Set on a team's leader, between its loops.
 thread_local Team* idle_team = nullptr;
 
-struct Assembly {
+struct TeamRegion {
   const std::function<void()>& body;
   Team team;
   std::exception_ptr failure;
 };
 
 void join_team(void* argument) {
-  Assembly& assembly = *static_cast<Assembly*>(argument);
-  if (omp_get_thread_num() != 0) return assembly.team.help();
-  idle_team = &assembly.team;
+  TeamRegion& region = *static_cast<TeamRegion*>(argument);
+  if (omp_get_thread_num() != 0) return region.team.help();
+  idle_team = &region.team;
   try {
-    assembly.body();
+    region.body();
   } catch (...) {
-    assembly.failure = std::current_exception();
+    region.failure = std::current_exception();
   }
   idle_team = nullptr;
-  assembly.team.dismiss();
+  region.team.stop();
 }
 
 }  // namespace
 
-void keep_threads_ready(const std::function<void()>& body) {
+void run_in_parallel_region(const std::function<void()>& body) {
   if (omp_in_parallel() != 0 || omp_get_max_threads() == 1) return body();
-  Assembly assembly{.body = body};
-  run_on_pool(join_team, &assembly);
-  if (assembly.failure) std::rethrow_exception(assembly.failure);
+  TeamRegion region{.body = body};
+  run_on_pool(join_team, &region);
+  if (region.failure) std::rethrow_exception(region.failure);
 }
 
 int thread_count() {
@@ -169,9 +170,9 @@ int thread_count() {
   return omp_in_parallel() != 0 ? 1 : omp_get_max_threads();
 }
 
-void set_loop_threads(int threads) { omp_set_num_threads(threads); }
+void set_thread_count(int threads) { omp_set_num_threads(threads); }
 
-void keep_loops_on_this_thread() { set_loop_threads(1); }
+void keep_loops_on_this_thread() { set_thread_count(1); }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (count <= 1 || thread_count() == 1) {

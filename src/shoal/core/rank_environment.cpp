@@ -82,7 +82,7 @@ bool is_srun(const Launcher& launcher) { return launcher.local_size[0] == kSlurm
 
 // A batch script has SLURM_PROCID too, and the shell of `srun --pty` may have PMI_RANK as well, but no ranks
 // run beside them. An MPI launcher that was started from that shell shows in its local variables.
-bool has_started_us(const Launcher& launcher) {
+bool started_this_process(const Launcher& launcher) {
   const bool is_in_shell = environment("SLURM_PTY_PORT").has_value();
   if (is_srun(launcher)) return environment(launcher.size) && !is_in_shell;
   if (is_in_shell && launcher.rank == std::string_view("PMI_RANK") && !environment("MPI_LOCALNRANKS")) {
@@ -92,15 +92,15 @@ bool has_started_us(const Launcher& launcher) {
 }
 
 const Launcher* innermost_launcher() {
-  const Launcher* found = std::ranges::find_if(kLaunchers, has_started_us);
+  const Launcher* found = std::ranges::find_if(kLaunchers, started_this_process);
   return found == std::end(kLaunchers) ? nullptr : found;
 }
 
 // A script that copies mpirun's or srun's numbers to RANK and WORLD_SIZE often leaves out the local ones.
-std::pair<Number, Number> place_on_host(const Launcher* innermost) {
+std::pair<Number, Number> local_rank_and_size(const Launcher* innermost) {
   Number local_rank = either_number(innermost->local_rank, 0);
   for (const Launcher& launcher : std::span(innermost, std::end(kLaunchers))) {
-    if (!has_started_us(launcher) || environment(launcher.rank) != environment(innermost->rank) ||
+    if (!started_this_process(launcher) || environment(launcher.rank) != environment(innermost->rank) ||
         environment(launcher.size) != environment(innermost->size)) {
       continue;
     }
@@ -112,14 +112,14 @@ std::pair<Number, Number> place_on_host(const Launcher* innermost) {
   return {local_rank, {innermost->local_size[0]}};
 }
 
-RankInfo read_place(const Launcher* launcher) {
+RankInfo read_rank_info(const Launcher* launcher) {
   const Number rank = number(launcher->rank, 0);
   const Number size = number(launcher->size, 1);
   require(rank.value && size.value, "only ", rank.value ? rank.name : size.name,
           " is set in the environment; set both ", rank.name, " and ", size.name, ", or neither");
   require(*rank.value < *size.value, rank.name, "=", *rank.value, " must be below ", size.name, "=",
           *size.value);
-  auto [local_rank, local_size] = place_on_host(launcher);
+  auto [local_rank, local_size] = local_rank_and_size(launcher);
   if (!local_size.value && counted_size > 0) {
     return {*rank.value, *size.value, local_rank.value.value_or(counted_rank), counted_size};
   }
@@ -172,7 +172,7 @@ std::optional<RankInfo> rank_from_environment() {
     refuse_ranks_without_a_count();
     return std::nullopt;
   }
-  const RankInfo info = read_place(launcher);
+  const RankInfo info = read_rank_info(launcher);
   // A lone task of mpirun or srun is free to start ranks of its own.
   return info.world_size > 1 || launcher == kLaunchers ? std::optional(info) : std::nullopt;
 }

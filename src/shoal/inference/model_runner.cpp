@@ -136,7 +136,7 @@ class ModelRunner::State {
     at::Tensor logits;
     const auto predict = [&] { logits = finished.model.decoder().logits(batch); };
     // The plain forms need the pool for LibTorch's loops.
-    accelerator::has_cpu_kernels(batch.ids) ? keep_threads_ready(predict) : predict();
+    accelerator::has_cpu_kernels(batch.ids) ? run_in_parallel_region(predict) : predict();
     return logits;
   }
 

@@ -79,7 +79,7 @@ TEST(Parallel, RethrowsTheEarliestFailure) {
 TEST(Team, FinishesEachLoopBeforeTheNext) {
   const int threads = thread_count();
   std::vector<int> visits(7);
-  keep_threads_ready([&] {
+  run_in_parallel_region([&] {
     EXPECT_EQ(thread_count(), threads);
     for (int round = 1; round <= 2000; ++round) {
       parallel_for(7, [&](int64_t i) { parallel_for(3, [&](int64_t) { visits[i] += thread_count(); }); });
@@ -90,7 +90,7 @@ TEST(Team, FinishesEachLoopBeforeTheNext) {
 }
 
 TEST(Team, WakesItsThreadsAfterAPause) {
-  keep_threads_ready([] {
+  run_in_parallel_region([] {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     std::latch everyone(thread_count());
     parallel_for(thread_count(), [&](int64_t) { everyone.arrive_and_wait(); });
@@ -99,7 +99,7 @@ TEST(Team, WakesItsThreadsAfterAPause) {
 
 TEST(Team, PassesOnAFailure) {
   const auto loop = [] { parallel_for(1000, [](int64_t i) { require(i < 7, "task ", i, "."); }); };
-  EXPECT_THAT([&] { keep_threads_ready(loop); }, is_rejected_with("task 7."));
+  EXPECT_THAT([&] { run_in_parallel_region(loop); }, is_rejected_with("task 7."));
 }
 
 TEST(Random, HasTheMomentsOfItsDistribution) {

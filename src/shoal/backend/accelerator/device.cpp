@@ -62,7 +62,7 @@ const std::optional<Gpu>& gpu() {
 }
 
 // Sums stay in fp32, as on the CPU. The environment can switch TF32 on, and 16-bit sums are on by default.
-void keep_products_exact(const std::string& kind) {
+void disable_reduced_precision_matmul(const std::string& kind) {
   at::Context& torch = at::globalContext();
   if (kind == "xpu") torch.setAllowTF32OneDNN(false);
   if (kind != "cuda") return;
@@ -119,7 +119,7 @@ const kernels::KernelSet* kernels_for(const at::Tensor& tensor) {
   return plain_forms_forced() ? nullptr : &cpu;
 }
 
-const DeviceCapabilities* fast_forms_for(const at::Tensor& tensor) {
+const DeviceCapabilities* capabilities_for(const at::Tensor& tensor) {
   return tensor.is_cpu() || plain_forms_forced() ? nullptr : &gpu()->capabilities;
 }
 
@@ -132,7 +132,7 @@ bool has_cpu_kernels(const at::Tensor& tensor) { return tensor.is_cpu() && !plai
 void force_plain_forms(bool forced) { plain_forms_forced() = forced; }
 
 void configure_process(int threads) {
-  keep_products_exact(choose_kind().kind);
+  disable_reduced_precision_matmul(choose_kind().kind);
   plain_forms_forced();
   at::set_num_threads(threads);
   use_host_arena();

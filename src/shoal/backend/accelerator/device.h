@@ -45,7 +45,7 @@ at::Tensor upload(const std::vector<Number>& values) {
 // anywhere. SHOAL_KERNELS=plain forces those.
 const kernels::KernelSet* kernels_for(const at::Tensor& tensor);
 bool has_cpu_kernels(const at::Tensor& tensor);  // All of kernels/cpu, which has more than that set.
-const DeviceCapabilities* fast_forms_for(const at::Tensor& tensor);
+const DeviceCapabilities* capabilities_for(const at::Tensor& tensor);
 const kernels::GpuKernelSet* gpu_kernels();
 
 // Overrides SHOAL_KERNELS, so that a test can compare the two forms.

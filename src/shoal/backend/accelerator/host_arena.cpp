@@ -9,7 +9,7 @@
 
 #include <mutex>
 
-#include "shoal/backend/accelerator/extents.h"
+#include "shoal/backend/accelerator/free_list.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::accelerator {
@@ -30,9 +30,9 @@ class HostArena final : public c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes >= kSmallestTensor && bytes <= capacity_) {
       const std::scoped_lock lock(mutex_);
-      const size_t start = extents_.take(round_up(static_cast<int64_t>(bytes), kCacheLine) + kStagger);
-      if (extents_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
-      extents_.give_back(start);
+      const size_t start = free_list_.allocate(round_up(static_cast<int64_t>(bytes), kCacheLine) + kStagger);
+      if (free_list_.top() <= capacity_) return {base_ + start, base_ + start, release, c10::kCPU};
+      free_list_.free(start);
     }
     void* outside = c10::alloc_cpu(bytes);
     return {outside, outside, release, c10::kCPU};
@@ -63,13 +63,13 @@ class HostArena final : public c10::Allocator {
     const size_t start = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(arena.base_);
     if (start >= arena.capacity_) return c10::free_cpu(address);
     const std::scoped_lock lock(arena.mutex_);
-    arena.extents_.give_back(start);
+    arena.free_list_.free(start);
   }
 
   std::byte* base_ = nullptr;
   size_t capacity_ = 0;
   std::mutex mutex_;
-  Extents extents_;
+  FreeList free_list_;
 };
 
 }  // namespace

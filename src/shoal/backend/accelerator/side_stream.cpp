@@ -32,9 +32,9 @@ void SideStream::Event::get() {
   if (finished_) finished_->block(streams().getStream(device()));
 }
 
-SideStream::SideStream(bool jobs_only_queue) {
+SideStream::SideStream(bool jobs_are_async) {
   if (!device().is_cpu()) stream_ = streams().getStreamFromGlobalPool(device(), /*isHighPriority=*/true);
-  if (!stream_ || !jobs_only_queue) thread_ = std::thread([this] { run_jobs(); });
+  if (!stream_ || !jobs_are_async) thread_ = std::thread([this] { run_jobs(); });
 }
 
 SideStream::~SideStream() {

@@ -32,7 +32,7 @@ class SideStream {
 
   // Jobs that only queue work on a GPU run on the caller's thread. All ranks then queue their collectives in
   // one order, without which those of two groups can deadlock.
-  explicit SideStream(bool jobs_only_queue = false);
+  explicit SideStream(bool jobs_are_async = false);
   SideStream(const SideStream&) = delete;
   SideStream& operator=(const SideStream&) = delete;
 

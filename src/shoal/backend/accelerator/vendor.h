@@ -14,9 +14,9 @@ namespace shoal::accelerator {
 // What ATen can do quickly on a device.
 struct DeviceCapabilities {
   std::vector<DType> dtypes = {DType::Fp32, DType::Fp16, DType::Bf16};
-  bool wide_products = false;     // mm of 16-bit matrices with an fp32 result.
-  bool flash_attention = false;   // _flash_attention_forward and its backward, on ragged 16-bit batches.
-  bool grouped_products = false;  // _grouped_mm in bf16, without reading its offsets on the host.
+  bool mm_fp32_output = false;   // mm of 16-bit matrices with an fp32 result.
+  bool flash_attention = false;  // _flash_attention_forward and its backward, on ragged 16-bit batches.
+  bool grouped_mm = false;       // _grouped_mm in bf16, without reading its offsets on the host.
 };
 
 // In bytes.

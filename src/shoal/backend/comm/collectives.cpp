@@ -16,25 +16,25 @@ namespace {
 // Up to here, the second wait of a split all-reduce costs more than every rank reading everything.
 constexpr int64_t kDirectReduceBytes = 16 << 10;
 
-// A piece this long is still in the core's cache when its sum is taken.
+// A chunk this long is still in the core's cache when its sum is taken.
 constexpr int64_t kCachedBytes = 64 << 10;
 
 // A longer tensor most likely comes from memory.
 constexpr int64_t kUncachedBytes = 2 << 20;
 
-struct Piece {
+struct Chunk {
   int64_t offset;
   int64_t length;
 };
 
 // The part of [0, total) that lies in [offset, offset + length).
-Piece clip(int64_t offset, int64_t length, int64_t total) {
+Chunk clip(int64_t offset, int64_t length, int64_t total) {
   return {std::min(offset, total), std::clamp<int64_t>(total - offset, 0, length)};
 }
 
 // Visits [0, total) in pieces of `step`. An empty call gets one round too, in which the ranks compare it.
 template <typename Visit>
-void for_each_piece(int64_t total, int64_t step, const Visit& visit) {
+void for_each_chunk(int64_t total, int64_t step, const Visit& visit) {
   for (int64_t offset = 0; offset == 0 || offset < total; offset += step) visit(clip(offset, step, total));
 }
 
@@ -49,14 +49,14 @@ class Collectives final : public Transport {
   void all_reduce(const Call& call, std::byte* values) override {
     // Between two ranks, splitting saves no traffic.
     if (size() <= 2 || call.bytes() <= kDirectReduceBytes) {
-      for_each_piece(call.bytes(), exchange_->spans_hosts() ? Exchange::kParcelBytes : kCachedBytes,
-                     [&](Piece piece) { reduce_everywhere(call, values + piece.offset, piece.length); });
+      for_each_chunk(call.bytes(), exchange_->spans_hosts() ? Exchange::kMaxMessageBytes : kCachedBytes,
+                     [&](Chunk chunk) { reduce_everywhere(call, values + chunk.offset, chunk.length); });
       return;
     }
-    for_each_piece(call.bytes(), exchange_->lane_bytes() * size(), [&](Piece piece) {
-      const int64_t share = round_up(ceil_div(piece.length, size()), kCacheLine);
+    for_each_chunk(call.bytes(), exchange_->max_bytes_per_peer() * size(), [&](Chunk chunk) {
+      const int64_t share = round_up(ceil_div(chunk.length, size()), kCacheLine);
       const auto slice_of = [&](int owner) {
-        return clip(piece.offset + owner * share, share, piece.offset + piece.length);
+        return clip(chunk.offset + owner * share, share, chunk.offset + chunk.length);
       };
       std::byte* own = values + slice_of(rank()).offset;
       reduce_slices(call, own, values, slice_of);
@@ -66,55 +66,55 @@ class Collectives final : public Transport {
 
   void all_gather(const Call& call, std::byte* whole, const std::byte* part) override {
     const int64_t part_bytes = call.bytes() / size();
-    for_each_piece(part_bytes, Exchange::kParcelBytes, [&](Piece piece) {
-      gather_slices(call, whole, part + piece.offset, InEachPart{piece, part_bytes});
+    for_each_chunk(part_bytes, Exchange::kMaxMessageBytes, [&](Chunk chunk) {
+      gather_slices(call, whole, part + chunk.offset, InEachPart{chunk, part_bytes});
     });
   }
 
   void reduce_scatter(const Call& call, std::byte* part, const std::byte* whole) override {
     const int64_t part_bytes = call.bytes() / size();
-    for_each_piece(part_bytes, exchange_->lane_bytes(), [&](Piece piece) {
-      reduce_slices(call, part + piece.offset, whole, InEachPart{piece, part_bytes});
+    for_each_chunk(part_bytes, exchange_->max_bytes_per_peer(), [&](Chunk chunk) {
+      reduce_slices(call, part + chunk.offset, whole, InEachPart{chunk, part_bytes});
     });
   }
 
   // The first round carries each rank's counts, from which all learn how many more there are.
   void all_to_all(const Call& call, std::byte* received, std::span<const int64_t> receive_counts,
                   const std::byte* sent, std::span<const int64_t> send_counts) override {
-    const int64_t longest = longest_agreed_run(call, send_counts, receive_counts);
-    const int64_t lane = exchange_->lane_bytes();
-    for (int64_t offset = 0; offset < longest; offset += lane) {
-      const auto for_each_run = [&](std::span<const int64_t> counts, const auto& visit) {
+    const int64_t longest = longest_split(call, send_counts, receive_counts);
+    const int64_t per_peer = exchange_->max_bytes_per_peer();
+    for (int64_t offset = 0; offset < longest; offset += per_peer) {
+      const auto for_each_split = [&](std::span<const int64_t> counts, const auto& visit) {
         int64_t start = 0;
         for (int peer = 0; peer < size(); ++peer) {
           const int64_t run = counts[peer] * call.element_bytes();
-          const Piece piece = clip(offset, lane, run);
-          visit(peer, Piece{start + piece.offset, piece.length});
+          const Chunk chunk = clip(offset, per_peer, run);
+          visit(peer, Chunk{start + chunk.offset, chunk.length});
           start += run;
         }
       };
       const std::byte* own = nullptr;
-      for_each_run(send_counts, [&](int peer, Piece piece) {
+      for_each_split(send_counts, [&](int peer, Chunk chunk) {
         if (peer == rank()) {
-          own = sent + piece.offset;
+          own = sent + chunk.offset;
         } else {
-          exchange_->put_for(peer, sent + piece.offset, piece.length);
+          exchange_->send_to(peer, sent + chunk.offset, chunk.length);
         }
       });
       exchange_->complete(call);
-      for_each_run(receive_counts, [&](int peer, Piece piece) {
-        copy_bytes(received + piece.offset, peer == rank() ? own : exchange_->parcel_for_me(peer),
-                   piece.length);
+      for_each_split(receive_counts, [&](int peer, Chunk chunk) {
+        copy_bytes(received + chunk.offset, peer == rank() ? own : exchange_->message_to_me(peer),
+                   chunk.length);
       });
     }
   }
 
   void broadcast(const Call& call, std::byte* values) override {
     const int root = call.signature.root;
-    for_each_piece(call.bytes(), Exchange::kParcelBytes, [&](Piece piece) {
-      if (rank() == root) exchange_->put_for_all(values + piece.offset, piece.length);
+    for_each_chunk(call.bytes(), Exchange::kMaxMessageBytes, [&](Chunk chunk) {
+      if (rank() == root) exchange_->send_to_all(values + chunk.offset, chunk.length);
       exchange_->complete(call);
-      if (rank() != root) copy_bytes(values + piece.offset, exchange_->parcel_for_all(root), piece.length);
+      if (rank() != root) copy_bytes(values + chunk.offset, exchange_->message_to_all(root), chunk.length);
     });
   }
 
@@ -125,20 +125,20 @@ class Collectives final : public Transport {
   }
 
  private:
-  // Finds the same piece in each rank's part of a whole.
+  // Finds the same chunk in each rank's part of a whole.
   struct InEachPart {
-    Piece piece;
+    Chunk chunk;
     int64_t part_bytes;
 
-    Piece operator()(int owner) const { return {owner * part_bytes + piece.offset, piece.length}; }
+    Chunk operator()(int owner) const { return {owner * part_bytes + chunk.offset, chunk.length}; }
   };
 
   // One round, in which every rank reduces all of `values`.
   void reduce_everywhere(const Call& call, std::byte* values, int64_t length) {
-    exchange_->put_for_all(values, length);
+    exchange_->send_to_all(values, length);
     exchange_->complete(call);
     for (int peer = 0; peer < size(); ++peer) {
-      sources_[peer] = peer == rank() ? values : exchange_->parcel_for_all(peer);
+      sources_[peer] = peer == rank() ? values : exchange_->message_to_all(peer);
     }
     reduce_sources(call, values, length);
   }
@@ -148,13 +148,13 @@ class Collectives final : public Transport {
   void reduce_slices(const Call& call, std::byte* result, const std::byte* whole, const SliceOf& slice_of) {
     for (int peer = 0; peer < size(); ++peer) {
       if (peer == rank()) continue;
-      const Piece slice = slice_of(peer);
-      exchange_->put_for(peer, whole + slice.offset, slice.length);
+      const Chunk slice = slice_of(peer);
+      exchange_->send_to(peer, whole + slice.offset, slice.length);
     }
     exchange_->complete(call);
-    const Piece own = slice_of(rank());
+    const Chunk own = slice_of(rank());
     for (int peer = 0; peer < size(); ++peer) {
-      sources_[peer] = peer == rank() ? whole + own.offset : exchange_->parcel_for_me(peer);
+      sources_[peer] = peer == rank() ? whole + own.offset : exchange_->message_to_me(peer);
     }
     reduce_sources(call, result, own.length);
   }
@@ -162,11 +162,11 @@ class Collectives final : public Transport {
   // One round, in which the `own` of each rank r goes to slice_of(r) of every `whole`.
   template <typename SliceOf>
   void gather_slices(const Call& call, std::byte* whole, const std::byte* own, const SliceOf& slice_of) {
-    exchange_->put_for_all(own, slice_of(rank()).length);
+    exchange_->send_to_all(own, slice_of(rank()).length);
     exchange_->complete(call);
     for (int peer = 0; peer < size(); ++peer) {
-      const Piece slice = slice_of(peer);
-      copy_bytes(whole + slice.offset, peer == rank() ? own : exchange_->parcel_for_all(peer), slice.length);
+      const Chunk slice = slice_of(peer);
+      copy_bytes(whole + slice.offset, peer == rank() ? own : exchange_->message_to_all(peer), slice.length);
     }
   }
 
@@ -176,14 +176,14 @@ class Collectives final : public Transport {
   }
 
   // Every rank checks every pair of counts, so that all throw or none does.
-  int64_t longest_agreed_run(const Call& call, std::span<const int64_t> send_counts,
-                             std::span<const int64_t> receive_counts) {
+  int64_t longest_split(const Call& call, std::span<const int64_t> send_counts,
+                        std::span<const int64_t> receive_counts) {
     std::vector<int64_t> own(send_counts.begin(), send_counts.end());
     own.insert(own.end(), receive_counts.begin(), receive_counts.end());
-    exchange_->put_for_all(reinterpret_cast<const std::byte*>(own.data()), std::span(own).size_bytes());
+    exchange_->send_to_all(reinterpret_cast<const std::byte*>(own.data()), std::span(own).size_bytes());
     exchange_->complete(call);
     const auto counts_of = [&](int peer) {
-      return peer == rank() ? own.data() : reinterpret_cast<const int64_t*>(exchange_->parcel_for_all(peer));
+      return peer == rank() ? own.data() : reinterpret_cast<const int64_t*>(exchange_->message_to_all(peer));
     };
     int64_t longest = 0;
     for (int sender = 0; sender < size(); ++sender) {
@@ -191,8 +191,8 @@ class Collectives final : public Transport {
         const int64_t sent = counts_of(sender)[receiver];
         const int64_t expected = counts_of(receiver)[size() + sender];
         if (sent != expected) {
-          fail("the ranks disagree in the ", describe(call), ": rank ", exchange_->name_of(sender), " sends ",
-               sent, ", but rank ", exchange_->name_of(receiver), " expects ", expected);
+          fail("the ranks disagree in the ", describe(call), ": rank ", exchange_->global_rank(sender),
+               " sends ", sent, ", but rank ", exchange_->global_rank(receiver), " expects ", expected);
         }
         longest = std::max(longest, sent);
       }

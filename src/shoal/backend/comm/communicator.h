@@ -13,7 +13,7 @@ namespace shoal::comm {
 
 // A group of ranks that make the same blocking calls in the same order, each from one thread at a time.
 //
-// Tensors are contiguous and read as flat; the two of one call have the same dtype. `what` names the caller's
+// Tensors are contiguous and read as flat; the two of one call have the same dtype. `what` names the client's
 // purpose, as in "weights of model.layers.3". If the ranks differ in it or in any other argument that must
 // agree, each throws an Error that describes both calls. If a rank dies or leaves, those that wait for it
 // throw PeerLost. If it keeps them waiting beyond a timeout, they throw an Error that names it. After any of
@@ -29,7 +29,7 @@ class Communicator {
   virtual int size() const = 0;
 
   // Whether calls on a GPU's tensors return once they are queued on the current stream.
-  virtual bool only_queues() const { return false; }
+  virtual bool is_async() const { return false; }
 
   virtual void all_reduce(const at::Tensor& values, Reduction reduction, std::string_view what) = 0;
 

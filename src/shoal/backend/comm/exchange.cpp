@@ -19,7 +19,7 @@ constexpr std::chrono::milliseconds kWatchInterval(50);
 // A longer gap between two checks means that the job was suspended, which is no rank's stall.
 constexpr std::chrono::seconds kLongestGap(1);
 
-std::string ranks_named(const std::vector<int>& names) { return "rank " + join(names, " and rank "); }
+std::string ranks_named(const std::vector<int>& ranks) { return "rank " + join(ranks, " and rank "); }
 
 }  // namespace
 
@@ -30,44 +30,45 @@ Exchange::Exchange(int rank, std::vector<Member> members, std::unique_ptr<Region
       region_(std::move(region)),
       network_(network),
       stall_timeout_(stall_timeout) {
-  // An all-to-all puts two counts for each rank into one parcel, and needs a cache line for each lane.
-  require(size() <= kParcelBytes / kCacheLine, size(), " ranks are too many; a job takes at most ",
-          kParcelBytes / kCacheLine);
+  // An all-to-all puts two counts for each rank into one parcel, and needs a cache line for each per_peer.
+  require(size() <= kMaxMessageBytes / kCacheLine, size(), " ranks are too many; a job takes at most ",
+          kMaxMessageBytes / kCacheLine);
   std::vector<Links::Address> addresses;
   for (int peer = 0; peer < size(); ++peer) {
-    if (!members_[peer].seat) addresses.push_back({peer, members_[peer].name, members_[peer].tag});
+    if (!members_[peer].local_rank)
+      addresses.push_back({peer, members_[peer].global_rank, members_[peer].tag});
   }
   if (!addresses.empty()) {
-    links_ = std::make_unique<Links>(*network_, addresses, members_[rank_].tag, kParcelBytes);
+    links_ = std::make_unique<Links>(*network_, addresses, members_[rank_].tag, kMaxMessageBytes);
   }
 }
 
-int64_t Exchange::lane_offset(int sender, int receiver) const {
-  return (receiver < sender ? receiver : receiver - 1) * lane_bytes();
+int64_t Exchange::outbox_offset(int sender, int receiver) const {
+  return (receiver < sender ? receiver : receiver - 1) * max_bytes_per_peer();
 }
 
-void Exchange::put_for_all(const std::byte* bytes, int64_t length) {
+void Exchange::send_to_all(const std::byte* bytes, int64_t length) {
   count_sent(length * (size() - 1));
   if (region_->size() > 1) copy_bytes(region_->outbox(), bytes, length);
-  if (links_) links_->put_for_all(bytes, length);
+  if (links_) links_->send_to_all(bytes, length);
 }
 
-void Exchange::put_for(int peer, const std::byte* bytes, int64_t length) {
+void Exchange::send_to(int peer, const std::byte* bytes, int64_t length) {
   count_sent(length);
-  if (members_[peer].seat) {
-    copy_bytes(region_->outbox() + lane_offset(rank_, peer), bytes, length);
+  if (members_[peer].local_rank) {
+    copy_bytes(region_->outbox() + outbox_offset(rank_, peer), bytes, length);
   } else {
-    links_->put_for(peer, bytes, length);
+    links_->send_to(peer, bytes, length);
   }
 }
 
-const std::byte* Exchange::parcel_for_all(int sender) const {
-  const std::optional<int> seat = members_[sender].seat;
-  return seat ? region_->inbox(*seat) : links_->inbox(sender);
+const std::byte* Exchange::message_to_all(int sender) const {
+  const std::optional<int> local_rank = members_[sender].local_rank;
+  return local_rank ? region_->inbox(*local_rank) : links_->inbox(sender);
 }
 
-const std::byte* Exchange::parcel_for_me(int sender) const {
-  return parcel_for_all(sender) + (members_[sender].seat ? lane_offset(sender, rank_) : 0);
+const std::byte* Exchange::message_to_me(int sender) const {
+  return message_to_all(sender) + (members_[sender].local_rank ? outbox_offset(sender, rank_) : 0);
 }
 
 void Exchange::complete(const Call& call) {
@@ -97,15 +98,15 @@ void Exchange::wait_for_peers(const Call& call) {
     pause_between_polls(Clock::now() - start);
     watch();
   }
-  for (int seat = 0; seat < region_->size(); ++seat) {
-    if (region_->spin_for(seat)) continue;
-    while (!region_->sleep_for(seat, kWatchInterval)) watch();
+  for (int local_rank = 0; local_rank < region_->size(); ++local_rank) {
+    if (region_->spin_for(local_rank)) continue;
+    while (!region_->sleep_for(local_rank, kWatchInterval)) watch();
   }
 }
 
 bool Exchange::has_arrived(int peer) const {
-  const std::optional<int> seat = members_[peer].seat;
-  return seat ? region_->has_posted(*seat) : links_->has_arrived(peer);
+  const std::optional<int> local_rank = members_[peer].local_rank;
+  return local_rank ? region_->has_posted(*local_rank) : links_->has_arrived(peer);
 }
 
 void Exchange::check_alive(const Call& call) const {
@@ -114,44 +115,45 @@ void Exchange::check_alive(const Call& call) const {
   for (int peer = 0; peer < size(); ++peer) {
     const Member& member = members_[peer];
     if (peer == rank_) continue;
-    if (member.seat ? region_->is_lost(*member.seat) : links_->is_lost(peer)) lost.push_back(member.name);
-    if (!member.seat && network_->is_silent(member.name)) silent.push_back(member.name);
+    if (member.local_rank ? region_->is_lost(*member.local_rank) : links_->is_lost(peer))
+      lost.push_back(member.global_rank);
+    if (!member.local_rank && network_->is_silent(member.global_rank)) silent.push_back(member.global_rank);
   }
   if (!silent.empty()) {
     fail("nothing has come from ", ranks_named(silent), " for ", network_->link_timeout().count(), " s",
-         while_waiting(call),
+         describe_wait(call),
          "; a link is cut, or a host is down or frozen (SHOAL_LINK_TIMEOUT sets a longer wait)");
   }
-  if (!lost.empty()) throw PeerLost(concat(ranks_named(lost), " ended or left", while_waiting(call)));
+  if (!lost.empty()) throw PeerLost(concat(ranks_named(lost), " ended or left", describe_wait(call)));
 }
 
 void Exchange::check_none_is_late(const Call& call) const {
   std::vector<int> late;
   for (int peer = 0; peer < size(); ++peer) {
-    if (!has_arrived(peer)) late.push_back(name_of(peer));
+    if (!has_arrived(peer)) late.push_back(global_rank(peer));
   }
-  ensure(late.empty(), ranks_named(late), " stalled for ", stall_timeout_.count(), " s", while_waiting(call),
+  ensure(late.empty(), ranks_named(late), " stalled for ", stall_timeout_.count(), " s", describe_wait(call),
          "; SHOAL_STALL_TIMEOUT sets a longer wait, or with 0 no limit");
 }
 
-std::string Exchange::while_waiting(const Call& call) const {
+std::string Exchange::describe_wait(const Call& call) const {
   const int64_t step = current_step;
-  return concat(" while rank ", name_of(rank_), " waited in the ", describe(call),
+  return concat(" while rank ", global_rank(rank_), " waited in the ", describe(call),
                 step > 0 ? concat(", in step ", step) : "");
 }
 
 // All compare with the first rank, so all give the same error.
 void Exchange::check_agreement() const {
   const auto label_from = [&](int peer) -> const Label& {
-    const std::optional<int> seat = members_[peer].seat;
-    return seat ? region_->label(*seat) : links_->label(peer);
+    const std::optional<int> local_rank = members_[peer].local_rank;
+    return local_rank ? region_->label(*local_rank) : links_->label(peer);
   };
   const Label& first = label_from(0);
   for (int peer = 1; peer < size(); ++peer) {
     const Label& other = label_from(peer);
     if (other.signature != first.signature || other.what_hash != first.what_hash) {
-      fail("the ranks disagree: rank ", name_of(0), " called the ", describe(first.call()), ", but rank ",
-           name_of(peer), " called the ", describe(other.call()));
+      fail("the ranks disagree: rank ", global_rank(0), " called the ", describe(first.call()), ", but rank ",
+           global_rank(peer), " called the ", describe(other.call()));
     }
   }
 }
@@ -166,24 +168,24 @@ std::unique_ptr<Exchange> Exchange::split(const Call& call, int color) {
   std::vector<Member> members;
   int new_rank = 0;
   int first_on_host = rank_;
-  Seat seat{.size = 0};
+  SharedMemoryHandle handle{.size = 0};
   for (int peer = 0; peer < size(); ++peer) {
     if (offers[peer].color != color) continue;
     if (peer == rank_) new_rank = static_cast<int>(members.size());
-    members.push_back({.name = name_of(peer), .tag = offers[peer].tag});
-    if (!members_[peer].seat) continue;
-    members.back().seat = seat.size++;
+    members.push_back({.global_rank = global_rank(peer), .tag = offers[peer].tag});
+    if (!members_[peer].local_rank) continue;
+    members.back().local_rank = handle.size++;
     first_on_host = std::min(first_on_host, peer);
   }
   const Descriptor& file = region_->file();
-  const int64_t start = first_on_host == rank_ ? extend_memory(file, Region::bytes_for(seat.size)) : 0;
-  seat.start = gather(call, start)[first_on_host];
-  seat.rank = *members[new_rank].seat;
-  seat.memory = reserve_seat(file, seat.start + seat.rank);
-  auto group = std::make_unique<Exchange>(new_rank, std::move(members),
-                                          std::make_unique<Region>(std::move(seat), region_->has_own_core()),
-                                          network_, stall_timeout_);
-  complete(call);  // A rank that has not yet taken its seat would be taken for lost.
+  const int64_t start = first_on_host == rank_ ? extend_memory(file, Region::bytes_for(handle.size)) : 0;
+  handle.start = gather(call, start)[first_on_host];
+  handle.rank = *members[new_rank].local_rank;
+  handle.memory = open_with_lock(file, handle.start + handle.rank);
+  auto group = std::make_unique<Exchange>(
+      new_rank, std::move(members), std::make_unique<Region>(std::move(handle), region_->has_own_core()),
+      network_, stall_timeout_);
+  complete(call);  // A rank that has not yet taken its local_rank would be taken for lost.
   return group;
 }
 

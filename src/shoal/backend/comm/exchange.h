@@ -22,12 +22,12 @@ namespace shoal::comm {
 // complete(); and then reads its peers' parcels, which last until the next put or complete().
 class Exchange {
  public:
-  static constexpr int64_t kParcelBytes = Region::kBufferBytes;
+  static constexpr int64_t kMaxMessageBytes = Region::kBufferBytes;
 
   struct Member {
-    int name = 0;             // Its rank in the whole job.
-    std::optional<int> seat;  // Its place in this host's region, if it is on this host.
-    int tag = 0;              // Otherwise, what marks this group's messages to it.
+    int global_rank = 0;            // Its rank in the whole job.
+    std::optional<int> local_rank;  // Its place in this host's region, if it is on this host.
+    int tag = 0;                    // Otherwise, what marks this group's messages to it.
   };
 
   // `network` is null in a job on one host.
@@ -40,41 +40,43 @@ class Exchange {
   bool spans_hosts() const { return links_ != nullptr; }
 
   // The longest parcel where each peer gets its own; a whole number of cache lines.
-  int64_t lane_bytes() const { return kParcelBytes / std::max(1, size() - 1) / kCacheLine * kCacheLine; }
+  int64_t max_bytes_per_peer() const {
+    return kMaxMessageBytes / std::max(1, size() - 1) / kCacheLine * kCacheLine;
+  }
 
-  void put_for_all(const std::byte* bytes, int64_t length);
-  void put_for(int peer, const std::byte* bytes, int64_t length);
+  void send_to_all(const std::byte* bytes, int64_t length);
+  void send_to(int peer, const std::byte* bytes, int64_t length);
 
   // Sends what was put and waits for all peers. Throws if one is lost, stalls or is making another call.
   void complete(const Call& call);
 
-  const std::byte* parcel_for_all(int sender) const;
-  const std::byte* parcel_for_me(int sender) const;
+  const std::byte* message_to_all(int sender) const;
+  const std::byte* message_to_me(int sender) const;
 
   // A round in which each rank tells all one plain value.
   template <typename Value>
   std::vector<Value> gather(const Call& call, const Value& own) {
-    put_for_all(reinterpret_cast<const std::byte*>(&own), sizeof(own));
+    send_to_all(reinterpret_cast<const std::byte*>(&own), sizeof(own));
     complete(call);
     std::vector<Value> values(size(), own);
     for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank_) std::memcpy(&values[peer], parcel_for_all(peer), sizeof(own));
+      if (peer != rank_) std::memcpy(&values[peer], message_to_all(peer), sizeof(own));
     }
     return values;
   }
 
   std::unique_ptr<Exchange> split(const Call& call, int color);
 
-  int name_of(int peer) const { return members_[peer].name; }
+  int global_rank(int peer) const { return members_[peer].global_rank; }
 
  private:
-  int64_t lane_offset(int sender, int receiver) const;
+  int64_t outbox_offset(int sender, int receiver) const;
   void wait_for_peers(const Call& call);
   bool has_arrived(int peer) const;
   void check_alive(const Call& call) const;
   void check_none_is_late(const Call& call) const;
   void check_agreement() const;
-  std::string while_waiting(const Call& call) const;
+  std::string describe_wait(const Call& call) const;
 
   int rank_;
   std::vector<Member> members_;

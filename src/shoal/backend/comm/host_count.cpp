@@ -19,16 +19,16 @@ namespace {
 // For a rank that will be refused anyway to reach rank 0, which would otherwise go on waiting for it.
 constexpr std::chrono::seconds kTimeToTellMaster(3);
 
-constexpr uint64_t kGreetingMark = 0x74736f686c616f68;  // Tells a rank from other callers.
+constexpr uint64_t kHandshakeMagic = 0x74736f686c616f68;  // Tells a rank from other callers.
 
-struct Greeting {
-  uint64_t mark;
+struct Handshake {
+  uint64_t magic;
   uint64_t host;
   int32_t rank;
   int32_t world_size;
 };
 
-struct PlaceOnHost {
+struct LocalRank {
   int32_t rank;
   int32_t size;
 };
@@ -41,7 +41,7 @@ bool receive_value(const Descriptor& socket, auto& value) {
   return ::recv(socket.get(), &value, sizeof(value), MSG_WAITALL) == sizeof(value);
 }
 
-PlaceOnHost count_as_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
+LocalRank count_as_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
   std::vector<Descriptor> sockets(info.world_size);
   std::vector<uint64_t> hosts(info.world_size, host_identity());
   const Deadline deadline = std::chrono::steady_clock::now() + timeout;
@@ -50,31 +50,31 @@ PlaceOnHost count_as_master(const Master& master, const RankInfo& info, std::chr
     ensure(wait_for_any({sockets.data(), 1}, deadline).has_value(), "only ", present, " of ", info.world_size,
            " ranks came to ", master.host, ":", master.port, " within ", timeout.count(),
            " s; SHOAL_JOIN_TIMEOUT sets a longer wait");
-    Descriptor caller(::accept4(sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC));
-    if (!caller && errno != ECONNABORTED && errno != EINTR)
+    Descriptor client(::accept4(sockets[0].get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!client && errno != ECONNABORTED && errno != EINTR)
       fail("rank 0 cannot accept a rank: ", errno_text());
-    set_socket_timeout(caller, kTimeToTellMaster);
-    Greeting greeting{};
-    if (!receive_value(caller, greeting) || greeting.mark != kGreetingMark) continue;
-    require(greeting.world_size == info.world_size && greeting.rank > 0 && greeting.rank < info.world_size &&
-                !sockets[greeting.rank],
-            "an unexpected rank ", greeting.rank, " of ", greeting.world_size, " came to the job of ",
+    set_socket_timeout(client, kTimeToTellMaster);
+    Handshake handshake{};
+    if (!receive_value(client, handshake) || handshake.magic != kHandshakeMagic) continue;
+    require(handshake.world_size == info.world_size && handshake.rank > 0 &&
+                handshake.rank < info.world_size && !sockets[handshake.rank],
+            "an unexpected rank ", handshake.rank, " of ", handshake.world_size, " came to the job of ",
             describe_rank_variables(), "; give each job its own MASTER_PORT, and each rank its own number");
-    hosts[greeting.rank] = greeting.host;
-    sockets[greeting.rank] = std::move(caller);
+    hosts[handshake.rank] = handshake.host;
+    sockets[handshake.rank] = std::move(client);
     ++present;
   }
   // The port is freed first, since a rank that has its answer may come straight back for torch's store.
   sockets[0] = Descriptor();
-  std::map<uint64_t, int32_t> sizes, seated = {{hosts[0], 1}};
+  std::map<uint64_t, int32_t> sizes, next_local_rank = {{hosts[0], 1}};
   for (const uint64_t host : hosts) ++sizes[host];
   for (int rank = 1; rank < info.world_size; ++rank) {
-    send_value(sockets[rank], PlaceOnHost{seated[hosts[rank]]++, sizes[hosts[rank]]});
+    send_value(sockets[rank], LocalRank{next_local_rank[hosts[rank]]++, sizes[hosts[rank]]});
   }
   return {0, sizes[hosts[0]]};
 }
 
-PlaceOnHost ask_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
+LocalRank ask_master(const Master& master, const RankInfo& info, std::chrono::seconds timeout) {
   const bool can_cross_hosts = has_mpi_launcher() || accelerator::choose_kind().kind != "cpu";
   const auto start = std::chrono::steady_clock::now();
   Descriptor socket;
@@ -88,8 +88,8 @@ PlaceOnHost ask_master(const Master& master, const RankInfo& info, std::chrono::
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
   set_socket_timeout(socket, 2 * timeout);  // Longer than rank 0 waits, since its error says more.
-  send_value(socket, Greeting{kGreetingMark, host_identity(), info.rank, info.world_size});
-  PlaceOnHost place{};
+  send_value(socket, Handshake{kHandshakeMagic, host_identity(), info.rank, info.world_size});
+  LocalRank place{};
   if (!receive_value(socket, place) || place.rank < 0 || place.rank >= place.size ||
       place.size > info.world_size) {
     throw PeerLost(concat("rank 0 at ", master.host, ":", master.port, " left while the job was starting"));
@@ -121,14 +121,14 @@ void count_ranks_on_host(const RankInfo& info) {
   const Master master{environment("MASTER_ADDR").value_or(""), environment("MASTER_PORT").value_or("")};
   const bool has_master = !master.host.empty() && !master.port.empty();
   if (!has_master && info.local_rank != info.rank) refuse_several_hosts();
-  // Without an address, or with one that other hosts cannot reach, the ranks can only meet on one host.
+  // Without an address, or with one that other hosts cannot reach, the ranks can only rendezvous on one host.
   if (!has_master || (master.is_loopback() && !environment(kHostGroup))) {
     return set_place_on_host(info.rank, info.world_size);
   }
   require(parse_variable("MASTER_PORT", master.port, 1) <= UINT16_MAX, "MASTER_PORT is ", master.port,
           ", but the last port is ", UINT16_MAX);
   const std::chrono::seconds timeout = timeouts_from_environment().join;
-  const PlaceOnHost place =
+  const LocalRank place =
       info.rank == 0 ? count_as_master(master, info, timeout) : ask_master(master, info, timeout);
   set_place_on_host(place.rank, place.size);
 }

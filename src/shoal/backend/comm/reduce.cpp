@@ -23,7 +23,7 @@ struct Larger {
 };
 
 template <typename Stored, typename Total, typename Combine>
-void fold(std::byte* out, std::span<const std::byte* const> sources, int64_t count, bool looks_ahead) {
+void fold(std::byte* out, std::span<const std::byte* const> sources, int64_t count, bool prefetch_next) {
   const auto fold_block = [&](int64_t begin, auto length) {
     std::array<Total, kBlock> totals;
     const Stored* first = reinterpret_cast<const Stored*>(sources.front()) + begin;
@@ -42,7 +42,7 @@ void fold(std::byte* out, std::span<const std::byte* const> sources, int64_t cou
         __builtin_prefetch(source + begin * sizeof(Stored) + kPrefetchBytes + at);
       }
     }
-    for (size_t at = 0; looks_ahead && at < kBlock * sizeof(Stored); at += kCacheLine) {
+    for (size_t at = 0; prefetch_next && at < kBlock * sizeof(Stored); at += kCacheLine) {
       __builtin_prefetch(out + (count + begin) * sizeof(Stored) + at, 0, 2);
     }
     fold_block(begin, std::integral_constant<int64_t, kBlock>());

@@ -10,25 +10,26 @@ class Staged final : public Communicator {
 
   int rank() const override { return group_->rank(); }
   int size() const override { return group_->size(); }
-  bool only_queues() const override { return !device_.is_cpu(); }
+  bool is_async() const override { return !device_.is_cpu(); }
 
   void all_reduce(const at::Tensor& values, Reduction reduction, std::string_view what) override {
     in_place(values, [&](const at::Tensor& staged) { group_->all_reduce(staged, reduction, what); });
   }
 
   void all_gather(const at::Tensor& whole, const at::Tensor& part, std::string_view what) override {
-    across(whole, part,
-           [&](const at::Tensor& to, const at::Tensor& from) { group_->all_gather(to, from, what); });
+    out_of_place(whole, part,
+                 [&](const at::Tensor& to, const at::Tensor& from) { group_->all_gather(to, from, what); });
   }
 
   void reduce_scatter(const at::Tensor& part, const at::Tensor& whole, std::string_view what) override {
-    across(part, whole,
-           [&](const at::Tensor& to, const at::Tensor& from) { group_->reduce_scatter(to, from, what); });
+    out_of_place(part, whole, [&](const at::Tensor& to, const at::Tensor& from) {
+      group_->reduce_scatter(to, from, what);
+    });
   }
 
   void all_to_all(const at::Tensor& received, std::span<const int64_t> receive_counts, const at::Tensor& sent,
                   std::span<const int64_t> send_counts, std::string_view what) override {
-    across(received, sent, [&](const at::Tensor& to, const at::Tensor& from) {
+    out_of_place(received, sent, [&](const at::Tensor& to, const at::Tensor& from) {
       group_->all_to_all(to, receive_counts, from, send_counts, what);
     });
   }
@@ -46,30 +47,32 @@ class Staged final : public Communicator {
 
  private:
   // The group itself reports an undefined tensor.
-  bool is_there(const at::Tensor& tensor) const { return !tensor.defined() || tensor.device() == device_; }
+  bool is_on_device(const at::Tensor& tensor) const {
+    return !tensor.defined() || tensor.device() == device_;
+  }
 
-  at::Tensor room_for(const at::Tensor& tensor) const {
+  at::Tensor staging_buffer(const at::Tensor& tensor) const {
     return at::empty(tensor.sizes(), tensor.options().device(device_).pinned_memory(device_.is_cpu()));
   }
 
   template <typename Collective>
   void in_place(const at::Tensor& values, const Collective& collective) {
-    if (is_there(values)) return collective(values);
+    if (is_on_device(values)) return collective(values);
     if (size() == 1) return;
-    const at::Tensor staged = room_for(values).copy_(values);
+    const at::Tensor staged = staging_buffer(values).copy_(values);
     collective(staged);
     values.copy_(staged);
   }
 
   template <typename Collective>
-  void across(const at::Tensor& to, const at::Tensor& from, const Collective& collective) {
-    if (is_there(to) && is_there(from)) return collective(to, from);
+  void out_of_place(const at::Tensor& to, const at::Tensor& from, const Collective& collective) {
+    if (is_on_device(to) && is_on_device(from)) return collective(to, from);
     if (size() == 1) {
       to.view(-1).copy_(from.view(-1));
       return;
     }
-    const at::Tensor staged = room_for(to);
-    collective(staged, room_for(from).copy_(from));
+    const at::Tensor staged = staging_buffer(to);
+    collective(staged, staging_buffer(from).copy_(from));
     to.copy_(staged);
   }
 

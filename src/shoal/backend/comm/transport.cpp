@@ -74,8 +74,8 @@ class HostCommunicator final : public Communicator {
                   std::span<const int64_t> send_counts, std::string_view what) override {
     Call call = call_on(sent, {.operation = Operation::AllToAll}, what);
     call.signature.count = 0;  // It differs between ranks.
-    std::byte* to = memory_of_runs(received, receive_counts, call);
-    const std::byte* from = memory_of_runs(sent, send_counts, call);
+    std::byte* to = memory_of_splits(received, receive_counts, call);
+    const std::byte* from = memory_of_splits(sent, send_counts, call);
     check(!overlap(received, sent), call, "the tensors overlap");
     check(send_counts[rank()] == receive_counts[rank()], call, "rank ", rank(), " sends itself ",
           send_counts[rank()], " but expects ", receive_counts[rank()]);
@@ -115,8 +115,8 @@ class HostCommunicator final : public Communicator {
     return memory;
   }
 
-  std::byte* memory_of_runs(const at::Tensor& tensor, std::span<const int64_t> counts,
-                            const Call& call) const {
+  std::byte* memory_of_splits(const at::Tensor& tensor, std::span<const int64_t> counts,
+                              const Call& call) const {
     std::byte* memory = memory_of(tensor, call);
     if (std::ssize(counts) != size() || *std::min_element(counts.begin(), counts.end()) < 0 ||
         std::accumulate(counts.begin(), counts.end(), int64_t{0}) != tensor.numel()) {

@@ -14,19 +14,20 @@
 namespace shoal::comm {
 namespace {
 
-std::unique_ptr<Region> meet_in_region(const Meeting& meeting) {
-  return std::make_unique<Region>(meet(meeting, Region::bytes_for(meeting.size)),
-                                  meeting.size <= cores_of_all_ranks());
+std::unique_ptr<Region> connect_region(const RendezvousOptions& options) {
+  return std::make_unique<Region>(rendezvous(options, Region::bytes_for(options.size)),
+                                  options.size <= cores_of_all_ranks());
 }
 
 // With every peer taken to be on another host.
 Exchange exchange_over(Network& network, const RankInfo& info, const Timeouts& timeouts) {
   std::vector<Exchange::Member> members(info.world_size);
   for (int rank = 0; rank < info.world_size; ++rank) {
-    members[rank] = {.name = rank, .tag = Network::kFirstGroupTag};
+    members[rank] = {.global_rank = rank, .tag = Network::kFirstGroupTag};
   }
-  members[info.rank].seat = 0;
-  auto alone = std::make_unique<Region>(Seat{create_memory(Region::bytes_for(1))}, /*has_own_core=*/false);
+  members[info.rank].local_rank = 0;
+  auto alone = std::make_unique<Region>(SharedMemoryHandle{create_memory(Region::bytes_for(1))},
+                                        /*has_own_core=*/false);
   return {info.rank, std::move(members), std::move(alone), &network, timeouts.stall};
 }
 
@@ -50,13 +51,14 @@ std::shared_ptr<Communicator> join_hosts(const RankInfo& info, const Timeouts& t
       exchange_over(network, info, timeouts).gather({.what = "finding the hosts"}, own);
 
   std::vector<Exchange::Member> members(info.world_size);
-  int seats = 0;
+  int local_size = 0;
   for (int rank = 0; rank < info.world_size; ++rank) {
-    members[rank] = {.name = rank, .tag = static_cast<int>(all[rank].tag)};
-    if (all[rank].host == own.host) members[rank].seat = seats++;
+    members[rank] = {.global_rank = rank, .tag = static_cast<int>(all[rank].tag)};
+    if (all[rank].host == own.host) members[rank].local_rank = local_size++;
   }
-  std::unique_ptr<Region> region = meet_in_region({concat(job_from_environment(), " on host ", own.host),
-                                                   *members[info.rank].seat, seats, timeouts.join});
+  std::unique_ptr<Region> region =
+      connect_region({concat(job_from_environment(), " on host ", own.host), *members[info.rank].local_rank,
+                      local_size, timeouts.join});
   return communicator_over(collectives_over(std::make_unique<Exchange>(
       info.rank, std::move(members), std::move(region), &network, timeouts.stall)));
 }
@@ -82,7 +84,7 @@ std::vector<std::pair<std::string, std::string>> describe_transports() {
   return {{"shared memory", "usable within a host"}, {"mpi", describe_mpi()}};
 }
 
-RankInfo find_place() {
+RankInfo find_rank_info() {
   const RankInfo given = rank_from_environment().value_or(RankInfo());
   if (given.knows_host) return given;
   count_ranks_on_host(given);
@@ -90,7 +92,7 @@ RankInfo find_place() {
 }
 
 std::shared_ptr<Communicator> join_world() {
-  const RankInfo info = find_place();
+  const RankInfo info = find_rank_info();
   if (info.world_size == 1) return single_rank();
   const Timeouts timeouts = timeouts_from_environment();
   const Module* vendor = accelerator::vendor_module();
@@ -104,9 +106,9 @@ std::shared_ptr<Communicator> join_world() {
 
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
                                                const Timeouts& timeouts) {
-  std::unique_ptr<Region> region = meet_in_region({job, rank, size, timeouts.join});
+  std::unique_ptr<Region> region = connect_region({job, rank, size, timeouts.join});
   std::vector<Exchange::Member> members(size);
-  for (int peer = 0; peer < size; ++peer) members[peer] = {.name = peer, .seat = peer};
+  for (int peer = 0; peer < size; ++peer) members[peer] = {.global_rank = peer, .local_rank = peer};
   return communicator_over(collectives_over(
       std::make_unique<Exchange>(rank, std::move(members), std::move(region), nullptr, timeouts.stall)));
 }

@@ -12,7 +12,7 @@ namespace shoal::comm {
 
 // This process's place in its job. If the launcher gave no local size, the first call waits for all ranks and
 // counts those on this host. Call it before choosing a device or sharing out cores.
-RankInfo find_place();
+RankInfo find_rank_info();
 
 // All ranks of this job, as the environment describes them, or single_rank() outside a launcher. Waits until
 // every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI. GPUs use

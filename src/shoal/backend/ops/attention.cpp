@@ -99,7 +99,7 @@ at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at
   if (has_flash_attention(queries, shape.head_dim) && is_ordinary) {
     return flash(queries, keys, values, shape);
   }
-  if (accelerator::fast_forms_for(queries) != nullptr && is_ordinary && !shape.window) {
+  if (accelerator::capabilities_for(queries) != nullptr && is_ordinary && !shape.window) {
     return fused(queries, keys, values, shape);
   }
   if (!accelerator::has_cpu_kernels(queries) || shape.key_bias.defined()) {

@@ -19,18 +19,17 @@ constexpr int64_t kGatheredRows = 8;
 
 // `weights` is a matrix or a stack of matrices.
 bool suits_grouped_products(const at::Tensor& weights) {
-  const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(weights);
+  const accelerator::DeviceCapabilities* capabilities = accelerator::capabilities_for(weights);
   const auto is_aligned = [](int64_t elements) { return elements % kAlignment == 0; };
-  return capabilities != nullptr && capabilities->grouped_products &&
-         weights.scalar_type() == at::kBFloat16 && is_aligned(weights.size(-1)) &&
-         is_aligned(weights.size(-2)) && is_aligned(weights.storage_offset()) &&
-         (weights.dim() == 2 || is_aligned(weights.stride(0)));
+  return capabilities != nullptr && capabilities->grouped_mm && weights.scalar_type() == at::kBFloat16 &&
+         is_aligned(weights.size(-1)) && is_aligned(weights.size(-2)) &&
+         is_aligned(weights.storage_offset()) && (weights.dim() == 2 || is_aligned(weights.stride(0)));
 }
 
 // Returns the matrices as one [experts, outputs, inputs] view, if they are evenly spaced in one GPU buffer.
 std::optional<at::Tensor> as_stack(const Tensors& matrices) {
   const at::Tensor& first = matrices.front();
-  if (accelerator::fast_forms_for(first) == nullptr || matrices.size() == 1) return std::nullopt;
+  if (accelerator::capabilities_for(first) == nullptr || matrices.size() == 1) return std::nullopt;
   const int64_t step = matrices[1].storage_offset() - first.storage_offset();
   for (int64_t i = 0; i < std::ssize(matrices); ++i) {
     if (step <= 0 || !matrices[i].is_alias_of(first) ||

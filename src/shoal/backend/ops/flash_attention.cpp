@@ -13,7 +13,7 @@ RaggedOffsets::RaggedOffsets(const std::vector<int64_t>& offsets)
 }
 
 bool has_flash_attention(const at::Tensor& sample, int64_t head_dim) {
-  const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(sample);
+  const accelerator::DeviceCapabilities* capabilities = accelerator::capabilities_for(sample);
   // Some GPUs have no backward pass for wider heads.
   return capabilities != nullptr && capabilities->flash_attention && sample.scalar_type() != at::kFloat &&
          head_dim % 8 == 0 && head_dim <= 192;

@@ -51,7 +51,7 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
   const int64_t tokens = hidden.size(0);
   if (tokens == 0) return result;
 
-  const int64_t most = accelerator::fast_forms_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
+  const int64_t most = accelerator::capabilities_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
   const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most));
   const layout::Range ids{0, weight.spec().shape[0]};
   const at::Tensor buffer = at::empty({chunk, ids.size()}, hidden.options().dtype(at::kFloat));

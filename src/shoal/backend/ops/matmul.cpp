@@ -11,15 +11,15 @@ namespace {
 
 // The device library's product, if it has one for these dtypes. It takes the narrower dtype of a and b.
 bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
-  const accelerator::DeviceCapabilities* capabilities = accelerator::fast_forms_for(out);
+  const accelerator::DeviceCapabilities* capabilities = accelerator::capabilities_for(out);
   if (capabilities == nullptr) return false;
   const at::ScalarType type = b.scalar_type() == at::kFloat ? a.scalar_type() : b.scalar_type();
   if (out.scalar_type() == type) {
     out.addmm_(a.to(type), b.to(type), product.accumulate ? 1 : 0, product.scale);
   } else if (out.scalar_type() != at::kFloat || a.numel() == 0 ||
-             (product.accumulate && !capabilities->wide_products)) {
+             (product.accumulate && !capabilities->mm_fp32_output)) {
     return false;
-  } else if (!capabilities->wide_products) {
+  } else if (!capabilities->mm_fp32_output) {
     // One more rounding, rather than an fp32 copy of a weight for every token.
     out.copy_(at::mm(a.to(type), b.to(type))).mul_(product.scale);
   } else if (product.accumulate) {

@@ -112,7 +112,7 @@ RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
                              const std::vector<std::string>& arguments) {
   const std::optional<RankInfo> launched = rank_from_environment();
   if (!launched && count.value_or(1) > 1) throw CLI::RuntimeError(launch::run_local_ranks(*count, arguments));
-  const RankInfo rank = comm::find_place();
+  const RankInfo rank = comm::find_rank_info();
   require(count.value_or(rank.world_size) == rank.world_size, flag, " is ", count.value_or(0),
           ", but the launcher's WORLD_SIZE is ", rank.world_size, "; drop ", flag);
   mute_log(rank.rank != 0);

@@ -8,7 +8,7 @@
 namespace shoal {
 
 Ranks::Ranks() {
-  const RankInfo own = comm::find_place();
+  const RankInfo own = comm::find_rank_info();
   mute_log(own.rank != 0);
   accelerator::configure_process(threads_for_rank(own));
   world_ = comm::join_world();

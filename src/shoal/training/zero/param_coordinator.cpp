@@ -17,10 +17,7 @@ constexpr size_t kRoot = 0;
 }  // namespace
 
 ParamCoordinator::ParamCoordinator(ShardedModel& model, bool prefetch)
-    : model_(model),
-      prefetch_(prefetch),
-      states_(model.units().size()),
-      stream_(model.world().only_queues()) {
+    : model_(model), prefetch_(prefetch), states_(model.units().size()), stream_(model.world().is_async()) {
   for (size_t unit = 0; unit + 1 < states_.size(); ++unit) states_[unit].successor = unit + 1;
 }
 

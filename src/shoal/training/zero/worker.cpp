@@ -46,7 +46,7 @@ CoreSplit::~CoreSplit() {
 void CoreSplit::bind_worker_thread() const {
   if (!worker_cores_.empty()) bind_this_thread(worker_cores_);
   at::get_num_threads();  // ATen sets a thread's count on first use, which would undo the next line.
-  set_loop_threads(worker_threads_);
+  set_thread_count(worker_threads_);
 }
 
 Worker::Worker(const CoreSplit& cores)

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "shoal/backend/accelerator/detection.h"
-#include "shoal/backend/accelerator/extents.h"
+#include "shoal/backend/accelerator/free_list.h"
 #include "shoal/backend/accelerator/placement.h"
 #include "shoal/backend/accelerator/side_stream.h"
 #include "shoal/core/error.h"
@@ -14,31 +14,31 @@
 namespace shoal::accelerator {
 namespace {
 
-TEST(Extents, NeverOverlapAndAllComeBack) {
-  Extents extents;
+TEST(FreeList, BlocksNeverOverlapAndAllComeBack) {
+  FreeList blocks;
   std::vector<std::pair<size_t, size_t>> live;  // Start and end.
   const RandomKey key(5);
   for (uint64_t turn = 0; turn < 5000 || !live.empty(); ++turn) {
     if (live.empty() || (turn < 5000 && key.uniform(2 * turn) < 0.52)) {
       const size_t size = 1 + key.bits(2 * turn + 1) % 100;
-      const size_t start = extents.take(size);
+      const size_t start = blocks.allocate(size);
       for (const auto& [begin, end] : live) ASSERT_TRUE(end <= start || start + size <= begin);
-      ASSERT_LE(start + size, extents.top());
+      ASSERT_LE(start + size, blocks.top());
       live.emplace_back(start, start + size);
     } else {
       std::swap(live[key.bits(2 * turn + 1) % live.size()], live.back());
-      extents.give_back(live.back().first);
+      blocks.free(live.back().first);
       live.pop_back();
     }
   }
-  EXPECT_EQ(extents.top(), 0);
+  EXPECT_EQ(blocks.top(), 0);
 }
 
-TEST(Extents, UseTheSmallestHoleThatFits) {
-  Extents extents;
-  for (const size_t size : {50, 1, 20, 1, 5, 1}) extents.take(size);
-  for (const size_t start : {0, 51, 72}) extents.give_back(start);
-  EXPECT_EQ(extents.take(10), 51);
+TEST(FreeList, UsesTheSmallestHoleThatFits) {
+  FreeList blocks;
+  for (const size_t size : {50, 1, 20, 1, 5, 1}) blocks.allocate(size);
+  for (const size_t start : {0, 51, 72}) blocks.free(start);
+  EXPECT_EQ(blocks.allocate(10), 51);
 }
 
 TEST(Detection, PrefersAVisibleGpuUnlessToldOtherwise) {

@@ -43,7 +43,7 @@ Communicator& launched_world() {
 }
 
 // In fp32 elements: none, a few, one buffer exactly, and several buffers with a ragged end.
-constexpr int64_t kBuffer = Exchange::kParcelBytes / 4;
+constexpr int64_t kBuffer = Exchange::kMaxMessageBytes / 4;
 constexpr int64_t kCounts[] = {0, 1, 7, 1031, 4099, kBuffer, 2 * kBuffer + 67};
 constexpr at::ScalarType kReducibleTypes[] = {at::kFloat, at::kDouble, at::kLong, at::kBFloat16, at::kHalf};
 

@@ -31,22 +31,23 @@ struct Region::Slot {
   std::atomic<int> core;  // Where its rank ran when it was last posted.
   Label label;
   alignas(128) std::atomic<uint32_t> finished_round;
-  std::atomic<int> leavers;  // Counted in the first slot only.
+  std::atomic<int> num_detached;  // Counted in the first slot only.
   alignas(128) std::array<std::byte, kBufferBytes> buffer;
 };
 
 int64_t Region::bytes_for(int ranks) { return 2 * ranks * static_cast<int64_t>(sizeof(Slot)); }
 
-Region::Region(Seat seat, bool has_own_core) : seat_(std::move(seat)), has_own_core_(has_own_core) {
+Region::Region(SharedMemoryHandle handle, bool has_own_core)
+    : handle_(std::move(handle)), has_own_core_(has_own_core) {
   void* memory =
-      ::mmap(nullptr, bytes_for(size()), PROT_READ | PROT_WRITE, MAP_SHARED, file().get(), seat_.start);
+      ::mmap(nullptr, bytes_for(size()), PROT_READ | PROT_WRITE, MAP_SHARED, file().get(), handle_.start);
   if (memory == MAP_FAILED) fail("cannot map shared memory: ", errno_text());
   slots_ = static_cast<Slot*>(memory);
 }
 
 Region::~Region() {
   // Other groups may keep the file, so the last to leave gives the pages back.
-  if (++slots_->leavers == size()) ::madvise(slots_, bytes_for(size()), MADV_REMOVE);
+  if (++slots_->num_detached == size()) ::madvise(slots_, bytes_for(size()), MADV_REMOVE);
   ::munmap(slots_, bytes_for(size()));
 }
 
@@ -58,19 +59,19 @@ std::byte* Region::buffer(int rank, uint32_t round) const {
   return (size() == 2 ? slot(0, round + rank) : slot(rank, round)).buffer.data();
 }
 
-std::byte* Region::outbox() const { return buffer(seat_.rank, round_ + 1); }
+std::byte* Region::outbox() const { return buffer(handle_.rank, round_ + 1); }
 
 const Label& Region::label(int rank) const { return slot(rank, round_).label; }
 
 const std::byte* Region::inbox(int rank) const { return buffer(rank, round_); }
 
 void Region::post(const Label& label) {
-  Slot& own = slot(seat_.rank, ++round_);
+  Slot& own = slot(handle_.rank, ++round_);
   own.label = label;
   own.core.store(::sched_getcpu(), std::memory_order_relaxed);
   // Sequentially consistent: either a peer sees the round before it sleeps, or this rank sees the sleeper.
   own.round = round_;
-  if (own.sleepers > 0) wake_sleepers(own.round);
+  if (own.sleepers > 0) futex_wake(own.round);
 }
 
 bool Region::has_posted(int rank) const { return slot(rank, round_).round == round_; }
@@ -84,7 +85,7 @@ bool Region::spin_for(int rank) const {
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited >= (may_spin ? kAwakeTime : kSpinTime)) return false;
     if (may_spin && waited < kSpinTime) {
-      pause_core();
+      cpu_relax();
     } else {
       ::sched_yield();
     }
@@ -95,17 +96,17 @@ bool Region::spin_for(int rank) const {
 bool Region::sleep_for(int rank, std::chrono::milliseconds longest) const {
   Slot& awaited = slot(rank, round_);
   ++awaited.sleepers;
-  if (const uint32_t seen = awaited.round; seen != round_) sleep_while_equal(awaited.round, seen, longest);
+  if (const uint32_t seen = awaited.round; seen != round_) futex_wait(awaited.round, seen, longest);
   --awaited.sleepers;
   return has_posted(rank);
 }
 
 void Region::finish_round() {
-  slot(seat_.rank, round_).finished_round.store(round_, std::memory_order_release);
+  slot(handle_.rank, round_).finished_round.store(round_, std::memory_order_release);
 }
 
 bool Region::is_lost(int rank) const {
-  return !seat_.is_taken(rank) && slot(rank, round_).finished_round != round_;
+  return !handle_.is_alive(rank) && slot(rank, round_).finished_round != round_;
 }
 
 }  // namespace shoal::comm

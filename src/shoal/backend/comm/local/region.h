@@ -5,12 +5,12 @@
 #include <cstdint>
 
 #include "shoal/backend/comm/call.h"
-#include "shoal/backend/comm/local/seat.h"
+#include "shoal/backend/comm/local/shared_memory.h"
 
 namespace shoal::comm {
 
 // The memory that a group's ranks on one host share, used in rounds. In each, a rank fills outbox(), posts,
-// waits until all have posted, and then reads the inbox() of any rank. Ranks are numbered by their seats.
+// waits until all have posted, and then reads the inbox() of any rank. Ranks are numbered by their handles.
 //
 // Every rank has two buffers and uses them in turn, which makes one wait a round enough: by the time that it
 // writes to a buffer again, all have posted the round in between, so all have finished reading.
@@ -21,13 +21,13 @@ class Region {
   static int64_t bytes_for(int ranks);
 
   // `has_own_core` is false where the host has more ranks than cores.
-  Region(Seat seat, bool has_own_core);
+  Region(SharedMemoryHandle handle, bool has_own_core);
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
   ~Region();
 
-  int size() const { return seat_.size; }
-  const Descriptor& file() const { return seat_.memory; }
+  int size() const { return handle_.size; }
+  const Descriptor& file() const { return handle_.memory; }
   bool has_own_core() const { return has_own_core_; }
 
   std::byte* outbox() const;
@@ -52,7 +52,7 @@ class Region {
   Slot& slot(int rank, uint32_t round) const;
   std::byte* buffer(int rank, uint32_t round) const;
 
-  Seat seat_;
+  SharedMemoryHandle handle_;
   bool has_own_core_;
   Slot* slots_ = nullptr;  // [rank, 2]
   uint32_t round_ = 0;     // The last one posted. It may wrap.

@@ -63,7 +63,7 @@ Descriptor listen_at(std::string_view name) {
   return {};
 }
 
-Descriptor accept_caller(const Descriptor& listener) {
+Descriptor accept_client(const Descriptor& listener) {
   Descriptor socket(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!socket) fail("cannot accept another rank: ", errno_text());
   if (!is_same_user(socket)) return {};

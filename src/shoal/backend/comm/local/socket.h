@@ -22,8 +22,8 @@ struct Message {
 // No descriptor if the name is in use.
 Descriptor listen_at(std::string_view name);
 
-// No descriptor if the caller was another user.
-Descriptor accept_caller(const Descriptor& listener);
+// No descriptor if the client was another user.
+Descriptor accept_client(const Descriptor& listener);
 
 // No descriptor if nobody listens yet.
 Descriptor connect_to(std::string_view name);
@@ -34,7 +34,7 @@ void send_message(const Descriptor& socket, const Message& message);
 // Nothing if the peer has gone.
 std::optional<Message> receive_message(const Descriptor& socket);
 
-// The index of a socket that has a message, a caller or a closed end; nothing at the deadline.
+// The index of a socket that has a message, a client or a closed end; nothing at the deadline.
 std::optional<size_t> wait_for_any(std::span<const Descriptor> sockets, Deadline deadline);
 
 }  // namespace shoal::comm

@@ -17,22 +17,22 @@ constexpr int64_t kLabelBytes = round_up(sizeof(Label), alignof(std::max_align_t
 Links::Links(Network& network, std::span<const Address> addresses, int own_tag, int64_t round_bytes)
     : network_(network), own_tag_(own_tag), link_of_(addresses.back().peer + 1) {
   const int64_t outgoing_bytes = round_bytes + std::ssize(addresses) * kLabelBytes;
-  const int64_t room = kLabelBytes + round_bytes;
+  const int64_t buffer = kLabelBytes + round_bytes;
   // Left unwritten, so that only the pages which a message reaches take memory.
-  memory_ = std::make_unique_for_overwrite<std::byte[]>(outgoing_bytes + std::ssize(addresses) * room);
+  memory_ = std::make_unique_for_overwrite<std::byte[]>(outgoing_bytes + std::ssize(addresses) * buffer);
   links_.reserve(addresses.size());
   for (const Address& address : addresses) {
     const int index = link_of_[address.peer] = static_cast<int>(links_.size());
-    links_.push_back({address, std::span(memory_.get() + outgoing_bytes + index * room, room)});
+    links_.push_back({address, std::span(memory_.get() + outgoing_bytes + index * buffer, buffer)});
   }
 }
 
 Links::~Links() {
   for (const Link& link : links_) {
-    if (!link.has_left) network_.say_goodbye(link.address.rank, link.address.tag);
+    if (!link.has_left) network_.send_disconnect(link.address.rank, link.address.tag);
   }
   if (std::any_of(links_.begin(), links_.end(), [](const Link& link) { return link.receive || link.send; })) {
-    network_.keep(std::move(memory_));
+    network_.keep_alive(std::move(memory_));
   }
 }
 
@@ -43,12 +43,12 @@ std::span<std::byte> Links::pack(const std::byte* bytes, int64_t length) {
   return message;
 }
 
-void Links::put_for_all(const std::byte* bytes, int64_t length) {
+void Links::send_to_all(const std::byte* bytes, int64_t length) {
   const std::span<std::byte> message = pack(bytes, length);
   for (Link& link : links_) link.outgoing = message;
 }
 
-void Links::put_for(int peer, const std::byte* bytes, int64_t length) {
+void Links::send_to(int peer, const std::byte* bytes, int64_t length) {
   links_[link_of_[peer]].outgoing = pack(bytes, length);
 }
 

@@ -29,8 +29,8 @@ class Links {
   Links& operator=(const Links&) = delete;
   ~Links();
 
-  void put_for_all(const std::byte* bytes, int64_t length);
-  void put_for(int peer, const std::byte* bytes, int64_t length);
+  void send_to_all(const std::byte* bytes, int64_t length);
+  void send_to(int peer, const std::byte* bytes, int64_t length);
   void post(const Label& label);
 
   // Advances the round's transfers, and says whether all peers have arrived.

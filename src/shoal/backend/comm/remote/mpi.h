@@ -28,7 +28,7 @@ class Mpi {
 
   // The bytes, fewer than 2^31, must last until the request is done.
   virtual Request send(int rank, int tag, std::span<const std::byte> bytes) = 0;
-  virtual Request receive(int rank, int tag, std::span<std::byte> room) = 0;
+  virtual Request receive(int rank, int tag, std::span<std::byte> buffer) = 0;
 
   // Sends bytes that last for ever.
   virtual void notify(int rank, int tag, std::span<const std::byte> bytes) = 0;

@@ -75,9 +75,9 @@ Mpi::Request Network::send(int rank, int tag, std::span<const std::byte> bytes) 
   return mpi_->send(rank, tag, bytes);
 }
 
-Mpi::Request Network::receive(int rank, int tag, std::span<std::byte> room) {
+Mpi::Request Network::receive(int rank, int tag, std::span<std::byte> buffer) {
   const auto lock = lock_while_open();
-  return mpi_->receive(rank, tag, room);
+  return mpi_->receive(rank, tag, buffer);
 }
 
 std::optional<int64_t> Network::poll(Mpi::Request request) {
@@ -85,7 +85,7 @@ std::optional<int64_t> Network::poll(Mpi::Request request) {
   return mpi_->poll(request);
 }
 
-void Network::say_goodbye(int rank, int tag) noexcept {
+void Network::send_disconnect(int rank, int tag) noexcept {
   try {
     const auto lock = lock_while_open();
     mpi_->notify(rank, tag, {});
@@ -94,7 +94,7 @@ void Network::say_goodbye(int rank, int tag) noexcept {
   }
 }
 
-void Network::keep(std::unique_ptr<std::byte[]> memory) {
+void Network::keep_alive(std::unique_ptr<std::byte[]> memory) {
   const std::scoped_lock lock(mutex_);
   kept_.push_back(std::move(memory));
 }
@@ -126,7 +126,7 @@ void Network::run(std::promise<void> started) {
   started.set_value();
   std::optional<std::string> failure;
   try {
-    beat_until_exit();
+    heartbeat_until_exit();
     if (wait_for_all_to_exit()) mpi_->finish();
   } catch (const Error& error) {
     failure = error.what();
@@ -137,16 +137,16 @@ void Network::run(std::promise<void> started) {
   changed_.notify_all();
 }
 
-void Network::beat_until_exit() {
+void Network::heartbeat_until_exit() {
   const int64_t ticks_per_beat = std::min(link_timeout_ / kTick / 4, kLongestBeat / kTick);
   std::unique_lock lock(mutex_);
   for (int rank = 0; rank < place_.size; ++rank) {
     if (rank != place_.rank) {
-      peers_[rank].heartbeat = mpi_->receive(rank, kHeartbeatTag, {&peers_[rank].room, 1});
+      peers_[rank].heartbeat = mpi_->receive(rank, kHeartbeatTag, {&peers_[rank].buffer, 1});
     }
   }
   for (int64_t tick = 1; !changed_.wait_for(lock, kTick, [&] { return exit_status_.has_value(); }); ++tick) {
-    if (tick % ticks_per_beat == 0) tell_all({});
+    if (tick % ticks_per_beat == 0) notify_all_ranks({});
     listen(/*is_new_tick=*/true);
   }
 }
@@ -154,7 +154,7 @@ void Network::beat_until_exit() {
 // MPI may be finished only if all ranks will do so. Another may work on for long, as when it saves a model.
 // No other thread uses MPI by now.
 bool Network::wait_for_all_to_exit() {
-  tell_all(kExiting);
+  notify_all_ranks(kExiting);
   peers_[place_.rank].is_exiting = true;
   for (int64_t polls = 1; *exit_status_ == 0 || polls * kExitPoll < kExitGrace; ++polls) {
     listen(polls % (kTick / kExitPoll) == 0);
@@ -172,7 +172,7 @@ bool Network::wait_for_all_to_exit() {
   return false;
 }
 
-void Network::tell_all(std::span<const std::byte> message) {
+void Network::notify_all_ranks(std::span<const std::byte> message) {
   for (int rank = 0; rank < place_.size; ++rank) {
     if (rank != place_.rank) mpi_->notify(rank, kHeartbeatTag, message);
   }
@@ -188,7 +188,7 @@ void Network::listen(bool is_new_tick) {
       if (!length) break;
       peer.quiet_ticks = 0;
       peer.is_exiting = *length > 0;
-      if (!peer.is_exiting) peer.heartbeat = mpi_->receive(rank, kHeartbeatTag, {&peer.room, 1});
+      if (!peer.is_exiting) peer.heartbeat = mpi_->receive(rank, kHeartbeatTag, {&peer.buffer, 1});
     }
   }
 }

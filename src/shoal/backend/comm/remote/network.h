@@ -34,14 +34,14 @@ class Network {
   int new_tag() { return ++last_tag_; }
 
   Mpi::Request send(int rank, int tag, std::span<const std::byte> bytes);
-  Mpi::Request receive(int rank, int tag, std::span<std::byte> room);
+  Mpi::Request receive(int rank, int tag, std::span<std::byte> buffer);
   std::optional<int64_t> poll(Mpi::Request request);
 
   // Sends an empty message, if that is still possible.
-  void say_goodbye(int rank, int tag) noexcept;
+  void send_disconnect(int rank, int tag) noexcept;
 
   // Takes memory that abandoned requests may still touch.
-  void keep(std::unique_ptr<std::byte[]> memory);
+  void keep_alive(std::unique_ptr<std::byte[]> memory);
 
   std::chrono::seconds link_timeout() const { return link_timeout_; }
 
@@ -54,7 +54,7 @@ class Network {
  private:
   struct Peer {
     Mpi::Request heartbeat = 0;
-    std::byte room{};
+    std::byte buffer{};
     std::atomic<int64_t> quiet_ticks = 0;  // Not a time, which would run on while the job is suspended.
     std::atomic<bool> is_exiting = false;
   };
@@ -63,9 +63,9 @@ class Network {
 
   std::unique_lock<std::mutex> lock_while_open();
   void run(std::promise<void> started);
-  void beat_until_exit();
+  void heartbeat_until_exit();
   bool wait_for_all_to_exit();
-  void tell_all(std::span<const std::byte> message);
+  void notify_all_ranks(std::span<const std::byte> message);
   void listen(bool is_new_tick);
   void close(int exit_status);
 

@@ -40,10 +40,10 @@ class Library final : public Mpi {
     return MPI_Request_c2f(request);
   }
 
-  Request receive(int rank, int tag, std::span<std::byte> room) override {
+  Request receive(int rank, int tag, std::span<std::byte> buffer) override {
     MPI_Request request{};
-    check(
-        MPI_Irecv(room.data(), static_cast<int>(room.size()), MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request));
+    check(MPI_Irecv(buffer.data(), static_cast<int>(buffer.size()), MPI_BYTE, rank, tag, MPI_COMM_WORLD,
+                    &request));
     return MPI_Request_c2f(request);
   }
 

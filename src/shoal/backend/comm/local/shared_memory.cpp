@@ -1,4 +1,4 @@
-#include "shoal/backend/comm/local/seat.h"
+#include "shoal/backend/comm/local/shared_memory.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -18,13 +18,13 @@ struct flock lock_on(int64_t byte) {
 }
 
 // A duplicate would share its locks with the original.
-Descriptor open_anew(const Descriptor& memory) {
+Descriptor reopen(const Descriptor& memory) {
   return Descriptor(::open(concat("/proc/self/fd/", memory.get()).c_str(), O_RDWR | O_CLOEXEC));
 }
 
 }  // namespace
 
-bool Seat::is_taken(int other_rank) const {
+bool SharedMemoryHandle::is_alive(int other_rank) const {
   struct flock lock = lock_on(start + other_rank);
   if (::fcntl(memory.get(), F_OFD_GETLK, &lock) != 0) {
     fail("cannot watch rank ", other_rank, ": ", errno_text());
@@ -40,7 +40,7 @@ Descriptor create_memory(int64_t bytes) {
 
 int64_t extend_memory(const Descriptor& memory, int64_t bytes) {
   // Other groups may be extending it too. The turn ends when `own` is closed.
-  const Descriptor own = open_anew(memory);
+  const Descriptor own = reopen(memory);
   while (!own || ::flock(own.get(), LOCK_EX) != 0) {
     ensure(errno == EINTR, "cannot lock shared memory: ", errno_text());
   }
@@ -49,13 +49,13 @@ int64_t extend_memory(const Descriptor& memory, int64_t bytes) {
   return start;
 }
 
-Descriptor reserve_seat(const Descriptor& memory, int64_t byte) {
-  Descriptor seat = open_anew(memory);
+Descriptor open_with_lock(const Descriptor& memory, int64_t byte) {
+  Descriptor handle = reopen(memory);
   const struct flock lock = lock_on(byte);
-  if (!seat || ::fcntl(seat.get(), F_OFD_SETLK, &lock) != 0) {
+  if (!handle || ::fcntl(handle.get(), F_OFD_SETLK, &lock) != 0) {
     fail("cannot share memory with another rank: ", errno_text());
   }
-  return seat;
+  return handle;
 }
 
 }  // namespace shoal::comm

@@ -10,13 +10,13 @@ namespace shoal::comm {
 // byte with the rank's number. The kernel drops the lock however the holder ends, so the others can tell that
 // it has gone. The lock belongs to the descriptor and not to a process: it can be sent, and threads can be
 // ranks.
-struct Seat {
+struct SharedMemoryHandle {
   Descriptor memory;
   int rank = 0;
   int size = 1;
   int64_t start = 0;  // Of the group's part of the file. Groups that split from one another share a file.
 
-  bool is_taken(int other_rank) const;
+  bool is_alive(int other_rank) const;
 };
 
 // A file of zeros, which vanishes with its last descriptor.
@@ -26,6 +26,6 @@ Descriptor create_memory(int64_t bytes);
 int64_t extend_memory(const Descriptor& memory, int64_t bytes);
 
 // A new descriptor of `memory`, with the lock on `byte`.
-Descriptor reserve_seat(const Descriptor& memory, int64_t byte);
+Descriptor open_with_lock(const Descriptor& memory, int64_t byte);
 
 }  // namespace shoal::comm

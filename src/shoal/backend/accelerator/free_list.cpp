@@ -1,8 +1,8 @@
-#include "shoal/backend/accelerator/extents.h"
+#include "shoal/backend/accelerator/free_list.h"
 
 namespace shoal::accelerator {
 
-size_t Extents::take(size_t size) {
+size_t FreeList::allocate(size_t size) {
   size_t start = top_;
   if (const auto fit = holes_by_size_.lower_bound({size, 0}); fit != holes_by_size_.end()) {
     const size_t spare = fit->first - size;
@@ -12,12 +12,12 @@ size_t Extents::take(size_t size) {
   } else {
     top_ += size;
   }
-  taken_[start] = size;
+  allocated_[start] = size;
   return start;
 }
 
-void Extents::give_back(size_t start) {
-  size_t end = start + taken_.extract(start).mapped();
+void FreeList::free(size_t start) {
+  size_t end = start + allocated_.extract(start).mapped();
   if (const auto after = holes_.find(end); after != holes_.end()) {
     end += after->second;
     remove_hole(after->first);
@@ -36,11 +36,11 @@ void Extents::give_back(size_t start) {
   }
 }
 
-void Extents::add_hole(size_t start, size_t size) {
+void FreeList::add_hole(size_t start, size_t size) {
   holes_[start] = size;
   holes_by_size_.emplace(size, start);
 }
 
-void Extents::remove_hole(size_t start) { holes_by_size_.erase({holes_.extract(start).mapped(), start}); }
+void FreeList::remove_hole(size_t start) { holes_by_size_.erase({holes_.extract(start).mapped(), start}); }
 
 }  // namespace shoal::accelerator
