@@ -11,7 +11,6 @@
 #include "shoal/core/json.h"
 #include "shoal/core/parallel.h"
 #include "shoal/core/stopwatch.h"
-#include "shoal/core/team.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE

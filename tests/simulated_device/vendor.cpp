@@ -168,7 +168,7 @@ class Backend final : public comm::DeviceBackend {
   std::string name() const override { return "simulated collectives"; }
 
   std::shared_ptr<comm::Communicator> join(const RankInfo& /*rank*/, at::Device /*device*/,
-                                           const Timeouts& /*timeouts*/,
+                                           const comm::Timeouts& /*timeouts*/,
                                            const JoinOnHosts& join_on_hosts) const override {
     return std::make_shared<Collectives>(join_on_hosts());
   }

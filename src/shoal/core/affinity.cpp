@@ -20,10 +20,10 @@ int first_sibling(int core) {
   return first;
 }
 
-void bind(pid_t thread, std::span<const int> cores) {
+bool bind(pid_t thread, std::span<const int> cores) {
   Mask mask{};
   for (const int core : cores) CPU_SET_S(core, sizeof(mask), mask.data());
-  ::sched_setaffinity(thread, sizeof(mask), mask.data());
+  return ::sched_setaffinity(thread, sizeof(mask), mask.data()) == 0;
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ std::vector<int> with_siblings_together(std::vector<int> cores) {
   return cores;
 }
 
-void bind_this_thread(std::span<const int> cores) { bind(0, cores); }
+bool bind_this_thread(std::span<const int> cores) { return bind(0, cores); }
 
 void bind_all_threads(std::span<const int> cores) {
   std::error_code no_proc;

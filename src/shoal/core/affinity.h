@@ -14,7 +14,7 @@ std::vector<int> cores_of(pid_t thread);
 std::vector<int> with_siblings_together(std::vector<int> cores);
 
 // A thread that is started later inherits its parent's cores. Binding is a hint, so a refusal is no error.
-void bind_this_thread(std::span<const int> cores);
+bool bind_this_thread(std::span<const int> cores);
 void bind_all_threads(std::span<const int> cores);
 
 }  // namespace shoal

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "shoal/core/futex.h"
-#include "shoal/core/team.h"
 
 // The GNU OpenMP runtime in the torch wheel, called directly: clang's -fopenmp would link a second runtime.
 extern "C" {
@@ -171,8 +170,6 @@ int thread_count() {
 }
 
 void set_thread_count(int threads) { omp_set_num_threads(threads); }
-
-void keep_loops_on_this_thread() { set_thread_count(1); }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (count <= 1 || thread_count() == 1) {

@@ -13,8 +13,14 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 // The threads that a parallel loop started here would use: 1 inside another loop.
 int thread_count();
 
-// Makes the calling thread's loops serial, LibTorch's too, so that a background thread starts no second pool.
-void keep_loops_on_this_thread();
+// Sets how many threads the calling thread's loops use, LibTorch's included. A background thread passes 1, so
+// that it does not start a second pool.
+void set_thread_count(int threads);
+
+// Runs `body` on this thread inside one OpenMP parallel region, whose other threads wait to help with its
+// parallel_for calls. Many short loops then start sooner, and none waits for a thread that the system has
+// descheduled. LibTorch's own loops run serially meanwhile.
+void run_in_parallel_region(const std::function<void()>& body);
 
 // Runs task(0) to task(count - 1) on LibTorch's thread pool, handing them out in order as threads come free.
 // If tasks throw, the rest are dropped and the exception of the lowest index is rethrown.

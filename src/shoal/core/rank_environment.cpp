@@ -1,11 +1,11 @@
 #include "shoal/core/rank_environment.h"
 
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <charconv>
 #include <span>
 
 #include "shoal/core/error.h"
@@ -214,12 +214,17 @@ std::string job_from_environment() {
          "SHOAL_JOB, or MASTER_ADDR and MASTER_PORT");
 }
 
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 int parse_variable(std::string_view name, std::string_view text, int minimum) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  require(error == std::errc() && end == text.end() && value >= minimum, "the environment variable ", name,
-          " is \"", text, "\"; it must be a whole number of at least ", minimum);
-  return value;
+  const std::optional<int> value = parse_number<int>(text);
+  require(value && *value >= minimum, "the environment variable ", name, " is \"", text,
+          "\"; it must be a whole number of at least ", minimum);
+  return *value;
 }
 
 }  // namespace shoal

@@ -33,6 +33,8 @@ std::vector<std::string> rank_variable_names();
 // What the ranks of one job share with no other job: SHOAL_JOB, or else their launcher's name for it.
 std::string job_from_environment();
 
+std::string host_name();
+
 // The `text` of the environment variable `name` as a whole number, or an InputError.
 int parse_variable(std::string_view name, std::string_view text, int minimum);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,6 +20,14 @@ std::string join(const Items& items, std::string_view separator = ", ") {
     first = false;
   }
   return text;
+}
+
+// Returns nothing unless all of `text` is one decimal number that fits the type.
+template <typename Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
 // Changes ASCII letters only.

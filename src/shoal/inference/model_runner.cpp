@@ -8,7 +8,7 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/backend/ops/device_chunks.h"
 #include "shoal/core/log.h"
-#include "shoal/core/team.h"
+#include "shoal/core/parallel.h"
 #include "shoal/models/pretrained_model.h"
 
 namespace shoal::inference {

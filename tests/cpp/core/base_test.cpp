@@ -9,7 +9,6 @@
 #include "shoal/core/parallel.h"
 #include "shoal/core/random.h"
 #include "shoal/core/strings.h"
-#include "shoal/core/team.h"
 #include "support/scratch.h"
 
 namespace shoal {

@@ -37,4 +37,10 @@ struct LoadedVendor {
 // An InputError gives the reason and the remedy if that kind is not usable.
 LoadedVendor load_vendor(const std::string& kind);
 
+// Overrides the local rank as this rank's GPU index. It has no effect once device() has been called.
+void ask_for_gpu(int index);
+
+// Returns which of the `count` visible GPUs this rank uses. Throws an InputError if there are too few.
+int gpu_index(int count);
+
 }  // namespace shoal::accelerator

@@ -4,10 +4,6 @@
 
 #include <vector>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 namespace shoal::accelerator {
 namespace {
 
@@ -38,8 +34,7 @@ class OneDnnMultiplier final : public kernels::PairMultiplier {
 // Every CPU with AMX has these too.
 bool has_bf16_instructions() {
 #if defined(__x86_64__)
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & bit_AVX512BF16) != 0;
+  return __builtin_cpu_supports("avx512bf16");
 #else
   return false;
 #endif

@@ -70,7 +70,7 @@ SideStream::Event SideStream::submit(std::function<void()> work) {
 
 void SideStream::run_jobs() {
   at::get_num_threads();  // ATen sets a thread's count at first use, which would undo the next line.
-  keep_loops_on_this_thread();
+  set_thread_count(1);
   const at::NoGradGuard no_graph;
   std::exception_ptr failure;
   while (true) {

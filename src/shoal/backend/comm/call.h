@@ -1,13 +1,11 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
 #include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
-#include "shoal/backend/comm/reduction.h"
+#include "shoal/backend/comm/communicator.h"
 
 namespace shoal::comm {
 

@@ -7,9 +7,10 @@
 #include <span>
 #include <string_view>
 
-#include "shoal/backend/comm/reduction.h"
-
 namespace shoal::comm {
+
+// Max propagates NaN, as Sum does.
+enum class Reduction { Sum, Max };
 
 // A group of ranks that make the same blocking calls in the same order, each from one thread at a time.
 //

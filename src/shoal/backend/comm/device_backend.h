@@ -1,11 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "shoal/backend/comm/communicator.h"
+#include "shoal/backend/comm/timeouts.h"
 #include "shoal/core/module.h"
 #include "shoal/core/rank_environment.h"
 
@@ -17,11 +16,6 @@ namespace shoal::comm {
 // devices may wait for each other. Dropping the last group waits for the other ranks to drop theirs.
 class DeviceBackend {
  public:
-  struct Timeouts {
-    std::chrono::seconds join;
-    std::optional<std::chrono::seconds> stall;
-  };
-
   // Connects all ranks as for a job on CPUs. It is how they agree on a port: on one host always, and on
   // several if MASTER_ADDR and MASTER_PORT are not set.
   using JoinOnHosts = std::function<std::shared_ptr<Communicator>()>;

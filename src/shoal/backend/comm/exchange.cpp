@@ -48,13 +48,13 @@ int64_t Exchange::outbox_offset(int sender, int receiver) const {
 }
 
 void Exchange::send_to_all(const std::byte* bytes, int64_t length) {
-  count_sent(length * (size() - 1));
+  sent_bytes += length * (size() - 1);
   if (region_->size() > 1) copy_bytes(region_->outbox(), bytes, length);
   if (links_) links_->send_to_all(bytes, length);
 }
 
 void Exchange::send_to(int peer, const std::byte* bytes, int64_t length) {
-  count_sent(length);
+  sent_bytes += length;
   if (members_[peer].local_rank) {
     copy_bytes(region_->outbox() + outbox_offset(rank_, peer), bytes, length);
   } else {

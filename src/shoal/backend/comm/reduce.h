@@ -1,12 +1,10 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
-#include "shoal/backend/comm/reduction.h"
+#include "shoal/backend/comm/communicator.h"
 
 namespace shoal::comm {
 

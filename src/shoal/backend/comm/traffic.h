@@ -1,13 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
-// What this process sends to other ranks through host memory or the network, counted once for each receiver.
 namespace shoal::comm {
 
-// For transports, on any thread.
-void count_sent(int64_t bytes);
+// The bytes that this process has sent through shared memory or the network, counted once for each receiver.
+inline std::atomic<int64_t> sent_bytes = 0;
 
-int64_t bytes_sent();
+inline int64_t bytes_sent() { return sent_bytes; }
 
 }  // namespace shoal::comm

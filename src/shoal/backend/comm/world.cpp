@@ -99,9 +99,8 @@ std::shared_ptr<Communicator> join_world() {
   const DeviceBackend* backend = vendor == nullptr ? nullptr : backend_of(*vendor);
   if (backend == nullptr) return join_on_cpus(info, timeouts);
   const at::Device device = accelerator::device();
-  const auto stall = timeouts.stall.count() == 0 ? std::nullopt : std::optional(timeouts.stall);
-  return staged_on(device, backend->join(info, device, {timeouts.join, stall},
-                                         [&] { return join_on_cpus(info, timeouts); }));
+  return staged_on(device,
+                   backend->join(info, device, timeouts, [&] { return join_on_cpus(info, timeouts); }));
 }
 
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,

@@ -127,7 +127,7 @@ std::string master_address(const LaunchOptions& options, const Job& job, Route r
   std::string address = job.hosts.front().name;
   if (route == Route::Ssh) address = address_behind(address, ssh_flags(options, job.link_timeout));
   if (route == Route::OpenMpi) address = address_behind(address, {});
-  return address == "localhost" || address == "127.0.0.1" ? own_host_name() : address;
+  return address == "localhost" || address == "127.0.0.1" ? host_name() : address;
 }
 
 // Makes the files' variables this process's own too, so that they count in all that it decides.

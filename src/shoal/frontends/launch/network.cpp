@@ -3,11 +3,11 @@
 #include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
-#include <unistd.h>
 
 #include <array>
 #include <memory>
 
+#include "shoal/core/rank_environment.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/launch/routes.h"
 #include "shoal/frontends/launch/text.h"
@@ -46,15 +46,9 @@ ReservedPort::ReservedPort() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOE
   number_ = ntohs(address.sin_port);
 }
 
-std::string own_host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 bool is_this_host(const std::string& name) {
   const std::string wanted = to_lower(name);
-  const std::string own = to_lower(own_host_name());
+  const std::string own = to_lower(host_name());
   return wanted == "localhost" || wanted == own || own.starts_with(wanted + ".") || is_own_address(wanted);
 }
 

@@ -21,8 +21,6 @@ class ReservedPort {
   int number_ = 0;
 };
 
-std::string own_host_name();
-
 // By this host's own names and addresses; no name server is asked.
 bool is_this_host(const std::string& name);
 

@@ -2,11 +2,9 @@
 
 #include <hwloc.h>
 #include <linux/mempolicy.h>
-#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <array>
 #include <climits>
 #include <memory>
 
@@ -16,8 +14,6 @@
 
 namespace shoal::launch {
 namespace {
-
-using CpuMask = std::array<cpu_set_t, kMaxCpus / CPU_SETSIZE>;
 
 // Preferred and not required: a full node then spills over, where it would have the rank killed. Containers
 // may forbid the call, which costs little, as Linux starts from the node of the CPU that asks.
@@ -59,9 +55,7 @@ Machine read_machine(const Cpus& allowed) {
 }
 
 void bind_to(const Placement& placement) {
-  CpuMask mask{};
-  for (const int cpu : placement.cpus) CPU_SET_S(cpu, sizeof(mask), mask.data());
-  if (::sched_setaffinity(0, sizeof(mask), mask.data()) != 0) {
+  if (!bind_this_thread(std::vector(placement.cpus.begin(), placement.cpus.end()))) {
     fail("cannot bind to CPUs: ", errno_text(), "; SHOAL_BIND=off starts ranks unbound");
   }
   if (placement.node) prefer_node(*placement.node);

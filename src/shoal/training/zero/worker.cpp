@@ -9,7 +9,6 @@
 #include "shoal/core/cores.h"
 #include "shoal/core/log.h"
 #include "shoal/core/parallel.h"
-#include "shoal/core/team.h"
 
 namespace shoal::zero {
 

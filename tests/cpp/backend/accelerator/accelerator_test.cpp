@@ -5,7 +5,6 @@
 
 #include "shoal/backend/accelerator/detection.h"
 #include "shoal/backend/accelerator/free_list.h"
-#include "shoal/backend/accelerator/placement.h"
 #include "shoal/backend/accelerator/side_stream.h"
 #include "shoal/core/error.h"
 #include "shoal/core/random.h"

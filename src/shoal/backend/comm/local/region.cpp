@@ -10,7 +10,6 @@
 
 #include "shoal/core/error.h"
 #include "shoal/core/futex.h"
-#include "shoal/core/team.h"
 
 namespace shoal::comm {
 namespace {
