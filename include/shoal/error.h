@@ -4,13 +4,13 @@
 
 namespace shoal {
 
-// Any failure. The program exits with 1.
+// The base of Shoal's exceptions. The program exits with code 1 on it.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// Something that the user gave is wrong; the message names it and the remedy. The program exits with 2.
+// The user's input is wrong. The message names it and the remedy, and the program exits with code 2.
 class InputError : public Error {
  public:
   using Error::Error;

@@ -11,10 +11,10 @@
 
 namespace shoal {
 
-// Generates text from a Hugging Face model, which is tensor parallel over the ranks.
+// Generates text from a Hugging Face model. With several ranks, the model is split by tensor parallelism.
 class Generator {
  public:
-  // Each is the flag of that name in `shoal generate`.
+  // Each option means the same as the flag of that name in `shoal generate`.
   struct Options {
     std::string model;
     std::optional<std::string> dtype;
@@ -32,7 +32,7 @@ class Generator {
   // Plain text, or a conversation for the model's chat template.
   using Prompt = std::variant<std::string, std::vector<Message>>;
 
-  // What is left empty comes from the model's generation_config.json.
+  // Unset values come from the model's generation_config.json.
   struct Sampling {
     std::optional<int64_t> max_new_tokens;
     std::optional<double> temperature;  // 0 is greedy.
@@ -46,7 +46,7 @@ class Generator {
     std::string text;
     int64_t prompt_tokens;
     int64_t generated_tokens;
-    bool is_cut_short;  // By a limit on its length.
+    bool is_cut_short;  // The reply reached a length limit.
   };
 
   // Collective. Loads the model.
@@ -55,7 +55,7 @@ class Generator {
   Generator& operator=(Generator&&) noexcept;
   ~Generator();
 
-  // Collective. Only rank 0's arguments count, and every rank gets its replies or its error.
+  // Collective. Only rank 0's arguments are used, and every rank gets the same replies or error.
   std::vector<Reply> generate(const std::vector<Prompt>& prompts, const Sampling& sampling);
 
  private:

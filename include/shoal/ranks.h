@@ -16,17 +16,17 @@ namespace comm {
 class Communicator;
 }
 
-// The processes that `shoal launch`, torchrun, mpirun or srun started together, or else this one alone. All
-// of them make the calls that are marked collective, in the same order.
+// The group of processes that `shoal launch`, torchrun, mpirun or srun started, or else this process alone.
+// All ranks must make the calls that are marked collective, in the same order.
 class Ranks {
  public:
-  // Collective. Also gives LibTorch this rank's share of the cores, and an allocator that reuses its pages.
+  // Collective. It also limits LibTorch to this rank's share of the cores, and installs a caching allocator.
   Ranks();
 
   int rank() const;
   int size() const;
 
-  // Where this rank computes. Its inputs belong there too.
+  // Returns the device on which this rank computes, and on which its inputs must be.
   c10::Device device() const;
 
   // Collective. Replaces a contiguous tensor with its sum over the ranks.

@@ -7,13 +7,13 @@
 
 namespace shoal {
 
-// The logical cores that a thread may run on: 0 is the calling one. None for one that cannot be asked.
+// Returns the logical CPUs that a thread may run on, or none if it does not exist. 0 is the calling thread.
 std::vector<int> cores_of(pid_t thread);
 
-// In an order that keeps those of one physical core together.
+// Sorts logical CPUs so that the hyperthreads of each physical core are adjacent.
 std::vector<int> with_siblings_together(std::vector<int> cores);
 
-// A thread that is started later inherits its parent's cores. Binding is a hint, so a refusal is no error.
+// Sets the CPU affinity, which new threads inherit. A refusal throws nothing; the first returns false.
 bool bind_this_thread(std::span<const int> cores);
 void bind_all_threads(std::span<const int> cores);
 

@@ -18,7 +18,7 @@ std::vector<fs::path> cgroup_folders(std::string_view controller, const fs::path
         concat(",", controllers, ",").find(concat(",", controller, ",")) != std::string::npos;
     if (!controllers.empty() && !is_listed) continue;
     const fs::path mount = root / "sys/fs/cgroup" / (is_listed ? controller : "");
-    // A container may see its group under the host's name, yet mounted at the top: the walk ends there too.
+    // Inside a container the path may be the host's, while the group itself is mounted at the top.
     for (fs::path group = fs::path(name).relative_path();; group = group.parent_path()) {
       folders.push_back(mount / group);
       if (group.empty()) break;

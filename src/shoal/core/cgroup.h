@@ -7,8 +7,8 @@
 
 namespace shoal {
 
-// The folders whose limits on `controller` bind this process: its cgroup's (v1 or v2) and those above it. Not
-// all of them need exist. /proc and /sys are looked for under `root`.
+// Returns the folder of this process's cgroup (v1 or v2) for `controller`, then those of its ancestors, whose
+// limits apply too. Some may not exist. Tests pass a `root` that holds a fake /proc and /sys.
 std::vector<fs::path> cgroup_folders(std::string_view controller, const fs::path& root);
 
 }  // namespace shoal

@@ -15,12 +15,12 @@ namespace {
 
 int affinity_cores(pid_t process) { return static_cast<int>(cores_of(process).size()); }
 
-// Rounded down: threads that overrun the quota are all paused together.
+// The quota is rounded down, because the kernel pauses all threads of a cgroup that exceeds it.
 int within_quota(double cores) {
   return std::max(1, static_cast<int>(std::min(cpu_quota().value_or(cores), cores)));
 }
 
-// Without a limit, version 2 says "max" and version 1 says -1.
+// When there is no limit, cgroup v2 writes "max" and v1 writes -1.
 std::optional<double> quota_of_group(const fs::path& folder) {
   double quota = 0;
   double period = 0;
@@ -46,7 +46,7 @@ std::optional<double> cpu_quota(const fs::path& root) {
 int allowed_cores() { return within_quota(affinity_cores(0)); }
 
 int cores_of_all_ranks() {
-  // The parent is the launcher, which binds its ranks and not itself. Slurm's may have the whole node.
+  // The parent is the launcher, whose own affinity is unrestricted. Under Slurm that may be the whole node.
   int cores = affinity_cores(::getppid());
   if (const std::optional<std::string> granted = environment("SLURM_CPUS_ON_NODE")) {
     cores = std::min(cores, parse_variable("SLURM_CPUS_ON_NODE", *granted, 1));

@@ -7,20 +7,19 @@
 
 namespace shoal {
 
-// The cores that this process may keep busy, given its affinity mask and its container's quota.
+// Returns how many cores this process may keep busy, given its affinity mask and its cgroup's CPU quota.
 int allowed_cores();
 
-// The same for this host's ranks together. That is more where the launcher has bound each to a part.
+// Returns that number for all of this host's ranks together. It is larger if each is bound to its own cores.
 int cores_of_all_ranks();
 
-// The rank's share of those, at least 1. OMP_NUM_THREADS wins if it is set.
+// Returns OMP_NUM_THREADS if it is set, and otherwise the rank's share of the cores, which is at least 1.
 int threads_for_rank(const RankInfo& rank);
 
-// The size of a core's L2 cache, or 0 if the system does not say.
+// Returns the size of one core's L2 cache, or 0 if the system does not report it.
 int64_t core_cache_bytes();
 
-// The tightest CPU quota on this process's cgroup (v1 or v2) and those above it, in cores. /proc and /sys are
-// looked for under `root`.
+// Returns the lowest CPU quota, in cores, among this process's cgroup_folders().
 std::optional<double> cpu_quota(const fs::path& root = "/");
 
 }  // namespace shoal

@@ -17,7 +17,7 @@ TextEncoding encoding_of(std::string_view start) {
   const std::string mark(start.substr(0, 4));
   UErrorCode status = U_ZERO_ERROR;
   const char* name = ucnv_detectUnicodeSignature(mark.data(), std::ssize(mark), nullptr, &status);
-  // ICU knows other marks too, but that of UTF-7 is ordinary text.
+  // Only these marks are accepted. ICU also detects UTF-7, whose mark looks like ordinary text.
   for (const TextEncoding& encoding : kMarked) {
     if (name != nullptr && std::string_view(name) == encoding.name) return encoding;
   }
@@ -37,13 +37,13 @@ TextDecoder::Converter TextDecoder::open(const char* name) {
 
 std::string TextDecoder::decode(std::string_view chunk, bool is_last) {
   constexpr std::string_view kRemedy = "; save the file as UTF-8, or convert it with iconv";
-  // Zero bytes are valid UTF-8, so without this check such a file would pass for text that nobody wrote.
+  // UTF-16 without a byte-order mark is often valid UTF-8, and only its zero bytes give it away.
   if (std::exchange(is_at_start_, false) && encoding_.unit_bytes == 1) {
     require(chunk.substr(0, 4).find('\0') == std::string_view::npos, source_,
             " line 1 has zero bytes, as UTF-16 does, but no byte-order mark", kRemedy);
   }
-  // UTF-16 grows by half at most, and a character may be left over from the last chunk. With that much room,
-  // one call converts everything and leaves the pivot empty.
+  // UTF-16 grows by at most half, plus a character left from the previous chunk. With that much room, one
+  // call converts everything and leaves nothing in ICU's intermediate buffer, the pivot.
   std::string text(chunk.size() + (encoding_.unit_bytes == 2 ? chunk.size() / 2 : 0) + 8, '\0');
   std::array<UChar, 1024> pivot{};
   UChar* pivot_begin = pivot.data();

@@ -16,11 +16,11 @@ struct TextEncoding {
   int mark_bytes = 0;
 };
 
-// From a file's first bytes.
+// Detects the encoding from the byte-order mark in a file's first bytes.
 TextEncoding encoding_of(std::string_view start);
 
-// Turns a file that arrives in pieces into UTF-8. Bytes that are not valid in its encoding are an InputError
-// that names `source` and the line.
+// Converts a file to UTF-8 one chunk at a time. Invalid bytes throw an InputError that names `source` and the
+// line.
 class TextDecoder {
  public:
   TextDecoder(TextEncoding encoding, std::string source);
@@ -41,7 +41,7 @@ class TextDecoder {
   int64_t carriage_returns_ = 0;
 };
 
-// A whole file as UTF-8, without its byte-order mark.
+// Converts a whole file to UTF-8, and drops its byte-order mark.
 std::string decode_text(std::string_view bytes, std::string_view source);
 
 void append_utf8(std::string& text, char32_t code_point);

@@ -7,7 +7,7 @@
 
 namespace shoal {
 
-// Another rank died or left. It follows from a failure elsewhere, which is the one worth reporting.
+// Thrown when another rank has died or left. The launcher prefers to report that rank's own failure.
 class PeerLost : public Error {
  public:
   using Error::Error;
@@ -31,13 +31,13 @@ template <typename... Parts>
   throw InputError(concat(message...));
 }
 
-// For conditions that only a bug or the environment can break.
+// Throws an Error unless `condition` holds. Use it for what only a bug or the environment can break.
 template <typename... Parts>
 void ensure(bool condition, const Parts&... message) {
   if (!condition) fail(message...);
 }
 
-// For conditions on what the user gave.
+// Throws an InputError unless `condition` holds. Use it to check the user's input.
 template <typename... Parts>
 void require(bool condition, const Parts&... message) {
   if (!condition) reject(message...);

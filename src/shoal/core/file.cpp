@@ -79,7 +79,7 @@ std::string read_file(const fs::path& path, size_t most_bytes) {
     reject(path, " has more than ", format_bytes(most_bytes),
            ", which no such file needs; check that it is the right one");
   };
-  check_size(file.size());  // A pipe has none, so what arrives is counted too.
+  check_size(file.size());  // A pipe has no size, so the loop checks again.
   std::string contents;
   std::array<char, 1 << 16> buffer{};
   while (const ssize_t count = ::read(file.descriptor(), buffer.data(), buffer.size())) {

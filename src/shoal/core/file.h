@@ -27,12 +27,12 @@ class Descriptor {
   int number_ = -1;
 };
 
-// An open file. Transfers are whole or throw, and every error names the path.
+// An open file. A read or write transfers all of its bytes or throws, and every error names the path.
 class File {
  public:
   enum class Mode { Read, Replace, Append };
 
-  // A file that cannot be opened is an InputError.
+  // Throws an InputError if the file cannot be opened.
   File(fs::path path, Mode mode);
 
   const fs::path& path() const { return path_; }
@@ -49,19 +49,19 @@ class File {
   Descriptor descriptor_;
 };
 
-// The text of the last failed system call.
+// Returns strerror(errno).
 std::string errno_text();
 
-// Several times the largest tokenizer.json, which is the largest file that is read whole.
+// This is several times the size of the largest tokenizer.json, the largest file that is read at once.
 inline constexpr size_t kMaxReadBytes = size_t{256} << 20;
 
-// A file's bytes as they are. Pipes work too. A longer one is an InputError.
+// Reads all bytes of a file or pipe. Throws an InputError if there are more than `most_bytes`.
 std::string read_file(const fs::path& path, size_t most_bytes = kMaxReadBytes);
 
-// A text file as UTF-8: a byte-order mark is dropped and UTF-16 is converted.
+// Reads a text file as UTF-8, dropping a byte-order mark and converting from UTF-16 or UTF-32.
 std::string read_text_file(const fs::path& path);
 
-// Readers see the old contents or the new, never a part.
+// Writes a temporary file and renames it, so readers see either the old contents or all of the new.
 void write_file_atomically(const fs::path& path, std::string_view contents);
 
 // Makes the creation, removal and renaming of the folder's entries durable.

@@ -8,11 +8,11 @@
 #include <chrono>
 #include <climits>
 
-// std::atomic::wait has no time limit and does not work between processes. It also yields before it sleeps,
-// and on a core that another program wants, a yield costs a whole time slice.
+// Futexes are used instead of std::atomic::wait, which has no timeout and does not work between processes. It
+// also yields before it sleeps, which costs a whole time slice when another program wants the core.
 namespace shoal {
 
-// May return early, so the caller checks the word again.
+// Sleeps while `word` equals `value`. It may wake early, so the caller must check the word again.
 inline void futex_wait(std::atomic<uint32_t>& word, uint32_t value, std::chrono::nanoseconds longest) {
   const timespec limit{.tv_sec = longest.count() / std::nano::den,
                        .tv_nsec = longest.count() % std::nano::den};

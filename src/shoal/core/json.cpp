@@ -15,13 +15,13 @@
 namespace shoal {
 namespace {
 
-// A row is loose too, and may have a string with half of a surrogate pair, which Python reads but which is no
-// text. Such a string becomes a discarded value, so that only code that needs it refuses it.
+// Row is Loose, and also accepts a string with an unpaired surrogate, which Python reads although it is not
+// valid text. Such a string becomes a discarded value, so it is an error only if its field is used.
 enum class Dialect { Strict, Loose, Row };
 
 bool is_decimal_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
-// Any letter counts, so that NaN and Infinity are whole words.
+// Letters count too, so that NaN and Infinity are read as single tokens.
 bool is_in_number(char letter) {
   const bool is_letter = (letter | 0x20) >= 'a' && (letter | 0x20) <= 'z';
   return is_decimal_digit(letter) || is_letter || letter == '-' || letter == '+' || letter == '.';
@@ -46,8 +46,8 @@ bool must_stay_verbatim(std::string_view word, Dialect dialect) {
   return word == "NaN" || size == "Infinity" || (!has_negative_exponent && overflows<double>(word));
 }
 
-// The text in a form that the library's lexer takes without loss. Most text needs no change and is not
-// copied.
+// Rewrites what nlohmann's lexer would reject or round, and remembers the originals. Most text needs no
+// change, and is not copied.
 class PreparedText {
  public:
   PreparedText(std::string_view text, Dialect dialect) : text_(text), dialect_(dialect) {
@@ -68,13 +68,13 @@ class PreparedText {
 
   std::string_view text() const { return text_; }
 
-  // What the text's number of that index stands in for, or null.
+  // Returns the original text of the document's index-th number if it was replaced, and otherwise null.
   const std::string_view* verbatim(size_t index) const {
     const auto found = verbatim_.find(index);
     return found == verbatim_.end() ? nullptr : &found->second;
   }
 
-  // Whether the text's string of that index, keys included, has half of a surrogate pair.
+  // Returns whether the document's index-th string, counting keys, has an unpaired surrogate.
   bool is_broken(size_t index) const { return broken_.contains(index); }
 
  private:
@@ -91,7 +91,7 @@ class PreparedText {
     ++num_strings_;
   }
 
-  // Goes far enough that no quote or backslash of the escape is read again.
+  // Skips enough of the escape that its quote or backslash is not read as syntax.
   void read_escape() {
     const uint16_t unit = dialect_ == Dialect::Row ? escaped_unit(at_) : 0;
     if (U16_IS_LEAD(unit) && U16_IS_TRAIL(escaped_unit(at_ + kEscapeBytes))) {
@@ -103,7 +103,7 @@ class PreparedText {
     ++at_;
   }
 
-  // Zero if there is no \u escape.
+  // Returns the UTF-16 code unit of the \u escape at `at`, or zero if there is none.
   uint16_t escaped_unit(size_t at) const {
     if (at + kEscapeBytes > text_.size() || text_.substr(at, 2) != "\\u") return 0;
     uint16_t unit = 0;
@@ -121,7 +121,8 @@ class PreparedText {
         digits_end == word.end() && word.size() <= std::numeric_limits<int64_t>::digits10;
     if (!is_small_integer && must_stay_verbatim(word, dialect_)) {
       verbatim_[num_numbers_] = word;
-      replace(word.size(), "0" + std::string(word.size() - 1, ' '));  // Errors keep their columns.
+      // The padding preserves the column numbers in error messages.
+      replace(word.size(), "0" + std::string(word.size() - 1, ' '));
     }
     ++num_numbers_;
     at_ += word.size();
@@ -137,7 +138,7 @@ class PreparedText {
   std::string_view text_;
   Dialect dialect_;
   size_t at_ = 0;
-  std::string changed_;  // What the first `copied_` bytes have become.
+  std::string changed_;  // The rewritten form of the first `copied_` bytes.
   size_t copied_ = 0;
   size_t num_numbers_ = 0;
   std::map<size_t, std::string_view> verbatim_;
@@ -145,7 +146,8 @@ class PreparedText {
   std::set<size_t> broken_;
 };
 
-// The library's own reader searches an ordered object for each new key, so a wide one could take hours.
+// Builds a Json from SAX events. nlohmann's own builder searches an ordered object for each new key, which
+// takes quadratic time.
 class OrderedReader final : public Json::json_sax_t {
  public:
   explicit OrderedReader(const PreparedText& text) : text_(text) {}
@@ -217,7 +219,7 @@ class OrderedReader final : public Json::json_sax_t {
   const PreparedText& text_;
   size_t num_numbers_ = 0;
   size_t num_strings_ = 0;
-  std::vector<Json> values_;  // What the open arrays and objects hold so far, keys included.
+  std::vector<Json> values_;  // The keys and values of all open arrays and objects.
   std::vector<int64_t> starts_;
 };
 
@@ -235,7 +237,7 @@ Value parse_dialect(std::string_view text, std::string_view source, const JsonLi
       return Value::parse(text);
     }
   } catch (const nlohmann::json::exception& error) {
-    // The library's text starts with its own tag, and may end by quoting any amount of the input.
+    // nlohmann's message starts with its own tag, and may end by quoting any amount of the input.
     const std::string_view reason = error.what();
     reject(source, " is not valid JSON: ", reason.substr(reason.find("] ") + 2, 240));
   }
@@ -244,7 +246,7 @@ Value parse_dialect(std::string_view text, std::string_view source, const JsonLi
 }  // namespace
 
 void require_within(const JsonLimits& limits, std::string_view text, std::string_view source) {
-  std::vector<int64_t> keys;  // Of each open object or array.
+  std::vector<int64_t> keys;  // The number of keys in each open object or array.
   bool in_string = false;
   for (size_t at = 0; at < text.size(); ++at) {
     const char letter = text[at];

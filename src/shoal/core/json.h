@@ -10,8 +10,8 @@
 
 namespace shoal {
 
-// Keeps keys in file order, as Python does. Its look-up is linear, so objects with thousands of keys
-// (a vocabulary, a weight map) are parsed as LargeJson.
+// Json keeps keys in file order, as Python does. Its look-up is linear, so objects with thousands of keys,
+// such as a vocabulary, are parsed as LargeJson.
 using Json = nlohmann::ordered_json;
 using LargeJson = nlohmann::json;
 
@@ -20,32 +20,31 @@ inline constexpr int kMaxJsonDepth = 128;
 
 struct JsonLimits {
   int depth = kMaxJsonDepth;
-  int64_t keys = INT64_MAX;  // Of one object.
+  int64_t keys = INT64_MAX;  // The most keys in one object.
 };
 
-// An InputError if the text exceeds them. It parses nothing, and takes linear time.
+// Throws an InputError if the text exceeds the limits. It scans the text once, without parsing it.
 void require_within(const JsonLimits& limits, std::string_view text, std::string_view source);
 
-// Strict JSON. `source` names the text in the InputError, as in `"data.jsonl" line 7`.
+// Parses strict JSON. `source` names the text in the InputError, as in `"data.jsonl" line 7`.
 template <typename Value = Json>
 Value parse_json(std::string_view text, std::string_view source, const JsonLimits& limits = {});
 
-// Also takes what Python's readers of data take: NaN, Infinity and -Infinity, and control characters that
-// are not escaped in strings.
+// Also accepts what Python's data loaders do: NaN, Infinity, -Infinity and unescaped control characters.
 Json parse_loose_json(std::string_view text, std::string_view source);
 
-// A Json is parsed loosely, since Python writes NaN and Infinity into files such as config.json.
+// A Json may contain NaN and Infinity here, because Python writes them into files such as config.json.
 template <typename Value = Json>
 Value read_json_file(const fs::path& path);
 
-// A Json's numbers have 64 bits. The functions above keep any other, such as a longer integer or NaN, as the
-// text that they read, and printing writes that text again. Such a value is a binary one to the library, so
-// code that expects an ordinary number refuses it. Empty for every other value.
+// The parsers keep NaN, Infinity and numbers too large for 64 bits as their original text, which dump()
+// writes back. They are stored as binary values, so code that expects an ordinary number rejects them.
+// Returns that text, or nothing for any other value.
 std::optional<std::string> verbatim_number(const Json& value);
 
 }  // namespace shoal
 
-// Both Json::dump() and operator<< print through this, so no caller can forget verbatim numbers.
+// Json::dump() and operator<< both call this specialization, so verbatim numbers always print correctly.
 template <>
 void nlohmann::detail::serializer<shoal::Json>::dump(const shoal::Json& value, bool pretty_print,
                                                      bool ensure_ascii, unsigned indent_step,

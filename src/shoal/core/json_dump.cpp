@@ -22,7 +22,7 @@ struct Dumper {
     }
   }
 
-  // A LargeJson is still printed by the library itself.
+  // Converting to LargeJson reaches the library's own serializer, which is not specialized for that type.
   void write_scalar(const LargeJson& value) { out += value.dump(-1, ' ', ensure_ascii, error_handler); }
 
   void write_members(const Json& value, int level) {

@@ -14,7 +14,7 @@ void mute_log(bool muted) { log_muted = muted; }
 
 void log_line(std::string_view line) {
   if (log_muted) return;
-  // One write, so that lines from several processes never interleave.
+  // A single write keeps the lines of several processes from interleaving.
   const std::string text = std::string(line) + '\n';
   std::fwrite(text.data(), 1, text.size(), stderr);
 }

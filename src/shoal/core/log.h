@@ -6,7 +6,7 @@
 
 namespace shoal {
 
-// Every rank reaches the same notes and warnings, so all but the first mute them.
+// All ranks would log the same messages, so every rank but the first mutes its log.
 void mute_log(bool muted);
 
 // Writes one whole line to standard error, unless muted.

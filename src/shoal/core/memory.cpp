@@ -15,7 +15,7 @@ namespace {
 struct Usage {
   int64_t resident = 0;
   int64_t files = 0;
-  int64_t high_water = 0;  // The highest sum of both.
+  int64_t high_water = 0;  // VmHWM, the peak of resident + files.
 };
 
 Usage read_usage(pid_t process) {
@@ -30,7 +30,7 @@ Usage read_usage(pid_t process) {
   return usage;
 }
 
-// From a file of lines that each start with a name and a number.
+// Reads a file such as /proc/meminfo, whose lines each start with a name and a number.
 std::optional<int64_t> number_named(std::string_view name, const fs::path& path) {
   std::ifstream file(path);
   for (std::string key, rest; file >> key && std::getline(file, rest);) {
@@ -39,7 +39,7 @@ std::optional<int64_t> number_named(std::string_view name, const fs::path& path)
   return std::nullopt;
 }
 
-// Cached files count against the limit too, but the kernel drops them when it must.
+// The page cache counts against the limit too, but is ignored here because the kernel can drop it.
 std::optional<int64_t> available_in_cgroup(const fs::path& folder) {
   int64_t limit = 0;
   if (std::ifstream(folder / "memory.max") >> limit) {
@@ -67,7 +67,7 @@ int64_t resident_bytes(pid_t process) { return read_usage(process).resident; }
 int64_t PeakMemory::bytes() {
   const Usage usage = read_usage(::getpid());
   peak_ = std::max(peak_, usage.resident);
-  // An old high_water may hold pages of files that have been unmapped since, so only a new one counts.
+  // An unchanged high-water mark may include files that have been unmapped since, so only a new one counts.
   if (usage.high_water > last_high_water_)
     peak_ = std::max(peak_, usage.high_water - std::max(usage.files, last_file_bytes_));
   last_high_water_ = usage.high_water;

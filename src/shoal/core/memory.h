@@ -8,17 +8,15 @@
 
 namespace shoal {
 
-// A process's anonymous and shared resident memory. Mapped files are left out, since the kernel can drop
-// their pages. 0 for a process that has ended.
+// Returns a process's anonymous and shared resident memory, or 0 if it has ended. Mapped files are left out,
+// because the kernel can drop their pages.
 int64_t resident_bytes(pid_t process = ::getpid());
 
-// What this process could still take without swapping or passing its container's limit. /proc and /sys are
-// looked for under `root`.
+// Returns how much more this process can allocate without swapping or exceeding its cgroup's limit.
 int64_t available_bytes(const fs::path& root = "/");
 
-// The highest resident_bytes() of this process so far, including peaks that fell between two calls. Those
-// come from the kernel's high-water high_water less the mapped files' pages, so they are off by as much as
-// those pages changed between the calls.
+// Tracks the highest resident_bytes() of this process. A peak between two calls is estimated as the kernel's
+// high-water mark minus the pages of mapped files, so it is off by as much as those changed meanwhile.
 class PeakMemory {
  public:
   int64_t bytes();

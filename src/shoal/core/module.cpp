@@ -7,7 +7,8 @@
 namespace shoal {
 namespace {
 
-// The folder that holds lib/. The Python module lies in it, the program in its bin/, and the library in lib/.
+// Returns the folder that holds lib/. This code may be running in its Python module, in bin/shoal or in
+// lib/libshoal.so.
 fs::path installation() {
   Dl_info own{};
   ::dladdr(reinterpret_cast<void*>(installation), &own);
@@ -23,7 +24,7 @@ fs::path Module::path_of(const std::string& name) {
   return installation() / "lib" / concat("libshoal_", name, ".so");
 }
 
-// Globally, because Open MPI's own plug-ins look for its symbols there.
+// RTLD_GLOBAL is needed because Open MPI's own plug-ins look up its symbols globally.
 Module::Module(const std::string& name) : handle_(::dlopen(path_of(name).c_str(), RTLD_NOW | RTLD_GLOBAL)) {
   if (handle_ == nullptr) reject("cannot load ", path_of(name), ": ", ::dlerror());
 }

@@ -6,15 +6,15 @@
 
 namespace shoal {
 
-// An optional part of Shoal: lib/libshoal_NAME.so, beside the folder of the program. It is never unloaded.
+// An optional shared library, lib/libshoal_NAME.so, that is loaded on demand and never unloaded.
 class Module {
  public:
   static fs::path path_of(const std::string& name);
 
-  // If the file or a library that it needs cannot be loaded, an InputError gives the system's reason.
+  // Throws an InputError with the system's reason if the file or one of its dependencies cannot be loaded.
   explicit Module(const std::string& name);
 
-  // Null if the module does not export it.
+  // Returns null if the module does not export the symbol.
   template <typename Function>
   Function* find(const char* symbol) const {
     return reinterpret_cast<Function*>(address_of(symbol));

@@ -10,7 +10,7 @@
 
 #include "shoal/core/futex.h"
 
-// The GNU OpenMP runtime in the torch wheel, called directly: clang's -fopenmp would link a second runtime.
+// These come from the torch wheel's GNU OpenMP runtime. clang's -fopenmp would link a second runtime.
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
 int omp_get_max_threads();
@@ -23,8 +23,8 @@ void omp_set_num_threads(int threads);
 namespace shoal {
 namespace {
 
-// Runs `body` on every thread of the pool: the runtime ends and restarts threads when the team's size
-// changes. The counter repeats the order that the runtime keeps, where ThreadSanitizer can see it.
+// Runs `body` on every thread of the pool, because OpenMP restarts threads whenever the team's size changes.
+// The atomic only makes the runtime's synchronization visible to ThreadSanitizer.
 void run_on_pool(void (*body)(void*), void* argument) {
   struct Region {
     std::atomic<int> ordering;
@@ -67,7 +67,7 @@ void claim_tasks(void* argument) {
   }
 }
 
-// A number that threads can wait on. A waiter spins through the usual gap between two loops, and then sleeps.
+// A counter that threads can wait on. A waiter spins for the usual gap between two loops, and then sleeps.
 class alignas(64) WaitableCounter {
  public:
   void add(int amount) {
@@ -99,8 +99,7 @@ class alignas(64) WaitableCounter {
   std::atomic<int> sleepers_ = 0;
 };
 
-// The pool's threads while run_in_parallel_region() holds them. One leads, and the others help with its
-// loops.
+// The pool's threads during run_in_parallel_region(). One leads, and the others help with its loops.
 class Team {
  public:
   void lead(Loop& loop) {
@@ -108,7 +107,7 @@ class Team {
     loops_started_.add(1);
     claim_tasks(&loop);
     loop_ = nullptr;
-    // A helper that is not counted by now finds no loop, so a late one holds nobody up.
+    // A helper that has not registered by now will find no loop, so the leader never waits for a late one.
     active_helpers_.wait_until([](uint32_t helpers) { return helpers == 0; });
   }
 
@@ -133,7 +132,7 @@ class Team {
   WaitableCounter active_helpers_;
 };
 
-// Set on a team's leader, between its loops.
+// This is set on a team's leader while it is between loops, so that nested loops run serially.
 thread_local Team* idle_team = nullptr;
 
 struct TeamRegion {

@@ -7,8 +7,8 @@
 
 namespace shoal {
 
-// Counter-based randomness: a value is a function of its key and index alone, so it does not depend on which
-// rank draws it or on what was drawn before. Keys are derived, as in RandomKey(seed).with(name).with(step).
+// A counter-based random generator. A value depends only on the key and its index, and not on which rank
+// draws it or on earlier draws. Derive keys as in RandomKey(seed).with(name).with(step).
 class RandomKey {
  public:
   // SplitMix64's constants. They are public for ops::uniform_rows, which draws the same values on a GPU.
@@ -26,7 +26,7 @@ class RandomKey {
     return key;
   }
 
-  // The key whose values are this one's from `index` on.
+  // Returns a key whose sequence starts at this key's `index`.
   constexpr RandomKey skip(uint64_t index) const {
     RandomKey key = *this;
     key.state_ += index * kIncrement;
@@ -36,7 +36,7 @@ class RandomKey {
   constexpr uint64_t state() const { return state_; }
   constexpr uint64_t bits(uint64_t index) const { return mix(skip(index).state_); }
 
-  // In [0, 1).
+  // Returns a value in [0, 1).
   constexpr double uniform(uint64_t index) const { return static_cast<double>(bits(index) >> 11) * 0x1p-53; }
 
   double normal(uint64_t index) const {

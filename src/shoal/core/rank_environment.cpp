@@ -14,7 +14,7 @@
 namespace shoal {
 namespace {
 
-// A launcher's variables. Each of the local two may go by either of two names.
+// The names of one launcher's variables. The local rank and size may each have two names.
 struct Launcher {
   const char* rank;
   const char* size;
@@ -24,7 +24,7 @@ struct Launcher {
 
 constexpr const char* kSlurmCounts = "SLURM_STEP_TASKS_PER_NODE";
 
-// Innermost first: srun may start an MPI launcher's daemons, and either may start torchrun.
+// Launchers can nest, so the innermost is first: srun may start MPI's daemons, and either may start torchrun.
 constexpr Launcher kLaunchers[] = {
     {"RANK", "WORLD_SIZE", {"LOCAL_RANK"}, {"LOCAL_WORLD_SIZE", "LOCAL_SIZE"}},
     {"OMPI_COMM_WORLD_RANK",
@@ -38,15 +38,15 @@ constexpr Launcher kLaunchers[] = {
     {"PMI_RANK", "PMI_SIZE", {"MPI_LOCALRANKID", "PMI_LOCAL_RANK"}, {"MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"}},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", {"SLURM_LOCALID"}, {kSlurmCounts}}};
 
-// Some launchers give a rank its number and no count. Beyond these values, other ranks must exist.
+// Some launchers set a rank but no world size. A value above the one given here means that other ranks exist.
 constexpr std::pair<const char*, int> kSignsOfOtherRanks[] = {
     {"PMI_ID", 0}, {"PMIX_RANK", 0}, {"PALS_RANKID", 0}, {"MPI_LOCALRANKID", 0}, {"MPI_LOCALNRANKS", 1}};
 
-// What set_place_on_host() was told. A size of zero is nothing yet.
+// The arguments of set_place_on_host(). The size is zero until it is called.
 std::atomic<int> counted_rank = 0;
 std::atomic<int> counted_size = 0;
 
-// A value with the variable that it came from, for errors.
+// A value, with the name of its variable for error messages.
 struct Number {
   const char* name;
   std::optional<int> value;
@@ -80,8 +80,8 @@ Number slurm_tasks_on_this_node() {
 
 bool is_srun(const Launcher& launcher) { return launcher.local_size[0] == kSlurmCounts; }
 
-// A batch script has SLURM_PROCID too, and the shell of `srun --pty` may have PMI_RANK as well, but no ranks
-// run beside them. An MPI launcher that was started from that shell shows in its local variables.
+// An sbatch script has SLURM_PROCID, and the shell of `srun --pty` may also have PMI_RANK, although neither
+// is a rank. An MPI launcher that was started from that shell is recognized by its local variables.
 bool started_this_process(const Launcher& launcher) {
   const bool is_in_shell = environment("SLURM_PTY_PORT").has_value();
   if (is_srun(launcher)) return environment(launcher.size) && !is_in_shell;
@@ -96,7 +96,8 @@ const Launcher* innermost_launcher() {
   return found == std::end(kLaunchers) ? nullptr : found;
 }
 
-// A script that copies mpirun's or srun's numbers to RANK and WORLD_SIZE often leaves out the local ones.
+// A script that copies mpirun's or srun's numbers to RANK and WORLD_SIZE often omits the local ones, so outer
+// launchers with the same rank and size are consulted too.
 std::pair<Number, Number> local_rank_and_size(const Launcher* innermost) {
   Number local_rank = either_number(innermost->local_rank, 0);
   for (const Launcher& launcher : std::span(innermost, std::end(kLaunchers))) {
@@ -146,8 +147,8 @@ void refuse_ranks_without_a_count() {
   }
 }
 
-// MPICH's and Intel MPI's launcher gives the job no name, but one of its processes holds the other end of the
-// PMI socket of every rank on this host.
+// The launcher of MPICH and Intel MPI does not name the job. One of its processes is the peer of every local
+// rank's PMI socket, so that process's id serves as the name.
 std::optional<std::string> pmi_server() {
   if (!environment("MPI_LOCALNRANKS")) return std::nullopt;
   const std::optional<int> socket = number("PMI_FD", 0).value;
@@ -173,7 +174,7 @@ std::optional<RankInfo> rank_from_environment() {
     return std::nullopt;
   }
   const RankInfo info = read_rank_info(launcher);
-  // A lone task of mpirun or srun is free to start ranks of its own.
+  // A single task of mpirun or srun does not count as a rank, so that it can start ranks of its own.
   return info.world_size > 1 || launcher == kLaunchers ? std::optional(info) : std::nullopt;
 }
 
@@ -203,7 +204,7 @@ std::vector<std::string> rank_variable_names() {
 
 std::string job_from_environment() {
   const std::optional<std::string> master = pair_of("MASTER_ADDR", "MASTER_PORT");
-  // Under mpirun or srun alone, MASTER_PORT is only inherited, and other jobs may have the same.
+  // MASTER_PORT is preferred only under RANK. Elsewhere it is merely inherited, and other jobs may share it.
   for (const std::optional<std::string>& job :
        {environment("SHOAL_JOB"), environment("RANK") ? master : std::nullopt, environment("PMIX_NAMESPACE"),
         pair_of("SLURM_JOB_ID", "SLURM_STEP_ID"), pmi_server(), master}) {

@@ -7,7 +7,7 @@ namespace shoal {
 
 class Stopwatch {
  public:
-  // The seconds since construction or the last lap.
+  // Returns the seconds since construction or the previous lap.
   double lap() {
     const auto now = std::chrono::steady_clock::now();
     return std::chrono::duration<double>(now - std::exchange(start_, now)).count();

@@ -33,16 +33,16 @@ std::optional<Number> parse_number(std::string_view text) {
 // Changes ASCII letters only.
 std::string to_lower(std::string_view text);
 
-// The candidate that `word` is most likely a misspelling of, if any is near enough.
+// Returns the candidate of which `word` is most likely a misspelling, if any is close enough.
 std::optional<std::string> closest_match(std::string_view word, std::span<const std::string> candidates);
 
-// "512 B", "1.5 GiB".
+// Formats a size as in "512 B" or "1.5 GiB".
 std::string format_bytes(int64_t bytes);
 
-// "42s", "3m05s", "2h10m".
+// Formats a time as in "42s", "3m05s" or "2h10m".
 std::string format_duration(double seconds);
 
-// An environment variable's value; an empty one counts as unset.
+// Returns an environment variable's value. An empty value counts as unset.
 std::optional<std::string> environment(const char* name);
 
 }  // namespace shoal

@@ -30,7 +30,7 @@ bool has_nvidia_gpu(const fs::path& root) {
          });
 }
 
-// The one that is built into the processor, at a fixed address, is used only if asked for.
+// An integrated GPU, which has a fixed PCI address, is used only if the user asks for it.
 bool has_discrete_intel_gpu(const fs::path& root) {
   return has_entry(root / "dev/dri", [&](const std::string& name) {
     const fs::path device = root / "sys/class/drm" / name / "device";
@@ -89,7 +89,7 @@ int gpu_index(int count) {
     return index;
   }
   const RankInfo rank = rank_from_environment().value_or(RankInfo());
-  // A launcher may show each rank only its own GPU. Most then set LOCAL_RANK to 0, but Slurm counts on.
+  // A launcher may make only one GPU visible to each rank. Most then set LOCAL_RANK to 0, but Slurm does not.
   const bool is_shown_by_slurm = count == 1 && environment("SLURM_LOCALID") && !environment("LOCAL_RANK");
   require(!rank.knows_host || rank.local_rank < count || is_shown_by_slurm, "there are ", rank.local_size,
           " ranks on this host but ", count,

@@ -7,17 +7,17 @@
 #include "shoal/backend/accelerator/vendor.h"
 #include "shoal/core/module.h"
 
-// Which kind of device to use, and whether it can be.
+// Chooses the kind of device and the GPU that this rank uses.
 namespace shoal::accelerator {
 
-// In the order of preference.
+// These are in order of preference.
 inline constexpr std::array kGpuKinds = {"cuda", "xpu"};
 
-// Whether the system has a GPU of that kind that the user has not hidden. It needs no driver library. /dev
-// and /sys are looked for under `root`.
+// Returns whether a GPU of that kind exists and the user has not hidden it. It reads /dev and /sys under
+// `root`, and needs no driver library.
 bool is_visible(const std::string& kind, const fs::path& root = "/");
 
-// The first kind that is.
+// Returns the first of kGpuKinds that is visible.
 std::optional<std::string> visible_kind(const fs::path& root = "/");
 
 struct Choice {
@@ -25,7 +25,7 @@ struct Choice {
   std::string reason;  // Completes "because ...".
 };
 
-// SHOAL_ACCELERATOR, or DS_ACCELERATOR, or the first kind of GPU that is visible, or else the CPU.
+// Follows SHOAL_ACCELERATOR or DS_ACCELERATOR if set. Otherwise it picks a visible GPU, or else the CPU.
 Choice choose_kind(const fs::path& root = "/");
 
 struct LoadedVendor {
@@ -34,7 +34,7 @@ struct LoadedVendor {
   std::vector<std::string> devices;  // At least one.
 };
 
-// An InputError gives the reason and the remedy if that kind is not usable.
+// Throws an InputError with the reason and the remedy if that kind is not usable.
 LoadedVendor load_vendor(const std::string& kind);
 
 // Overrides the local rank as this rank's GPU index. It has no effect once device() has been called.

@@ -60,7 +60,8 @@ const std::optional<Gpu>& gpu() {
   return opened;
 }
 
-// Sums stay in fp32, as on the CPU. The environment can switch TF32 on, and 16-bit sums are on by default.
+// Keeps matmul accumulation in fp32, as on the CPU. The environment can enable TF32, and cuBLAS allows 16-bit
+// reductions by default.
 void disable_reduced_precision_matmul(const std::string& kind) {
   at::Context& torch = at::globalContext();
   if (kind == "xpu") torch.setAllowTF32OneDNN(false);

@@ -7,15 +7,15 @@
 
 namespace shoal::accelerator {
 
-// Deals out stretches of a range that grows at its top. Each comes from the smallest hole that fits, and
-// freed neighbours merge, so the top rises only when no hole will do. Plain integers; not thread-safe.
+// A best-fit allocator of offsets in a range that grows upwards. Adjacent free blocks merge, and the range
+// grows only when no free block is large enough. It owns no memory and is not thread-safe.
 class FreeList {
  public:
-  // Returns the stretch's start.
+  // Returns the block's offset.
   size_t allocate(size_t size);
   void free(size_t start);
 
-  // The end of the highest stretch in use.
+  // Returns the end of the highest block in use.
   size_t top() const { return top_; }
 
  private:
@@ -23,8 +23,8 @@ class FreeList {
   void remove_hole(size_t start);
 
   size_t top_ = 0;
-  std::map<size_t, size_t> allocated_, holes_;         // From start to size.
-  std::set<std::pair<size_t, size_t>> holes_by_size_;  // Size, then start.
+  std::map<size_t, size_t> allocated_, holes_;         // Each maps an offset to a size.
+  std::set<std::pair<size_t, size_t>> holes_by_size_;  // Pairs of size and offset.
 };
 
 }  // namespace shoal::accelerator

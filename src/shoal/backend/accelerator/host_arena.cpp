@@ -16,12 +16,13 @@ namespace shoal::accelerator {
 namespace {
 
 constexpr size_t kSmallestTensor = 1 << 16;
-// Arrays that lie a power of two apart compete for the same cache sets, which made an update 3 times slower.
+// Blocks are padded by this much, because arrays a power of two apart compete for the same cache sets. That
+// makes an optimizer step three times slower.
 constexpr int64_t kStagger = 17 * kCacheLine;
 
 class HostArena final : public c10::Allocator {
  public:
-  // Never destroyed, since tensors may be freed while the process exits.
+  // The arena is never destroyed, because tensors may be freed while the process exits.
   static HostArena& instance() {
     static auto* arena = new HostArena;
     return *arena;
@@ -38,7 +39,7 @@ class HostArena final : public c10::Allocator {
     return {outside, outside, release, c10::kCPU};
   }
 
-  // oneDNN keeps bare pointers, so one function must be able to free them all.
+  // oneDNN keeps raw pointers, so a single deleter must handle blocks both inside and outside the arena.
   c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
@@ -46,8 +47,8 @@ class HostArena final : public c10::Allocator {
   }
 
  private:
-  // Addresses for all of the machine's memory, which cost nothing until touched. If the system refuses them,
-  // the capacity is 0 and LibTorch's allocator does the work.
+  // Reserves address space for all of the machine's memory, which costs nothing until it is touched. If that
+  // fails, the capacity is 0 and LibTorch's allocator serves every request.
   HostArena() {
     const auto wanted = static_cast<size_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
     void* base =

@@ -2,13 +2,13 @@
 
 namespace shoal::accelerator {
 
-// From now on, all but small CPU tensors of this process come from one arena on huge pages, which keeps its
-// pages for reuse. Touching a fresh page costs more than filling it, and malloc either returns large blocks
-// to the system or, told not to, strands them between small ones and grows with every step.
+// Makes all but small CPU tensors come from one arena on huge pages, which keeps freed pages for reuse. A
+// page fault costs more than filling the page, and malloc either returns large blocks to the system or, if
+// told not to, fragments and grows with every step.
 void use_host_arena();
 
-// Makes malloc return its free pages to the system. What a model's first weights leave behind there is of no
-// use to the arena or to a GPU, and would stay resident for as long as the process runs.
+// Makes malloc return its free pages to the system. The memory in which a model was first loaded cannot be
+// reused by the arena or a GPU, and would otherwise stay resident.
 void trim_host_heap();
 
 }  // namespace shoal::accelerator

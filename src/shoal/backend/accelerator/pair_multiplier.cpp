@@ -7,7 +7,7 @@
 namespace shoal::accelerator {
 namespace {
 
-// oneDNN generates and keeps a kernel for each shape, of which the fixed rows and columns leave few.
+// oneDNN generates and caches a kernel for each shape. Fixing the rows and columns keeps the shapes few.
 class OneDnnMultiplier final : public kernels::PairMultiplier {
  public:
   void multiply(const void* a, int64_t a_stride, const void* b, int64_t pairs, float* out) const override {
@@ -18,7 +18,7 @@ class OneDnnMultiplier final : public kernels::PairMultiplier {
 
   void release() const override { at::native::cpublas::brgemm_release(); }
 
-  // LibTorch throws if it was built without these products or may not use them.
+  // LibTorch throws if it was built without brgemm or is not allowed to use it.
   bool works() const {
     std::vector<float> zeros(kPairsAtOnce * kColumns), out(kRows * kColumns);
     try {
@@ -31,7 +31,7 @@ class OneDnnMultiplier final : public kernels::PairMultiplier {
   }
 };
 
-// Every CPU with AMX has these too.
+// Every CPU with AMX also has AVX-512 BF16.
 bool has_bf16_instructions() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512bf16");

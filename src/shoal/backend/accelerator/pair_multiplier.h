@@ -4,8 +4,8 @@
 
 namespace shoal::accelerator {
 
-// oneDNN's bf16 products, from within LibTorch. They use AMX where there is one, and else AVX-512's bf16
-// instructions. Null on a CPU with neither, or if ONEDNN_MAX_CPU_ISA rules them out.
+// Returns the bf16 matmul micro-kernel of LibTorch's oneDNN, which uses AMX or else AVX-512 BF16. Returns
+// null on a CPU with neither, or if ONEDNN_MAX_CPU_ISA rules them out.
 const kernels::PairMultiplier* pair_multiplier();
 
 }  // namespace shoal::accelerator

@@ -12,16 +12,16 @@
 
 namespace shoal::accelerator {
 
-// Runs jobs in order, beside the main computation. On the CPU that is one thread, without a pool of its own.
-// On a GPU it is a stream, on which a job comes after all that was queued before it was submitted.
+// Runs jobs in order, overlapped with the main computation. On the CPU it is a single background thread. On a
+// GPU it is a stream, on which each job waits for the work that was queued before it was submitted.
 class SideStream {
  public:
   class Event {
    public:
     bool valid() const { return submitted_.valid(); }
 
-    // Makes the caller's later work come after the job, and rethrows its failure. On a GPU the host does not
-    // wait for the device. Once a job fails, the later ones fail the same way.
+    // Orders the caller's later work after the job, and rethrows the job's exception. On a GPU the host does
+    // not wait for the device. Once a job fails, all later jobs fail with the same exception.
     void get();
 
    private:
@@ -30,13 +30,13 @@ class SideStream {
     std::shared_ptr<c10::Event> finished_;
   };
 
-  // Jobs that only queue work on a GPU run on the caller's thread. All ranks then queue their collectives in
-  // one order, without which those of two groups can deadlock.
+  // Async jobs, which only queue work on a GPU, run on the caller's thread. All ranks then queue their
+  // collectives in the same order, without which the collectives of two groups can deadlock.
   explicit SideStream(bool jobs_are_async = false);
   SideStream(const SideStream&) = delete;
   SideStream& operator=(const SideStream&) = delete;
 
-  // Waits for the job under way, and drops the rest.
+  // Waits for the running job, and drops the rest.
   ~SideStream();
 
   Event submit(std::function<void()> work);

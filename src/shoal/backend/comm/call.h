@@ -20,17 +20,18 @@ enum class Operation : uint8_t {
   Split
 };
 
-// The arguments of a collective on which all ranks must agree. Plain data, so that it can be sent.
+// The arguments of a collective on which all ranks must agree. It is plain data, so that it can be sent.
 struct Signature {
   Operation operation = Operation::Barrier;
   c10::ScalarType type = c10::kByte;
   Reduction reduction = Reduction::Sum;
   int root = 0;
-  int64_t count = 0;  // The elements of the whole tensor.
+  int64_t count = 0;  // The number of elements in the full tensor.
 
   bool operator==(const Signature&) const = default;
 };
 
+// One call of a collective. `what` is the caller's purpose, which errors quote.
 struct Call {
   Signature signature;
   std::string_view what;
@@ -39,18 +40,19 @@ struct Call {
   int64_t bytes() const { return signature.count * element_bytes(); }
 };
 
-// A call as it is shown to other ranks. Plain data, and valid as zeros.
+// A copy of a Call that goes with every message, so that ranks can detect mismatched calls. It is plain data,
+// and all zeros is a valid value.
 struct Label {
   Signature signature;
   size_t what_hash = 0;
-  std::array<char, 160> what{};  // Cut short if need be.
+  std::array<char, 160> what{};  // Truncated if necessary.
 
   Call call() const { return {signature, what.data()}; }
 };
 
 Label label_of(const Call& call);
 
-// As in: all-reduce (sum) of 3 Float values for "the loss".
+// Returns text such as: all-reduce (sum) of 3 Float values for "the loss".
 std::string describe(const Call& call);
 
 }  // namespace shoal::comm

@@ -8,18 +8,18 @@
 #include "shoal/core/error.h"
 #include "shoal/core/parallel.h"
 
-// Offsets and lengths are in bytes. A byte is copied into a parcel once, and is copied or summed straight out
-// of it; a rank's own share does not pass through one.
+// Offsets and lengths are in bytes. Data is copied into a message once, and the receiver copies or sums
+// straight from there. A rank's own share never goes through a message.
 namespace shoal::comm {
 namespace {
 
-// Up to here, the second wait of a split all-reduce costs more than every rank reading everything.
+// Up to this size, every rank reading everything is faster than reduce-scatter plus all-gather.
 constexpr int64_t kDirectReduceBytes = 16 << 10;
 
-// A chunk this long is still in the core's cache when its sum is taken.
+// A chunk of this size is still in the core's cache when it is summed.
 constexpr int64_t kCachedBytes = 64 << 10;
 
-// A longer tensor most likely comes from memory.
+// A larger tensor is unlikely to be in the cache, so it is prefetched.
 constexpr int64_t kUncachedBytes = 2 << 20;
 
 struct Chunk {
@@ -27,12 +27,12 @@ struct Chunk {
   int64_t length;
 };
 
-// The part of [0, total) that lies in [offset, offset + length).
+// Intersects [offset, offset + length) with [0, total).
 Chunk clip(int64_t offset, int64_t length, int64_t total) {
   return {std::min(offset, total), std::clamp<int64_t>(total - offset, 0, length)};
 }
 
-// Visits [0, total) in pieces of `step`. An empty call gets one round too, in which the ranks compare it.
+// Visits [0, total) in chunks of `step`. An empty call still gets one round, so that mismatches are noticed.
 template <typename Visit>
 void for_each_chunk(int64_t total, int64_t step, const Visit& visit) {
   for (int64_t offset = 0; offset == 0 || offset < total; offset += step) visit(clip(offset, step, total));
@@ -47,7 +47,7 @@ class Collectives final : public Transport {
   int size() const override { return exchange_->size(); }
 
   void all_reduce(const Call& call, std::byte* values) override {
-    // Between two ranks, splitting saves no traffic.
+    // With two ranks, reduce-scatter plus all-gather would save no traffic.
     if (size() <= 2 || call.bytes() <= kDirectReduceBytes) {
       for_each_chunk(call.bytes(), exchange_->spans_hosts() ? Exchange::kMaxMessageBytes : kCachedBytes,
                      [&](Chunk chunk) { reduce_everywhere(call, values + chunk.offset, chunk.length); });
@@ -78,7 +78,7 @@ class Collectives final : public Transport {
     });
   }
 
-  // The first round carries each rank's counts, from which all learn how many more there are.
+  // The first round exchanges the split sizes, from which every rank learns how many rounds follow.
   void all_to_all(const Call& call, std::byte* received, std::span<const int64_t> receive_counts,
                   const std::byte* sent, std::span<const int64_t> send_counts) override {
     const int64_t longest = longest_split(call, send_counts, receive_counts);
@@ -125,7 +125,7 @@ class Collectives final : public Transport {
   }
 
  private:
-  // Finds the same chunk in each rank's part of a whole.
+  // Locates the same chunk within each rank's part of the full tensor.
   struct InEachPart {
     Chunk chunk;
     int64_t part_bytes;
@@ -133,7 +133,7 @@ class Collectives final : public Transport {
     Chunk operator()(int owner) const { return {owner * part_bytes + chunk.offset, chunk.length}; }
   };
 
-  // One round, in which every rank reduces all of `values`.
+  // Runs one round, in which every rank reduces all of `values`.
   void reduce_everywhere(const Call& call, std::byte* values, int64_t length) {
     exchange_->send_to_all(values, length);
     exchange_->complete(call);
@@ -143,7 +143,7 @@ class Collectives final : public Transport {
     reduce_sources(call, values, length);
   }
 
-  // One round, in which each rank r reduces slice_of(r) of every `whole` into its `result`.
+  // Runs one round, in which each rank r reduces slice_of(r) of all ranks' `whole` into its `result`.
   template <typename SliceOf>
   void reduce_slices(const Call& call, std::byte* result, const std::byte* whole, const SliceOf& slice_of) {
     for (int peer = 0; peer < size(); ++peer) {
@@ -159,7 +159,7 @@ class Collectives final : public Transport {
     reduce_sources(call, result, own.length);
   }
 
-  // One round, in which the `own` of each rank r goes to slice_of(r) of every `whole`.
+  // Runs one round, which copies the `own` of each rank r to slice_of(r) of all ranks' `whole`.
   template <typename SliceOf>
   void gather_slices(const Call& call, std::byte* whole, const std::byte* own, const SliceOf& slice_of) {
     exchange_->send_to_all(own, slice_of(rank()).length);
@@ -175,7 +175,7 @@ class Collectives final : public Transport {
         result, sources_, length / call.element_bytes(), call.bytes() > kUncachedBytes);
   }
 
-  // Every rank checks every pair of counts, so that all throw or none does.
+  // Every rank checks every pair of counts, so that either all ranks throw or none does.
   int64_t longest_split(const Call& call, std::span<const int64_t> send_counts,
                         std::span<const int64_t> receive_counts) {
     std::vector<int64_t> own(send_counts.begin(), send_counts.end());
@@ -201,7 +201,7 @@ class Collectives final : public Transport {
   }
 
   std::unique_ptr<Exchange> exchange_;
-  std::vector<const std::byte*> sources_;  // One for each rank; kept here so that a call allocates nothing.
+  std::vector<const std::byte*> sources_;  // One for each rank. It is a member so that calls do not allocate.
 };
 
 }  // namespace

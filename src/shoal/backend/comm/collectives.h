@@ -7,8 +7,8 @@
 
 namespace shoal::comm {
 
-// Runs collectives of any size as a series of the exchange's rounds. The arithmetic does not depend on where
-// the ranks are, so many hosts give the same bits as one.
+// Implements collectives of any size as a series of rounds on `exchange`. The order of the arithmetic does
+// not depend on where the ranks are, so several hosts give the same bits as one.
 std::unique_ptr<Transport> collectives_over(std::unique_ptr<Exchange> exchange);
 
 }  // namespace shoal::comm

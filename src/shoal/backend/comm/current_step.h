@@ -5,8 +5,7 @@
 
 namespace shoal::comm {
 
-// The training step that this process is in, from 1, or else 0. Only errors read it, to say when a rank
-// failed.
+// The current training step, counted from 1, or 0 outside training. Only error messages read it.
 inline std::atomic<int64_t> current_step = 0;
 
 }  // namespace shoal::comm

@@ -10,14 +10,14 @@
 
 namespace shoal::comm {
 
-// The group and its subgroups take only tensors on `device`. They queue their work on the current stream, but
-// barrier, await and split block. They need not notice calls that do not match, and their sums may go in any
-// order that is the same for all ranks. Calls on different groups must come in one order on all ranks, or the
-// devices may wait for each other. Dropping the last group waits for the other ranks to drop theirs.
+// A GPU vendor's collectives, such as NCCL. Its groups take only tensors on `device`, and queue their work on
+// the current stream, except that barrier, await and split block. They need not detect mismatched calls, and
+// may sum in any order that is the same on all ranks. Calls on different groups must be made in the same
+// order on all ranks, or the devices may deadlock. Destroying the last group waits for the other ranks.
 class DeviceBackend {
  public:
-  // Connects all ranks as for a job on CPUs. It is how they agree on a port: on one host always, and on
-  // several if MASTER_ADDR and MASTER_PORT are not set.
+  // Connects all ranks through the CPU transport, so that they can agree on a port. That is needed on one
+  // host, and on several if MASTER_ADDR and MASTER_PORT are not set.
   using JoinOnHosts = std::function<std::shared_ptr<Communicator>()>;
 
   virtual ~DeviceBackend() = default;
@@ -27,8 +27,7 @@ class DeviceBackend {
                                              const JoinOnHosts& join_on_hosts) const = 0;
 };
 
-// A vendor's module exports `DeviceBackend* shoal_device_backend()` if it has collectives of its own. Else
-// null.
+// Returns the backend that a vendor's module exports, or null if it has no collectives of its own.
 inline const DeviceBackend* backend_of(const Module& vendor) {
   auto* const entry = vendor.find<const DeviceBackend*()>("shoal_device_backend");
   return entry == nullptr ? nullptr : entry();

@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 // How often a waiting rank checks on the others.
 constexpr std::chrono::milliseconds kWatchInterval(50);
 
-// A longer gap between two checks means that the job was suspended, which is no rank's stall.
+// A longer gap between two checks means that the job was suspended, which does not count as a stall.
 constexpr std::chrono::seconds kLongestGap(1);
 
 std::string ranks_named(const std::vector<int>& ranks) { return "rank " + join(ranks, " and rank "); }
@@ -30,7 +30,7 @@ Exchange::Exchange(int rank, std::vector<Member> members, std::unique_ptr<Region
       region_(std::move(region)),
       network_(network),
       stall_timeout_(stall_timeout) {
-  // An all-to-all puts two counts for each rank into one parcel, and needs a cache line for each per_peer.
+  // All-to-all sends two counts for each rank in one message, and needs at least a cache line for each peer.
   require(size() <= kMaxMessageBytes / kCacheLine, size(), " ranks are too many; a job takes at most ",
           kMaxMessageBytes / kCacheLine);
   std::vector<Links::Address> addresses;
@@ -142,7 +142,7 @@ std::string Exchange::describe_wait(const Call& call) const {
                 step > 0 ? concat(", in step ", step) : "");
 }
 
-// All compare with the first rank, so all give the same error.
+// Every rank compares with rank 0's call, so that all report the same error.
 void Exchange::check_agreement() const {
   const auto label_from = [&](int peer) -> const Label& {
     const std::optional<int> local_rank = members_[peer].local_rank;
@@ -158,7 +158,7 @@ void Exchange::check_agreement() const {
   }
 }
 
-// The new group's ranks on each host add a region to the file that they already share.
+// On each host, the new group's ranks append a Region to the shared-memory file that they already have.
 std::unique_ptr<Exchange> Exchange::split(const Call& call, int color) {
   struct Offer {
     int color;
@@ -185,7 +185,7 @@ std::unique_ptr<Exchange> Exchange::split(const Call& call, int color) {
   auto group = std::make_unique<Exchange>(
       new_rank, std::move(members), std::make_unique<Region>(std::move(handle), region_->has_own_core()),
       network_, stall_timeout_);
-  complete(call);  // A rank that has not yet taken its local_rank would be taken for lost.
+  complete(call);  // Until a rank holds its lock, the others would think that it had died.
   return group;
 }
 

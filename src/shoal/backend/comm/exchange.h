@@ -17,17 +17,17 @@
 
 namespace shoal::comm {
 
-// How the ranks of a group hand each other bytes: through shared memory on one host, and over the network
-// between hosts. In each round a rank puts out one parcel for all, or one for each peer, or nothing; calls
-// complete(); and then reads its peers' parcels, which last until the next put or complete().
+// Moves bytes among a group's ranks, through shared memory within a host and over MPI between hosts. It works
+// in rounds. In each, a rank sends one message to all, one to each peer, or nothing, and then calls
+// complete(). The messages that it received stay valid until its next send or complete().
 class Exchange {
  public:
   static constexpr int64_t kMaxMessageBytes = Region::kBufferBytes;
 
   struct Member {
-    int global_rank = 0;            // Its rank in the whole job.
-    std::optional<int> local_rank;  // Its place in this host's region, if it is on this host.
-    int tag = 0;                    // Otherwise, what marks this group's messages to it.
+    int global_rank = 0;
+    std::optional<int> local_rank;  // Its index in this host's Region, if it is on this host.
+    int tag = 0;                    // The MPI tag on which it receives this group's messages.
   };
 
   // `network` is null in a job on one host.
@@ -39,7 +39,7 @@ class Exchange {
 
   bool spans_hosts() const { return links_ != nullptr; }
 
-  // The longest parcel where each peer gets its own; a whole number of cache lines.
+  // Returns the size limit of send_to(), which is a whole number of cache lines.
   int64_t max_bytes_per_peer() const {
     return kMaxMessageBytes / std::max(1, size() - 1) / kCacheLine * kCacheLine;
   }
@@ -47,13 +47,13 @@ class Exchange {
   void send_to_all(const std::byte* bytes, int64_t length);
   void send_to(int peer, const std::byte* bytes, int64_t length);
 
-  // Sends what was put and waits for all peers. Throws if one is lost, stalls or is making another call.
+  // Delivers the messages and waits for all peers. Throws if one is lost, stalls or is in a different call.
   void complete(const Call& call);
 
   const std::byte* message_to_all(int sender) const;
   const std::byte* message_to_me(int sender) const;
 
-  // A round in which each rank tells all one plain value.
+  // Runs one round that all-gathers a trivially copyable value.
   template <typename Value>
   std::vector<Value> gather(const Call& call, const Value& own) {
     send_to_all(reinterpret_cast<const std::byte*>(&own), sizeof(own));

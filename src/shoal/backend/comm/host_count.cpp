@@ -12,14 +12,14 @@
 #include "shoal/core/error.h"
 #include "shoal/core/random.h"
 
-// Each rank greets rank 0 with its host, and is answered with its place there.
+// Each rank sends its host's identity to rank 0 over TCP, and gets its local rank and size in reply.
 namespace shoal::comm {
 namespace {
 
-// For a rank that will be refused anyway to reach rank 0, which would otherwise go on waiting for it.
+// A rank that is bound to fail still tries this long to reach rank 0, which would otherwise keep waiting.
 constexpr std::chrono::seconds kTimeToTellMaster(3);
 
-constexpr uint64_t kHandshakeMagic = 0x74736f686c616f68;  // Tells a rank from other callers.
+constexpr uint64_t kHandshakeMagic = 0x74736f686c616f68;  // Tells ranks from other clients.
 
 struct Handshake {
   uint64_t magic;
@@ -64,7 +64,7 @@ LocalRank count_as_master(const Master& master, const RankInfo& info, std::chron
     sockets[handshake.rank] = std::move(client);
     ++present;
   }
-  // The port is freed first, since a rank that has its answer may come straight back for torch's store.
+  // The port is freed first, because a rank that has its reply may at once connect to torch's store there.
   sockets[0] = Descriptor();
   std::map<uint64_t, int32_t> sizes, next_local_rank = {{hosts[0], 1}};
   for (const uint64_t host : hosts) ++sizes[host];
@@ -87,7 +87,7 @@ LocalRank ask_master(const Master& master, const RankInfo& info, std::chrono::se
            timeout.count(), " s; check MASTER_ADDR and MASTER_PORT, or set a longer SHOAL_JOIN_TIMEOUT");
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
   }
-  set_socket_timeout(socket, 2 * timeout);  // Longer than rank 0 waits, since its error says more.
+  set_socket_timeout(socket, 2 * timeout);  // Rank 0 should time out first, as its error says more.
   send_value(socket, Handshake{kHandshakeMagic, host_identity(), info.rank, info.world_size});
   LocalRank place{};
   if (!receive_value(socket, place) || place.rank < 0 || place.rank >= place.size ||

@@ -6,20 +6,20 @@
 
 namespace shoal::comm {
 
-// Ranks that differ in it share no memory, as if they were on different hosts.
+// Ranks with different values of this variable share no memory, as if they were on different hosts.
 inline constexpr const char* kHostGroup = "SHOAL_HOST_GROUP";
 
-// Equal for the ranks that can share memory: those in one network namespace of one running kernel. Host names
-// do not tell, since containers share them or make them up.
+// Returns a value that is equal on ranks that can share memory, which are those in one network namespace of
+// one running kernel. Host names cannot tell, because containers share them or make them up.
 uint64_t host_identity();
 
-// Whether a launcher has started this process so that MPI can connect it to the other ranks.
+// Returns whether this process was started in a way that lets MPI connect it to the other ranks.
 bool has_mpi_launcher();
 
 [[noreturn]] void refuse_several_hosts();
 
-// For a rank whose launcher gave no local size. All ranks call it, and then rank_from_environment() knows the
-// host.
+// Finds the local rank and size when the launcher did not set them. All ranks call it, and afterwards
+// rank_from_environment() includes the result.
 void count_ranks_on_host(const RankInfo& info);
 
 }  // namespace shoal::comm

@@ -9,7 +9,7 @@
 
 namespace shoal::comm {
 
-// An all-reduce of doubles or int64s that the host holds.
+// All-reduces doubles or int64s that are in host memory.
 template <typename Number>
 void all_reduce_numbers(Communicator& group, std::span<Number> numbers, Reduction reduction,
                         std::string_view what) {
@@ -24,7 +24,7 @@ Number all_reduce_number(Communicator& group, Number number, Reduction reduction
   return number;
 }
 
-// Gives every rank the root's list, of whatever length.
+// Broadcasts the root's vector, resizing the other ranks' to match.
 template <typename Number>
 void broadcast_numbers(Communicator& group, std::vector<Number>& numbers, int root, std::string_view what) {
   int64_t count = std::ssize(numbers);

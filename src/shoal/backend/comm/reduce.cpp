@@ -9,7 +9,7 @@
 namespace shoal::comm {
 namespace {
 
-// Short enough that all sources stream side by side, and of a fixed length so that the loops vectorise.
+// Blocks are short so that all sources stream together, and of fixed length so that the loops vectorize.
 constexpr int64_t kBlock = 64;
 
 // The hardware does not look far enough ahead for lines that are in another core's cache.

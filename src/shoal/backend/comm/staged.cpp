@@ -46,7 +46,7 @@ class Staged final : public Communicator {
   }
 
  private:
-  // The group itself reports an undefined tensor.
+  // An undefined tensor is passed through, so that the wrapped group reports it.
   bool is_on_device(const at::Tensor& tensor) const {
     return !tensor.defined() || tensor.device() == device_;
   }

@@ -4,8 +4,8 @@
 
 namespace shoal::comm {
 
-// Lets a group that works on `device` take tensors from anywhere, by copying them there and back. A group of
-// one copies nothing out_of_place.
+// Wraps a group that works on `device` so that it accepts tensors on any device, by copying them there and
+// back. A group of one rank skips those copies.
 std::shared_ptr<Communicator> staged_on(at::Device device, std::shared_ptr<Communicator> group);
 
 }  // namespace shoal::comm

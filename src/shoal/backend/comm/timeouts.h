@@ -13,7 +13,7 @@ struct Timeouts {
   std::chrono::seconds link{60};     // For any sign of life from another host.
 };
 
-// Inline, since the launcher reads them too and does not link this layer.
+// This is inline because the launcher calls it too, and does not link this library.
 inline Timeouts timeouts_from_environment() {
   const auto seconds_from = [](const char* variable, int minimum, std::chrono::seconds usual) {
     const std::optional<std::string> text = environment(variable);

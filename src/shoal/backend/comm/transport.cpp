@@ -29,7 +29,7 @@ std::byte* memory_of(const at::Tensor& tensor, const Call& call) {
   check(tensor.defined() && tensor.is_cpu() && tensor.is_contiguous(), call,
         "tensors must be contiguous and on the CPU");
   check(tensor.scalar_type() == call.signature.type, call, "the other tensor is ", tensor.scalar_type());
-  // A buffer whose bytes were released keeps its shape.
+  // A tensor whose storage was resized to zero, as ZeRO-3 does, still has its shape.
   const size_t end = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
   check(tensor.numel() == 0 || end <= tensor.storage().nbytes(), call, "a tensor's memory was released");
   return static_cast<std::byte*>(tensor.data_ptr());

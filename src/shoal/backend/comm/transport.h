@@ -10,8 +10,8 @@
 
 namespace shoal::comm {
 
-// Communicator's collectives on raw host memory, with arguments that have been checked. The call gives the
-// type and size. A pointer may be null where there are no elements.
+// The collectives of Communicator on raw host memory, after their arguments have been checked. The Call gives
+// the dtype and size. A pointer may be null if there are no elements.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -25,14 +25,14 @@ class Transport {
   virtual void all_to_all(const Call& call, std::byte* received, std::span<const int64_t> receive_counts,
                           const std::byte* sent, std::span<const int64_t> send_counts) = 0;
   virtual void broadcast(const Call& call, std::byte* values) = 0;
-  virtual void barrier(const Call& call) = 0;  // Or an await, as the call says.
+  virtual void barrier(const Call& call) = 0;  // Also serves await().
   virtual std::unique_ptr<Transport> split(const Call& call, int color) = 0;
 };
 
-// Checks the tensors of each call and hands their memory to `transport`.
+// Returns a Communicator that checks each call's tensors and passes their memory to `transport`.
 std::shared_ptr<Communicator> communicator_over(std::unique_ptr<Transport> transport);
 
-// memcpy, for ranges that may also be empty or the same.
+// Calls memcpy, unless the ranges are empty or identical.
 void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 
 }  // namespace shoal::comm

@@ -19,7 +19,7 @@ std::unique_ptr<Region> connect_region(const RendezvousOptions& options) {
                                   options.size <= cores_of_all_ranks());
 }
 
-// With every peer taken to be on another host.
+// Treats every peer as remote, for use before the ranks know which of them share a host.
 Exchange exchange_over(Network& network, const RankInfo& info, const Timeouts& timeouts) {
   std::vector<Exchange::Member> members(info.world_size);
   for (int rank = 0; rank < info.world_size; ++rank) {
@@ -72,7 +72,7 @@ std::string describe_mpi() {
   }
 }
 
-// The one place that chooses a transport. describe_transports() lists them.
+// This is the only place that chooses a transport. Keep describe_transports() in step with it.
 std::shared_ptr<Communicator> join_on_cpus(const RankInfo& info, const Timeouts& timeouts) {
   if (info.local_size < info.world_size || environment(kHostGroup)) return join_hosts(info, timeouts);
   return join_local_ranks(job_from_environment(), info.rank, info.world_size, timeouts);

@@ -10,20 +10,20 @@
 
 namespace shoal::comm {
 
-// This process's place in its job. If the launcher gave no local size, the first call waits for all ranks and
-// counts those on this host. Call it before choosing a device or sharing out cores.
+// Returns this process's global and local rank. If the launcher set no local size, the first call waits for
+// all ranks in order to count those on this host. Call it before choosing a device or a thread count.
 RankInfo find_rank_info();
 
-// All ranks of this job, as the environment describes them, or single_rank() outside a launcher. Waits until
-// every rank has called it. Ranks on one host share memory, and hosts reach each other through MPI. GPUs use
-// their vendor's collectives if it has any, and else go by way of the host.
+// Returns the group of all ranks once every rank has called it, or single_rank() outside a launcher. CPU
+// ranks use shared memory within a host and MPI between hosts. GPUs use their vendor's collectives if it has
+// any, and otherwise copy through host memory.
 std::shared_ptr<Communicator> join_world();
 
-// Connects the `size` callers on this host that give the same `job`, be they processes or threads.
+// Connects the `size` processes or threads on this host that pass the same `job`.
 std::shared_ptr<Communicator> join_local_ranks(const std::string& job, int rank, int size,
                                                const Timeouts& timeouts = {});
 
-// For `shoal report`: each transport's name, and where it is usable or why it is not.
+// Lists each transport for `shoal report`, with where it is usable or why it is not.
 std::vector<std::pair<std::string, std::string>> describe_transports();
 
 }  // namespace shoal::comm

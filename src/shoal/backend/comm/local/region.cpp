@@ -14,20 +14,20 @@
 namespace shoal::comm {
 namespace {
 
-// About the cost of sleeping and being woken. Longer would take the core from a thread that computes.
+// This is about the cost of sleeping and being woken. Spinning for longer would delay threads that compute.
 constexpr std::chrono::microseconds kSpinTime(20);
 
-// A rank with a core of its own stays awake until here, offering the core to other threads. Once one rank
-// sleeps it comes late to the next round, so that the other sleeps too, and so on.
+// A rank with its own core then yields until this time, before it sleeps. A sleeping rank arrives late at the
+// next round, which makes its peer sleep too, and the delay perpetuates itself.
 constexpr std::chrono::microseconds kAwakeTime(200);
 
 }  // namespace
 
-// Valid as zeros. The first cache line holds all that a peer needs, unless there is an error to report.
+// All zeros is a valid state. Unless there is an error to report, peers read only the first cache line.
 struct Region::Slot {
   std::atomic<uint32_t> round;
   std::atomic<uint32_t> sleepers;
-  std::atomic<int> core;  // Where its rank ran when it was last posted.
+  std::atomic<int> core;  // The CPU on which the rank posted.
   Label label;
   alignas(128) std::atomic<uint32_t> finished_round;
   std::atomic<int> num_detached;  // Counted in the first slot only.
@@ -45,15 +45,15 @@ Region::Region(SharedMemoryHandle handle, bool has_own_core)
 }
 
 Region::~Region() {
-  // Other groups may keep the file, so the last to leave gives the pages back.
+  // Other groups may still use the file, so the last rank to detach frees this region's pages.
   if (++slots_->num_detached == size()) ::madvise(slots_, bytes_for(size()), MADV_REMOVE);
   ::munmap(slots_, bytes_for(size()));
 }
 
 Region::Slot& Region::slot(int rank, uint32_t round) const { return slots_[2 * rank + round % 2]; }
 
-// Two ranks swap one pair of buffers instead. Each then writes where it has just read, into cache lines that
-// it already has, which halves the traffic between their cores.
+// A group of two swaps a single pair of buffers. Each rank then writes to the cache lines that it has just
+// read, which halves the traffic between their cores.
 std::byte* Region::buffer(int rank, uint32_t round) const {
   return (size() == 2 ? slot(0, round + rank) : slot(rank, round)).buffer.data();
 }
@@ -68,7 +68,7 @@ void Region::post(const Label& label) {
   Slot& own = slot(handle_.rank, ++round_);
   own.label = label;
   own.core.store(::sched_getcpu(), std::memory_order_relaxed);
-  // Sequentially consistent: either a peer sees the round before it sleeps, or this rank sees the sleeper.
+  // The store is sequentially consistent, so a peer either sees it before sleeping or is seen as a sleeper.
   own.round = round_;
   if (own.sleepers > 0) futex_wake(own.round);
 }
@@ -77,7 +77,7 @@ bool Region::has_posted(int rank) const { return slot(rank, round_).round == rou
 
 bool Region::spin_for(int rank) const {
   if (has_posted(rank)) return true;
-  // Spinning on the core that the peer needs only delays it.
+  // Spinning on the core that the peer last used would only delay the peer.
   const bool may_spin = has_own_core_ && slot(rank, round_).core != ::sched_getcpu();
   const auto start = std::chrono::steady_clock::now();
   while (!has_posted(rank)) {

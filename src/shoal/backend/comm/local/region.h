@@ -9,11 +9,11 @@
 
 namespace shoal::comm {
 
-// The memory that a group's ranks on one host share, used in rounds. In each, a rank fills outbox(), posts,
-// waits until all have posted, and then reads the inbox() of any rank. Ranks are numbered by their handles.
+// The shared memory of a group's ranks on one host, numbered by local rank. In each round, a rank fills
+// outbox(), calls post(), waits until all ranks have posted, and then reads any rank's inbox().
 //
-// Every rank has two buffers and uses them in turn, which makes one wait a round enough: by the time that it
-// writes to a buffer again, all have posted the round in between, so all have finished reading.
+// Each rank alternates between two buffers, so one wait a round is enough. Before it reuses a buffer, all
+// ranks have posted the round in between, which means that they have finished reading that buffer.
 class Region {
  public:
   static constexpr int64_t kBufferBytes = 512 << 10;
@@ -33,16 +33,17 @@ class Region {
   std::byte* outbox() const;
   void post(const Label& label);
 
-  // All three say whether the rank has posted this round: at once, after a moment, or after a sleep.
+  // Each returns whether `rank` has posted this round: immediately, after spinning briefly, or after
+  // sleeping.
   bool has_posted(int rank) const;
   bool spin_for(int rank) const;
   bool sleep_for(int rank, std::chrono::milliseconds longest) const;
 
-  // From here on, this rank may leave without failing the others' round.
+  // After this call the rank may exit without being reported as lost in this round.
   void finish_round();
   bool is_lost(int rank) const;
 
-  // Valid until this rank fills its outbox or posts again.
+  // The results are valid until this rank fills its outbox or posts again.
   const Label& label(int rank) const;
   const std::byte* inbox(int rank) const;
 
@@ -55,7 +56,7 @@ class Region {
   SharedMemoryHandle handle_;
   bool has_own_core_;
   Slot* slots_ = nullptr;  // [rank, 2]
-  uint32_t round_ = 0;     // The last one posted. It may wrap.
+  uint32_t round_ = 0;     // The last round posted. It may wrap around.
 };
 
 }  // namespace shoal::comm

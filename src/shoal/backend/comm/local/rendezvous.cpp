@@ -11,8 +11,7 @@
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"
 
-// Rank 0 is the server. Each client sends it "RANK SIZE", and is answered with a handle or with the server's
-// error.
+// Rank 0 is the server. Each client sends "RANK SIZE", and receives a descriptor or the server's error.
 namespace shoal::comm {
 namespace {
 
@@ -38,20 +37,20 @@ class RendezvousServer {
     try {
       wait_for_clients();
     } catch (const PeerLost&) {
-      throw;  // The guests see their sockets close, and throw the same.
+      throw;  // The clients see their sockets close, and throw PeerLost too.
     } catch (const Error& error) {
       for (size_t client = 1; client < sockets_.size(); ++client)
         send_message(sockets_[client], {error.what()});
       throw;
     }
-    // The name is freed first, as a next_local_rank client may go straight on to another options under it.
+    // The socket's name is freed first, because a client may at once start another rendezvous under it.
     sockets_[kListener] = Descriptor();
     const Descriptor memory = create_memory(bytes);
-    // All handles are reserved before any is given out, or a quick client would take the rest for lost.
+    // All locks are taken before any handle is sent, or a quick client would think that the rest had died.
     std::vector<Descriptor> handles(options_.size);
     for (int rank = 0; rank < options_.size; ++rank) handles[rank] = open_with_lock(memory, rank);
     for (const auto& [socket, rank] : ranks_) {
-      send_message(sockets_[socket], {"seat", std::move(handles[rank])});
+      send_message(sockets_[socket], {"handle", std::move(handles[rank])});
     }
     return std::move(handles[0]);
   }
@@ -103,7 +102,7 @@ class RendezvousServer {
 
   const RendezvousOptions& options_;
   std::vector<Descriptor> sockets_;
-  std::map<size_t, int> ranks_;  // By index into sockets_.
+  std::map<size_t, int> ranks_;  // Maps an index into sockets_ to that client's rank.
 };
 
 Descriptor connect_to_server(const RendezvousOptions& options) {
@@ -119,7 +118,7 @@ Descriptor connect_to_server(const RendezvousOptions& options) {
 Descriptor request_handle(const RendezvousOptions& options) {
   const Descriptor server = connect_to_server(options);
   send_message(server, {concat(options.rank, " ", options.size)});
-  // Longer than the server waits, since its error can say who is missing.
+  // The server should time out first, because its error can say which ranks are missing.
   if (!wait_for_any({&server, 1}, Clock::now() + 2 * options.timeout)) fail_as_late(options, {0});
   std::optional<Message> answer = receive_message(server);
   if (!answer) throw PeerLost("rank 0 left while the job was starting");

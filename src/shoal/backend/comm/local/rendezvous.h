@@ -15,7 +15,7 @@ struct RendezvousOptions {
   std::chrono::seconds timeout;
 };
 
-// Waits until all ranks of the job have come, and gives each a handle at the same `bytes` of zeroed memory.
+// Waits for all local ranks of the job, and gives each a handle to the same `bytes` of zeroed shared memory.
 SharedMemoryHandle rendezvous(const RendezvousOptions& options, int64_t bytes);
 
 }  // namespace shoal::comm

@@ -17,7 +17,7 @@ struct flock lock_on(int64_t byte) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
 }
 
-// A duplicate would share its locks with the original.
+// dup() would not do, because a duplicate shares its locks with the original.
 Descriptor reopen(const Descriptor& memory) {
   return Descriptor(::open(concat("/proc/self/fd/", memory.get()).c_str(), O_RDWR | O_CLOEXEC));
 }
@@ -39,7 +39,7 @@ Descriptor create_memory(int64_t bytes) {
 }
 
 int64_t extend_memory(const Descriptor& memory, int64_t bytes) {
-  // Other groups may be extending it too. The turn ends when `own` is closed.
+  // Other groups may be extending the file too. The lock is released when `own` is closed.
   const Descriptor own = reopen(memory);
   while (!own || ::flock(own.get(), LOCK_EX) != 0) {
     ensure(errno == EINTR, "cannot lock shared memory: ", errno_text());

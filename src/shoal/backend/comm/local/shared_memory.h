@@ -6,26 +6,25 @@
 
 namespace shoal::comm {
 
-// One rank's hold on a group's memory: a descriptor of a nameless file, which carries a lock on the group's
-// byte with the rank's number. The kernel drops the lock however the holder ends, so the others can tell that
-// it has gone. The lock belongs to the descriptor and not to a process: it can be sent, and threads can be
-// ranks.
+// One rank's descriptor of a memfd. It holds a lock on the byte at start + rank, which the kernel releases
+// however the rank ends, so that the others can tell. The lock belongs to the descriptor and not to a
+// process, so it can be sent over a socket, and ranks can be threads.
 struct SharedMemoryHandle {
   Descriptor memory;
   int rank = 0;
   int size = 1;
-  int64_t start = 0;  // Of the group's part of the file. Groups that split from one another share a file.
+  int64_t start = 0;  // The group's offset in the file, which its subgroups share.
 
   bool is_alive(int other_rank) const;
 };
 
-// A file of zeros, which vanishes with its last descriptor.
+// Creates a zero-filled memfd, which disappears when its last descriptor is closed.
 Descriptor create_memory(int64_t bytes);
 
 // Adds zeros to the end of the file, and returns the page boundary at which they start.
 int64_t extend_memory(const Descriptor& memory, int64_t bytes);
 
-// A new descriptor of `memory`, with the lock on `byte`.
+// Opens a new descriptor of `memory` that holds the lock on `byte`.
 Descriptor open_with_lock(const Descriptor& memory, int64_t byte);
 
 }  // namespace shoal::comm

@@ -30,7 +30,7 @@ bool at_address(std::string_view name, const Descriptor& socket, Action action) 
   return action(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) == 0;
 }
 
-// It never blocks, so that every wait has a deadline.
+// The socket is non-blocking, so that every wait can have a deadline.
 Descriptor open_socket() {
   Descriptor socket(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!socket) fail("cannot open a socket: ", errno_text());

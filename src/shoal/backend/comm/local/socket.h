@@ -8,8 +8,8 @@
 
 #include "shoal/core/file.h"
 
-// Unix sockets that carry whole messages. Their names are abstract, so they leave no file, and they talk only
-// to processes of the same user.
+// Unix sockets that preserve message boundaries and can pass a descriptor. Their names are in the abstract
+// namespace, so they leave no file. They talk only to processes of the same user.
 namespace shoal::comm {
 
 using Deadline = std::chrono::steady_clock::time_point;
@@ -19,22 +19,22 @@ struct Message {
   Descriptor attachment;
 };
 
-// No descriptor if the name is in use.
+// Returns an empty descriptor if the name is in use.
 Descriptor listen_at(std::string_view name);
 
-// No descriptor if the client was another user.
+// Returns an empty descriptor if the client is another user.
 Descriptor accept_client(const Descriptor& listener);
 
-// No descriptor if nobody listens yet.
+// Returns an empty descriptor if nobody is listening yet.
 Descriptor connect_to(std::string_view name);
 
-// The text is not empty. A message to a peer that has gone is dropped.
+// The text must not be empty. A message to a peer that has closed its socket is dropped.
 void send_message(const Descriptor& socket, const Message& message);
 
-// Nothing if the peer has gone.
+// Returns nothing if the peer has closed its socket.
 std::optional<Message> receive_message(const Descriptor& socket);
 
-// The index of a socket that has a message, a client or a closed end; nothing at the deadline.
+// Returns the index of a socket that is readable or closed, or nothing at the deadline.
 std::optional<size_t> wait_for_any(std::span<const Descriptor> sockets, Deadline deadline);
 
 }  // namespace shoal::comm

@@ -18,7 +18,7 @@ Links::Links(Network& network, std::span<const Address> addresses, int own_tag, 
     : network_(network), own_tag_(own_tag), link_of_(addresses.back().peer + 1) {
   const int64_t outgoing_bytes = round_bytes + std::ssize(addresses) * kLabelBytes;
   const int64_t buffer = kLabelBytes + round_bytes;
-  // Left unwritten, so that only the pages which a message reaches take memory.
+  // The memory is left uninitialized, so that only the pages that a message touches become resident.
   memory_ = std::make_unique_for_overwrite<std::byte[]>(outgoing_bytes + std::ssize(addresses) * buffer);
   links_.reserve(addresses.size());
   for (const Address& address : addresses) {

@@ -12,18 +12,18 @@
 
 namespace shoal::comm {
 
-// A group's ties to its members on other hosts, used in rounds. In each, every pair trades one message: a
-// label, and then a parcel that may be empty. A receive has room for the longest, so that a peer in the wrong
-// call is heard out and reported. An empty message says that its sender has left the group.
+// A group's connections to its members on other hosts. In each round, every pair exchanges one MPI message: a
+// Label followed by a payload, which may be empty. Receive buffers fit the largest message, so that a peer in
+// the wrong call can be reported. A message without even a Label means that its sender has left the group.
 class Links {
  public:
   struct Address {
-    int peer;  // In the group.
-    int rank;  // In the job.
+    int peer;  // Its rank in the group.
+    int rank;  // Its global rank.
     int tag;
   };
 
-  // The parcels that are put in one round come to at most `round_bytes`. `addresses` ascend by peer.
+  // One round's payloads total at most `round_bytes`. `addresses` must be sorted by peer.
   Links(Network& network, std::span<const Address> addresses, int own_tag, int64_t round_bytes);
   Links(const Links&) = delete;
   Links& operator=(const Links&) = delete;
@@ -33,12 +33,12 @@ class Links {
   void send_to(int peer, const std::byte* bytes, int64_t length);
   void post(const Label& label);
 
-  // Advances the round's transfers, and says whether all peers have arrived.
+  // Advances the round's transfers, and returns whether all peers have arrived.
   bool poll();
   bool has_arrived(int peer) const;
   bool is_lost(int peer) const;
 
-  // Valid until the next post.
+  // The results are valid until the next post().
   const Label& label(int peer) const;
   const std::byte* inbox(int peer) const;
 
@@ -46,7 +46,7 @@ class Links {
   struct Link {
     Address address;
     std::span<std::byte> incoming;
-    std::span<std::byte> outgoing;  // Empty until a parcel is put.
+    std::span<std::byte> outgoing;  // Empty until this round has a payload for it.
     std::optional<Mpi::Request> receive;
     std::optional<Mpi::Request> send;
     bool has_left = false;
@@ -57,8 +57,8 @@ class Links {
   Network& network_;
   int own_tag_;
   std::vector<Link> links_;
-  std::vector<int> link_of_;             // By peer.
-  std::unique_ptr<std::byte[]> memory_;  // The outgoing messages end to end, then the room for each incoming.
+  std::vector<int> link_of_;             // Maps a peer to its index in links_.
+  std::unique_ptr<std::byte[]> memory_;  // The outgoing messages, followed by a receive buffer for each link.
   int64_t packed_bytes_ = 0;
 };
 

@@ -11,7 +11,7 @@
 namespace shoal::comm {
 namespace {
 
-// A socket for the first of the host's addresses with which `use` succeeds, or none.
+// Returns a socket for the first of the host's addresses for which `use` succeeds, if there is one.
 Descriptor first_socket(const std::string& host, const std::string& port,
                         const std::function<bool(const Descriptor&, const addrinfo&)>& use) {
   const addrinfo wanted{.ai_socktype = SOCK_STREAM};
@@ -29,7 +29,7 @@ bool bind_to(const Descriptor& socket, const addrinfo& address) {
   return ::bind(socket.get(), address.ai_addr, address.ai_addrlen) == 0;
 }
 
-// The port may be in reserve now, and torch's store may take it right afterwards.
+// SO_REUSEADDR is needed because the launcher may have reserved the port, and torch's store may take it next.
 bool listen_on(const Descriptor& socket, const addrinfo& address) {
   const int yes = 1, no = 0;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));

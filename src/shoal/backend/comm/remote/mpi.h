@@ -7,8 +7,8 @@
 
 namespace shoal::comm {
 
-// What Shoal uses of MPI. It is a module of its own, so that the program starts where MPI is not installed.
-// Calls come from one thread at a time; only start() and finish() block, and one thread makes both.
+// The part of MPI that Shoal uses. A separate module implements it, so that the program starts without MPI.
+// Calls come from one thread at a time. Only start() and finish() block, and the same thread calls both.
 class Mpi {
  public:
   static constexpr const char* kModule = "mpi";
@@ -26,14 +26,14 @@ class Mpi {
   virtual Place start() = 0;
   virtual void finish() = 0;
 
-  // The bytes, fewer than 2^31, must last until the request is done.
+  // The buffer must be smaller than 2 GiB, and must stay alive until the request completes.
   virtual Request send(int rank, int tag, std::span<const std::byte> bytes) = 0;
   virtual Request receive(int rank, int tag, std::span<std::byte> buffer) = 0;
 
-  // Sends bytes that last for ever.
+  // Sends without tracking completion, so `bytes` must have static lifetime.
   virtual void notify(int rank, int tag, std::span<const std::byte> bytes) = 0;
 
-  // Nothing until the request is done, which ends it; then, for a receive, the length of the message.
+  // Returns nothing while the request is pending. Then it frees the request and returns the received length.
   virtual std::optional<int64_t> poll(Request request) = 0;
 };
 

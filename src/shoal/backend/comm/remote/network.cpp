@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A heartbeat is empty. The last one, from a process that is exiting, has a byte.
+// A heartbeat is an empty message, except that an exiting process sends a last one of one byte.
 constexpr int kHeartbeatTag = 0;
 constexpr std::byte kExiting[1] = {};
 
@@ -22,11 +22,11 @@ constexpr auto kTick = 100ms;
 constexpr auto kLongestBeat = 5s;
 constexpr auto kExitPoll = 5ms;
 
-// A rank that has failed waits this long for the others to exit too, which lets all say why before mpirun
-// ends them. It is also how long a message may lag behind its sender's exit.
+// A failed rank waits this long for the others to exit, so that all can report their errors before mpirun
+// kills them. It is also how long a message may take to arrive after its sender has exited.
 constexpr auto kExitGrace = 1s;
 
-// For MPI_Finalize, which waits for all ranks.
+// The time allowed for MPI_Finalize, which waits for all ranks.
 constexpr auto kFinishTime = 3s;
 
 }  // namespace
@@ -49,7 +49,7 @@ Network::Network(Mpi::Place place, std::chrono::seconds link_timeout)
       peers_(place.size) {}
 
 Network& Network::join(Mpi::Place expected, const Timeouts& timeouts) {
-  static std::atomic<Network*> only = nullptr;  // Never freed: its thread may be inside MPI to the very end.
+  static std::atomic<Network*> only = nullptr;  // Never freed, as its thread may be in MPI at exit.
   ensure(only == nullptr, "a process can join a job on several hosts only once");
   Network* network = only = new Network(expected, timeouts.link);
   std::promise<void> started;
@@ -108,7 +108,7 @@ bool Network::has_ended(int rank) const {
 }
 
 void Network::run(std::promise<void> started) {
-  // This thread, and those that MPI starts, leave requests to stop to the program's own.
+  // Stop signals are blocked here and in the threads that MPI starts, so the program's own threads get them.
   sigset_t stops;
   sigemptyset(&stops);
   for (const int signal : {SIGINT, SIGTERM}) sigaddset(&stops, signal);
@@ -151,8 +151,8 @@ void Network::heartbeat_until_exit() {
   }
 }
 
-// MPI may be finished only if all ranks will do so. Another may work on for long, as when it saves a model.
-// No other thread uses MPI by now.
+// MPI_Finalize is safe only if all ranks will call it, and another rank may run for much longer, as when it
+// saves a model. No other thread uses MPI by now, so no lock is needed.
 bool Network::wait_for_all_to_exit() {
   notify_all_ranks(kExiting);
   peers_[place_.rank].is_exiting = true;
@@ -198,7 +198,7 @@ void Network::close(int exit_status) {
   exit_status_ = exit_status;
   changed_.notify_all();
   changed_.wait(lock, [&] { return is_finishing_; });
-  // Without MPI_Finalize, mpirun takes a success for a failure, so that is worth a longer wait.
+  // mpirun reports a failure if a rank exits without MPI_Finalize, so a successful rank waits longer for it.
   const auto limit = exit_status == 0 ? std::max(kFinishTime, link_timeout_) : kFinishTime;
   changed_.wait_for(lock, limit, [&] { return is_finished_; });
 }

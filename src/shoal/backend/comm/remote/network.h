@@ -18,44 +18,43 @@
 
 namespace shoal::comm {
 
-// This process's connection to all ranks of the job, for any number of threads. No call blocks.
+// This process's MPI connection to all ranks of the job. It is thread-safe, and no call blocks.
 //
-// A cut link or a dead host sends no word, and MPI would wait for it for ever. So a thread of the network's
-// trades heartbeats with the other ranks, whatever the rest of the process does. That thread also makes MPI's
-// two blocking calls, at the start and at exit, so that the process can give up on them.
+// MPI would wait forever for a cut link or a dead host, so a background thread exchanges heartbeats with the
+// other ranks. That thread also calls MPI_Init and MPI_Finalize, so that the process can time out on them.
 class Network {
  public:
   static constexpr int kFirstGroupTag = 1;
 
-  // Once in a process. The network lasts until the process exits.
+  // A process may call this once. The network lasts until the process exits.
   static Network& join(Mpi::Place expected, const Timeouts& timeouts);
 
-  // One that no other group of this process receives on.
+  // Returns a tag on which no other group of this process receives.
   int new_tag() { return ++last_tag_; }
 
   Mpi::Request send(int rank, int tag, std::span<const std::byte> bytes);
   Mpi::Request receive(int rank, int tag, std::span<std::byte> buffer);
   std::optional<int64_t> poll(Mpi::Request request);
 
-  // Sends an empty message, if that is still possible.
+  // Sends the empty message that tells a peer that this rank has left a group, if that is still possible.
   void send_disconnect(int rank, int tag) noexcept;
 
-  // Takes memory that abandoned requests may still touch.
+  // Takes ownership of buffers that abandoned MPI requests may still access.
   void keep_alive(std::unique_ptr<std::byte[]> memory);
 
   std::chrono::seconds link_timeout() const { return link_timeout_; }
 
-  // Whether the rank has given no sign of life for link_timeout().
+  // Returns whether the rank has sent no heartbeat for link_timeout().
   bool is_silent(int rank) const;
 
-  // Whether the rank's program has ended, long enough ago for its last messages to be here.
+  // Returns whether the rank exited long enough ago for its last messages to have arrived.
   bool has_ended(int rank) const;
 
  private:
   struct Peer {
     Mpi::Request heartbeat = 0;
     std::byte buffer{};
-    std::atomic<int64_t> quiet_ticks = 0;  // Not a time, which would run on while the job is suspended.
+    std::atomic<int64_t> quiet_ticks = 0;  // Unlike a clock, ticks stop while the job is suspended.
     std::atomic<bool> is_exiting = false;
   };
 
@@ -75,19 +74,19 @@ class Network {
   std::vector<Peer> peers_;
   std::atomic<int> last_tag_ = kFirstGroupTag;
 
-  std::mutex mutex_;  // For MPI, and all below.
+  std::mutex mutex_;  // Guards MPI and all members below.
   std::condition_variable changed_;
   std::vector<std::unique_ptr<std::byte[]>> kept_;
   std::optional<int> exit_status_;
-  std::optional<std::string> failure_;  // Of the network's thread.
+  std::optional<std::string> failure_;  // The background thread's error.
   bool is_finishing_ = false;
   bool is_finished_ = false;
 };
 
-// It does not start MPI. If it cannot be loaded, an InputError says what to install.
+// Loads the module without starting MPI, or throws an InputError that says what to install.
 Module load_mpi_module();
 
-// Gives up the core for a small part of the time that has been waited. MPI has no wait with a time limit.
+// Sleeps for a small fraction of the time waited so far. Callers poll because MPI has no timed wait.
 void pause_between_polls(std::chrono::nanoseconds waited);
 
 }  // namespace shoal::comm
