@@ -8,37 +8,37 @@ namespace {
 
 using Names = std::initializer_list<std::string_view>;
 
-const std::map<std::string_view, Job>& jobs_by_name() {
-  static const auto jobs = [] {
-    std::map<std::string_view, Job> table;
-    const auto add = [&](Job job, Names names) {
-      for (const std::string_view name : names) table[name] = job;
+const std::map<std::string_view, LayerKind>& kinds_by_name() {
+  static const auto kinds = [] {
+    std::map<std::string_view, LayerKind> table;
+    const auto add = [&](LayerKind kind, Names names) {
+      for (const std::string_view name : names) table[name] = kind;
     };
-    add(Job::Query, {"q_proj", "query", "wq"});
-    add(Job::KeyOrValue, {"k_proj", "v_proj", "key", "value", "wk", "wv"});
-    add(Job::FusedQkv, {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "W_pack"});
-    add(Job::Widen, {"gate_proj", "up_proj", "w1", "w3", "fc1", "fc_in", "c_fc", "dense_h_to_4h"});
-    add(Job::FusedWiden, {"gate_up_proj", "input_linear"});
-    add(Job::Close, {"o_proj", "out_proj", "dense", "wo", "c_proj", "down_proj", "w2", "fc2", "fc_out",
-                     "dense_4h_to_h", "output_linear"});
-    add(Job::Embedding, {"embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings"});
-    add(Job::Head, {"lm_head", "embed_out"});
-    add(Job::Fixed,
+    add(LayerKind::Query, {"q_proj", "query", "wq"});
+    add(LayerKind::KeyOrValue, {"k_proj", "v_proj", "key", "value", "wk", "wv"});
+    add(LayerKind::FusedQkv, {"qkv_proj", "c_attn", "query_key_value", "Wqkv", "W_pack"});
+    add(LayerKind::Up, {"gate_proj", "up_proj", "w1", "w3", "fc1", "fc_in", "c_fc", "dense_h_to_4h"});
+    add(LayerKind::FusedGateUp, {"gate_up_proj", "input_linear"});
+    add(LayerKind::Output, {"o_proj", "out_proj", "dense", "wo", "c_proj", "down_proj", "w2", "fc2", "fc_out",
+                            "dense_4h_to_h", "output_linear"});
+    add(LayerKind::Embedding, {"embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings"});
+    add(LayerKind::Head, {"lm_head", "embed_out"});
+    add(LayerKind::Replicated,
         {"gate", "router", "shared_expert_gate", "project_in", "project_out", "wpe", "embed_positions"});
     return table;
   }();
-  return jobs;
+  return kinds;
 }
 
 bool has_part(const std::string& module, Names parts) {
   return std::ranges::any_of(parts, [&](std::string_view part) { return module.find(part) != module.npos; });
 }
 
-Job job_of(const Layer& layer, layout::Role role) {
-  if (has_part(layer.module, {".router."})) return Job::Fixed;
-  const auto known = jobs_by_name().find(layer.last_name());
-  if (known != jobs_by_name().end()) return known->second;
-  return role == layout::Role::Matrix ? Job::Unknown : Job::Fixed;
+LayerKind kind_of(const Layer& layer, layout::Role role) {
+  if (has_part(layer.module, {".router."})) return LayerKind::Replicated;
+  const auto known = kinds_by_name().find(layer.last_name());
+  if (known != kinds_by_name().end()) return known->second;
+  return role == layout::Role::Matrix ? LayerKind::Unknown : LayerKind::Replicated;
 }
 
 }  // namespace
@@ -59,8 +59,8 @@ std::string_view Layer::parent() const { return std::string_view(module).substr(
 std::string_view Layer::last_name() const { return std::string_view(module).substr(parent().size()); }
 
 layout::Style Layer::natural_style() const {
-  if (!is_linear() || job == Job::Unknown) return layout::Style::Whole;
-  return job == Job::Close ? layout::Style::Row : layout::Style::Column;
+  if (!is_linear() || kind == LayerKind::Unknown) return layout::Style::Whole;
+  return kind == LayerKind::Output ? layout::Style::Row : layout::Style::Column;
 }
 
 std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors) {
@@ -70,17 +70,17 @@ std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors) {
     if (name.member != Member::Weight) continue;
     Layer& layer = layers.emplace_back(Layer{std::string(name.module), tensor.name});
     if (tensor.shape.size() < 2) continue;
-    layer.job = job_of(layer, tensor.role);
+    layer.kind = kind_of(layer, tensor.role);
     layer.outputs = tensor.shape[output_axis(tensor)];
     layer.inputs = tensor.shape[input_axis(tensor)];
     layer.in_expert = tensor.shape.size() == 3 ||
                       has_part(layer.module, {".experts.", ".shared_expert.", ".shared_experts."});
   }
-  const auto embedding = std::ranges::find(layers, Job::Embedding, &Layer::job);
-  if (embedding != layers.end() && std::ranges::count(layers, Job::Head, &Layer::job) == 0) {
+  const auto embedding = std::ranges::find(layers, LayerKind::Embedding, &Layer::kind);
+  if (embedding != layers.end() && std::ranges::count(layers, LayerKind::Head, &Layer::kind) == 0) {
     layers.push_back({.module = "lm_head",
                       .weight = "lm_head.weight",
-                      .job = Job::Head,
+                      .kind = LayerKind::Head,
                       .outputs = embedding->outputs,
                       .inputs = embedding->inputs,
                       .tied = true});

@@ -20,23 +20,23 @@ struct TensorName {
 TensorName parse_name(std::string_view name);
 
 // What a layer is for.
-enum class Job {
+enum class LayerKind {
   Query,
   KeyOrValue,
   FusedQkv,
-  Widen,       // An MLP's gate or up projection.
-  FusedWiden,  // Both, one above the other.
-  Close,       // Ends an attention block or an MLP.
-  Unknown,     // Any other matrix.
+  Up,           // An MLP's gate or up projection.
+  FusedGateUp,  // Both, one above the other.
+  Output,       // Ends an attention block or an MLP.
+  Unknown,      // Any other matrix.
   Embedding,
   Head,
-  Fixed,  // Never cut: norms, routers, position tables.
+  Replicated,  // Never cut: norms, routers, position tables.
 };
 
 struct Layer {
   std::string module;
   std::string weight;  // The tensor's name.
-  Job job = Job::Fixed;
+  LayerKind kind = LayerKind::Replicated;
   int64_t outputs = 0;  // Both are 0 if the weight is no matrix.
   int64_t inputs = 0;
   bool in_expert = false;  // Routed or shared.
@@ -44,9 +44,11 @@ struct Layer {
 
   std::string_view parent() const;
   std::string_view last_name() const;
-  bool is_linear() const { return job != Job::Embedding && job != Job::Head && job != Job::Fixed; }
+  bool is_linear() const {
+    return kind != LayerKind::Embedding && kind != LayerKind::Head && kind != LayerKind::Replicated;
+  }
 
-  // Column or Row, as the job suggests, or else Whole.
+  // Column or Row, as the kind suggests, or else Whole.
   layout::Style natural_style() const;
 };
 

@@ -13,11 +13,11 @@ Range part_of(int64_t count, int64_t parts, int64_t part) {
   return {start(part), start(part + 1)};
 }
 
-std::vector<Range> partition_aligned(int64_t width, int ranks, int64_t grain) {
+std::vector<Range> partition_aligned(int64_t width, int ranks, int64_t alignment) {
   std::vector<Range> ranges;
   for (int rank = 0; rank < ranks; ++rank) {
-    const Range grains = part_of(width / grain, ranks, rank);
-    ranges.push_back({grains.begin * grain, rank + 1 == ranks ? width : grains.end * grain});
+    const Range blocks = part_of(width / alignment, ranks, rank);
+    ranges.push_back({blocks.begin * alignment, rank + 1 == ranks ? width : blocks.end * alignment});
   }
   return ranges;
 }
@@ -29,7 +29,7 @@ int64_t widest(const std::vector<Range>& ranges) { return std::ranges::max(range
 std::vector<Range> partition_width(int64_t width, int ranks) {
   std::vector<Range> fine = partition_aligned(width, ranks, width >= 8 * ranks ? 8 : 1);
   if (width < 16 * ranks) return fine;
-  // The slowest rank sets the pace, so the coarser grain may cost it a sixteenth at most.
+  // The slowest rank sets the pace, so the coarser alignment may cost it a sixteenth at most.
   std::vector<Range> coarse = partition_aligned(width, ranks, 16);
   return 16 * widest(coarse) <= 17 * widest(fine) ? coarse : fine;
 }
@@ -37,22 +37,22 @@ std::vector<Range> partition_width(int64_t width, int ranks) {
 std::vector<Heads> partition_heads(const Geometry& geometry, int ranks) {
   const int64_t keys = geometry.num_kv_heads;
   const int64_t group = geometry.num_heads / keys;
-  std::vector<Heads> dealt;
+  std::vector<Heads> shares;
   if (ranks <= keys) {
     for (int rank = 0; rank < ranks; ++rank) {
       const Range key = part_of(keys, ranks, rank);
-      dealt.push_back({{key.begin * group, key.end * group}, key});
+      shares.push_back({{key.begin * group, key.end * group}, key});
     }
-    return dealt;
+    return shares;
   }
   for (int64_t key = 0; key < keys; ++key) {
     const int64_t holders = part_of(ranks, keys, keys - 1 - key).size();
     for (int64_t holder = 0; holder < holders; ++holder) {
       const Range query = part_of(group, holders, holder);
-      dealt.push_back({{key * group + query.begin, key * group + query.end}, {key, key + 1}});
+      shares.push_back({{key * group + query.begin, key * group + query.end}, {key, key + 1}});
     }
   }
-  return dealt;
+  return shares;
 }
 
 layout::Share fused_share(const Geometry& geometry, const Heads& heads) {

@@ -21,13 +21,15 @@ using Group = std::vector<const Layer*>;
 
 bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
 
-// The size of the axis that a layer's job cuts.
-int64_t inner_width(const Layer& layer) { return layer.job == Job::Close ? layer.inputs : layer.outputs; }
+// The size of the axis that a layer's kind cuts.
+int64_t inner_width(const Layer& layer) {
+  return layer.kind == LayerKind::Output ? layer.inputs : layer.outputs;
+}
 
-// Whether the group has exactly these jobs, each with that inner width.
-bool consists_of(const Group& group, const std::vector<std::pair<Job, int64_t>>& wanted) {
-  std::vector<std::pair<Job, int64_t>> found;
-  for (const Layer* layer : group) found.emplace_back(layer->job, inner_width(*layer));
+// Whether the group has exactly these kinds, each with that inner width.
+bool consists_of(const Group& group, const std::vector<std::pair<LayerKind, int64_t>>& wanted) {
+  std::vector<std::pair<LayerKind, int64_t>> found;
+  for (const Layer* layer : group) found.emplace_back(layer->kind, inner_width(*layer));
   return std::ranges::is_permutation(found, wanted);
 }
 
@@ -35,24 +37,24 @@ bool is_attention(const Group& group, const Geometry& geometry) {
   if (geometry.num_kv_heads < 1 || geometry.num_heads % geometry.num_kv_heads != 0) return false;
   const int64_t queries = geometry.num_heads * geometry.head_dim;
   const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
-  return consists_of(group, {{Job::FusedQkv, queries + 2 * keys}, {Job::Close, queries}}) ||
-         consists_of(group, {{Job::Query, queries},
-                             {Job::KeyOrValue, keys},
-                             {Job::KeyOrValue, keys},
-                             {Job::Close, queries}});
+  return consists_of(group, {{LayerKind::FusedQkv, queries + 2 * keys}, {LayerKind::Output, queries}}) ||
+         consists_of(group, {{LayerKind::Query, queries},
+                             {LayerKind::KeyOrValue, keys},
+                             {LayerKind::KeyOrValue, keys},
+                             {LayerKind::Output, queries}});
 }
 
-const Layer* closing_layer(const Group& group) {
-  const auto found = std::ranges::find(group, Job::Close, &Layer::job);
+const Layer* output_layer(const Group& group) {
+  const auto found = std::ranges::find(group, LayerKind::Output, &Layer::kind);
   return found == group.end() ? nullptr : *found;
 }
 
 bool is_mlp(const Group& group) {
-  if (closing_layer(group) == nullptr) return false;
-  const int64_t width = closing_layer(group)->inputs;
-  return consists_of(group, {{Job::Widen, width}, {Job::Close, width}}) ||
-         consists_of(group, {{Job::Widen, width}, {Job::Widen, width}, {Job::Close, width}}) ||
-         consists_of(group, {{Job::FusedWiden, 2 * width}, {Job::Close, width}});
+  if (output_layer(group) == nullptr) return false;
+  const int64_t width = output_layer(group)->inputs;
+  return consists_of(group, {{LayerKind::Up, width}, {LayerKind::Output, width}}) ||
+         consists_of(group, {{LayerKind::Up, width}, {LayerKind::Up, width}, {LayerKind::Output, width}}) ||
+         consists_of(group, {{LayerKind::FusedGateUp, 2 * width}, {LayerKind::Output, width}});
 }
 
 std::vector<Range> partition_or_refuse(const Layer& layer, int64_t width, int ranks) {
@@ -66,8 +68,8 @@ Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
           " tensor-parallel ranks; use at most ", geometry.num_heads);
   Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
   for (const Heads& heads : partition_heads(geometry, ranks)) {
-    const Range own = layer.job == Job::KeyOrValue ? heads.key : heads.query;
-    split.shares.push_back(layer.job == Job::FusedQkv
+    const Range own = layer.kind == LayerKind::KeyOrValue ? heads.key : heads.query;
+    split.shares.push_back(layer.kind == LayerKind::FusedQkv
                                ? fused_share(geometry, heads)
                                : Share{{own.begin * geometry.head_dim, own.end * geometry.head_dim}});
   }
@@ -78,17 +80,17 @@ Split mlp_split(const Layer& layer, int64_t width, int ranks) {
   Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
   for (const Range& own : partition_or_refuse(layer, width, ranks)) {
     Share& share = split.shares.emplace_back(Share{own});
-    if (layer.job == Job::FusedWiden) share.push_back({width + own.begin, width + own.end});
+    if (layer.kind == LayerKind::FusedGateUp) share.push_back({width + own.begin, width + own.end});
   }
   return split;
 }
 
 // For a layer whose neighbours take and give whole activations.
-Split lone_split(const Layer& layer, Style wish, int ranks) {
-  if (wish == Style::Whole) return {};
-  Split split{.style = wish, .extent = cuts_inputs(wish) ? layer.inputs : layer.outputs};
-  if (wish == Style::Column) split.style = Style::GatheredColumn;
-  if (wish == Style::Row) split.style = Style::SlicingRow;
+Split lone_split(const Layer& layer, Style wanted, int ranks) {
+  if (wanted == Style::Whole) return {};
+  Split split{.style = wanted, .extent = cuts_inputs(wanted) ? layer.inputs : layer.outputs};
+  if (wanted == Style::Column) split.style = Style::GatheredColumn;
+  if (wanted == Style::Row) split.style = Style::SlicingRow;
   for (const Range& own : partition_or_refuse(layer, split.extent, ranks)) split.shares.push_back({own});
   return split;
 }
@@ -123,25 +125,25 @@ Plan::Plan(std::span<const layout::TensorSpec> tensors, const PlanOptions& reque
   const std::vector<Layer> layers = find_layers(tensors);
   const RequestedStyles requested = requested_styles(layers, request);
   source_ = requested.source;
-  const auto wish = [&](const Layer* layer) { return requested.styles[layer - layers.data()]; };
+  const auto wanted = [&](const Layer* layer) { return requested.styles[layer - layers.data()]; };
 
   std::map<std::string_view, Group> groups;
   for (const Layer& layer : layers) {
     if (layer.is_linear()) {
       groups[layer.parent()].push_back(&layer);
     } else if (layer.outputs > 0) {
-      layers_[layer.module] = lone_split(layer, wish(&layer), ranks_);
+      layers_[layer.module] = lone_split(layer, wanted(&layer), ranks_);
     }
   }
   for (const auto& [parent, group] : groups) {
-    const bool paired =
-        std::ranges::all_of(group, [&](const Layer* layer) { return wish(layer) == layer->natural_style(); });
+    const bool paired = std::ranges::all_of(
+        group, [&](const Layer* layer) { return wanted(layer) == layer->natural_style(); });
     const bool attention = paired && is_attention(group, request.geometry);
     const bool mlp = paired && is_mlp(group);
     for (const Layer* layer : group) {
       layers_[layer->module] = attention ? attention_split(*layer, request.geometry, ranks_)
-                               : mlp     ? mlp_split(*layer, closing_layer(group)->inputs, ranks_)
-                                         : lone_split(*layer, wish(layer), ranks_);
+                               : mlp     ? mlp_split(*layer, output_layer(group)->inputs, ranks_)
+                                         : lone_split(*layer, wanted(layer), ranks_);
     }
   }
 }

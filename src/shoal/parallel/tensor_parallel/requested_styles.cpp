@@ -169,10 +169,10 @@ Source choose_source(const PlanOptions& request) {
   if (given != request.config.end() && !given->empty()) return from_model_config(*given);
   const std::string family = "transformers' plan for " + request.model_type;
   if (const auto rule = built_in_rule(kFamilies, request.model_type, family)) return {family, {*rule}};
-  const auto by_job = [](const Layer& layer) {
+  const auto by_kind = [](const Layer& layer) {
     return layer.natural_style() == Style::Whole ? std::nullopt : std::optional(layer.natural_style());
   };
-  return {"the names of the layers", {{by_job, "the list of well-known layer names"}}};
+  return {"the names of the layers", {{by_kind, "the list of well-known layer names"}}};
 }
 
 struct Grant {
@@ -182,12 +182,13 @@ struct Grant {
 
 // What a layer gets when it is asked for a style, or for none.
 Grant grant(const Layer& layer, std::optional<Style> asked, const config::PartitionRules& rules) {
-  if (layer.job == Job::Fixed) return {Style::Whole, "norms, routers and position tables stay whole"};
+  if (layer.kind == LayerKind::Replicated)
+    return {Style::Whole, "norms, routers and position tables stay whole"};
   if (!layer.is_linear()) {
-    const bool allowed = layer.job == Job::Head ? rules.split_head : rules.split_embedding;
+    const bool allowed = layer.kind == LayerKind::Head ? rules.split_head : rules.split_embedding;
     return {allowed && asked != Style::Whole ? Style::Vocabulary : Style::Whole};
   }
-  if (layer.in_expert && layer.job != Job::Unknown) {
+  if (layer.in_expert && layer.kind != LayerKind::Unknown) {
     return {layer.natural_style(), "experts are always split by their width"};
   }
   if (layer.natural_style() == Style::Column && (asked == Style::Row || asked == Style::SlicingRow)) {
@@ -255,7 +256,7 @@ RequestedStyles requested_styles(std::span<const Layer> layers, const PlanOption
   matcher.report_unmatched(layers);
   // A tied head comes last, and decides for the one tensor that it shares.
   if (!layers.empty() && layers.back().tied) {
-    requested.styles[std::ranges::find(layers, Job::Embedding, &Layer::job) - layers.begin()] =
+    requested.styles[std::ranges::find(layers, LayerKind::Embedding, &Layer::kind) - layers.begin()] =
         requested.styles.back();
   }
   return requested;

@@ -187,7 +187,7 @@ TEST(Plan, GivesEveryRankWholeHeadsInEveryLayoutOfTheMatrices) {
   }
 }
 
-TEST(Plan, DealsWidthsEvenlyAndOnGrains) {
+TEST(Plan, SplitsWidthsEvenlyAndAligned) {
   for (const int ranks : {2, 3, 7, 8}) {
     for (int64_t width = ranks; width < 1500; width += width < 150 ? 1 : 37) {
       const layout::Split split = llama(ranks, {8, 8, 1}, width).cut(kMlp + "up_proj.weight").split;
