@@ -47,6 +47,17 @@ function(shoal_layer path)
   endif()
 endfunction()
 
+# Lists the files of models/families in family_list.h, so that adding a family edits no other file. Objects that
+# register themselves would not work, because the linker drops them from a static library.
+function(shoal_list_families target)
+  file(GLOB files CONFIGURE_DEPENDS src/shoal/models/families/*.cpp)
+  list(TRANSFORM files REPLACE "^.*/(.*)\\.cpp$" "X(\\1)")
+  list(JOIN files " " entries)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/family_list.h
+       CONTENT "#define SHOAL_FOR_EACH_FAMILY(X) ${entries}\n")
+  target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR}/generated)
+endfunction()
+
 # shoal_program(NAME LAYER SOURCE...) builds a program on top of a layer.
 function(shoal_program name layer)
   add_executable(${name} ${ARGN})

@@ -1,10 +1,11 @@
-// What a live model's layers need: the tensor-parallel plan, its collectives, and the tuned products.
+// Bindings for the layers of a torch.nn.Module: the tensor-parallel plan, its collectives, and CPU kernels.
 #include "native/names.h"
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/cpu_attention.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/io/config/settings.h"
 #include "shoal/nn/tensor_group.h"
+#include "shoal/parallel/tensor_parallel/guess_regions.h"
 #include "shoal/parallel/tensor_parallel/plan.h"
 #include "shoal/training/zero/gather_full.h"
 
@@ -15,7 +16,7 @@ using layout::Split;
 using layout::Style;
 using tensor_parallel::Plan;
 
-// Its name, whole shape, role, and whether it is stored as [inputs, outputs].
+// A tensor's name, unsplit shape, role, and whether it is stored as [inputs, outputs].
 using Described = std::tuple<std::string, std::vector<int64_t>, std::string, bool>;
 
 layout::TensorSpec spec_of(const Described& tensor) {
@@ -29,11 +30,11 @@ Plan make_plan(const std::vector<Described>& tensors, const config::TrainSetting
   std::vector<layout::TensorSpec> specs;
   std::ranges::transform(tensors, std::back_inserter(specs), spec_of);
   return {specs,
+          tensor_parallel::guess_regions(specs, {heads[0], heads[1], heads[2]}),
           {.ranks = settings.tensor_parallel,
            .rules = settings.partition,
            .model_type = model_type,
-           .config = {{"base_model_tp_plan", parse_json(own_plan, "the model's tp_plan")}},
-           .geometry = {heads[0], heads[1], heads[2]}}};
+           .config = {{"base_model_tp_plan", parse_json(own_plan, "the model's tp_plan")}}}};
 }
 
 std::vector<std::pair<int64_t, int64_t>> own_ranges(const Split& split) {
@@ -67,7 +68,7 @@ void add_plan(py::module_& module) {
       .def("gather", &nn::TensorGroup::gather, WithoutGil());
 }
 
-// Of tensors that are [rows, tokens, heads, head size].
+// The tensors are [batch, tokens, heads, head_dim].
 ops::CpuAttention causal_attention(const at::Tensor& queries, const at::Tensor& keys,
                                    const at::Tensor& values, float scale) {
   ops::AttentionShape shape{.head_dim = queries.size(3), .scale = scale};

@@ -61,9 +61,9 @@ Order broadcast_list(comm::Communicator& world, Order order) {
 
 // Rounding the cache to bf16 can blur a tenth of a lightly trained adapter's effect. A GPU's attention
 // kernels need 16 bits, and quantized weights err by more than the cache does.
-ops::KvShape cache_shape(const models::PretrainedModel& finished, std::optional<Quantization> quantization) {
+DType cache_dtype(const models::PretrainedModel& finished, std::optional<Quantization> quantization) {
   const bool in_fp32 = finished.model.parameters().lora() && !quantization && accelerator::device().is_cpu();
-  return finished.model.decoder().cache_shape(in_fp32 ? DType::Fp32 : finished.dtype);
+  return in_fp32 ? DType::Fp32 : finished.dtype;
 }
 
 ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Quantization> quantization,
@@ -71,35 +71,36 @@ ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Qu
   const models::Model& model = finished.model;
   const nn::ModelConfig& config = model.config();
   const int64_t bytes = model.packed_bytes({finished.dtype, quantization});
-  int64_t elements = 0, multiplies = 0;
+  const nn::Description description = model.decoder().describe();
+  int64_t elements = 0, multiplies = -description.inactive_weights;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
     if (nn::is_lora_tensor(spec.name)) continue;
     elements += spec.elements();
-    if (spec.role != layout::Role::Matrix) continue;
-    const bool routed =
-        config.experts.count > 0 && spec.name.find(config.names.experts.module) != std::string::npos;
-    multiplies +=
-        routed ? spec.elements() * config.experts.per_token / config.experts.count : spec.elements();
+    if (spec.role == layout::Role::Matrix) multiplies += spec.elements();
   }
   std::array<int64_t, 4> largest = {bytes, elements, multiplies,
-                                    cache_shape(finished, quantization).bytes_per_token()};
+                                    description.cache.bytes_per_token(cache_dtype(finished, quantization))};
   comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
   // An adapter's own files win over its base's.
   const auto holder_of = [&](const char* file) {
     return fs::exists(finished.folder / file) ? finished.folder : model.folder();
   };
-  return {.settings_folder = holder_of("generation_config.json"),
-          .text_folder = holder_of("tokenizer.json"),
-          .dtype = finished.dtype,
-          .vocabulary_size = config.vocabulary_size,
-          .max_positions = config.max_positions,
-          .positions_end = config.structure.positions == nn::Positions::Learned,
-          .weight_bytes = largest[0],
-          .weight_count = largest[1],
-          .multiplies_per_token = largest[2],
-          .cache_bytes_per_token = largest[3],
-          .rope_changes_after = config.rope ? config.rope->scaling().changes_after : std::nullopt,
-          .rope_change_restarts = config.rope && config.rope->scaling().restarts};
+  ModelInfo facts{.settings_folder = holder_of("generation_config.json"),
+                  .text_folder = holder_of("tokenizer.json"),
+                  .dtype = finished.dtype,
+                  .vocabulary_size = config.vocabulary_size,
+                  .max_positions = config.max_positions,
+                  .positions_end = config.learned_positions.has_value(),
+                  .weight_bytes = largest[0],
+                  .weight_count = largest[1],
+                  .multiplies_per_token = largest[2],
+                  .cache_bytes_per_token = largest[3]};
+  for (const nn::Rope* rope : description.ropes) {
+    const auto length = rope->scaling().changes_after;
+    if (length) facts.rope_changes_after = std::min(*length, facts.rope_changes_after.value_or(*length));
+    facts.rope_change_restarts |= rope->scaling().restarts;
+  }
+  return facts;
 }
 
 }  // namespace
@@ -115,7 +116,8 @@ class ModelRunner::State {
   void load(int64_t cache_blocks) {
     accelerator::require_support(finished.dtype);
     finished.model.pack({finished.dtype, quantization});
-    cache.emplace(cache_shape(finished, quantization), cache_blocks);
+    cache.emplace(finished.model.decoder().describe().cache, cache_dtype(finished, quantization),
+                  cache_blocks);
     world->barrier("loading the weights");
   }
 
@@ -144,7 +146,7 @@ class ModelRunner::State {
   models::PretrainedModel finished;
   std::optional<Quantization> quantization;
   ModelInfo facts;
-  std::optional<ops::KvCache> cache;
+  std::optional<nn::Cache> cache;
   bool has_dismissed = false;
   // False after an error in the middle of an order, when the ranks cannot be told to stop.
   bool in_step = true;

@@ -3,6 +3,8 @@
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/log.h"
 #include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/models/model_config.h"
+#include "shoal/nn/moe.h"
 
 namespace shoal::models {
 namespace {
@@ -20,16 +22,19 @@ bool holds_different_values(const hub::WeightFiles& files, const std::string& on
 }
 
 // transformers 5 can also save experts as it holds them.
-void follow_stacked_experts(const hub::WeightFiles& files, nn::Names& names) {
+void follow_stacked_experts(const hub::WeightFiles& files, nn::ModelConfig& config) {
   const auto is_stack = [](const std::string& name) { return name.ends_with(".experts.gate_up_proj"); };
   const std::vector<std::string> stored = files.names();
   const auto stack = std::ranges::find_if(stored, is_stack);
   if (stack == stored.end()) return;
   const bool in_mlp = stack->ends_with(".mlp.experts.gate_up_proj");
-  names.experts = {.router = in_mlp ? "mlp.gate" : "block_sparse_moe.router",
-                   .module = in_mlp ? "mlp.experts." : "block_sparse_moe.experts.",
-                   .each = {{"gate_up_proj"}, "down_proj"},
-                   .stacked = true};
+  const nn::ExpertNames names{.router = in_mlp ? "mlp.gate" : "block_sparse_moe.router",
+                              .module = in_mlp ? "mlp.experts." : "block_sparse_moe.experts.",
+                              .each = {{"gate_up_proj"}, "down_proj"},
+                              .stacked = true};
+  for (nn::LayerSpec& layer : config.layers) {
+    if (auto* moe = layer.find<nn::MoeSpec>()) moe->names = names;
+  }
 }
 
 }  // namespace
@@ -58,7 +63,7 @@ bool is_buffer(const std::string& name) {
 nn::ModelConfig read_base_config(const fs::path& folder, const std::optional<hub::WeightFiles>& files) {
   nn::ModelConfig config = read_model_config(folder);
   if (!files) return config;
-  follow_stacked_experts(*files, config.names);
+  follow_stacked_experts(*files, config);
   if (config.tied &&
       holds_different_values(*files, nn::kHeadName, stored_name(*files, config.names.embedding_weight()))) {
     log_warning(folder, " ties ", nn::kHeadName,

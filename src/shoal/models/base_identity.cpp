@@ -5,6 +5,8 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/parallel.h"
 #include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/nn/attention.h"
+#include "shoal/nn/moe.h"
 
 // Saved adapters and checkpoints hold these fingerprints, so neither formula may ever change.
 namespace shoal::models {
@@ -78,19 +80,35 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
   std::ostringstream text;
   text << std::setprecision(5);
   const auto add = [&](const auto&... values) { ((text << values << ' '), ...); };
-  add(config.num_heads, config.num_kv_heads, config.head_dim, config.norm_epsilon, config.embedding_scale,
-      config.residual_scale, config.logit_scale, config.experts.per_token, config.experts.renormalize);
-  add(config.activation == ops::Activation::Silu, config.activation == ops::Activation::Relu,
-      config.activation == ops::Activation::Gelu, config.structure.wiring == nn::Wiring::NormAfter);
-  for (const nn::LayerConfig& layer : config.layers) add(layer.window.value_or(0), layer.attention_scale);
-  if (config.rope) {
-    const nn::Rope::Scaling& scaling = config.rope->scaling();
+  const auto add_rope = [&](const nn::Rope* rope) {
+    if (rope == nullptr) return;
+    const nn::Rope::Scaling& scaling = rope->scaling();
     add(scaling.amplitude);
-    for (int64_t pair = 0; pair < config.rope->pairs(); ++pair) {
+    for (int64_t pair = 0; pair < rope->pairs(); ++pair) {
       add(scaling.frequency(pair, 1));
       if (const auto length = scaling.changes_after) add(*length, scaling.frequency(pair, 2 * *length));
     }
+  };
+  const auto or_default = []<typename Spec>(const Spec* spec) { return spec == nullptr ? Spec() : *spec; };
+  const nn::AttentionSpec first = or_default(config.find<nn::AttentionSpec>());
+  const nn::MoeSpec moe = or_default(config.find<nn::MoeSpec>());
+  const ops::Activation activation = or_default(config.find<nn::MlpSpec>()).activation;
+  const nn::SublayerSpec& mixer = config.layers.front().sublayers.front();
+  const nn::NormSpec norm =
+      config.final_norm.value_or(mixer.input_norm.value_or(mixer.sum_norm.value_or(nn::NormSpec())));
+  add(first.num_heads, first.num_kv_heads, first.head_dim, norm.epsilon, config.embedding_scale, mixer.scale,
+      config.logit_scale, moe.top_k, moe.renormalize);
+  add(activation == ops::Activation::Silu, activation == ops::Activation::Relu,
+      activation == ops::Activation::Gelu, mixer.sum_norm.has_value());
+  for (const nn::LayerSpec& layer : config.layers) {
+    const nn::AttentionSpec attention = or_default(layer.find<nn::AttentionSpec>());
+    add(attention.window.value_or(0), attention.scale);
+    // Any further setting must add text only where it is used, so that existing fingerprints stay the same.
+    if (attention.rope == first.rope) continue;
+    add("rope");
+    add_rope(attention.rope.get());
   }
+  add_rope(first.rope.get());
   return checkpoint::hexadecimal(checksum_of(text.str()));
 }
 

@@ -3,34 +3,29 @@
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/core/layout/shares.h"
 #include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/nn/moe.h"
 #include "shoal/nn/packing.h"
 #include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
-namespace {
-
-std::string block_name(const nn::Names& names, int64_t layer) {
-  return concat(names.root, names.blocks, ".", layer, ".");
-}
-
-}  // namespace
 
 ExpertLora::ExpertLora(const hub::WeightFiles& files, const nn::Lora& lora, const nn::ModelConfig& config)
     : files_(files), lora_(lora) {
   for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
-    if (!config.layers[layer].sparse) continue;
+    if (config.layers[layer].find<nn::MoeSpec>() == nullptr) continue;
     add_router(config, layer);
     add_experts(config, layer);
   }
 }
 
 void ExpertLora::add_router(const nn::ModelConfig& config, int64_t layer) {
-  const std::string block = block_name(config.names, layer);
-  const std::string own = block + config.names.experts.router;
+  const nn::MoeSpec& moe = *config.layers[layer].find<nn::MoeSpec>();
+  const std::string block = config.names.layer(layer) + ".";
+  const std::string own = block + moe.names.router;
   // The last two are the names under transformers 5.
   for (const std::string& module : {own, block + "mlp.gate", block + "block_sparse_moe.router"}) {
     const std::string target = lora_.saved->targets(module, /*is_table=*/false) ? module : module + ".weight";
-    if (const auto source = find(module, target, {1, config.experts.count, config.hidden_size}, layer)) {
+    if (const auto source = find(module, target, {1, moe.num_experts, config.hidden_size}, layer)) {
       sources_.emplace(own + ".weight", *source);
       return;
     }
@@ -38,9 +33,10 @@ void ExpertLora::add_router(const nn::ModelConfig& config, int64_t layer) {
 }
 
 void ExpertLora::add_experts(const nn::ModelConfig& config, int64_t layer) {
-  const nn::ExpertNames& names = config.names.experts;
-  const std::string block = block_name(config.names, layer);
-  const int64_t count = config.experts.count, size = config.experts.size, hidden = config.hidden_size;
+  const nn::MoeSpec& moe = *config.layers[layer].find<nn::MoeSpec>();
+  const nn::ExpertNames& names = moe.names;
+  const std::string block = config.names.layer(layer) + ".";
+  const int64_t count = moe.num_experts, size = moe.intermediate_size, hidden = config.hidden_size;
 
   // PEFT wraps the experts' module once for each stack, so only the shapes tell which factors are whose.
   const auto find_stack = [&](const char* stack, Shape shape) -> std::optional<Source> {

@@ -1,76 +1,61 @@
 #pragma once
 
-#include <optional>
-#include <span>
-#include <string>
+#include <functional>
 
+#include "family_list.h"
+#include "shoal/nn/attention.h"
+#include "shoal/nn/fields.h"
 #include "shoal/nn/model_config.h"
+#include "shoal/nn/moe.h"
 
-namespace shoal::models {
+// A family is one file, families/MODEL_TYPE.cpp, which defines the function families::MODEL_TYPE. That
+// function turns config.json into a ModelConfig with the readers below, whose keys and defaults are Llama's.
+// A family whose config class in transformers differs first calls Fields::set_defaults or Fields::rename.
+namespace shoal::models::families {
 
-// An option that a config key may set. Without a key, it is always the default.
-struct Switch {
-  std::string key;
-  bool by_default = false;
+// CMake writes SHOAL_FOR_EACH_FAMILY from the names of the files.
+#define SHOAL_DECLARE_FAMILY(model_type) nn::ModelConfig model_type(nn::Fields& config);
+SHOAL_FOR_EACH_FAMILY(SHOAL_DECLARE_FAMILY)
+#undef SHOAL_DECLARE_FAMILY
+
+nn::NormSpec read_rms_norm(const nn::Fields& config);
+nn::NormSpec layer_norm(float epsilon);
+
+// Head counts, the usual scale of the scores, and dropout. The result has no position encoding.
+nn::AttentionSpec read_attention(const nn::Fields& config);
+
+// The same with RoPE.
+nn::AttentionSpec read_rotary_attention(const nn::Fields& config, const nn::RopeTraits& traits = {});
+
+// SwiGLU.
+nn::MlpSpec read_gated_mlp(const nn::Fields& config);
+
+// Two matrices of these names with an activation between them, by default four times as wide as the model.
+nn::MlpSpec read_plain_mlp(const nn::Fields& config, const std::string& up, const std::string& down);
+
+// Llama's layer: each of the two modules reads the residual stream through a norm of its own.
+nn::LayerSpec pre_norm_layer(const nn::NormSpec& norm, nn::ModuleSpec mixer, nn::ModuleSpec feed_forward,
+                             double residual_dropout = 0);
+
+// Makes the feed-forward read the same normalized input as the mixer.
+void share_input_norm(nn::LayerSpec& layer);
+
+// Which attention layers get the "sliding_window".
+struct SlidingWindow {
+  bool enabled = false;
+  // Which layers slide unless "layer_types" lists them. Leave it empty if transformers ignores that key in
+  // this family and slides every layer.
+  std::function<bool(int64_t layer)> by_default;
 };
 
-enum class Windows {
-  Never,
-  EveryLayer,        // If there is a "sliding_window".
-  OptIn,             // The same, and only if "use_sliding_window"...
-  OptInLaterLayers,  // ...from layer "max_window_layers" on.
-  OptInEvenLayers,   // ...in every other layer before that one.
-};
+// The embedding, the head and its norm, around "num_hidden_layers" copies of `layer`. The copies differ only
+// in their windows, and the family may then change any of them.
+nn::ModelConfig read_model(const nn::Fields& config, const nn::NormSpec& norm, const nn::LayerSpec& layer,
+                           const SlidingWindow& window = {});
 
-// A family's spelling of config.json.
-struct Keys {
-  std::string hidden_size = "hidden_size";
-  std::string layers = "num_hidden_layers";
-  std::string num_heads = "num_attention_heads";
-  std::string num_kv_heads = "num_key_value_heads";
-  std::string mlp_size = "intermediate_size";
-  std::string expert_size;  // Empty in a family without experts.
-  std::string max_positions = "max_position_embeddings";
-  std::string activation = "hidden_act";
-  std::string norm_epsilon = "rms_norm_eps";
-  std::string initializer_range = "initializer_range";
-  std::string attention_dropout = "attention_dropout";
-  std::string embedding_dropout;  // These two are empty in a family without them.
-  std::string residual_dropout;
-};
+// Replaces the feed-forward with experts in the layers that have them. Counts and the width, whose key is
+// `size_key`, are read here; `moe` has the other settings.
+void read_experts(const nn::Fields& config, const std::string& size_key, nn::MoeSpec moe,
+                  nn::ModelConfig& model);
 
-// For keys that the file lacks: those of transformers' config classes.
-struct Defaults {
-  std::optional<int64_t> num_kv_heads;  // Else as many as query heads.
-  std::optional<int64_t> head_dim;      // Else the hidden size over the heads.
-  int64_t max_positions = 2048;
-  std::optional<int64_t> window;
-  std::string activation = "silu";
-  float norm_epsilon = 1e-6F;
-  bool tied = false;
-  std::optional<int64_t> padding_id;
-  double attention_dropout = 0, embedding_dropout = 0, residual_dropout = 0;
-};
-
-// How one model_type differs from the common decoder, which is Llama's.
-struct Family {
-  std::string model_type;
-  nn::Names names;
-  Keys keys;
-  Defaults defaults;
-  nn::Structure structure;
-  nn::RopeTraits rope;
-  Windows windows = Windows::Never;
-  bool windows_by_layer = false;  // Whether transformers heeds "layer_types" in this family.
-  Switch qkv_bias, output_bias, mlp_bias, head_norms;
-  Switch renormalize_routing = {.by_default = true};
-  bool shared_expert = false;
-  bool trains_padding = false;  // The padding token's embedding gets a gradient like any other.
-
-  // Reads the keys that this family alone has.
-  void (*refine)(const nn::Fields& file, nn::ModelConfig& config) = nullptr;
-};
-
-std::span<const Family> families();
-
-}  // namespace shoal::models
+}  // namespace shoal::models::families

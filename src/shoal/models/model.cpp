@@ -12,6 +12,7 @@
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/base_files.h"
 #include "shoal/models/outline.h"
+#include "shoal/nn/moe.h"
 #include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
@@ -51,7 +52,7 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 
 }  // namespace
 
-Model::Model(const ModelOptions& options) : Model(options, settle_tuning(options)) {}
+Model::Model(const ModelOptions& options) : Model(options, resolve_tuning(options)) {}
 
 Model::Model(const ModelOptions& options, const nn::TuningOptions& tuning)
     : options_(options),
@@ -102,7 +103,7 @@ std::optional<nn::AdapterConfig> Model::adapter_config() const {
   nn::Lora lora = *parameters().lora();
   // PEFT takes "all-linear" and short names to include routers and routed experts, which are not adapted
   // here.
-  if (config_.experts.count > 0 && !lora.saved) {
+  if (config_.find<nn::MoeSpec>() != nullptr && !lora.saved) {
     lora.targets.clear();
     for (const layout::TensorSpec& spec : parameters().specs()) {
       if (spec.name.ends_with(nn::kLoraUp))
@@ -194,7 +195,7 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
   if (unused.empty()) return;
   require(
       &files != (adapter_ ? &*adapter_ : nullptr), folder, " holds ", *unused.begin(),
-      options_.trainers && config_.experts.count > 0
+      options_.trainers && config_.find<nn::MoeSpec>() != nullptr
           ? ", which this run has no place for. LoRA on routers or routed experts cannot be trained further; "
             "merge it with `shoal export`, and train the result"
           : ", which these LoRA settings have no place for; use those that it was trained with");

@@ -5,11 +5,10 @@
 // Reads and writes a model's config.json.
 namespace shoal::models {
 
-// Both refuse, by name, a family or feature that the decoder lacks.
-void check_supported(const fs::path& folder);
+// A family or feature that is not supported is an InputError that names the key.
 nn::ModelConfig read_model_config(const fs::path& folder);
 
-// Writes config.json, which names `dtype`.
+// Writes the original config.json, updated with `dtype` and with any changes to the tie and the vocabulary.
 void write_model_config(const nn::ModelConfig& model, const fs::path& folder, DType dtype);
 
 }  // namespace shoal::models

@@ -8,11 +8,11 @@ namespace shoal::models {
 Outline::Outline(const ModelOptions& options)
     : folder(fetch_metadata(options.name)),
       config(read_model_config(folder)),
-      tuning(settle_tuning(options)) {
+      tuning(resolve_tuning(options)) {
   if (!options.adapter) return;
   const nn::Names& names = config.names;
   std::vector<std::string> tables = {nn::module_of(names.embedding_weight()), nn::kHeadModule};
-  if (!names.positions.empty()) tables.push_back(names.root + names.positions);
+  if (config.learned_positions) tables.push_back(names.root + config.learned_positions->name);
   tuning.lora->saved->require_trainable(tables);
   config = fitted_to_adapter(config, tuning);
 }
@@ -21,7 +21,7 @@ fs::path fetch_metadata(const std::string& name) {
   fs::path folder = hub::resolve_model(name, hub::RequiredFiles::Metadata);
   require(!nn::is_adapter(folder) || fs::exists(folder / "config.json"), name,
           " is a LoRA adapter; give its base model as --model and the adapter as --adapter");
-  check_supported(folder);
+  read_model_config(folder);
   return folder;
 }
 
@@ -35,7 +35,7 @@ std::string replaced_name(std::string adapter_tensor) {
   return adapter_tensor.substr(std::strlen(nn::kAdapterPrefix));
 }
 
-nn::TuningOptions settle_tuning(const ModelOptions& options) {
+nn::TuningOptions resolve_tuning(const ModelOptions& options) {
   nn::TuningOptions tuning = options.tuning;
   if (!options.adapter) return tuning;
   tuning.lora = nn::read_adapter_config(*options.adapter).lora;
@@ -75,14 +75,10 @@ nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::TuningOption
 tensor_parallel::Plan plan_split(const nn::ModelConfig& config, int ranks,
                                  const config::PartitionRules& rules, bool quiet) {
   if (ranks == 1) return {};
-  const tensor_parallel::PlanOptions request{
-      ranks,
-      rules,
-      config.model_type,
-      config.json,
-      {config.num_heads, config.num_kv_heads, config.head_dim, config.structure.interleaved_qkv},
-      quiet};
-  return {nn::Decoder(config, {}).parameters().specs(), request};
+  const nn::Decoder unsplit(config, {});
+  return {unsplit.parameters().specs(),
+          unsplit.describe().regions,
+          {ranks, rules, config.model_type, config.json, quiet}};
 }
 
 }  // namespace shoal::models

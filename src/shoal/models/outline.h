@@ -9,18 +9,19 @@ struct Outline {
   explicit Outline(const ModelOptions& options);
 
   fs::path folder;
-  nn::ModelConfig config;  // As config.json has it. The weights may yet turn out to be untied, or stacked.
+  nn::ModelConfig
+      config;  // From config.json. The weight files may still untie the head or stack the experts.
   nn::TuningOptions tuning;
 };
 
-// Downloads the configs and the tokenizer, and refuses what is not a supported model.
+// Downloads the configs and the tokenizer, and returns their folder. An unsupported model is an InputError.
 fs::path fetch_metadata(const std::string& name);
 
 // The base model's name for an adapter's copy of one of its tensors. Empty for the adapter's other tensors.
 std::string replaced_name(std::string adapter_tensor);
 
-// With an adapter's own LoRA settings, if there is one.
-nn::TuningOptions settle_tuning(const ModelOptions& options);
+// The options' tuning, with the LoRA settings and replaced tensors of the saved adapter if there is one.
+nn::TuningOptions resolve_tuning(const ModelOptions& options);
 
 // Whether the adapter changes one of a tied embedding and head without the other. They are then two tensors.
 bool unties(const nn::TuningOptions& tuning, const nn::Names& names);
@@ -29,7 +30,7 @@ bool unties(const nn::TuningOptions& tuning, const nn::Names& names);
 // holds.
 nn::ModelConfig fitted_to_adapter(nn::ModelConfig config, const nn::TuningOptions& tuning);
 
-// `quiet` leaves the warnings to a later call.
+// Plans tensor parallelism from a walk over the unsplit model. `quiet` suppresses the warnings.
 tensor_parallel::Plan plan_split(const nn::ModelConfig& config, int ranks,
                                  const config::PartitionRules& rules, bool quiet = false);
 

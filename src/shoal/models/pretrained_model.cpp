@@ -14,7 +14,7 @@ namespace {
 fs::path fetch_finished(const std::string& name) {
   if (!fs::is_directory(name)) {
     const fs::path folder = hub::resolve_model(name, hub::RequiredFiles::Metadata);
-    if (fs::exists(folder / "config.json")) check_supported(folder);
+    if (fs::exists(folder / "config.json")) read_model_config(folder);
   }
   return hub::resolve_model(name, hub::RequiredFiles::Weights);
 }

@@ -1,41 +1,43 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <vector>
 
-#include "shoal/nn/decoder_layer.h"
+#include "shoal/backend/ops/autograd.h"
 #include "shoal/nn/embedding.h"
+#include "shoal/nn/linear.h"
+#include "shoal/nn/model_config.h"
 
 namespace shoal::nn {
 
-// Sequences end to end, with no padding.
+// The input of one forward pass: sequences concatenated without padding.
 struct Batch {
   at::Tensor ids;                // [tokens]
-  std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
-  std::vector<RandomKey> noise;  // Each sequence's key for dropout; none in evaluation.
-  at::Tensor wanted;             // The tokens whose final states are needed.
-  const AttentionMetadata* attention_metadata = nullptr;  // Without one, each sequence starts here.
+  std::vector<int64_t> offsets;  // Where each sequence starts, followed by the token count.
+  std::vector<RandomKey> noise;  // Each sequence's random key for dropout. Empty turns dropout off.
+  at::Tensor wanted;             // The indices of the tokens whose final hidden states are needed.
+  const AttentionMetadata* attention_metadata = nullptr;  // Only in generation.
   Mode mode = Mode::Train;
   AdapterMap adapters;
 };
 
-// The mathematics of every family, for training and for generation.
+// A decoder-only language model of any family, for training and generation. Building one allocates no
+// weights: it only declares them in its ParameterTable.
 class Decoder {
  public:
-  // The embeddings, the last norm and the head. Each block is a unit after it.
+  // The unit of the embeddings, the final norm and the head. Layer i is unit i + 1.
   static constexpr size_t kRootUnit = 0;
 
-  // Runs one block, with whatever the caller needs to do around it.
+  // Runs one layer, so that training can gather its weights first or checkpoint its activations.
   using BlockRunner =
       std::function<at::Tensor(size_t unit, const ops::Block& block, const at::Tensor& input)>;
 
   struct Forward {
-    at::Tensor states;  // What the head takes: a row for each wanted token.
+    at::Tensor states;  // The head's input: [wanted tokens, embedding_size].
     std::shared_ptr<LoadBalancingLoss> balance;
   };
 
-  // The config must outlive it.
+  // The config must outlive the decoder.
   Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel tensor_parallel = {});
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
@@ -45,26 +47,32 @@ class Decoder {
 
   Forward forward(const Batch& batch, const BlockRunner& run) const;
 
-  // See ops::head_loss. The sum includes the routers' auxiliary loss.
+  // The cross-entropy as ops::head_loss computes it, plus the routers' load-balancing loss.
   ops::HeadLoss loss(const Forward& forward, const at::Tensor& targets,
                      std::optional<float> gradient_scale) const;
 
-  ops::KvShape cache_shape(DType dtype) const;
+  // fp32 [wanted tokens, vocabulary], for generation.
   at::Tensor logits(const Batch& batch) const;
 
+  // Walks the model. The arguments say how it would be trained, and only affect the activations' sizes.
+  Description describe(DType dtype = DType::Fp32, bool on_gpu = false) const;
+
+  // Whether a parameter before the first layer is trainable, so that backward must pass through every layer.
+  bool trains_embeddings() const { return trains_embeddings_; }
+
  private:
-  at::Tensor embed(const Batch& batch, std::span<const Stretch> stretches,
-                   const ForwardContext& context) const;
+  at::Tensor embed(const at::Tensor& ids, const ForwardContext& context) const;
   const Embedding& head() const { return head_ ? *head_ : embedding_; }
 
   const ModelConfig& config_;
   ParameterTable table_;
   Embedding embedding_;
   std::optional<Embedding> positions_;
-  std::optional<Linear> widening_, narrowing_;  // Between the embedding's width and the blocks'.
+  std::optional<Linear> project_in_, project_out_;  // From embedding_size to hidden_size, and back.
+  bool trains_embeddings_;
   std::optional<Norm> final_norm_;
-  std::optional<Embedding> head_;  // None if it is tied.
-  std::deque<DecoderLayer> blocks_;
+  std::optional<Embedding> head_;  // Empty if it is tied.
+  std::vector<DecoderLayer> layers_;
 };
 
 }  // namespace shoal::nn

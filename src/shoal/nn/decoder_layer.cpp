@@ -1,62 +1,72 @@
 #include "shoal/nn/decoder_layer.h"
 
+#include <ranges>
+
 namespace shoal::nn {
-namespace {
 
-std::variant<Mlp, MoE> make_mlp(ParameterTable& table, const std::string& module, const ModelConfig& config,
-                                int64_t layer) {
-  if (config.layers[layer].sparse) return MoE(table, module, config, layer);
-  return Mlp(table, module + config.names.mlp_module, config, config.mlp_size);
+using Input = SublayerSpec::Input;
+
+DecoderLayer::DecoderLayer(const Scope& scope, const LayerSpec& spec)
+    : hidden_size_(scope.hidden_size), layer_drop_{scope.prefix + "layer_drop", spec.layer_drop} {
+  const auto build = [&](const std::optional<NormSpec>& norm) {
+    return Norm::build(scope.table, scope.prefix, norm, scope.hidden_size);
+  };
+  for (const SublayerSpec& sublayer : spec.sublayers) {
+    sublayers_.push_back({sublayer.input,
+                          build(sublayer.input_norm),
+                          build(sublayer.output_norm),
+                          build(sublayer.sum_norm),
+                          sublayer.module.build(scope),
+                          sublayer.scale,
+                          {scope.prefix + sublayer.dropout.name, sublayer.dropout.rate}});
+  }
 }
 
-}  // namespace
-
-DecoderLayer::DecoderLayer(ParameterTable& table, const std::string& module, const ModelConfig& config,
-                           int64_t layer)
-    : wiring_(config.structure.wiring),
-      residual_scale_(config.residual_scale),
-      attention_norm_(table, module + config.names.attention_norm, config, config.hidden_size),
-      attention_(table, module + config.names.attention, config, layer),
-      mlp_norm_(norm_if(wiring_ != Wiring::ParallelSharedNorm, table, module + config.names.mlp_norm, config,
-                        config.hidden_size)),
-      mlp_(make_mlp(table, module, config, layer)),
-      attention_dropout_{module + "attention_output", config.noise.attention_output},
-      mlp_dropout_{config.noise.outputs_share_mask ? attention_dropout_.name : module + "mlp_output",
-                   config.noise.mlp_output},
-      layer_drop_{module + "layer_drop", config.noise.layer_drop} {}
-
-at::Tensor DecoderLayer::operator()(const at::Tensor& input, const ForwardContext& context,
-                                    const at::Tensor& kept) const {
-  return layer_drop_.layer_drop(input, compute(input, context, kept), context);
-}
-
-at::Tensor DecoderLayer::compute(const at::Tensor& input, const ForwardContext& context,
+at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& context,
                                  const at::Tensor& kept) const {
   const auto keep = [&](const at::Tensor& x) { return kept.defined() ? x.index_select(0, kept) : x; };
-  const auto feed_forward = [&](const at::Tensor& x) {
-    return mlp_dropout_.dropout(std::visit([&](const auto& mlp) { return mlp(x, context); }, mlp_), context);
+  const auto normed = [&](const std::optional<Norm>& norm, const at::Tensor& x) {
+    return norm ? (*norm)(x, context) : x;
   };
-  const at::Tensor attention_input = wiring_ == Wiring::NormAfter ? input : attention_norm_(input, context);
-  const at::Tensor hidden =
-      keep(add(input, attention_dropout_.dropout(attention_(attention_input, context), context)));
-  switch (wiring_) {
-    case Wiring::NormBefore:
-      return add(hidden, feed_forward((*mlp_norm_)(hidden, context)));
-    case Wiring::NormAfter: {
-      const at::Tensor normed = attention_norm_(hidden, context);
-      return (*mlp_norm_)(add(normed, feed_forward(normed)), context);
+  at::Tensor hidden = input;
+  at::Tensor mixer_input;
+  for (const Sublayer& sublayer : sublayers_) {
+    const bool is_mixer = !mixer_input.defined();
+    at::Tensor x = hidden;
+    if (!is_mixer && sublayer.input != Input::Residual) {
+      x = keep(sublayer.input == Input::LayerInput ? input : mixer_input);
     }
-    case Wiring::Parallel:
-      return add(hidden, feed_forward((*mlp_norm_)(keep(input), context)));
-    case Wiring::ParallelSharedNorm:
-      return add(hidden, feed_forward(keep(attention_input)));
+    x = normed(sublayer.input_norm, x);
+    if (is_mixer) mixer_input = x;
+    x = sublayer.dropout.dropout(normed(sublayer.output_norm, sublayer.module->forward(x, context)), context);
+    // ATen's fused add with a factor rounds differently in a row's last elements, so it would make a token's
+    // result depend on its place in the batch.
+    hidden = hidden + (sublayer.scale == 1 ? x : x * sublayer.scale);
+    hidden = normed(sublayer.sum_norm, is_mixer ? keep(hidden) : hidden);
   }
-  fail("unknown wiring");
+  return layer_drop_.layer_drop(input, hidden, context);
 }
 
-// Not one fused step, which ATen rounds differently at the end of a row of vectors.
-at::Tensor DecoderLayer::add(const at::Tensor& residual, const at::Tensor& branch) const {
-  return residual + (residual_scale_ == 1 ? branch : branch * residual_scale_);
+void DecoderLayer::describe(Description& description) const {
+  const double hidden = hidden_size_;
+  bool mixer_input_is_needed = false;
+  // The mixer comes last, because whether its input is saved also depends on the sublayers that share it.
+  for (const Sublayer& sublayer : sublayers_ | std::views::reverse) {
+    bool input_is_needed = sublayer.module->describe(description);
+    if (sublayer.input == Input::MixerInput) mixer_input_is_needed |= input_is_needed;
+    if (&sublayer == &sublayers_.front()) input_is_needed |= mixer_input_is_needed;
+    if (sublayer.input_norm) sublayer.input_norm->describe(description, hidden, input_is_needed);
+    if (sublayer.output_norm) sublayer.output_norm->describe(description, hidden, /*output_is_needed=*/false);
+    // In a post-norm model every module reads some sum norm's output, which is counted with its own.
+    if (sublayer.sum_norm) sublayer.sum_norm->describe(description, hidden, input_is_needed);
+    // In fp32 no norm converts its input, so two norms of the layer's input save the same tensor.
+    if (sublayer.input == Input::LayerInput && sublayer.input_norm && description.dtype == DType::Fp32) {
+      description.save(-kFp32Bytes * hidden);
+    }
+    if (sublayer.dropout.rate > 0) description.save(hidden);  // The mask has one byte for each value.
+  }
+  // The gradients of the residual stream and of one branch.
+  description.current().scratch.per_token += 2 * description.value_bytes() * hidden;
 }
 
 }  // namespace shoal::nn

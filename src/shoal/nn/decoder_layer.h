@@ -1,33 +1,73 @@
 #pragma once
 
-#include <variant>
+#include <vector>
 
-#include "shoal/nn/moe.h"
+#include "shoal/nn/noise.h"
+#include "shoal/nn/norm.h"
 
 namespace shoal::nn {
 
-// One layer of the decoder: attention and an MLP or experts, around the residual stream.
+// A module and its connection to the residual stream. Each of the three norms is optional:
+//   hidden = sum_norm(hidden + scale * dropout(output_norm(module(input_norm(input)))))
+// Pre-norm models have the first, post-norm models the last, and sandwich norms are the first two.
+struct SublayerSpec {
+  enum class Input {
+    Residual,    // The stream as the previous sublayer left it.
+    LayerInput,  // The stream as it entered the layer, which puts the sublayers in parallel.
+    MixerInput,  // What the mixer read, after its input norm.
+  };
+
+  ModuleSpec module;
+  Input input = Input::Residual;
+  std::optional<NormSpec> input_norm, output_norm, sum_norm;
+  double scale = 1;
+  Noise dropout;  // Sublayers whose dropout has the same name use the same mask.
+};
+
+// The first sublayer is the mixer, the only one in which tokens see each other. The feed-forward comes next.
+struct LayerSpec {
+  std::vector<SublayerSpec> sublayers;
+  double layer_drop = 0;  // The probability that a sequence skips the layer in training.
+
+  SublayerSpec& mixer() { return sublayers.at(0); }
+  SublayerSpec& feed_forward() { return sublayers.at(1); }
+
+  // The first module spec of this type, or null.
+  template <typename Spec>
+  const Spec* find() const {
+    for (const SublayerSpec& sublayer : sublayers) {
+      if (const Spec* spec = sublayer.module.get_if<Spec>()) return spec;
+    }
+    return nullptr;
+  }
+  template <typename Spec>
+  Spec* find() {
+    return const_cast<Spec*>(std::as_const(*this).template find<Spec>());
+  }
+};
+
+// One transformer layer. It is also the unit that ZeRO gathers and that activation checkpointing recomputes.
 class DecoderLayer {
  public:
-  DecoderLayer(ParameterTable& table, const std::string& module, const ModelConfig& config, int64_t layer);
+  DecoderLayer(const Scope& scope, const LayerSpec& spec);
 
-  int64_t num_kv_heads() const { return attention_.num_kv_heads(); }
-
-  // If `kept` is defined, only those tokens go on from attention.
-  at::Tensor operator()(const at::Tensor& input, const ForwardContext& context,
-                        const at::Tensor& kept = {}) const;
+  // If `kept` is defined, it lists the only tokens that continue after the mixer.
+  at::Tensor forward(const at::Tensor& input, const ForwardContext& context, const at::Tensor& kept) const;
+  void describe(Description& description) const;
 
  private:
-  at::Tensor compute(const at::Tensor& input, const ForwardContext& context, const at::Tensor& kept) const;
-  at::Tensor add(const at::Tensor& residual, const at::Tensor& branch) const;
+  // The order of the members is that of the parameters, which ZeRO's flat buffers follow.
+  struct Sublayer {
+    SublayerSpec::Input input;
+    std::optional<Norm> input_norm, output_norm, sum_norm;
+    std::unique_ptr<Module> module;
+    double scale;
+    Noise dropout;
+  };
 
-  Wiring wiring_;
-  double residual_scale_;
-  Norm attention_norm_;
-  Attention attention_;
-  std::optional<Norm> mlp_norm_;
-  std::variant<Mlp, MoE> mlp_;
-  Noise attention_dropout_, mlp_dropout_, layer_drop_;
+  int64_t hidden_size_;
+  std::vector<Sublayer> sublayers_;
+  Noise layer_drop_;
 };
 
 }  // namespace shoal::nn

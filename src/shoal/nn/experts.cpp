@@ -41,4 +41,26 @@ at::Tensor Experts::mix_for_training(const at::Tensor& x, const ops::Routing& ro
   return groups.combine(down_->grouped_linear(groups, gate(gate_up), 0));
 }
 
+void Experts::describe(Description& description, int64_t top_k) const {
+  using tensor_parallel::LayerKind;
+  tensor_parallel::Region& region = description.regions.emplace_back();
+  region.axis = tensor_parallel::Region::Axis::Features;
+  const auto add = [&](const Weight& weight, LayerKind kind) {
+    for (const Weight::Part& part : weight.parts()) {
+      for (const ops::Parameter* matrix : part) region.members.push_back({matrix->spec().name, kind, true});
+    }
+  };
+  add(*gate_up_, gate_up_->parts().size() == 1 ? LayerKind::FusedGateUp : LayerKind::Up);
+  add(*down_, LayerKind::Output);
+
+  const int64_t hidden = down_->widths().front(), width = down_->spec().shape.back();
+  const double value = description.value_bytes();
+  description.inactive_weights += 3 * (count_ - top_k) * width * hidden;
+  // Each visit saves the expert's input, its output, three intermediate tensors and the routing's indices.
+  description.save(top_k * (value * (2 * hidden + 3 * width) + 5 * kIndexBytes));
+  // The outputs are weighted and summed in fp32.
+  description.need_scratch(top_k *
+                           std::max((value < kFp32Bytes ? 3 : 2) * kFp32Bytes * hidden, 2 * value * width));
+}
+
 }  // namespace shoal::nn

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/nn/description.h"
 #include "shoal/nn/parameter_table.h"
 
 namespace shoal::nn {
@@ -26,6 +27,9 @@ class Experts {
   // For each token of x, the weighted sum of the outputs of the experts that it is routed to.
   at::Tensor operator()(const at::Tensor& x, const ops::Routing& routing,
                         const ForwardContext& context) const;
+
+  // Each token visits `top_k` of the experts.
+  void describe(Description& description, int64_t top_k) const;
 
  private:
   at::Tensor mix_for_training(const at::Tensor& x, const ops::Routing& routing) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <optional>
 #include <string>
 #include <type_traits>
@@ -12,8 +13,8 @@
 
 namespace shoal::nn {
 
-// Typed reading of a JSON object that transformers or PEFT wrote. Null counts as absent. Errors name file and
-// key.
+// Typed access to a JSON object that transformers or PEFT wrote. A null counts as absent, and every error
+// names the file and the key.
 class Fields {
  public:
   Fields(Json object, std::string source) : object_(std::move(object)), source_(std::move(source)) {
@@ -24,14 +25,29 @@ class Fields {
   const Json& json() const { return object_; }
   const std::string& source() const { return source_; }
 
-  bool has(const std::string& key) const { return object_.contains(key) && !object_[key].is_null(); }
+  // Sets the values of keys that the file lacks. An earlier default for the same key wins.
+  void set_defaults(std::map<std::string, Json> defaults) { defaults_.merge(defaults); }
+
+  // Maps each key that callers use to the key that this file has in its place.
+  void rename(std::map<std::string, std::string> spellings) { spellings_.merge(spellings); }
+  std::string spelling(const std::string& key) const {
+    return spellings_.contains(key) ? spellings_.at(key) : key;
+  }
+
+  bool has(const std::string& key) const { return lookup(key) != nullptr; }
+
+  // For the few keys in which an explicit null turns the default off.
+  bool is_null(const std::string& key) const {
+    const auto found = object_.find(spelling(key));
+    return found != object_.end() && found->is_null();
+  }
 
   template <typename Value>
   std::optional<Value> find(const std::string& key) const {
     if (!has(key)) return std::nullopt;
-    const Json& value = object_[key];
+    const Json& value = *lookup(key);
     if constexpr (std::is_same_v<Value, int64_t> || std::is_same_v<Value, std::vector<int64_t>>) {
-      // A lone value is its own only item.
+      // Iterating over a JSON number visits the number itself.
       if (!std::all_of(value.begin(), value.end(), converts_exactly))
         refuse(key, "it must be a whole number");
     }
@@ -44,7 +60,7 @@ class Fields {
 
   template <typename Value>
   Value get(const std::string& key) const {
-    require(has(key), source_, " has no \"", key, "\"; add it");
+    require(has(key), source_, " has no \"", spelling(key), "\"; add it");
     return *find<Value>(key);
   }
 
@@ -68,10 +84,17 @@ class Fields {
   }
 
   [[noreturn]] void refuse(const std::string& key, std::string_view why) const {
-    reject(source_, ": \"", key, "\" is ", object_.value(key, Json()).dump().substr(0, 200), ", but ", why);
+    const std::string own = spelling(key);
+    reject(source_, ": \"", own, "\" is ", object_.value(own, Json()).dump().substr(0, 200), ", but ", why);
   }
 
  private:
+  const Json* lookup(const std::string& key) const {
+    const auto found = object_.find(spelling(key));
+    if (found != object_.end() && !found->is_null()) return &*found;
+    return defaults_.contains(key) ? &defaults_.at(key) : nullptr;
+  }
+
   static bool converts_exactly(const Json& value) {
     if (value.is_number_unsigned()) return value.get<uint64_t>() <= INT64_MAX;
     if (!value.is_number_float()) return true;
@@ -81,6 +104,8 @@ class Fields {
 
   Json object_;
   std::string source_;
+  std::map<std::string, Json> defaults_;
+  std::map<std::string, std::string> spellings_;
 };
 
 }  // namespace shoal::nn

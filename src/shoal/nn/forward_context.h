@@ -4,11 +4,11 @@
 #include <span>
 #include <vector>
 
-#include "shoal/backend/ops/paged_attention.h"
-#include "shoal/backend/ops/rotary.h"
 #include "shoal/core/random.h"
 #include "shoal/nn/adapter_map.h"
+#include "shoal/nn/cache.h"
 #include "shoal/nn/load_balancing_loss.h"
+#include "shoal/nn/positions.h"
 
 namespace shoal::nn {
 
@@ -19,7 +19,7 @@ enum class Mode {
 
 // In generation, where the cache holds each sequence's earlier tokens, and where the new ones go.
 struct AttentionMetadata {
-  ops::KvCache& cache;
+  Cache& cache;
   std::span<const layout::PagedChunk> chunks;
   std::span<const int64_t> lengths;  // Each sequence's length, including prompt tokens not yet computed.
   const ops::DeviceChunks* on_device = nullptr;
@@ -32,8 +32,7 @@ struct ForwardContext {
   const AttentionMetadata* attention_metadata = nullptr;
   Mode mode = Mode::Train;
   AdapterMap adapters;
-  std::optional<ops::Rotation> rotation;
-  at::Tensor key_bias;                         // ALiBi: [all query heads, positions].
+  Positions positions;
   std::shared_ptr<LoadBalancingLoss> balance;  // Null unless the model has that loss.
 };
 

@@ -107,6 +107,27 @@ at::Tensor Linear::combine_ranks(size_t part, const at::Tensor& output, const Fo
   return bias_ == nullptr ? sum : (sum + bias_->get(context).tracked_fp32()).to(sum.scalar_type());
 }
 
+void Linear::join(tensor_parallel::Region& region,
+                  const std::vector<tensor_parallel::LayerKind>& kinds) const {
+  for (size_t i = 0; i < kinds.size(); ++i) region.members.push_back({weight_->spec(i).name, kinds[i]});
+}
+
+bool Linear::describe(Description& description) const {
+  bool needs_input = false;
+  for (size_t i = 0; i < loras_.size(); ++i) {
+    needs_input |= weight_->spec(i).trainable;
+    if (!loras_[i]) continue;
+    const layout::TensorSpec& down = loras_[i]->down->spec();
+    description.save(description.value_bytes() * down.shape[0]);
+    if (table_.lora()->dropout > 0) {
+      description.save((description.value_bytes() + 1) * inputs_.size());  // Dropout's output and mask.
+    } else {
+      needs_input |= down.trainable;
+    }
+  }
+  return needs_input;
+}
+
 std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,
                                       const std::vector<int64_t>& widths) {
   if (names.size() == 1) {

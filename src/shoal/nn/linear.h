@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
+#include "shoal/nn/description.h"
 #include "shoal/nn/names.h"
 #include "shoal/nn/noise.h"
 #include "shoal/nn/parameter_table.h"
@@ -41,6 +42,12 @@ class Linear {
 
   // SiLU(gate) * up, where gate and up are the two parts, or the halves of a single part.
   at::Tensor gated(const at::Tensor& x, const ForwardContext& context) const;
+
+  // Adds the parts to a tensor-parallel region, with one kind for each.
+  void join(tensor_parallel::Region& region, const std::vector<tensor_parallel::LayerKind>& kinds) const;
+
+  // Adds what LoRA saves for backward, and returns whether backward needs the input.
+  bool describe(Description& description) const;
 
  private:
   const layout::Split& split(size_t part = 0) const { return weight_->spec(part).split; }

@@ -5,9 +5,9 @@
 
 namespace shoal::nn {
 
-LoadBalancingLoss::LoadBalancingLoss(const ExpertConfig& experts, std::span<const int64_t> offsets,
+LoadBalancingLoss::LoadBalancingLoss(double weight, std::span<const int64_t> offsets,
                                      const at::Tensor& supervised)
-    : experts_(experts) {
+    : weight_(weight) {
   const at::Tensor lengths = at::tensor(at::IntArrayRef(offsets.data(), offsets.size()), at::kLong).diff();
   sequence_of_token_ = accelerator::upload(at::repeat_interleave(lengths));
   lengths_ = accelerator::upload(lengths).to(at::kFloat).unsqueeze(1);
@@ -19,7 +19,7 @@ LoadBalancingLoss::LoadBalancingLoss(const ExpertConfig& experts, std::span<cons
 at::Tensor LoadBalancingLoss::observe(int64_t layer, const at::Tensor& probabilities,
                                       const ops::Routing& routing) {
   const at::Tensor chosen = at::zeros_like(probabilities).scatter_(1, routing.experts, 1);
-  sums_[layer] = at::zeros({2, lengths_.size(0), experts_.count}, lengths_.options())
+  sums_[layer] = at::zeros({2, lengths_.size(0), probabilities.size(1)}, lengths_.options())
                      .index_add_(1, sequence_of_token_, at::stack({chosen, probabilities.detach()}));
   return ops::attach_backward(routing.weights.detach(), {routing.weights, probabilities},
                               [self = shared_from_this()](const at::Tensor& gradient) {
@@ -28,12 +28,12 @@ at::Tensor LoadBalancingLoss::observe(int64_t layer, const at::Tensor& probabili
                               });
 }
 
-at::Tensor LoadBalancingLoss::settle(float gradient_scale) {
-  at::Tensor sums = at::zeros({2, lengths_.size(0), experts_.count}, lengths_.options());
+at::Tensor LoadBalancingLoss::finish(float gradient_scale) {
+  at::Tensor sums = at::zeros_like(sums_.begin()->second);
   for (const auto& [layer, of_layer] : sums_) sums += of_layer;
   const at::Tensor pooled_tokens = lengths_ * std::ssize(sums_);
-  const at::Tensor slopes = sums[0] / pooled_tokens.square() * supervised_counts_ *
-                            (experts_.balance_weight * static_cast<double>(experts_.count));
+  const at::Tensor slopes =
+      sums[0] / pooled_tokens.square() * supervised_counts_ * (weight_ * static_cast<double>(sums.size(2)));
   slopes_ = slopes * gradient_scale;
   return (slopes * sums[1]).sum(at::kDouble);
 }

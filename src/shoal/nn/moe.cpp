@@ -2,40 +2,58 @@
 
 namespace shoal::nn {
 
-using layout::Use;
-
-MoE::MoE(ParameterTable& table, const std::string& block, const ModelConfig& config, int64_t layer)
-    : settings_(config.experts),
-      layer_(layer),
-      jitter_{block + "router_jitter", config.noise.router_jitter},
-      router_(table, {{block + config.names.experts.router, settings_.count}},
-              {.inputs = config.hidden_size, .use = Use::Router, .adaptable = false}),
-      experts_(table, {block + config.names.experts.module, config.names.experts.each.up,
-                       config.names.experts.each.down, config.names.experts.stacked, settings_.count,
-                       config.hidden_size, settings_.size}) {
-  if (settings_.shared_size == 0) return;
-  const std::string module = block + config.names.mlp_module + "shared_expert";
-  shared_.emplace(
-      Shared{Mlp(table, module + ".", config, settings_.shared_size),
-             Linear(table, {{module + "_gate", 1}}, {.inputs = config.hidden_size, .use = Use::Router})});
+MoE::MoE(const Scope& scope, const MoeSpec& spec)
+    : spec_(spec),
+      layer_(scope.layer),
+      jitter_{scope.prefix + "router_jitter", spec.router_jitter},
+      router_(scope.table, {{scope.prefix + spec.names.router, spec.num_experts}},
+              {.inputs = scope.hidden_size, .use = layout::Use::Router, .adaptable = false}),
+      experts_(scope.table, {.module = scope.prefix + spec.names.module,
+                             .up = spec.names.each.up,
+                             .down = spec.names.each.down,
+                             .stacked = spec.names.stacked,
+                             .count = spec.num_experts,
+                             .hidden_size = scope.hidden_size,
+                             .intermediate_size = spec.intermediate_size}) {
+  if (!spec.shared) return;
+  shared_.emplace(scope, spec.shared->mlp);
+  shared_gate_.emplace(Linear(scope.table, {{scope.prefix + spec.shared->gate, 1}},
+                              {.inputs = scope.hidden_size, .use = layout::Use::Router}));
 }
 
-at::Tensor MoE::operator()(const at::Tensor& input, const ForwardContext& context) const {
-  const at::Tensor x = jitter_.jitter(input, context);  // As in Mixtral, the experts see it too.
-  at::Tensor mixed = experts_(x, route(x, context), context);
-  if (!shared_) return mixed;
-  const at::Tensor openness = ops::activate(shared_->gate(x, context)[0], ops::Activation::Sigmoid);
-  return mixed + openness * shared_->mlp(x, context);
+at::Tensor MoE::forward(const at::Tensor& input, const ForwardContext& context) const {
+  const at::Tensor x = jitter_.jitter(input, context);  // As in Mixtral, the experts see the noise too.
+  at::Tensor routed = experts_(x, route(x, context), context);
+  if (!shared_) return routed;
+  const at::Tensor gate = ops::activate((*shared_gate_)(x, context)[0], ops::Activation::Sigmoid);
+  return routed + gate * shared_->forward(x, context);
 }
 
 ops::Routing MoE::route(const at::Tensor& x, const ForwardContext& context) const {
-  // In fp32 whatever the weights are, since rounded logits would tie.
+  // The logits are fp32 whatever the weights' dtype, because 16-bit ones would often tie.
   const at::Tensor logits = router_(x.to(at::kFloat), context)[0];
-  const auto [best, experts] = logits.topk(settings_.per_token, 1);
-  ops::Routing routing{experts,
-                       settings_.renormalize ? best.softmax(1) : logits.softmax(1).gather(1, experts)};
+  const auto [best, experts] = logits.topk(spec_.top_k, 1);
+  ops::Routing routing{experts, spec_.renormalize ? best.softmax(1) : logits.softmax(1).gather(1, experts)};
   if (context.balance) routing.weights = context.balance->observe(layer_, logits.softmax(1), routing);
   return routing;
+}
+
+bool MoE::describe(Description& description) const {
+  const double value = description.value_bytes();
+  const double hidden = router_.inputs().size();
+  experts_.describe(description, spec_.top_k);
+  description.save(2 * kFp32Bytes * spec_.num_experts);  // The router's logits and probabilities.
+  if (jitter_.rate > 0) description.save(value * hidden);
+  bool needs_input = router_.describe(description);
+  if (needs_input && value < kFp32Bytes) {  // The router saves its own fp32 copy instead.
+    description.save(kFp32Bytes * hidden);
+    needs_input = false;
+  }
+  if (!shared_) return needs_input;
+  description.save(value * hidden);  // The shared expert's output, for its gate's gradient.
+  needs_input |= shared_->describe(description);
+  for (auto& member : description.regions.back().members) member.in_expert = true;
+  return needs_input;
 }
 
 }  // namespace shoal::nn

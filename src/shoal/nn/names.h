@@ -1,9 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
-// What a family's modules are called in its weight files. The defaults are Llama's.
+// The names of modules in Hugging Face weight files. The defaults are Llama's.
 namespace shoal::nn {
 
 inline constexpr const char* kHeadModule = "lm_head";
@@ -11,7 +12,8 @@ inline constexpr const char* kHeadName = "lm_head.weight";
 
 inline std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
-// Layers that share an input are listed in order, or as one name if they are stored as one matrix.
+// The names of linear layers that share an input, in order. A single name means that they are fused into one
+// matrix.
 using Siblings = std::vector<std::string>;
 
 struct MlpNames {
@@ -22,30 +24,18 @@ struct MlpNames {
 struct ExpertNames {
   std::string router = "mlp.gate";
   std::string module = "mlp.experts.";
-  MlpNames each;         // Modules under each expert's number.
-  bool stacked = false;  // Instead, `each` names two tensors that hold all the experts.
+  MlpNames each;         // The modules under each expert's index.
+  bool stacked = false;  // If set, `each` instead names two 3-D tensors that hold all the experts.
 };
 
+// The modules around the layers. Each spec inside a layer carries its own names.
 struct Names {
-  std::string root = "model.";  // Before all but the head.
+  std::string root = "model.";  // The prefix of everything but the head.
   std::string embedding = "embed_tokens";
-  std::string positions;
-  std::string final_norm = "norm";
-  std::string blocks = "layers";
-
-  // Within a block.
-  std::string attention_norm = "input_layernorm";
-  std::string mlp_norm = "post_attention_layernorm";
-  std::string attention = "self_attn.";
-  Siblings queries_keys_values = {"q_proj", "k_proj", "v_proj"};
-  std::string attention_output = "o_proj";
-  std::string query_norm = "q_norm";
-  std::string key_norm = "k_norm";
-  std::string mlp_module = "mlp.";
-  MlpNames mlp;
-  ExpertNames experts;
+  std::string layers = "layers";
 
   std::string embedding_weight() const { return root + embedding + ".weight"; }
+  std::string layer(int64_t index) const { return root + layers + "." + std::to_string(index); }
 };
 
 }  // namespace shoal::nn

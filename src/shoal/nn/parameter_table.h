@@ -39,6 +39,7 @@ struct LoraFactors {
 struct TensorParallel {
   std::shared_ptr<comm::Communicator> group = comm::single_rank();
   tensor_parallel::Plan plan;
+  int rank = group->rank();  // Whose shards to declare. The memory plan sets it, and has no group.
 };
 
 // Owns a model's parameters, groups them into ZeRO's units, and decides which are trainable. A parameter has
@@ -49,7 +50,8 @@ class ParameterTable {
   ParameterTable(TuningOptions tuning, TensorParallel tensor_parallel, std::string first_unit)
       : tuning_(std::move(tuning)),
         group_(std::move(tensor_parallel.group)),
-        plan_(std::move(tensor_parallel.plan)) {
+        plan_(std::move(tensor_parallel.plan)),
+        rank_(tensor_parallel.rank) {
     begin_unit(std::move(first_unit));
   }
 
@@ -120,6 +122,7 @@ class ParameterTable {
   TuningOptions tuning_;
   TensorGroup group_;
   tensor_parallel::Plan plan_;
+  int rank_;
   std::deque<ops::Parameter> parameters_;
   std::map<std::string, const ops::Parameter*> by_name_;
   std::vector<UnitSpec> units_;

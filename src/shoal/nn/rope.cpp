@@ -13,27 +13,28 @@ constexpr double kTurn = 2 * std::numbers::pi;
 
 struct Unscaled {
   double theta;
-  double width;  // Of the part of a head that turns.
+  double width;  // The number of rotated features in each head.
   double max_length;
-  double original_length;  // That of pretraining, before the context was extended.
+  double original_length;  // The context length in pretraining, before it was extended.
 
   double frequency(int64_t pair) const { return std::pow(theta, -2.0 * static_cast<double>(pair) / width); }
 };
 
-// One object with all of RoPE's keys, wherever the file keeps them.
+// Collects RoPE's keys, which transformers 4 and 5 keep in different places, into one object.
 Fields gather_parameters(const Fields& config) {
-  const char* key = config.has("rope_scaling") && !config.json()["rope_scaling"].empty() ? "rope_scaling"
-                                                                                         : "rope_parameters";
+  const char* key = config.has("rope_scaling") && !config.get<Json>("rope_scaling").empty()
+                        ? "rope_scaling"
+                        : "rope_parameters";
   Json merged =
       Fields(config.get<Json>(key, Json::object()), concat(config.source(), ": \"", key, "\"")).json();
   if (std::any_of(merged.begin(), merged.end(), [](const Json& value) { return value.is_object(); })) {
     config.refuse(key, "RoPE settings that differ by layer type are not supported");
   }
   for (const char* shared : {"rope_theta", "partial_rotary_factor"}) {
-    if (!merged.contains(shared) && config.has(shared)) merged[shared] = config.json()[shared];
+    if (!merged.contains(shared) && config.has(shared)) merged[shared] = config.get<Json>(shared);
   }
   const char* original = "original_max_position_embeddings";
-  if (config.has(original)) merged[original] = config.json()[original];
+  if (config.has(original)) merged[original] = config.get<Json>(original);
   return {merged, config.source() + " (RoPE)"};
 }
 
@@ -145,14 +146,14 @@ Rope::Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const 
       pairs_(read_pairs(config, head_dim, traits)),
       scaling_(read_scaling(config, pairs_, max_positions, traits)) {}
 
-ops::Rotation Rope::rotation(std::span<const Stretch> stretches) const {
+ops::Rotation Rope::rotation(std::span<const SequenceSpan> spans) const {
   std::vector<float> cosines, sines, frequencies(pairs_);
   const auto amplitude = static_cast<float>(scaling_.amplitude);
-  for (const Stretch& stretch : stretches) {
+  for (const SequenceSpan& span : spans) {
     for (int64_t pair = 0; pair < pairs_; ++pair) {
-      frequencies[pair] = static_cast<float>(scaling_.frequency(pair, stretch.length));
+      frequencies[pair] = static_cast<float>(scaling_.frequency(pair, span.length));
     }
-    for (int64_t position = stretch.positions.begin; position < stretch.positions.end; ++position) {
+    for (int64_t position = span.positions.begin; position < span.positions.end; ++position) {
       for (const float frequency : frequencies) {
         // The product is taken in fp32, as in the training of these models.
         const float angle = static_cast<float>(position) * frequency;

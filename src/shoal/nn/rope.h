@@ -10,27 +10,27 @@
 
 namespace shoal::nn {
 
-// The tokens that one sequence brings to a pass.
-struct Stretch {
+// The part of one sequence that is in a batch. In training that is all of it.
+struct SequenceSpan {
   layout::Range positions;
-  int64_t length;  // Of the sequence, as far as it is known.
+  int64_t length;  // The sequence's length so far, including prompt tokens that come in later batches.
 };
 
-// How a family reads RoPE's settings.
+// The defaults and spellings of RoPE's settings that differ between families.
 struct RopeTraits {
   double theta = 1e4;
-  std::optional<double> rotated_share;  // Its default, if a part of each head may stay unturned.
+  std::optional<double> rotated_share;  // The default "partial_rotary_factor", if the family has one.
   bool old_longrope_names = false;      // "su" and "yarn" mean longrope.
 };
 
-// The angles of rotary position embedding, under every scaling that transformers has.
+// Computes the cosines and sines of rotary position embedding, with any of transformers' scaling types.
 class Rope {
  public:
   struct Scaling {
     std::function<double(int64_t pair, int64_t length)> frequency;
-    double amplitude = 1;
-    std::optional<int64_t> changes_after;  // The length beyond which the frequencies depend on it.
-    bool restarts = false;                 // They change only there, so the earlier keys are worth redoing.
+    double amplitude = 1;  // Multiplies the cosines and sines: transformers' attention_factor.
+    std::optional<int64_t> changes_after;  // Beyond this sequence length, the frequencies depend on it.
+    bool restarts = false;  // They change only once, and generation then recomputes the cached keys.
   };
 
   // Reads config.json in the spelling of transformers 4 or 5.
@@ -39,8 +39,8 @@ class Rope {
   int64_t pairs() const { return pairs_; }
   const Scaling& scaling() const { return scaling_; }
 
-  // Where a scaling depends on length, it is the sequence's own, so that its neighbours do not matter.
-  ops::Rotation rotation(std::span<const Stretch> stretches) const;
+  // A scaling that depends on length uses each sequence's own, so the rest of the batch does not affect it.
+  ops::Rotation rotation(std::span<const SequenceSpan> spans) const;
 
  private:
   int64_t head_dim_;

@@ -28,6 +28,7 @@ class Weight {
   // With `packed_only`, the parameters are never bound. It gives the dtype of training's activations.
   Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only);
 
+  const std::vector<Part>& parts() const { return parts_; }
   ops::Parameter& parameter(size_t part = 0) const { return *parts_[part].front(); }
   const layout::TensorSpec& spec(size_t part = 0) const { return parameter(part).spec(); }
   const std::vector<int64_t>& widths() const { return widths_; }  // Each part's outputs on this rank.

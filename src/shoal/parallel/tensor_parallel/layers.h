@@ -6,41 +6,29 @@
 #include <vector>
 
 #include "shoal/core/layout/tensor_spec.h"
+#include "shoal/parallel/tensor_parallel/region.h"
 
-// What the planner reads from names and shapes.
+// The planner's view of a model: one Layer for each weight. Biases and LoRA factors follow their layer.
 namespace shoal::tensor_parallel {
 
-enum class Member { Weight, Bias, LoraDown, LoraUp };
+enum class LayerPart { Weight, Bias, LoraDown, LoraUp };
 
 struct TensorName {
   std::string_view module;
-  Member member;
+  LayerPart part;
 };
 
 TensorName parse_name(std::string_view name);
 
-// What a layer is for.
-enum class LayerKind {
-  Query,
-  KeyOrValue,
-  FusedQkv,
-  Up,           // An MLP's gate or up projection.
-  FusedGateUp,  // Both, one above the other.
-  Output,       // Ends an attention block or an MLP.
-  Unknown,      // Any other matrix.
-  Embedding,
-  Head,
-  Replicated,  // Never cut: norms, routers, position tables.
-};
-
 struct Layer {
   std::string module;
-  std::string weight;  // The tensor's name.
-  LayerKind kind = LayerKind::Replicated;
-  int64_t outputs = 0;  // Both are 0 if the weight is no matrix.
+  std::string weight;   // The tensor's name.
+  int64_t outputs = 0;  // Both widths are 0 unless the weight is a matrix.
   int64_t inputs = 0;
-  bool in_expert = false;  // Routed or shared.
-  bool tied = false;       // A head that has no weight of its own.
+  LayerKind kind = LayerKind::Replicated;
+  const Region* region = nullptr;
+  bool in_expert = false;
+  bool tied = false;  // An output head that shares the embedding's weight.
 
   std::string_view parent() const;
   std::string_view last_name() const;
@@ -48,12 +36,19 @@ struct Layer {
     return kind != LayerKind::Embedding && kind != LayerKind::Head && kind != LayerKind::Replicated;
   }
 
-  // Column or Row, as the kind suggests, or else Whole.
+  // The width on the side that faces the rest of its region, which is the side that is split.
+  int64_t inner_width() const { return kind == LayerKind::Output ? inputs : outputs; }
+
+  // The style that it has when its region is split as a block: Column, Row, or else Whole.
   layout::Style natural_style() const;
 };
 
-// One for each weight, and one for a tied head.
-std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors);
+// A layer with only its names and widths filled in.
+Layer layer_of(const layout::TensorSpec& weight);
+
+// The layers in the order of their weights, and then a tied head if there is one. A weight that is in no
+// region is replicated. The regions must outlive the result.
+std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors, std::span<const Region> regions);
 
 int input_axis(const layout::TensorSpec& matrix);
 int output_axis(const layout::TensorSpec& matrix);

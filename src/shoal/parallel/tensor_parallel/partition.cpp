@@ -7,7 +7,7 @@ namespace {
 
 using layout::Range;
 
-// The first parts take the leftovers.
+// Divides `count` items into nearly equal parts, of which the first ones take the remainder.
 Range part_of(int64_t count, int64_t parts, int64_t part) {
   const auto start = [&](int64_t i) { return i * (count / parts) + std::min(i, count % parts); };
   return {start(part), start(part + 1)};
@@ -29,7 +29,7 @@ int64_t widest(const std::vector<Range>& ranges) { return std::ranges::max(range
 std::vector<Range> partition_width(int64_t width, int ranks) {
   std::vector<Range> fine = partition_aligned(width, ranks, width >= 8 * ranks ? 8 : 1);
   if (width < 16 * ranks) return fine;
-  // The slowest rank sets the pace, so the coarser alignment may cost it a sixteenth at most.
+  // Every rank waits for the one with the widest range, so aligning to 16 may widen that by 1/16 at most.
   std::vector<Range> coarse = partition_aligned(width, ranks, 16);
   return 16 * widest(coarse) <= 17 * widest(fine) ? coarse : fine;
 }

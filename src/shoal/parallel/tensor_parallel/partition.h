@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "shoal/core/layout/range.h"
-#include "shoal/parallel/tensor_parallel/plan.h"
+#include "shoal/core/layout/split.h"
+#include "shoal/parallel/tensor_parallel/region.h"
 
-// Deals features and heads to ranks. There must be at least as many features, or query heads, as ranks.
+// Divides features and heads among ranks. There must be at least as many features, or query heads, as ranks.
 namespace shoal::tensor_parallel {
 
 // Ranges that tile [0, width) and start on multiples of 16 or 8 where there are enough, which suits the
@@ -18,7 +18,7 @@ struct Heads {
   layout::Range key;
 };
 
-// With more ranks than key heads, a key head goes to several, which share out its query heads.
+// With more ranks than KV heads, a KV head is copied to several ranks, which divide its query heads.
 std::vector<Heads> partition_heads(const Geometry& geometry, int ranks);
 
 // The outputs of a fused query, key and value matrix that belong to these heads.

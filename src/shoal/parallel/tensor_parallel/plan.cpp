@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <set>
 
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/strings.h"
@@ -16,46 +17,7 @@ using layout::Share;
 using layout::Split;
 using layout::Style;
 
-// The linear layers that one module holds.
-using Group = std::vector<const Layer*>;
-
 bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
-
-// The size of the axis that a layer's kind cuts.
-int64_t inner_width(const Layer& layer) {
-  return layer.kind == LayerKind::Output ? layer.inputs : layer.outputs;
-}
-
-// Whether the group has exactly these kinds, each with that inner width.
-bool consists_of(const Group& group, const std::vector<std::pair<LayerKind, int64_t>>& wanted) {
-  std::vector<std::pair<LayerKind, int64_t>> found;
-  for (const Layer* layer : group) found.emplace_back(layer->kind, inner_width(*layer));
-  return std::ranges::is_permutation(found, wanted);
-}
-
-bool is_attention(const Group& group, const Geometry& geometry) {
-  if (geometry.num_kv_heads < 1 || geometry.num_heads % geometry.num_kv_heads != 0) return false;
-  const int64_t queries = geometry.num_heads * geometry.head_dim;
-  const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
-  return consists_of(group, {{LayerKind::FusedQkv, queries + 2 * keys}, {LayerKind::Output, queries}}) ||
-         consists_of(group, {{LayerKind::Query, queries},
-                             {LayerKind::KeyOrValue, keys},
-                             {LayerKind::KeyOrValue, keys},
-                             {LayerKind::Output, queries}});
-}
-
-const Layer* output_layer(const Group& group) {
-  const auto found = std::ranges::find(group, LayerKind::Output, &Layer::kind);
-  return found == group.end() ? nullptr : *found;
-}
-
-bool is_mlp(const Group& group) {
-  if (output_layer(group) == nullptr) return false;
-  const int64_t width = output_layer(group)->inputs;
-  return consists_of(group, {{LayerKind::Up, width}, {LayerKind::Output, width}}) ||
-         consists_of(group, {{LayerKind::Up, width}, {LayerKind::Up, width}, {LayerKind::Output, width}}) ||
-         consists_of(group, {{LayerKind::FusedGateUp, 2 * width}, {LayerKind::Output, width}});
-}
 
 std::vector<Range> partition_or_refuse(const Layer& layer, int64_t width, int ranks) {
   require(width >= ranks, "cannot split ", layer.module, ", of width ", width, ", among ", ranks,
@@ -66,18 +28,21 @@ std::vector<Range> partition_or_refuse(const Layer& layer, int64_t width, int ra
 Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
   require(geometry.num_heads >= ranks, "cannot split ", geometry.num_heads, " attention heads among ", ranks,
           " tensor-parallel ranks; use at most ", geometry.num_heads);
-  Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
+  Split split{.style = layer.natural_style(), .extent = layer.inner_width()};
+  const bool by_kv_heads = layer.kind == LayerKind::KeyOrValue;
+  const int64_t head_width = split.extent / (by_kv_heads ? geometry.num_kv_heads : geometry.num_heads);
   for (const Heads& heads : partition_heads(geometry, ranks)) {
-    const Range own = layer.kind == LayerKind::KeyOrValue ? heads.key : heads.query;
+    const Range own = by_kv_heads ? heads.key : heads.query;
     split.shares.push_back(layer.kind == LayerKind::FusedQkv
                                ? fused_share(geometry, heads)
-                               : Share{{own.begin * geometry.head_dim, own.end * geometry.head_dim}});
+                               : Share{{own.begin * head_width, own.end * head_width}});
   }
   return split;
 }
 
-Split mlp_split(const Layer& layer, int64_t width, int ranks) {
-  Split split{.style = layer.natural_style(), .extent = inner_width(layer)};
+Split mlp_split(const Layer& layer, int ranks) {
+  Split split{.style = layer.natural_style(), .extent = layer.inner_width()};
+  const int64_t width = split.extent / (layer.kind == LayerKind::FusedGateUp ? 2 : 1);
   for (const Range& own : partition_or_refuse(layer, width, ranks)) {
     Share& share = split.shares.emplace_back(Share{own});
     if (layer.kind == LayerKind::FusedGateUp) share.push_back({width + own.begin, width + own.end});
@@ -85,7 +50,7 @@ Split mlp_split(const Layer& layer, int64_t width, int ranks) {
   return split;
 }
 
-// For a layer whose neighbours take and give whole activations.
+// Splits a layer on its own. Its input and output are unsplit, so it slices the one or gathers the other.
 Split lone_split(const Layer& layer, Style wanted, int ranks) {
   if (wanted == Style::Whole) return {};
   Split split{.style = wanted, .extent = cuts_inputs(wanted) ? layer.inputs : layer.outputs};
@@ -95,7 +60,7 @@ Split lone_split(const Layer& layer, Style wanted, int ranks) {
   return split;
 }
 
-// Layers and experts of every number read the same: "model.layers.*.mlp.experts.*.up_proj".
+// Replaces the indices of layers and experts, as in "model.layers.*.mlp.experts.*.up_proj".
 std::string without_numbers(const std::string& module) {
   std::vector<std::string> parts;
   std::istringstream text(module);
@@ -120,47 +85,47 @@ std::string describe_split(const Split& split) {
 
 }  // namespace
 
-Plan::Plan(std::span<const layout::TensorSpec> tensors, const PlanOptions& request) : ranks_(request.ranks) {
+Plan::Plan(std::span<const layout::TensorSpec> tensors, std::span<const Region> regions,
+           const PlanOptions& request)
+    : ranks_(request.ranks) {
   if (ranks_ == 1) return;
-  const std::vector<Layer> layers = find_layers(tensors);
+  const std::vector<Layer> layers = find_layers(tensors, regions);
   const RequestedStyles requested = requested_styles(layers, request);
   source_ = requested.source;
-  const auto wanted = [&](const Layer* layer) { return requested.styles[layer - layers.data()]; };
 
-  std::map<std::string_view, Group> groups;
-  for (const Layer& layer : layers) {
-    if (layer.is_linear()) {
-      groups[layer.parent()].push_back(&layer);
-    } else if (layer.outputs > 0) {
-      layers_[layer.module] = lone_split(layer, wanted(&layer), ranks_);
-    }
+  // A region is split as a block only if the rules give every member its natural style.
+  std::set<const Region*> broken_up;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (requested.styles[i] != layers[i].natural_style()) broken_up.insert(layers[i].region);
   }
-  for (const auto& [parent, group] : groups) {
-    const bool paired = std::ranges::all_of(
-        group, [&](const Layer* layer) { return wanted(layer) == layer->natural_style(); });
-    const bool attention = paired && is_attention(group, request.geometry);
-    const bool mlp = paired && is_mlp(group);
-    for (const Layer* layer : group) {
-      layers_[layer->module] = attention ? attention_split(*layer, request.geometry, ranks_)
-                               : mlp     ? mlp_split(*layer, output_layer(group)->inputs, ranks_)
-                                         : lone_split(*layer, wanted(layer), ranks_);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Layer& layer = layers[i];
+    if (layer.outputs == 0) continue;
+    Split& split = layers_[layer.module];
+    if (!layer.is_linear() || layer.region->axis == Region::Axis::None || broken_up.contains(layer.region)) {
+      split = lone_split(layer, requested.styles[i], ranks_);
+    } else if (layer.region->axis == Region::Axis::Heads) {
+      split = attention_split(layer, layer.region->geometry, ranks_);
+    } else {
+      split = mlp_split(layer, ranks_);
     }
   }
 }
 
 layout::TensorSpec Plan::apply(layout::TensorSpec whole, int rank) const {
   whole.split = {.rank = rank};
-  const auto [module, member] = parse_name(whole.name);
+  const auto [module, part] = parse_name(whole.name);
   const auto layer = layers_.find(module);
   if (layer == layers_.end() || !layer->second.cuts()) return whole;
   const Split& split = layer->second;
   whole.split.style = split.style;
   const bool by_inputs = cuts_inputs(split.style);
-  if (member != Member::Weight && by_inputs != (member == Member::LoraDown)) return whole;
+  // Of a layer's other tensors, only lora_A has the input axis, and only lora_B and the bias the output axis.
+  if (part != LayerPart::Weight && by_inputs != (part == LayerPart::LoraDown)) return whole;
 
-  const int axis = member == Member::Bias ? static_cast<int>(whole.shape.size()) - 1
-                   : by_inputs            ? input_axis(whole)
-                                          : output_axis(whole);
+  const int axis = part == LayerPart::Bias ? static_cast<int>(whole.shape.size()) - 1
+                   : by_inputs             ? input_axis(whole)
+                                           : output_axis(whole);
   ensure(whole.shape.at(axis) == split.extent, whole.name, " does not have the shape of its layer");
   whole.split = {split.style, axis, split.extent, split.shares, rank};
   whole.shape[axis] = layout::count_below(split.shares.at(rank), split.extent);

@@ -19,7 +19,7 @@ using NameList = std::vector<std::string_view>;
 struct Rule {
   std::function<std::optional<Style>(const Layer&)> style_for;
   std::string name;        // For messages.
-  bool must_match = true;  // Otherwise it is no news that it matches nothing.
+  bool must_match = true;  // Whether to warn if it matches no layer.
   bool matched = false;
   bool overruled = false;
 };
@@ -29,7 +29,7 @@ struct Source {
   std::vector<Rule> rules;
 };
 
-// A plan that goes by the last part of each layer's name, and the presets or model types that have it.
+// A plan that matches the last part of each layer's name. `owners` are the presets or model types using it.
 struct BuiltIn {
   std::vector<std::string> owners;
   NameList columns;
@@ -48,8 +48,8 @@ const BuiltIn kPresets[] = {
     {{"deepseek_v2"}, {"q_b_proj", "kv_b_proj", "gate_proj", "up_proj"}, kStandardRows},
 };
 
-// transformers keeps these in its Python classes. It gathers the outputs of Phi-3's fused matrices only
-// because it cannot cut them by heads.
+// transformers keeps these plans in its Python classes, so config.json lacks them. It gathers the outputs of
+// Phi-3's fused matrices only because it cannot split them by heads.
 const BuiltIn kFamilies[] = {
     {{"llama", "mistral", "qwen2", "qwen3", "granite", "qwen2_moe", "qwen3_moe", "mixtral", "granitemoe"},
      kStandardColumns,
@@ -58,8 +58,8 @@ const BuiltIn kFamilies[] = {
     {{"phi"}, {"q_proj", "k_proj", "v_proj", "fc1"}, {"dense", "fc2"}},
 };
 
-// The styles of transformers 4 and 5. Those without a value sum the outputs of a module that holds other
-// layers, which its Row layers do here.
+// The style names of transformers 4 and 5. Those mapped to nullopt all-reduce the output of a parent module,
+// which is already done here by the Row layers inside it.
 const std::pair<std::optional<Style>, NameList> kTransformersStyles[] = {
     {Style::Column, {"colwise", "unit_colwise", "packed_colwise", "local_colwise"}},
     {Style::GatheredColumn, {"colwise_rep", "colwise_gather_output"}},
@@ -106,7 +106,7 @@ Rule pattern_rule(const std::string& pattern, const config::LayerRule& given) {
   const std::string name = concat("the pattern \"", pattern, "\" (", given.source, ")");
   text::Pattern anchored;
   try {
-    text::regex_pattern(pattern);  // Alone first, so that the error quotes what the user wrote.
+    text::regex_pattern(pattern);  // Compiled as given first, so that an error quotes the user's text.
     anchored = text::regex_pattern(concat("\\A(?:", pattern, ")"));
   } catch (const InputError& error) {
     reject(given.source, ": ", error.what());
@@ -177,10 +177,10 @@ Source choose_source(const PlanOptions& request) {
 
 struct Grant {
   Style style;
-  std::string_view reason;  // Why a rule that asks for something else is not followed, if that is news.
+  std::string_view reason;  // Why a rule asking for another style is overruled. Empty needs no warning.
 };
 
-// What a layer gets when it is asked for a style, or for none.
+// The style that a layer gets, given what the first matching rule asks for, if there is one.
 Grant grant(const Layer& layer, std::optional<Style> asked, const config::PartitionRules& rules) {
   if (layer.kind == LayerKind::Replicated)
     return {Style::Whole, "norms, routers and position tables stay whole"};
@@ -254,7 +254,7 @@ RequestedStyles requested_styles(std::span<const Layer> layers, const PlanOption
   RequestedStyles requested{.source = matcher.source()};
   for (const Layer& layer : layers) requested.styles.push_back(matcher.style_for(layer));
   matcher.report_unmatched(layers);
-  // A tied head comes last, and decides for the one tensor that it shares.
+  // A tied head is the last layer. The embedding is the same tensor, so it takes the head's style.
   if (!layers.empty() && layers.back().tied) {
     requested.styles[std::ranges::find(layers, LayerKind::Embedding, &Layer::kind) - layers.begin()] =
         requested.styles.back();

@@ -9,14 +9,14 @@
 
 namespace shoal::tensor_parallel {
 
-// The style that each layer is asked to have, before it is fitted to its neighbours.
+// The style that the rules ask for each layer, before the Plan checks it against the layer's region.
 struct RequestedStyles {
   std::vector<layout::Style> styles;
   std::string source;
 };
 
-// From the first source that the request has: the ds_config, transformers' plan, or the layers' names. Warns
-// about a rule that matches nothing or cannot be followed.
+// Takes the rules from the first source that exists: the ds_config, transformers' plan, or the layers' kinds.
+// Warns about a rule that matches nothing or cannot be followed.
 RequestedStyles requested_styles(std::span<const Layer> layers, const PlanOptions& request);
 
 }  // namespace shoal::tensor_parallel

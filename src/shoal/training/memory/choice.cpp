@@ -32,13 +32,13 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
     all += unit.all;
     trainable += unit.trainable;
   }
-  const double coordinator = job.settings.grad_accum;
+  const double micro_batches = job.settings.grad_accum;
   const double products = 2 + trainable / all + (job.activation_checkpointing ? 1 : 0);
   const double tokens = job.settings.micro_batch * job.rows.typical + speeds.pass_tokens;
-  double seconds = coordinator * tokens * products * model.multiplies_per_token / speeds.multiplies;
+  double seconds = micro_batches * tokens * products * model.multiplies_per_token / speeds.multiplies;
 
-  const double reductions = policy.keep_gradients ? 1 : coordinator;
-  const double gathered = policy.keep_weights ? trainable : 2 * coordinator * all;
+  const double reductions = policy.keep_gradients ? 1 : micro_batches;
+  const double gathered = policy.keep_weights ? trainable : 2 * micro_batches * all;
   if (policy.mesh.size(layout::kDataAxes - policy.shard_axes) > 1)
     seconds += 2 * sizeof(float) * trainable / speeds.link;
   if (policy.shards() > 1) {
@@ -52,7 +52,7 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
   const double in_place =
       policy.on_gpu ? state.device / speeds.memory.device : state.host / speeds.memory.host;
   return seconds + 2 * (in_place + time_to_move(state) + reductions * time_to_move(footprint.gradients) +
-                        coordinator * time_to_move(footprint.weights));
+                        micro_batches * time_to_move(footprint.weights));
 }
 
 std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,
@@ -100,7 +100,7 @@ std::vector<Choice> layouts_for(const Inventory& model, const Job& given, const 
     const int stage = job.settings.zero_stage = (given.settings.zero_stage + turn) % 4;
     const OffloadSettings& own = given.settings.offload;
     if (turn == 0) layouts.push_back({.job = job});
-    for (const OffloadSettings& offload : offloads_for(stage, model.arithmetic.on_gpu, own, room)) {
+    for (const OffloadSettings& offload : offloads_for(stage, model.on_gpu, own, room)) {
       job.settings.offload = offload;
       layouts.push_back({.job = job, .changes_offload = true});
     }

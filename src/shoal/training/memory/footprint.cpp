@@ -4,12 +4,14 @@
 #include <cmath>
 
 #include "shoal/backend/comm/local/region.h"
+#include "shoal/backend/ops/head_loss.h"
 #include "shoal/training/zero/update.h"
 
 namespace shoal::memory {
 namespace {
 
 using config::Tier;
+using nn::kFp32Bytes;
 using Unit = Inventory::Unit;
 
 constexpr double kMiB = 1 << 20;
@@ -34,9 +36,9 @@ struct Moment {
   }
 };
 
-class ModelRunner {
+class FootprintCalculator {
  public:
-  ModelRunner(const Inventory& model, const Job& job)
+  FootprintCalculator(const Inventory& model, const Job& job)
       : model_(model),
         job_(job),
         policy_(policy_of(model, job)),
@@ -68,7 +70,7 @@ class ModelRunner {
     in(policy_.offload.weights.tier, result_.weights) +=
         value_ * unit.all / (policy_.keep_weights ? 1 : shards_);
 
-    const double whole = kFp32 * unit.trainable;
+    const double whole = kFp32Bytes * unit.trainable;
     if (policy_.keep_gradients) in(Tier::Device, result_.gradients) += whole;
     if (policy_.offloads_gradients(tier)) {
       in(tier, result_.gradients) += whole / shards_;
@@ -76,11 +78,12 @@ class ModelRunner {
       in(Tier::Device, result_.gradients) += whole / shards_;
     }
 
-    for (const auto& [spec, elements] : unit.trainable_tensors) {
+    for (const auto& [spec, elements] : unit.tensors) {
+      if (!spec.trainable) continue;
       const zero::ParamShard::StateSpec needs = zero::state_spec_of(spec, policy_, tier, optimizer_);
       const double arrays =
           (needs.master ? 1 : 0) + needs.state_names.size() + (needs.speculative ? 1 + needs.rule_states : 0);
-      in(tier, result_.optimizer) += arrays * kFp32 * elements / shards_;
+      in(tier, result_.optimizer) += arrays * kFp32Bytes * elements / shards_;
       if (needs.state_names.size() > needs.rule_states) add_important_columns(elements / shards_);
     }
   }
@@ -89,34 +92,38 @@ class ModelRunner {
   void add_important_columns(double elements) {
     const config::ZenFlowSettings& zenflow = *policy_.offload.zenflow;
     const double important = zenflow.important_share * elements;
-    in(Tier::Device, result_.optimizer) += (sizeof(int64_t) + (policy_.on_gpu ? 2 : 1) * kFp32) * important;
-    in(zenflow.offload_moments ? Tier::Host : Tier::Device, result_.optimizer) += 2 * kFp32 * important;
+    in(Tier::Device, result_.optimizer) +=
+        (sizeof(int64_t) + (policy_.on_gpu ? 2 : 1) * kFp32Bytes) * important;
+    in(zenflow.offload_moments ? Tier::Host : Tier::Device, result_.optimizer) += 2 * kFp32Bytes * important;
   }
 
   double gathered(size_t unit) const { return policy_.keep_weights ? 0 : value_ * model_.units[unit].all; }
   double opened(size_t unit) const {
-    return policy_.keep_gradients || unit == model_.units.size() ? 0 : kFp32 * model_.units[unit].trainable;
+    return policy_.keep_gradients || unit == model_.units.size() ? 0
+                                                                 : kFp32Bytes * model_.units[unit].trainable;
   }
 
   // Follows zero::ParamCoordinator. The root unit is there throughout. Backward has a block's weights and the
   // next one's, and its gradients beside the last one's, which are being reduced.
   Moment peak_of_passes() const {
-    const Activations& root = model_.units.front().activations;
+    const nn::Activations& root = model_.units.front().activations;
     const double root_buffers = gathered(0) + opened(0);
     const double input = value_ * model_.hidden_size * tokens_;
-    double kept = root.kept.at(tokens_, pairs_);
+    double kept = root.saved.at(tokens_, pairs_);
     Moment peak;
     for (size_t block = 1; block < model_.units.size(); ++block) {
       const Unit& unit = model_.units[block];
-      const double own = unit.activations.kept.at(tokens_, pairs_);
+      const double own = unit.activations.saved.at(tokens_, pairs_);
       const double scratch = unit.activations.scratch.at(tokens_, pairs_);
       const double weights = gathered(block) * (job_.settings.prefetch ? 2 : 1);
       const double gradients = unit.has_backward ? opened(block) + opened(block + 1) : 0;
       peak.raise_to({kept + scratch + (unit.has_backward ? own : 0), root_buffers + weights + gradients});
       if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
     }
-    // A GPU takes their softmax out of place, and later narrows them to make the head's gradient.
-    const double logits = logit_bytes(tokens_, model_.head_ids, model_.arithmetic);
+    // The loss holds the logits of one chunk of tokens. A GPU also takes their softmax out of place, and
+    // later rounds them to 16 bits to compute the head's gradient.
+    const double most = policy_.on_gpu ? ops::kLibraryChunkTokens : ops::kChunkTokens;
+    const double logits = kFp32Bytes * (tokens_ / std::max(1.0, std::ceil(tokens_ / most))) * model_.head_ids;
     const double beside = policy_.on_gpu ? std::max(logits, logits / 2 + root.scratch.fixed) : 0;
     peak.raise_to({kept, root_buffers + logits + beside});
     return peak;
@@ -128,15 +135,16 @@ class ModelRunner {
     double peak = 0, all = 0;
     for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.size(layout::Axis::Tensor);
     for (const Unit& unit : model_.units) {
-      for (const auto& [spec, elements] : unit.trainable_tensors) {
-        if (optimizer_.rule(spec, {}, 1).postprocess != optim::Postprocess::Orthogonalize) continue;
+      for (const auto& [spec, elements] : unit.tensors) {
+        if (!spec.trainable || optimizer_.rule(spec, {}, 1).postprocess != optim::Postprocess::Orthogonalize)
+          continue;
         const double matrix = spec.whole_elements();
         const double side = std::ranges::min(spec.whole_shape());
         const double window = std::max(matrix, std::min<double>(zero::kWindowElements, all / job_.ranks));
         const double at_once = policy_.on_gpu || window / matrix < job_.threads ? 1 : job_.threads;
         const double exchange = 2 * window * (job_.ranks - 1) / job_.ranks;
-        peak =
-            std::max(peak, kFp32 * (window + std::max(exchange, at_once * (2 * matrix + 5 * side * side))));
+        peak = std::max(peak,
+                        kFp32Bytes * (window + std::max(exchange, at_once * (2 * matrix + 5 * side * side))));
       }
     }
     return peak;
@@ -180,12 +188,13 @@ std::array<std::pair<std::string_view, Bytes>, 6> Footprint::by_name() const {
 }
 
 zero::Policy policy_of(const Inventory& model, const Job& job) {
-  return zero::Policy::from(job.settings, parallel::mesh_for(job.settings, job.ranks),
-                            model.arithmetic.on_gpu);
+  return zero::Policy::from(job.settings, parallel::mesh_for(job.settings, job.ranks), model.on_gpu);
 }
 
 double tokens_of(const Job& job) { return job.rows.longest + (rows_of(job) - 1) * job.rows.typical; }
 
-Footprint predict(const Inventory& model, const Job& job) { return ModelRunner(model, job).predict(); }
+Footprint predict(const Inventory& model, const Job& job) {
+  return FootprintCalculator(model, job).predict();
+}
 
 }  // namespace shoal::memory

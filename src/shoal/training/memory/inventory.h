@@ -4,36 +4,36 @@
 
 #include "shoal/io/config/settings.h"
 #include "shoal/models/outline.h"
-#include "shoal/training/memory/activations.h"
 
 namespace shoal::memory {
 
-// A model in numbers, as the tensor-parallel rank with the largest share has it, before ZeRO shards it.
+// The sizes that the memory plan needs of a model, for the tensor-parallel rank with the most parameters,
+// before ZeRO shards them. They come from nn::Decoder::describe.
 struct Inventory {
-  // Parameters that differ only in name, such as a block's experts.
+  // Parameters that differ only in name, such as a layer's experts.
   struct Alike {
     layout::TensorSpec spec;
-    double elements;  // Of them all.
+    double elements;  // Summed over them.
   };
 
   struct Unit {
-    std::vector<Alike> trainable_tensors;
-    double trainable = 0;  // Elements.
+    std::vector<Alike> tensors;
+    double trainable = 0;  // These two count elements.
     double all = 0;
-    Activations activations;
+    nn::Activations activations;
     bool has_backward = false;
   };
 
-  // Of the settings, only the dtype and tensor parallelism count. `quiet` is as for models::plan_split.
+  // Uses only the dtype and the tensor-parallel settings. `quiet` suppresses the warnings about the split.
   Inventory(const models::Outline& model, const config::TrainSettings& settings, bool on_gpu, bool quiet);
 
-  Arithmetic arithmetic;
-  std::vector<Unit> units;  // The root, then the blocks.
+  bool on_gpu;
+  std::vector<Unit> units;  // The root unit, then the layers.
   double hidden_size;
-  double head_ids = 0;
+  double head_ids = 0;  // The part of the vocabulary whose logits this rank computes.
   double multiplies_per_token = 0;
 
-  // Over all tensor-parallel ranks.
+  // These are totals over all tensor-parallel ranks.
   int64_t parameters = 0;
   std::vector<int64_t> trainable_parameters;  // By unit.
 };

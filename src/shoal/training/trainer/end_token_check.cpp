@@ -18,8 +18,7 @@ constexpr double kUntrainedDistance = 0.05;
 constexpr int64_t kElementsAtOnce = 1 << 18;
 
 layout::TensorSpec whole_head(const models::Model& model) {
-  const nn::ModelConfig& config = model.config();
-  return nn::unsplit(*model.parameters().find(config.tied ? config.names.embedding_weight() : nn::kHeadName));
+  return nn::unsplit(*model.parameters().find(model.config().head_weight()));
 }
 
 // Each rank reads a share of the rows.

@@ -25,7 +25,7 @@ struct RowOptions {
 inline data::DataOptions data_options(const std::vector<fs::path>& files, const RowOptions& rows,
                                       const fs::path& model_folder, const nn::ModelConfig& model) {
   // A table of learned positions has no row for a later token.
-  const bool bounded = model.structure.positions == nn::Positions::Learned;
+  const bool bounded = model.learned_positions.has_value();
   return {files,
           model_folder,
           model.vocabulary_size,

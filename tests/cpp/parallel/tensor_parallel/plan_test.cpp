@@ -4,6 +4,7 @@
 
 #include "shoal/core/log.h"
 #include "shoal/core/random.h"
+#include "shoal/parallel/tensor_parallel/guess_regions.h"
 
 namespace shoal::tensor_parallel {
 namespace {
@@ -26,6 +27,7 @@ const std::string kMlp = "model.layers.0.mlp.";
 struct Sketch {
   std::vector<TensorSpec> tensors;
   PlanOptions request;
+  Geometry geometry;
 
   Sketch& add(const std::string& name, std::vector<int64_t> shape, bool transposed = false) {
     const Role role = shape.size() == 1 ? Role::Vector : Role::Matrix;
@@ -45,7 +47,7 @@ struct Sketch {
     return *this;
   }
 
-  Plan plan() const { return {tensors, request}; }
+  Plan plan() const { return {tensors, guess_regions(tensors, geometry), request}; }
 
   TensorSpec cut(const std::string& name, int rank = 0) const {
     return plan().apply(*std::ranges::find(tensors, name, &TensorSpec::name), rank);
@@ -74,7 +76,7 @@ struct Sketch {
 Sketch llama(int ranks, Geometry geometry = {14, 2, 2}, int64_t width = 40) {
   const int64_t queries = geometry.num_heads * geometry.head_dim;
   const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
-  Sketch sketch{.request = {.ranks = ranks, .model_type = "llama", .geometry = geometry}};
+  Sketch sketch{.request = {.ranks = ranks, .model_type = "llama"}, .geometry = geometry};
   sketch.add("model.embed_tokens.weight", {49155, kHidden})
       .add(kAttention + "q_proj.weight", {queries, kHidden})
       .add(kAttention + "k_proj.weight", {keys, kHidden})
@@ -132,6 +134,23 @@ TEST(Plan, CopiesKeyHeadsWhenThereAreMoreRanks) {
   EXPECT_FALSE(sketch.cut(kAttention + "q_norm.weight").split.cuts());
 }
 
+TEST(Plan, FollowsDescribedRegionsWhateverTheirNames) {
+  // As in gated attention, the first matrix is twice as wide for each head as the last.
+  Sketch sketch;
+  sketch.add("mixer.a.weight", {24, kHidden})
+      .add("mixer.b.weight", {kHidden, 12})
+      .add("mixer.up_proj.weight", {8, kHidden});
+  const std::vector<Region> regions = {
+      {Region::Axis::Heads,
+       {{"mixer.a.weight", LayerKind::Query}, {"mixer.b.weight", LayerKind::Output}},
+       {3, 3, 4}}};
+  const Plan plan(sketch.tensors, regions, {.ranks = 2});
+  EXPECT_EQ(plan.apply(sketch.tensors[0], 0).split.shares, one_each({{0, 16}, {16, 24}}));
+  EXPECT_EQ(plan.apply(sketch.tensors[1], 0).split.shares, one_each({{0, 8}, {8, 12}}));
+  EXPECT_EQ(plan.apply(sketch.tensors[1], 0).split.style, Style::Row);
+  EXPECT_FALSE(plan.apply(sketch.tensors[2], 0).split.cuts());
+}
+
 TEST(Plan, BiasesAndLoraFactorsFollowTheirLayer) {
   const Plan plan = llama(3).plan();
   const auto expect = [&](const std::string& name, std::vector<int64_t> whole, Style style,
@@ -165,7 +184,7 @@ TEST(Plan, GivesEveryRankWholeHeadsInEveryLayoutOfTheMatrices) {
         sketch.add("h.attn.c_attn.weight", {kHidden, queries + 2 * keys}, true)
             .add("h.attn.c_proj.weight", {queries, kHidden}, true);
         const std::vector<Share> stacked = sketch.shares("h.attn.c_attn.weight");
-        sketch.request.geometry.interleaved_qkv = true;
+        sketch.geometry.interleaved_qkv = true;
         const std::vector<Share> interleaved = sketch.shares("h.attn.c_attn.weight");
         for (int rank = 0; rank < ranks; ++rank) {
           const Range query = query_shares[rank][0], key = key_shares[rank][0];

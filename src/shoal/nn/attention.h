@@ -1,0 +1,58 @@
+#pragma once
+
+#include "shoal/nn/linear.h"
+#include "shoal/nn/names.h"
+#include "shoal/nn/noise.h"
+#include "shoal/nn/norm.h"
+#include "shoal/nn/rope.h"
+
+namespace shoal::nn {
+
+class Attention;
+
+struct AttentionSpec {
+  using Builds = Attention;
+
+  std::string prefix = "self_attn.";
+  Siblings qkv = {"q_proj", "k_proj", "v_proj"};
+  std::string output = "o_proj";
+  bool interleaved_qkv = false;  // A fused matrix holds, for each KV head, its queries, key and value.
+  bool transposed = false;       // The matrices are stored as [inputs, outputs].
+  bool qkv_bias = false;
+  bool output_bias = false;
+
+  int64_t num_heads = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;
+  float scale = 1;                // Multiplies the scores.
+  std::optional<int64_t> window;  // The sliding window, which includes the query's own position.
+  double dropout = 0;             // On the softmax's output.
+
+  std::optional<NormSpec> query_norm, key_norm;  // Applied to each head, before RoPE.
+  std::shared_ptr<const Rope> rope;              // Null for none. Layers that share it share its tables.
+  bool alibi = false;
+};
+
+// Causal multi-head, grouped-query or multi-query attention. Under tensor parallelism a rank has whole heads.
+class Attention final : public Module {
+ public:
+  Attention(const Scope& scope, const AttentionSpec& spec);
+
+  at::Tensor forward(const at::Tensor& x, const ForwardContext& context) const override;
+  bool describe(Description& description) const override;
+
+ private:
+  ops::Tensors split_fused(const at::Tensor& qkv) const;
+  void describe_memory(Description& description) const;
+
+  AttentionSpec spec_;
+  int64_t layer_;
+  Linear qkv_;
+  std::optional<Norm> query_norm_, key_norm_;
+  Linear output_;
+  layout::Range local_heads_;  // The query heads of this rank.
+  int64_t local_kv_heads_;
+  Noise dropout_;
+};
+
+}  // namespace shoal::nn
