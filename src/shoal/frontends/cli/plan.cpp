@@ -20,7 +20,7 @@ namespace {
 
 constexpr const char* kOwnGroup = "The machine and its budget";
 
-// Of a GPU's stated memory, the driver's context and gaps in the allocator take the rest.
+// The rest of a GPU's memory goes to the driver's context and to fragmentation.
 constexpr double kUsableShareOfGpu = 0.95;
 
 struct PlanCommand {
@@ -70,7 +70,8 @@ memory::Choice choose(const PlanCommand& command, const memory::Inventory& model
   return *std::move(choice);
 }
 
-// What `shoal train` needs beside the chosen config: the flags as given, less those that it replaces.
+// The flags that `shoal train` needs with the chosen config: the user's, minus those that the config
+// replaces.
 std::vector<std::string> flags_for_train(const CLI::App& command, const memory::Job& chosen) {
   constexpr std::array kReplaced = {"--config", "--zero-stage", "--micro-batch", "--grad-accum",
                                     "--activation-checkpointing"};

@@ -12,11 +12,11 @@ using config::OffloadSettings;
 using config::Placement;
 using config::Tier;
 
-// Stated speeds of one rank, and not measured ones: they only put the candidates in order.
+// Typical speeds of one rank. They are not measured, since they only serve to rank the candidates.
 struct Speeds {
-  double multiplies;   // A second.
-  double pass_tokens;  // What a pass costs besides its tokens, in tokens.
-  double link;         // Bytes a second, as are the rest.
+  double multiplies;   // Per second.
+  double pass_tokens;  // The fixed cost of a micro-batch, as a number of tokens.
+  double link;         // Bytes per second, like `memory`.
   Bytes memory;
 };
 
@@ -57,7 +57,7 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
 
 std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,
                                           const Room& room) {
-  if (given.zenflow) {  // To drop it would change the result, so only the weights can move.
+  if (given.zenflow) {  // Turning it off would change the result, so only the weights may move.
     std::vector<OffloadSettings> offloads(stage == 3 && on_gpu ? 2 : 1, given);
     offloads.back().weights = {Tier::Host};
     offloads.front().weights = {};
@@ -115,7 +115,7 @@ Job with_micro_batch(Job job, int64_t size, bool activation_checkpointing) {
   return job;
 }
 
-// The phrase for the layout that takes the least memory, if none fits even with the smallest passes.
+// If no layout fits even with micro-batches of one row, returns the shortage of the one that needs the least.
 std::optional<std::string> least_shortage(const Inventory& model, const Job& given, const Room& room) {
   std::optional<std::string> phrase;
   std::pair<double, double> least;
@@ -160,12 +160,12 @@ std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, 
   std::optional<Choice> fastest;
   double least_seconds = 0;
   for (const Choice& layout : layouts_for(model, job, room)) {
-    // What rests where does not depend on the passes, and it is all that their time depends on.
-    const Footprint thriftiest = predict(model, with_micro_batch(layout.job, 1, true));
-    if (find_shortage(thriftiest, job, room, kMostLikely)) continue;
+    // The time estimate reads only the model state's placement, which is the same for every micro-batch size.
+    const Footprint smallest = predict(model, with_micro_batch(layout.job, 1, true));
+    if (find_shortage(smallest, job, room, kMostLikely)) continue;
     for (const bool checkpointing : {false, true}) {
       for (const int64_t size : micro_batches_for(job.settings)) {
-        Choice choice{with_micro_batch(layout.job, size, checkpointing), thriftiest, layout.changes_offload};
+        Choice choice{with_micro_batch(layout.job, size, checkpointing), smallest, layout.changes_offload};
         const double seconds = seconds_per_step(model, choice);
         if (fastest && seconds >= least_seconds) continue;
         choice.footprint = predict(model, choice.job);
@@ -180,7 +180,7 @@ std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, 
 
 Json ds_config_for(const Choice& choice, const config::TrainFlags& flags) {
   const config::TrainSettings& settings = choice.job.settings;
-  // Any config at all changes the default dtype.
+  // Passing any config changes the default dtype, so the dtype must be stated.
   Json config = {{"bf16", {{"enabled", settings.dtype == DType::Bf16}}}};
   if (settings.dtype == DType::Fp16) config = {{"fp16", {{"enabled", true}}}};
   if (flags.config) config = config::read_config(*flags.config);

@@ -6,8 +6,8 @@
 #include "shoal/io/config/resolve.h"
 #include "shoal/training/memory/room.h"
 
-// The search for a way to fit. It changes only what leaves the result alone: the stage, the split of the
-// batch into micro-batches, activation checkpointing and offload.
+// Searches for settings under which a job fits in memory. It changes only those that do not affect the
+// result: the ZeRO stage, the micro-batch size, activation checkpointing and offload.
 namespace shoal::memory {
 
 struct Choice {
@@ -22,7 +22,7 @@ std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, 
 // --micro-batch and --grad-accum.
 Json ds_config_for(const Choice& choice, const config::TrainFlags& flags);
 
-// For when nothing fits: sentences on what the thriftiest way lacks, and on what else would help.
+// The message for when nothing fits: how much the smallest layout lacks, and what else would help.
 std::string explain_no_fit(const Inventory& model, const Job& job, const Room& room);
 
 }  // namespace shoal::memory

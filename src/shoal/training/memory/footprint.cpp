@@ -16,7 +16,7 @@ using Unit = Inventory::Unit;
 
 constexpr double kMiB = 1 << 20;
 
-// Measured: LibTorch and the program once they have run a step, a thread's packed operands, a GPU's runtime.
+// Fixed costs: LibTorch and the program after one step, each thread's matrix buffers, and a GPU's runtime.
 constexpr double kProgramBytes = 58 * kMiB;
 constexpr double kThreadBytes = 3 * kMiB;
 constexpr double kGpuRuntimeBytes = 1024 * kMiB;
@@ -26,12 +26,12 @@ double rows_of(const Job& job) {
   return std::min<double>(job.settings.micro_batch, std::ceil(job.rows.count / data_ranks));
 }
 
-// What is held for a moment, beside the values at rest.
-struct Moment {
+// The memory in use at one point of a step, on top of the weights, gradients and optimizer state.
+struct Transient {
   double activations = 0;
   double buffers = 0;
 
-  void raise_to(const Moment& other) {
+  void raise_to(const Transient& other) {
     if (other.activations + other.buffers > activations + buffers) *this = other;
   }
 };
@@ -50,8 +50,8 @@ class FootprintCalculator {
 
   Footprint predict() {
     const std::vector<Tier> tiers = policy_.state_tiers(model_.trainable_parameters);
-    for (size_t unit = 0; unit < tiers.size(); ++unit) add_resting(model_.units[unit], tiers[unit]);
-    Moment peak = peak_of_passes();
+    for (size_t unit = 0; unit < tiers.size(); ++unit) add_model_state(model_.units[unit], tiers[unit]);
+    Transient peak = forward_backward_peak();
     peak.raise_to({.buffers = orthogonalizing_bytes()});
     in(Tier::Device, result_.activations) += peak.activations;
     in(Tier::Device, result_.buffers) += peak.buffers;
@@ -66,7 +66,7 @@ class FootprintCalculator {
     return tier == Tier::Device && policy_.on_gpu ? bytes.device : bytes.host;
   }
 
-  void add_resting(const Unit& unit, Tier tier) {
+  void add_model_state(const Unit& unit, Tier tier) {
     in(policy_.offload.weights.tier, result_.weights) +=
         value_ * unit.all / (policy_.keep_weights ? 1 : shards_);
 
@@ -88,7 +88,8 @@ class FootprintCalculator {
     }
   }
 
-  // ZenFlow keeps each important element's place, master and moments at hand, and on a GPU its gradient.
+  // For each important element, ZenFlow stores an index, a master weight and two moments, and on a GPU a
+  // gradient.
   void add_important_columns(double elements) {
     const config::ZenFlowSettings& zenflow = *policy_.offload.zenflow;
     const double important = zenflow.important_share * elements;
@@ -98,25 +99,26 @@ class FootprintCalculator {
   }
 
   double gathered(size_t unit) const { return policy_.keep_weights ? 0 : value_ * model_.units[unit].all; }
-  double opened(size_t unit) const {
+  double unreduced(size_t unit) const {
     return policy_.keep_gradients || unit == model_.units.size() ? 0
                                                                  : kFp32Bytes * model_.units[unit].trainable;
   }
 
-  // Follows zero::ParamCoordinator. The root unit is there throughout. Backward has a block's weights and the
-  // next one's, and its gradients beside the last one's, which are being reduced.
-  Moment peak_of_passes() const {
+  // This follows zero::ParamCoordinator. The root unit stays gathered throughout. Backward holds the weights
+  // of a layer and of the prefetched one, and the gradients of that layer and of the one that is still being
+  // reduced.
+  Transient forward_backward_peak() const {
     const nn::Activations& root = model_.units.front().activations;
-    const double root_buffers = gathered(0) + opened(0);
+    const double root_buffers = gathered(0) + unreduced(0);
     const double input = value_ * model_.hidden_size * tokens_;
     double kept = root.saved.at(tokens_, pairs_);
-    Moment peak;
+    Transient peak;
     for (size_t block = 1; block < model_.units.size(); ++block) {
       const Unit& unit = model_.units[block];
       const double own = unit.activations.saved.at(tokens_, pairs_);
       const double scratch = unit.activations.scratch.at(tokens_, pairs_);
       const double weights = gathered(block) * (job_.settings.prefetch ? 2 : 1);
-      const double gradients = unit.has_backward ? opened(block) + opened(block + 1) : 0;
+      const double gradients = unit.has_backward ? unreduced(block) + unreduced(block + 1) : 0;
       peak.raise_to({kept + scratch + (unit.has_backward ? own : 0), root_buffers + weights + gradients});
       if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
     }
@@ -129,8 +131,9 @@ class FootprintCalculator {
     return peak;
   }
 
-  // Muon collects a window of whole matrices, through two buffers of that size if others hold parts of them.
-  // The iteration then has two copies of a matrix, and five of its Gram matrix, on each thread.
+  // Muon gathers a batch of full matrices, through two buffers of that size if other ranks hold shards of
+  // them. On each thread, the Newton-Schulz iteration then has two copies of a matrix and five of its Gram
+  // matrix.
   double orthogonalizing_bytes() const {
     double peak = 0, all = 0;
     for (const Unit& unit : model_.units) all += unit.trainable * policy_.mesh.size(layout::Axis::Tensor);
@@ -152,7 +155,7 @@ class FootprintCalculator {
 
   double program_bytes() const {
     if (policy_.on_gpu) return kProgramBytes + kGpuRuntimeBytes;
-    // Each rank touches all of the shared region, but the host holds it once.
+    // Every rank maps the shared-memory region, but the host stores it only once.
     const int ranks = job_.ranks_per_host;
     const double shared = ranks > 1 ? comm::Region::bytes_for(ranks) / static_cast<double>(ranks) : 0;
     return kProgramBytes + kThreadBytes * job_.threads + shared;
@@ -170,10 +173,10 @@ class FootprintCalculator {
 
 }  // namespace
 
-Bytes Footprint::total(double doubt) const {
+Bytes Footprint::total(double margin) const {
   const auto sum = [&](double Bytes::* tier) {
     return weights.*tier + gradients.*tier + optimizer.*tier +
-           doubt * (activations.*tier + buffers.*tier + program.*tier);
+           margin * (activations.*tier + buffers.*tier + program.*tier);
   };
   return {sum(&Bytes::host), sum(&Bytes::device), sum(&Bytes::disk)};
 }

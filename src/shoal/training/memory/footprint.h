@@ -7,9 +7,11 @@
 #include "shoal/training/memory/inventory.h"
 #include "shoal/training/zero/policy.h"
 
+// Predicts the peak memory of one rank in a training run.
 namespace shoal::memory {
 
-// In tokens. A micro-batch is taken to hold the longest row, and rows of the typical length besides.
+// The lengths of the data's rows, in tokens. The plan assumes a micro-batch of the longest row, filled up
+// with rows of the typical length.
 struct Rows {
   double longest = 0;
   double typical = 0;
@@ -22,7 +24,7 @@ struct Job {
   Rows rows;
   int ranks = 1;
   int ranks_per_host = 1;
-  int threads = 1;  // Of a rank.
+  int threads = 1;  // For each rank.
 };
 
 // Without a GPU, everything that is not on disk is on the host.
@@ -32,15 +34,16 @@ struct Bytes {
   double disk = 0;
 };
 
-// What the largest rank holds at its peak.
+// The peak memory of the rank that needs the most.
 struct Footprint {
   // These follow from the shapes, and are exact.
   Bytes weights, gradients, optimizer;
-  // These are estimates. Buffers are whatever else a step holds: gathered units, logits and swap buffers.
+  // These are estimates. The buffers are a step's other temporaries: gathered weights, logits and swap
+  // buffers.
   Bytes activations, buffers, program;
 
-  // With the estimates multiplied by `doubt`.
-  Bytes total(double doubt = 1) const;
+  // The sum of all parts, with the estimates multiplied by `margin`.
+  Bytes total(double margin = 1) const;
   std::array<std::pair<std::string_view, Bytes>, 6> by_name() const;
 };
 

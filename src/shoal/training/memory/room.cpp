@@ -35,7 +35,7 @@ Room room_on_disk(const config::OffloadSettings& offload, const fs::path& fallba
     const fs::path existing = nearest_existing(folder);
     struct stat file{};
     struct statfs system{};
-    // Opening the swap file will say what is wrong.
+    // The error is left to the code that opens the swap file, which explains it better.
     if (::stat(existing.c_str(), &file) != 0 || ::statfs(existing.c_str(), &system) != 0) {
       return {.swap_folder = folders.front()};
     }
@@ -48,7 +48,7 @@ Room room_on_disk(const config::OffloadSettings& offload, const fs::path& fallba
 }
 
 std::optional<std::string> find_shortage(const Footprint& footprint, const Job& job, const Room& room,
-                                         double doubt) {
+                                         double margin) {
   const auto needs = [&](double factor) {
     const Bytes rank = footprint.total(factor);
     const double disk = rank.disk * job.ranks_per_host;
@@ -58,7 +58,7 @@ std::optional<std::string> find_shortage(const Footprint& footprint, const Job& 
     return concat(format_bytes(whole_bytes(needed)), " of ", of_what, ", and ",
                   format_bytes(whole_bytes(available)), " is available");
   };
-  const Bytes judged = needs(doubt), shown = needs(std::max(1.0, doubt));
+  const Bytes judged = needs(margin), shown = needs(std::max(1.0, margin));
   const std::string ranks = job.ranks_per_host > 1 ? concat(" for ", job.ranks_per_host, " ranks") : "";
   if (judged.device > room.device) return phrase(shown.device, "memory on each GPU", room.device);
   if (judged.host > room.host) {
