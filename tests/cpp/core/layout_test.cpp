@@ -2,11 +2,38 @@
 
 #include "shoal/core/layout/balance.h"
 #include "shoal/core/layout/flat_layout.h"
+#include "shoal/core/layout/mesh.h"
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/random.h"
 
 namespace shoal::layout {
 namespace {
+
+TEST(DeviceMesh, EverySetOfAxesDividesTheRanksAsNestedLoopsDo) {
+  // 1,024 ranks, and sizes that are not powers of two.
+  for (const std::array<int, 5> sizes : {std::array{2, 16, 4, 2, 4}, std::array{3, 1, 5, 2, 7}}) {
+    const DeviceMesh mesh{{Axis::Replicate, sizes[0]},
+                          {Axis::Shard, sizes[1]},
+                          {Axis::Expert, sizes[2]},
+                          {Axis::Sequence, sizes[3]},
+                          {Axis::Tensor, sizes[4]}};
+    for (unsigned chosen = 0; chosen < 32; ++chosen) {
+      AxisSet axes;
+      for (size_t i = 0; i < 5; ++i) axes = (chosen >> i & 1U) != 0 ? axes | kAxes[i] : axes;
+      std::map<std::array<int, 5>, int> members;  // By the coordinates on the other axes.
+      std::array<int, 5> coordinates{};
+      for (int rank = 0; rank < mesh.size(); ++rank) {
+        std::array<int, 5> group = coordinates;
+        for (size_t i = 0; i < 5; ++i) group[i] *= axes.contains(kAxes[i]) ? 0 : 1;
+        ASSERT_EQ(mesh.index(rank, axes), members[group]++);
+        for (int i = 4; i >= 0 && ++coordinates[i] == sizes[i]; --i) coordinates[i] = 0;
+      }
+      EXPECT_EQ(coordinates, (std::array<int, 5>{})) << "the loops end with the last rank";
+      EXPECT_EQ(std::ssize(members), mesh.size(kAllAxes - axes));
+      for (const auto& [group, count] : members) ASSERT_EQ(count, mesh.size(axes));
+    }
+  }
+}
 
 TEST(FlatLayout, RangesTileEveryTensorAndStayInTheirShards) {
   for (const int shards : {1, 2, 3, 7, 1024}) {

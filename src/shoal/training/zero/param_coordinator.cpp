@@ -2,8 +2,6 @@
 
 #include <ATen/core/grad_mode.h>
 
-#include <algorithm>
-
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/backend/ops/markers.h"
 #include "shoal/core/error.h"
@@ -25,7 +23,7 @@ void ParamCoordinator::pre_forward(size_t unit) {
   const bool outermost = forward_.calls.empty();
   const bool recomputing = ops::in_backward();
   if (outermost && !recomputing) reset();
-  const bool nested = in_use(unit);
+  const bool nested = states_[unit].in_use();
   ++states_[unit].entries;
   if (nested) return;
 
@@ -46,7 +44,7 @@ void ParamCoordinator::pre_forward(size_t unit) {
 at::Tensor ParamCoordinator::post_forward(size_t unit) {
   ensure(states_[unit].entries > 0, "unit ", unit, " was not entered");
   --states_[unit].entries;
-  if (in_use(unit)) return {};
+  if (states_[unit].in_use()) return {};
   ensure(!forward_.calls.empty() && forward_.calls.back()->unit == unit, "unit ", unit,
          " is not the one entered last");
   const std::shared_ptr<Call> call = forward_.calls.back();
@@ -158,7 +156,7 @@ void ParamCoordinator::forget_gradients() {
 
 void ParamCoordinator::refresh_weights() {
   for (size_t unit = 0; unit < states_.size(); ++unit) {
-    in_use(unit) ? start_unshard(unit) : reshard(unit);
+    states_[unit].in_use() ? start_unshard(unit) : reshard(unit);
     for (FlatBuffer& buffer : model_.units()[unit]) {
       if (buffer.keeps_weights()) buffer.start_unshard(stream_);
     }
@@ -166,18 +164,9 @@ void ParamCoordinator::refresh_weights() {
   wait();
 }
 
-bool ParamCoordinator::is_running() const {
-  for (size_t unit = 0; unit < states_.size(); ++unit) {
-    if (in_use(unit)) return true;
-  }
-  return false;
-}
-
 void ParamCoordinator::wait() {
   finish_reduction();
-  for (ShardedModel::Unit& unit : model_.units()) {
-    for (FlatBuffer& buffer : unit) buffer.finish_unshard();
-  }
+  for (FlatBuffer& buffer : model_.buffers()) buffer.finish_unshard();
 }
 
 void ParamCoordinator::reset() {
@@ -203,7 +192,7 @@ void ParamCoordinator::unshard(size_t unit, std::optional<size_t> next) {
 }
 
 void ParamCoordinator::reshard(size_t unit) {
-  if (in_use(unit)) return;
+  if (states_[unit].in_use()) return;
   for (FlatBuffer& buffer : model_.units()[unit]) buffer.reshard();
 }
 

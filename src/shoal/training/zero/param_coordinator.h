@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -58,7 +59,7 @@ class ParamCoordinator {
   void set_gathered_by_caller(size_t unit, bool gathered) { states_[unit].gathered_by_caller = gathered; }
 
   // Whether a forward or backward is using any unit.
-  bool is_running() const;
+  bool is_running() const { return std::ranges::any_of(states_, &State::in_use); }
 
   // Waits for the side stream, after which the caller may use the communicators.
   void wait();
@@ -82,6 +83,8 @@ class ParamCoordinator {
     bool gradients_prepared = false;
     bool incomplete = false;  // It may have gradients that are not reduced yet.
     bool has_sums = false;
+
+    bool in_use() const { return entries > 0 || in_backward; }
   };
 
   // What backward needs to know of one call of a unit.
@@ -103,7 +106,6 @@ class ParamCoordinator {
     std::optional<size_t> last_entered, last_with_backward;
   };
 
-  bool in_use(size_t unit) const { return states_[unit].entries > 0 || states_[unit].in_backward; }
   void mark(const std::shared_ptr<Call>& call, void (ParamCoordinator::*on_backward)(const Call&));
   void pre_backward(const Call& call);
   void post_backward(const Call& call);

@@ -74,9 +74,7 @@ void ShardedModel::load(const WeightSource& source) {
     };
   }
   for_each_chunk(ops);
-  for (Unit& unit : units_) {
-    for (FlatBuffer& buffer : unit) buffer.mark_stale();
-  }
+  for (FlatBuffer& buffer : buffers()) buffer.mark_stale();
 }
 
 }  // namespace shoal::zero

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <list>
+#include <ranges>
 #include <span>
 
 #include "shoal/nn/unit_spec.h"
@@ -30,6 +31,7 @@ class ShardedModel {
   const parallel::ProcessGroups& groups() const { return groups_; }
   comm::Communicator& world() const { return groups_.world(); }
   std::span<Unit> units() { return units_; }
+  auto buffers() { return std::views::join(units_); }
 
   // One for each parameter, in the same order on every rank.
   std::span<ParamShard> param_shards() { return param_shards_; }

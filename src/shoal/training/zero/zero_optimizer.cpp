@@ -110,18 +110,14 @@ void ZeroOptimizer::step(const GradientStats& gradient_stats, const optim::Sched
 }
 
 void ZeroOptimizer::mark_weights_stale() {
-  for (ShardedModel::Unit& unit : model_.units()) {
-    for (FlatBuffer& buffer : unit) {
-      if (buffer.trainable()) buffer.mark_stale();
-    }
+  for (FlatBuffer& buffer : model_.buffers()) {
+    if (buffer.trainable()) buffer.mark_stale();
   }
 }
 
 void ZeroOptimizer::discard_gradients() {
   if (super_offload_) super_offload_->discard();
-  for (ShardedModel::Unit& unit : model_.units()) {
-    for (FlatBuffer& buffer : unit) buffer.discard_gradients();
-  }
+  for (FlatBuffer& buffer : model_.buffers()) buffer.discard_gradients();
   for (const ParamShard& shard : model_.param_shards()) shard.parameter().take_used();
 }
 

@@ -63,6 +63,19 @@ TEST(OffloadBuffer, TooLittleSpaceIsFoundFirst) {
               testing::is_rejected_with("needs 4096.0 TiB for each rank, but only"));
 }
 
+TEST(OffloadBuffer, AnFp32WeightOfA16BitModelIsNotRounded) {
+  const testing::ScratchFolder folder;
+  ops::Parameter parameter({.name = "bias", .shape = {5}, .keeps_fp32 = true});
+  const nn::UnitSpec unit{"all", {&parameter}};
+  const optim::Optimizer optimizer({.kind = config::OptimizerKind::Sgd});
+  Policy policy = on_disk(folder.path());
+  policy.keep_weights = false;
+  ShardedModel model({&unit, 1}, policy, optimizer, {policy.mesh, comm::single_rank()});
+  const at::Tensor values = at::full({5}, 1.001F);
+  model.load([&](const layout::TensorSpec&, layout::Range) -> const at::Tensor& { return values; });
+  EXPECT_TRUE(model.param_shards()[0].read(kMaster, {0, 5}).to(at::kFloat).equal(values));
+}
+
 ChunkedOp doubling(OffloadBuffer& stored, const std::function<void()>& before) {
   return {{{&stored, Mode::ReadWrite}},
           {0, stored.size()},
@@ -157,7 +170,7 @@ TEST_P(Speculating, AnUpdateIsKeptOnlyIfNothingHasChangedSince) {
   speculate_from(1);
   shard().write(kGradient, kAll, at::full({kAll.size()}, 4.0F));
   EXPECT_DOUBLE_EQ(zero_optimizer().gradient_stats(1, 0).norm, 4 * std::sqrt(kAll.size()));
-  shard().parameter().gradient_sink();  // That survey took the mark of its use.
+  shard().parameter().gradient_sink();  // gradient_stats cleared the flag that marks it as used.
   expect_step(1, -7, 0);
   speculate_from(1);
   shard().assign(kAll, at::full({kAll.size()}, 10.0F));
