@@ -7,6 +7,7 @@
 
 #include "shoal/core/encoding.h"
 #include "shoal/core/error.h"
+#include "shoal/core/strings.h"
 
 namespace shoal::config {
 namespace {
@@ -19,9 +20,7 @@ std::optional<Json> parse_literal(std::string_view word) {
   if (word == "true" || word == "True") return Json(true);
   if (word == "false" || word == "False") return Json(false);
   if (word == "null" || word == "None") return Json(nullptr);
-  int64_t whole = 0;
-  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), whole);
-  if (error == std::errc() && end == word.data() + word.size()) return Json(whole);
+  if (const auto integer = shoal::parse_number<int64_t>(word)) return Json(*integer);
   // JSON cannot hold infinity, so "inf" stays a string.
   const std::optional<double> number = parse_number(word);
   if (number && std::isfinite(*number)) return Json(*number);
@@ -205,10 +204,8 @@ Json parse_lenient_json(std::string_view text, std::string_view source) {
 
 std::optional<double> parse_number(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || std::isnan(number)) return std::nullopt;
-  return number;
+  const std::optional<double> number = shoal::parse_number<double>(text);
+  return number && std::isnan(*number) ? std::nullopt : number;
 }
 
 }  // namespace shoal::config

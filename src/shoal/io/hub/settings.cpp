@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "shoal/core/strings.h"
 
@@ -65,9 +64,8 @@ void read_token(const std::string& hf_home, Settings& settings) {
 long read_stall_seconds() {
   const auto text = environment("HF_HUB_DOWNLOAD_TIMEOUT");
   if (!text) return kDefaultStallSeconds;
-  long seconds = 0;
-  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), seconds);
-  require(error == std::errc() && *end == '\0' && seconds > 0, "HF_HUB_DOWNLOAD_TIMEOUT is \"", *text,
+  const long seconds = parse_number<long>(*text).value_or(0);
+  require(seconds > 0, "HF_HUB_DOWNLOAD_TIMEOUT is \"", *text,
           "\", but must be a whole number of seconds above 0");
   return std::min(seconds, kMaxStallSeconds);
 }
