@@ -94,7 +94,7 @@ Character multibyte_character_at(std::string_view text, size_t at) {
   const auto available = static_cast<int32_t>(std::min<size_t>(text.size() - at, U8_MAX_LENGTH));
   int32_t length = 0;
   UChar32 code_point = 0;
-  U8_NEXT(bytes, length, available, code_point);
+  U8_NEXT(bytes, length, available, code_point);  // NOLINT(bugprone-inc-dec-in-conditions)
   return {code_point < 0 ? kReplacement : static_cast<char32_t>(code_point), static_cast<size_t>(length),
           code_point >= 0};
 }
