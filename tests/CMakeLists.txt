@@ -29,6 +29,9 @@ endforeach()
 # For the scratch folder, since the library exports nothing of the layers under it.
 target_link_libraries(test_library PRIVATE shoal::core)
 
+# For the model that trains and generates in turn.
+target_link_libraries(test_inference PRIVATE shoal::objectives)
+
 # It starts its own ranks.
 target_link_libraries(act_as_ranks PRIVATE shoal::launch)
 

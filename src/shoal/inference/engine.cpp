@@ -42,15 +42,19 @@ void Engine::load() {
 }
 
 RequestId Engine::add(Request request) {
+  runner_.check_adapter(request.adapter);
   Reply reply(request, context_);
   const RequestId id =
       scheduler_.add(std::move(request.prompt), request.options.prompt_logprobs.value_or(false),
-                     std::move(request.cache_salt));
+                     std::move(request.cache_salt), request.adapter);
   replies_.emplace(id, std::move(reply));
   return id;
 }
 
-void Engine::check(const Request& request) const { static_cast<void>(Reply(request, context_)); }
+void Engine::check(const Request& request) const {
+  runner_.check_adapter(request.adapter);
+  static_cast<void>(Reply(request, context_));
+}
 
 Occupancy Engine::occupancy() const {
   return {scheduler_.running(), scheduler_.waiting(), scheduler_.blocks_in_use() * kBlockTokens};
@@ -63,6 +67,7 @@ void Engine::cancel(RequestId request) {
 std::vector<Event> Engine::step() {
   if (is_idle()) return {};
   Stopwatch stopwatch;
+  scheduler_.set_weight_version(runner_.weight_version());
   const SchedulerOutput batch = scheduler_.next_batch();
   const int64_t positions = context_.model.max_positions;
   if (std::ranges::max(batch.pass.lengths) > positions && !std::exchange(warned_of_length_, true)) {

@@ -25,7 +25,7 @@ void append(Order& order, const auto& values) {
 
 Order encode(const ModelInput& pass) {
   Order order = {Predict};
-  for (const auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) append(order, *values);
+  for (const auto* values : {&pass.ids, &pass.lengths, &pass.wanted, &pass.adapters}) append(order, *values);
   for (const layout::PagedChunk& chunk : pass.chunks) {
     order.insert(order.end(), {chunk.cached, chunk.count});
     append(order, chunk.blocks);
@@ -41,7 +41,7 @@ ModelInput decode(const Order& order) {
     next += count;
   };
   ModelInput pass;
-  for (auto* values : {&pass.ids, &pass.lengths, &pass.wanted}) take(*values);
+  for (auto* values : {&pass.ids, &pass.lengths, &pass.wanted, &pass.adapters}) take(*values);
   while (next != order.end()) {
     pass.chunks.push_back({next[0], next[1]});
     next += 2;
@@ -61,16 +61,14 @@ Order broadcast_list(comm::Communicator& world, Order order) {
 
 // Rounding the cache to bf16 can blur a tenth of a lightly trained adapter's effect. A GPU's attention
 // kernels need 16 bits, and quantized weights err by more than the cache does.
-DType cache_dtype(const models::PretrainedModel& finished, std::optional<Quantization> quantization) {
-  const bool in_fp32 = finished.model.parameters().lora() && !quantization && accelerator::device().is_cpu();
-  return in_fp32 ? DType::Fp32 : finished.dtype;
+DType cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
+  const bool in_fp32 = model.has_adapters() && !format.quantization && accelerator::device().is_cpu();
+  return in_fp32 ? DType::Fp32 : format.dtype;
 }
 
-ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Quantization> quantization,
-                       comm::Communicator& world) {
-  const models::Model& model = finished.model;
+ModelInfo gather_facts(const models::Model& model, const nn::PackedFormat& format) {
   const nn::ModelConfig& config = model.config();
-  const int64_t bytes = model.packed_bytes({finished.dtype, quantization});
+  const int64_t bytes = model.packed_bytes(format);
   const nn::Description description = model.decoder().describe();
   int64_t elements = 0, multiplies = -description.inactive_weights;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
@@ -79,15 +77,12 @@ ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Qu
     if (spec.role == layout::Role::Matrix) multiplies += spec.elements();
   }
   std::array<int64_t, 4> largest = {bytes, elements, multiplies,
-                                    description.cache.bytes_per_token(cache_dtype(finished, quantization))};
-  comm::all_reduce_numbers<int64_t>(world, largest, comm::Reduction::Max, "the model's size");
-  // An adapter's own files win over its base's.
-  const auto holder_of = [&](const char* file) {
-    return fs::exists(finished.folder / file) ? finished.folder : model.folder();
-  };
-  ModelInfo facts{.settings_folder = holder_of("generation_config.json"),
-                  .text_folder = holder_of("tokenizer.json"),
-                  .dtype = finished.dtype,
+                                    description.cache.bytes_per_token(cache_dtype(model, format))};
+  comm::all_reduce_numbers<int64_t>(model.parameters().group().ranks(), largest, comm::Reduction::Max,
+                                    "the model's size");
+  ModelInfo facts{.settings_folder = model.folder_of("generation_config.json"),
+                  .text_folder = model.folder_of("tokenizer.json"),
+                  .dtype = format.dtype,
                   .vocabulary_size = config.vocabulary_size,
                   .max_positions = config.max_positions,
                   .positions_end = config.learned_positions.has_value(),
@@ -107,26 +102,27 @@ ModelInfo gather_facts(const models::PretrainedModel& finished, std::optional<Qu
 
 class ModelRunner::State {
  public:
-  State(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> ranks)
-      : world(std::move(ranks)),
-        finished({options.name, options.base, options.dtype}, world),
-        quantization(options.quantization),
-        facts(gather_facts(finished, quantization, *world)) {}
+  State(const models::Model& running, const nn::PackedFormat& packed)
+      : model(running),
+        format(packed),
+        world(model.parameters().group().ranks()),
+        facts(gather_facts(model, format)) {}
 
   void load(int64_t cache_blocks) {
-    accelerator::require_support(finished.dtype);
-    finished.model.pack({finished.dtype, quantization});
-    cache.emplace(finished.model.decoder().describe().cache, cache_dtype(finished, quantization),
-                  cache_blocks);
-    world->barrier("loading the weights");
+    accelerator::require_support(format.dtype);
+    if (owned) owned->model.pack(format);
+    cache.emplace(model.decoder().describe().cache, cache_dtype(model, format), cache_blocks);
+    world.barrier("loading the weights");
   }
 
   at::Tensor logits(const ModelInput& pass) {
-    ensure(cache.has_value(), "the predictor has not been loaded");
+    ensure(cache.has_value(), "the model runner has not been loaded");
+    ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(pass.chunks);
-    const nn::AttentionMetadata attention_metadata{*cache, pass.chunks, pass.lengths,
-                                                   on_device ? &*on_device : nullptr};
+    const nn::AttentionMetadata attention_metadata{
+        *cache, pass.chunks, pass.lengths, on_device ? &*on_device : nullptr,
+        cache_dtype(model, format) == format.dtype ? DType::Fp32 : format.dtype};
     nn::Batch batch{.ids = accelerator::upload(pass.ids),
                     .offsets = {0},
                     .wanted = accelerator::upload(pass.wanted),
@@ -135,16 +131,21 @@ class ModelRunner::State {
     for (const layout::PagedChunk& chunk : pass.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }
+    std::vector<nn::AdapterId> adapters = pass.adapters;
+    adapters.resize(pass.chunks.size(), nn::kOwnAdapter);
+    if (!model.parameters().lora()) std::ranges::replace(adapters, nn::kOwnAdapter, nn::kNoAdapter);
+    batch.adapters = {adapters, batch.offsets, pass.wanted};
     at::Tensor logits;
-    const auto predict = [&] { logits = finished.model.decoder().logits(batch); };
+    const auto predict = [&] { logits = model.decoder().logits(batch); };
     // The plain forms need the pool for LibTorch's loops.
     accelerator::has_cpu_kernels(batch.ids) ? run_in_parallel_region(predict) : predict();
     return logits;
   }
 
-  std::shared_ptr<comm::Communicator> world;
-  models::PretrainedModel finished;
-  std::optional<Quantization> quantization;
+  std::unique_ptr<models::PretrainedModel> owned;  // Null if the model belongs to someone else.
+  const models::Model& model;
+  nn::PackedFormat format;
+  comm::Communicator& world;
   ModelInfo facts;
   std::optional<nn::Cache> cache;
   bool has_dismissed = false;
@@ -152,11 +153,21 @@ class ModelRunner::State {
   bool in_step = true;
 };
 
-ModelRunner::ModelRunner(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> world)
-    : state_(std::make_unique<State>(options, std::move(world))) {}
+ModelRunner::ModelRunner(const ModelRunnerOptions& options,
+                         const std::shared_ptr<comm::Communicator>& world) {
+  auto owned = std::make_unique<models::PretrainedModel>(
+      models::PretrainedModel::Source{options.name, options.base, options.dtype}, world);
+  state_ = std::make_unique<State>(owned->model, nn::PackedFormat{owned->dtype, options.quantization});
+  state_->owned = std::move(owned);
+}
+
+ModelRunner::ModelRunner(const models::Model& model) {
+  ensure(model.packed_format().has_value(), "pack the model before making a runner for it");
+  state_ = std::make_unique<State>(model, *model.packed_format());
+}
 
 ModelRunner::~ModelRunner() {
-  if (state_->world->rank() != 0 || state_->has_dismissed) return;
+  if (state_->world.rank() != 0 || state_->has_dismissed) return;
   try {
     dismiss();
   } catch (const std::exception& error) {
@@ -166,18 +177,22 @@ ModelRunner::~ModelRunner() {
 
 const ModelInfo& ModelRunner::facts() const { return state_->facts; }
 
-std::string ModelRunner::describe_plan() const { return state_->finished.model.plan().describe(); }
+std::string ModelRunner::describe_plan() const { return state_->model.plan().describe(); }
+
+void ModelRunner::check_adapter(nn::AdapterId adapter) const { state_->model.check_adapter(adapter); }
+
+int64_t ModelRunner::weight_version() const { return state_->model.weight_version(); }
 
 void ModelRunner::load(int64_t cache_blocks) {
   state_->in_step = false;
-  broadcast_list(*state_->world, {Load, cache_blocks});
+  broadcast_list(state_->world, {Load, cache_blocks});
   state_->load(cache_blocks);
   state_->in_step = true;
 }
 
 at::Tensor ModelRunner::logits(const ModelInput& pass) {
   state_->in_step = false;
-  broadcast_list(*state_->world, encode(pass));
+  broadcast_list(state_->world, encode(pass));
   at::Tensor logits = state_->logits(pass).cpu();
   state_->in_step = true;
   return logits;
@@ -185,18 +200,18 @@ at::Tensor ModelRunner::logits(const ModelInput& pass) {
 
 void ModelRunner::check_ranks() {
   state_->in_step = false;
-  broadcast_list(*state_->world, {Wait});
+  broadcast_list(state_->world, {Wait});
   state_->in_step = true;
 }
 
 bool ModelRunner::dismiss() {
   state_->has_dismissed = true;
-  if (state_->in_step) broadcast_list(*state_->world, {Stop});
+  if (state_->in_step) broadcast_list(state_->world, {Stop});
   return state_->in_step;
 }
 
 void ModelRunner::follow() {
-  for (Order order; (order = broadcast_list(*state_->world, {})).front() != Stop;) {
+  for (Order order; (order = broadcast_list(state_->world, {})).front() != Stop;) {
     if (order.front() == Predict) {
       state_->logits(decode(order));
     } else if (order.front() == Load) {

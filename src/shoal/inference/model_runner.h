@@ -9,6 +9,7 @@
 #include "shoal/core/dtype.h"
 #include "shoal/core/file.h"
 #include "shoal/core/layout/paging.h"
+#include "shoal/nn/adapter_map.h"
 
 // Only declared, so that the scheduler and the server need no LibTorch.
 namespace at {
@@ -16,6 +17,9 @@ class Tensor;
 }
 namespace shoal::comm {
 class Communicator;
+}
+namespace shoal::models {
+class Model;
 }
 
 namespace shoal::inference {
@@ -50,6 +54,7 @@ struct ModelInput {
   std::vector<layout::PagedChunk> chunks;
   std::vector<int64_t> lengths;  // For each chunk, all the known tokens of its sequence, later ones included.
   std::vector<int64_t> wanted;   // The places in `ids` whose logits are needed, ascending.
+  std::vector<nn::AdapterId> adapters;  // For each chunk. If empty, all use the model's own adapter.
 };
 
 // A decoder with packed weights and a KV cache: it turns passes into logits. With several ranks it is tensor
@@ -57,15 +62,23 @@ struct ModelInput {
 class ModelRunner {
  public:
   // Checks the model and reads no weights, so that bad requests can be refused at once.
-  ModelRunner(const ModelRunnerOptions& options, std::shared_ptr<comm::Communicator> world);
+  ModelRunner(const ModelRunnerOptions& options, const std::shared_ptr<comm::Communicator>& world);
+
+  // Runs over a model that someone else owns and has packed, such as one in training. The ranks are the
+  // model's tensor-parallel group. Between steps, the owner may pack the model again in the same format.
+  explicit ModelRunner(const models::Model& model);
   ~ModelRunner();
+
+  // See Model::check_adapter and Model::weight_version.
+  void check_adapter(nn::AdapterId adapter) const;
+  int64_t weight_version() const;
 
   const ModelInfo& facts() const;
 
   // How its layers are cut among the ranks.
   std::string describe_plan() const;
 
-  // Reads and packs the weights, and reserves the cache. Once, before the first pass.
+  // Reserves the KV cache, and packs the weights if the runner owns them. Call it once, before logits().
   void load(int64_t cache_blocks);
 
   // fp32 [wanted, vocabulary], on the host.

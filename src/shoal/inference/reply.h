@@ -20,6 +20,7 @@ struct Request {
   std::string cache_salt;     // Only requests with the same one share the prefix cache.
   // As in vLLM. In transformers, the least length holds back only the end tokens.
   bool min_tokens_delay_stops = false;
+  nn::AdapterId adapter = nn::kOwnAdapter;
 };
 
 enum class Finish { Stop, Length };

@@ -1,6 +1,7 @@
 #include "shoal/inference/scheduler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shoal/core/parallel.h"
 
@@ -16,12 +17,14 @@ BlockTokens Scheduler::Sequence::block_tokens(int64_t index) const {
   return BlockTokens(&tokens[index * kBlockTokens], kBlockTokens);
 }
 
-RequestId Scheduler::add(std::vector<int32_t> prompt, bool scored, std::string salt) {
+RequestId Scheduler::add(std::vector<int32_t> prompt, bool scored, std::string salt, nn::AdapterId adapter) {
   const RequestId id = next_id_++;
   const int64_t first_wanted = scored ? 0 : std::ssize(prompt) - 1;
-  waiting_.push_back(
-      &(sequences_[id] = {
-            .id = id, .tokens = std::move(prompt), .salt = std::move(salt), .next_wanted = first_wanted}));
+  waiting_.push_back(&(sequences_[id] = {.id = id,
+                                         .tokens = std::move(prompt),
+                                         .salt = std::move(salt),
+                                         .adapter = adapter,
+                                         .next_wanted = first_wanted}));
   return id;
 }
 
@@ -39,6 +42,16 @@ void Scheduler::extend(RequestId id, int32_t token) {
   sequence.tokens.push_back(token);
 }
 
+void Scheduler::set_weight_version(int64_t version) {
+  if (std::exchange(weight_version_, version) == version) return;
+  for (Sequence* sequence : running_) drop_cache(*sequence);
+}
+
+// Everything besides its tokens that two sequences must have in common to share blocks.
+std::string Scheduler::cache_key(const Sequence& sequence) const {
+  return std::to_string(weight_version_) + " " + std::to_string(sequence.adapter) + " " + sequence.salt;
+}
+
 bool Scheduler::may_share(const Sequence& sequence) const {
   return sequence.length() <= limits_.rope_changes_after.value_or(sequence.length());
 }
@@ -46,8 +59,8 @@ bool Scheduler::may_share(const Sequence& sequence) const {
 // Logits are not kept, so a token whose logits are wanted is always computed.
 void Scheduler::share_prefix(Sequence& sequence) {
   while (may_share(sequence) && sequence.cached + kBlockTokens <= sequence.next_wanted) {
-    const auto shared =
-        blocks_.share(sequence.prefix, sequence.block_tokens(std::ssize(sequence.blocks)), sequence.salt);
+    const auto shared = blocks_.share(sequence.prefix, sequence.block_tokens(std::ssize(sequence.blocks)),
+                                      cache_key(sequence));
     if (!shared) return;
     sequence.blocks.push_back(shared->block);
     sequence.prefix = shared->prefix;
@@ -108,6 +121,7 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& b
        .count = end - begin,
        .blocks = {sequence.blocks.begin(), sequence.blocks.begin() + ceil_div(end, kBlockTokens)}});
   pass.lengths.push_back(sequence.length());
+  pass.adapters.push_back(sequence.adapter);
   for (int64_t& position = sequence.next_wanted; position < end; ++position) {
     const bool yields = position + 1 == sequence.length();
     pass.wanted.push_back(std::ssize(pass.ids) - (end - position));
@@ -118,8 +132,8 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& b
 
   sequence.cached = end;
   for (int64_t index = begin / kBlockTokens; index < end / kBlockTokens && may_share(sequence); ++index) {
-    sequence.prefix =
-        blocks_.publish(sequence.blocks[index], sequence.prefix, sequence.block_tokens(index), sequence.salt);
+    sequence.prefix = blocks_.publish(sequence.blocks[index], sequence.prefix, sequence.block_tokens(index),
+                                      cache_key(sequence));
   }
 }
 

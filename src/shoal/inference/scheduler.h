@@ -42,9 +42,14 @@ class Scheduler {
 
   // The prompt is not empty, and the sequence will never outgrow the whole cache. With `scored`, each
   // position of the prompt gets a row of logits, once and in order. It shares cache only with sequences of
-  // the same `salt`.
-  RequestId add(std::vector<int32_t> prompt, bool scored = false, std::string salt = {});
+  // the same `salt` and adapter.
+  RequestId add(std::vector<int32_t> prompt, bool scored = false, std::string salt = {},
+                nn::AdapterId adapter = nn::kOwnAdapter);
   void remove(RequestId id);
+
+  // Blocks that were computed with another version of the weights are never reused. When the version changes,
+  // running sequences keep their tokens and compute their keys and values again.
+  void set_weight_version(int64_t version);
 
   // Never empty unless there is no sequence. The caller runs it, and then extends or removes each sequence
   // that yields. A chunk may read blocks that an earlier chunk of the same pass writes.
@@ -61,6 +66,7 @@ class Scheduler {
     RequestId id;
     std::vector<int32_t> tokens;
     std::string salt;
+    nn::AdapterId adapter;
     std::vector<int32_t> blocks;
     int64_t cached = 0;            // Counts a batch from when it is made.
     Prefix prefix = kEmptyPrefix;  // Of its full blocks.
@@ -72,6 +78,7 @@ class Scheduler {
     BlockTokens block_tokens(int64_t index) const;
   };
 
+  std::string cache_key(const Sequence& sequence) const;
   bool may_share(const Sequence& sequence) const;
   void share_prefix(Sequence& sequence);
   void drop_cache(Sequence& sequence);
@@ -82,6 +89,7 @@ class Scheduler {
   Limits limits_;
   BlockAllocator blocks_;
   RequestId next_id_ = 0;
+  int64_t weight_version_ = 0;
   std::map<RequestId, Sequence> sequences_;
   std::vector<Sequence*> running_;  // Both oldest first, and all of these are older than any that waits.
   std::deque<Sequence*> waiting_;

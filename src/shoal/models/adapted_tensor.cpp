@@ -40,7 +40,7 @@ AdaptedTensor::AdaptedTensor(const Model& model, const layout::TensorSpec& spec)
 at::Tensor AdaptedTensor::read_whole(const char* suffix) const {
   const layout::TensorSpec* share = model_.parameters().find(module_ + suffix);
   if (share == nullptr) return {};
-  const layout::TensorSpec whole = nn::unsplit(*share);
+  const layout::TensorSpec whole = share->unsplit();
   return model_.read(whole, {0, whole.elements()}).view(whole.shape).to(at::kFloat);
 }
 
@@ -62,7 +62,7 @@ void AdaptedTensor::add_product(const at::Tensor& values, layout::Range rows) co
 at::Tensor AdaptedTensor::dora_gains() const {
   const at::Tensor magnitudes = read_whole(nn::kDoraMagnitude);
   if (!magnitudes.defined()) return {};
-  const layout::TensorSpec whole = nn::unsplit(spec_);
+  const layout::TensorSpec whole = spec_.unsplit();
   const at::Tensor squares = at::zeros_like(magnitudes, at::kDouble);
   for (const layout::Range rows : nn::row_chunks(whole, {0, nn::stored_rows(whole)})) {
     const at::Tensor values = model_.read_rows(whole, rows).to(at::kFloat);

@@ -52,39 +52,38 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 
 }  // namespace
 
-Model::Model(const ModelOptions& options) : Model(options, resolve_tuning(options)) {}
+Model::Model(const ModelOptions& options) : Model(options, Tuning(options)) {}
 
-Model::Model(const ModelOptions& options, const nn::TuningOptions& tuning)
+Model::Model(const ModelOptions& options, Tuning tuning)
     : options_(options),
       folder_(fetch(options)),
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
-      config_(fitted_to_adapter(base_config_, tuning)),
-      decoder_(config_, tuning, plan_splitting(config_, options.parallelism)),
+      config_(fitted_to_adapter(base_config_, tuning.options)),
+      decoder_(config_, tuning.options, plan_splitting(config_, options.parallelism)),
       auxiliary_files_(read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
   if (base_) check(*base_, folder_);
-  if (options.trainers ||
-      (options.adapter && BaseIdentity::recorded_in(hub::WeightFiles(*options.adapter, nn::kAdapterStem)))) {
+  if (options.trainers || (options.adapter && BaseIdentity::recorded_in(*tuning.adapter_files))) {
     base_identity_ =
         identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
   }
-  if (options.adapter) open_adapter(*options.adapter);
-  if (!tuning.packed_base) return;
+  if (options.adapter) open_adapter(*options.adapter, std::move(*tuning.adapter_files));
+  if (!parameters().packed_base()) return;
   require(parameters().lora().has_value(), "a packed base model cannot be trained itself; use LoRA");
-  decoder_.parameters().pack_frozen_base(packing_from_files(*tuning.packed_base));
+  decoder_.parameters().pack_frozen_base(packing_from_files(*parameters().packed_base()));
 }
 
-void Model::open_adapter(const fs::path& folder) {
+void Model::open_adapter(const fs::path& folder, hub::WeightFiles files) {
   if (base_config_.tied && !config_.tied &&
       parameters().find(nn::module_of(config_.names.embedding_weight()) + nn::kTokenRows) != nullptr) {
     parameters().lora()->saved->file().refuse(
         "trainable_token_indices",
         "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
   }
-  overlay(folder);
+  overlay(folder, std::move(files));
   overlay_auxiliary_files(auxiliary_files_, folder);
 }
 
@@ -115,13 +114,14 @@ std::optional<nn::AdapterConfig> Model::adapter_config() const {
                            config_.tied && parameters().in_adapter(config_.names.embedding_weight())};
 }
 
-void Model::overlay(const fs::path& saved) {
+void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened) {
   const std::optional<nn::AdapterConfig> adapter = adapter_config();
   require(nn::is_adapter(saved) == adapter.has_value(), saved, " was trained ", adapter ? "without" : "with",
           " LoRA; pass the LoRA flags of that run");
   const std::optional<BaseIdentity> ancestor =
       base_ && !adapter ? BaseIdentity::recorded_in(*base_) : std::nullopt;
-  const hub::WeightFiles& files = adapter ? adapter_.emplace(saved, nn::kAdapterStem) : base_.emplace(saved);
+  if (!opened) opened.emplace(saved, adapter ? nn::kAdapterStem : "model");
+  const hub::WeightFiles& files = (adapter ? adapter_ : base_).emplace(std::move(*opened));
   require(!files.names().empty(), saved, " holds no tensors; save it again");
   if (const auto recorded = BaseIdentity::recorded_in(files); recorded && base_identity_) {
     // A full run may be resumed with one of its own checkpoints as the model, which then stands for its base.

@@ -30,6 +30,14 @@ struct ModelOptions {
   std::shared_ptr<comm::Communicator> trainers;
 };
 
+// What a model trains, with a saved adapter's settings applied, and that adapter's open files.
+struct Tuning {
+  explicit Tuning(const ModelOptions& model);
+
+  nn::TuningOptions options;
+  std::optional<hub::WeightFiles> adapter_files;
+};
+
 // A decoder and where its weights come from. The constructor downloads what it must and checks every tensor's
 // name and shape. It is collective, and reads the base's values only if it needs their fingerprint.
 class Model {
@@ -37,6 +45,12 @@ class Model {
   explicit Model(const ModelOptions& options);
 
   const fs::path& folder() const { return folder_; }
+
+  // The folder to read a file such as tokenizer.json from: the adapter's if it has the file, else the base's.
+  const fs::path& folder_of(const std::string& file) const {
+    return options_.adapter && fs::exists(*options_.adapter / file) ? *options_.adapter : folder_;
+  }
+
   const nn::ModelConfig& config() const { return config_; }
   const nn::Decoder& decoder() const { return decoder_; }
   const nn::ParameterTable& parameters() const { return decoder_.parameters(); }
@@ -55,7 +69,7 @@ class Model {
 
   // From now on the tensors in this folder, a save of the same model or adapter, take the place of the first
   // ones. A save that started from another base model is an InputError.
-  void overlay(const fs::path& saved);
+  void overlay(const fs::path& saved) { overlay(saved, std::nullopt); }
 
   // Part of the starting value of this rank's share of a parameter: flat, in its stored dtype.
   at::Tensor read(const layout::TensorSpec& spec, layout::Range range) const;
@@ -106,8 +120,9 @@ class Model {
     std::string name;
   };
 
-  Model(const ModelOptions& options, const nn::TuningOptions& tuning);
-  void open_adapter(const fs::path& folder);
+  Model(const ModelOptions& options, Tuning tuning);
+  void open_adapter(const fs::path& folder, hub::WeightFiles files);
+  void overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened);
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;

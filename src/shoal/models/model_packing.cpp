@@ -4,6 +4,7 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/models/adapted_tensor.h"
 #include "shoal/models/model.h"
+#include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
 
@@ -85,8 +86,10 @@ void Model::pack(const nn::PackedFormat& format) {
   pack(packing_from_files(format), [](size_t /*unit*/, const std::function<void()>& work) { work(); });
 }
 
-// An adapter that can be trained is plain LoRA on linear layers, so nothing has to be merged.
 void Model::pack_trained(const nn::PackedFormat& format, const UnitRunner& with_unit) {
+  // What is left is plain LoRA on linear layers, so nothing has to be merged.
+  if (const auto& lora = parameters().lora(); lora && lora->saved)
+    lora->saved->require_trainable({nn::module_of(config_.names.embedding_weight()), nn::kHeadModule});
   const auto value = [this](const std::string& name) { return parameters().at(name).value().detach(); };
   const nn::Packing from_files = packing_from_files(format);
   nn::Packing packing = from_files;

@@ -8,7 +8,7 @@ namespace shoal::models {
 Outline::Outline(const ModelOptions& options)
     : folder(fetch_metadata(options.name)),
       config(read_model_config(folder)),
-      tuning(resolve_tuning(options)) {
+      tuning(Tuning(options).options) {
   if (!options.adapter) return;
   const nn::Names& names = config.names;
   std::vector<std::string> tables = {nn::module_of(names.embedding_weight()), nn::kHeadModule};
@@ -35,16 +35,14 @@ std::string replaced_name(std::string adapter_tensor) {
   return adapter_tensor.substr(std::strlen(nn::kAdapterPrefix));
 }
 
-nn::TuningOptions resolve_tuning(const ModelOptions& options) {
-  nn::TuningOptions tuning = options.tuning;
-  if (!options.adapter) return tuning;
-  tuning.lora = nn::read_adapter_config(*options.adapter).lora;
-  const hub::WeightFiles files(*options.adapter, nn::kAdapterStem);
+Tuning::Tuning(const ModelOptions& model) : options(model.tuning) {
+  if (!model.adapter) return;
+  options.lora = nn::read_adapter_config(*model.adapter).lora;
+  const hub::WeightFiles& files = adapter_files.emplace(*model.adapter, nn::kAdapterStem);
   for (const std::string& stored : files.names()) {
     const std::string name = replaced_name(stored);
-    if (!name.empty()) tuning.replaced[name] = files.find(stored)->shape;
+    if (!name.empty()) options.replaced[name] = files.find(stored)->shape;
   }
-  return tuning;
 }
 
 bool unties(const nn::TuningOptions& tuning, const nn::Names& names) {

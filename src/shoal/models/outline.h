@@ -20,9 +20,6 @@ fs::path fetch_metadata(const std::string& name);
 // The base model's name for an adapter's copy of one of its tensors. Empty for the adapter's other tensors.
 std::string replaced_name(std::string adapter_tensor);
 
-// The options' tuning, with the LoRA settings and replaced tensors of the saved adapter if there is one.
-nn::TuningOptions resolve_tuning(const ModelOptions& options);
-
 // Whether the adapter changes one of a tied embedding and head without the other. They are then two tensors.
 bool unties(const nn::TuningOptions& tuning, const nn::Names& names);
 

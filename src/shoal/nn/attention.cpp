@@ -1,5 +1,6 @@
 #include "shoal/nn/attention.h"
 
+#include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/attention.h"
 #include "shoal/core/parallel.h"
 
@@ -12,6 +13,16 @@ std::vector<Linear::Part> qkv_parts(const std::string& prefix, const AttentionSp
       parts_named(prefix, spec.qkv, {spec.num_heads * spec.head_dim, kv_width, kv_width});
   for (Linear::Part& part : parts) part.heads = part.outputs / spec.head_dim;
   return parts;
+}
+
+void round_rows_without_adapter(const at::Tensor& x, const ForwardContext& context) {
+  const DType dtype = context.attention_metadata->base_dtype;
+  if (dtype == DType::Fp32) return;
+  for (const auto& [adapter, rows] : context.adapters.runs(x.size(0))) {
+    if (adapter != kNoAdapter) continue;
+    const at::Tensor own = x.slice(0, rows.begin, rows.end);
+    own.copy_(own.to(accelerator::scalar_type(dtype)));
+  }
 }
 
 }  // namespace
@@ -43,6 +54,7 @@ at::Tensor Attention::forward(const at::Tensor& x, const ForwardContext& context
                                           : at::Tensor();
   if (context.mode == Mode::Generate) {
     const AttentionMetadata& metadata = *context.attention_metadata;
+    for (const at::Tensor& cached : {keys, qkv[2]}) round_rows_without_adapter(cached, context);
     const Cache::KvSlot& slot = metadata.cache.kv(layer_);
     const ops::PagedAttention paged{slot.index,   metadata.chunks, spec_.scale,
                                     spec_.window, key_bias,        metadata.on_device};

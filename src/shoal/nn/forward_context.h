@@ -23,6 +23,10 @@ struct AttentionMetadata {
   std::span<const layout::PagedChunk> chunks;
   std::span<const int64_t> lengths;  // Each sequence's length, including prompt tokens not yet computed.
   const ops::DeviceChunks* on_device = nullptr;
+
+  // The keys and values of rows without an adapter are rounded to this dtype. Adapters make the cache fp32,
+  // and those rows must still get the results of the base model with its own 16-bit cache.
+  DType base_dtype = DType::Fp32;
 };
 
 // What the layers need to know about the batch of one forward pass.

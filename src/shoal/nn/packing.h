@@ -9,13 +9,6 @@
 // Packing copies a model's weights into the layout, and perhaps the quantized codes, that generation reads.
 namespace shoal::nn {
 
-// The spec of the full tensor, given that of a tensor-parallel rank's shard.
-inline layout::TensorSpec unsplit(layout::TensorSpec spec) {
-  spec.shape = spec.whole_shape();
-  spec.split = {};
-  return spec;
-}
-
 // The widths of a matrix, or of each matrix in a stack, whether or not it is stored transposed.
 inline int64_t input_width(const layout::TensorSpec& spec) {
   return spec.shape.end()[spec.transposed ? -2 : -1];

@@ -16,8 +16,9 @@ using layout::kBlockTokens;
 using ::testing::ElementsAre;
 using Tokens = std::vector<int32_t>;
 
-// Stands in for the model. A token's "keys" are a digest of all that real ones depend on: its prefix, and
-// which RoPE was in force. The next token follows from the digests that a chunk reads through its blocks.
+// Stands in for the model. A token's "keys" are a digest of all that real ones depend on: its prefix,
+// which RoPE was in force, the adapter and the weights' version. The next token follows from the digests that
+// a chunk reads through its blocks.
 class PretendModel {
  public:
   explicit PretendModel(const Limits& limits) : limits_(limits) {}
@@ -29,7 +30,7 @@ class PretendModel {
     for (size_t index = 0; index < pass.chunks.size(); ++index) {
       const layout::PagedChunk& chunk = pass.chunks[index];
       EXPECT_EQ(std::ssize(chunk.blocks), ceil_div(chunk.cached + chunk.count, kBlockTokens));
-      uint64_t digest = 0;
+      uint64_t digest = first_digest(pass.adapters[index]);
       for (int64_t position = 0; position < chunk.cached + chunk.count; ++position) {
         const int64_t slot = chunk.blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
         EXPECT_LT(slot, limits_.cache_blocks * kBlockTokens);
@@ -48,8 +49,8 @@ class PretendModel {
   }
 
   // The same with no cache at all.
-  int32_t next_alone(std::span<const int32_t> tokens) const {
-    uint64_t digest = 0;
+  int32_t next_alone(std::span<const int32_t> tokens, nn::AdapterId adapter) const {
+    uint64_t digest = first_digest(adapter);
     for (const int32_t token : tokens) {
       digest = RandomKey(digest).bits(key_of(digest, token, std::ssize(tokens)));
     }
@@ -58,7 +59,10 @@ class PretendModel {
 
   int64_t blocks_ever_used() const { return cache_.empty() ? 0 : cache_.rbegin()->first / kBlockTokens + 1; }
 
+  int64_t weight_version = 0;
+
  private:
+  uint64_t first_digest(nn::AdapterId adapter) const { return RandomKey(weight_version).bits(adapter + 1); }
   uint64_t key_of(uint64_t before, int64_t token, int64_t length) const {
     return RandomKey(before).with(token).bits(length > limits_.rope_changes_after.value_or(length) ? 1 : 0);
   }
@@ -94,6 +98,7 @@ class Simulation {
     Tokens tokens;
     int64_t final_length;
     int64_t next_row;  // The position whose logits are due.
+    nn::AdapterId adapter;
   };
 
   int64_t between(int64_t least, int64_t most) {
@@ -118,8 +123,9 @@ class Simulation {
     while (std::ssize(prompt) < length) prompt.insert(prompt.end(), kBlockTokens / 2, between(0, 4) / 4);
     prompt.resize(length);
     const bool scored = !limits_.rope_changes_after && between(0, 3) == 0;
-    live_[scheduler_.add(prompt, scored)] = {prompt, between(length, std::min(longest, length + 40)) + 1,
-                                             scored ? 0 : length - 1};
+    const nn::AdapterId adapter = between(0, 9) == 0 ? between(-1, 2) : 0;
+    live_[scheduler_.add(prompt, scored, "", adapter)] = {
+        prompt, between(length, std::min(longest, length + 40)) + 1, scored ? 0 : length - 1, adapter};
   }
 
   void remove(RequestId id) {
@@ -138,6 +144,10 @@ class Simulation {
   }
 
   void step() {
+    if (between(0, 300) == 0) {
+      scheduler_.set_weight_version(++model_.weight_version);
+      passes_without_oldest_ = 0;
+    }
     const SchedulerOutput batch = scheduler_.next_batch();
     check_budget(batch);
     preemptions += batch.preemptions;
@@ -157,7 +167,7 @@ class Simulation {
       Live& live = live_.at(request);
       ASSERT_EQ(position, live.next_row++);
       ASSERT_EQ(yields, position + 1 == std::ssize(live.tokens));
-      ASSERT_EQ(next[row], model_.next_alone(std::span(live.tokens).first(position + 1)))
+      ASSERT_EQ(next[row], model_.next_alone(std::span(live.tokens).first(position + 1), live.adapter))
           << "a chunk saw the wrong prefix";
       if (!yields) continue;
       live.tokens.push_back(next[row]);

@@ -18,7 +18,7 @@ constexpr double kUntrainedDistance = 0.05;
 constexpr int64_t kElementsAtOnce = 1 << 18;
 
 layout::TensorSpec whole_head(const models::Model& model) {
-  return nn::unsplit(*model.parameters().find(model.config().head_weight()));
+  return model.parameters().find(model.config().head_weight())->unsplit();
 }
 
 // Each rank reads a share of the rows.
