@@ -29,8 +29,8 @@ std::vector<Event> one_for_each_request(const SchedulerOutput& batch, std::vecto
 Engine::Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
                const std::optional<fs::path>& generation_config)
     : runner_(runner),
-      context_{.model = runner.facts(),
-               .defaults = read_model_defaults(runner.facts().settings_folder, generation_config),
+      context_{.model = runner.info(),
+               .defaults = read_model_defaults(runner.info().settings_folder, generation_config),
                .tokenizer = std::move(tokenizer),
                .cache_tokens = limits.cache_blocks * kBlockTokens},
       scheduler_(limits) {}
@@ -70,10 +70,10 @@ std::vector<Event> Engine::step() {
   scheduler_.set_weight_version(runner_.weight_version());
   const SchedulerOutput batch = scheduler_.next_batch();
   const int64_t positions = context_.model.max_positions;
-  if (std::ranges::max(batch.pass.lengths) > positions && !std::exchange(warned_of_length_, true)) {
+  if (std::ranges::max(batch.input.lengths) > positions && !std::exchange(warned_of_length_, true)) {
     log_warning("a sequence is longer than the ", positions, " tokens that the model was made for");
   }
-  std::vector<Event> events = choose_tokens(batch, runner_.logits(batch.pass).contiguous());
+  std::vector<Event> events = choose_tokens(batch, runner_.logits(batch.input).contiguous());
   record(batch, stopwatch.lap());
   for (const auto& [request, output, failure] : events) {
     if (output.finish || failure) {

@@ -15,48 +15,49 @@ namespace shoal::inference {
 namespace {
 
 // What rank 0 tells the others: numbers, of which the first says what to do.
-using Order = std::vector<int64_t>;
-enum Command : int64_t { Stop, Load, Predict, Wait };
+using Message = std::vector<int64_t>;
+enum Command : int64_t { Stop, Load, Forward, Wait };
 
-void append(Order& order, const auto& values) {
-  order.push_back(std::ssize(values));
-  order.insert(order.end(), values.begin(), values.end());
+void append(Message& message, const auto& values) {
+  message.push_back(std::ssize(values));
+  message.insert(message.end(), values.begin(), values.end());
 }
 
-Order encode(const ModelInput& pass) {
-  Order order = {Predict};
-  for (const auto* values : {&pass.ids, &pass.lengths, &pass.wanted, &pass.adapters}) append(order, *values);
-  for (const layout::PagedChunk& chunk : pass.chunks) {
-    order.insert(order.end(), {chunk.cached, chunk.count});
-    append(order, chunk.blocks);
+Message encode(const ModelInput& input) {
+  Message message = {Forward};
+  for (const auto* values : {&input.ids, &input.lengths, &input.wanted, &input.adapters})
+    append(message, *values);
+  for (const layout::PagedChunk& chunk : input.chunks) {
+    message.insert(message.end(), {chunk.cached, chunk.count});
+    append(message, chunk.blocks);
   }
-  return order;
+  return message;
 }
 
-ModelInput decode(const Order& order) {
-  auto next = order.begin() + 1;
+ModelInput decode(const Message& message) {
+  auto next = message.begin() + 1;
   const auto take = [&](auto& values) {
     const int64_t count = *next++;
     values.assign(next, next + count);
     next += count;
   };
-  ModelInput pass;
-  for (auto* values : {&pass.ids, &pass.lengths, &pass.wanted, &pass.adapters}) take(*values);
-  while (next != order.end()) {
-    pass.chunks.push_back({next[0], next[1]});
+  ModelInput input;
+  for (auto* values : {&input.ids, &input.lengths, &input.wanted, &input.adapters}) take(*values);
+  while (next != message.end()) {
+    input.chunks.push_back({next[0], next[1]});
     next += 2;
-    take(pass.chunks.back().blocks);
+    take(input.chunks.back().blocks);
   }
-  return pass;
+  return input;
 }
 
 // Returns rank 0's order on every rank.
-Order broadcast_list(comm::Communicator& world, Order order) {
-  if (world.size() == 1) return order;
+Message broadcast_message(comm::Communicator& world, Message message) {
+  if (world.size() == 1) return message;
   constexpr const char* kWhat = "the next pass";
   world.await(0, kWhat);
-  comm::broadcast_numbers(world, order, 0, kWhat);
-  return order;
+  comm::broadcast_numbers(world, message, 0, kWhat);
+  return message;
 }
 
 // Rounding the cache to bf16 can blur a tenth of a lightly trained adapter's effect. A GPU's attention
@@ -66,7 +67,7 @@ DType cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
   return in_fp32 ? DType::Fp32 : format.dtype;
 }
 
-ModelInfo gather_facts(const models::Model& model, const nn::PackedFormat& format) {
+ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format) {
   const nn::ModelConfig& config = model.config();
   const int64_t bytes = model.packed_bytes(format);
   const nn::Description description = model.decoder().describe();
@@ -80,22 +81,22 @@ ModelInfo gather_facts(const models::Model& model, const nn::PackedFormat& forma
                                     description.cache.bytes_per_token(cache_dtype(model, format))};
   comm::all_reduce_numbers<int64_t>(model.parameters().group().ranks(), largest, comm::Reduction::Max,
                                     "the model's size");
-  ModelInfo facts{.settings_folder = model.folder_of("generation_config.json"),
-                  .text_folder = model.folder_of("tokenizer.json"),
-                  .dtype = format.dtype,
-                  .vocabulary_size = config.vocabulary_size,
-                  .max_positions = config.max_positions,
-                  .positions_end = config.learned_positions.has_value(),
-                  .weight_bytes = largest[0],
-                  .weight_count = largest[1],
-                  .multiplies_per_token = largest[2],
-                  .cache_bytes_per_token = largest[3]};
+  ModelInfo info{.settings_folder = model.folder_of("generation_config.json"),
+                 .text_folder = model.folder_of("tokenizer.json"),
+                 .dtype = format.dtype,
+                 .vocabulary_size = config.vocabulary_size,
+                 .max_positions = config.max_positions,
+                 .positions_end = config.learned_positions.has_value(),
+                 .weight_bytes = largest[0],
+                 .weight_count = largest[1],
+                 .multiplies_per_token = largest[2],
+                 .cache_bytes_per_token = largest[3]};
   for (const nn::Rope* rope : description.ropes) {
     const auto length = rope->scaling().changes_after;
-    if (length) facts.rope_changes_after = std::min(*length, facts.rope_changes_after.value_or(*length));
-    facts.rope_change_restarts |= rope->scaling().restarts;
+    if (length) info.rope_changes_after = std::min(*length, info.rope_changes_after.value_or(*length));
+    info.rope_change_restarts |= rope->scaling().restarts;
   }
-  return facts;
+  return info;
 }
 
 }  // namespace
@@ -106,7 +107,7 @@ class ModelRunner::State {
       : model(running),
         format(packed),
         world(model.parameters().group().ranks()),
-        facts(gather_facts(model, format)) {}
+        info(gather_info(model, format)) {}
 
   void load(int64_t cache_blocks) {
     accelerator::require_support(format.dtype);
@@ -115,30 +116,30 @@ class ModelRunner::State {
     world.barrier("loading the weights");
   }
 
-  at::Tensor logits(const ModelInput& pass) {
+  at::Tensor logits(const ModelInput& input) {
     ensure(cache.has_value(), "the model runner has not been loaded");
     ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
-    const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(pass.chunks);
+    const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
     const nn::AttentionMetadata attention_metadata{
-        *cache, pass.chunks, pass.lengths, on_device ? &*on_device : nullptr,
+        *cache, input.chunks, input.lengths, on_device ? &*on_device : nullptr,
         cache_dtype(model, format) == format.dtype ? DType::Fp32 : format.dtype};
-    nn::Batch batch{.ids = accelerator::upload(pass.ids),
+    nn::Batch batch{.ids = accelerator::upload(input.ids),
                     .offsets = {0},
-                    .wanted = accelerator::upload(pass.wanted),
+                    .wanted = accelerator::upload(input.wanted),
                     .attention_metadata = &attention_metadata,
                     .mode = nn::Mode::Generate};
-    for (const layout::PagedChunk& chunk : pass.chunks) {
+    for (const layout::PagedChunk& chunk : input.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }
-    std::vector<nn::AdapterId> adapters = pass.adapters;
-    adapters.resize(pass.chunks.size(), nn::kOwnAdapter);
+    std::vector<nn::AdapterId> adapters = input.adapters;
+    adapters.resize(input.chunks.size(), nn::kOwnAdapter);
     if (!model.parameters().lora()) std::ranges::replace(adapters, nn::kOwnAdapter, nn::kNoAdapter);
-    batch.adapters = {adapters, batch.offsets, pass.wanted};
+    batch.adapters = {adapters, batch.offsets, input.wanted};
     at::Tensor logits;
-    const auto predict = [&] { logits = model.decoder().logits(batch); };
+    const auto forward = [&] { logits = model.decoder().logits(batch); };
     // The plain forms need the pool for LibTorch's loops.
-    accelerator::has_cpu_kernels(batch.ids) ? run_in_parallel_region(predict) : predict();
+    accelerator::has_cpu_kernels(batch.ids) ? run_in_parallel_region(forward) : forward();
     return logits;
   }
 
@@ -146,11 +147,11 @@ class ModelRunner::State {
   const models::Model& model;
   nn::PackedFormat format;
   comm::Communicator& world;
-  ModelInfo facts;
+  ModelInfo info;
   std::optional<nn::Cache> cache;
-  bool has_dismissed = false;
+  bool has_stopped_workers = false;
   // False after an error in the middle of an order, when the ranks cannot be told to stop.
-  bool in_step = true;
+  bool in_sync = true;
 };
 
 ModelRunner::ModelRunner(const ModelRunnerOptions& options,
@@ -167,15 +168,15 @@ ModelRunner::ModelRunner(const models::Model& model) {
 }
 
 ModelRunner::~ModelRunner() {
-  if (state_->world.rank() != 0 || state_->has_dismissed) return;
+  if (state_->world.rank() != 0 || state_->has_stopped_workers) return;
   try {
-    dismiss();
+    stop_workers();
   } catch (const std::exception& error) {
     log_warning("could not stop the other ranks: ", error.what());
   }
 }
 
-const ModelInfo& ModelRunner::facts() const { return state_->facts; }
+const ModelInfo& ModelRunner::info() const { return state_->info; }
 
 std::string ModelRunner::describe_plan() const { return state_->model.plan().describe(); }
 
@@ -184,38 +185,38 @@ void ModelRunner::check_adapter(nn::AdapterId adapter) const { state_->model.che
 int64_t ModelRunner::weight_version() const { return state_->model.weight_version(); }
 
 void ModelRunner::load(int64_t cache_blocks) {
-  state_->in_step = false;
-  broadcast_list(state_->world, {Load, cache_blocks});
+  state_->in_sync = false;
+  broadcast_message(state_->world, {Load, cache_blocks});
   state_->load(cache_blocks);
-  state_->in_step = true;
+  state_->in_sync = true;
 }
 
-at::Tensor ModelRunner::logits(const ModelInput& pass) {
-  state_->in_step = false;
-  broadcast_list(state_->world, encode(pass));
-  at::Tensor logits = state_->logits(pass).cpu();
-  state_->in_step = true;
+at::Tensor ModelRunner::logits(const ModelInput& input) {
+  state_->in_sync = false;
+  broadcast_message(state_->world, encode(input));
+  at::Tensor logits = state_->logits(input).cpu();
+  state_->in_sync = true;
   return logits;
 }
 
 void ModelRunner::check_ranks() {
-  state_->in_step = false;
-  broadcast_list(state_->world, {Wait});
-  state_->in_step = true;
+  state_->in_sync = false;
+  broadcast_message(state_->world, {Wait});
+  state_->in_sync = true;
 }
 
-bool ModelRunner::dismiss() {
-  state_->has_dismissed = true;
-  if (state_->in_step) broadcast_list(state_->world, {Stop});
-  return state_->in_step;
+bool ModelRunner::stop_workers() {
+  state_->has_stopped_workers = true;
+  if (state_->in_sync) broadcast_message(state_->world, {Stop});
+  return state_->in_sync;
 }
 
-void ModelRunner::follow() {
-  for (Order order; (order = broadcast_list(state_->world, {})).front() != Stop;) {
-    if (order.front() == Predict) {
-      state_->logits(decode(order));
-    } else if (order.front() == Load) {
-      state_->load(order[1]);
+void ModelRunner::run_worker() {
+  for (Message message; (message = broadcast_message(state_->world, {})).front() != Stop;) {
+    if (message.front() == Forward) {
+      state_->logits(decode(message));
+    } else if (message.front() == Load) {
+      state_->load(message[1]);
     }
   }
 }

@@ -58,7 +58,7 @@ struct ModelInput {
 };
 
 // A decoder with packed weights and a KV cache: it turns passes into logits. With several ranks it is tensor
-// parallel. All construct it; rank 0 then uses it as if it were alone, while the others follow().
+// parallel. All construct it; rank 0 then uses it as if it were alone, while the others run_worker().
 class ModelRunner {
  public:
   // Checks the model and reads no weights, so that bad requests can be refused at once.
@@ -73,7 +73,7 @@ class ModelRunner {
   void check_adapter(nn::AdapterId adapter) const;
   int64_t weight_version() const;
 
-  const ModelInfo& facts() const;
+  const ModelInfo& info() const;
 
   // How its layers are cut among the ranks.
   std::string describe_plan() const;
@@ -82,17 +82,17 @@ class ModelRunner {
   void load(int64_t cache_blocks);
 
   // fp32 [wanted, vocabulary], on the host.
-  at::Tensor logits(const ModelInput& pass);
+  at::Tensor logits(const ModelInput& input);
 
   // Throws if a rank has gone, which otherwise only the next pass would show.
   void check_ranks();
 
   // Takes part in rank 0's calls, until that rank's predictor dismisses it or is destroyed.
-  void follow();
+  void run_worker();
 
-  // Ends the other ranks' follow(), unless an error has left them in the middle of a pass. They may follow
-  // again, but from then on only this ends it.
-  bool dismiss();
+  // Ends the other ranks' run_worker(), unless an error has left them in the middle of a pass. They may
+  // follow again, but from then on only this ends it.
+  bool stop_workers();
 
  private:
   class State;

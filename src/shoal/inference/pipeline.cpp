@@ -18,7 +18,7 @@ Json share(comm::Communicator& world, const Json& outcome) {
   return Json::from_cbor(bytes);
 }
 
-ModelRunnerOptions settle_model(const Pipeline::Options& options) {
+ModelRunnerOptions resolve_model(const Pipeline::Options& options) {
   const auto& [cache_tokens, batch_tokens] = options.limits;
   require(cache_tokens.value_or(1) >= 1 && batch_tokens.value_or(1) >= 1,
           "kv_cache_tokens and max_batch_tokens must be at least 1");
@@ -33,12 +33,12 @@ ModelRunnerOptions settle_model(const Pipeline::Options& options) {
 Pipeline::Pipeline(const Options& options, std::shared_ptr<comm::Communicator> world)
     : world_(std::move(world)),
       max_length_(options.max_length),
-      runner_(settle_model(options), world_),
-      encoder_(options.tokenizer_folder.value_or(runner_.facts().text_folder), std::nullopt) {
+      runner_(resolve_model(options), world_),
+      encoder_(options.tokenizer_folder.value_or(runner_.info().text_folder), std::nullopt) {
   const int neighbours = rank_from_environment().value_or(RankInfo()).local_size;
   const Resources resources = find_resources(thread_count(), neighbours, *world_);
   on_first_rank([&] {
-    engine_.emplace(runner_, choose_limits(runner_.facts(), options.limits, resources), encoder_.tokenizer(),
+    engine_.emplace(runner_, choose_limits(runner_.info(), options.limits, resources), encoder_.tokenizer(),
                     options.generation_config);
     engine_->load();
     return Json();
@@ -51,7 +51,7 @@ Json Pipeline::generate(const std::function<Call()>& describe, const std::functi
 
 Json Pipeline::on_first_rank(const std::function<Json()>& work) {
   if (world_->rank() != 0) {
-    runner_.follow();
+    runner_.run_worker();
     const Json outcome = share(*world_, {});
     if (outcome.contains("result")) return outcome["result"];
     if (outcome["is_bad_input"]) reject(outcome["error"].get<std::string>());
@@ -62,10 +62,10 @@ Json Pipeline::on_first_rank(const std::function<Json()>& work) {
     result = work();
   } catch (const std::exception& error) {
     const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
-    if (runner_.dismiss()) share(*world_, {{"error", error.what()}, {"is_bad_input", is_bad_input}});
+    if (runner_.stop_workers()) share(*world_, {{"error", error.what()}, {"is_bad_input", is_bad_input}});
     throw;
   }
-  runner_.dismiss();
+  runner_.stop_workers();
   share(*world_, {{"result", result}});
   return result;
 }

@@ -44,7 +44,7 @@ std::vector<int64_t> checked_ids(const std::vector<int64_t>& ids, int64_t vocabu
   return ids;
 }
 
-std::vector<SequenceBias> settle_sequence_biases(const GenerationOptions& all, int64_t vocabulary_size) {
+std::vector<SequenceBias> resolve_sequence_biases(const GenerationOptions& all, int64_t vocabulary_size) {
   constexpr float kBanned = -std::numeric_limits<float>::infinity();
   std::vector<SequenceBias> biases;
   if (all.sequence_bias) {
@@ -65,11 +65,11 @@ std::vector<SequenceBias> settle_sequence_biases(const GenerationOptions& all, i
   return biases;
 }
 
-Sampling settle_sampling(const GenerationOptions& asked, const GenerationOptions& all,
-                         int64_t vocabulary_size) {
+Sampling resolve_sampling(const GenerationOptions& asked, const GenerationOptions& all,
+                          int64_t vocabulary_size) {
   // Asking for a filter asks for sampling, whereas a model's file must say so.
   const bool samples = asked.do_sample.value_or(asked.has_filters() || all.do_sample.value_or(false));
-  return {.sequence_biases = settle_sequence_biases(all, vocabulary_size),
+  return {.sequence_biases = resolve_sequence_biases(all, vocabulary_size),
           .repetition_penalty = static_cast<float>(all.repetition_penalty.value_or(1)),
           .frequency_penalty = static_cast<float>(all.frequency_penalty.value_or(0)),
           .presence_penalty = static_cast<float>(all.presence_penalty.value_or(0)),
@@ -100,7 +100,7 @@ std::optional<int64_t> new_token_limit(const GenerationOptions& options, int64_t
 }
 
 // A length that the request names must fit. Any other is cut to what the cache and the model's context hold.
-int64_t settle_max_tokens(const Request& request, const ReplyContext& context) {
+int64_t resolve_max_tokens(const Request& request, const ReplyContext& context) {
   const ModelInfo& model = context.model;
   const int64_t prompt = std::ssize(request.prompt);
   const std::optional<int64_t> asked = new_token_limit(request.options, prompt);
@@ -142,9 +142,9 @@ Reply::Reply(const Request& request, const ReplyContext& context)
     reject(*context.defaults.search_error);
   }
   const GenerationOptions all = overlay(request.options, context.defaults);
-  sampling_ = settle_sampling(request.options, all, vocabulary_size);
+  sampling_ = resolve_sampling(request.options, all, vocabulary_size);
   if (request.options.prompt_logprobs.value_or(false)) prompt_scores_.resize(request.prompt.size() - 1);
-  max_tokens_ = settle_max_tokens(request, context);
+  max_tokens_ = resolve_max_tokens(request, context);
   min_tokens_ = all.min_new_tokens.value_or(all.min_length.value_or(0) - std::ssize(request.prompt));
 
   // transformers forces only the second token of a whole sequence.

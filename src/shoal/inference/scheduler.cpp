@@ -109,22 +109,22 @@ bool Scheduler::start_next(SchedulerOutput& batch) {
 }
 
 void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& batch) {
-  ModelInput& pass = batch.pass;
+  ModelInput& input = batch.input;
   const int64_t begin = sequence.cached;
-  int64_t end = std::min(sequence.length(), begin + budget - std::ssize(pass.ids));
+  int64_t end = std::min(sequence.length(), begin + budget - std::ssize(input.ids));
   const int64_t scored_end = sequence.next_wanted + limits_.scored_rows - batch.scored_rows;
   if (scored_end < sequence.length() - 1) end = std::min(end, scored_end);
   if (begin == end) return;
-  pass.ids.insert(pass.ids.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
-  pass.chunks.push_back(
+  input.ids.insert(input.ids.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
+  input.chunks.push_back(
       {.cached = begin,
        .count = end - begin,
        .blocks = {sequence.blocks.begin(), sequence.blocks.begin() + ceil_div(end, kBlockTokens)}});
-  pass.lengths.push_back(sequence.length());
-  pass.adapters.push_back(sequence.adapter);
+  input.lengths.push_back(sequence.length());
+  input.adapters.push_back(sequence.adapter);
   for (int64_t& position = sequence.next_wanted; position < end; ++position) {
     const bool yields = position + 1 == sequence.length();
-    pass.wanted.push_back(std::ssize(pass.ids) - (end - position));
+    input.wanted.push_back(std::ssize(input.ids) - (end - position));
     batch.rows.push_back({sequence.id, position, yields});
     if (!yields) ++batch.scored_rows;
   }
@@ -143,11 +143,11 @@ SchedulerOutput Scheduler::next_batch() {
   for (Sequence* sequence : running_) {
     if (sequence->decoding) add_chunk(*sequence, limits_.budget, batch);
   }
-  const int64_t budget = batch.pass.ids.empty() ? limits_.prompt_budget : limits_.budget;
+  const int64_t budget = batch.input.ids.empty() ? limits_.prompt_budget : limits_.budget;
   for (Sequence* sequence : running_) {
     if (!sequence->decoding) add_chunk(*sequence, budget, batch);
   }
-  while (std::ssize(batch.pass.ids) < budget && batch.scored_rows < limits_.scored_rows &&
+  while (std::ssize(batch.input.ids) < budget && batch.scored_rows < limits_.scored_rows &&
          start_next(batch)) {
     add_chunk(*running_.back(), budget, batch);
   }

@@ -21,7 +21,7 @@ struct Row {
 };
 
 struct SchedulerOutput {
-  ModelInput pass;
+  ModelInput input;
   std::vector<Row> rows;
   int64_t scored_rows = 0;
   int64_t prompt_tokens = 0;  // Those that are not decodes, so also what is computed again.

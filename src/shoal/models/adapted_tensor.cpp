@@ -6,7 +6,7 @@
 namespace shoal::models {
 namespace {
 
-at::Tensor own_share(const at::Tensor& whole, int axis, const layout::Split& split) {
+at::Tensor local_shard(const at::Tensor& whole, int axis, const layout::Split& split) {
   if (!whole.defined() || !split.cuts()) return whole;
   ops::Tensors runs;
   for (const layout::Range run : split.own()) runs.push_back(whole.slice(axis, run.begin, run.end));
@@ -21,12 +21,12 @@ AdaptedTensor::AdaptedTensor(const Model& model, const layout::TensorSpec& spec)
   const std::optional<nn::Lora>& lora = model.parameters().lora();
   if (spec.role == layout::Role::Vector) {
     if (has(nn::kLoraBias))
-      added_bias_ = own_share(read_whole(nn::kLoraBias), 0, spec.split) * lora->scale_of(module_);
+      added_bias_ = local_shard(read_full(nn::kLoraBias), 0, spec.split) * lora->scale_of(module_);
     return;
   }
   if (has(nn::kTokenRows)) {
     token_ids_ = lora->saved->trainable_tokens(module_, spec.name == model.config().names.embedding_weight());
-    token_rows_ = read_whole(nn::kTokenRows);
+    token_rows_ = read_full(nn::kTokenRows);
   }
   if (has(nn::kEmbeddingDown)) {
     transposed_ = true;
@@ -37,7 +37,7 @@ AdaptedTensor::AdaptedTensor(const Model& model, const layout::TensorSpec& spec)
 }
 
 // Undefined if the module has no such tensor.
-at::Tensor AdaptedTensor::read_whole(const char* suffix) const {
+at::Tensor AdaptedTensor::read_full(const char* suffix) const {
   const layout::TensorSpec* share = model_.parameters().find(module_ + suffix);
   if (share == nullptr) return {};
   const layout::TensorSpec whole = share->unsplit();
@@ -46,10 +46,10 @@ at::Tensor AdaptedTensor::read_whole(const char* suffix) const {
 
 void AdaptedTensor::read_update(const char* down, const char* up) {
   const double scale = model_.parameters().lora()->scale_of(module_);
-  update_ = {.down = read_whole(down), .up = read_whole(up) * scale};
-  if (const at::Tensor bias = read_whole(nn::kLoraBias); bias.defined()) update_->bias = bias * scale;
+  update_ = {.down = read_full(down), .up = read_full(up) * scale};
+  if (const at::Tensor bias = read_full(nn::kLoraBias); bias.defined()) update_->bias = bias * scale;
   update_->gains = dora_gains();
-  keep_own_share();
+  keep_local_shard();
 }
 
 void AdaptedTensor::add_product(const at::Tensor& values, layout::Range rows) const {
@@ -60,7 +60,7 @@ void AdaptedTensor::add_product(const at::Tensor& values, layout::Range rows) co
 
 // DoRA scales the updated weights of each output to the length that the adapter gives it.
 at::Tensor AdaptedTensor::dora_gains() const {
-  const at::Tensor magnitudes = read_whole(nn::kDoraMagnitude);
+  const at::Tensor magnitudes = read_full(nn::kDoraMagnitude);
   if (!magnitudes.defined()) return {};
   const layout::TensorSpec whole = spec_.unsplit();
   const at::Tensor squares = at::zeros_like(magnitudes, at::kDouble);
@@ -73,15 +73,15 @@ at::Tensor AdaptedTensor::dora_gains() const {
   return magnitudes / squares.sqrt().to(at::kFloat);
 }
 
-void AdaptedTensor::keep_own_share() {
+void AdaptedTensor::keep_local_shard() {
   const layout::Split& split = spec_.split;
   if (split.cuts() && (split.axis == 0) == transposed_) {
-    update_->down = own_share(update_->down, 1, split);
+    update_->down = local_shard(update_->down, 1, split);
     if (split.rank != 0) update_->bias = at::Tensor();  // The ranks' results are summed.
     return;
   }
   for (at::Tensor* by_output : {&update_->up, &update_->gains, &update_->bias}) {
-    *by_output = own_share(*by_output, 0, split);
+    *by_output = local_shard(*by_output, 0, split);
   }
 }
 

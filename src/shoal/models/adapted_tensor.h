@@ -26,11 +26,11 @@ class AdaptedTensor {
   at::Tensor merged_rows(layout::Range rows) const;
 
  private:
-  at::Tensor read_whole(const char* suffix) const;
+  at::Tensor read_full(const char* suffix) const;
   void read_update(const char* down, const char* up);
   void add_product(const at::Tensor& values, layout::Range rows) const;
   at::Tensor dora_gains() const;
-  void keep_own_share();
+  void keep_local_shard();
 
   const Model& model_;
   const layout::TensorSpec& spec_;

@@ -25,12 +25,12 @@ fs::path fetch(const ModelOptions& options) {
 }
 
 // A name that finds this very model from any working folder, and after its repository has moved on.
-std::string lasting_name(const std::string& name, const fs::path& folder) {
+std::string pinned_name(const std::string& name, const fs::path& folder) {
   if (fs::is_directory(name)) return fs::canonical(name);
   return concat(hub::parse_model_name(name).value().repository, "@", folder.filename().string());
 }
 
-nn::TensorParallel plan_splitting(const nn::ModelConfig& config, const Parallelism& parallelism) {
+nn::TensorParallel plan_tensor_parallel(const nn::ModelConfig& config, const Parallelism& parallelism) {
   return {parallelism.group, plan_split(config, parallelism.group->size(), parallelism.rules)};
 }
 
@@ -60,7 +60,7 @@ Model::Model(const ModelOptions& options, Tuning tuning)
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
       config_(fitted_to_adapter(base_config_, tuning.options)),
-      decoder_(config_, tuning.options, plan_splitting(config_, options.parallelism)),
+      decoder_(config_, tuning.options, plan_tensor_parallel(config_, options.parallelism)),
       auxiliary_files_(read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
@@ -93,7 +93,7 @@ BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& r
     if (nn::is_lora_tensor(spec.name) || (base_config_.tied && spec.name == nn::kHeadName)) continue;
     tensors.emplace_back(spec.name, locate_in_base(spec).name);
   }
-  return {lasting_name(name, folder_), base_ ? fingerprint_weights(*base_, tensors, ranks) : "random",
+  return {pinned_name(name, folder_), base_ ? fingerprint_weights(*base_, tensors, ranks) : "random",
           fingerprint_settings(config_)};
 }
 
@@ -138,7 +138,7 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
 }
 
 // The other name of a tied pair, under which files may hold the tensor instead. Empty for any other tensor.
-std::string Model::tied_twin(const std::string& name) const {
+std::string Model::tied_name(const std::string& name) const {
   const std::string embedding = config_.names.embedding_weight();
   if (!base_config_.tied || (name != embedding && name != nn::kHeadName)) return "";
   return name == embedding ? nn::kHeadName : embedding;
@@ -147,7 +147,7 @@ std::string Model::tied_twin(const std::string& name) const {
 Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
   if (!base_ || nn::is_lora_tensor(spec.name)) return {};
   const std::string name = stored_name(*base_, spec.name);
-  const std::string twin = stored_name(*base_, tied_twin(spec.name));
+  const std::string twin = stored_name(*base_, tied_name(spec.name));
   return {&*base_, base_->find(name) == nullptr && base_->find(twin) != nullptr ? twin : name};
 }
 
@@ -157,7 +157,7 @@ Model::Stored Model::locate(const layout::TensorSpec& spec) const {
   const std::string kind = spec.name.substr(module.size());
   for (const std::string& name :
        {spec.name, concat(module, nn::kBaseLayer, kind), concat(module, nn::kTokenBaseLayer, kind),
-        config_.tied ? tied_twin(spec.name) : ""}) {
+        config_.tied ? tied_name(spec.name) : ""}) {
     if (adapter_->find(nn::kAdapterPrefix + name) != nullptr) return {&*adapter_, nn::kAdapterPrefix + name};
   }
   return {&*adapter_, nn::kAdapterPrefix + spec.name};

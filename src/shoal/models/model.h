@@ -126,7 +126,7 @@ class Model {
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;
-  std::string tied_twin(const std::string& name) const;
+  std::string tied_name(const std::string& name) const;
   void check(const hub::WeightFiles& files, const fs::path& folder) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
   nn::Packing packing_from_files(const nn::PackedFormat& format) const;

@@ -24,27 +24,27 @@ class PretendModel {
   explicit PretendModel(const Limits& limits) : limits_(limits) {}
 
   // The next token of each wanted row.
-  Tokens run(const inference::ModelInput& pass) {
+  Tokens run(const inference::ModelInput& input) {
     std::set<int64_t> written;
     std::vector<uint64_t> seen;  // For each token, a digest of every key that it attends to.
-    for (size_t index = 0; index < pass.chunks.size(); ++index) {
-      const layout::PagedChunk& chunk = pass.chunks[index];
+    for (size_t index = 0; index < input.chunks.size(); ++index) {
+      const layout::PagedChunk& chunk = input.chunks[index];
       EXPECT_EQ(std::ssize(chunk.blocks), ceil_div(chunk.cached + chunk.count, kBlockTokens));
-      uint64_t digest = first_digest(pass.adapters[index]);
+      uint64_t digest = first_digest(input.adapters[index]);
       for (int64_t position = 0; position < chunk.cached + chunk.count; ++position) {
         const int64_t slot = chunk.blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
         EXPECT_LT(slot, limits_.cache_blocks * kBlockTokens);
         const bool is_new = position >= chunk.cached;
         if (is_new) {
           EXPECT_TRUE(written.insert(slot).second) << "two chunks write one slot";
-          cache_[slot] = key_of(digest, pass.ids[seen.size()], pass.lengths[index]);
+          cache_[slot] = key_of(digest, input.ids[seen.size()], input.lengths[index]);
         }
         digest = RandomKey(digest).bits(cache_.at(slot));
         if (is_new) seen.push_back(digest);
       }
     }
     Tokens next;
-    for (const int64_t place : pass.wanted) next.push_back(token_of(seen[place]));
+    for (const int64_t place : input.wanted) next.push_back(token_of(seen[place]));
     return next;
   }
 
@@ -135,7 +135,7 @@ class Simulation {
   }
 
   void check_budget(const SchedulerOutput& batch) const {
-    const int64_t tokens = std::ssize(batch.pass.ids);
+    const int64_t tokens = std::ssize(batch.input.ids);
     EXPECT_GT(tokens, 0) << "deadlock";
     EXPECT_LE(tokens, batch.prompt_tokens == tokens ? limits_.prompt_budget : limits_.budget);
     const int64_t yielding = std::ranges::count(batch.rows, true, &Row::yields);
@@ -160,7 +160,7 @@ class Simulation {
     if (std::exchange(oldest_, oldest) != oldest) passes_without_oldest_ = 0;
     EXPECT_LT(passes_without_oldest_, std::ssize(state.tokens));
 
-    const Tokens next = model_.run(batch.pass);
+    const Tokens next = model_.run(batch.input);
     ASSERT_EQ(next.size(), batch.rows.size());
     for (size_t row = 0; row < next.size(); ++row) {
       const auto [request, position, yields] = batch.rows[row];
@@ -205,8 +205,8 @@ TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
 
 std::vector<int64_t> counts_of(const SchedulerOutput& batch) {
   std::vector<int64_t> counts;
-  counts.reserve(batch.pass.chunks.size());
-  for (const layout::PagedChunk& chunk : batch.pass.chunks) counts.push_back(chunk.count);
+  counts.reserve(batch.input.chunks.size());
+  for (const layout::PagedChunk& chunk : batch.input.chunks) counts.push_back(chunk.count);
   return counts;
 }
 
@@ -249,7 +249,7 @@ TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
   const auto serve = [&](int32_t token) {
     const RequestId id = scheduler.add(Tokens(2 * kBlockTokens + 1, token));
     const SchedulerOutput batch = scheduler.next_batch();
-    model.run(batch.pass);
+    model.run(batch.input);
     scheduler.remove(id);
     return batch.shared_tokens;
   };

@@ -122,7 +122,7 @@ at::Tensor PackedWeight::multiply_transposed(const at::Tensor& x, layout::Range 
 
 at::Tensor PackedWeight::plain() const {
   ensure(!packed_, "a packed weight has no plain form");
-  return quantized_ ? quantized_->widened() : storage_;
+  return quantized_ ? quantized_->dequantized() : storage_;
 }
 
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias) {

@@ -16,7 +16,7 @@ using kernels::kZeroParts;
 // The decode kernel reads the weights again for each row. Widening them moves about as much as this many do.
 constexpr int64_t kDecodeRows = 8;
 // Bounds the memory that a product widens at once.
-constexpr int64_t kWidenedElements = 32 << 20;
+constexpr int64_t kDequantizedGpuElements = 32 << 20;
 
 at::Tensor round_within(const at::Tensor& values, float least, float most) {
   return values.clamp(least, most).round();
@@ -108,10 +108,10 @@ at::Tensor QuantizedRows::rows(const at::Tensor& ids) const {
     *tensor = tensor->index_select(0, ids);
   }
   picked.dtype_ = DType::Fp32;
-  return picked.widened().contiguous();
+  return picked.dequantized().contiguous();
 }
 
-at::Tensor QuantizedRows::widened() const {
+at::Tensor QuantizedRows::dequantized() const {
   const kernels::GpuKernelSet* gpu = accelerator::gpu_kernels();
   if (gpu == nullptr) return plain_values();
   at::Tensor values = at::empty({outputs(), inputs_}, accelerator::options(dtype_));
@@ -125,10 +125,10 @@ bool QuantizedRows::suits_decode_kernel(int64_t rows) {
 
 at::Tensor QuantizedRows::multiply(const at::Tensor& x) const {
   if (suits_decode_kernel(x.size(0))) return decode(x);
-  const int64_t step = std::max<int64_t>(kWidenedElements / inputs_, 1);
+  const int64_t step = std::max<int64_t>(kDequantizedGpuElements / inputs_, 1);
   std::vector<at::Tensor> products;
   for (int64_t first = 0; first < outputs(); first += step) {
-    products.push_back(ops::matmul(x, part(first, std::min(step, outputs() - first)).widened().t()));
+    products.push_back(ops::matmul(x, part(first, std::min(step, outputs() - first)).dequantized().t()));
   }
   return products.size() == 1 ? products[0] : at::cat(products, 1);
 }

@@ -24,7 +24,7 @@ class QuantizedRows {
   at::Tensor rows(const at::Tensor& ids) const;
 
   // All of them, as matmul takes them best on this device.
-  at::Tensor widened() const;
+  at::Tensor dequantized() const;
 
   // fp32 x [tokens, inputs] times the transpose.
   at::Tensor multiply(const at::Tensor& x) const;

@@ -37,7 +37,7 @@ void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& 
   if (command.print_plan) log_line(runner.describe_plan());
   if (rank.rank == 0) return lead(runner, resources);
   launch::catch_stop_signals();  // Rank 0 decides when to stop.
-  runner.follow();
+  runner.run_worker();
 }
 
 }  // namespace shoal::cli

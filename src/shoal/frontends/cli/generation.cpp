@@ -72,7 +72,7 @@ class Generation {
  public:
   Generation(const GenerateCommand& command, inference::ModelRunner& runner, const inference::Resources& rank)
       : command_(command),
-        model_(runner.facts()),
+        model_(runner.info()),
         encoder_(model_.text_folder, command.chat_template),
         tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
         engine_(runner, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,

@@ -46,7 +46,7 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
   if (!http.is_loopback() && options.routes.api_keys.empty()) {
     log_warning("anyone who can reach ", http.url(), " can use the model; give --api-keys");
   }
-  const fs::path& text_folder = runner.facts().text_folder;
+  const fs::path& text_folder = runner.info().text_folder;
   const data::Encoder encoder(text_folder, options.chat_template);
   inference::Engine engine(runner, limits, find_tokenizer(encoder, text_folder), options.generation_config);
   const ServedModel model{.name = options.model_name,
