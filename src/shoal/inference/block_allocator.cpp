@@ -51,7 +51,7 @@ void BlockAllocator::release(int32_t block) {
 Prefix BlockAllocator::publish(int32_t block, Prefix before, BlockTokens tokens, std::string_view salt) {
   const auto [entry, is_first] =
       published_.try_emplace(key_of(before, tokens, salt), Shared{block, ++last_prefix_});
-  // A second block with the same contents stays private.
+  // If another block with these contents is published already, this one is not shared.
   if (is_first) blocks_[block].entry = entry;
   return entry->second.prefix;
 }

@@ -14,14 +14,15 @@
 
 namespace shoal::inference {
 
-// Names the tokens from a sequence's start to the end of one of its blocks. A name is never given twice.
+// Identifies the tokens from a sequence's start to the end of one of its blocks. Ids are never reused.
 using Prefix = int64_t;
 inline constexpr Prefix kEmptyPrefix = 0;
 
 using BlockTokens = std::span<const int32_t, layout::kBlockTokens>;
 
-// Hands out the blocks of the KV cache and counts their users. A full block can be published, so that other
-// sequences with the same prefix share it. It then outlives its last user, as a spare, until it is needed.
+// Allocates the blocks of the KV cache and counts references to them. A full block can be published to the
+// prefix cache, so that other sequences with the same prefix share it. After its last user it stays cached as
+// a spare, until it is evicted.
 class BlockAllocator {
  public:
   struct Shared {
@@ -29,8 +30,8 @@ class BlockAllocator {
     Prefix prefix;
   };
 
-  // A block costs memory from its first use on, so a fresh one is taken only while there are at most
-  // `max_spares` spares. The blocks ever used thus exceed the peak in use by no more than that.
+  // A block takes physical memory from its first use on. Once there are more than `max_spares` spares, the
+  // oldest is evicted instead of using a new block, which bounds the memory of the prefix cache.
   BlockAllocator(int64_t capacity, int64_t max_spares) : capacity_(capacity), max_spares_(max_spares) {}
 
   int64_t in_use() const { return in_use_; }
@@ -40,16 +41,16 @@ class BlockAllocator {
   int32_t take();
   void release(int32_t block);
 
-  // Says that `block` holds `tokens`, which follow `before`. Returns the prefix that ends with them. Only
-  // sequences with the same `salt` share blocks.
+  // Records that `block` holds `tokens`, which follow the prefix `before`, and returns the prefix that ends
+  // with them. Only sequences with the same `salt` share blocks.
   Prefix publish(int32_t block, Prefix before, BlockTokens tokens, std::string_view salt);
 
   // Adds a user to the published block that holds `tokens` after `before`, if there is one.
   std::optional<Shared> share(Prefix before, BlockTokens tokens, std::string_view salt);
 
  private:
-  // The key holds the tokens themselves, so two prefixes are never mistaken for each other. Only a first
-  // block's key holds the salt, which the prefix implies from there on.
+  // The key holds the tokens and not a hash of them, so prefixes cannot collide. Only a first block's key
+  // holds the salt, since the prefix id implies it from there on.
   using Index = std::map<std::tuple<Prefix, std::array<int32_t, layout::kBlockTokens>, std::string>, Shared>;
 
   struct Block {

@@ -14,7 +14,7 @@ namespace {
 
 using layout::kBlockTokens;
 
-// Of the events of a batch's rows: each request's first failure, or else its output. Its rows are adjacent.
+// Keeps one event for each request: its first failure, or else its output. A request's rows are adjacent.
 std::vector<Event> one_for_each_request(const SchedulerOutput& batch, std::vector<Event> events) {
   std::vector<Event> kept;
   for (size_t index = 0; index < events.size(); ++index) {
@@ -103,7 +103,7 @@ std::vector<Event> Engine::choose_tokens(const SchedulerOutput& batch, const at:
       events[index].failure = error.what();
     }
   };
-  // A prompt's scores leave with its first output, so they come first.
+  // A prompt's log-probabilities are returned with its first output, so they are computed first.
   for (const bool yielding : {false, true}) {
     if (!yielding && batch.scored_rows == 0) continue;
     parallel_for(std::ssize(events), [&](int64_t index) {

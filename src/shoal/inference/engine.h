@@ -12,14 +12,14 @@ namespace shoal::inference {
 struct Event {
   RequestId request;
   Output output;
-  std::optional<std::string> failure;  // Instead of an output: why this request, and no other, has ended.
+  std::optional<std::string> failure;  // If set, there is no output: this request alone has failed.
 };
 
 struct Statistics {
   double load_seconds = 0;
-  int64_t prompt_tokens = 0;  // As computed: without shared ones, and again after a pre-emption.
-  double prompt_seconds = 0;  // Of the passes with any prompt token.
-  int64_t decode_tokens = 0;  // These two are of the other passes.
+  int64_t prompt_tokens = 0;  // Excludes prefix-cache hits, and includes recomputation.
+  double prompt_seconds = 0;  // Of the steps that had any prompt token.
+  int64_t decode_tokens = 0;  // These two cover the steps that only decoded.
   double decode_seconds = 0;
   int64_t generated_tokens = 0;
   int64_t passes = 0;
@@ -39,13 +39,13 @@ struct Occupancy {
 // the reply that it would get alone. One thread at a time uses it, on rank 0.
 class Engine {
  public:
-  // The predictor is not yet loaded, and outlives the engine. Without a tokenizer, replies have no text.
-  // The keys of a `generation_config` file override the model's.
+  // The runner must not be loaded yet, and must outlive the engine. Without a tokenizer, replies have no
+  // text. The keys of a `generation_config` file override the model's.
   Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
          const std::optional<fs::path>& generation_config);
 
-  // Once, before the first step. Requests may be added earlier, so that bad ones are refused without the
-  // wait.
+  // Call it once, before the first step. Requests may be added earlier, so that bad ones are refused before
+  // the weights are read.
   void load();
 
   // Ids count up from 0. A request that can never be served is an InputError, and changes nothing.
@@ -55,15 +55,16 @@ class Engine {
   void check(const Request& request) const;
   const ReplyContext& context() const { return context_; }
 
-  // Frees its cache at once. One that has already finished is left alone.
+  // Frees the request's cache blocks at once. It does nothing for a finished request.
   void cancel(RequestId request);
 
   bool is_idle() const { return replies_.empty(); }
 
-  // Runs one pass, unless idle. Returns at most one event for each request; one that finishes is its last.
+  // Runs one forward pass, unless idle. Returns at most one event for each request. An event that finishes or
+  // fails is that request's last.
   std::vector<Event> step();
 
-  // Throws if a rank has gone. A step does that too.
+  // Throws if another rank has died. step() notices that too.
   void check_ranks() { runner_.check_ranks(); }
 
   Occupancy occupancy() const;

@@ -20,21 +20,21 @@ constexpr int64_t kSpareBytes = 32 * kMiB;
 constexpr int64_t kWorkingBytes = 300 * kMiB;
 constexpr int64_t kMostSequences = 256;
 
-// A stated speed and not a measured one, so that the same command always runs the same passes.
+// The speed is assumed and not measured, so that the same command always forms the same batches.
 constexpr double kMultipliesPerThreadSecond = 30e9;
 constexpr double kStepSeconds = 0.4;
 
-// With fewer tokens for each weight, a product waits for memory. Beyond a full pass it gains little, while
-// the activations keep growing.
+// With fewer tokens for each weight, a matrix product is memory-bound. Beyond the full size a batch gains
+// little speed, while its activations keep growing.
 constexpr int64_t kTokensPerWeight = 16;
 constexpr int64_t kShortestPass = 64;
 constexpr int64_t kFullPass = 512;
 
-// A GPU needs about this many to be busy, and takes a fraction of a second over them.
+// A GPU needs about this many tokens to be busy, and computes them in a fraction of a second.
 constexpr int64_t kGpuPass = 2048;
 constexpr int64_t kGpuLogitBytes = 256 * kMiB;
 
-// A token visits only some of the experts, so a pass needs that many more tokens to be efficient.
+// A token visits only some of the experts, so a batch needs proportionally more tokens to be efficient.
 int64_t smallest_efficient_pass(const ModelInfo& model) {
   return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kShortestPass,
                     2 * kFullPass);
@@ -62,7 +62,7 @@ Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const 
     const std::string shortage =
         concat("the weights take ", format_bytes(model.weight_bytes), ", but only ",
                format_bytes(rank.memory_bytes), " of memory is available; --quantize int4 takes least");
-    // Whoever sizes the cache may know of memory that is not counted here, such as swap space.
+    // A user who sets the cache size may know of memory that is not counted here, such as swap space.
     require(choices.cache_tokens.has_value(), shortage,
             ", and with --kv-cache-tokens they are loaded anyway");
     log_warning(shortage);

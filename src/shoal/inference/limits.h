@@ -7,14 +7,14 @@
 
 namespace shoal::inference {
 
-// What the scheduler works within.
+// The scheduler's limits on the cache and on the size of a batch.
 struct Limits {
   int64_t cache_blocks;
-  int64_t spare_blocks;     // Kept for their prefixes when nobody uses them; see BlockAllocator.
-  int64_t sequences;        // Running at once. At most `budget`, so that every decode joins every pass.
-  int64_t budget;           // The tokens of a pass that decodes wait for.
-  int64_t prompt_budget;    // The tokens of a pass without decodes, which can be longer.
-  int64_t scored_rows = 1;  // The rows of logits that one pass may spend on prompts' log-probabilities.
+  int64_t spare_blocks;     // Unused blocks kept in the prefix cache; see BlockAllocator.
+  int64_t sequences;        // Running at once. At most `budget`, so that all can decode in each step.
+  int64_t budget;           // The most tokens in a batch that has decoding sequences.
+  int64_t prompt_budget;    // The most tokens in a batch of prompts alone, which may be larger.
+  int64_t scored_rows = 1;  // The most rows of logits in a batch for prompts' log-probabilities.
   std::optional<int64_t> rope_changes_after;  // As in ModelInfo.
   bool rope_change_restarts = false;
 };
@@ -32,7 +32,7 @@ struct Resources {
   bool on_gpu = false;
 };
 
-// Every rank calls it, and gets the least memory that any has. `neighbours` counts the ranks on this host.
+// Collective. Every rank gets the least memory that any has. `neighbours` counts the ranks on this host.
 Resources find_resources(int threads, int neighbours, comm::Communicator& world);
 
 Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank);

@@ -14,7 +14,7 @@
 namespace shoal::inference {
 namespace {
 
-// What rank 0 tells the others: numbers, of which the first says what to do.
+// What rank 0 broadcasts to the workers: a Command, followed by its arguments.
 using Message = std::vector<int64_t>;
 enum Command : int64_t { Stop, Load, Forward, Wait };
 
@@ -51,7 +51,7 @@ ModelInput decode(const Message& message) {
   return input;
 }
 
-// Returns rank 0's order on every rank.
+// Returns rank 0's message on every rank.
 Message broadcast_message(comm::Communicator& world, Message message) {
   if (world.size() == 1) return message;
   constexpr const char* kWhat = "the next pass";
@@ -60,8 +60,9 @@ Message broadcast_message(comm::Communicator& world, Message message) {
   return message;
 }
 
-// Rounding the cache to bf16 can blur a tenth of a lightly trained adapter's effect. A GPU's attention
-// kernels need 16 bits, and quantized weights err by more than the cache does.
+// With adapters the cache is fp32, because rounding it to bf16 can change a lightly trained adapter's effect
+// by a tenth. That is not done on a GPU, whose attention kernels need 16 bits, nor with quantized weights,
+// whose error is larger anyway.
 DType cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
   const bool in_fp32 = model.has_adapters() && !format.quantization && accelerator::device().is_cpu();
   return in_fp32 ? DType::Fp32 : format.dtype;
@@ -138,7 +139,7 @@ class ModelRunner::State {
     batch.adapters = {adapters, batch.offsets, input.wanted};
     at::Tensor logits;
     const auto forward = [&] { logits = model.decoder().logits(batch); };
-    // The plain forms need the pool for LibTorch's loops.
+    // Only Shoal's kernels can run inside the parallel region. ATen's loops need the thread pool themselves.
     accelerator::has_cpu_kernels(batch.ids) ? run_in_parallel_region(forward) : forward();
     return logits;
   }
@@ -150,7 +151,7 @@ class ModelRunner::State {
   ModelInfo info;
   std::optional<nn::Cache> cache;
   bool has_stopped_workers = false;
-  // False after an error in the middle of an order, when the ranks cannot be told to stop.
+  // False after an error in the middle of a command, when the workers cannot be told to stop.
   bool in_sync = true;
 };
 

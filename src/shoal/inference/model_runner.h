@@ -11,7 +11,7 @@
 #include "shoal/core/layout/paging.h"
 #include "shoal/nn/adapter_map.h"
 
-// Only declared, so that the scheduler and the server need no LibTorch.
+// These are only declared, so that the scheduler and the server compile without LibTorch.
 namespace at {
 class Tensor;
 }
@@ -26,7 +26,7 @@ namespace shoal::inference {
 
 struct ModelRunnerOptions {
   std::string name;                 // A model, adapter or checkpoint folder, or a hub name.
-  std::optional<std::string> base;  // For an adapter, instead of the model that it names.
+  std::optional<std::string> base;  // Overrides the base model that an adapter names.
   std::optional<DType> dtype;       // Of the weights and the cache. By default, as stored or trained.
   std::optional<Quantization> quantization;  // Of the matrices, instead of that dtype.
 };
@@ -39,26 +39,27 @@ struct ModelInfo {
   int64_t vocabulary_size;
   int64_t max_positions;  // The longest sequence that it was made for.
   bool positions_end;     // Whether a longer one is impossible, as with learned positions.
-  int64_t weight_bytes;   // Like the next three, of the largest rank.
+  int64_t weight_bytes;   // This and the next three are the largest of any rank.
   int64_t weight_count;
-  int64_t multiplies_per_token;  // In the blocks, counting only the experts that a token visits.
+  int64_t multiplies_per_token;  // In the layers, counting only the experts that a token visits.
   int64_t cache_bytes_per_token;
-  // RoPE that changes once a sequence is longer than this, so that longer ones must share no blocks.
+  // The length beyond which RoPE's frequencies change. Longer sequences cannot use the prefix cache.
   std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts;  // Whether a sequence that grows past that point is computed again.
 };
 
-// One forward pass: the next tokens of several sequences, end to end.
+// The input of one forward pass: the next tokens of several sequences, concatenated.
 struct ModelInput {
   std::vector<int64_t> ids;
   std::vector<layout::PagedChunk> chunks;
   std::vector<int64_t> lengths;  // For each chunk, all the known tokens of its sequence, later ones included.
-  std::vector<int64_t> wanted;   // The places in `ids` whose logits are needed, ascending.
+  std::vector<int64_t> wanted;   // The indices in `ids` whose logits are needed, ascending.
   std::vector<nn::AdapterId> adapters;  // For each chunk. If empty, all use the model's own adapter.
 };
 
-// A decoder with packed weights and a KV cache: it turns passes into logits. With several ranks it is tensor
-// parallel. All construct it; rank 0 then uses it as if it were alone, while the others run_worker().
+// Runs a packed model with a KV cache, turning a ModelInput into logits. With several ranks it is tensor
+// parallel. All ranks construct it. Rank 0 then uses it as if it were alone, while the others call
+// run_worker().
 class ModelRunner {
  public:
   // Checks the model and reads no weights, so that bad requests can be refused at once.
@@ -75,7 +76,7 @@ class ModelRunner {
 
   const ModelInfo& info() const;
 
-  // How its layers are cut among the ranks.
+  // Describes how tensor parallelism splits the layers.
   std::string describe_plan() const;
 
   // Reserves the KV cache, and packs the weights if the runner owns them. Call it once, before logits().
@@ -84,14 +85,14 @@ class ModelRunner {
   // fp32 [wanted, vocabulary], on the host.
   at::Tensor logits(const ModelInput& input);
 
-  // Throws if a rank has gone, which otherwise only the next pass would show.
+  // Throws if another rank has died, which otherwise only the next forward pass would show.
   void check_ranks();
 
-  // Takes part in rank 0's calls, until that rank's predictor dismisses it or is destroyed.
+  // Joins in rank 0's calls, until rank 0 calls stop_workers() or destroys its runner.
   void run_worker();
 
-  // Ends the other ranks' run_worker(), unless an error has left them in the middle of a pass. They may
-  // follow again, but from then on only this ends it.
+  // Ends the other ranks' run_worker(). Returns false if an error has left them in the middle of a call. They
+  // may call run_worker() again, but from then on the destructor does not stop them.
   bool stop_workers();
 
  private:

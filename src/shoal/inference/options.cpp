@@ -44,7 +44,7 @@ void for_each_option(const Visit& visit, Options&... options) {
   visit("prompt_logprobs", options.prompt_logprobs...);
 }
 
-// What else changes transformers' output, each with the value at which it does nothing.
+// The transformers settings that Shoal lacks, each with the value at which it has no effect.
 const Json& lacking_settings() {
   static const Json settings = Json::parse(R"({
     "num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "dola_layers": null, "guidance_scale": 1,
@@ -54,7 +54,7 @@ const Json& lacking_settings() {
   return settings;
 }
 
-// Those of them that choose another search than greedy decoding or one sample.
+// Those of them that select a search other than greedy decoding or plain sampling.
 constexpr std::array<std::string_view, 4> kSearchSettings = {"num_beams", "num_return_sequences",
                                                              "penalty_alpha", "dola_layers"};
 
@@ -78,7 +78,7 @@ void check_items(const nn::Fields& fields, const char* key, bool (*is_item)(cons
 }  // namespace
 
 GenerationOptions overlay(GenerationOptions preferred, const GenerationOptions& fallback) {
-  // A length given either way replaces the fallback's, whichever way that was given.
+  // A length limit overrides the fallback's, whether or not either of them includes the prompt.
   GenerationOptions rest = fallback;
   if (preferred.min_length) rest.min_new_tokens.reset();
   if (preferred.max_length) rest.max_new_tokens.reset();

@@ -14,8 +14,8 @@ namespace shoal::inference {
 inline constexpr int64_t kMostTopLogprobs = 20;
 inline constexpr int64_t kLongestNgram = 1024;
 
-// How to generate, as far as one source says: the flags, a row of prompts, or the model's files. The names
-// are those of generation_config.json.
+// The generation settings from one source: the flags, a row of prompts, or the model's files. A setting that
+// the source does not give is empty. The names are those of generation_config.json.
 struct GenerationOptions {
   std::optional<bool> do_sample;
   std::optional<double> temperature;  // 0 means greedy.
@@ -36,7 +36,7 @@ struct GenerationOptions {
   std::optional<int64_t> seed;
   std::optional<int64_t> min_new_tokens;
   std::optional<int64_t> max_new_tokens;
-  std::optional<int64_t> min_length;  // These two count the prompt too, and yield to the two above.
+  std::optional<int64_t> min_length;  // These two include the prompt. The two above take precedence.
   std::optional<int64_t> max_length;
   std::optional<std::vector<int64_t>> eos_token_id;
   std::optional<bool> ignore_eos;
@@ -53,27 +53,27 @@ struct GenerationOptions {
   // request that does not itself choose between greedy decoding and sampling.
   std::optional<std::string> search_error;
 
-  // Whether any is given that only sampling uses.
+  // Whether any setting is given that only sampling uses.
   bool has_filters() const {
     return temperature || top_k || top_p || min_p || typical_p.value_or(1) < 1 || epsilon_cutoff > 0 ||
            eta_cutoff > 0;
   }
 };
 
-// `preferred`, with what it leaves open taken from `fallback`.
+// Returns `preferred`, with its empty settings taken from `fallback`.
 GenerationOptions overlay(GenerationOptions preferred, const GenerationOptions& fallback);
 
 // Refuses a value that is out of range. `name_of` turns an option's name into the user's word for it.
 void check_options(const GenerationOptions& options, const std::function<std::string(std::string)>& name_of);
 
-// Whether it is a setting of generation, which read_options() then applies or refuses.
+// Whether the key is a generation setting, which read_options() either applies or refuses.
 bool is_option(std::string_view key);
 
 // The name of a setting of transformers that `object` turns on, and that Shoal lacks. Null if there is none.
 const char* find_lacking_setting(const Json& object);
 
-// The options among the keys of `object`, checked. A setting that Shoal lacks is an InputError. `source`
-// names the object in errors.
+// Reads and checks the options among the keys of `object`. A setting that Shoal lacks is an InputError.
+// `source` names the object in errors.
 GenerationOptions read_options(const Json& object, const std::string& source);
 
 // From the folder's generation_config.json, or else its config.json. Each key of the file `overrides` takes

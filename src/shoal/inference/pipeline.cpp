@@ -11,7 +11,7 @@
 namespace shoal::inference {
 namespace {
 
-// Returns rank 0's on every rank.
+// Returns rank 0's outcome on every rank.
 Json share(comm::Communicator& world, const Json& outcome) {
   std::vector<uint8_t> bytes = Json::to_cbor(outcome);
   comm::broadcast_numbers(world, bytes, 0, "the pipeline's responses");
@@ -76,7 +76,7 @@ Json Pipeline::answer(Call call, const std::function<void()>& between_passes) {
   const auto cancel_the_rest = c10::make_scope_exit([&] {
     for (const auto& entry : responses) engine_->cancel(entry.first);
   });
-  std::map<std::vector<int32_t>, int64_t> repeats;  // Under one seed, each repeat asks for another sample.
+  std::map<std::vector<int32_t>, int64_t> repeats;  // Repeats of a prompt must draw different samples.
   for (const Json& prompt : call.prompts) {
     const std::vector<int32_t> ids = data::encode_prompt(prompt, encoder_, /*as_chat=*/false);
     const RequestId request = engine_->add({ids, call.options, repeats[ids]++});

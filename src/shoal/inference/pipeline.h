@@ -8,8 +8,8 @@
 
 namespace shoal::inference {
 
-// An engine whose ranks all run one program, and meet only for its calls. Rank 0 does the
-// deciding, and every rank gets its result or its error.
+// The engine behind mii.pipeline and shoal::Generator, whose ranks all run the user's program and synchronize
+// only inside these calls. Rank 0 schedules and samples, and every rank gets its result or its error.
 class Pipeline {
  public:
   struct Options {
@@ -17,7 +17,7 @@ class Pipeline {
     std::optional<std::string> dtype, quantize;  // As the flags spell them.
     std::optional<fs::path> tokenizer_folder;    // By default, the model's.
     std::optional<fs::path> generation_config;   // Its keys override the model's.
-    std::optional<int64_t> max_length;           // Of a prompt and its reply, where a call gives no length.
+    std::optional<int64_t> max_length;           // Prompt plus reply, for calls that give no length.
     LimitChoices limits;
   };
 
@@ -31,8 +31,8 @@ class Pipeline {
   // Collective. Loads the model.
   Pipeline(const Options& options, std::shared_ptr<comm::Communicator> world);
 
-  // Collective. Returns a list of MII's responses. Only rank 0 calls the two functions, and either may throw
-  // to give up; the pipeline stays usable.
+  // Collective. Returns a list of MII's responses. Only rank 0 calls the two functions. Either may throw to
+  // abandon the call, and the pipeline stays usable.
   Json generate(const std::function<Call()>& describe, const std::function<void()>& between_passes);
 
  private:

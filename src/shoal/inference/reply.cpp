@@ -30,7 +30,7 @@ std::map<int32_t, float> read_biases(const GenerationOptions& asked, int64_t voc
   return biases;
 }
 
-// What the model cannot produce needs no ban, and small models often keep such ids from their config class.
+// Ids outside the vocabulary need no ban. Small models often inherit such ids from their config class.
 std::vector<int64_t> within_vocabulary(const std::optional<std::vector<int64_t>>& given,
                                        int64_t vocabulary_size) {
   std::vector<int64_t> ids = given.value_or(std::vector<int64_t>());
@@ -67,7 +67,7 @@ std::vector<SequenceBias> resolve_sequence_biases(const GenerationOptions& all, 
 
 Sampling resolve_sampling(const GenerationOptions& asked, const GenerationOptions& all,
                           int64_t vocabulary_size) {
-  // Asking for a filter asks for sampling, whereas a model's file must say so.
+  // In a request, a sampling filter implies sampling. A model's file must set do_sample explicitly.
   const bool samples = asked.do_sample.value_or(asked.has_filters() || all.do_sample.value_or(false));
   return {.sequence_biases = resolve_sequence_biases(all, vocabulary_size),
           .repetition_penalty = static_cast<float>(all.repetition_penalty.value_or(1)),
@@ -84,8 +84,8 @@ Sampling resolve_sampling(const GenerationOptions& asked, const GenerationOption
           .eta_cutoff = all.eta_cutoff.value_or(0)};
 }
 
-// The prompt is part of the key, so that prompts with one seed draw independently wherever they stand in a
-// file.
+// The random key includes the prompt, so prompts with the same seed sample independently, and their order in
+// a file does not matter.
 RandomKey key_for(const Request& request, std::optional<int64_t> seed) {
   RandomKey key = RandomKey(seed ? *seed : std::random_device()()).with(request.sample);
   for (const int32_t token : request.prompt) key = key.with(token);
@@ -99,7 +99,8 @@ std::optional<int64_t> new_token_limit(const GenerationOptions& options, int64_t
   return *options.max_length - prompt;
 }
 
-// A length that the request names must fit. Any other is cut to what the cache and the model's context hold.
+// A length that the request gives must fit. A default one is reduced to fit the cache and the model's
+// context.
 int64_t resolve_max_tokens(const Request& request, const ReplyContext& context) {
   const ModelInfo& model = context.model;
   const int64_t prompt = std::ssize(request.prompt);

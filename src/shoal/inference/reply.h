@@ -15,10 +15,11 @@ namespace shoal::inference {
 
 struct Request {
   std::vector<int32_t> prompt;
-  GenerationOptions options;  // Checked. What they leave open comes from the model's files.
+  GenerationOptions options;  // Already checked. Empty settings come from the model's files.
   int64_t sample = 0;         // Tells apart several samples for one prompt and seed.
   std::string cache_salt;     // Only requests with the same one share the prefix cache.
-  // As in vLLM. In transformers, the least length holds back only the end tokens.
+  // Whether the minimum length also delays stop strings, as in vLLM. In transformers it delays only end
+  // tokens.
   bool min_tokens_delay_stops = false;
   nn::AdapterId adapter = nn::kOwnAdapter;
 };
@@ -35,7 +36,7 @@ struct Output {
   std::string text;           // May be empty, or come from earlier tokens. An end token has none.
   std::vector<bool> special;  // For each byte of the text, whether it came from a special token.
   std::optional<Finish> finish;
-  std::vector<Score> prompt_scores;  // With the first output, if asked for: of all the prompt but its start.
+  std::vector<Score> prompt_scores;  // On request, in the first output: for all prompt tokens but the first.
 
   std::string shown_text(bool skip_special_tokens) const {
     return skip_special_tokens ? without_special(text, special) : text;
@@ -69,8 +70,8 @@ class Reply {
   int64_t min_tokens_;
   int64_t max_tokens_;
   std::vector<int64_t> end_tokens_;
-  std::vector<int64_t> forced_first_, forced_last_;  // Only these may stand there, unless there are none.
-  std::vector<int64_t> banned_at_start_;             // Of the first token that is not forced.
+  std::vector<int64_t> forced_first_, forced_last_;  // If not empty, the tokens allowed at that position.
+  std::vector<int64_t> banned_at_start_;             // For the first token that is not forced.
   const text::Tokenizer* tokenizer_;                 // Null if there is none.
   int64_t top_logprobs_;
   std::vector<Score> prompt_scores_;

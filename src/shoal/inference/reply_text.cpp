@@ -13,7 +13,7 @@ std::string without_special(std::string_view text, const std::vector<bool>& spec
 }
 
 std::vector<bool> ReplyText::take_special(size_t count) {
-  special_.resize(std::max(special_.size(), count));  // A special token is never unsettled.
+  special_.resize(std::max(special_.size(), count));  // Pending text is never special.
   const auto end = special_.begin() + static_cast<ptrdiff_t>(count);
   std::vector<bool> taken(special_.begin(), end);
   special_.erase(special_.begin(), end);
@@ -26,12 +26,12 @@ bool ReplyText::could_begin_stop(std::string_view ending) const {
 }
 
 std::string ReplyText::push(int32_t token, bool is_special) {
-  // A special token also settles the text before it, which is not its own.
+  // A special token also flushes the detokenizer's pending text, which must not be marked as special.
   const size_t earlier = is_special ? detokenizer_.pending().size() : 0;
   const std::string settled = detokenizer_.push(token);
   for (size_t at = 0; at < settled.size(); ++at) special_.push_back(is_special && at >= earlier);
   held_ += settled;
-  // Unsettled text counts, since stopping here settles it.
+  // The search includes pending text, because stopping here would flush it.
   const std::string text = rest();
   if (exempt_tokens_-- > 0) exempt_bytes_ = text.size();
   size_t first_stop = std::string::npos;

@@ -10,8 +10,8 @@ namespace shoal::inference {
 // `text` without the bytes that came from special tokens. `special` says that of each byte, from `offset` on.
 std::string without_special(std::string_view text, const std::vector<bool>& special, size_t offset = 0);
 
-// The text of a reply, in pieces of whole characters that are never taken back. It ends before the first stop
-// string, so whatever could be the start of one is held until that is known.
+// Turns a reply's tokens into text for streaming, in chunks of complete characters. The text ends before the
+// first stop string, so anything that could begin one is held back until later tokens decide.
 class ReplyText {
  public:
   // A stop string that ends within the first `exempt_tokens` is ordinary text.
@@ -20,14 +20,14 @@ class ReplyText {
         stop_strings_(std::move(stop_strings)),
         exempt_tokens_(exempt_tokens) {}
 
-  // Returns the next piece, which may be empty.
+  // Returns the next chunk of text, which may be empty.
   std::string push(int32_t token, bool is_special);
   bool has_stopped() const { return stopped_; }
 
-  // The last piece: what is still held when the reply ends.
+  // The text that is still held back, to send when the reply ends.
   std::string rest() const { return stopped_ ? "" : held_ + detokenizer_.pending(); }
 
-  // For each of the next `count` bytes of the pieces, whether it came from a special token.
+  // For each of the next `count` bytes of text, whether it came from a special token.
   std::vector<bool> take_special(size_t count);
 
  private:
@@ -35,10 +35,10 @@ class ReplyText {
 
   text::Detokenizer detokenizer_;
   std::vector<std::string> stop_strings_;
-  int64_t exempt_tokens_;  // That are still to come.
+  int64_t exempt_tokens_;  // How many exempt tokens remain.
   std::string held_;
   size_t exempt_bytes_ = 0;    // At the start of rest().
-  std::vector<bool> special_;  // Of the settled bytes that take_special() has not yet covered.
+  std::vector<bool> special_;  // For the decoded bytes that take_special() has not yet returned.
   bool stopped_ = false;
 };
 

@@ -87,8 +87,9 @@ void keep_top_k(std::span<float> scores, int64_t k) {
   for (float& score : scores) score = score < kth ? kImpossible : score;
 }
 
-// Keeps the fewest of the likeliest that weigh `mass`, and at least one. Halving finds the last of them in
-// linear time, where a sort of a whole vocabulary would cost as much as a small model's pass.
+// Top-p: keeps the fewest of the likeliest tokens whose weights add up to `mass`, and at least one. Repeated
+// partitioning finds the last of them in linear time. Sorting the vocabulary would cost as much as a small
+// model's forward pass.
 void keep_nucleus(Candidates& candidates, double mass) {
   Candidates ranked = candidates;
   auto begin = ranked.begin();
@@ -114,8 +115,8 @@ double entropy_of(const Candidates& candidates) {
   return entropy;
 }
 
-// Keeps the fewest that have this share of the probability, taking first those whose surprise is nearest to
-// the expected one. Ties with the last stay.
+// Typical sampling: keeps the fewest tokens that hold this share of the probability, starting with those
+// whose surprisal is closest to the entropy. Tokens that tie with the last are kept.
 void keep_typical(Candidates& candidates, double share) {
   const double total = mass_of(candidates);
   const double entropy = entropy_of(candidates);
@@ -139,8 +140,7 @@ void drop_below(Candidates& candidates, double probability) {
   std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.weight < least; });
 }
 
-// Walks in the order of the ids, so that logits which differ only by rounding almost always give the same
-// token.
+// It scans in id order, so that logits that differ only by rounding almost always give the same token.
 int32_t draw_from(const Candidates& candidates, double uniform) {
   double rest = uniform * mass_of(candidates);
   for (const Candidate& candidate : candidates) {
@@ -154,7 +154,7 @@ int32_t sample(std::span<float> scores, float best, const Sampling& sampling, do
   ensure(std::ranges::none_of(scores, [](float score) { return std::isnan(score); }), kNotFinite);
   keep_top_k(scores, sampling.top_k);
   const double total = kernels::softmax_weights(scores, best, sampling.temperature, scores);
-  // Tokens below this weigh less together than what top-p cuts off.
+  // All tokens below this weight together hold less than top-p removes, so they can be skipped.
   const double negligible = (1 - sampling.top_p) * total / std::ssize(scores);
   const auto least = static_cast<float>(std::max(sampling.min_p, negligible));
   Candidates candidates;

@@ -13,7 +13,7 @@ struct SequenceBias {
   float bias;
 };
 
-// Applied in this order, which is transformers' as far as it has them.
+// The settings for choosing a token. They are applied in this order, which is that of transformers.
 struct Sampling {
   std::vector<SequenceBias> sequence_biases;
   float repetition_penalty = 1;
@@ -30,7 +30,7 @@ struct Sampling {
   double eta_cutoff = 0;
 };
 
-// What else decides one token.
+// The inputs for choosing one token, besides the logits and the settings.
 struct Draw {
   std::span<const int32_t> history;  // The prompt and the output so far.
   int64_t generated;                 // How many of those are output.
@@ -44,14 +44,13 @@ struct Choice {
   float logprob;
 };
 
-// What the raw logits say of one place in a sequence.
+// The log-probabilities at one position, from the logits before any penalty or filter.
 struct Score {
-  float logprob;                  // Of the token that stands there.
+  float logprob;                  // Of the token at that position.
   std::vector<Choice> likeliest;  // Best first.
 };
 
-// Both are functions of their arguments alone; threads may call them at once. Logits that are not finite are
-// an Error.
+// Both are pure functions, and thread-safe. Logits that are not finite are an Error.
 Score score_token(std::span<const float> logits, int32_t token, int64_t likeliest);
 int32_t choose_token(std::span<const float> logits, const Sampling& sampling, const Draw& draw);
 

@@ -56,7 +56,7 @@ bool Scheduler::may_share(const Sequence& sequence) const {
   return sequence.length() <= limits_.rope_changes_after.value_or(sequence.length());
 }
 
-// Logits are not kept, so a token whose logits are wanted is always computed.
+// Logits are not cached, so a token whose logits are wanted is always computed.
 void Scheduler::share_prefix(Sequence& sequence) {
   while (may_share(sequence) && sequence.cached + kBlockTokens <= sequence.next_wanted) {
     const auto shared = blocks_.share(sequence.prefix, sequence.block_tokens(std::ssize(sequence.blocks)),
@@ -68,7 +68,8 @@ void Scheduler::share_prefix(Sequence& sequence) {
   }
 }
 
-// Last block first, so that a prefix is reused from its end and its start stays useful.
+// The last block is released first, so that eviction removes a prefix from its end and the start stays
+// usable.
 void Scheduler::drop_cache(Sequence& sequence) {
   for (; !sequence.blocks.empty(); sequence.blocks.pop_back()) blocks_.release(sequence.blocks.back());
   sequence.cached = 0;

@@ -13,7 +13,7 @@ namespace shoal::inference {
 
 using RequestId = int64_t;
 
-// What one wanted row of logits is for.
+// Says what one row of the batch's logits is for.
 struct Row {
   RequestId request;
   int64_t position;  // In its sequence.
@@ -24,25 +24,25 @@ struct SchedulerOutput {
   ModelInput input;
   std::vector<Row> rows;
   int64_t scored_rows = 0;
-  int64_t prompt_tokens = 0;  // Those that are not decodes, so also what is computed again.
-  int64_t shared_tokens = 0;  // Found in the cache by the sequences that start here.
+  int64_t prompt_tokens = 0;  // Includes tokens that are recomputed.
+  int64_t shared_tokens = 0;  // Prefix-cache hits of the sequences that start in this batch.
   int64_t preemptions = 0;
 };
 
-// Continuous batching with Dynamic SplitFuse, on integers. A pass holds one token of every decoding sequence,
-// and then chunks of prompts up to the budget.
+// Continuous batching with chunked prefill (Dynamic SplitFuse). It uses no tensors. A batch holds one token
+// of every decoding sequence, and then chunks of prompts up to the token budget.
 //
-// Sequences start in their order of arrival, when all their known tokens fit. If the cache runs short, the
-// youngest gives up its blocks and waits at the head of the queue with its tokens. The oldest therefore
-// always advances.
+// Sequences start in order of arrival, once the cache has room for all their known tokens. If the cache runs
+// out, the youngest is preempted: it loses its blocks and waits at the head of the queue. The oldest
+// therefore always advances.
 class Scheduler {
  public:
   explicit Scheduler(const Limits& limits)
       : limits_(limits), blocks_(limits.cache_blocks, limits.spare_blocks) {}
 
-  // The prompt is not empty, and the sequence will never outgrow the whole cache. With `scored`, each
-  // position of the prompt gets a row of logits, once and in order. It shares cache only with sequences of
-  // the same `salt` and adapter.
+  // The prompt must not be empty, and the sequence must never outgrow the cache. With `scored`, each position
+  // of the prompt gets a row of logits, once and in order. It shares cache blocks only with sequences of the
+  // same `salt` and adapter.
   RequestId add(std::vector<int32_t> prompt, bool scored = false, std::string salt = {},
                 nn::AdapterId adapter = nn::kOwnAdapter);
   void remove(RequestId id);
@@ -51,8 +51,8 @@ class Scheduler {
   // running sequences keep their tokens and compute their keys and values again.
   void set_weight_version(int64_t version);
 
-  // Never empty unless there is no sequence. The caller runs it, and then extends or removes each sequence
-  // that yields. A chunk may read blocks that an earlier chunk of the same pass writes.
+  // The batch is empty only if there are no sequences. The caller runs it, and then extends or removes each
+  // sequence that yields a token. A chunk may read blocks that an earlier chunk of the same batch writes.
   SchedulerOutput next_batch();
   void extend(RequestId id, int32_t token);
 
@@ -68,7 +68,7 @@ class Scheduler {
     std::string salt;
     nn::AdapterId adapter;
     std::vector<int32_t> blocks;
-    int64_t cached = 0;            // Counts a batch from when it is made.
+    int64_t cached = 0;            // Tokens in the cache, including those of the scheduled batch.
     Prefix prefix = kEmptyPrefix;  // Of its full blocks.
     bool decoding = false;
     int64_t next_wanted;  // The first position whose logits are still needed.
@@ -91,7 +91,7 @@ class Scheduler {
   RequestId next_id_ = 0;
   int64_t weight_version_ = 0;
   std::map<RequestId, Sequence> sequences_;
-  std::vector<Sequence*> running_;  // Both oldest first, and all of these are older than any that waits.
+  std::vector<Sequence*> running_;  // Both lists are oldest first. Every running sequence is the older.
   std::deque<Sequence*> waiting_;
 };
 

@@ -58,7 +58,7 @@ void AdaptedTensor::add_product(const at::Tensor& values, layout::Range rows) co
   ops::matmul_into(values, left.narrow(0, rows.begin, rows.size()), right, {.accumulate = true});
 }
 
-// DoRA scales the updated weights of each output to the length that the adapter gives it.
+// DoRA rescales each output's updated weights, so that their norm is the adapter's magnitude.
 at::Tensor AdaptedTensor::dora_gains() const {
   const at::Tensor magnitudes = read_full(nn::kDoraMagnitude);
   if (!magnitudes.defined()) return {};
@@ -77,7 +77,7 @@ void AdaptedTensor::keep_local_shard() {
   const layout::Split& split = spec_.split;
   if (split.cuts() && (split.axis == 0) == transposed_) {
     update_->down = local_shard(update_->down, 1, split);
-    if (split.rank != 0) update_->bias = at::Tensor();  // The ranks' results are summed.
+    if (split.rank != 0) update_->bias = at::Tensor();  // The all-reduce must add it only once.
     return;
   }
   for (at::Tensor* by_output : {&update_->up, &update_->gains, &update_->bias}) {

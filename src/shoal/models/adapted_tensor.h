@@ -6,7 +6,8 @@
 
 namespace shoal::models {
 
-// This rank's share of one of the base model's tensors, with all that the adapter does to it.
+// Reads what a model's adapter does to this rank's shard of one base tensor, either as a separate update or
+// merged into the values.
 class AdaptedTensor {
  public:
   // Both must outlive it.
@@ -14,7 +15,7 @@ class AdaptedTensor {
 
   const layout::TensorSpec& spec() const { return spec_; }
 
-  // Of a weight that LoRA targets. An embedding counts as a transposed linear layer over one-hot inputs.
+  // Empty unless LoRA targets the weight. An embedding counts as a transposed linear layer on one-hot inputs.
   const std::optional<nn::LoraUpdate>& update() const { return update_; }
 
   // Whether merging changes the values that Model::read gives.
@@ -22,7 +23,7 @@ class AdaptedTensor {
     return update_ || added_bias_.defined() || !token_ids_.empty() || model_.expert_lora(spec_) != nullptr;
   }
 
-  // Some of its stored_rows, with the adapter merged in: in fp32 if it needs that, and otherwise as stored.
+  // Returns some stored_rows with the adapter merged in: in fp32 if they changed, and otherwise as stored.
   at::Tensor merged_rows(layout::Range rows) const;
 
  private:
@@ -38,7 +39,7 @@ class AdaptedTensor {
   bool transposed_;  // It is stored as [inputs, outputs].
   std::optional<nn::LoraUpdate> update_;
   at::Tensor added_bias_;
-  std::vector<int64_t> token_ids_;  // The rows of the whole table that `token_rows_` replace.
+  std::vector<int64_t> token_ids_;  // The token ids whose rows `token_rows_` replaces.
   at::Tensor token_rows_;
 };
 

@@ -14,8 +14,8 @@ std::string checksum_text(const fs::path& file) {
   return checkpoint::hexadecimal(checkpoint::record_of(file).checksum);
 }
 
-// The metadata of a weight file, if its header is byte for byte what Shoal would write. The safetensors
-// library orders the keys in another way.
+// Returns a weight file's metadata if its header is byte for byte what Shoal would write. The safetensors
+// library orders the keys differently.
 std::optional<hub::Metadata> metadata_if_shoals(const fs::path& file) {
   if (file.extension() != ".safetensors" || !fs::is_regular_file(fs::symlink_status(file)))
     return std::nullopt;
@@ -27,7 +27,7 @@ std::optional<hub::Metadata> metadata_if_shoals(const fs::path& file) {
     File(file, File::Mode::Read).read_at(0, std::as_writable_bytes(std::span(header)));
     if (header == expected && metadata["format"] == "pt") return metadata;
   } catch (const Error&) {
-    return std::nullopt;  // A damaged file tells nothing.
+    return std::nullopt;  // A damaged file has no known author.
   }
   return std::nullopt;
 }

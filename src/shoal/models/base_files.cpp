@@ -21,7 +21,7 @@ bool holds_different_values(const hub::WeightFiles& files, const std::string& on
   return false;
 }
 
-// transformers 5 can also save experts as it holds them.
+// transformers 5 can save each layer's experts as 3-D stacks, as it holds them in memory.
 void follow_stacked_experts(const hub::WeightFiles& files, nn::ModelConfig& config) {
   const auto is_stack = [](const std::string& name) { return name.ends_with(".experts.gate_up_proj"); };
   const std::vector<std::string> stored = files.names();

@@ -50,7 +50,7 @@ void BaseIdentity::require_same(const BaseIdentity& recorded, const fs::path& sa
          ". Name the original model, or a copy of it: with --model to train, and with --base otherwise");
 }
 
-// The sum of the checksums of all chunks, which does not depend on who takes which.
+// The fingerprint is the sum of all chunks' checksums, so it does not depend on which rank reads which.
 std::string fingerprint_weights(const hub::WeightFiles& files, std::span<const StoredName> tensors,
                                 comm::Communicator& ranks) {
   std::vector<ChunkOfTensor> chunks;
@@ -69,13 +69,14 @@ std::string fingerprint_weights(const hub::WeightFiles& files, std::span<const S
     own += checksum_of(concat(tensor->first, " ", range.begin),
                        {values.const_data_ptr<float>(), static_cast<size_t>(values.numel())});
   });
-  // In halves, so that the signed sums cannot overflow.
+  // It is reduced as two 32-bit halves, so that the signed sums cannot overflow.
   std::array<int64_t, 2> halves = {static_cast<int64_t>(own >> 32), static_cast<int64_t>(own & UINT32_MAX)};
   comm::all_reduce_numbers<int64_t>(ranks, halves, comm::Reduction::Sum, "the base model's fingerprint");
   return checkpoint::hexadecimal((static_cast<uint64_t>(halves[0]) << 32) + static_cast<uint64_t>(halves[1]));
 }
 
-// Only what the tensors' names and sizes do not tell. Five digits hide how each math library rounds.
+// Covers only what the tensors' names and sizes do not show. Printing five digits hides differences in
+// rounding between math libraries.
 std::string fingerprint_settings(const nn::ModelConfig& config) {
   std::ostringstream text;
   text << std::setprecision(5);

@@ -11,18 +11,18 @@
 
 namespace shoal::models {
 
-// Which model a run started from. Adapters and checkpoints hold it in their safetensors' metadata, where PEFT
-// and transformers pass over it.
+// Identifies the model that a run started from. Adapters and checkpoints store it in their safetensors
+// metadata, which PEFT and transformers ignore.
 struct BaseIdentity {
   std::string name;      // An absolute path, or "owner/name@commit".
-  std::string weights;   // The fingerprint of all its values, whatever files and dtype hold them.
-  std::string settings;  // The fingerprint of what config.json makes it compute, however that is spelled.
+  std::string weights;   // A fingerprint of the values, independent of the files' layout and dtype.
+  std::string settings;  // A fingerprint of the computation that config.json describes.
 
   // Empty for files that Shoal did not write, or that release 0.1.0 did.
   static std::optional<BaseIdentity> recorded_in(const hub::WeightFiles& files);
   hub::Metadata as_metadata() const;
 
-  // An InputError, unless this is the base that was recorded in the folder `saved`.
+  // Throws an InputError unless this is the base that was recorded in the folder `saved`.
   void require_same(const BaseIdentity& recorded, const fs::path& saved) const;
 };
 

@@ -22,7 +22,7 @@ bool has_contents(const fs::path& file, const std::string& contents) {
   return fs::is_regular_file(file) && fs::file_size(file) == contents.size() && read_file(file) == contents;
 }
 
-// Comparing the parents, rather than the paths, sees through a second mount of the same folder.
+// It compares parent folders by identity and not by path, to recognize a second mount of the same folder.
 bool lies_within(const fs::path& file, const std::multimap<fs::path, fs::path>& parents_by_name) {
   for (fs::path path = fs::weakly_canonical(file); path.has_relative_path(); path = path.parent_path()) {
     for (auto [place, end] = parents_by_name.equal_range(path.filename()); place != end; ++place) {
@@ -36,7 +36,7 @@ bool is_inside(const fs::path& canonical_file, const fs::path& folder) {
   return *canonical_file.lexically_relative(fs::canonical(folder)).begin() != "..";
 }
 
-// A folder that came as an archive could otherwise have any private file copied into the result.
+// A link in a folder that came from an archive could get any private file copied into the result.
 void refuse_stray_links(const fs::path& source) {
   // Tools such as DVC and git-annex make every file a link into a store of their own. A link that leads from
   // the config to a valid one elsewhere on this machine cannot have come in an archive.
@@ -64,7 +64,7 @@ void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::p
     if (fs::is_directory(input)) {
       std::ranges::copy(model_files(input), std::back_inserter(files));
       for (const fs::path& entry : fs::directory_iterator(input)) {
-        if (entry.extension() == ".safetensors") files.push_back(entry);  // An index may give any name.
+        if (entry.extension() == ".safetensors") files.push_back(entry);  // Shards may have any name.
       }
     }
     for (const fs::path& file : files) {
@@ -85,7 +85,7 @@ Destination::Destination(fs::path folder, const Json& config, AuxiliaryFiles aux
     if (fs::exists(file)) own_[file] = fs::last_write_time(file);
   }
   protect_inputs(sources, doomed_files());
-  // Such a result cannot show which files are its own, so the doubtful ones are renamed rather than refused.
+  // Such a folder does not show which files Shoal wrote, so doubtful ones are renamed later and not refused.
   if (has_unlisted_result(folder_)) return;
   std::set<std::string> strangers;
   for (const fs::path& file : doomed_files()) {
@@ -125,7 +125,7 @@ double Destination::space_for_descriptions() const {
   return bytes;
 }
 
-// Returns the files that have to go before the staged ones move in.
+// Returns the files to remove before the staged ones are moved in.
 std::vector<fs::path> Destination::clear_the_way(const fs::path& staged) const {
   std::vector<fs::path> obsolete;
   for (const fs::path& file : doomed_files()) {
@@ -133,7 +133,7 @@ std::vector<fs::path> Destination::clear_the_way(const fs::path& staged) const {
       obsolete.push_back(file);
       continue;
     }
-    // Refusing now would lose the run.
+    // Refusing at this point would lose the run's result, so the file is renamed.
     const fs::path kept = checkpoint::free_name_beside(file);
     fs::rename(file, kept);
     log_warning(file, " was in the way, and Shoal may not have written it, so it is now ", kept);

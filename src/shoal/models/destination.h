@@ -11,15 +11,15 @@
 
 namespace shoal::models {
 
-// An InputError if any input, or a file of a folder among them, is one of `doomed` or lies inside one. Links
-// are followed.
+// Throws an InputError if removing the `doomed` paths would remove an input, or a file of an input folder. It
+// follows links.
 void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::path>& doomed);
 
-// A folder that is to become a model or an adapter. What it holds now stays until the new files are whole,
-// and only files that Shoal wrote are removed then.
+// A folder that will receive a model or an adapter. Its present contents stay until the new files are
+// complete, and only files that Shoal wrote are removed then.
 class Destination {
  public:
-  // What becomes of a user's tokenizer file that changes nothing about the new model.
+  // What to do with a user's tokenizer file that loaders of the new model would ignore.
   enum class UnreadFiles { Keep, Refuse };
 
   // `config` is the model's config.json, and its weights come from the folders `sources`. An InputError if a
@@ -27,13 +27,12 @@ class Destination {
   Destination(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
               const std::vector<fs::path>& sources, UnreadFiles unread);
 
-  // As they will be written.
   const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
 
-  // What publishing will remove or replace.
+  // The files that publish() will remove or replace.
   std::vector<fs::path> doomed_files() const;
 
-  // On the disk, for the config and the companions.
+  // The disk space, in bytes, for the config and the auxiliary files.
   double space_for_descriptions() const;
 
   struct Writers {

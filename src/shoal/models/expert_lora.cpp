@@ -38,7 +38,7 @@ void ExpertLora::add_experts(const nn::ModelConfig& config, int64_t layer) {
   const std::string block = config.names.layer(layer) + ".";
   const int64_t count = moe.num_experts, size = moe.intermediate_size, hidden = config.hidden_size;
 
-  // PEFT wraps the experts' module once for each stack, so only the shapes tell which factors are whose.
+  // PEFT wraps the experts' module once for each stack, so only the shapes tell which stack a factor is for.
   const auto find_stack = [&](const char* stack, Shape shape) -> std::optional<Source> {
     for (const std::string& module : {block + "mlp.experts", block + "block_sparse_moe.experts"}) {
       for (const std::string& wrapper : {module, module + nn::kBaseLayer}) {
@@ -101,7 +101,7 @@ at::Tensor ExpertLora::update_rows(const layout::TensorSpec& spec, layout::Range
   const at::Tensor downs = factor(source, nn::kLoraDown).unflatten(0, {source.experts, -1});
   const at::Tensor ups = factor(source, nn::kLoraUp).unflatten(1, {-1, source.experts});
 
-  // First come the rows of the whole tensor that the share's rows lie in, one expert at a time.
+  // Compute the rows of the full tensor that contain this shard's rows, one expert at a time.
   const std::vector<layout::Range> runs = layout::whole_runs(spec, nn::elements_of_rows(spec, rows));
   const int64_t begin = std::ranges::min(runs, {}, &layout::Range::begin).begin / width;
   const int64_t end = (std::ranges::max(runs, {}, &layout::Range::end).end + width - 1) / width;

@@ -26,7 +26,7 @@ class ExpertLora {
   bool uses(const std::string& adapter_tensor) const { return used_.contains(adapter_tensor); }
   bool empty() const { return sources_.empty(); }
 
-  // What to add to some of the stored_rows of this rank's share of a weight that it changes. In fp32.
+  // Returns the fp32 update for some stored_rows of this rank's shard of a weight that the adapter changes.
   at::Tensor update_rows(const layout::TensorSpec& spec, layout::Range rows) const;
 
  private:

@@ -19,9 +19,10 @@ bool is_chat_template(const fs::path& name);
 
 AuxiliaryFiles read_auxiliary_files(const fs::path& folder);
 
-// Lays an adapter's over those of its base. Its tokenizer replaces all of the base's, templates included,
-// since loaders would mix the two.
 bool has_tokenizer(const fs::path& folder);
+
+// Replaces the base's files with an adapter's. If the adapter has a tokenizer, all of the base's tokenizer
+// files and templates are dropped, since loaders would mix the two.
 void overlay_auxiliary_files(AuxiliaryFiles& base, const fs::path& adapter);
 
 void write_auxiliary_files(const fs::path& folder, const AuxiliaryFiles& auxiliary_files);
@@ -30,7 +31,7 @@ void write_auxiliary_files(const fs::path& folder, const AuxiliaryFiles& auxilia
 // link counts too.
 std::vector<fs::path> weight_and_config_files(const fs::path& folder);
 
-// Those and the companions: all that writing a model there could replace.
+// Those and the auxiliary files: everything that writing a model there could replace.
 std::vector<fs::path> model_files(const fs::path& folder);
 
 // Creates the folder if need be. Refuses a checkpoint, a folder that cannot be written, and one that is among

@@ -7,7 +7,7 @@
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"
 
-// The formats of weights as users name them, in any case. `setting` is the flag or argument, for the error.
+// Parses the names of weight formats, ignoring case. `setting` names the flag or argument in the error.
 namespace shoal::models {
 
 inline DType parse_dtype(std::string_view text, std::string_view setting) {

@@ -24,7 +24,8 @@ fs::path fetch(const ModelOptions& options) {
   return options.random_weights ? folder : hub::resolve_model(options.name, hub::RequiredFiles::Weights);
 }
 
-// A name that finds this very model from any working folder, and after its repository has moved on.
+// Returns a name that finds the same model from any working folder, and after later commits to its
+// repository.
 std::string pinned_name(const std::string& name, const fs::path& folder) {
   if (fs::is_directory(name)) return fs::canonical(name);
   return concat(hub::parse_model_name(name).value().repository, "@", folder.filename().string());
@@ -100,8 +101,8 @@ BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& r
 std::optional<nn::AdapterConfig> Model::adapter_config() const {
   if (!parameters().lora()) return std::nullopt;
   nn::Lora lora = *parameters().lora();
-  // PEFT takes "all-linear" and short names to include routers and routed experts, which are not adapted
-  // here.
+  // PEFT would apply "all-linear" and short names to routers and routed experts too. Shoal does not adapt
+  // those, so the targets are listed in full.
   if (config_.find<nn::MoeSpec>() != nullptr && !lora.saved) {
     lora.targets.clear();
     for (const layout::TensorSpec& spec : parameters().specs()) {
@@ -124,7 +125,7 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
   const hub::WeightFiles& files = (adapter ? adapter_ : base_).emplace(std::move(*opened));
   require(!files.names().empty(), saved, " holds no tensors; save it again");
   if (const auto recorded = BaseIdentity::recorded_in(files); recorded && base_identity_) {
-    // A full run may be resumed with one of its own checkpoints as the model, which then stands for its base.
+    // Full training may be resumed with one of its own checkpoints as the model, which inherits its base.
     if (ancestor && ancestor->weights == recorded->weights) {
       base_identity_ = {recorded->name, recorded->weights, base_identity_->settings};
     }
@@ -137,7 +138,7 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
   check(files, saved);
 }
 
-// The other name of a tied pair, under which files may hold the tensor instead. Empty for any other tensor.
+// For a tied embedding or head, returns the other's name, which files may use instead. Otherwise empty.
 std::string Model::tied_name(const std::string& name) const {
   const std::string embedding = config_.names.embedding_weight();
   if (!base_config_.tied || (name != embedding && name != nn::kHeadName)) return "";
@@ -172,14 +173,14 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
     const hub::StoredTensor* tensor = files.find(stored.name);
     require(tensor != nullptr, folder, " has no tensor ", stored.name,
             "; its weights do not fit the model's config");
-    // A resized table is read from the adapter, and its shape is checked there.
+    // A resized embedding or head is read from the adapter, and its shape is checked there.
     const bool may_be_resized = config_.vocabulary_size != base_config_.vocabulary_size &&
                                 &files == &*base_ && parameters().in_adapter(spec.name);
     require(may_be_resized || tensor->shape == spec.whole_shape(), folder, ": ", stored.name, " has shape [",
             join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
     unused.erase(stored.name);
   }
-  // Files may repeat a tied embedding, and PEFT what it adds to that too, under the head's name.
+  // Files may hold a second copy of a tied embedding, and of its LoRA tensors, under the head's name.
   const auto embedding_has = [&](const char* suffix) {
     return parameters().find(nn::module_of(config_.names.embedding_weight()) + suffix) != nullptr;
   };

@@ -12,7 +12,7 @@
 
 namespace shoal::models {
 
-// The ranks that share the model's layers, and the user's rules for cutting them.
+// The tensor-parallel ranks, and the user's rules for splitting layers among them.
 struct Parallelism {
   std::shared_ptr<comm::Communicator> group = comm::single_rank();
   config::PartitionRules rules;
@@ -26,7 +26,7 @@ struct ModelOptions {
   uint64_t seed = 0;
   Parallelism parallelism;
 
-  // All the ranks of a run that will save the model. They take the base's fingerprint together.
+  // Set only for training: all the ranks of the run. They compute the base model's fingerprint together.
   std::shared_ptr<comm::Communicator> trainers;
 };
 
@@ -38,8 +38,10 @@ struct Tuning {
   std::optional<hub::WeightFiles> adapter_files;
 };
 
-// A decoder and where its weights come from. The constructor downloads what it must and checks every tensor's
-// name and shape. It is collective, and reads the base's values only if it needs their fingerprint.
+// A decoder and the files that its weights come from. It can train and generate in turn: ZeRO binds its
+// parameters for training, and packing builds a separate copy for generation. The constructor is collective.
+// It downloads what is missing and checks every tensor's name and shape, but reads values only for the base's
+// fingerprint or for a packed base.
 class Model {
  public:
   explicit Model(const ModelOptions& options);
@@ -57,27 +59,27 @@ class Model {
 
   const tensor_parallel::Plan& plan() const { return parameters().plan(); }
 
-  // The adapter's where it has its own. Held in memory, so that a long run does not depend on its inputs'
-  // folders.
+  // The tokenizer and related files, preferring the adapter's. They are held in memory, so that a long run
+  // does not depend on its input folders.
   const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
 
-  // What to write beside the adapter's tensors, if there is one.
+  // The contents of adapter_config.json for saving. Empty without LoRA.
   std::optional<nn::AdapterConfig> adapter_config() const;
 
-  // Of the model as first opened. Empty unless it is being trained, or has an adapter that records its base.
+  // Identifies the base model. Empty unless the model is being trained, or its adapter records a base.
   const std::optional<BaseIdentity>& base_identity() const { return base_identity_; }
 
-  // From now on the tensors in this folder, a save of the same model or adapter, take the place of the first
-  // ones. A save that started from another base model is an InputError.
+  // Makes later reads use the tensors in `saved`, a checkpoint of this model or adapter. A checkpoint that
+  // started from another base model is an InputError.
   void overlay(const fs::path& saved) { overlay(saved, std::nullopt); }
 
-  // Part of the starting value of this rank's share of a parameter: flat, in its stored dtype.
+  // Reads a range of the initial value of this rank's tensor-parallel shard, flat and in its stored dtype.
   at::Tensor read(const layout::TensorSpec& spec, layout::Range range) const;
 
   // The same for some of its stored_rows, as [rows, width].
   at::Tensor read_rows(const layout::TensorSpec& spec, layout::Range rows) const;
 
-  // Those rows as the base model has them. Undefined if the adapter has resized the tensor.
+  // The same, ignoring the adapter. Undefined if the adapter has resized the tensor.
   at::Tensor read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const;
 
   // Null unless the adapter changes this router or routed expert.
@@ -116,7 +118,7 @@ class Model {
 
  private:
   struct Stored {
-    const hub::WeightFiles* files;  // Null for a parameter that starts from its fill.
+    const hub::WeightFiles* files;  // Null for a parameter that no file holds.
     std::string name;
   };
 

@@ -38,7 +38,7 @@ DType own_dtype(const Model& model, const std::optional<Json>& checkpoint_state)
       return *trained;
     }
   }
-  // The hidden matrices are most of a model, and an adapter seldom holds them whole.
+  // A hidden matrix decides, because those make up most of a model and an adapter seldom replaces them.
   const std::vector<layout::TensorSpec> specs = model.parameters().specs();
   return accelerator::dtype_of(
       model.read(*std::ranges::find(specs, layout::Role::Matrix, &layout::TensorSpec::role), {0, 1}));

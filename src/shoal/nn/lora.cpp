@@ -10,7 +10,7 @@ namespace shoal::nn {
 namespace {
 
 std::string read_base_model(const fs::path& folder, const Fields& file) {
-  // As in transformers, a model in the adapter's own folder comes first.
+  // As in transformers, a model in the adapter's own folder takes precedence.
   const bool has_weights =
       fs::exists(folder / "model.safetensors") || fs::exists(folder / hub::weight_index_name());
   if (has_weights && fs::exists(folder / "config.json")) return folder;
@@ -77,7 +77,7 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
 void write_adapter_config(const fs::path& folder, const AdapterConfig& config) {
   Json json = config.lora.saved ? config.lora.saved->file().json() : describe_new_adapter(config.lora);
   json["modules_to_save"] = config.lora.trained_whole.empty() ? Json() : Json(config.lora.trained_whole);
-  // A folder is named by its absolute path, which no hub name looks like.
+  // A local base model is recorded by its absolute path, which never parses as a hub name.
   const std::optional<hub::ModelName> on_hub = hub::parse_model_name(config.base_model);
   json["base_model_name_or_path"] = on_hub ? on_hub->repository : config.base_model;
   json["revision"] = on_hub ? Json(on_hub->revision) : Json();

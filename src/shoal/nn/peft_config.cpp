@@ -18,14 +18,14 @@ void refuse_variants(const Fields& file) {
                           "arrow_config", "velora_config", "monteclora_config", "kasa_config"}) {
     if (is_set(file, key)) file.refuse(key, "that variant of LoRA is not supported; merge it with PEFT");
   }
-  // Some ways to start an adapter, such as PiSSA, also change the base weights each time it is loaded.
+  // Some initializations, such as PiSSA, also change the base weights each time the adapter is loaded.
   const auto start = file.get<Json>("init_lora_weights", true);
   if (!start.is_boolean() && start != "gaussian" && start != "eva" && start != "orthogonal") {
     file.refuse("init_lora_weights", "that changes the base weights; convert it to plain LoRA with PEFT");
   }
 }
 
-// PEFT takes one value wherever it takes a list of them.
+// PEFT accepts a single value wherever it accepts a list.
 template <typename Item>
 std::vector<Item> one_or_more(const Fields& file, const std::string& key) {
   if (!file.has(key) || file.json()[key].is_array()) return file.get<std::vector<Item>>(key, {});
@@ -91,7 +91,7 @@ PeftConfig::Matcher PeftConfig::selection(const std::string& key) const {
 PeftConfig::Matcher PeftConfig::layer_selection() const {
   const std::vector<int64_t> layers = one_or_more<int64_t>(file_, "layers_to_transform");
   if (layers.empty()) return nullptr;
-  // The layer's number follows one of these, or else is the first in the name.
+  // The layer's index follows one of these names. If there are none, it is the first number in the name.
   const std::vector<std::string> lists = one_or_more<std::string>(file_, "layers_pattern");
   const std::string before = lists.empty() ? "\\D*" : concat("(?:.*\\.)?(?:", join(lists, "|"), ")");
   return regex_matcher("layers_pattern", concat(before, "\\.(?:", join(layers, "|"), ")\\..*"));
@@ -113,7 +113,7 @@ std::optional<double> PeftConfig::alpha_of(const std::string& module) const {
   return first_match(alphas_, module);
 }
 
-// A list is for the input embedding, and an object has a list for each table.
+// A list applies to the input embedding. An object has a list for each embedding or head.
 std::vector<int64_t> PeftConfig::trainable_tokens(const std::string& module, bool is_input_embedding) const {
   constexpr const char* kKey = "trainable_token_indices";
   if (!file_.get<Json>(kKey, nullptr).is_object()) {

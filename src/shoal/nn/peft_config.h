@@ -9,15 +9,15 @@
 
 namespace shoal::nn {
 
-// What the adapter_config.json of a saved adapter asks of each module, by PEFT's rules.
+// Interprets a saved adapter's adapter_config.json for each module, following PEFT's rules.
 class PeftConfig {
  public:
-  // Refuses, by name, a variant of LoRA that Shoal cannot compute.
+  // Refuses variants of LoRA that Shoal cannot compute, naming the key.
   explicit PeftConfig(Fields file);
 
   const Fields& file() const { return file_; }
 
-  // "all-linear" leaves out the tables: the embeddings and the output head.
+  // `is_table` is true for embeddings and the output head, which "all-linear" excludes.
   bool targets(const std::string& module, bool is_table) const;
 
   // From "rank_pattern" and "alpha_pattern", if one names the module.
@@ -28,7 +28,7 @@ class PeftConfig {
   bool keeps_tie() const { return file_.get("ensure_weight_tying", false); }
   bool has_lora_bias() const { return file_.get("lora_bias", false); }
 
-  // The ids whose rows of this table the adapter replaces.
+  // The token ids whose rows the adapter replaces in this embedding or head.
   std::vector<int64_t> trainable_tokens(const std::string& module, bool is_input_embedding) const;
 
   // Refuses the variants that can be generated from and exported, but not trained further.

@@ -6,7 +6,7 @@
 namespace shoal::ops {
 
 at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias) {
-  // [outputs, inputs]. Taken anew at each use, since the bytes come and go.
+  // [outputs, inputs]. The view is made at each use, because ZeRO may release and regather the weight.
   const auto matrix = [&weight] {
     return weight.spec().transposed ? weight.value().detach().t() : weight.value().detach();
   };

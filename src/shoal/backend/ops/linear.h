@@ -4,7 +4,8 @@
 
 namespace shoal::ops {
 
-// x [tokens, inputs] times the weight as its spec lays it out, plus the bias unless it is null.
+// Training's product of x [tokens, inputs] with a dense weight, which may be stored transposed, plus the bias
+// unless it is null. Backward adds to the parameters' gradient buffers directly.
 at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias = nullptr);
 
 }  // namespace shoal::ops

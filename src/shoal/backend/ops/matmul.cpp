@@ -9,7 +9,7 @@ namespace shoal::ops {
 
 namespace {
 
-// The device library's product, if it has one for these dtypes. It takes the narrower dtype of a and b.
+// Uses the device's BLAS library if it supports these dtypes. Both operands are cast to the narrower one.
 bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const Product& product) {
   const accelerator::DeviceCapabilities* capabilities = accelerator::capabilities_for(out);
   if (capabilities == nullptr) return false;
@@ -20,7 +20,7 @@ bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& 
              (product.accumulate && !capabilities->mm_fp32_output)) {
     return false;
   } else if (!capabilities->mm_fp32_output) {
-    // One more rounding, rather than an fp32 copy of a weight for every token.
+    // This rounds the result to 16 bits, which is cheaper than copying the weight to fp32 for every token.
     out.copy_(at::mm(a.to(type), b.to(type))).mul_(product.scale);
   } else if (product.accumulate) {
     out.add_(at::mm(a.to(type), b.to(type), at::kFloat), product.scale);

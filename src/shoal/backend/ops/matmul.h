@@ -7,16 +7,16 @@ namespace shoal::ops {
 struct Product {
   bool accumulate = false;  // Adds to `out` instead of replacing it.
   float scale = 1;
-  bool symmetric = false;  // A promise about an fp32 result, which halves the work.
+  bool symmetric = false;  // Promises a symmetric fp32 result, which halves the work.
   bool may_round = false;  // A CPU with bf16 instructions may round an fp32 operand if the other is bf16.
 };
 
-// out = a b, summed in fp32 and with no graph. The dtypes may differ, and a and b may be transposed views.
-// A GPU always rounds an fp32 operand to the dtype of a 16-bit one.
+// out = a b, accumulated in fp32, without an autograd graph. The dtypes may differ, and a and b may be
+// transposed views. A GPU always rounds an fp32 operand to the dtype of a 16-bit one.
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const Product& product = {});
 
-// A new tensor in a's dtype.
+// Returns a new tensor in a's dtype.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const Product& product = {});
 
 }  // namespace shoal::ops

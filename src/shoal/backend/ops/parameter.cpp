@@ -5,7 +5,7 @@
 namespace shoal::ops {
 
 void Parameter::bind(const at::Tensor& value, const at::Tensor& gradient) {
-  // With a version counter of its own, autograd does not mind the buffer behind it being refilled.
+  // variable_data() has its own version counter, so autograd does not object when ZeRO refills the buffer.
   if (open_sink_) {
     value_.set_data(value);
   } else {

@@ -9,14 +9,14 @@
 
 namespace shoal::ops {
 
-// A weight as operations see it. Whoever holds the memory binds it, and may take the bytes away between uses.
-// Operations keep a pointer to it until their backward has run.
+// A model parameter as operations see it. It owns no memory: ZeRO binds it to its buffers, and may release
+// them between uses. Operations keep a pointer to it until their backward has run.
 class Parameter {
  public:
   explicit Parameter(layout::TensorSpec spec) : spec_(std::move(spec)) {}
 
-  // Of someone else's leaf tensor, which stays the value: binding only moves its data. Its graphs may come at
-  // any time, so `open_sink` is called before each use of the sink.
+  // Wraps a leaf tensor that the user owns, such as a torch.nn.Parameter. Binding only replaces that tensor's
+  // data. Its backward may run at any time, so `open_sink` is called before each use of the gradient buffer.
   Parameter(layout::TensorSpec spec, at::Tensor leaf, std::function<void()> open_sink)
       : spec_(std::move(spec)), value_(std::move(leaf)), open_sink_(std::move(open_sink)) {}
 
@@ -29,16 +29,17 @@ class Parameter {
   // `gradient` is fp32, and undefined for a frozen parameter.
   void bind(const at::Tensor& value, const at::Tensor& gradient);
 
-  // A leaf of the graph, so any ATen operation can use it too.
+  // The value is a leaf of the autograd graph, so any ATen operation can use it too.
   const at::Tensor& value() const { return value_; }
 
-  // Where an operation adds its gradient, with no copy and no rounding. Marks the parameter used.
+  // The fp32 buffer that operations add their gradient to directly, with no copy or rounding. Calling this
+  // marks the parameter as used.
   const at::Tensor& gradient_sink();
 
-  // The value in fp32, for a plain form: what autograd derives for it goes to the sink.
+  // The value in fp32, for use in ATen operations. The gradient that autograd derives goes to the buffer.
   at::Tensor tracked_fp32();
 
-  // Moves what other operations left in value().grad() to the sink.
+  // Moves any gradient that ATen operations left in value().grad() to the buffer.
   void collect_foreign_gradient();
 
   void mark_used() { used_ = true; }

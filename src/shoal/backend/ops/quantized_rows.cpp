@@ -13,16 +13,16 @@ using kernels::kFitGrid;
 using kernels::kLeastRange;
 using kernels::kZeroParts;
 
-// The decode kernel reads the weights again for each row. Widening them moves about as much as this many do.
+// The decode kernel reads the weights again for each row. Beyond this many rows, dequantizing is cheaper.
 constexpr int64_t kDecodeRows = 8;
-// Bounds the memory that a product widens at once.
+// The most weights that a product dequantizes at once.
 constexpr int64_t kDequantizedGpuElements = 32 << 20;
 
 at::Tensor round_within(const at::Tensor& values, float least, float most) {
   return values.clamp(least, most).round();
 }
 
-// Rounded to bf16, and NaN if a weight of the group is not finite.
+// Rounds the scales to bf16. A group with a non-finite weight gets NaN, so that the fault stays visible.
 at::Tensor as_scale(const at::Tensor& exact, const at::Tensor& groups) {
   return (exact + (groups * 0).sum(2, true)).to(at::kBFloat16).to(at::kFloat);
 }

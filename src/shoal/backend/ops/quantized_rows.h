@@ -7,11 +7,11 @@
 
 namespace shoal::ops {
 
-// A quantized matrix [outputs, inputs] in ordinary tensors, for GPUs and the plain forms. Its rounding is the
-// specification of the CPU's panels too. Tokens are not rounded here. Copies share their values.
+// A quantized matrix [outputs, inputs] held in ordinary tensors, for GPUs and the ATen fallback. The CPU
+// kernels must produce the same codes. Unlike those, it never quantizes activations. Copies share storage.
 class QuantizedRows {
  public:
-  // `dtype` is what a GPU widens the weights to for its library's products.
+  // A GPU dequantizes the weights to `dtype` for its BLAS library.
   QuantizedRows(int64_t outputs, int64_t inputs, kernels::QuantConfig quant_config, DType dtype);
 
   int64_t outputs() const { return codes_.size(0); }
@@ -23,20 +23,21 @@ class QuantizedRows {
   // The rows that `ids` name, in fp32.
   at::Tensor rows(const at::Tensor& ids) const;
 
-  // All of them, as matmul takes them best on this device.
+  // Dequantizes all the rows: to `dtype` on a GPU, and to fp32 elsewhere.
   at::Tensor dequantized() const;
 
   // fp32 x [tokens, inputs] times the transpose.
   at::Tensor multiply(const at::Tensor& x) const;
 
-  // Whether a GPU should multiply so many rows by the codes themselves, rather than widen them first.
+  // Whether a GPU should multiply this many rows directly by the codes, instead of dequantizing them first.
   static bool suits_decode_kernel(int64_t rows);
 
-  // Whether this is the part that lies `index` of its own size after `first`.
+  // Whether this is matrix number `index` of a contiguous stack that begins with `first`.
   bool follows(const QuantizedRows& first, int64_t index) const;
 
-  // With that kernel. `picks`, if defined, is int64 [tokens, choices] and names such parts after this one.
-  // Then x has a row for each token or for each choice, and the result has one for each choice.
+  // Multiplies x directly by the codes, on a GPU. For experts, `picks` is int64 [tokens, top k] and indexes a
+  // stack that begins with this matrix. x then has a row for each token or each pick, and the result has a
+  // row for each pick.
   at::Tensor decode(const at::Tensor& x, const at::Tensor& picks = {}) const;
 
   kernels::QuantizedMatrix raw() const;
@@ -48,7 +49,7 @@ class QuantizedRows {
   kernels::QuantConfig quant_config_;
   DType dtype_;
   at::Tensor codes_;           // [outputs, groups, a group's bytes]
-  at::Tensor scales_, zeros_;  // [outputs, groups, 1]. int8 has no zeros, and so 0 in the last place.
+  at::Tensor scales_, zeros_;  // [outputs, groups, 1]. For int8, zeros_ is empty.
 };
 
 }  // namespace shoal::ops
