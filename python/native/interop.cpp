@@ -139,6 +139,7 @@ void add_training(EngineClass& methods) {
       .def_property_readonly(
           "has_pending_updates",
           [](WrappedModel& model) { return model.engine().zero_optimizer().has_pending_updates(); })
+      .def("show_pending_updates", &WrappedModel::show_pending_updates, WithoutGil())
       .def("apply_pending_updates", &WrappedModel::apply_pending_updates, WithoutGil());
 }
 
@@ -205,7 +206,6 @@ void add_values(EngineClass& methods) {
       .def("gather_weight", &WrappedModel::gather_weight, WithoutGil())
       .def("unshard", &WrappedModel::unshard, WithoutGil())
       .def("reshard", &WrappedModel::reshard, WithoutGil())
-      .def("note_untracked_alias", &WrappedModel::note_untracked_alias)
       .def("set_weight", &WrappedModel::set_weight, WithoutGil())
       .def(
           "release_weights", [](WrappedModel& model) { model.coordinator().refresh_weights(); },
@@ -245,6 +245,7 @@ void add_interop(py::module_& module) {
   add_values(methods);
   add_checkpoints(methods);
   module.def("tie", ops::tie);
+  module.def("fingerprint", interop::fingerprint, WithoutGil());
   module.def("offload_states", interop::offload_states, WithoutGil());
   module.def("reload_states", interop::reload_states, WithoutGil());
   module.def("unregister_model", interop::unregister_model);

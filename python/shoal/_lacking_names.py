@@ -89,7 +89,6 @@ PARAMETER_ATTRIBUTES = [
     "convert_to_zero_parameters",
     "ds_active_sub_modules",
     "ds_param_type",
-    "ds_persist",
     "ds_process_group",
     "ds_secondary_tensor",
     "ds_summary",

@@ -3,12 +3,15 @@
 import functools
 import os
 import secrets
+import time
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shoal import _native
+
+PATIENCE_SECONDS = 60.0
 
 _asked: int | None = None  # The GPU that the script has named.
 
@@ -77,6 +80,22 @@ def world() -> _native.Communicator:
 def note_hosts(hosts: list[int], rank: int) -> None:
     """Given every rank's host, completes this rank's place if its launcher gave no local size."""
     _native.set_place_on_host(hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]))
+
+
+def await_all_ranks(call: str, alternative: str) -> None:
+    """A barrier that gives up, for calls that scripts often make on one rank, where a gather would hang."""
+    store, ranks = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    key = "shoal/arrivals"
+    everyone = -(-store.add(key, 1) // ranks) * ranks
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while store.add(key, 0) < everyone:
+        if time.monotonic() > deadline:
+            store.add(key, -1)
+            raise _native.InputError(
+                f"{call} gathers state that ZeRO has sharded, but not all ranks came to it within "
+                f"{PATIENCE_SECONDS:g} s. Do it on every rank, and use the result on one; {alternative}"
+            )
+        time.sleep(0.001)
 
 
 class TorchGroup:

@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from shoal import _native, comm
 from shoal._engine import config as configs
-from shoal._engine import consolidated, parameters, precision
+from shoal._engine import consolidated, parameters, precision, weights
+from shoal._engine.hooks import Hooks
 from shoal._engine.parameters import ZeroParamStatus
-from shoal._engine.units import Hooks
 
 __all__ = ["GatheredParameters", "Init", "ZeroParamStatus", "register_external_parameter"]
 
@@ -57,8 +57,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
         for parameter in self._added:
             dtype = torch.float32 if parameter in kept else self._dtype
             if dtype not in (None, parameter.dtype):
-                parameter.data = parameters.take_whole(parameter)
-                parameters.stow(parameter, dtype, self._on_host)
+                parameters.cast_stowed(parameter, dtype)
 
     def shrink(self, size: int) -> None:
         while len(self._whole) > size:
@@ -112,6 +111,7 @@ class Init(contextlib.ContextDecorator):
         if not enabled:
             return
         comm.init_distributed()
+        weights.install()
         if mpu is not None or data_parallel_group not in (None, torch.distributed.group.WORLD):
             raise NotImplementedError(
                 "Shoal's zero.Init shards over all ranks; remove mpu and data_parallel_group"
@@ -183,7 +183,6 @@ class GatheredParameters:
             Init._window.shrink(0)
         for parameter in self._parameters:
             parameters.lend(parameter)
-        self._versions = [parameter._version for parameter in self._parameters]
 
     def __exit__(self, failure: type | None, *_: Any) -> None:
         with contextlib.ExitStack() as stack:
@@ -193,14 +192,11 @@ class GatheredParameters:
                 consolidated.withdraw()
                 for parameter in self._parameters:
                     parameters.keep_edits(parameter, self._modifier_rank)
-        if self._modifier_rank is None and any(
-            parameter._version != version and parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE
-            for parameter, version in zip(self._parameters, self._versions, strict=True)
-        ):
-            warnings.warn(
-                "edits inside GatheredParameters are discarded; to keep them, pass modifier_rank",
-                stacklevel=2,
-            )
+            elif failure is None and any(map(parameters.would_lose_edits, self._parameters)):
+                warnings.warn(
+                    "edits inside GatheredParameters are discarded; to keep them, pass modifier_rank",
+                    stacklevel=2,
+                )
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

@@ -13,15 +13,16 @@ from torch import nn
 
 from shoal import _native, _stored_weights, _world, comm
 from shoal._engine import checkpoints, consolidated
+from shoal._engine.backward import IS_DIVIDED
 from shoal._engine.config import Config
 from shoal._engine.foreign import replacing
 from shoal._engine.getters import Getters
+from shoal._engine.hooks import Hooks
 from shoal._engine.loader import DeepSpeedDataLoader
 from shoal._engine.optimizers import EngineOptimizer
 from shoal._engine.parking import Parking
 from shoal._engine.reports import Reports
 from shoal._engine.rules import Rules
-from shoal._engine.units import Hooks
 from shoal._lacking import no_attribute
 from shoal._native import InputError
 
@@ -126,6 +127,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
     def _announce(self) -> None:
         """Keeps the native engine ready for a plain loss.backward(), whose loss nobody has divided."""
         self._native.set_divisor(self._train_state.grad_accum)
+        self._hooks.divisor = 0 if self._rules is None else self._train_state.grad_accum
         self._native.set_last_micro_batch(self._syncs and self.is_gradient_accumulation_boundary())
 
     def _begin_scaled_backward(self, _: torch.Tensor) -> None:
@@ -148,6 +150,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
         scaled = loss.float() * (loss_scale / (accumulation if scale_wrt_gas else 1))
         if scaled.requires_grad:
             scaled.register_hook(self._begin_scaled_backward)
+            scaled.grad_fn.metadata[IS_DIVIDED] = True
         return scaled
 
     def backward(

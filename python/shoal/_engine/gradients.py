@@ -5,6 +5,7 @@ parameter that no engine manages, it is torch's own. A subclass would touch fewe
 libraries test for the exact type.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from shoal import _native
 from shoal._engine.foreign import is_inside_step
-from shoal._engine.units import Hooks
+from shoal._engine.hooks import Hooks
 
 _TORCH_GRAD, _TORCH_DATA = Tensor.grad, Tensor.data
 
@@ -90,6 +91,10 @@ class ShardedGradient(Tensor):  # type: ignore[misc]
         return function(*args, **kwargs)
 
 
+# By the parameter's id and the generation, so that `p.grad is p.grad`. Each keeps its parameter alive.
+_in_use: "weakref.WeakValueDictionary[tuple[int, int], ShardedGradient]" = weakref.WeakValueDictionary()
+
+
 def _place_of_gradient(parameter: nn.Parameter) -> tuple[_native.Engine, int] | None:
     """None if torch holds the gradient, as it does while backward calls a parameter's hooks."""
     place = _native.place_of(parameter)
@@ -103,9 +108,12 @@ def _get_grad(parameter: nn.Parameter) -> Tensor | None:
     engine, index = place
     if (assigned := engine.assigned_gradient(index)) is not None:
         return assigned
-    return (
-        ShardedGradient(parameter, engine.gradient_generation(index)) if engine.has_gradient(index) else None
-    )
+    if not engine.has_gradient(index):
+        return None
+    key = id(parameter), engine.gradient_generation(index)
+    if (gradient := _in_use.get(key)) is None:
+        gradient = _in_use[key] = ShardedGradient(parameter, key[1])
+    return gradient
 
 
 def _set_grad(parameter: nn.Parameter, values: Tensor | None = None) -> None:
@@ -118,4 +126,4 @@ def _set_grad(parameter: nn.Parameter, values: Tensor | None = None) -> None:
 
 
 def install() -> None:
-    nn.Parameter.grad = property(_get_grad, _set_grad, _set_grad, _TORCH_GRAD.__doc__)
+    nn.Parameter.grad = nn.Parameter._grad = property(_get_grad, _set_grad, _set_grad, _TORCH_GRAD.__doc__)

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from shoal._engine.foreign import State
+from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules
 from shoal._engine.stored_state import Place, StoredState, await_all_ranks
-from shoal._engine.units import Hooks
 
 _all: "weakref.WeakKeyDictionary[Hooks, weakref.ref[OptimizerState]]" = weakref.WeakKeyDictionary()
 

@@ -12,12 +12,12 @@ from torch import optim
 from shoal import _native
 from shoal._engine import untrained
 from shoal._engine.foreign import Group, replacing
+from shoal._engine.hooks import Hooks
 from shoal._engine.optimizer_state import OptimizerState, StateInPieces
 from shoal._engine.parking import Parking
 from shoal._engine.regroup import regroup
 from shoal._engine.rules import Rules
 from shoal._engine.state_dicts import StateDicts
-from shoal._engine.units import Hooks
 from shoal._engine.whole import WholeSteps
 from shoal._lacking import no_attribute
 from shoal._native import InputError

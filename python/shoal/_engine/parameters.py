@@ -21,12 +21,14 @@ class ZeroParamStatus(enum.Enum):
 @dataclass
 class _Loan:
     resting: torch.Tensor | None  # What the parameter pointed at before; None if it was whole already.
+    fingerprint: torch.Tensor | None  # Of the values that the shards hold.
     borrowers: int = 0
 
 
 stowed = WeakIdKeyDictionary()  # Parameter to _native.ShardedTensor.
 cut = WeakIdKeyDictionary()  # Parameter to name, for those of which AutoTP has left only this rank's share.
 _loans = WeakIdKeyDictionary()  # Parameter to _Loan.
+_on_host = WeakIdKeyDictionary()  # Parameter to the `on_host` with which it was stowed.
 _ids = itertools.count()
 
 
@@ -52,12 +54,13 @@ def point(parameter: nn.Parameter, values: torch.Tensor) -> None:
     torch.Tensor.data.__set__(parameter, values)
 
 
-def label(parameter: nn.Parameter) -> None:
+def label(parameter: nn.Parameter, is_persistent: bool = False) -> None:
     """Gives it the attributes by which other libraries know a stage 3 parameter."""
     if not is_sharded(parameter):
         parameter.ds_id = next(_ids)
     parameter.ds_shape = parameter.shape
     parameter.ds_numel = parameter.numel()
+    parameter.ds_persist = is_persistent
     parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
     # A rank's average share, as a function that can be pickled with the parameter.
     parameter.partition_numel = functools.partial(int, -(-parameter.numel() // _world.world().size))
@@ -65,7 +68,7 @@ def label(parameter: nn.Parameter) -> None:
 
 
 def unlabel(parameter: nn.Parameter) -> None:
-    for name in ("ds_id", "ds_shape", "ds_numel", "ds_status", "partition_numel"):
+    for name in ("ds_id", "ds_shape", "ds_numel", "ds_persist", "ds_status", "partition_numel"):
         vars(parameter).pop(name, None)
 
 
@@ -77,6 +80,13 @@ def stow(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: boo
         return
     what = f"weights of a {list(parameter.shape)} parameter"
     stowed[parameter] = _native.ShardedTensor(parameter, like, on_host, what, _world.world())
+    _on_host[parameter] = on_host
+
+
+def cast_stowed(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    """Collective."""
+    point(parameter, take_whole(parameter))
+    stow(parameter, dtype, _on_host.get(parameter, False))
 
 
 def stowed_values(parameter: nn.Parameter) -> _native.ShardedTensor | None:
@@ -105,8 +115,9 @@ def lend(parameter: nn.Parameter) -> None:
     if parameter not in _loans:
         place, values = _native.place_of(parameter), stowed_values(parameter)
         whole = place[0].unshard(place[1]) if place else values.read() if values else None
-        _loans[parameter] = _Loan(None if whole is None else torch.Tensor.data.__get__(parameter))
+        _loans[parameter] = _Loan(None, None)
         if whole is not None:
+            _loans[parameter] = _Loan(parameter.data, _native.fingerprint(whole))
             point(parameter, whole)
         parameter.ds_status = ZeroParamStatus.AVAILABLE
     _loans[parameter].borrowers += 1
@@ -124,12 +135,23 @@ def keep_edits(parameter: nn.Parameter, rank: int) -> None:
             f"a gathered parameter changed its shape from {list(parameter.ds_shape)} to "
             f"{list(parameter.shape)}; make a new parameter instead"
         )
-    point(parameter, values := torch.Tensor.data.__get__(parameter).contiguous())
+    point(parameter, values := parameter.data.contiguous())
     _world.world().broadcast(values, rank, f"edits of a {list(values.shape)} parameter")
     if place := _native.place_of(parameter):
         place[0].set_weight(place[1], values)
     elif parameter in stowed:
         stowed[parameter].write(values)
+    if (loan := _loans[parameter]).fingerprint is not None:
+        loan.fingerprint = _native.fingerprint(values)
+
+
+def would_lose_edits(parameter: nn.Parameter) -> bool:
+    """Whether `take_back` would now discard a copy that differs from the shards."""
+    loan = _loans[parameter]
+    if loan.borrowers > 1 or loan.fingerprint is None:
+        return False
+    now = _native.fingerprint(parameter)
+    return now.device != loan.fingerprint.device or not torch.equal(now, loan.fingerprint)
 
 
 def take_back(parameter: nn.Parameter) -> None:

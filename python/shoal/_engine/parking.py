@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable
 
 from shoal import _native, _world
-from shoal._engine.units import Hooks
+from shoal._engine.hooks import Hooks
 
 
 class OffloadDeviceEnum(str, enum.Enum):

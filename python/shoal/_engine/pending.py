@@ -1,4 +1,7 @@
-"""Gets ZenFlow's pending updates into weights that are taken from the model rather than from the engine."""
+"""Includes ZenFlow's pending updates in weights that are taken from the model rather than from the engine.
+
+This is needed only below stage 3. Released weights are always gathered with the updates.
+"""
 
 from typing import Any
 
@@ -7,35 +10,32 @@ from torch import nn
 
 from shoal import _native, _world
 
+_REMEDY = "or first call engine.apply_pending_updates() on every rank"
 
-def apply_or_warn(engine: _native.Engine) -> None:
-    """For an engine that is giving up its model. Released weights are gathered with the updates anyway."""
-    if _can_complete_alone(engine):
+
+def _has_any(engine: _native.Engine) -> bool:
+    return engine.has_pending_updates and not engine.releases_weights
+
+
+def apply(engine: _native.Engine) -> None:
+    """For an engine that is being destroyed. Collective, if any update is pending."""
+    if _has_any(engine):
+        _world.await_all_ranks("destroy() under ZenFlow", _REMEDY)
         engine.apply_pending_updates()
 
 
 def complete_state(engine: _native.Engine, state: dict[str, Any]) -> None:
-    """Replaces the weights in a state dict with complete copies. Tied weights share one."""
+    """Replaces a state dict's weights with up-to-date copies. Collective, if any update is pending."""
     # With keep_vars, the caller has asked for the parameters themselves.
-    if any(isinstance(value, nn.Parameter) for value in state.values()) or not _can_complete_alone(engine):
+    if not _has_any(engine) or any(isinstance(value, nn.Parameter) for value in state.values()):
         return
-    index_at = {tensor.data_ptr(): i for i, tensor in enumerate(engine.tensors) if tensor.requires_grad}
-    copies: dict[int, Any] = {}
-    for name, value in state.items():
-        if torch.is_tensor(value) and (index := index_at.get(value.data_ptr())) is not None:
-            if index not in copies:
-                copies[index] = engine.gather_weight(index, 0)
-            state[name] = copies[index]
-
-
-def _can_complete_alone(engine: _native.Engine) -> bool:
-    """Below stage 3 one rank may ask without the others, which hold the rest of the updates."""
-    if not engine.has_pending_updates or engine.releases_weights:
-        return False
-    if _world.world().size == 1:
-        return True
-    _native.log(
-        "warning: these weights lack ZenFlow's pending updates; save with engine.save_16bit_model or "
-        "engine.save_checkpoint, or first call engine.apply_pending_updates() on every rank"
-    )
-    return False
+    _world.await_all_ranks("state_dict() under ZenFlow", _REMEDY)
+    trained = {tensor.data_ptr() for tensor in engine.tensors if tensor.requires_grad}
+    copies: dict[int, torch.Tensor] = {}  # By address, so that tied weights share one.
+    engine.show_pending_updates(True)
+    try:
+        for name, value in state.items():
+            if torch.is_tensor(value) and value.data_ptr() in trained:
+                state[name] = copies.setdefault(value.data_ptr(), value.clone())
+    finally:
+        engine.show_pending_updates(False)

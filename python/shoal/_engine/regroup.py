@@ -8,9 +8,9 @@ from torch import nn
 
 from shoal import _native
 from shoal._engine import untrained
+from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules
 from shoal._engine.stored_state import stow
-from shoal._engine.units import Hooks
 
 if TYPE_CHECKING:
     from shoal._engine.engine import DeepSpeedEngine
@@ -56,11 +56,9 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
 def _take_gradients(
     joining: list[nn.Parameter], engine: "DeepSpeedEngine"
 ) -> dict[nn.Parameter, _native.ShardedTensor]:
-    """Torch has held these, with the loss scale, and undivided if the script called backward itself."""
+    """The gradients of parameters that join a group. Torch has held these, with the loss scale."""
     untrained.average_gradients(joining)
-    factor = engine._native.loss_scale * (
-        1 if engine._loss_was_scaled else engine.gradient_accumulation_steps()
-    )
+    factor = engine._native.loss_scale
     gradients = {}
     for parameter in joining:
         if (gradient := parameter.grad) is not None:

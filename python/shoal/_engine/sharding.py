@@ -8,10 +8,11 @@ from torch import nn
 
 from shoal import _autotp, _native, _world
 from shoal._dtypes import DTYPES
-from shoal._engine import gradients, parameters, precision, weights
+from shoal._engine import backward, gradients, parameters, precision, weights
 from shoal._engine.config import Config
+from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules, roles_of
-from shoal._engine.units import Hooks, Units, mark_leaves
+from shoal._engine.units import Units, mark_leaves
 from shoal._native import InputError
 
 _QUERY = re.compile(r"(^|\.)(q_proj|query|wq|q_b_proj|kv_b_proj)[^.]*\.weight$")
@@ -58,12 +59,16 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
     )
     for parameter in names:
         parameters.stowed.pop(parameter, None)
-        (parameters.label if settings.zero_stage == 3 else parameters.unlabel)(parameter)
+        if settings.zero_stage == 3:
+            parameters.label(parameter, is_persistent=parameter in persistent or not engine.releases_weights)
+        else:
+            parameters.unlabel(parameter)
     gradients.install()
+    backward.install()
     weights.watch(engine)
     hooks = Hooks(engine)
-    for module, needed in units.users(engine.releases_weights):
-        hooks.attach(module, needed)
+    for module, needed, is_boundary in units.users(engine.releases_weights):
+        hooks.attach(module, needed, is_boundary)
     hooks.watch_state_dict(model)
     return hooks
 

@@ -8,9 +8,9 @@ import torch
 
 from shoal import _world
 from shoal._engine.foreign import replacing
+from shoal._engine.hooks import Hooks
 from shoal._engine.optimizer_state import OptimizerState
 from shoal._engine.rules import Rules
-from shoal._engine.units import Hooks
 from shoal._engine.whole import pointing_at
 from shoal._native import InputError
 

@@ -1,23 +1,20 @@
 """One parameter's entry in `optimizer.state`, whose tensors the engine stores in pieces."""
 
 import copy
-import time
 import weakref
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shoal import _native, _world
 from shoal._engine.foreign import State
+from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules
-from shoal._engine.units import Hooks
 from shoal._native import InputError
 
-PATIENCE_SECONDS = 60.0
 _IN_ENGINE = object()  # Stands for a tensor that nobody has asked for.
 
 
@@ -27,20 +24,7 @@ def stow(values: torch.Tensor | None) -> _native.ShardedTensor:
 
 
 def await_all_ranks(call: str) -> None:
-    """Scripts often save or log on one rank alone, where a gather would wait for ever."""
-    store, ranks = dist.distributed_c10d._get_default_store(), dist.get_world_size()
-    key = "shoal/arrivals"
-    everyone = -(-store.add(key, 1) // ranks) * ranks
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while store.add(key, 0) < everyone:
-        if time.monotonic() > deadline:
-            store.add(key, -1)
-            raise InputError(
-                f"{call} gathers state that ZeRO has sharded, but not all ranks came to it within "
-                f"{PATIENCE_SECONDS:g} s. Do it on every rank, and use the result on one; or save with "
-                "engine.save_checkpoint"
-            )
-        time.sleep(0.001)
+    _world.await_all_ranks(call, "or save with engine.save_checkpoint")
 
 
 @dataclass(eq=False)

@@ -1,16 +1,10 @@
-"""Decides which of a model's parameters are gathered together, and tells the engine when they are in use."""
+"""Divides a model's parameters into units, which are gathered and reduced together, as FSDP's are."""
 
-import dataclasses
-import functools
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import torch
 from torch import nn
 
-from shoal import _native
-from shoal._engine import parameters, pending, weights
 from shoal._native import InputError
 
 ROOT = 0
@@ -120,12 +114,13 @@ class Units:
     def of(self, parameter: nn.Parameter) -> int:
         return self._of.get(parameter, ROOT)
 
-    def users(self, releases_weights: bool) -> Iterator[tuple[nn.Module, set[int]]]:
-        """Each module that needs hooks, with the units to enter when it is called."""
+    def users(self, releases_weights: bool) -> Iterator[tuple[nn.Module, set[int], bool]]:
+        """Each module that needs hooks, the units that it enters, and whether no module around it does."""
         for module in self._model.modules():
             units = {self._blocks[module]} if module in self._blocks else set()
             if module is self._model:
                 units.add(ROOT)
+            is_boundary = bool(units) or "_external_parameters" in vars(module)
             if releases_weights:  # Any module may be called on its own.
                 if module in self._outside and self._to_gather(module.parameters()):
                     units.add(ROOT)
@@ -134,131 +129,4 @@ class Units:
                     self._of[p] for p in vars(module).get("_external_parameters", ()) if p in self._of
                 )
             if units:
-                yield module, units
-
-
-def _tie(value: Any, token: torch.Tensor, tied: list[torch.Tensor]) -> Any:
-    """Makes backward from any tensor within `value` reach the token."""
-    if isinstance(value, torch.Tensor):
-        if value.grad_fn is not None:
-            value = _native.tie(value, token)
-            tied.append(value)
-    elif isinstance(value, tuple):
-        items = [_tie(item, token, tied) for item in value]
-        value = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif isinstance(value, list | dict):
-        for key in range(len(value)) if isinstance(value, list) else list(value):
-            value[key] = _tie(value[key], token, tied)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            object.__setattr__(value, field.name, _tie(getattr(value, field.name), token, tied))
-    return value
-
-
-def _grad_mode() -> Any:
-    """The transforms of torch.func refuse the nodes by which the engine follows a backward."""
-    return torch.set_grad_enabled(torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active())
-
-
-def _begin_backward(reference: "weakref.ref[Hooks]", _: Any) -> None:
-    if (hooks := reference()) is None:
-        return
-    hooks.backward_made_graph = torch.is_grad_enabled()
-    if (callback := hooks.after_backward()) is not None:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-class _Hook:
-    """Enters units around the calls of one module."""
-
-    def __init__(self, hooks: "Hooks | None", units: list[int]) -> None:
-        self._hooks = hooks
-        self._units = units
-
-    def enter(self, module: nn.Module, inputs: Any) -> None:
-        if self._hooks is not None:
-            with _grad_mode():
-                self._hooks.engine.enter(self._units)
-
-    def leave(self, module: nn.Module, inputs: Any, output: Any) -> Any:
-        if self._hooks is None:
-            return None
-        with _grad_mode():
-            token = self._hooks.engine.leave(self._units)
-        if token is None:
-            return None
-        if ROOT in self._units:  # Weakly, since the hooks may keep the token.
-            token.register_hook(functools.partial(_begin_backward, weakref.ref(self._hooks)))
-        tied: list[torch.Tensor] = []
-        output = _tie(output, token, tied)
-        if not tied and self._hooks.engine.releases_weights:
-            self._hooks.loose_ends.append(token)
-        return output
-
-    def complete_state(self, module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-        if self._hooks is not None:
-            pending.complete_state(self._hooks.engine, state)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has nothing to do with the engine."""
-        return _Hook, (None, [])
-
-
-class Hooks:
-    """All the hooks of one engine. They keep it alive for as long as the model lives."""
-
-    _all: ClassVar["weakref.WeakSet[Hooks]"] = weakref.WeakSet()
-
-    def __init__(self, engine: _native.Engine) -> None:
-        self._engine: _native.Engine | None = engine
-        self.loose_ends: list[torch.Tensor] = []  # The tokens of passes that returned nothing to tie them to.
-        self.backward_made_graph = False  # Whether the last one had create_graph=True.
-        # A weak reference to what runs at the end of each backward through the model.
-        self.after_backward: Callable[[], Callable[[], None] | None] = lambda: None
-        self._handles: list[Any] = []
-        Hooks._all.add(self)
-
-    @property
-    def engine(self) -> _native.Engine:
-        if self._engine is None:
-            raise InputError("this engine was destroyed, or its model was passed to initialize again")
-        return self._engine
-
-    @property
-    def is_closed(self) -> bool:
-        return self._engine is None
-
-    @staticmethod
-    def of(engine: _native.Engine) -> "Hooks":
-        return next(hooks for hooks in Hooks._all if hooks._engine is engine)
-
-    def attach(self, module: nn.Module, units: Iterable[int]) -> None:
-        hook = _Hook(self, sorted(units))
-        self._handles.append(module.register_forward_pre_hook(hook.enter, prepend=True))
-        self._handles.append(module.register_forward_hook(hook.leave, always_call=True))
-
-    def watch_state_dict(self, model: nn.Module) -> None:
-        # torch sets an attribute on the hook, which a bound method cannot take.
-        hook = functools.partial(_Hook.complete_state, _Hook(self, []))
-        self._handles.append(model.register_state_dict_post_hook(hook))
-        for module in model.modules() if self.engine.releases_weights else ():
-            self._handles.append(module.register_load_state_dict_pre_hook(weights.load_released))
-
-    def hide_from_compiler(self) -> None:
-        for method in (_Hook.enter, _Hook.leave, _grad_mode):
-            torch._dynamo.eval_frame.skip_code(method.__code__)
-
-    def close(self) -> None:
-        """Collective. Gives the model up, with its weights. Those that were sharded stay so."""
-        if self._engine is None:
-            return
-        for handle in self._handles:
-            handle.remove()
-        pending.apply_or_warn(self.engine)
-        if self.engine.releases_weights:
-            for index, parameter in enumerate(self.engine.tensors):
-                parameters.point(parameter, self.engine.unshard(index))
-                if parameter not in parameters.cut:  # Slices would mix the ranks' different shares.
-                    parameters.stow(parameter)
-        _native.unregister_model(self.engine)
-        self._engine = None
+                yield module, units, is_boundary

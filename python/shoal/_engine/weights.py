@@ -1,108 +1,114 @@
-"""Makes changes to an engine's weights work where a tensor's version does not show them.
+"""Makes replacing, casting, tying and loading an engine's parameters work, or fail at the call.
 
-The engine notices an edit by that version, and then updates the fp32 master. Edits through `.data` and by
-collectives leave it as it is. So nn.Parameter gets its own `data` property, and ProcessGroup's collectives
-get wrappers. Both change nothing for tensors that no engine manages.
+Edits of a whole weight need nothing here: the native engine finds them before its next step. The patches of
+nn.Parameter and nn.Module below change nothing for parameters that neither an engine nor zero.Init manages.
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal import _native
-from shoal._engine import parameters
+from shoal._engine import consolidated, parameters
 from shoal._engine.foreign import is_inside_step
+from shoal._native import InputError
 
-# The methods that write into their first argument, a list of tensors.
-_COLLECTIVES = ("broadcast", "allreduce", "allreduce_coalesced", "reduce", "recv", "scatter")
+_TORCH_APPLY = nn.Module._apply
 
-
-class _Home(NamedTuple):
-    """The elements of a storage in which the engine keeps a parameter."""
-
-    parameter: "weakref.ref[nn.Parameter]"
-    elements: range
+# The engines' parameters, by the `_address` of the memory that the engine gave them.
+_owners: "weakref.WeakValueDictionary[Any, nn.Parameter]" = weakref.WeakValueDictionary()
+_reassigned = WeakIdKeyDictionary()  # Its keys are the released parameters that were given new `.data`.
 
 
-_homes: dict[int, list[_Home]] = {}  # By storage.
-_aliases = WeakIdKeyDictionary()  # Parameter to weak references to what its `.data` has returned.
-_evicted = WeakIdKeyDictionary()  # Such an alias that has become a copy, to the memory that it had.
-
-
-def _owner_of(values: Tensor) -> nn.Parameter | None:
-    """The parameter in whose home these values begin."""
-    for home in _homes.get(_native.storage_of(values), ()):
-        if values.storage_offset() in home.elements:
-            return home.parameter()
-    return None
-
-
-def _note_edits(parameter: nn.Parameter | None) -> bool:
-    """Has the engine, if there is one, compare the weight with its master at each step."""
-    if parameter is None or (place := _native.place_of(parameter)) is None:
-        return False
-    place[0].note_untracked_alias(place[1])
-    return True
-
-
-def _living_aliases(parameter: nn.Parameter) -> list[Tensor]:
-    return [alias for reference in _aliases.get(parameter, ()) if (alias := reference()) is not None]
-
-
-def _get_data(parameter: nn.Parameter) -> Tensor:
-    data = Tensor.data.__get__(parameter)
-    if _note_edits(parameter):
-        _aliases[parameter] = [weakref.ref(alias) for alias in (*_living_aliases(parameter), data)]
-    return data
+def _address(values: Tensor) -> Any:
+    """Where a tensor begins. A released weight has no pointer, but keeps its storage object."""
+    if type(values) not in (Tensor, nn.Parameter) or not _native.storage_of(values):
+        return None
+    if parameters.is_released(values):
+        return _native.storage_of(values), values.storage_offset()
+    return values.data_ptr()
 
 
 def _set_data(parameter: nn.Parameter, values: Tensor) -> None:
-    if _native.place_of(parameter) and torch.is_tensor(values) and not is_inside_step():
-        values = _prepare_move(parameter, values)
-    parameters.point(parameter, values)
-
-
-def _prepare_move(parameter: nn.Parameter, values: Tensor) -> Tensor:
-    """The engine will copy the values into the parameter's home. Nothing that the script holds may suffer."""
-    if values in _evicted and _owner_of(_evicted[values]) is parameter:  # As after evaluating an average.
-        values.data = _evicted.pop(values).copy_(values)
-    owner = _owner_of(values)
-    if values.shape == parameter.shape and values.is_contiguous() and owner is parameter:
-        return values
-    if owner is not None and owner is not parameter and (place := _native.place_of(owner)):
-        raise _native.InputError(
-            f"another parameter's .data cannot be that of {place[0].names[place[1]]}, since an engine keeps "
-            "each in its own memory; assign a clone() of it, or to tie them, assign the parameter itself"
+    if values is parameter or is_inside_step():
+        return parameters.point(parameter, values)
+    place, owner = _native.place_of(parameter), _owners.get(_address(values))
+    is_of_another = owner is not None and owner is not parameter and (place or parameters.is_released(values))
+    if is_of_another and (theirs := _native.place_of(owner)):
+        raise InputError(
+            f"another parameter's .data cannot be that of {theirs[0].names[theirs[1]]}, since an engine "
+            "keeps each in its own memory; assign a clone() of it (at stage 3, made inside "
+            "zero.GatheredParameters), or to tie them, assign the parameter itself"
         )
-    if owner is parameter:  # The engine would take another view of the same memory for no change.
-        values = values.detach().clone()
-    for alias in _living_aliases(parameter):
-        if _owner_of(alias) is parameter and not parameters.is_released(alias):
-            _evicted[alias] = alias.data
-            with torch.inference_mode(False):
-                alias.data = alias.clone()
-    return values
+    if place and parameters.is_released(parameter):
+        return _assign_released(parameter, values, *place)
+    return parameters.point(parameter, values)
 
 
-def _noting_edits(collective: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(collective)
-    def wrapper(group: dist.ProcessGroup, *arguments: Any, **options: Any) -> Any:
-        for values in arguments[0] if arguments and isinstance(arguments[0], list) else arguments[:1]:
-            _note_edits(_owner_of(values))
-        return collective(group, *arguments, **options)
+def _assign_released(parameter: nn.Parameter, values: Tensor, engine: _native.Engine, index: int) -> None:
+    """Collective. Each rank takes its shard of the values."""
+    if (values.shape, values.dtype) != (parameter.shape, parameter.dtype):
+        raise InputError(
+            f"at stage 3, the .data of {engine.names[index]} must keep the shape {list(parameter.shape)} and "
+            f"{parameter.dtype}; resize or cast the model before initialize"
+        )
+    if not parameters.is_released(values):
+        consolidated.withdraw()
+        engine.set_weight(index, values)
+        _reassigned[parameter] = None
+    elif parameter in _reassigned:  # Otherwise it is the weight's own data, and nothing changes.
+        raise InputError(
+            f"the .data that is assigned to {engine.names[index]} has no values, since stage 3 had released "
+            "it; make a backup with clone() inside zero.GatheredParameters"
+        )
 
-    return wrapper
+
+def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """Takes the place of the method behind `to()`, `half()`, `cpu()` and the like."""
+    converted = functools.cache(lambda dtype, device: convert(torch.empty(0, dtype=dtype, device=device)))
+    for name, parameter in module.named_parameters(recurse=recurse):
+        place = _native.place_of(parameter)
+        # Inside zero.Init, which is a dispatch mode, the conversion itself gathers the values.
+        if not place and (not parameters.stowed_values(parameter) or torch._C._len_torch_dispatch_stack()):
+            continue
+        like = converted(parameter.dtype, parameter.device)
+        if (like.dtype, like.device) == (parameter.dtype, parameter.device):
+            continue
+        if not place and like.device == parameter.device:
+            parameters.cast_stowed(parameter, like.dtype)
+        elif parameters.is_released(parameter):
+            raise InputError(
+                f"to(), half() and the like cannot make {name} {like.dtype} on {like.device}, since stage 3 "
+                "has sharded it. Cast the model before initialize, or enable bf16 or fp16 in the config; to "
+                "export it, use engine.save_16bit_model"
+            )
+        elif place and place[0].is_trainable(place[1]):
+            warnings.warn(
+                "to(), half() or the like has converted an engine's parameters. They must have their dtype "
+                "and device again at the engine's next step or save; to train in 16 bits, use the config",
+                stacklevel=1,
+            )
+    return _TORCH_APPLY(module, convert, recurse)
+
+
+def _gather_when_tied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    """Runs when any module is given a parameter. A released one may belong to a different unit."""
+    from shoal.zero import register_external_parameter  # That module imports this package.
+
+    is_new = parameter is not None and module._parameters.get(name) is not parameter
+    if is_new and not vars(parameter).get("ds_persist", True) and _native.place_of(parameter):
+        register_external_parameter(module, parameter)
 
 
 def load_released(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Collective. A hook before load_state_dict, which cannot write to weights that stage 3 has released."""
-    from shoal.zero import GatheredParameters  # That module needs this package.
+    """Collective. Runs before load_state_dict, which cannot copy into weights that stage 3 has released."""
+    from shoal.zero import GatheredParameters  # That module imports this package.
 
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         values: Any = state.get(prefix + name)
@@ -113,19 +119,14 @@ def load_released(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
 
 
 @functools.cache
-def _install() -> None:
-    nn.Parameter.data = property(_get_data, _set_data)
-    for name in _COLLECTIVES:
-        setattr(dist.ProcessGroup, name, _noting_edits(getattr(dist.ProcessGroup, name)))
+def install() -> None:
+    nn.Parameter.data = property(Tensor.data.__get__, _set_data)
+    nn.Module._apply = _apply
+    nn.modules.module.register_module_parameter_registration_hook(_gather_when_tied)
 
 
 def watch(engine: _native.Engine) -> None:
-    _install()
-    homes: dict[int, list[_Home]] = {}
+    install()
     for parameter in engine.tensors:
-        start = parameter.storage_offset()
-        home = _Home(weakref.ref(parameter), range(start, start + parameter.numel()))
-        homes.setdefault(_native.storage_of(parameter), []).append(home)
-    _homes.update(homes)
-    for storage in homes:
-        weakref.finalize(engine, _homes.pop, storage, None)
+        _owners[address := _address(parameter)] = parameter
+        weakref.finalize(engine, _owners.pop, address, None)

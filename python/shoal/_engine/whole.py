@@ -27,7 +27,7 @@ _ONE_BY_ONE = [getattr(optim, name, None) for name in ("Muon", "Adafactor", "Spa
 @contextlib.contextmanager
 def pointing_at(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
     """An engine must not be called within it, since it would take these values for edits."""
-    homes = {parameter: Tensor.data.__get__(parameter) for parameter in values}
+    homes = {parameter: parameter.data for parameter in values}
     try:
         for parameter, tensor in values.items():
             point(parameter, tensor)
@@ -163,7 +163,7 @@ class WholeSteps:
 
     def _note_results(self) -> None:
         for parameter in self._masters:
-            self._masters[parameter] = Tensor.data.__get__(parameter)  # The optimizer may have assigned it.
+            self._masters[parameter] = parameter.data  # The optimizer may have assigned it.
             Tensor.grad.__set__(parameter, None)
 
     def _keep_masters(self) -> None:

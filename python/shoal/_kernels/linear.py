@@ -51,7 +51,7 @@ def _multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
 
 
 class _Product(torch.autograd.Function):  # type: ignore[misc]
-    """x times the transposed weight, plus the bias. Backward calls this function too, so it can be differentiated."""
+    """x times the transposed weight, plus the bias. Backward uses it too, so second derivatives work."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,6 +6,9 @@ Each idiom is one step of two micro-batches, written once for both loops. What i
 import collections
 import contextlib
 import copy
+import functools
+import io
+import warnings
 
 import pytest
 import torch
@@ -13,7 +16,9 @@ import torch.distributed as dist
 from compare import STAGES, WIDTH, Mlp, build, config_of, key_of, rows, weights_of
 from model_cases import OFFLOADS, offloaded
 from shoal.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from shoal.zero import GatheredParameters
 from torch import nn
+from torch.nn.utils import prune
 
 import shoal
 
@@ -46,13 +51,22 @@ class Loop:
     def key(self, micro_batch, rank):
         return key_of(self.step_number, micro_batch, rank)
 
-    def first_micro_batch(self):
-        self.backward(0)
+    def first_micro_batch(self, plainly=False):
+        self.backward(0, plainly=plainly)
         self.step()
 
-    def both_backwards(self):
+    def both_backwards(self, plainly=False):
+        self.first_micro_batch(plainly)
+        self.backward(1, plainly=plainly)
+
+    def whole_step(self):
+        self.both_backwards()
+        self.step()
+
+    def step_on(self, loss, plainly=False):
         self.first_micro_batch()
-        self.backward(1)
+        self.backward(1, loss, plainly)
+        self.step()
 
 
 class PlainLoop(Loop):
@@ -68,8 +82,8 @@ class PlainLoop(Loop):
         rounded = {name: p.to(self.dtype) for name, p in self.model.named_parameters()}
         return torch.func.functional_call(self.model, rounded, (x, rare))
 
-    def differentiate(self, loss, plainly=False):
-        (loss / (ACCUMULATION * len(RANKS))).backward()
+    def differentiate(self, loss, plainly=False, **options):
+        (loss / (ACCUMULATION * len(RANKS))).backward(**options)
 
     def backward(self, micro_batch, loss=None, plainly=False):
         for rank in self.ranks:
@@ -113,8 +127,8 @@ class EngineLoop(Loop):
         )
         self.ranks, self.run, self.step = [dist.get_rank()], self.engine, self.engine.step
 
-    def differentiate(self, loss, plainly=False):
-        loss.backward() if plainly else self.engine.backward(loss)
+    def differentiate(self, loss, plainly=False, **options):
+        loss.backward(**options) if plainly else self.engine.backward(loss, **options)
 
     def after_step(self, zero_grad):
         zero_grad()
@@ -149,6 +163,11 @@ def between_backward_and_step(name, action):
 
 def gradients_of(loop):
     return [p.grad for p in loop.model.parameters() if p.grad is not None]
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
 def scale_in_place(loop):
@@ -186,6 +205,21 @@ for name, action in {
     "skip_the_update": lambda loop: loop.model.zero_grad(),
     "step_on_zeros": lambda loop: loop.returned.zero_grad(set_to_none=False),
     "move_to_where_it_is": lambda loop: loop.model.to(loop.model.weight.device) and None,
+    "compare_identities": lambda loop: [p.grad is p.grad is p._grad for p in loop.model.parameters()],
+    "assign_private_grad": lambda loop: setattr(loop.model.weight, "_grad", rows(1, 11, WIDTH) / 8),
+    "add_noise": lambda loop: [
+        gradient.add_(rows(3, *gradient.shape) / 8) for gradient in gradients_of(loop)
+    ],
+    "clamp_into_itself": lambda loop: torch.clamp(loop.model.weight.grad, max=0, out=loop.model.weight.grad),
+    "copy_another_gradient": lambda loop: loop.model.weight.grad.copy_(loop.model.blocks[0].up.weight.grad),
+    "edit_gradient_in_numpy": lambda loop: loop.model.weight.grad.numpy().fill(0.125),
+    "set_through_a_mask": lambda loop: loop.model.weight.grad.__setitem__(rows(1, 11, WIDTH) > 0, 0.25),
+    "gradient_as_numbers": lambda loop: (
+        loop.model.last.bias.grad.tolist(),
+        float(loop.model.weight.grad[0, 0]),
+    ),
+    "total_norm": lambda loop: nn.utils.get_total_norm(gradients_of(loop), foreach=True),
+    "save_a_gradient": lambda loop: saved_and_loaded(loop.model.weight.grad),
     "scale_in_place": scale_in_place,
     "replace_some": replace_some,
     "edit_through_views": edit_through_views,
@@ -280,13 +314,17 @@ def go_on_after_a_backward_that_failed(loop):
 
 @idiom
 def reset_the_optimizer(loop):
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
     loop.returned.__setstate__({"state": collections.defaultdict(dict)})
 
 
-@idiom
-def gradients_outside_the_model(loop):
+def with_both_kinds_of_backward(function):
+    IDIOMS[f"{function.__name__}_of_plain_backward"] = functools.partial(function, plainly=True)
+    return idiom(function)
+
+
+@with_both_kinds_of_backward
+def gradients_outside_the_model(loop, plainly=False):
     outside, inputs = torch.ones(WIDTH, requires_grad=True), []
 
     def loss(x, rank):
@@ -294,13 +332,13 @@ def gradients_outside_the_model(loop):
         return loop.run(x * outside)
 
     for micro_batch in range(ACCUMULATION):
-        loop.backward(micro_batch, loss)
+        loop.backward(micro_batch, loss, plainly)
         loop.step()
     return loop.mean(outside.grad), loop.mean(sum(x.grad for x in inputs))
 
 
-@idiom
-def hooks_see_and_change_gradients(loop):
+@with_both_kinds_of_backward
+def hooks_see_and_change_gradients(loop, plainly=False):
     seen = []
 
     def on_weight(gradient):
@@ -314,7 +352,7 @@ def hooks_see_and_change_gradients(loop):
         loop.model.weight.register_hook(on_weight),
         loop.model.last.register_full_backward_hook(on_activation),
     ):
-        loop.both_backwards()
+        loop.both_backwards(plainly)
     loop.step()
     return loop.mean(torch.stack([sum(seen[::2]), sum(seen[1::2])]))
 
@@ -325,15 +363,129 @@ def mask_after_accumulating(loop):
         parameter.grad[:5] = 0
 
     with loop.model.weight.register_post_accumulate_grad_hook(mask):
-        loop.both_backwards()
-    loop.step()
+        loop.whole_step()
 
 
 @idiom
 def freeze_every_other_step(loop):
     loop.model.blocks[0].requires_grad_(loop.step_number % 2 == 0)
-    loop.both_backwards()
+    loop.whole_step()
+
+
+@idiom
+def backward_into_some_parameters(loop):
+    chosen = [*loop.model.blocks[1].parameters(), loop.model.first.weight]
+    for micro_batch in range(ACCUMULATION):
+        for rank in loop.ranks:
+            loop.differentiate(loop.run(rows(loop.key(micro_batch, rank))), plainly=True, inputs=chosen)
+        loop.step()
+
+
+@idiom
+def train_on_adversarial_inputs(loop):
+    def loss(x, rank):
+        (direction,) = torch.autograd.grad(loop.run(x.requires_grad_()), x)
+        return loop.run(x.detach() + direction)
+
+    loop.step_on(loss)
+
+
+@with_both_kinds_of_backward
+def penalize_the_inputs_gradient(loop, plainly=False):
+    def loss(x, rank):
+        value = loop.run(x.requires_grad_())
+        return value + torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+
+    loop.step_on(loss, plainly)
+
+
+@idiom
+def backward_through_vmap(loop):
+    loop.step_on(lambda x, rank: torch.vmap(loop.run)(x[:, None]).mean())
+
+
+@idiom
+def jacobian_of_the_inputs(loop):
+    loop.whole_step()
+    return torch.func.jacrev(loop.run)(rows(1)), torch.autograd.functional.jacobian(loop.run, rows(1))
+
+
+@idiom
+def backward_twice_through_one_graph(loop):
+    loop.first_micro_batch()
+    for rank in loop.ranks:
+        loss = loop.run(rows(loop.key(1, rank)))
+        loop.differentiate(loss, retain_graph=True)
+        loop.differentiate(loss.square(), plainly=True)
     loop.step()
+
+
+@idiom
+def backward_from_a_given_gradient(loop):
+    loop.first_micro_batch()
+    for rank in loop.ranks:
+        losses = loop.run(rows(loop.key(1, rank))) * torch.ones(2)
+        loop.differentiate(losses, plainly=True, gradient=torch.tensor([0.25, 1]))
+    loop.step()
+
+
+@idiom
+def add_a_loss_on_an_activation(loop):
+    def loss(x, rank):
+        seen = []
+        with loop.model.blocks[1].up.register_forward_hook(lambda module, _, output: seen.append(output)):
+            return loop.run(x) + seen[0].float().square().mean()
+
+    loop.step_on(loss)
+
+
+@idiom
+def keep_activations_on_the_host(loop):
+    with torch.autograd.graph.save_on_cpu():
+        loop.whole_step()
+
+
+@idiom
+def look_for_anomalies(loop):
+    with torch.autograd.set_detect_anomaly(True):
+        loop.whole_step()
+
+
+@idiom
+def drop_a_block(loop):
+    if loop.step_number == 1:
+        del loop.model.blocks[2]
+    loop.whole_step()
+
+
+@idiom
+def reorder_the_blocks(loop):
+    loop.model.blocks[0], loop.model.blocks[2] = loop.model.blocks[2], loop.model.blocks[0]
+    loop.whole_step()
+
+
+@idiom
+def tie_weights_of_two_blocks(loop):
+    loop.whole_step()
+    loop.model.blocks[0].up.weight = loop.model.weight
+    loop.model.blocks[2].down.weight = loop.model.blocks[1].down.weight
+
+
+@idiom
+def freeze_between_forward_and_backward(loop):
+    def loss(x, rank):
+        loop.model.blocks[0].requires_grad_(False)
+        value = loop.run(x)
+        loop.model.blocks[0].requires_grad_(True)
+        return value
+
+    loop.step_on(loss)
+
+
+@idiom
+def assign_new_data(loop):
+    loop.whole_step()
+    loop.model.weight.data = rows(1, 11, WIDTH).to(loop.dtype).to(loop.model.weight.dtype) / 4
 
 
 def reading_weights(function):
@@ -364,8 +516,7 @@ def penalize_weights_in_the_loss(loop):
 def keep_an_average_of_the_weights(loop):
     if loop.step_number == 0:
         loop.average = torch.optim.swa_utils.AveragedModel(loop.model).float()
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
     loop.average.update_parameters(copy.deepcopy(loop.model).float())
     return nn.utils.parameters_to_vector(loop.average.parameters()).detach()
 
@@ -386,8 +537,7 @@ def replace_a_layer(loop):
     if loop.step_number == 1:
         loop.model.blocks[0].down = build(lambda: nn.Linear(11, WIDTH)).to(loop.model.weight.dtype)
         loop.model.blocks[0].down.requires_grad_(False)
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
 
 
 @idiom
@@ -406,8 +556,7 @@ def train_a_new_layer_with_its_own_optimizer(loop):
 
 @idiom
 def load_a_whole_state_dict(loop):
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
     state = {name: values.to(loop.dtype) for name, values in build(Model, 5).state_dict().items()}
     return loop.model.load_state_dict(state).missing_keys
 
@@ -422,16 +571,79 @@ def save_with_other_weights_swapped_in(loop):
         loop.model.weight.data = own[loop.model.weight]
     if isinstance(loop, PlainLoop):  # The engine's master has followed the other weights and come back.
         loop.model.weight.data.copy_(loop.model.weight.to(loop.dtype))
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
 
 
 @reading_weights
 def transform_with_torch_func(loop):
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
     values = {name: p.detach().to(loop.dtype) for name, p in loop.model.named_parameters()}
     return torch.func.grad(lambda given: torch.func.functional_call(loop.model, given, rows(1)))(values)
+
+
+@reading_weights
+def penalize_weights_in_a_plain_backward(loop):
+    loop.step_on(lambda x, rank: loop.run(x) + loop.model.weight.to(loop.dtype).float().abs().mean(), True)
+
+
+@reading_weights
+def keep_backups_while_data_is_replaced(loop):
+    weight = loop.model.weight
+    backups = weight.detach(), weight.data, loop.model.state_dict()["blocks.1.up.weight"][2:]
+    others, before = loop.model.first.weight.detach(), copy.deepcopy(backups)
+    weight.data = new = rows(1, 11, WIDTH).to(loop.dtype).to(weight.dtype) / 4
+    loop.whole_step()
+    assert all(map(torch.equal, backups, before))
+    assert torch.equal(new, weight) and torch.equal(others, loop.model.first.weight)
+
+
+@reading_weights
+def cast_and_cast_back(loop):
+    loop.whole_step()
+    dtype = loop.model.weight.dtype
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loop.model.double().to(dtype)
+
+
+@reading_weights
+def share_the_memory(loop):
+    loop.model.share_memory()
+    loop.whole_step()
+
+
+@reading_weights
+def pickle_the_model(loop):
+    loop.whole_step()
+    torch.save(loop.model, file := io.BytesIO())
+    twin = torch.load(io.BytesIO(file.getvalue()), weights_only=False).to(loop.dtype)
+    twin(rows(1)).backward()
+    return twin.weight.grad.float()
+
+
+@reading_weights
+def prune_a_layer(loop):
+    if loop.step_number == 1:
+        prune.custom_from_mask(loop.model.blocks[0].up, "weight", rows(1, 11, WIDTH) > 0)
+        loop.model.blocks[0].up.weight_mask.data = loop.model.blocks[0].up.weight_mask.to(loop.dtype)
+    loop.whole_step()
+
+
+@reading_weights
+def parametrize_a_layer(loop):
+    if loop.step_number == 1:
+        nn.utils.parametrize.register_parametrization(loop.model.blocks[0].up, "weight", nn.Tanh())
+    loop.whole_step()
+
+
+@reading_weights
+def perturb_the_weights_for_one_backward(loop):
+    loop.first_micro_batch()
+    backup = loop.model.weight.data.clone()
+    loop.model.weight.data.mul_(2)
+    loop.backward(1)
+    loop.model.weight.data = backup
+    loop.step()
 
 
 def editing(name, edit):
@@ -448,6 +660,11 @@ def editing(name, edit):
 def edit_an_old_alias(loop):
     loop.alias = getattr(loop, "alias", None) if loop.step_number else loop.model.weight.data
     loop.alias[2].clamp_(max=0.125)
+
+
+def swap_rows_in_numpy(loop):
+    bits = loop.model.weight.detach().view(torch.int16).numpy()
+    bits[[0, 1]] = bits[[1, 0]]
 
 
 def broadcast_from_the_last_rank(loop):
@@ -468,8 +685,7 @@ def assign_data_and_then_set_the_master(loop):
 
 
 def transpose_data(loop):
-    loop.both_backwards()
-    loop.step()
+    loop.whole_step()
     with loop.editing(weight := loop.model.first.weight):
         weight.data = weight.data.T
 
@@ -481,6 +697,9 @@ for name, edit in {
     "edit_data": lambda loop: loop.model.weight.data.mul_(0.5),
     "edit_some_data": lambda loop: loop.model.weight.data[-1].zero_(),
     "edit_an_old_alias": edit_an_old_alias,
+    "edit_through_dlpack": lambda loop: torch.from_dlpack(loop.model.weight.detach())[-1, -1].fill_(0.5),
+    "swap_rows_in_numpy": swap_rows_in_numpy,
+    "scale_all_data_at_once": lambda loop: torch._foreach_mul_([loop.model.weight.data], -1),
     "assign_data": lambda loop: setattr(loop.model.weight, "data", loop.model.weight.data.flip(0)),
     "initialize_again": lambda loop: nn.init.constant_(loop.model.weight, 0.25),
     "load_a_state_dict": lambda loop: loop.model.load_state_dict(
@@ -523,7 +742,7 @@ def test_an_idiom_gives_what_a_plain_loop_does(name, stage, dtype):
 @pytest.mark.few_ranks
 @pytest.mark.parametrize("offload", [name for name in OFFLOADS if name != "zenflow"])
 @pytest.mark.parametrize(
-    "name", ["clip_every_micro_batch", "replace_some", "mix_both_kinds_of_backward", "edit_data"]
+    "name", ["clip_every_micro_batch", "replace_some", "mix_both_kinds_of_backward", "edit_through_dlpack"]
 )
 def test_idioms_with_offload(name, offload):
     stage, zero = offloaded(offload)
@@ -568,8 +787,58 @@ def test_what_cannot_work_names_the_way_to_do_it():
     if len(RANKS) > 1:
         with pytest.raises(RuntimeError, match="GatheredParameters"):
             loop.model.weight.data.mul_(0.5)
-        with pytest.warns(match="modifier_rank"), shoal.zero.GatheredParameters(loop.model.weight):
-            nn.init.zeros_(loop.model.weight)
+        with pytest.raises(ValueError, match=r"blocks\.1\.up\.weight.*clone\(\)"):
+            nn.Parameter(torch.zeros(11, WIDTH)).data = loop.model.weight.data
+
+
+@pytest.mark.skipif(len(RANKS) == 1, reason="one rank releases nothing")
+def test_edits_of_gathered_parameters_without_a_modifier_rank_are_discarded_with_a_warning():
+    weight = EngineLoop(3, torch.bfloat16, {}).model.weight
+    before = safe_get_full_fp32_param(weight)
+    for edit in (nn.init.zeros_, lambda p: p.data[3].neg_(), lambda p: setattr(p, "data", p.data.flip(0))):
+        with pytest.warns(match="modifier_rank"), GatheredParameters(weight):
+            edit(weight)
+    assert torch.equal(safe_get_full_fp32_param(weight), before)
+    with warnings.catch_warnings(), GatheredParameters(weight):
+        warnings.simplefilter("error")
+        with GatheredParameters(weight, modifier_rank=0):
+            weight.data.zero_()
+
+
+@pytest.mark.skipif(len(RANKS) == 1, reason="one rank releases nothing")
+def test_a_backup_of_released_data_cannot_be_restored():
+    weight = EngineLoop(3, torch.float32, {}).model.weight
+    weight.data = backup = weight.data
+    weight.data = torch.zeros(weight.shape)
+    with pytest.raises(ValueError, match=r"clone\(\).*GatheredParameters"):
+        weight.data = backup
+    with pytest.raises(ValueError, match=r"blocks\.1\.up\.weight.*shape"):
+        weight.data = torch.zeros(3)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_training_after_a_cast_names_the_cast(stage):
+    loop = EngineLoop(stage, torch.float32, {"stage3_param_persistence_threshold": 50})
+    with pytest.raises(ValueError, match=r"half\(\).*before initialize"):
+        with (
+            pytest.warns(match=r"half\(\)")
+            if not loop.engine._native.releases_weights
+            else contextlib.nullcontext()
+        ):
+            loop.model.half()
+        loop.whole_step()  # Until then, a model whose weights are whole may be exported or evaluated.
+    loop.model.float()
+    loop.step()
+
+
+def test_an_fp16_weight_can_be_edited_through_numpy():
+    model = build(Model)
+    config = config_of(2, fp16={"enabled": True, "loss_scale": 8})
+    engine = shoal.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0), config=config)[0]
+    model.weight.detach().numpy()[:] = 0.25
+    engine.backward(engine(rows(0)))
+    engine.step()
+    assert engine.was_step_applied() and (model.weight == 0.25).all()
 
 
 @pytest.mark.parametrize("stage", [0, 3])
@@ -595,11 +864,11 @@ def test_a_gradient_that_should_have_a_graph_is_refused(stage):
 @pytest.mark.parametrize("plainly", [False, True])
 def test_gradients_of_parameters_in_no_group_are_averaged_by_every_backward(stage, plainly):
     model, plain = build(Model), build(Model)
-    config = config_of(stage, 1 if plainly else 2)
+    config = config_of(stage, 2)
     engine = shoal.initialize(model=model, optimizer=sgd(model.blocks.parameters()), config=config)[0]
     loss = engine(rows(dist.get_rank()))
     loss.backward() if plainly else engine.backward(loss)
-    (sum(plain(rows(rank)) for rank in RANKS) / len(RANKS) / (1 if plainly else 2)).backward()
+    (sum(plain(rows(rank)) for rank in RANKS) / len(RANKS) / 2).backward()
     torch.testing.assert_close(model.last.weight.grad, plain.last.weight.grad)
 
 

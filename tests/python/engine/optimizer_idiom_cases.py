@@ -760,7 +760,7 @@ def test_what_cannot_work_names_the_way_to_do_it(monkeypatch):
         return
     with pytest.raises(ValueError, match="Each rank must load its own"):
         loop.own.load_state_dict(loop.engine.optimizer.state_dict() | {"rank": (dist.get_rank() + 1) % 2})
-    monkeypatch.setattr("shoal._engine.stored_state.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("shoal._world.PATIENCE_SECONDS", 0)
     if dist.get_rank() == 0:
         assert loop.own.state[loop.weight]["step"] == 3
         with pytest.raises(ValueError, match=r"state_dict\(\).*on every rank"):

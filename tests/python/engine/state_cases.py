@@ -35,11 +35,11 @@ from model_cases import Awkward, Convolutions, offloaded
 from models import Llama, LlamaForCausalLM, with_lora
 from optimizer_cases import RULES, halving, in_groups
 from safetensors.torch import load_file
+from shoal.zero import GatheredParameters, Init
 from torch import nn
 
 import shoal
-from shoal import utils
-from shoal.zero import GatheredParameters, Init
+from shoal import _world, utils
 
 exactly = {"rtol": 0, "atol": 0}
 sharded = pytest.mark.skipif(dist.get_world_size() == 1, reason="one rank releases nothing")
@@ -74,6 +74,13 @@ def test_data_that_is_assigned_after_init_is_kept():
         assert torch.equal(model.first.bias, torch.ones(WIDTH))
     engine = shoal.initialize(model=model, optimizer=adamw(model), config=config_of(3))[0]
     assert torch.equal(weights_of(engine)["last.bias"], torch.ones(5))
+
+
+def test_a_model_built_under_init_can_be_cast():
+    with Init():
+        model = build(Mlp)
+    with GatheredParameters(model.bfloat16().parameters()):
+        torch.testing.assert_close(model.state_dict(), build(Mlp).bfloat16().state_dict(), **exactly)
 
 
 def is_released(parameter):
@@ -292,11 +299,22 @@ def test_zenflows_pending_update_is_in_whatever_is_saved(stage, overlap):
     loaded.load_checkpoint(folder, load_module_only=True)
     states = [torch.load(folder / "pytorch_model.bin"), loaded.module.state_dict()]
     if stage < 3:
-        if dist.get_world_size() > 1:
-            engine.apply_pending_updates()
         states.append(engine.module.state_dict())
     for state in states:
         torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=2e-5)
+
+
+@sharded
+def test_one_rank_alone_cannot_take_a_state_dict_that_lacks_zenflows_update(monkeypatch):
+    monkeypatch.setattr(_world, "PATIENCE_SECONDS", 0.05)
+    engine = delaying()
+    train(engine, 1)
+    if dist.get_rank() == 0:
+        with pytest.raises(ValueError, match=r"state_dict\(\).*apply_pending_updates"):
+            engine.module.state_dict()
+    dist.barrier()
+    engine.apply_pending_updates()
+    assert dist.get_rank() > 0 or engine.module.state_dict()
 
 
 def test_zenflows_pending_update_is_applied_when_the_schedule_ends():
@@ -543,5 +561,3 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises(ValueError, match=words):
             mistake()
-    with pytest.raises(ValueError, match="no longer points"):
-        train(start(Mlp, 1).bfloat16(), 1)

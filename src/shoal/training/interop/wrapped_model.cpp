@@ -73,11 +73,12 @@ void WrappedModel::copy_values(const std::vector<WrappedParam>& params) {
     ParamState& state = states_[i];
     state.shard = param_shards.at(&parameters_[i]);
     state.buffer_view = tensor(i).variable_data();
-    state.version = tensor(i)._version();
+    if (state.shard->keeps_weight()) state.resident.emplace(tensor(i));
     const at::Tensor original = std::exchange(state.original, {});
     assign_in_chunks(*state.shard, (params[i].sharded ? params[i].sharded->read() : original).reshape(-1));
   }
   engine_.refresh_weights();
+  remember_weights();
 }
 
 void WrappedModel::update() {
@@ -98,7 +99,7 @@ void WrappedModel::update() {
 
   // So that autograd refuses a graph from before the step, as it would with a plain optimizer.
   for (const zero::ParamShard* one : updated) one->parameter().value().unsafeGetTensorImpl()->bump_version();
-  for (size_t i = 0; i < size(); ++i) states_[i].version = tensor(i)._version();
+  remember_weights();
 }
 
 void WrappedModel::discard_gradients() {
@@ -109,12 +110,15 @@ void WrappedModel::discard_gradients() {
 
 void WrappedModel::show_pending_updates(bool shown) {
   write_back_edits();
-  if (engine_.zero_optimizer().show_pending_updates(shown)) coordinator_.refresh_weights();
+  if (!engine_.zero_optimizer().show_pending_updates(shown)) return;
+  coordinator_.refresh_weights();
+  remember_weights();
 }
 
 void WrappedModel::apply_pending_updates() {
   write_back_edits();
   engine_.apply_pending_updates();
+  remember_weights();
 }
 
 void WrappedModel::save(const fs::path& parent, const std::string& tag, const engine::SaveOptions& options) {
@@ -126,6 +130,7 @@ Json WrappedModel::load(const fs::path& folder, const engine::LoadOptions& optio
   write_back_edits();
   Json state = engine::load(engine_, folder, options);
   discard_gradients();
+  remember_weights();
   return state;
 }
 
@@ -133,6 +138,7 @@ std::vector<double> WrappedModel::load_deepspeed(const fs::path& folder, const e
   write_back_edits();
   std::vector<double> rates = engine::load_deepspeed(engine_, folder, options);
   discard_gradients();
+  remember_weights();
   return rates;
 }
 
@@ -170,7 +176,7 @@ void WrappedModel::write(size_t index, zero::ModelState field, const at::Tensor&
   if (field.kind == Kind::Master) {
     own.assign(own.range(), part);
     engine_.zero_optimizer().drop_pending_updates(own);
-    return refresh_unit(unit_of(index));
+    return refresh_weight(index);
   }
   if (field.kind == Kind::Gradient) {
     whole ? gradients_.complete() : gradients_.write_back();
@@ -214,7 +220,7 @@ void WrappedModel::reshard(size_t index) {
 void WrappedModel::set_weight(size_t index, const at::Tensor& weights) {
   coordinator_.wait();
   copy_to_master(index, weights);
-  refresh_unit(unit_of(index));
+  refresh_weight(index);
 }
 
 void WrappedModel::copy_to_master(size_t index, const at::Tensor& weights) {
@@ -235,26 +241,53 @@ void WrappedModel::copy_to_master(size_t index, const at::Tensor& weights) {
   engine_.zero_optimizer().drop_pending_updates(own);
 }
 
-// The caller may change kept weights in place, as load_state_dict does, or give a tensor other data.
+// Undefined if there is no master that could fall behind the weight.
+at::Tensor WrappedModel::fingerprint_of(const ParamState& state) {
+  if (!state.resident || !state.shard->has_master()) return {};
+  const layout::Range range = state.shard->range();
+  return fingerprint(state.buffer_view.view(-1).slice(0, range.begin, range.end));
+}
+
+// Called after the engine itself has changed the weights, so that those changes are not taken for edits.
+void WrappedModel::remember_weights() {
+  for (size_t i = 0; i < size(); ++i) {
+    states_[i].version = tensor(i)._version();
+    states_[i].fingerprint = fingerprint_of(states_[i]);
+  }
+}
+
+// Returns whether the caller has given the tensor other data, which is then moved into the engine's buffer.
+bool WrappedModel::take_new_data(size_t index) {
+  ParamState& state = states_[index];
+  const at::Tensor &own = tensor(index), &expected = state.buffer_view;
+  const std::string& name = state.shard->spec().name;
+  if (state.resident ? state.resident->is_data_of(own) : own.is_alias_of(expected)) return false;
+  require(
+      own.dtype() == expected.dtype() && own.device() == expected.device(), name, " is ", own.dtype(), " on ",
+      own.device(), ", but the engine has it as ", expected.dtype(), " on ", expected.device(),
+      ". Undo the call of to(), half() or the like that converted it, or make that call before initialize");
+  require(own.sizes() == expected.sizes(), name, " was given .data of the shape ", own.sizes(),
+          " in place of ", expected.sizes(), "; resize a model before initialize");
+  require(
+      state.resident.has_value(), name,
+      " was given other .data while stage 3 had gathered it for its module; assign that between steps, or "
+      "inside zero.GatheredParameters with a modifier_rank");
+  state.resident->take_data_of(own);
+  return true;
+}
+
+// An edit that autograd counts, or new data, is seen by all ranks alike, so it also drops ZenFlow's pending
+// updates. Any other edit may touch only one rank's shard, and that rank alone follows it.
 void WrappedModel::notice_edits(size_t index) {
   ParamState& state = states_[index];
-  const at::Tensor& own = tensor(index);
   if (state.unsharded) return;
-  const bool moved = !own.is_alias_of(state.buffer_view);
-  if (moved) {
-    require(
-        state.shard->keeps_weight() && own.sizes() == state.buffer_view.sizes() &&
-            own.dtype() == state.buffer_view.dtype() && own.device() == state.buffer_view.device(),
-        state.shard->spec().name,
-        " no longer points at the engine's memory. Cast, move and resize a model before initialize, and at "
-        "stage 3 change weights inside zero.GatheredParameters with a modifier_rank");
-    own.set_data(state.buffer_view.copy_(own.detach()));
-  }
-  const bool changed = std::exchange(state.version, own._version()) != own._version();
-  if (!state.shard->keeps_weight() || !state.shard->has_master()) return;
-  if (moved || changed) {
-    copy_to_master(index, own);
-  } else if (state.has_untracked_alias) {
+  const bool has_new_data = take_new_data(index);
+  const int64_t old_version = std::exchange(state.version, tensor(index)._version());
+  if (!state.fingerprint.defined()) return;
+  const at::Tensor old_fingerprint = std::exchange(state.fingerprint, fingerprint_of(state));
+  if (has_new_data || state.version != old_version) {
+    copy_to_master(index, tensor(index));
+  } else if (!state.fingerprint.equal(old_fingerprint)) {
     follow_weight(*state.shard);
   }
 }
@@ -264,9 +297,10 @@ void WrappedModel::write_back_edits() {
   for (size_t i = 0; i < size(); ++i) notice_edits(i);
 }
 
-void WrappedModel::refresh_unit(size_t unit) {
-  for (zero::FlatBuffer& buffer : model_.units()[unit]) buffer.mark_stale();
+void WrappedModel::refresh_weight(size_t index) {
+  for (zero::FlatBuffer& buffer : model_.units()[unit_of(index)]) buffer.mark_stale();
   coordinator_.refresh_weights();
+  states_[index].fingerprint = fingerprint_of(states_[index]);
 }
 
 }  // namespace shoal::interop

@@ -7,6 +7,7 @@
 
 #include "shoal/training/engine/checkpoints.h"
 #include "shoal/training/interop/gradients.h"
+#include "shoal/training/interop/resident_weight.h"
 #include "shoal/training/interop/sharded_tensor.h"
 
 namespace shoal::interop {
@@ -73,10 +74,6 @@ class WrappedModel {
   // Gives the parameter these weights. A master keeps its precision wherever it still rounds to the weight.
   void set_weight(size_t index, const at::Tensor& weights);
 
-  // The caller has a view of the weight whose edits its version does not count, as Python's `.data` is. From
-  // now on each step compares the weight with its master.
-  void note_untracked_alias(size_t index) { states_.at(index).has_untracked_alias = true; }
-
   // Brings the masters up to date with the caller's edits of weights. Call it before using shards directly.
   void write_back_edits();
 
@@ -85,18 +82,23 @@ class WrappedModel {
     bool required_gradient;  // At the start.
     at::Tensor original;     // Until it is loaded.
     zero::ParamShard* shard = nullptr;
-    at::Tensor buffer_view;  // Where the tensor should point.
-    int64_t version = 0;
+    at::Tensor buffer_view;                  // The weight's part of its flat buffer.
+    std::optional<ResidentWeight> resident;  // Unless stage 3 releases the weight.
     bool unsharded = false;
-    bool has_untracked_alias = false;
+    // As they were when the weight last agreed with its master. The fingerprint is of this rank's shard.
+    int64_t version = 0;
+    at::Tensor fingerprint;
   };
 
   std::vector<nn::UnitSpec> adopt(const std::vector<std::string>& unit_names,
                                   const std::vector<WrappedParam>& params);
   void copy_values(const std::vector<WrappedParam>& params);
+  void remember_weights();
+  static at::Tensor fingerprint_of(const ParamState& state);
+  bool take_new_data(size_t index);
   void notice_edits(size_t index);
   void copy_to_master(size_t index, const at::Tensor& weights);
-  void refresh_unit(size_t unit);
+  void refresh_weight(size_t index);
 
   std::deque<ops::Parameter> parameters_;
   std::vector<ParamState> states_;
