@@ -58,7 +58,7 @@ def init_inference(
     if unused := sorted(name for name, value in options.items() if value):
         log_dist(f"note: these options of init_inference have no effect: {', '.join(unused)}", [0])
 
-    parameters.require_uncut(model)
+    parameters.require_not_tensor_parallel(model)
     read = _find_values(model, stored, dtype)
     if section["autotp_size"] > 1:
         comm.init_distributed()

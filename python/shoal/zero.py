@@ -45,7 +45,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
                 and parameters.can_shard(parameter)
                 and not parameter.is_meta
             ):
-                parameters.label(parameter)
+                parameters.add_ds_attributes(parameter)
                 self._added.append(parameter)
                 self._whole[parameter] = None
                 self.shrink(self._SIZE)
@@ -57,18 +57,18 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
         for parameter in self._added:
             dtype = torch.float32 if parameter in kept else self._dtype
             if dtype not in (None, parameter.dtype):
-                parameters.cast_stowed(parameter, dtype)
+                parameters.cast_sharded(parameter, dtype)
 
     def shrink(self, size: int) -> None:
         while len(self._whole) > size:
             del self._whole[parameter := next(iter(self._whole))]
-            earlier = parameters.stowed.get(parameter)
+            earlier = parameters.sharded_tensors.get(parameter)
             if earlier is not None and earlier.holds(parameter):
                 earlier.reshard()
             else:
                 # Vectors are small, so they keep their precision until `finish` knows whether they need it.
-                parameters.stow(parameter, self._dtype if parameter.ndim > 1 else None, self._on_host)
-            if parameter in parameters.stowed:
+                parameters.shard(parameter, self._dtype if parameter.ndim > 1 else None, self._on_host)
+            if parameter in parameters.sharded_tensors:
                 self._released[_native.storage_of(parameter)] = parameter
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,7 +77,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
             self._released.pop(key) for key in map(_native.storage_of, tensors) if key in self._released
         ]
         for parameter in touched:
-            parameters.stowed[parameter].unshard()
+            parameters.sharded_tensors[parameter].unshard()
             self._whole[parameter] = None
         result = operation(*args, **(kwargs or {}))
         if touched:
@@ -182,14 +182,14 @@ class GatheredParameters:
         if Init._window is not None and self._parameters:
             Init._window.shrink(0)
         for parameter in self._parameters:
-            parameters.lend(parameter)
+            parameters.gather(parameter)
 
     def __exit__(self, failure: type | None, *_: Any) -> None:
         with contextlib.ExitStack() as stack:
             for parameter in self._parameters:
-                stack.callback(parameters.take_back, parameter)
+                stack.callback(parameters.release, parameter)
             if self._modifier_rank is not None and failure is None:
-                consolidated.withdraw()
+                consolidated.invalidate()
                 for parameter in self._parameters:
                     parameters.keep_edits(parameter, self._modifier_rank)
             elif failure is None and any(map(parameters.would_lose_edits, self._parameters)):

@@ -72,7 +72,7 @@ def apply(
             value = split.share_of(value)
         set_value(parameter, value)
         if name in named and named[name].own:  # Only now, since a weak reference prevents a swap.
-            parameters.cut[parameter] = name
+            parameters.tensor_parallel[parameter] = name
     collectives.connect(model, found, splits, group)
     return named
 

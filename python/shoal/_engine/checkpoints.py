@@ -77,7 +77,7 @@ def save(
     with_frozen: bool,
 ) -> None:
     if engine.optimizer is not None:
-        engine.optimizer.settle_state()
+        engine.optimizer.write_back_state()
     managed, others = _split_state(engine)
     names, rules = engine._native.names, engine._rules
     aliases = {name: names[index] for name, index in managed.items() if name != names[index]}
@@ -101,7 +101,7 @@ def save(
 
 def load(engine: "DeepSpeedEngine", folder: Path, strict: bool, optimizer: bool) -> dict[str, Any]:
     """Loads the model and the optimizer. Returns `counters`, `lr_scheduler` and `client_state`."""
-    consolidated.withdraw()
+    consolidated.invalidate()
     optimizer = optimizer and engine.optimizer is not None
     if engine.optimizer is not None:
         engine.optimizer.follow_groups()

@@ -13,10 +13,10 @@ from torch import nn
 from shoal import _native
 from shoal._engine import parameters
 
-_offers: "weakref.WeakKeyDictionary[nn.Module, _Offer]" = weakref.WeakKeyDictionary()
+_hooks: "weakref.WeakKeyDictionary[nn.Module, _StateDictHook]" = weakref.WeakKeyDictionary()
 
 
-class _Offer:
+class _StateDictHook:
     """A hook of state_dict(). It owns no copy, so each is on offer only while the script holds it."""
 
     def __init__(self) -> None:
@@ -35,14 +35,14 @@ class _Offer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has nothing to do with the engine."""
-        return _Offer, ()
+        return _StateDictHook, ()
 
 
-def offer(model: nn.Module, engine: _native.Engine, state: dict[str, Any]) -> None:
-    if model not in _offers:
-        _offers[model] = _Offer()
-        model.register_state_dict_post_hook(_offers[model])
-    hook = _offers[model]
+def register(model: nn.Module, engine: _native.Engine, state: dict[str, Any]) -> None:
+    if model not in _hooks:
+        _hooks[model] = _StateDictHook()
+        model.register_state_dict_post_hook(_hooks[model])
+    hook = _hooks[model]
     hook.engine, hook.update_counts = weakref.ref(engine), engine.update_counts
     hook.copies = {
         name: (weakref.ref(copy), copy._version)
@@ -51,9 +51,9 @@ def offer(model: nn.Module, engine: _native.Engine, state: dict[str, Any]) -> No
     }
 
 
-def withdraw() -> None:
+def invalidate() -> None:
     """For whoever changes weights other than by a step."""
-    for hook in _offers.values():
+    for hook in _hooks.values():
         hook.copies = {}
 
 

@@ -19,8 +19,8 @@ from shoal._engine.foreign import replacing
 from shoal._engine.getters import Getters
 from shoal._engine.hooks import Hooks
 from shoal._engine.loader import DeepSpeedDataLoader
+from shoal._engine.offload_states import OffloadStates
 from shoal._engine.optimizers import EngineOptimizer
-from shoal._engine.parking import Parking
 from shoal._engine.reports import Reports
 from shoal._engine.rules import Rules
 from shoal._lacking import no_attribute
@@ -45,7 +45,7 @@ def _counter(name: str) -> Any:
     )
 
 
-class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
+class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
     """A model in training. Attributes that it lacks are the model's. docs/python.md describes it."""
 
     global_steps, global_samples = _counter("steps"), _counter("samples")
@@ -156,10 +156,10 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
-        roots = [self.scale(loss, scale_wrt_gas), *self._hooks.loose_ends]
-        seeds = [None, *map(torch.empty_like, self._hooks.loose_ends)]
+        roots = [self.scale(loss, scale_wrt_gas), *self._hooks.untied_tokens]
+        seeds = [None, *map(torch.empty_like, self._hooks.untied_tokens)]
         if not retain_graph:
-            self._hooks.loose_ends.clear()
+            self._hooks.untied_tokens.clear()
         # With a thread for each device, nodes would run in no fixed order, and so would the collectives.
         with self._reports.timing("backward"), torch.autograd.set_multithreading_enabled(False):
             try:
@@ -207,7 +207,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
 
     def _note_update(self) -> None:
         """The optimizer calls this after each update, whichever step() asked for it."""
-        self._hooks.loose_ends.clear()
+        self._hooks.untied_tokens.clear()
         self._loss_was_scaled = False
         if self._phase in (_Phase.STEPPING, _Phase.STEPPING_AFTER_OPTIMIZER):
             self._train_state.warn_if_non_finite(f"step {self.global_steps + 1}")
@@ -338,7 +338,7 @@ class DeepSpeedEngine(nn.Module, Getters, Parking):  # type: ignore[misc]
     ) -> dict[str, Any] | None:
         state = checkpoints.whole_state(self, exclude_frozen_parameters)
         if state is not None and self._native.releases_weights:
-            consolidated.offer(self.module, self._native, state)
+            consolidated.register(self.module, self._native, state)
         return state
 
     _zero3_consolidated_16bit_state_dict = _consolidated_16bit_state_dict

@@ -17,7 +17,7 @@ def _place(parameter: nn.Parameter, field: str) -> tuple[_native.Engine, int]:
     if (place := _native.place_of(parameter)) is None:
         raise _native.InputError("no engine manages this parameter; pass its model to initialize first")
     if field not in (_MASTER, _GRADIENT):
-        optimizer_state.settle(place[0])
+        optimizer_state.write_back(place[0])
     return place
 
 
@@ -27,7 +27,7 @@ def _get(parameter: nn.Parameter, field: str, whole: bool) -> torch.Tensor | Non
 
 
 def _set(parameter: nn.Parameter, field: str, value: torch.Tensor, whole: bool) -> None:
-    consolidated.withdraw()
+    consolidated.invalidate()
     engine, index = _place(parameter, field)
     if field == _MASTER:  # This takes in an earlier assignment to `.data`, which would otherwise win.
         engine.read(index, field, False)
@@ -35,7 +35,7 @@ def _set(parameter: nn.Parameter, field: str, value: torch.Tensor, whole: bool) 
 
 
 def safe_get_full_fp32_param(param: nn.Parameter) -> torch.Tensor | None:
-    if values := parameters.stowed_values(param):
+    if values := parameters.sharded_tensor_of(param):
         return values.read().float()
     if parameters.is_sharded(param) and _native.place_of(param) is None:  # zero.Init has left it whole.
         return param.detach().to(torch.float32, copy=True)

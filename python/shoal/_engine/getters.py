@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from shoal._dtypes import DTYPES
 from shoal._engine.config import Config, section
-from shoal._engine.parking import OffloadDeviceEnum
+from shoal._engine.offload_states import OffloadDeviceEnum
 from shoal._engine.rules import Rules
 
 

@@ -118,7 +118,7 @@ class Hooks:
     def __init__(self, engine: _native.Engine) -> None:
         self._engine: _native.Engine | None = engine
         # The tokens that no output could be tied to. engine.backward starts from these as well as the loss.
-        self.loose_ends: list[Tensor] = []
+        self.untied_tokens: list[Tensor] = []
         self.backward_made_graph = False  # Whether the last backward had create_graph=True.
         self.divisor = 0  # The accumulation, or 0 if the engine has no optimizer.
         # A weak reference to what runs at the end of each backward through the model.
@@ -170,9 +170,11 @@ class Hooks:
             handle.remove()
         if self.engine.releases_weights:
             for index, parameter in enumerate(self.engine.tensors):
-                parameters.point(parameter, self.engine.unshard(index))
-                if parameter not in parameters.cut:  # Tensor-parallel ranks have different values.
-                    parameters.stow(parameter)
+                parameters.set_data(parameter, self.engine.unshard(index))
+                if (
+                    parameter not in parameters.tensor_parallel
+                ):  # Tensor-parallel ranks have different values.
+                    parameters.shard(parameter)
         _native.unregister_model(self.engine)
         self._engine = None
 
@@ -185,7 +187,7 @@ class Hooks:
         tied: list[Tensor] = []
         output = _tie(output, token, tied)
         if not tied and self.engine.releases_weights:
-            self.loose_ends.append(token)
+            self.untied_tokens.append(token)
         return output
 
     @staticmethod
@@ -222,7 +224,7 @@ class Hooks:
         while self._gathered and self._gathered[-1].first_node > node:
             # With create_graph=True, the engine has put markers around the second derivative's nodes.
             if (token := _run(self.engine.leave, self._gathered.pop().units)) is not None:
-                self.loose_ends.append(token)
+                self.untied_tokens.append(token)
 
     def forget_failed_backward(self) -> None:
         """A backward that raises runs no final callback, so its units are still entered."""

@@ -13,7 +13,7 @@ from shoal._engine import config as configs
 from shoal._engine import untrained
 from shoal._engine.engine import DeepSpeedEngine
 from shoal._engine.loader import DeepSpeedDataLoader
-from shoal._engine.optimizers import EngineOptimizer, take_back
+from shoal._engine.optimizers import EngineOptimizer, detach_from_engine
 from shoal._engine.rules import ConfiguredOptimizer, Rules, roles_of
 from shoal._engine.sharding import shard
 from shoal._native import InputError
@@ -61,7 +61,7 @@ def initialize(
     optimizer = _make_optimizer(model, optimizer, model_parameters, resolved)
     lr_scheduler = _make_scheduler(lr_scheduler, optimizer, resolved)
     curves = monitor.from_config(given, resolved.settings)
-    rules = None if optimizer is None else Rules(take_back(optimizer))
+    rules = None if optimizer is None else Rules(detach_from_engine(optimizer))
     sharding = functools.partial(
         shard, model, resolved, rules, _steps_per_epoch(training_data, resolved.settings)
     )

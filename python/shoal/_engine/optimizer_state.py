@@ -20,10 +20,10 @@ from shoal._engine.stored_state import Place, StoredState, await_all_ranks
 _all: "weakref.WeakKeyDictionary[Hooks, weakref.ref[OptimizerState]]" = weakref.WeakKeyDictionary()
 
 
-def settle(engine: Any) -> None:
+def write_back(engine: Any) -> None:
     """For whoever is about to use a native engine's state directly."""
     if (reference := _all.get(Hooks.of(engine))) and (state := reference()):
-        state.settle()
+        state.write_back()
 
 
 class OptimizerState:
@@ -41,14 +41,14 @@ class OptimizerState:
         self._entries: dict[nn.Parameter, StoredState] = {}
         _all[hooks] = weakref.ref(self)
         rules.scalars.clear()
-        self.settle()
+        self.write_back()
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         """Collective if entries have been removed or replaced."""
         state = self._optimizer.state
         for parameter, entry in list(self._entries.items()):
             if state.get(parameter) is entry:
-                entry.settle()
+                entry.write_back()
             else:  # The script may still hold it, and put it back later.
                 self._entries.pop(parameter).leave_engine()
                 self._places[parameter].store({}, set())
@@ -60,7 +60,7 @@ class OptimizerState:
                 given if is_free else StoredState(dict(given))
             )
             entry.place = place
-            entry.settle()
+            entry.write_back()
 
     def show_new_entries(self) -> None:
         """After the engine has made or loaded state."""
@@ -76,7 +76,7 @@ class OptimizerState:
 
     def leave_engine(self) -> None:
         """Collective. Leaves the state with the optimizer, for the next engine."""
-        self.settle()
+        self.write_back()
         for entry in self._entries.values():
             entry.leave_engine()
         self._entries.clear()
@@ -88,7 +88,7 @@ class OptimizerState:
 
     def snapshot(self) -> dict[Any, Any]:
         """Collective if the state is sharded."""
-        self.settle()
+        self.write_back()
         if self.is_sharded and self._entries:
             await_all_ranks("state_dict() of the optimizer that was passed to initialize")
         entries = self._optimizer.state.items()
@@ -101,7 +101,7 @@ def _of_rule(state_names: list[str]) -> list[str]:
     return [name for name in state_names if not name.startswith("zenflow")]
 
 
-class _Pieces(MutableMapping[str, Any]):
+class _LocalShards(MutableMapping[str, Any]):
     def __init__(self, entry: StoredState) -> None:
         self._entry = entry
 
@@ -121,7 +121,7 @@ class _Pieces(MutableMapping[str, Any]):
         return len(self._entry)
 
 
-class StateInPieces(MutableMapping[Any, Any]):
+class ShardedStateView(MutableMapping[Any, Any]):
     """The `state` of the optimizer that initialize returns. A loop over it meets this rank's flat pieces.
 
     It does so in DeepSpeed too. Lightning moves all that it meets to the host, on one rank if that fails.
@@ -132,7 +132,7 @@ class StateInPieces(MutableMapping[Any, Any]):
 
     def items(self) -> Any:
         entries = self._optimizer.state.items()
-        return [(key, _Pieces(one) if isinstance(one, StoredState) else one) for key, one in entries]
+        return [(key, _LocalShards(one) if isinstance(one, StoredState) else one) for key, one in entries]
 
     def values(self) -> Any:
         return [entry for _, entry in self.items()]

@@ -13,8 +13,8 @@ from shoal import _native
 from shoal._engine import untrained
 from shoal._engine.foreign import Group, replacing
 from shoal._engine.hooks import Hooks
-from shoal._engine.optimizer_state import OptimizerState, StateInPieces
-from shoal._engine.parking import Parking
+from shoal._engine.offload_states import OffloadStates
+from shoal._engine.optimizer_state import OptimizerState, ShardedStateView
 from shoal._engine.regroup import regroup
 from shoal._engine.rules import Rules
 from shoal._engine.state_dicts import StateDicts
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Closure = Callable[[], Any] | None
 
 
-def take_back(optimizer: optim.Optimizer) -> optim.Optimizer:
+def detach_from_engine(optimizer: optim.Optimizer) -> optim.Optimizer:
     """Collective. Makes an optimizer that an earlier engine has a plain one again, with its state."""
     if (owner := vars(optimizer).get("shoal_engine")) is not None:
         owner.release(keep_state=not owner._hooks.is_closed)
@@ -41,7 +41,7 @@ def _forwarded(name: str) -> Any:
     )
 
 
-class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[misc]
+class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: ignore[misc]
     """Its groups, state and hooks are those of `optimizer`, the script's or the config's."""
 
     param_groups, defaults = _forwarded("param_groups"), _forwarded("defaults")
@@ -156,7 +156,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[mis
             self._unbind(keep_state=True)
             regroup(self._engine, self._rules, self._shard)
             self._bind()
-        self._state.settle()
+        self._state.write_back()
 
     # Training
 
@@ -227,12 +227,12 @@ class EngineOptimizer(StateDicts, optim.Optimizer, Parking):  # type: ignore[mis
     def state(self) -> Any:
         if self._hooks.is_closed:  # Lightning still loops over it once the model has a newer engine.
             return {}
-        return StateInPieces(self.optimizer) if self._state.is_sharded else self.optimizer.state
+        return ShardedStateView(self.optimizer) if self._state.is_sharded else self.optimizer.state
 
     @state.setter
     def state(self, state: Any) -> None:
-        if not isinstance(state, StateInPieces):
+        if not isinstance(state, ShardedStateView):
             self.optimizer.state = state
 
-    def settle_state(self) -> None:
-        self._state.settle()
+    def write_back_state(self) -> None:
+        self._state.write_back()

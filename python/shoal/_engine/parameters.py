@@ -1,4 +1,4 @@
-"""Where a sharded parameter's values are: with an engine, or stowed by zero.Init until it gets one."""
+"""Where a sharded parameter's values are: with an engine, or sharded_tensors by zero.Init until it gets one."""
 
 import enum
 import functools
@@ -19,16 +19,18 @@ class ZeroParamStatus(enum.Enum):
 
 
 @dataclass
-class _Loan:
-    resting: torch.Tensor | None  # What the parameter pointed at before; None if it was whole already.
+class _FullCopy:
+    sharded_data: torch.Tensor | None  # What the parameter pointed at before; None if it was whole already.
     fingerprint: torch.Tensor | None  # Of the values that the shards hold.
-    borrowers: int = 0
+    depth: int = 0
 
 
-stowed = WeakIdKeyDictionary()  # Parameter to _native.ShardedTensor.
-cut = WeakIdKeyDictionary()  # Parameter to name, for those of which AutoTP has left only this rank's share.
-_loans = WeakIdKeyDictionary()  # Parameter to _Loan.
-_on_host = WeakIdKeyDictionary()  # Parameter to the `on_host` with which it was stowed.
+sharded_tensors = WeakIdKeyDictionary()  # Parameter to _native.ShardedTensor.
+tensor_parallel = (
+    WeakIdKeyDictionary()
+)  # Parameter to name, for those of which AutoTP has left only this rank's share.
+_full_copies = WeakIdKeyDictionary()  # Parameter to _FullCopy.
+_on_host = WeakIdKeyDictionary()  # Parameter to the `on_host` with which it was sharded_tensors.
 _ids = itertools.count()
 
 
@@ -49,12 +51,12 @@ def is_released(values: torch.Tensor) -> bool:
     return False
 
 
-def point(parameter: nn.Parameter, values: torch.Tensor) -> None:
+def set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
     """Assigns `.data` as torch does. The engine's own moves are no edits by the script."""
     torch.Tensor.data.__set__(parameter, values)
 
 
-def label(parameter: nn.Parameter, is_persistent: bool = False) -> None:
+def add_ds_attributes(parameter: nn.Parameter, is_persistent: bool = False) -> None:
     """Gives it the attributes by which other libraries know a stage 3 parameter."""
     if not is_sharded(parameter):
         parameter.ds_id = next(_ids)
@@ -67,67 +69,71 @@ def label(parameter: nn.Parameter, is_persistent: bool = False) -> None:
     _lacking.cover_parameters()
 
 
-def unlabel(parameter: nn.Parameter) -> None:
+def remove_ds_attributes(parameter: nn.Parameter) -> None:
     for name in ("ds_id", "ds_shape", "ds_numel", "ds_persist", "ds_status", "partition_numel"):
         vars(parameter).pop(name, None)
 
 
-def stow(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: bool = False) -> None:
+def shard(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: bool = False) -> None:
     """Collective. A lone rank that computes where the slice would rest has nothing to gain."""
     like = torch.empty(0, dtype=dtype or parameter.dtype)
     if _world.world().size == 1 and not (on_host and _world.device().type != "cpu"):
-        point(parameter, parameter.data.to(_world.device(), like.dtype))
+        set_data(parameter, parameter.data.to(_world.device(), like.dtype))
         return
     what = f"weights of a {list(parameter.shape)} parameter"
-    stowed[parameter] = _native.ShardedTensor(parameter, like, on_host, what, _world.world())
+    sharded_tensors[parameter] = _native.ShardedTensor(parameter, like, on_host, what, _world.world())
     _on_host[parameter] = on_host
 
 
-def cast_stowed(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+def cast_sharded(parameter: nn.Parameter, dtype: torch.dtype) -> None:
     """Collective."""
-    point(parameter, take_whole(parameter))
-    stow(parameter, dtype, _on_host.get(parameter, False))
+    set_data(parameter, take_full_values(parameter))
+    shard(parameter, dtype, _on_host.get(parameter, False))
 
 
-def stowed_values(parameter: nn.Parameter) -> _native.ShardedTensor | None:
+def sharded_tensor_of(parameter: nn.Parameter) -> _native.ShardedTensor | None:
     """None also if the user has since given the parameter other `.data`."""
-    if parameter in stowed and parameter not in _loans and not stowed[parameter].holds(parameter):
-        del stowed[parameter]
-    return stowed.get(parameter)  # type: ignore[no-any-return]
+    if (
+        parameter in sharded_tensors
+        and parameter not in _full_copies
+        and not sharded_tensors[parameter].holds(parameter)
+    ):
+        del sharded_tensors[parameter]
+    return sharded_tensors.get(parameter)  # type: ignore[no-any-return]
 
 
-def take_whole(parameter: nn.Parameter) -> torch.Tensor:
-    """Collective. Its values, which are then stowed no longer."""
-    return stowed.pop(parameter).read() if stowed_values(parameter) else parameter.detach()
+def take_full_values(parameter: nn.Parameter) -> torch.Tensor:
+    """Collective. Its values, which are then sharded_tensors no longer."""
+    return sharded_tensors.pop(parameter).read() if sharded_tensor_of(parameter) else parameter.detach()
 
 
-def require_uncut(model: nn.Module) -> None:
+def require_not_tensor_parallel(model: nn.Module) -> None:
     for parameter in model.parameters():
-        if parameter in cut:
+        if parameter in tensor_parallel:
             raise _native.InputError(
-                f"{cut[parameter]} is cut among tensor-parallel ranks already, so this model cannot get "
+                f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks already, so this model cannot get "
                 "another engine; keep using the first, or save the model and load it anew"
             )
 
 
-def lend(parameter: nn.Parameter) -> None:
-    """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the loan."""
-    if parameter not in _loans:
-        place, values = _native.place_of(parameter), stowed_values(parameter)
+def gather(parameter: nn.Parameter) -> None:
+    """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the full."""
+    if parameter not in _full_copies:
+        place, values = _native.place_of(parameter), sharded_tensor_of(parameter)
         whole = place[0].unshard(place[1]) if place else values.read() if values else None
-        _loans[parameter] = _Loan(None, None)
+        _full_copies[parameter] = _FullCopy(None, None)
         if whole is not None:
-            _loans[parameter] = _Loan(parameter.data, _native.fingerprint(whole))
-            point(parameter, whole)
+            _full_copies[parameter] = _FullCopy(parameter.data, _native.fingerprint(whole))
+            set_data(parameter, whole)
         parameter.ds_status = ZeroParamStatus.AVAILABLE
-    _loans[parameter].borrowers += 1
+    _full_copies[parameter].depth += 1
 
 
 def keep_edits(parameter: nn.Parameter, rank: int) -> None:
     """Collective. The values that this rank's lent parameter has become the parameter's."""
-    if parameter in cut:
+    if parameter in tensor_parallel:
         raise _native.InputError(
-            f"{cut[parameter]} is cut among tensor-parallel ranks, so no one rank can modify it; use "
+            f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks, so no one rank can modify it; use "
             "utils.safe_set_full_fp32_param"
         )
     if parameter.shape != parameter.ds_shape:
@@ -135,33 +141,33 @@ def keep_edits(parameter: nn.Parameter, rank: int) -> None:
             f"a gathered parameter changed its shape from {list(parameter.ds_shape)} to "
             f"{list(parameter.shape)}; make a new parameter instead"
         )
-    point(parameter, values := parameter.data.contiguous())
+    set_data(parameter, values := parameter.data.contiguous())
     _world.world().broadcast(values, rank, f"edits of a {list(values.shape)} parameter")
     if place := _native.place_of(parameter):
         place[0].set_weight(place[1], values)
-    elif parameter in stowed:
-        stowed[parameter].write(values)
-    if (loan := _loans[parameter]).fingerprint is not None:
-        loan.fingerprint = _native.fingerprint(values)
+    elif parameter in sharded_tensors:
+        sharded_tensors[parameter].write(values)
+    if (full := _full_copies[parameter]).fingerprint is not None:
+        full.fingerprint = _native.fingerprint(values)
 
 
 def would_lose_edits(parameter: nn.Parameter) -> bool:
-    """Whether `take_back` would now discard a copy that differs from the shards."""
-    loan = _loans[parameter]
-    if loan.borrowers > 1 or loan.fingerprint is None:
+    """Whether `release` would now discard a copy that differs from the shards."""
+    full = _full_copies[parameter]
+    if full.depth > 1 or full.fingerprint is None:
         return False
     now = _native.fingerprint(parameter)
-    return now.device != loan.fingerprint.device or not torch.equal(now, loan.fingerprint)
+    return now.device != full.fingerprint.device or not torch.equal(now, full.fingerprint)
 
 
-def take_back(parameter: nn.Parameter) -> None:
-    loan = _loans[parameter]
-    loan.borrowers -= 1
-    if loan.borrowers > 0:
+def release(parameter: nn.Parameter) -> None:
+    full = _full_copies[parameter]
+    full.depth -= 1
+    if full.depth > 0:
         return
-    del _loans[parameter]
+    del _full_copies[parameter]
     parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
-    if loan.resting is not None:
-        point(parameter, loan.resting)
+    if full.sharded_data is not None:
+        set_data(parameter, full.sharded_data)
         if place := _native.place_of(parameter):
             place[0].reshard(place[1])

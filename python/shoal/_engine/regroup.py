@@ -10,7 +10,7 @@ from shoal import _native
 from shoal._engine import untrained
 from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules
-from shoal._engine.stored_state import stow
+from shoal._engine.stored_state import shard_to_host
 
 if TYPE_CHECKING:
     from shoal._engine.engine import DeepSpeedEngine
@@ -25,9 +25,9 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
     masters, gradients = {}, {}
     for number, (name, parameter) in enumerate(zip(old.names, old.tensors, strict=True)):
         if parameter in was_trained and parameter in rules.layout:
-            masters[parameter] = stow(old.read(number, "master", True))
+            masters[parameter] = shard_to_host(old.read(number, "master", True))
             if name in used:
-                gradients[parameter] = stow(old.read(number, "gradient", True))
+                gradients[parameter] = shard_to_host(old.read(number, "gradient", True))
     gradients |= _take_gradients([p for p in rules.layout if p not in was_trained], engine)
     others = {p: p.grad for p in old.tensors if p not in was_trained and p not in rules.layout}
     del old
@@ -62,6 +62,6 @@ def _take_gradients(
     gradients = {}
     for parameter in joining:
         if (gradient := parameter.grad) is not None:
-            gradients[parameter] = stow(gradient.detach().to_dense().to(torch.float32) / factor)
+            gradients[parameter] = shard_to_host(gradient.detach().to_dense().to(torch.float32) / factor)
             parameter.grad = None
     return gradients

@@ -24,15 +24,15 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
     settings = config.settings
     groups_of = {} if rules is None else rules.group_of
     names = _names_of(model, groups_of)
-    parameters.require_uncut(model)
+    parameters.require_not_tensor_parallel(model)
     _take_from_other_engines(names)
     _check(names)
-    _settle_dtype(model, names, settings)
+    _choose_dtype(model, names, settings)
     groups = _native.Groups(settings, _world.world().split(0, "an engine's own group"))
-    _spread_from_first_rank(model, names, settings)
+    _broadcast_from_rank_0(model, names, settings)
     splits = {}
     if settings.tensor_parallel > 1:
-        splits = _autotp.apply(model, settings, groups.tensor, parameters.take_whole)
+        splits = _autotp.apply(model, settings, groups.tensor, parameters.take_full_values)
 
     mark_leaves(model, config.leaves)
     persistent = _persistent(names, config)
@@ -48,7 +48,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
             role=roles.get(parameter, "vector"),
             heads=heads.get(name, 1),
             split=splits.get(name),
-            sharded=parameters.stowed_values(parameter),
+            sharded=parameters.sharded_tensor_of(parameter),
             keeps_fp32=parameter in in_fp32,
             persistent=parameter in persistent,
         )
@@ -58,11 +58,13 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
         units.names, members, settings, rules.now() if rules else [], groups, steps_per_epoch
     )
     for parameter in names:
-        parameters.stowed.pop(parameter, None)
+        parameters.sharded_tensors.pop(parameter, None)
         if settings.zero_stage == 3:
-            parameters.label(parameter, is_persistent=parameter in persistent or not engine.releases_weights)
+            parameters.add_ds_attributes(
+                parameter, is_persistent=parameter in persistent or not engine.releases_weights
+            )
         else:
-            parameters.unlabel(parameter)
+            parameters.remove_ds_attributes(parameter)
     gradients.install()
     backward.install()
     weights.watch(engine)
@@ -114,7 +116,7 @@ def _check(names: dict[nn.Parameter, str]) -> None:
             )
 
 
-def _settle_dtype(model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings) -> None:
+def _choose_dtype(model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings) -> None:
     """A config that enables no precision leaves a 16-bit model as it is."""
     exempt = {one for dtype in {p.dtype for p in names} for one in precision.kept_in_fp32(model, dtype)}
     dtypes = {p.dtype for p in names if p.dtype != torch.float32 or p not in exempt}
@@ -149,7 +151,7 @@ def move_buffers(model: nn.Module, of_weights: torch.dtype) -> None:
             buffer.data = buffer.to(_world.device(), dtype if buffer.is_floating_point() else None)
 
 
-def _spread_from_first_rank(
+def _broadcast_from_rank_0(
     model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings
 ) -> None:
     """Also moves to the device what the engine will not."""
@@ -160,7 +162,7 @@ def _spread_from_first_rank(
     if _world.world().size == 1:
         return
     for tensor, name in (names | others | {buffer: name for name, buffer in model.named_buffers()}).items():
-        if parameters.stowed_values(tensor) is None:
+        if parameters.sharded_tensor_of(tensor) is None:
             values = tensor.data = tensor.data.contiguous()
             _world.world().broadcast(values.view(-1).view(torch.uint8), 0, name)
 

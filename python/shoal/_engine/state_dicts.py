@@ -32,7 +32,7 @@ class StateDicts:
         """Torch's, or else this rank's pieces of a sharded state, which fit only the same layout."""
         if not self._state.is_sharded:
             return self._whole_state_dict()
-        self._state.settle()
+        self._state.write_back()
         engine = self._hooks.engine
         state = {
             index: {"step": steps} | {key: engine.read(index, key, False) for key in keys}
@@ -45,7 +45,7 @@ class StateDicts:
         if isinstance(state_dict, list):
             state_dict = state_dict[_world.world().rank]
         if "scalars" in state_dict:
-            return self._load_pieces(state_dict)
+            return self._load_shards(state_dict)
         # Torch rounds the state to the dtype of its parameter.
         in_fp32 = {
             p: torch.zeros((), dtype=torch.float32, device=p.device).expand(p.shape)
@@ -55,9 +55,9 @@ class StateDicts:
         with pointing_at(in_fp32):
             type(self.optimizer).load_state_dict(self.optimizer, state_dict)
         self._state.forget_replaced()
-        self._state.settle()
+        self._state.write_back()
 
-    def _load_pieces(self, saved: dict[str, Any]) -> None:
+    def _load_shards(self, saved: dict[str, Any]) -> None:
         if saved.get("rank", _world.world().rank) != _world.world().rank:
             raise InputError(
                 f"load_state_dict was given rank {saved['rank']}'s pieces of the state on rank "

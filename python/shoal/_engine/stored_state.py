@@ -18,7 +18,7 @@ from shoal._native import InputError
 _IN_ENGINE = object()  # Stands for a tensor that nobody has asked for.
 
 
-def stow(values: torch.Tensor | None) -> _native.ShardedTensor:
+def shard_to_host(values: torch.Tensor | None) -> _native.ShardedTensor:
     """Collective. Keeps a slice of the values on each rank's host."""
     return _native.ShardedTensor(values, values, True, "values that leave an engine", _world.world())
 
@@ -55,7 +55,7 @@ class Place:
     def write(self, key: str, values: torch.Tensor, whole: bool) -> None:
         self.hooks.engine.write(self.number, key, values, whole)
 
-    def outline(self) -> State:
+    def without_tensors(self) -> State:
         """The state as torch would have it, but for the tensors."""
         if not self.has_state():
             return {}
@@ -66,18 +66,18 @@ class Place:
             state["step"] = torch.tensor(float(self.steps), device="cpu")
         return state | self.rules.scalars.get(self.name, {}) | dict.fromkeys(self.keys, _IN_ENGINE)
 
-    def store(self, state: State, pieces: set[str]) -> None:
+    def store(self, state: State, local_keys: set[str]) -> None:
         """Replaces the state. A tensor that it lacks starts from zero."""
         for key in self.keys:
-            if (values := _unstowed(state.get(key))) is None:
+            if (values := _gathered(state.get(key))) is None:
                 if self.has_state():
                     self.write(key, self.read(key, False).zero_(), False)
             elif values is not _IN_ENGINE:
-                self.write(key, values, key not in pieces)
+                self.write(key, values, key not in local_keys)
         has_tensors = any(state.get(key) is not None for key in self.keys)
         self.hooks.engine.set_update_count(self.number, int(state.get("step", has_tensors)))
         in_engine = self.keys if self._is_elementwise else [*self.keys, "step"]
-        scalars = {key: _unstowed(value) for key, value in state.items() if key not in in_engine}
+        scalars = {key: _gathered(value) for key, value in state.items() if key not in in_engine}
         if has_tensors or scalars:
             self.rules.scalars[self.name] = scalars
         else:
@@ -88,17 +88,17 @@ class Place:
         return self.rules.layout[self.parameter].is_elementwise
 
 
-def _unstowed(value: Any) -> Any:
+def _gathered(value: Any) -> Any:
     return value.read() if isinstance(value, _native.ShardedTensor) else value
 
 
 class StoredState(MutableMapping[str, Any]):
-    """A tensor that a script takes from it is a copy, which `settle` writes back."""
+    """A tensor that a script takes from it is a copy, which `write_back` writes back."""
 
     def __init__(self, state: State) -> None:
         self.place: Place | None = None
         self._state: State | None = state  # None while the engine has the latest of everything.
-        self._pieces: set[str] = set()  # The keys whose copies are not whole.
+        self._local_keys: set[str] = set()  # The keys whose copies are not whole.
         self._copies: dict[str, torch.Tensor] = {}
         self._expired: list[tuple[str, weakref.ref[torch.Tensor], int]] = []  # With their last versions.
 
@@ -109,7 +109,7 @@ class StoredState(MutableMapping[str, Any]):
         entry.place, entry._state = place, None
         return entry
 
-    def settle(self) -> None:
+    def write_back(self) -> None:
         assert self.place is not None
         expired, self._expired = self._expired, []
         for key, reference, version in expired:
@@ -122,30 +122,30 @@ class StoredState(MutableMapping[str, Any]):
                 )
             self._expired.append((key, reference, version))
         if self._state is not None:
-            self.place.store(self._state, self._pieces)
+            self.place.store(self._state, self._local_keys)
             self._expired += [(key, weakref.ref(one), one._version) for key, one in self._copies.items()]
-            self._state, self._pieces, self._copies = None, set(), {}
+            self._state, self._local_keys, self._copies = None, set(), {}
 
     def leave_engine(self) -> None:
         """Collective. It keeps its values, for whoever holds it or for the next engine."""
         assert self.place is not None
-        self.settle()
+        self.write_back()
         state = self._open()
         for key in [key for key in state if state[key] is _IN_ENGINE]:
             values = self.place.read(key, True)
-            state[key] = stow(values) if self.place.is_sharded else values
+            state[key] = shard_to_host(values) if self.place.is_sharded else values
         self.place = None
 
     def _open(self) -> State:
         if self._state is None:
             assert self.place is not None
-            self._state = self.place.outline()
+            self._state = self.place.without_tensors()
         return self._state
 
     def value(self, key: str, whole: bool) -> Any:
         state, place = self._open(), self.place
         if place is not None and key in place.keys:
-            if torch.is_tensor(state[key]) and whole == (key in self._pieces):
+            if torch.is_tensor(state[key]) and whole == (key in self._local_keys):
                 place.write(key, state[key], not whole)
                 state[key] = _IN_ENGINE
             if state[key] is _IN_ENGINE:
@@ -154,21 +154,21 @@ class StoredState(MutableMapping[str, Any]):
                 with torch.inference_mode(False):  # Such a tensor would have no version.
                     self._copies[key] = place.read(key, whole)
                 self.set_value(key, self._copies[key], whole)
-        state[key] = _unstowed(state[key])
+        state[key] = _gathered(state[key])
         return state[key]
 
     def set_value(self, key: str, value: Any, whole: bool) -> None:
         self._open()[key] = value
-        (self._pieces.discard if whole else self._pieces.add)(key)
+        (self._local_keys.discard if whole else self._local_keys.add)(key)
 
     def snapshot(self) -> State:
         """Collective if the state is sharded. A plain copy, whose edits go nowhere."""
         if self.place is None:
-            return {key: _unstowed(value) for key, value in self._open().items()}
-        self.settle()
+            return {key: _gathered(value) for key, value in self._open().items()}
+        self.write_back()
         return {
             key: self.place.read(key, True) if value is _IN_ENGINE else copy.deepcopy(value)
-            for key, value in self.place.outline().items()
+            for key, value in self.place.without_tensors().items()
         }
 
     def __reduce__(self) -> tuple[Any, ...]:

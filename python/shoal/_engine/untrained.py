@@ -49,7 +49,11 @@ def as_sparse(gradient: Tensor, mask: Tensor) -> Tensor:
 
 def average_gradients(among: Iterable[nn.Parameter]) -> None:
     """Collective. Doing it twice changes nothing."""
-    wanted = [parameter for parameter in among if parameter.requires_grad and parameter not in parameters.cut]
+    wanted = [
+        parameter
+        for parameter in among
+        if parameter.requires_grad and parameter not in parameters.tensor_parallel
+    ]
     if not wanted or dist.get_world_size() == 1:
         return
     own = [0 if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in wanted]
@@ -91,7 +95,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not (managed := _managed(optimizer)):
         return
     others = [parameter for parameter, (engine, number) in managed.items() if not engine.is_trainable(number)]
-    if any(parameter in parameters.cut for parameter in others) or any(
+    if any(parameter in parameters.tensor_parallel for parameter in others) or any(
         managed[parameter][0].loss_scale != 1 for parameter in others
     ):
         raise InputError(

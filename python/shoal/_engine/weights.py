@@ -37,7 +37,7 @@ def _address(values: Tensor) -> Any:
 
 def _set_data(parameter: nn.Parameter, values: Tensor) -> None:
     if values is parameter or is_inside_step():
-        return parameters.point(parameter, values)
+        return parameters.set_data(parameter, values)
     place, owner = _native.place_of(parameter), _owners.get(_address(values))
     is_of_another = owner is not None and owner is not parameter and (place or parameters.is_released(values))
     if is_of_another and (theirs := _native.place_of(owner)):
@@ -48,7 +48,7 @@ def _set_data(parameter: nn.Parameter, values: Tensor) -> None:
         )
     if place and parameters.is_released(parameter):
         return _assign_released(parameter, values, *place)
-    return parameters.point(parameter, values)
+    return parameters.set_data(parameter, values)
 
 
 def _assign_released(parameter: nn.Parameter, values: Tensor, engine: _native.Engine, index: int) -> None:
@@ -59,7 +59,7 @@ def _assign_released(parameter: nn.Parameter, values: Tensor, engine: _native.En
             f"{parameter.dtype}; resize or cast the model before initialize"
         )
     if not parameters.is_released(values):
-        consolidated.withdraw()
+        consolidated.invalidate()
         engine.set_weight(index, values)
         _reassigned[parameter] = None
     elif parameter in _reassigned:  # Otherwise it is the weight's own data, and nothing changes.
@@ -75,13 +75,15 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
     for name, parameter in module.named_parameters(recurse=recurse):
         place = _native.place_of(parameter)
         # Inside zero.Init, which is a dispatch mode, the conversion itself gathers the values.
-        if not place and (not parameters.stowed_values(parameter) or torch._C._len_torch_dispatch_stack()):
+        if not place and (
+            not parameters.sharded_tensor_of(parameter) or torch._C._len_torch_dispatch_stack()
+        ):
             continue
         like = converted(parameter.dtype, parameter.device)
         if (like.dtype, like.device) == (parameter.dtype, parameter.device):
             continue
         if not place and like.device == parameter.device:
-            parameters.cast_stowed(parameter, like.dtype)
+            parameters.cast_sharded(parameter, like.dtype)
         elif parameters.is_released(parameter):
             raise InputError(
                 f"to(), half() and the like cannot make {name} {like.dtype} on {like.device}, since stage 3 "

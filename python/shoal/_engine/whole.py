@@ -16,7 +16,7 @@ from torch import Tensor, nn, optim
 from shoal import _native
 from shoal._engine import untrained
 from shoal._engine.foreign import outside_step, own_step, replacing
-from shoal._engine.parameters import point
+from shoal._engine.parameters import set_data
 from shoal._engine.rules import Rules, stepping_class
 from shoal._native import InputError
 
@@ -27,14 +27,14 @@ _ONE_BY_ONE = [getattr(optim, name, None) for name in ("Muon", "Adafactor", "Spa
 @contextlib.contextmanager
 def pointing_at(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
     """An engine must not be called within it, since it would take these values for edits."""
-    homes = {parameter: parameter.data for parameter in values}
+    originals = {parameter: parameter.data for parameter in values}
     try:
         for parameter, tensor in values.items():
-            point(parameter, tensor)
+            set_data(parameter, tensor)
         yield
     finally:
-        for parameter, home in homes.items():
-            point(parameter, home)
+        for parameter, original in originals.items():
+            set_data(parameter, original)
 
 
 class _Overflow(Exception):
@@ -68,7 +68,7 @@ class WholeSteps:
         self._optimizer, self._wrapped_step = rules.optimizer, rules.wrapped_step
         self._engine, self._max_norm = engine, max_norm
         self._numbers = {p: number for number, p in enumerate(engine.tensors) if p in rules.layout}
-        self._loan = contextlib.ExitStack()
+        self._swap = contextlib.ExitStack()
         self._masters: dict[nn.Parameter, Tensor] = {}
         for parameter in self._numbers:  # State from before initialize has the model's old dtype and device.
             for key, value in (state := rules.optimizer.state.get(parameter, {})).items():
@@ -91,7 +91,7 @@ class WholeSteps:
         """Collective. It leaves the gradients for the engine to measure and discard."""
         if closure is not None:
             return self._step_with(closure)
-        used, clipping = self._survey()
+        used, clipping = self._gradient_stats()
         if clipping is None or not used:
             return None
         if self.takes_closure():
@@ -111,7 +111,7 @@ class WholeSteps:
                 "optimizer.step(closure), with a closure that calls zero_grad() and engine.backward(loss)"
             )
 
-    def _survey(self) -> tuple[set[nn.Parameter], float | None]:
+    def _gradient_stats(self) -> tuple[set[nn.Parameter], float | None]:
         """The parameters that have gradients, and the factor that clips those; None if any is not finite."""
         names, clipping = _native.survey(self._engine, self._max_norm)
         tensors = dict(zip(self._engine.names, self._engine.tensors, strict=True))
@@ -120,8 +120,8 @@ class WholeSteps:
     def _step(
         self, among: Iterable[nn.Parameter], used: set[nn.Parameter], clipping: float, *closure: Any
     ) -> Any:
-        with self._loan:
-            self._lend(among, used, clipping)
+        with self._swap:
+            self._swap_in(among, used, clipping)
             result = own_step(self._optimizer, *closure, step=self._wrapped_step)
         self._keep_masters()
         return result
@@ -130,19 +130,19 @@ class WholeSteps:
         losses = []
 
         def evaluate() -> Any:
-            self._loan.close()
+            self._swap.close()
             self._keep_masters()
             with outside_step(), torch.enable_grad():
                 # The ranks must take the same decisions, as in a line search.
                 losses.append(untrained.mean_over_ranks(closure()))
-            used, clipping = self._survey()
+            used, clipping = self._gradient_stats()
             if clipping is None:
                 raise _Overflow
-            self._lend(self._numbers, used, clipping)
+            self._swap_in(self._numbers, used, clipping)
             return losses[-1]
 
         before = self._read_masters(self._numbers)
-        used, clipping = self._survey()
+        used, clipping = self._gradient_stats()
         try:
             return self._step(self._numbers, set() if clipping is None else used, clipping or 1, evaluate)
         except _Overflow:
@@ -153,11 +153,11 @@ class WholeSteps:
     def _read_masters(self, among: Iterable[nn.Parameter]) -> dict[nn.Parameter, Any]:
         return {parameter: self._engine.read(self._numbers[parameter], "master", True) for parameter in among}
 
-    def _lend(self, among: Iterable[nn.Parameter], used: set[nn.Parameter], clipping: float) -> None:
+    def _swap_in(self, among: Iterable[nn.Parameter], used: set[nn.Parameter], clipping: float) -> None:
         self._masters = self._read_masters(among)
         gradients = {p: self._read_gradient(p, clipping) for p in self._masters if p in used}
-        self._loan.enter_context(pointing_at(self._masters))
-        self._loan.callback(self._note_results)
+        self._swap.enter_context(pointing_at(self._masters))
+        self._swap.callback(self._note_results)
         for parameter, gradient in gradients.items():
             Tensor.grad.__set__(parameter, gradient)
 

@@ -64,7 +64,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     """Writes pytorch_model.bin or model.safetensors, or shards of it with an index, as transformers does."""
     most_bytes = _parse_size(max_shard_size)
     weights = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
-    shards = _cut_into_shards(weights, most_bytes)
+    shards = _split_into_files(weights, most_bytes)
     stem, suffix = ("model", "safetensors") if safe_serialization else ("pytorch_model", "bin")
     output = Path(output_dir)
     output.mkdir(parents=True, exist_ok=True)
@@ -123,7 +123,7 @@ def _parse_size(size: int | str | None) -> float:
     return float(match[1]) * unit
 
 
-def _cut_into_shards(weights: StateDict, most_bytes: float) -> list[StateDict]:
+def _split_into_files(weights: StateDict, most_bytes: float) -> list[StateDict]:
     shards: list[StateDict] = [{}]
     used = 0
     for name, tensor in weights.items():

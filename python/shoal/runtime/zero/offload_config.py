@@ -1,3 +1,3 @@
-from shoal._engine.parking import OffloadDeviceEnum, OffloadStateTypeEnum
+from shoal._engine.offload_states import OffloadDeviceEnum, OffloadStateTypeEnum
 
 __all__ = ["OffloadDeviceEnum", "OffloadStateTypeEnum"]

@@ -22,7 +22,7 @@ class OffloadStateTypeEnum(str, enum.Enum):
     contiguous_grad_buffer = "contiguous_grad_buffer"
 
 
-class Parking:
+class OffloadStates:
     """A part of the engine and of its optimizer. On a CPU everything is in host memory already."""
 
     _hooks: Hooks
