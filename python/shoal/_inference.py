@@ -1,4 +1,4 @@
-"""`init_inference`: a live model, cast and cut among ranks, for forward passes and `generate`."""
+"""`init_inference`: a torch model, cast and split among ranks, for forward passes and `generate`."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ from shoal._engine import parameters
 from shoal._engine.sharding import move_buffers
 from shoal.utils.logging import log_dist
 
-# Shoal runs the model's own layers, finds the layers to cut by itself, and cuts them before it moves them.
+# Shoal runs the model's own layers, finds those to split by itself, and splits them before moving them.
 _WITHOUT_EFFECT = {
     *("replace_with_kernel_inject", "kernel_inject", "replace_method", "injection_policy", "injection_dict"),
     *("max_out_tokens", "max_tokens", "min_out_tokens", "min_tokens", "keep_module_on_host", "return_tuple"),
@@ -93,7 +93,7 @@ def _tensor_parallel_section(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _open_checkpoint(checkpoint: Any, base: Path) -> _stored_weights.Readers:
-    """It is a folder, a file of weights, or DeepSpeed's list of such files as a dict or a JSON file."""
+    """Takes a folder, a file of weights, or DeepSpeed's list of such files as a dict or a JSON file."""
     if checkpoint is None:
         return {}
     if not isinstance(checkpoint, dict):

@@ -1,8 +1,8 @@
 """What happens when a script reaches for a part of DeepSpeed that Shoal lacks.
 
-A name in the tables of _lacking_names can be imported, and raises when it is used. Any other raises at once.
-Both errors are a NotImplementedError with an alternative, and the second is also the AttributeError or
-ImportError that feature tests expect.
+A name in the tables of _lacking_names can be imported, and raises when it is used. Any other name raises at
+once. Both errors are a NotImplementedError that gives an alternative. The second kind is also an
+AttributeError or ImportError, so that `hasattr` and `try: import` still work as feature tests.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ class LackingAttributeError(AttributeError, NotImplementedError):
 
 
 class LackingImportError(ModuleNotFoundError, NotImplementedError):
-    """It has no `name`, since `from module import name` would replace an error that had with Python's own."""
+    """Its `name` is unset. If it were set, `from module import x` would raise Python's own error instead."""
 
 
 def lacking(name: str, feature: str, advice: str) -> Any:
@@ -58,7 +58,7 @@ def no_module(name: str) -> None:
 
 
 def cover(module: types.ModuleType) -> None:
-    """Has a module of Shoal's answer for the names that it lacks, and import its submodules at first use."""
+    """Gives a module a `__getattr__` that imports submodules at first use, and explains missing names."""
     own = vars(module).get("__getattr__")
 
     def find(name: str) -> Any:
@@ -84,7 +84,7 @@ def cover(module: types.ModuleType) -> None:
 
 
 def cover_package() -> None:
-    """Covers the public modules that have been imported so far."""
+    """Applies `cover` to the public modules imported so far, and installs the finder for the others."""
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "shoal" and "._" not in name:
             cover(module)
@@ -94,13 +94,13 @@ def cover_package() -> None:
 
 @functools.cache
 def cover_parameters() -> None:
-    """Has parameters answer for the attributes that only DeepSpeed gives those of stage 3."""
+    """Makes nn.Parameter explain the attributes that only DeepSpeed's stage 3 parameters have."""
     for name in PARAMETER_ATTRIBUTES:
         setattr(nn.Parameter, name, _LackingOnParameters(name))
 
 
 class _LackingOnParameters:
-    """It has no `__set__`, so a parameter that is given such an attribute has it."""
+    """A descriptor with no `__set__`, so a script can still assign the attribute and read it back."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -116,7 +116,7 @@ def _path_of(name: str) -> str:
 
 
 def _reason_inside(path: str) -> Reason | None:
-    """That of a module in the table, for it and all that it holds. Nothing can stand in for a constant."""
+    """The reason for a module in MODULES or any name in it. None for a constant, which has no stand-in."""
     last = path.rpartition(".")[2]
     return None if last.isupper() and "_" in last else _module_around(path)
 
@@ -133,7 +133,7 @@ def _complaint(name: str) -> str:
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """It comes last, so it sees only the modules that have no file."""
+    """It is last in sys.meta_path, so it is asked only for modules that have no file."""
 
     def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
         if not name.startswith("shoal.") or name.startswith("shoal._"):

@@ -25,7 +25,7 @@ def device() -> torch.device:
 
 
 def _gpu_index() -> int | None:
-    """None leaves it to the launcher's variables."""
+    """The GPU that the script has chosen. With None, the launcher's variables decide."""
     if _asked is not None or _native.rank_from_environment() is not None:
         return _asked
     if (index := lone_local_rank()) is not None:
@@ -48,7 +48,7 @@ def lone_local_rank() -> int | None:
 
 
 def use_gpu(index: int | None) -> None:
-    """For args.device_rank, of which None and -1 name no GPU."""
+    """Selects the GPU that args.device_rank names. None and -1 name none."""
     global _asked
     if index is None or index < 0 or _native.device_kind() == "cpu":
         return

@@ -81,7 +81,7 @@ def _count_hosts(store: Any, rank: int, size: int) -> None:
 
 
 def _set_torch_variables() -> None:
-    """MPI launchers and srun have other names for these, which scripts do not read."""
+    """Sets torchrun's variables, which scripts read. MPI launchers and srun use other names."""
     place = _native.rank_from_environment() or ()
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     os.environ.update({name: str(value) for name, value in zip(names, place, strict=True)})

@@ -33,7 +33,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self._dtype, self._on_host = dtype, on_host
         self._whole: dict[nn.Parameter, None] = {}  # Oldest first.
-        self._released: dict[int, nn.Parameter] = {}  # By storage, which views share.
+        self._released: dict[int, nn.Parameter] = {}  # By storage, so that views are found too.
         self._owners: dict[nn.Module, None] = {}
         self._added: list[nn.Parameter] = []
 
@@ -51,7 +51,7 @@ class _Window(TorchDispatchMode):  # type: ignore[misc]
                 self.shrink(self._SIZE)
 
     def finish(self) -> None:
-        """Only now is it known which parameters the enclosing modules keep in fp32."""
+        """Shards the rest, and sets dtypes. Only now is it known which parameters the model keeps in fp32."""
         kept = {one for owner in self._owners for one in precision.named_by(owner, self._dtype)}
         self.shrink(0)
         for parameter in self._added:
@@ -171,7 +171,7 @@ class GatheredParameters:
     ) -> None:
         listed: Any = params if isinstance(params, Iterable) and not torch.is_tensor(params) else [params]
         given: Iterable[nn.Parameter] = listed if enabled else []
-        # In the same order on every rank, even from a set.
+        # Sorted, so that every rank gathers in the same order even if it was given a set.
         self._parameters = sorted(set(filter(parameters.is_sharded, given)), key=lambda p: p.ds_id)
         self._modifier_rank = modifier_rank
         if fwd_module is not None:

@@ -1,4 +1,4 @@
-"""AutoTP: cuts a live model's layers among ranks, as the C++ planner decides.
+"""AutoTP: splits a torch model's layers among tensor-parallel ranks, as the C++ planner decides.
 
 The layers keep their classes and their Parameter objects. Gradients follow docs/tensor-parallel.md.
 """
@@ -23,7 +23,7 @@ _RECORDED = "_shoal_tensor_parallel"
 def tp_model_init(
     model: nn.Module, tp_size: int, dtype: torch.dtype, config: object = None, **kwargs: Any
 ) -> nn.Module:
-    """Only records the size. `initialize` cuts the model, in the dtype that its config gives."""
+    """Only records the size. `initialize` splits the model, in the dtype that its config gives."""
     if any(value is not None for value in kwargs.values()):
         raise NotImplementedError(
             f"Shoal's tp_model_init does not take {', '.join(kwargs)}; consecutive ranks form each group"
@@ -52,7 +52,7 @@ def apply(
     group: _native.Communicator,
     whole_value: Callable[[nn.Parameter], Tensor],
 ) -> dict[str, _native.Split]:
-    """Leaves each parameter with this rank's share of its whole value, and returns the splits by name."""
+    """Replaces each parameter's data with this rank's shard, and returns the splits by name."""
     found = survey.Survey(model)
     plan = _native.Plan(
         list(found.tensors.values()),
@@ -78,7 +78,7 @@ def apply(
 
 
 def set_value(parameter: nn.Parameter, value: Tensor) -> None:
-    """Keeps the object, which optimizers and tied layers hold, even if it was on the meta device."""
+    """Keeps the Parameter object, which optimizers and tied layers hold, even if it is on the meta device."""
     if parameter.is_meta and not value.is_meta:
         torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
     else:

@@ -1,4 +1,4 @@
-"""Makes layers whose weights have been cut compute, together, what they did when whole."""
+"""Adds the all-reduces and all-gathers with which split layers compute what the whole layers did."""
 
 import functools
 from collections.abc import Callable
@@ -72,7 +72,7 @@ def _gather(
 def _sum(
     layer: Layer, drops_bias: bool, ranks: _native.TensorGroup, module: nn.Module, _: Any, output: Tensor
 ) -> Tensor:
-    """Every rank has added the whole bias, so all but the first take it back."""
+    """Every rank has added the whole bias, so all but the first subtract it before the all-reduce."""
     bias = getattr(layer.base, "bias", None)
     if drops_bias and bias is not None:
         output = output - bias.to(output.dtype)
@@ -96,7 +96,7 @@ def _look_up(
     input: Tensor,
 ) -> Tensor:
     begin, end = split.own[0]
-    # An id outside the whole table counts as everyone's, so that every rank raises torch's error.
+    # An id outside the whole table counts as local, so that every rank raises torch's error.
     foreign = ((input < begin) & (input >= 0)) | ((input >= end) & (input < split.extent))
     rows = own_rows((input - begin).masked_fill(foreign, 0))
     return ranks.sum(rows.masked_fill(foreign.unsqueeze(-1), 0), name)

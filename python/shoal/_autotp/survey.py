@@ -1,4 +1,4 @@
-"""Describes a live model to the planner. What is not understood is left out, and so stays whole."""
+"""Describes a torch model to the tensor-parallel planner. Unknown layers are left out, and stay whole."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Layer:
     name: str
     module: nn.Module  # What the model calls: with PEFT, the wrapper.
     base: nn.Module  # What holds the weight and the bias.
-    weight: nn.Parameter  # Of stacked experts, the last projection's.
+    weight: nn.Parameter  # For stacked experts, that of the last projection.
 
 
 def own_plan(model: nn.Module) -> dict[str, str]:
@@ -63,13 +63,13 @@ class Survey:
         self.attentions: list[nn.Module] = []
         self._opaque: set[nn.Parameter] = set()
         self._visit(model, "")
-        # A weight that is tied to something opaque cannot be cut either.
+        # A weight that is tied to something opaque cannot be split either.
         self.layers = [layer for layer in self.layers if layer.weight not in self._opaque]
         self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in self._opaque}
 
     @property
     def heads(self) -> tuple[int, int, int]:
-        """Query heads, key heads and their size. With zeros, attention is not cut by heads."""
+        """Query heads, key heads and their size. With zeros, attention is not split by heads."""
         found = {_heads_of(attention) for attention in self.attentions}
         return found.pop() if len(found) == 1 else (0, 0, 0)
 

@@ -20,7 +20,7 @@ _NATIVE_OPTIMIZERS = {name.lower() for name in _native.optimizer_names()}
 
 
 def read(config: Any) -> dict[str, Any]:
-    """A dict as it is, or that of a file."""
+    """Takes a dict, or the path of a file."""
     if isinstance(config, dict):
         return config
     if not isinstance(config, str | os.PathLike):
@@ -29,7 +29,7 @@ def read(config: Any) -> dict[str, Any]:
 
 
 def half_dtype(config: dict[str, Any]) -> torch.dtype | None:
-    """The 16-bit dtype that the config enables outright, in one that may still say "auto"."""
+    """The 16-bit dtype that the config enables, if any. A value of "auto" counts as off."""
     for name in ("bf16", "bfloat16", "fp16"):
         if is_on(section(config, name).get("enabled"), f"{name}.enabled"):
             return DTYPES[dtype_name(name)]
@@ -37,7 +37,7 @@ def half_dtype(config: dict[str, Any]) -> torch.dtype | None:
 
 
 def is_on(value: Any, key: str, *, if_auto: bool = False) -> bool:
-    """As the C++ parser reads a switch."""
+    """Reads a boolean setting as the C++ parser does."""
     word = str(value).lower()
     if word in ("true", "1", "1.0", "yes", "on"):
         return True
@@ -52,7 +52,7 @@ def section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _take_section(config: dict[str, Any], name: str) -> dict[str, Any]:
-    """One that C++ never sees, and so cannot check."""
+    """Removes and returns a section that only Python reads."""
     value = config.pop(name, None) or {}
     if not isinstance(value, dict):
         raise InputError(f"config: {name} is {json.dumps(value)}, but must be a section such as {{...}}")
@@ -60,7 +60,7 @@ def _take_section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _checked(name: str, keys: dict[str, Any], *known: str) -> dict[str, Any]:
-    """A section that decides the result and that C++ never sees."""
+    """Refuses unknown keys in a section that only Python reads, since a typo would change the result."""
     for key, value in keys.items():
         if (
             key not in known
@@ -135,7 +135,7 @@ def _threshold(zero: dict[str, Any], key: str, default: float) -> float:
 
 
 def _drop_batch_of_all_ranks(config: dict[str, Any], ranks: int) -> None:
-    """transformers multiplies by the tensor-parallel ranks too. Its two factors are what it trains with."""
+    """transformers counts tensor-parallel ranks in train_batch_size. The other two batch keys are right."""
     rows, passes = config.get("train_micro_batch_size_per_gpu"), config.get("gradient_accumulation_steps")
     if (
         isinstance(rows, int)

@@ -17,7 +17,7 @@ _hooks: "weakref.WeakKeyDictionary[nn.Module, _StateDictHook]" = weakref.WeakKey
 
 
 class _StateDictHook:
-    """A hook of state_dict(). It owns no copy, so each is on offer only while the script holds it."""
+    """It refers to the copies weakly, so it gives them only while the script holds them."""
 
     def __init__(self) -> None:
         self.copies: dict[str, tuple[weakref.ref[torch.Tensor], int]] = {}  # With the version of each.
@@ -34,7 +34,7 @@ class _StateDictHook:
                 state[prefix + name] = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model has nothing to do with the engine."""
+        """In a copy or a pickle of the model, the hook does nothing."""
         return _StateDictHook, ()
 
 
@@ -52,11 +52,11 @@ def register(model: nn.Module, engine: _native.Engine, state: dict[str, Any]) ->
 
 
 def invalidate() -> None:
-    """For whoever changes weights other than by a step."""
+    """Call it when weights change other than by a step, since the copies are then out of date."""
     for hook in _hooks.values():
         hook.copies = {}
 
 
 def _is_released(value: Any) -> bool:
-    """With keep_vars, the caller has asked for the parameters themselves."""
+    """False for a parameter, since with keep_vars the caller has asked for the parameters themselves."""
     return torch.is_tensor(value) and not isinstance(value, nn.Parameter) and parameters.is_released(value)

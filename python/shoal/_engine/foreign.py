@@ -1,4 +1,4 @@
-"""Runs an elementwise torch optimizer that has no native rule on flat chunks of this rank's pieces."""
+"""Runs the step of a torch optimizer that has no C++ update rule, on flat chunks of this rank's shards."""
 
 import contextlib
 import functools
@@ -20,6 +20,7 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def replacing(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Gives an object other attributes inside the context."""
     before = {name: getattr(owner, name, None) for name in attributes}
     vars(owner).update(attributes)
     try:
@@ -29,7 +30,7 @@ def replacing(owner: Any, **attributes: Any) -> Iterator[None]:
 
 
 def is_inside_step() -> bool:
-    """Whether an optimizer's own step is running for an engine. Its `.grad`s are then torch's."""
+    """Whether an engine is running a torch optimizer's step. `.grad` and `.data` are then torch's own."""
     return bool(getattr(_thread, "is_inside_step", False))
 
 
@@ -38,7 +39,7 @@ def outside_step() -> Any:
 
 
 def own_step(optimizer: torch.optim.Optimizer, *arguments: Any, step: Any = None) -> Any:
-    """Runs `step`, or that of the optimizer's class, without the hooks: those run once around the update."""
+    """Runs `step`, or that of the optimizer's class. Its hooks are skipped: they run once an update."""
     if step is None:
         method = type(optimizer).step
         step = functools.partial(method.__wrapped__ if hasattr(method, "hooked") else method, optimizer)
@@ -48,17 +49,18 @@ def own_step(optimizer: torch.optim.Optimizer, *arguments: Any, step: Any = None
 
 
 class Elementwise:
-    """The engine stores the state that has a value for each element.
+    """Adapts an optimizer that treats each element on its own, such as RMSprop, to the native engine.
 
-    The rest, such as the step, must be the same for all chunks and ranks, so it is advanced on a stand-in
-    once the real updates are done. `scalars` holds it by parameter name, from the first update on.
+    The engine stores and shards the state that has a value for each element. The rest, such as the step
+    count, must be the same for all chunks and ranks, so it is advanced by stepping a tiny dummy parameter
+    after the real updates. `scalars` holds that state by parameter name, from the first update on.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, scalars: dict[str, State]) -> None:
         # The native engine holds this object, and Python cannot collect a cycle that goes through C++.
         self._optimizer, self._scalars = weakref.ref(optimizer), scalars
-        self._state_names: dict[tuple[str, ...], list[str]] = {}  # By the settings that are switched on.
-        self._start: State = {}  # What the constructor gave each parameter, as Adagrad's does.
+        self._state_names: dict[tuple[str, ...], list[str]] = {}  # By the group's nonzero settings.
+        self._start: State = {}  # The initial state, if the constructor makes one, as Adagrad's does.
         for parameter in optimizer.param_groups[0]["params"][:1]:
             given = optimizer.state.get(parameter, {})
             if given and not given.get("step") and not isinstance(optimizer, torch.optim.SGD):
@@ -109,7 +111,7 @@ class Elementwise:
         return state
 
     def _step(self, group: Group, values: torch.Tensor, gradient: torch.Tensor, state: State) -> None:
-        """The user's own object steps, so that whatever else it holds takes part."""
+        """Steps the script's own optimizer object, so that a subclass can use its other attributes."""
         parameter = torch.nn.Parameter(values)
         parameter.grad = gradient
         groups, states = [group | {"params": [parameter]}], defaultdict(dict, {parameter: state})

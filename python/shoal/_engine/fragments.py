@@ -1,7 +1,7 @@
-"""A parameter's master weight, gradient and optimizer state, whole or as this rank's flat piece.
+"""A parameter's master weight, gradient and optimizer state, whole or as this rank's flat shard.
 
-The whole ones are collective, and every rank must set the same values. Gradients exist between backward and
-step, and are those that the step would clip: averaged, and without the loss scale.
+The `full` functions are collective, and every rank must set the same values. Gradients exist between backward
+and step. They are averaged over the ranks and have no loss scale, but are not yet clipped.
 """
 
 import torch
@@ -29,7 +29,7 @@ def _get(parameter: nn.Parameter, field: str, whole: bool) -> torch.Tensor | Non
 def _set(parameter: nn.Parameter, field: str, value: torch.Tensor, whole: bool) -> None:
     consolidated.invalidate()
     engine, index = _place(parameter, field)
-    if field == _MASTER:  # This takes in an earlier assignment to `.data`, which would otherwise win.
+    if field == _MASTER:  # Reading applies an earlier `p.data = ...`, which would otherwise win later.
         engine.read(index, field, False)
     engine.write(index, field, value, whole)
 

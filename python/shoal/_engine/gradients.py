@@ -1,8 +1,8 @@
 """Makes `.grad` of an engine's parameters behave as it does in plain torch.
 
-A gradient is stored in pieces that torch cannot see, so nn.Parameter gets a property of that name. For a
-parameter that no engine manages, it is torch's own. A subclass would touch fewer parameters, but torch and
-libraries test for the exact type.
+The engine keeps gradients in its own sharded buffers, which torch cannot see, so nn.Parameter gets a `grad`
+property. For a parameter that no engine manages, the property gives torch's own. A subclass of nn.Parameter
+would affect fewer objects, but torch and other libraries test for the exact type.
 """
 
 import weakref
@@ -19,7 +19,7 @@ from shoal._engine.hooks import Hooks
 
 _TORCH_GRAD, _TORCH_DATA = Tensor.grad, Tensor.data
 
-# What can be answered without the values, and so without the other ranks.
+# These need only the gradient's metadata, so they start no collective.
 _PROPERTIES = (
     "shape ndim dtype device layout is_cpu is_cuda is_xpu is_meta is_sparse is_leaf grad_fn requires_grad"
 )

@@ -1,4 +1,4 @@
-"""`offload_states` and `reload_states`: lending a GPU's memory to other work between updates."""
+"""`offload_states` and `reload_states`: freeing a GPU's memory for other work between updates."""
 
 import enum
 import functools
@@ -23,7 +23,7 @@ class OffloadStateTypeEnum(str, enum.Enum):
 
 
 class OffloadStates:
-    """A part of the engine and of its optimizer. On a CPU everything is in host memory already."""
+    """A mixin of the engine and of its optimizer. On a CPU everything is in host memory already."""
 
     _hooks: Hooks
 

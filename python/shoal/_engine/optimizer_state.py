@@ -1,7 +1,7 @@
 """Keeps `optimizer.state` and the engine in agreement.
 
-It stays torch's own dictionary, so a script may change or replace it in any way. Its values are StoredStates,
-and whatever else is found there moves into the engine before the engine next uses its state.
+`optimizer.state` stays torch's own dictionary, so a script may change or replace it in any way. Its values
+are StoredStates. Anything else that a script puts there is moved into the engine before the next step.
 """
 
 import weakref
@@ -21,14 +21,14 @@ _all: "weakref.WeakKeyDictionary[Hooks, weakref.ref[OptimizerState]]" = weakref.
 
 
 def write_back(engine: Any) -> None:
-    """For whoever is about to use a native engine's state directly."""
+    """Applies a script's edits of `optimizer.state`. Call it before using the native engine's state."""
     if (reference := _all.get(Hooks.of(engine))) and (state := reference()):
         state.write_back()
 
 
 class OptimizerState:
     def __init__(self, rules: Rules, hooks: Hooks, is_sharded: bool) -> None:
-        """Collective. An optimizer that has stepped, or has loaded a state, goes on from there."""
+        """Collective. Any state that the optimizer has already is moved into the engine."""
         self._optimizer, engine = rules.optimizer, hooks.engine
         self.is_sharded = is_sharded and not rules.needs_whole_tensors
         self._places = {
@@ -44,7 +44,7 @@ class OptimizerState:
         self.write_back()
 
     def write_back(self) -> None:
-        """Collective if entries have been removed or replaced."""
+        """Moves the script's edits into the engine. Collective if entries were removed or replaced."""
         state = self._optimizer.state
         for parameter, entry in list(self._entries.items()):
             if state.get(parameter) is entry:
@@ -63,19 +63,19 @@ class OptimizerState:
             entry.write_back()
 
     def show_new_entries(self) -> None:
-        """After the engine has made or loaded state."""
+        """Adds an entry for each parameter that has gained state through a step or a checkpoint."""
         for parameter, place in self._places.items():
             if parameter not in self._entries and place.has_state():
                 self._optimizer.state[parameter] = self._entries[parameter] = StoredState.at(place)
 
     def forget_replaced(self) -> None:
-        """After load_state_dict, which would otherwise cost a gather of the state that it replaces."""
+        """Empties the entries that load_state_dict replaced, so that `write_back` need not gather them."""
         for parameter, entry in list(self._entries.items()):
             if self._optimizer.state.get(parameter) is not entry:
                 entry.clear()
 
     def leave_engine(self) -> None:
-        """Collective. Leaves the state with the optimizer, for the next engine."""
+        """Collective. Moves the state out of the engine, so that the next engine can take it."""
         self.write_back()
         for entry in self._entries.values():
             entry.leave_engine()
@@ -87,7 +87,7 @@ class OptimizerState:
         self._entries.clear()
 
     def snapshot(self) -> dict[Any, Any]:
-        """Collective if the state is sharded."""
+        """A plain copy of `optimizer.state`, with whole tensors. Collective if the state is sharded."""
         self.write_back()
         if self.is_sharded and self._entries:
             await_all_ranks("state_dict() of the optimizer that was passed to initialize")
@@ -102,6 +102,8 @@ def _of_rule(state_names: list[str]) -> list[str]:
 
 
 class _LocalShards(MutableMapping[str, Any]):
+    """A view of one parameter's state, whose tensors are this rank's flat shards."""
+
     def __init__(self, entry: StoredState) -> None:
         self._entry = entry
 
@@ -122,9 +124,10 @@ class _LocalShards(MutableMapping[str, Any]):
 
 
 class ShardedStateView(MutableMapping[Any, Any]):
-    """The `state` of the optimizer that initialize returns. A loop over it meets this rank's flat pieces.
+    """The `state` of the optimizer that initialize returns. Looping over it gives this rank's shards.
 
-    It does so in DeepSpeed too. Lightning moves all that it meets to the host, on one rank if that fails.
+    That is so in DeepSpeed too, and it needs no collective. Lightning relies on this: it loops over the state
+    to move it to the host, and after an error it does that on one rank alone.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:

@@ -29,7 +29,7 @@ Closure = Callable[[], Any] | None
 
 
 def detach_from_engine(optimizer: optim.Optimizer) -> optim.Optimizer:
-    """Collective. Makes an optimizer that an earlier engine has a plain one again, with its state."""
+    """Collective. If an earlier engine has taken the optimizer over, makes it plain again, with its state."""
     if (owner := vars(optimizer).get("shoal_engine")) is not None:
         owner.release(keep_state=not owner._hooks.is_closed)
     return optimizer
@@ -42,7 +42,7 @@ def _forwarded(name: str) -> Any:
 
 
 class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: ignore[misc]
-    """Its groups, state and hooks are those of `optimizer`, the script's or the config's."""
+    """Wraps `optimizer`, the script's or the config's, and shares its groups, state and hooks."""
 
     param_groups, defaults = _forwarded("param_groups"), _forwarded("defaults")
 
@@ -70,11 +70,11 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
         return getattr(own, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has nothing to do with the engine, so it is one of the plain optimizer."""
+        """Copying or pickling it gives a copy of the wrapped optimizer, with no engine."""
         return next, (iter([self.optimizer]),)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Scripts reset the state this way. Torch's own would also put its hooks around this class's step."""
+        """Scripts call it to reset the state. Torch's version would also wrap this class's step in hooks."""
         self.optimizer.__setstate__(state)
 
     @property
@@ -83,7 +83,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
 
     cur_scale = loss_scale
 
-    # Its ties to the native engine and to the script's optimizer
+    # Attaching to the native engine and to the script's optimizer
 
     def _bind(self) -> None:
         self._hooks = self._engine._hooks
@@ -109,7 +109,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
             with replacing(self, _is_stepping=True):
                 return hooked(self.optimizer, *arguments, **options)
 
-        vars(step)["_wrapped_by_lr_sched"] = True  # Or torch's schedulers would warn, or wrap it in vain.
+        vars(step)["_wrapped_by_lr_sched"] = True  # Otherwise torch's schedulers warn, or wrap it again.
         taken = {
             "shoal_engine": self,
             "step": step,
@@ -146,7 +146,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
             self._whole = None
 
     def follow_groups(self) -> None:
-        """Collective. Brings the native engine up to date with the optimizer. No backward may be to come."""
+        """Collective. Follows changes to the groups and state. No graph may be awaiting its backward."""
         if not self._rules.fit_engine():
             if self._engine.autotp_size() > 1:
                 raise InputError(
@@ -161,7 +161,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
     # Training
 
     def before_backward(self) -> None:
-        """A step leaves the gradients of parameters in no group. They must not count once those join one."""
+        """Drops the stale gradients of parameters that have joined a group since the last step."""
         if self._have_old_gradients:
             members = {parameter for group in self.param_groups for parameter in group["params"]}
             for parameter in members.intersection(self._have_old_gradients):
@@ -169,7 +169,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
             self._have_old_gradients = []
 
     def average_untrained_gradients(self) -> None:
-        """Also those of parameters that the model has gained since initialize."""
+        """Collective. Covers parameters in no group, and those added to the model since initialize."""
         if self._engine._syncs and self._engine.world_size > 1:
             gained = [one for one in self._engine.module.parameters() if _native.place_of(one) is None]
             untrained.average_gradients([*self._untrained, *gained])
@@ -182,7 +182,7 @@ class EngineOptimizer(StateDicts, optim.Optimizer, OffloadStates):  # type: igno
         return self.optimizer.step(closure) if closure else self.optimizer.step()
 
     def _step(self, closure: Closure) -> Any:
-        self.optimizer._opt_called = True  # Or torch's schedulers would warn that they came first.
+        self.optimizer._opt_called = True  # Otherwise torch's schedulers warn that they stepped first.
         loss = None
         if closure is not None and not (self._whole and self._whole.takes_closure()):
             with torch.enable_grad():

@@ -1,4 +1,8 @@
-"""Where a sharded parameter's values are: with an engine, or sharded_tensors by zero.Init until it gets one."""
+"""Shards, gathers and releases single parameters, for zero.Init and zero.GatheredParameters.
+
+A stage 3 parameter's values are in an engine. Before it has one, or after that was destroyed, they are in a
+ShardedTensor.
+"""
 
 import enum
 import functools
@@ -20,17 +24,17 @@ class ZeroParamStatus(enum.Enum):
 
 @dataclass
 class _FullCopy:
-    sharded_data: torch.Tensor | None  # What the parameter pointed at before; None if it was whole already.
-    fingerprint: torch.Tensor | None  # Of the values that the shards hold.
-    depth: int = 0
+    """The record of a gathered parameter. Both tensors are None if it was whole already."""
+
+    sharded_data: torch.Tensor | None  # Its `.data` before it was gathered.
+    fingerprint: torch.Tensor | None  # That of the values which the shards hold.
+    depth: int = 0  # How many GatheredParameters contexts are open for it.
 
 
 sharded_tensors = WeakIdKeyDictionary()  # Parameter to _native.ShardedTensor.
-tensor_parallel = (
-    WeakIdKeyDictionary()
-)  # Parameter to name, for those of which AutoTP has left only this rank's share.
+tensor_parallel = WeakIdKeyDictionary()  # Parameter to name, for those that AutoTP has split among ranks.
 _full_copies = WeakIdKeyDictionary()  # Parameter to _FullCopy.
-_on_host = WeakIdKeyDictionary()  # Parameter to the `on_host` with which it was sharded_tensors.
+_on_host = WeakIdKeyDictionary()  # Parameter to the `on_host` with which it was sharded.
 _ids = itertools.count()
 
 
@@ -52,19 +56,19 @@ def is_released(values: torch.Tensor) -> bool:
 
 
 def set_data(parameter: nn.Parameter, values: torch.Tensor) -> None:
-    """Assigns `.data` as torch does. The engine's own moves are no edits by the script."""
+    """Assigns `.data` with torch's own setter, bypassing the checks that weights.py adds for scripts."""
     torch.Tensor.data.__set__(parameter, values)
 
 
 def add_ds_attributes(parameter: nn.Parameter, is_persistent: bool = False) -> None:
-    """Gives it the attributes by which other libraries know a stage 3 parameter."""
+    """Sets the attributes by which libraries written for DeepSpeed recognize a stage 3 parameter."""
     if not is_sharded(parameter):
         parameter.ds_id = next(_ids)
     parameter.ds_shape = parameter.shape
     parameter.ds_numel = parameter.numel()
     parameter.ds_persist = is_persistent
     parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
-    # A rank's average share, as a function that can be pickled with the parameter.
+    # DeepSpeed has a method. A partial, unlike a lambda, can be pickled with the parameter.
     parameter.partition_numel = functools.partial(int, -(-parameter.numel() // _world.world().size))
     _lacking.cover_parameters()
 
@@ -75,7 +79,7 @@ def remove_ds_attributes(parameter: nn.Parameter) -> None:
 
 
 def shard(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: bool = False) -> None:
-    """Collective. A lone rank that computes where the slice would rest has nothing to gain."""
+    """Collective. A single rank keeps the parameter whole, unless it is to move from a GPU to the host."""
     like = torch.empty(0, dtype=dtype or parameter.dtype)
     if _world.world().size == 1 and not (on_host and _world.device().type != "cpu"):
         set_data(parameter, parameter.data.to(_world.device(), like.dtype))
@@ -86,13 +90,13 @@ def shard(parameter: nn.Parameter, dtype: torch.dtype | None = None, on_host: bo
 
 
 def cast_sharded(parameter: nn.Parameter, dtype: torch.dtype) -> None:
-    """Collective."""
+    """Collective. Changes the dtype of a sharded parameter that has no engine."""
     set_data(parameter, take_full_values(parameter))
     shard(parameter, dtype, _on_host.get(parameter, False))
 
 
 def sharded_tensor_of(parameter: nn.Parameter) -> _native.ShardedTensor | None:
-    """None also if the user has since given the parameter other `.data`."""
+    """Its ShardedTensor. That is forgotten once the script gives the parameter other `.data`."""
     if (
         parameter in sharded_tensors
         and parameter not in _full_copies
@@ -103,7 +107,7 @@ def sharded_tensor_of(parameter: nn.Parameter) -> _native.ShardedTensor | None:
 
 
 def take_full_values(parameter: nn.Parameter) -> torch.Tensor:
-    """Collective. Its values, which are then sharded_tensors no longer."""
+    """Collective. Gathers the parameter's values, and drops its ShardedTensor."""
     return sharded_tensors.pop(parameter).read() if sharded_tensor_of(parameter) else parameter.detach()
 
 
@@ -111,13 +115,13 @@ def require_not_tensor_parallel(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter in tensor_parallel:
             raise _native.InputError(
-                f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks already, so this model cannot get "
-                "another engine; keep using the first, or save the model and load it anew"
+                f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks already, so this model "
+                "cannot get another engine; keep using the first, or save the model and load it anew"
             )
 
 
 def gather(parameter: nn.Parameter) -> None:
-    """Collective. Points the parameter at a whole copy, so tensors taken from it outlast the full."""
+    """Collective. Points the parameter at a whole copy, whose aliases stay valid after `release`."""
     if parameter not in _full_copies:
         place, values = _native.place_of(parameter), sharded_tensor_of(parameter)
         whole = place[0].unshard(place[1]) if place else values.read() if values else None
@@ -130,11 +134,11 @@ def gather(parameter: nn.Parameter) -> None:
 
 
 def keep_edits(parameter: nn.Parameter, rank: int) -> None:
-    """Collective. The values that this rank's lent parameter has become the parameter's."""
+    """Collective. Writes the gathered copy that `rank` holds to every rank's shard."""
     if parameter in tensor_parallel:
         raise _native.InputError(
-            f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks, so no one rank can modify it; use "
-            "utils.safe_set_full_fp32_param"
+            f"{tensor_parallel[parameter]} is cut among tensor-parallel ranks, so no one rank can modify it; "
+            "use utils.safe_set_full_fp32_param"
         )
     if parameter.shape != parameter.ds_shape:
         raise _native.InputError(

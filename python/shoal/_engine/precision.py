@@ -13,7 +13,7 @@ _LISTS = {
 
 
 def named_by(module: nn.Module, dtype: torch.dtype | None) -> list[nn.Parameter]:
-    """The parameters that the module's own lists name. As in transformers, part of a name will do."""
+    """The parameters that the module's own lists name. As in transformers, part of a name is enough."""
     patterns = [pattern for name in _LISTS.get(dtype, ()) for pattern in getattr(module, name, None) or ()]
     if not patterns:
         return []

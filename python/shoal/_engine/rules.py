@@ -29,14 +29,14 @@ _ELEMENTWISE = [
 
 
 class Layout(NamedTuple):
-    """What a native engine fixes for a parameter when it is made."""
+    """The facts about a parameter that cannot change without making a new native engine."""
 
-    is_elementwise: bool  # Whether the optimizer's own step updates its pieces.
+    is_elementwise: bool  # Whether the torch optimizer's own step updates its shards.
     state_names: list[str]
 
 
 def roles_of(model: nn.Module) -> dict[nn.Parameter, str]:
-    """Muon takes the matrices. Any of a tied parameter's names may make it an embedding."""
+    """Sorts parameters for Muon, which updates only matrices. A tied one is an embedding if any use is."""
     roles: dict[nn.Parameter, str] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(prefix, recurse=False):
@@ -122,7 +122,7 @@ class Rules:
         self.lay_out()
 
     def lay_out(self) -> None:
-        """Takes the groups as they are now, for a native engine that is about to be made."""
+        """Records the groups as they are now, for a native engine that is about to be made."""
         self.layout, self._rules = self._read_groups()
         self.group_of = {parameter: index for index, parameter in enumerate(self._rules)}
 
@@ -134,7 +134,7 @@ class Rules:
         return fits
 
     def now(self) -> list[_native.Rule]:
-        """In the order of `group_of`. While the groups do not fit the engine, these are the last that did."""
+        """The rules, in the order of `group_of`. If the groups no longer fit, the last rules that did."""
         self.fit_engine()
         return list(self._rules.values())
 
@@ -144,7 +144,7 @@ class Rules:
             layout, rule = self._read_group(group)
             for parameter in group["params"]:
                 rules[parameter] = rule
-                # One that is frozen for a while keeps its place.
+                # A parameter that is frozen later keeps its state in the engine.
                 if parameter in self.layout or (parameter.requires_grad and parameters.can_shard(parameter)):
                     layouts[parameter] = layout
         return layouts, rules

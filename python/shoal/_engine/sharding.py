@@ -20,7 +20,7 @@ _KEY_OR_VALUE = re.compile(r"(^|\.)([kv]_proj|key|value|w[kv])[^.]*\.weight$")
 
 
 def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch: int) -> Hooks:
-    """Collective."""
+    """Collective. Makes a native engine for the model, and returns the hooks that connect the two."""
     settings = config.settings
     groups_of = {} if rules is None else rules.group_of
     names = _names_of(model, groups_of)
@@ -76,7 +76,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
 
 
 def _names_of(model: nn.Module, optimized: dict[nn.Parameter, int]) -> dict[nn.Parameter, str]:
-    """Those to shard. The optimizer may have some that the model lacks, such as a loss's temperature."""
+    """The parameters to shard. The optimizer may have more than the model, such as a loss's temperature."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     extra = [parameter for parameter in optimized if parameter not in names]
     if optimized and len(extra) == len(optimized):
@@ -144,7 +144,7 @@ def _persistent(names: dict[nn.Parameter, str], config: Config) -> set[nn.Parame
 
 
 def move_buffers(model: nn.Module, of_weights: torch.dtype) -> None:
-    """To the device. ATen wants a norm's running statistics in the dtype of its weight."""
+    """Moves them to the device. A norm's running statistics also take its weight's dtype, as ATen needs."""
     for module in model.modules():
         dtype = of_weights if isinstance(module, nn.modules.batchnorm._NormBase) else None
         for buffer in module.buffers(recurse=False):
@@ -154,7 +154,7 @@ def move_buffers(model: nn.Module, of_weights: torch.dtype) -> None:
 def _broadcast_from_rank_0(
     model: nn.Module, names: dict[nn.Parameter, str], settings: _native.Settings
 ) -> None:
-    """Also moves to the device what the engine will not."""
+    """Also moves to the device the buffers and the parameters that the engine does not manage."""
     move_buffers(model, DTYPES[settings.dtype])
     others = {p: name for name, p in model.named_parameters() if p not in names}
     for parameter in others:

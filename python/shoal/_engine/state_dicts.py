@@ -16,7 +16,7 @@ from shoal._native import InputError
 
 
 class StateDicts:
-    """A part of the engine's optimizer."""
+    """A mixin of EngineOptimizer, which sets the attributes below."""
 
     optimizer: torch.optim.Optimizer
     follow_groups: Callable[[], None]
@@ -29,7 +29,7 @@ class StateDicts:
             return type(self.optimizer).state_dict(self.optimizer)
 
     def state_dict(self) -> Any:
-        """Torch's, or else this rank's pieces of a sharded state, which fit only the same layout."""
+        """Torch's state dict, or if the state is sharded this rank's shards, which fit only this layout."""
         if not self._state.is_sharded:
             return self._whole_state_dict()
         self._state.write_back()
@@ -41,12 +41,12 @@ class StateDicts:
         return {"state": state, "rank": _world.world().rank} | copy.deepcopy(self.unsharded_part())
 
     def load_state_dict(self, state_dict: Any) -> None:
-        """Takes torch's, or that of `state_dict` on this rank, or as in DeepSpeed a list of those by rank."""
+        """Takes torch's state dict, this rank's from `state_dict`, or as in DeepSpeed a list by rank."""
         if isinstance(state_dict, list):
             state_dict = state_dict[_world.world().rank]
         if "scalars" in state_dict:
             return self._load_shards(state_dict)
-        # Torch rounds the state to the dtype of its parameter.
+        # Torch rounds the state to its parameter's dtype, so the parameters pose as fp32 meanwhile.
         in_fp32 = {
             p: torch.zeros((), dtype=torch.float32, device=p.device).expand(p.shape)
             for p in self._rules.layout
@@ -60,7 +60,7 @@ class StateDicts:
     def _load_shards(self, saved: dict[str, Any]) -> None:
         if saved.get("rank", _world.world().rank) != _world.world().rank:
             raise InputError(
-                f"load_state_dict was given rank {saved['rank']}'s pieces of the state on rank "
+                f"load_state_dict was given rank {saved['rank']}'s shards of the state on rank "
                 f"{_world.world().rank}. Each rank must load its own; or save with "
                 "engine.save_checkpoint, or with engine.optimizer.optimizer.state_dict() on all ranks"
             )
@@ -82,7 +82,7 @@ class StateDicts:
         return own | {"whole_state": self._whole_state_dict()} if self._rules.needs_whole_tensors else own
 
     def note_loaded(self, own: dict[str, Any]) -> None:
-        """Once the engine's tensors are loaded. `own` has as much of an `unsharded_part` as there is."""
+        """Call it once the engine's tensors are loaded. `own` is an `unsharded_part`, or some of one."""
         if saved := own.get("param_groups"):
             if len(saved) != len(self.optimizer.param_groups):
                 raise InputError(

@@ -1,4 +1,4 @@
-"""One parameter's entry in `optimizer.state`, whose tensors the engine stores in pieces."""
+"""One parameter's entry in `optimizer.state`, whose tensors the engine stores in shards."""
 
 import copy
 import weakref
@@ -15,11 +15,11 @@ from shoal._engine.hooks import Hooks
 from shoal._engine.rules import Rules
 from shoal._native import InputError
 
-_IN_ENGINE = object()  # Stands for a tensor that nobody has asked for.
+_IN_ENGINE = object()  # A placeholder for a tensor that has not been copied out of the engine.
 
 
 def shard_to_host(values: torch.Tensor | None) -> _native.ShardedTensor:
-    """Collective. Keeps a slice of the values on each rank's host."""
+    """Collective. Keeps the values, sharded over the ranks' hosts, while no engine holds them."""
     return _native.ShardedTensor(values, values, True, "values that leave an engine", _world.world())
 
 
@@ -29,7 +29,7 @@ def await_all_ranks(call: str) -> None:
 
 @dataclass(eq=False)
 class Place:
-    """Where an engine has a parameter's state."""
+    """Reads and writes one parameter's state in a native engine."""
 
     hooks: Hooks
     rules: Rules
@@ -56,7 +56,7 @@ class Place:
         self.hooks.engine.write(self.number, key, values, whole)
 
     def without_tensors(self) -> State:
-        """The state as torch would have it, but for the tensors."""
+        """The state as torch would have it, with a placeholder for each tensor that the engine stores."""
         if not self.has_state():
             return {}
         optimizer, state = self.rules.optimizer, {}
@@ -93,18 +93,19 @@ def _gathered(value: Any) -> Any:
 
 
 class StoredState(MutableMapping[str, Any]):
-    """A tensor that a script takes from it is a copy, which `write_back` writes back."""
+    """The dictionary that a script sees. Tensors read from it are copies, until `write_back` stores them."""
 
     def __init__(self, state: State) -> None:
         self.place: Place | None = None
         self._state: State | None = state  # None while the engine has the latest of everything.
-        self._local_keys: set[str] = set()  # The keys whose copies are not whole.
+        self._local_keys: set[str] = set()  # The keys whose copies are this rank's shards.
         self._copies: dict[str, torch.Tensor] = {}
-        self._expired: list[tuple[str, weakref.ref[torch.Tensor], int]] = []  # With their last versions.
+        # The copies that were written back, with their versions then. A later edit would be lost.
+        self._expired: list[tuple[str, weakref.ref[torch.Tensor], int]] = []
 
     @classmethod
     def at(cls, place: Place) -> "StoredState":
-        """What the engine has there."""
+        """An entry for state that the engine holds already."""
         entry = cls({})
         entry.place, entry._state = place, None
         return entry
@@ -127,7 +128,7 @@ class StoredState(MutableMapping[str, Any]):
             self._state, self._local_keys, self._copies = None, set(), {}
 
     def leave_engine(self) -> None:
-        """Collective. It keeps its values, for whoever holds it or for the next engine."""
+        """Collective. Copies the values out of the engine, for the script or for the next engine."""
         assert self.place is not None
         self.write_back()
         state = self._open()
@@ -151,7 +152,7 @@ class StoredState(MutableMapping[str, Any]):
             if state[key] is _IN_ENGINE:
                 if whole and place.is_sharded:
                     await_all_ranks(f'optimizer.state[parameter]["{key}"]')
-                with torch.inference_mode(False):  # Such a tensor would have no version.
+                with torch.inference_mode(False):  # An inference tensor has no version counter.
                     self._copies[key] = place.read(key, whole)
                 self.set_value(key, self._copies[key], whole)
         state[key] = _gathered(state[key])
@@ -162,7 +163,7 @@ class StoredState(MutableMapping[str, Any]):
         (self._local_keys.discard if whole else self._local_keys.add)(key)
 
     def snapshot(self) -> State:
-        """Collective if the state is sharded. A plain copy, whose edits go nowhere."""
+        """Collective if the state is sharded. A plain copy, whose edits do not reach the engine."""
         if self.place is None:
             return {key: _gathered(value) for key, value in self._open().items()}
         self.write_back()

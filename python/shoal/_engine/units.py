@@ -66,7 +66,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _blocks(parent: nn.Module, prefix: str, largest: int) -> Iterator[tuple[str, nn.Module]]:
-    """The members of the outermost lists of modules, and leaves. One that is too large is looked into."""
+    """Finds leaf modules and the members of the outermost lists. One larger than `largest` is divided."""
     for name, child in parent.named_children():
         only_holds = isinstance(child, nn.ModuleList | nn.ModuleDict)
         if z3_leaf_module(child):

@@ -42,13 +42,13 @@ def rows_in(gradient: Tensor) -> Tensor:
 
 
 def as_sparse(gradient: Tensor, mask: Tensor) -> Tensor:
-    """Collective. It lists the rows that are in any rank's mask."""
+    """Collective. Makes a sparse gradient of the rows that are in any rank's mask."""
     rows = _all_reduce(mask.int(), maximum=True).nonzero().T
     return torch.sparse_coo_tensor(rows, gradient[rows[0]], gradient.shape, check_invariants=False).coalesce()
 
 
 def average_gradients(among: Iterable[nn.Parameter]) -> None:
-    """Collective. Doing it twice changes nothing."""
+    """Collective. Replaces each gradient with its mean over the ranks, so a second call changes nothing."""
     wanted = [
         parameter
         for parameter in among
@@ -69,7 +69,7 @@ def average_gradients(among: Iterable[nn.Parameter]) -> None:
 
 @contextlib.contextmanager
 def hiding_gradients(among: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    """Gives those that have one. The native engine takes the gradient of a thawed parameter for a mistake."""
+    """Yields the parameters that have one. The native step refuses a gradient on one that began frozen."""
     gradients = {p: p.grad for p in among if Tensor.grad.__get__(p) is not None}
     for parameter in gradients:
         parameter.grad = None
@@ -81,7 +81,7 @@ def hiding_gradients(among: Iterable[nn.Parameter]) -> Iterator[list[nn.Paramete
 
 
 def _managed(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, tuple[_native.Engine, int]]:
-    """Nothing for an engine's own optimizer, or for a wrapper that steps it."""
+    """Its parameters that an engine manages. Empty for an engine's own optimizer, or a wrapper of that."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
     if is_inside_step() or any(hasattr(one, "shoal_engine") for one in (optimizer, *inner)):
         return {}
@@ -90,7 +90,7 @@ def _managed(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, tuple[_nati
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    from shoal.zero import GatheredParameters  # That module needs this package.
+    from shoal.zero import GatheredParameters  # That module imports this package.
 
     if not (managed := _managed(optimizer)):
         return

@@ -1,7 +1,7 @@
-"""Steps an optimizer that needs whole tensors, as every rank would without ZeRO.
+"""Steps an optimizer that needs whole tensors, such as Muon or LBFGS, identically on every rank.
 
-For the length of its step, the parameters themselves point at whole fp32 masters and have plain gradients.
-So it keeps its own state, and whatever else it knows about them stays true.
+During its step, the parameters themselves point at whole fp32 masters and have plain gradients. So the
+optimizer keeps its own state, and any references to the parameters that it holds stay valid.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _ONE_BY_ONE = [getattr(optim, name, None) for name in ("Muon", "Adafactor", "Spa
 
 @contextlib.contextmanager
 def pointing_at(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
-    """An engine must not be called within it, since it would take these values for edits."""
+    """Gives parameters other data for a while. Call no engine meanwhile, or it would take that as an edit."""
     originals = {parameter: parameter.data for parameter in values}
     try:
         for parameter, tensor in values.items():
@@ -42,7 +42,7 @@ class _Overflow(Exception):
 
 
 class _Lookups:
-    """The rows of a table in its present gradient. SparseAdam moves them even where that gradient is 0."""
+    """Records the embedding rows that were looked up. SparseAdam updates them even if their gradient is 0."""
 
     def __init__(self, table: nn.Parameter) -> None:
         self._table, self._generation = weakref.ref(table), -1
@@ -52,7 +52,7 @@ class _Lookups:
         self.note(gradient)
 
     def note(self, gradient: Tensor) -> Tensor:
-        """Adds its rows, and returns the mask of all."""
+        """Adds this gradient's rows, and returns the mask of all rows since the gradient was last reset."""
         rows = untrained.rows_in(gradient)
         if place := _native.place_of(self._table()):
             generation = place[0].gradient_generation(place[1])
@@ -84,11 +84,11 @@ class WholeSteps:
             lookups.hook.remove()
 
     def takes_closure(self) -> bool:
-        """Whether it may call a closure at other weights than the present ones."""
+        """Whether the optimizer may call a closure at other weights, as in a line search."""
         return self._wrapped_step is not None or stepping_class(self._optimizer) not in _ONE_BY_ONE
 
     def step(self, closure: Callable[[], Any] | None) -> Any:
-        """Collective. It leaves the gradients for the engine to measure and discard."""
+        """Collective. The gradients are left for the engine's update, which measures and discards them."""
         if closure is not None:
             return self._step_with(closure)
         used, clipping = self._gradient_stats()

@@ -36,7 +36,7 @@ class MIIClient:
         streaming_fn: Callable[[list[Response]], object] | None = None,
         **generate_kwargs: Any,
     ) -> list[Response] | None:
-        """With `streaming_fn`, it gets each token's text, then an empty one with the reason for finishing."""
+        """`streaming_fn`, if given, gets each token's text, and then an empty text with the finish reason."""
         parameters = self._record.get("defaults", {}) | generate_kwargs
         with self._post({"prompts": prompts, **parameters, "stream": streaming_fn is not None}) as answer:
             if streaming_fn is None:
@@ -208,7 +208,7 @@ def _is_running(record: dict[str, Any]) -> bool:
 
 
 def _start_time(process: int) -> str | None:
-    """Tells a process from a later one with its number. None once it has ended."""
+    """Distinguishes a process from a later one with the same id. None once it has ended."""
     try:
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
     except OSError:

@@ -54,5 +54,5 @@ def pipeline(
     all_rank_output: bool = False,
     **kwargs: Any,
 ) -> MIIPipeline:
-    """Loads a model into this process, or cuts it among the ranks of the job that runs this script."""
+    """Loads a model into this process, or splits it among the ranks of the job that runs this script."""
     return MIIPipeline(read_model_options(model_name_or_path, (model_config or {}) | kwargs), all_rank_output)

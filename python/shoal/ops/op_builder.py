@@ -1,4 +1,4 @@
-"""DeepSpeed's op builders. Everything in Shoal is built ahead of time, so they only answer."""
+"""DeepSpeed's op builders. Everything in Shoal is built ahead of time, so they compile nothing."""
 
 import types
 from typing import Any

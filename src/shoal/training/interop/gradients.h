@@ -8,7 +8,7 @@
 namespace shoal::interop {
 
 // The gradients of the step under way, as a training script sees them: whole, averaged over the ranks and
-// without the loss scale. They are stored as fp32 sums, in pieces.
+// without the loss scale. They are stored as sharded fp32 sums.
 //
 // A script sees them from a backward until the end of that micro-batch. So the usual zero_grad() after a
 // step finds nothing to drop, even while micro-batches are still being accumulated.
@@ -16,27 +16,29 @@ class Gradients {
  public:
   explicit Gradients(engine::TrainEngine& engine);
 
-  // What the stored sums must be divided by; and what that is after a backward of a loss that is divided.
+  // A gradient is its stored sum divided by factor(). The second form assumes a divisor of 1.
   double factor() const { return factor_of_divided_loss() * static_cast<double>(divisor_); }
   double factor_of_divided_loss() const { return engine_.state().scaler.scale() * model_.world().size(); }
 
-  // What the loss of each backward from now on should have been divided by, and was not.
+  // The number by which later losses should be divided but are not, as the accumulation is when the caller
+  // runs backward itself. The sums are divided instead.
   void set_divisor(int64_t divisor);
 
-  // Before anything is added to a gradient. It is cheap when it is called again.
+  // Call it before anything is added to a gradient. Further calls are cheap.
   void begin_backward();
 
-  // After a backward, on any ranks: takes what it left in .grad, since it went through no unit.
+  // Moves into the sums what autograd left in `.grad`, as it does outside any unit. Not collective.
   void collect();
 
-  // Collective. Afterwards the pieces hold the sums of all that has been computed, edited and assigned.
+  // Collective. Afterwards the shards hold the sums of all that has been computed, edited and assigned.
   void complete();
 
   void end_micro_batch();
 
-  // Once the optimizer has used or discarded the sums.
+  // Call it once the optimizer has used or discarded the sums.
   void forget();
 
+  // Whether the parameter's `.grad` is not None. All ranks give the same answer.
   bool is_visible(const zero::ParamShard& shard) const;
 
   // Changes whenever the gradient is used up or replaced, so that an old reference to it can be told apart.
@@ -69,9 +71,9 @@ class Gradients {
   bool has_sums_ = false;
   bool visible_ = false;
   bool agreed_ = false;               // Whether the ranks have told each other which parameters they used.
-  std::vector<int64_t> generations_;  // By piece.
+  std::vector<int64_t> generations_;  // By shard.
 
-  // Pieces lie in one array, so these are in the same order on every rank.
+  // Shards lie in one array, so these are in the same order on every rank.
   std::set<const zero::ParamShard*> dropped_;  // Since the last backward.
   std::map<const zero::ParamShard*, at::Tensor> gathered_, assigned_;
 };

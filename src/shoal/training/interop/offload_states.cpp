@@ -16,7 +16,7 @@ int64_t move_stores(WrappedModel& model, bool masters, bool states, at::Device t
   int64_t bytes = 0;
   for (size_t index = 0; index < model.size(); ++index) {
     const zero::ParamShard& shard = model.shard(index);
-    // What the host updates rests where the config has put it.
+    // State that the config offloads is off the GPU already.
     if (shard.update_device().is_cpu()) continue;
     if (masters && shard.has_master()) bytes += move_store(shard.buffer(zero::kMaster), target);
     for (size_t state = 0; states && state < shard.state_names().size(); ++state) {

@@ -15,7 +15,7 @@ struct Location {
   size_t index;
 };
 
-// Its tensors can be found for as long as it lives, or until it is dismissed.
+// A model's tensors can be found until it is unregistered or destroyed.
 void register_model(const std::shared_ptr<WrappedModel>& model);
 void unregister_model(const std::shared_ptr<WrappedModel>& model);
 

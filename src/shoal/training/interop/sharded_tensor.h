@@ -18,13 +18,13 @@ class ShardedTensor {
   // The values, in a new tensor.
   at::Tensor read() const;
 
-  // Takes this rank's slice of the values. This one is not collective.
+  // Takes this rank's slice of the values. Not collective.
   void write(const at::Tensor& values);
 
-  // Whether the tensor still points at this object's memory. Nor is this one.
+  // Whether the tensor still points at this object's memory. Not collective.
   bool holds(const at::Tensor& tensor) const;
 
-  // Brings the bytes back in place, for the tensor and all its views, until reshard() keeps rank 0's.
+  // unshard() gathers the values in place, so all views see them. reshard() keeps rank 0's edits.
   void unshard();
   void reshard();
 

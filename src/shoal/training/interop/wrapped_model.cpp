@@ -20,7 +20,7 @@ void assign_in_chunks(const zero::ParamShard& shard, const at::Tensor& flat_shar
   }
 }
 
-// Gives the masters every value of the weight that is not their own rounding.
+// Copies the weight to the masters wherever a master no longer rounds to it.
 void follow_weight(const zero::ParamShard& shard) {
   std::vector<zero::ModelState> masters = {zero::kMaster};
   const auto ahead = std::ranges::find(shard.state_names(), zero::kNextMaster);
@@ -57,7 +57,7 @@ std::vector<nn::UnitSpec> WrappedModel::adopt(const std::vector<std::string>& un
     states_.push_back({param.tensor.requires_grad(), param.tensor.variable_data()});
     units.at(param.unit)
         .parameters.push_back(&parameters_.emplace_back(param.spec, param.tensor, [this, unit = param.unit] {
-          // Its graph may have gone through no unit.
+          // The parameter may have been used outside any unit, where no marker calls this.
           if (ops::in_backward()) gradients_.begin_backward();
           coordinator_.prepare_gradients(unit);
         }));

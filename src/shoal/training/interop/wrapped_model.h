@@ -58,7 +58,7 @@ class WrappedModel {
   // Weights and masters that the next methods give include ZenFlow's pending updates, except those that are
   // unsharded during a pass. Values that are written replace those updates.
 
-  // The whole tensor, or else this rank's flat piece, in fp32. Undefined if the parameter has no such values
+  // The whole tensor, or else this rank's flat shard, in fp32. Undefined if the parameter has no such values
   // now.
   at::Tensor read(size_t index, zero::ModelState field, bool whole);
   void write(size_t index, zero::ModelState field, const at::Tensor& values, bool whole);
