@@ -25,7 +25,8 @@ _TORCH_BACKWARD = torch.autograd.backward
 
 def _engines_reached(roots: Sequence[Tensor], among: set[Hooks]) -> set[Hooks]:
     """Searches the graph breadth first, since a model's outputs are usually a few nodes from the loss."""
-    waiting, seen, found = collections.deque(root.grad_fn for root in roots), {None}, set()
+    waiting, seen = collections.deque(root.grad_fn for root in roots), {None}
+    found: set[Hooks] = set()
     while waiting and found != among:
         if (node := waiting.popleft()) in seen:
             continue

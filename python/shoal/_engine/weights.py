@@ -69,22 +69,21 @@ def _assign_released(parameter: nn.Parameter, values: Tensor, engine: _native.En
         )
 
 
-def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+def _apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
     """Takes the place of the method behind `to()`, `half()`, `cpu()` and the like."""
-    converted = functools.cache(lambda dtype, device: convert(torch.empty(0, dtype=dtype, device=device)))
-    for name, parameter in module.named_parameters(recurse=recurse):
+    converted = functools.cache(lambda dtype, device: fn(torch.empty(0, dtype=dtype, device=device)))
+    for name, parameter in nn.Module.named_parameters(module, recurse=recurse):
         place = _native.place_of(parameter)
+        is_released = parameters.is_sharded(parameter) and parameters.is_released(parameter)
         # Inside zero.Init, which is a dispatch mode, the conversion itself gathers the values.
-        if not place and (
-            not parameters.sharded_tensor_of(parameter) or torch._C._len_torch_dispatch_stack()
-        ):
+        if not place and (not is_released or torch._C._len_torch_dispatch_stack()):
             continue
         like = converted(parameter.dtype, parameter.device)
         if (like.dtype, like.device) == (parameter.dtype, parameter.device):
             continue
         if not place and like.device == parameter.device:
             parameters.cast_sharded(parameter, like.dtype)
-        elif parameters.is_released(parameter):
+        elif is_released:
             raise InputError(
                 f"to(), half() and the like cannot make {name} {like.dtype} on {like.device}, since stage 3 "
                 "has sharded it. Cast the model before initialize, or enable bf16 or fp16 in the config; to "
@@ -96,7 +95,7 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
                 "and device again at the engine's next step or save; to train in 16 bits, use the config",
                 stacklevel=1,
             )
-    return _TORCH_APPLY(module, convert, recurse)
+    return _TORCH_APPLY(module, fn, recurse)
 
 
 def _gather_when_tied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:

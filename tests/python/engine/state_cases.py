@@ -81,6 +81,11 @@ def test_a_model_built_under_init_can_be_cast():
         model = build(Mlp)
     with GatheredParameters(model.bfloat16().parameters()):
         torch.testing.assert_close(model.state_dict(), build(Mlp).bfloat16().state_dict(), **exactly)
+    with GatheredParameters(model.parameters(), modifier_rank=0):
+        model.float()
+    assert torch.equal(
+        utils.safe_get_full_fp32_param(model.last.bias), build(Mlp).bfloat16().last.bias.float()
+    )
 
 
 def is_released(parameter):
