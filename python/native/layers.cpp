@@ -5,7 +5,6 @@
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/io/config/settings.h"
 #include "shoal/nn/tensor_group.h"
-#include "shoal/parallel/tensor_parallel/guess_regions.h"
 #include "shoal/parallel/tensor_parallel/plan.h"
 #include "shoal/training/zero/gather_full.h"
 

@@ -1,5 +1,3 @@
-#include "shoal/parallel/tensor_parallel/guess_regions.h"
-
 #include <algorithm>
 #include <map>
 

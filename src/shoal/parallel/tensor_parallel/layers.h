@@ -5,8 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shoal/core/layout/tensor_spec.h"
-#include "shoal/parallel/tensor_parallel/region.h"
+#include "shoal/parallel/tensor_parallel/plan.h"
 
 // The planner's view of a model: one Layer for each weight. Biases and LoRA factors follow their layer.
 namespace shoal::tensor_parallel {
@@ -52,5 +51,15 @@ std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors, std:
 
 int input_axis(const layout::TensorSpec& matrix);
 int output_axis(const layout::TensorSpec& matrix);
+
+// The style that the rules ask for each layer, before the Plan checks it against the layer's region.
+struct RequestedStyles {
+  std::vector<layout::Style> styles;
+  std::string source;
+};
+
+// Takes the rules from the first source that exists: the ds_config, transformers' plan, or the layers' kinds.
+// Warns about a rule that matches nothing or cannot be followed.
+RequestedStyles requested_styles(std::span<const Layer> layers, const PlanOptions& request);
 
 }  // namespace shoal::tensor_parallel

@@ -6,8 +6,7 @@
 
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/strings.h"
-#include "shoal/parallel/tensor_parallel/partition.h"
-#include "shoal/parallel/tensor_parallel/requested_styles.h"
+#include "shoal/parallel/tensor_parallel/layers.h"
 
 namespace shoal::tensor_parallel {
 namespace {
@@ -17,13 +16,90 @@ using layout::Share;
 using layout::Split;
 using layout::Style;
 
-bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
+// Divides `count` items into nearly equal parts, of which the first ones take the remainder.
+Range part_of(int64_t count, int64_t parts, int64_t part) {
+  const auto start = [&](int64_t i) { return i * (count / parts) + std::min(i, count % parts); };
+  return {start(part), start(part + 1)};
+}
 
-std::vector<Range> partition_or_refuse(const Layer& layer, int64_t width, int ranks) {
+std::vector<Range> partition_aligned(int64_t width, int ranks, int64_t alignment) {
+  std::vector<Range> ranges;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Range blocks = part_of(width / alignment, ranks, rank);
+    ranges.push_back({blocks.begin * alignment, rank + 1 == ranks ? width : blocks.end * alignment});
+  }
+  return ranges;
+}
+
+int64_t widest(const std::vector<Range>& ranges) { return std::ranges::max(ranges, {}, &Range::size).size(); }
+
+// Ranges that tile [0, width) and start on multiples of 16 or 8 where there are enough, which suits the
+// matrix kernels.
+std::vector<Range> partition_width(const Layer& layer, int64_t width, int ranks) {
   require(width >= ranks, "cannot split ", layer.module, ", of width ", width, ", among ", ranks,
           " tensor-parallel ranks; use at most ", width);
-  return partition_width(width, ranks);
+  std::vector<Range> fine = partition_aligned(width, ranks, width >= 8 * ranks ? 8 : 1);
+  if (width < 16 * ranks) return fine;
+  // Every rank waits for the one with the widest range, so aligning to 16 may widen that by 1/16 at most.
+  std::vector<Range> coarse = partition_aligned(width, ranks, 16);
+  return 16 * widest(coarse) <= 17 * widest(fine) ? coarse : fine;
 }
+
+// One rank's heads.
+struct Heads {
+  Range query;
+  Range key;
+};
+
+// With more ranks than KV heads, a KV head is copied to several ranks, which divide its query heads.
+std::vector<Heads> partition_heads(const Geometry& geometry, int ranks) {
+  const int64_t keys = geometry.num_kv_heads;
+  const int64_t group = geometry.num_heads / keys;
+  std::vector<Heads> shares;
+  if (ranks <= keys) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Range key = part_of(keys, ranks, rank);
+      shares.push_back({{key.begin * group, key.end * group}, key});
+    }
+    return shares;
+  }
+  for (int64_t key = 0; key < keys; ++key) {
+    const int64_t holders = part_of(ranks, keys, keys - 1 - key).size();
+    for (int64_t holder = 0; holder < holders; ++holder) {
+      const Range query = part_of(group, holders, holder);
+      shares.push_back({{key * group + query.begin, key * group + query.end}, {key, key + 1}});
+    }
+  }
+  return shares;
+}
+
+// The outputs of a fused query, key and value matrix that belong to these heads.
+Share fused_share(const Geometry& geometry, const Heads& heads) {
+  Share share;
+  const auto add = [&](int64_t first_head, Range range) {
+    const Range rows{(first_head + range.begin) * geometry.head_dim,
+                     (first_head + range.end) * geometry.head_dim};
+    if (!share.empty() && share.back().end == rows.begin) {
+      share.back().end = rows.end;
+    } else {
+      share.push_back(rows);
+    }
+  };
+  if (!geometry.interleaved_qkv) {
+    add(0, heads.query);
+    add(geometry.num_heads, heads.key);
+    add(geometry.num_heads + geometry.num_kv_heads, heads.key);
+    return share;
+  }
+  const int64_t group = geometry.num_heads / geometry.num_kv_heads;
+  for (int64_t key = heads.key.begin; key < heads.key.end; ++key) {
+    add(2 * key, heads.query.overlap({key * group, (key + 1) * group}));
+    add((key + 1) * group + 2 * key, {0, 2});
+  }
+  return share;
+}
+
+bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
 
 Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
   require(geometry.num_heads >= ranks, "cannot split ", geometry.num_heads, " attention heads among ", ranks,
@@ -43,7 +119,7 @@ Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
 Split mlp_split(const Layer& layer, int ranks) {
   Split split{.style = layer.natural_style(), .extent = layer.inner_width()};
   const int64_t width = split.extent / (layer.kind == LayerKind::FusedGateUp ? 2 : 1);
-  for (const Range& own : partition_or_refuse(layer, width, ranks)) {
+  for (const Range& own : partition_width(layer, width, ranks)) {
     Share& share = split.shares.emplace_back(Share{own});
     if (layer.kind == LayerKind::FusedGateUp) share.push_back({width + own.begin, width + own.end});
   }
@@ -56,7 +132,7 @@ Split lone_split(const Layer& layer, Style wanted, int ranks) {
   Split split{.style = wanted, .extent = cuts_inputs(wanted) ? layer.inputs : layer.outputs};
   if (wanted == Style::Column) split.style = Style::GatheredColumn;
   if (wanted == Style::Row) split.style = Style::SlicingRow;
-  for (const Range& own : partition_or_refuse(layer, split.extent, ranks)) split.shares.push_back({own});
+  for (const Range& own : partition_width(layer, split.extent, ranks)) split.shares.push_back({own});
   return split;
 }
 

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
+
+#include "shoal/core/layout/tensor_spec.h"
 
 // What a model tells the tensor-parallel planner about its matrices.
 namespace shoal::tensor_parallel {
@@ -48,5 +51,9 @@ struct Region {
   std::vector<Member> members;
   Geometry geometry;  // Used with Axis::Heads.
 };
+
+// Finds the regions of a model that cannot describe itself, such as a torch.nn.Module, from the customary
+// names of its layers. A module's matrices form a block only if their shapes fit together.
+std::vector<Region> guess_regions(std::span<const layout::TensorSpec> tensors, const Geometry& geometry);
 
 }  // namespace shoal::tensor_parallel

@@ -1,5 +1,3 @@
-#include "shoal/parallel/tensor_parallel/requested_styles.h"
-
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/text/tokenizer/pattern.h"
+#include "shoal/parallel/tensor_parallel/layers.h"
 
 namespace shoal::tensor_parallel {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "shoal/core/log.h"
 #include "shoal/core/random.h"
-#include "shoal/parallel/tensor_parallel/guess_regions.h"
 
 namespace shoal::tensor_parallel {
 namespace {
