@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -53,5 +54,23 @@ class Http {
 
 // Percent-encodes all but letters, digits, "-._~" and the characters of `keep`.
 std::string url_escape(std::string_view text, std::string_view keep = "");
+
+// The server asks the client to wait before it sends more requests.
+class RateLimited : public Unreachable {
+ public:
+  explicit RateLimited(const HttpResponse& reply);
+
+  // The wait that the Retry-After or RateLimit header asks for.
+  std::optional<std::chrono::seconds> pause() const { return pause_; }
+
+ private:
+  RateLimited(long status, std::optional<std::chrono::seconds> pause);
+
+  std::optional<std::chrono::seconds> pause_;
+};
+
+// Retries `action` with backoff while it throws Unreachable, up to a limit of consecutive failures. The count
+// restarts whenever `advanced` reports that the failed try made progress.
+void with_retries(const std::function<void()>& action, const std::function<bool()>& advanced = nullptr);
 
 }  // namespace shoal::hub

@@ -6,9 +6,9 @@
 
 #include "shoal/core/json.h"
 #include "shoal/core/log.h"
+#include "shoal/io/hub/http.h"
 #include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/progress.h"
-#include "shoal/io/hub/retries.h"
 #include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {

@@ -7,7 +7,7 @@
 
 #include "shoal/core/log.h"
 #include "shoal/io/hub/cache.h"
-#include "shoal/io/hub/retries.h"
+#include "shoal/io/hub/http.h"
 #include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {

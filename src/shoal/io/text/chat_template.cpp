@@ -2,7 +2,7 @@
 
 #include "shoal/io/text/chat/assistant_spans.h"
 #include "shoal/io/text/chat/input.h"
-#include "shoal/io/text/jinja/parser.h"
+#include "shoal/io/text/jinja/syntax.h"
 #include "shoal/io/text/jinja/unicode.h"
 #include "shoal/io/text/special_tokens.h"
 

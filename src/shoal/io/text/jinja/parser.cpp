@@ -1,9 +1,8 @@
-#include "shoal/io/text/jinja/parser.h"
-
 #include <algorithm>
 
 #include "shoal/io/text/jinja/builtins.h"
 #include "shoal/io/text/jinja/expression_parser.h"
+#include "shoal/io/text/jinja/syntax.h"
 
 namespace shoal::text::jinja {
 namespace {

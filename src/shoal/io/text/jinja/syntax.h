@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shoal/io/text/jinja/operators.h"
@@ -116,5 +117,8 @@ struct Program {
   Body body;
   bool marks_generation = false;
 };
+
+// Parses a Jinja template. Bad or unsupported syntax is an InputError that starts with `origin` and the line.
+Program parse(std::string_view source, const std::string& origin);
 
 }  // namespace shoal::text::jinja

@@ -3,7 +3,7 @@
 #include <unicode/uchar.h>
 
 #include "shoal/io/text/jinja/builtins/tables.h"
-#include "shoal/io/text/jinja/format_spec.h"
+#include "shoal/io/text/jinja/format.h"
 #include "shoal/io/text/jinja/print.h"
 #include "shoal/io/text/jinja/unicode.h"
 

@@ -1,7 +1,7 @@
 // The filters for HTML and URLs.
 
 #include "shoal/io/text/jinja/builtins/tables.h"
-#include "shoal/io/text/jinja/format_spec.h"
+#include "shoal/io/text/jinja/format.h"
 #include "shoal/io/text/jinja/numbers.h"
 #include "shoal/io/text/jinja/print.h"
 #include "shoal/io/text/jinja/unicode.h"

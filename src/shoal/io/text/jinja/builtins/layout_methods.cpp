@@ -4,7 +4,6 @@
 
 #include "shoal/io/text/jinja/builtins/tables.h"
 #include "shoal/io/text/jinja/format.h"
-#include "shoal/io/text/jinja/format_spec.h"
 #include "shoal/io/text/jinja/unicode.h"
 
 namespace shoal::text::jinja {
