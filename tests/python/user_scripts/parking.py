@@ -1,4 +1,4 @@
-"""On the simulated device: the GPU that a script names, and offload_states."""
+"""On the simulated device: the GPU that a script names, offload_states, and edits of weights."""
 
 import argparse
 import copy
@@ -54,4 +54,15 @@ for stage in (2, 3):
     engine.reload_states()
     assert _native.reload_states(engine._native) == 0
     assert torch.equal(train(engine), train(undisturbed))
+    engine.optimizer.param_groups[0]["lr"] = 0
+    engine.weight.data.fill_(0.25)
+    assert (train(engine) == 0.25).all()
+    backup, engine.weight.data = engine.weight.detach(), engine.weight.data * 2
+    assert (train(engine) == 0.5).all() and (backup.cpu() == 0.25).all()
     report(f"stage {stage}")
+
+# Off the CPU, a fingerprint is made of sums, which must not miss values that only change places or signs.
+values = torch.randn(24, 1000).bfloat16()
+variants = (values, values.clone(), values.flip(0), values.flip(1), -values, values.roll(4093))
+first, same, *others = (_native.fingerprint(one.to("simulated:3")).cpu() for one in variants)
+assert torch.equal(first, same) and not any(torch.equal(first, other) for other in others)
