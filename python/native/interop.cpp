@@ -1,8 +1,8 @@
 // Binds training/interop. Python knows a WrappedModel as `Engine`.
 #include "native/names.h"
+#include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/markers.h"
 #include "shoal/core/strings.h"
-#include "shoal/training/interop/offload_states.h"
 #include "shoal/training/interop/registry.h"
 #include "shoal/training/interop/wrapped_model.h"
 
@@ -246,8 +246,15 @@ void add_interop(py::module_& module) {
   add_checkpoints(methods);
   module.def("tie", ops::tie);
   module.def("fingerprint", interop::fingerprint, WithoutGil());
-  module.def("offload_states", interop::offload_states, WithoutGil());
-  module.def("reload_states", interop::reload_states, WithoutGil());
+  module.def(
+      "offload_states",
+      [](WrappedModel& model, bool masters, bool states) {
+        return model.move_states(masters, states, at::kCPU);
+      },
+      WithoutGil());
+  module.def(
+      "reload_states",
+      [](WrappedModel& model) { return model.move_states(true, true, accelerator::device()); }, WithoutGil());
   module.def("unregister_model", interop::unregister_model);
   module.def("write_file_atomically", write_file_atomically);
   module.def("place_of", [](const at::Tensor& tensor) {

@@ -1,9 +1,21 @@
 """DeepSpeed's op builders. Everything in Shoal is built ahead of time, so they compile nothing."""
 
-import types
+import functools
 from typing import Any
 
 from shoal._lacking import lacking
+
+# The builders whose features Shoal has, and the names of their ops. Any other reports itself incompatible.
+_OPS = {
+    "AsyncIOBuilder": "async_io",
+    "CPUAdagradBuilder": "cpu_adagrad",
+    "CPUAdamBuilder": "cpu_adam",
+    "CPULionBuilder": "cpu_lion",
+    "FusedAdamBuilder": "fused_adam",
+    "FusedLambBuilder": "fused_lamb",
+    "FusedLionBuilder": "fused_lion",
+    "UtilsBuilder": "utils",
+}
 
 
 class OpBuilder:
@@ -32,39 +44,9 @@ class _LackingBuilder(OpBuilder):
     jit_load = load
 
 
-class AsyncIOBuilder(OpBuilder):
-    NAME = "async_io"
-
-
-class CPUAdagradBuilder(OpBuilder):
-    NAME = "cpu_adagrad"
-
-
-class CPUAdamBuilder(OpBuilder):
-    NAME = "cpu_adam"
-
-
-class CPULionBuilder(OpBuilder):
-    NAME = "cpu_lion"
-
-
-class FusedAdamBuilder(OpBuilder):
-    NAME = "fused_adam"
-
-
-class FusedLambBuilder(OpBuilder):
-    NAME = "fused_lamb"
-
-
-class FusedLionBuilder(OpBuilder):
-    NAME = "fused_lion"
-
-
-class UtilsBuilder(OpBuilder):
-    NAME = "utils"
-
-
+@functools.cache
 def __getattr__(name: str) -> type[OpBuilder]:
     if not name.endswith("Builder"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return types.new_class(name, (_LackingBuilder,))
+    op = _OPS.get(name, "")
+    return type(name, (OpBuilder if op else _LackingBuilder,), {"NAME": op})

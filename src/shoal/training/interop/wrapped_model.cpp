@@ -241,6 +241,22 @@ void WrappedModel::copy_to_master(size_t index, const at::Tensor& weights) {
   engine_.zero_optimizer().drop_pending_updates(own);
 }
 
+int64_t WrappedModel::move_states(bool masters, bool states, at::Device target) {
+  int64_t bytes = 0;
+  const auto move = [&](zero::OffloadBuffer& buffer) {
+    if (buffer.device() == target) return;
+    buffer = zero::OffloadBuffer(buffer.memory().to(target));
+    bytes += static_cast<int64_t>(buffer.memory().nbytes());
+  };
+  for (const zero::ParamShard& one : model_.param_shards()) {
+    if (one.update_device().is_cpu()) continue;  // The config has offloaded its state already.
+    if (masters && one.has_master()) move(one.buffer(zero::kMaster));
+    for (size_t i = 0; states && i < one.state_names().size(); ++i)
+      move(one.buffer(zero::optimizer_state(i)));
+  }
+  return bytes;
+}
+
 // Undefined if there is no master that could fall behind the weight.
 at::Tensor WrappedModel::fingerprint_of(const ParamState& state) {
   if (!state.resident || !state.shard->has_master()) return {};

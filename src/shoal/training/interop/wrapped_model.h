@@ -74,6 +74,10 @@ class WrappedModel {
   // Gives the parameter these weights. A master keeps its precision wherever it still rounds to the weight.
   void set_weight(size_t index, const at::Tensor& weights);
 
+  // Moves this rank's masters, optimizer state or both between its GPU and the host, and returns the bytes
+  // that moved. The engine still trains with them on the host, by copying each chunk to the GPU and back.
+  int64_t move_states(bool masters, bool states, at::Device target);
+
   // Brings the masters up to date with the caller's edits of weights. Call it before using shards directly.
   void write_back_edits();
 
