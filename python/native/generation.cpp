@@ -1,7 +1,7 @@
 #include "native/module.h"
 #include "shoal/backend/comm/communicator.h"
 #include "shoal/core/error.h"
-#include "shoal/inference/mii.h"
+#include "shoal/inference/options.h"
 #include "shoal/inference/pipeline.h"
 
 namespace shoal::python {

@@ -1,8 +1,10 @@
 #include "shoal/inference/options.h"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
+#include "shoal/core/strings.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/text/tokenizer/unicode.h"
 #include "shoal/nn/fields.h"
@@ -57,6 +59,11 @@ const Json& lacking_settings() {
 // Those of them that select a search other than greedy decoding or plain sampling.
 constexpr std::array<std::string_view, 4> kSearchSettings = {"num_beams", "num_return_sequences",
                                                              "penalty_alpha", "dola_layers"};
+
+constexpr std::array<std::string_view, 13> kMiiParameters = {
+    "max_length",         "max_new_tokens", "min_new_tokens", "do_sample",        "top_p",  "top_k",
+    "temperature",        "stop",           "ignore_eos",     "return_full_text", "stream", "seed",
+    "skip_special_tokens"};
 
 bool is_token_sequence(const Json& ids) {
   return ids.is_array() && !ids.empty() &&
@@ -189,6 +196,24 @@ GenerationOptions read_model_defaults(const fs::path& folder, const std::optiona
     kept.erase(name);
   }
   return overlay(preferred, read_options(kept, file.source()));
+}
+
+MiiParameters read_mii_parameters(const Json& object, const std::string& source) {
+  const nn::Fields fields(object, source);
+  Json renamed = Json::object();
+  for (const auto& [key, value] : object.items()) {
+    if (std::ranges::count(kMiiParameters, key) == 0) {
+      reject(source, " has the unknown parameter ", data::excerpt(key), "; use any of ",
+             join(kMiiParameters));
+    }
+    renamed[key == "stop" ? "stop_strings" : key] = value;
+  }
+  GenerationOptions options = read_options(renamed, source);
+  if (options.max_length) options.max_new_tokens.reset();
+  return {.options = overlay(options, {.do_sample = true, .temperature = 1, .top_k = 0, .top_p = 0.9}),
+          .return_full_text = fields.get("return_full_text", false),
+          .stream = fields.get("stream", false),
+          .skip_special_tokens = fields.get("skip_special_tokens", false)};
 }
 
 }  // namespace shoal::inference

@@ -1,12 +1,100 @@
 #include "shoal/models/export.h"
 
+#include <iomanip>
+
+#include "shoal/backend/accelerator/device.h"
 #include "shoal/core/log.h"
 #include "shoal/io/checkpoint/disk_space.h"
 #include "shoal/io/checkpoint/staging.h"
+#include "shoal/io/checkpoint/tensor_file.h"
+#include "shoal/models/adapted_tensor.h"
 #include "shoal/models/destination.h"
-#include "shoal/models/merge.h"
+#include "shoal/models/pretrained_model.h"
 
 namespace shoal::models {
+namespace {
+
+// Compares the error of rounding the merged weights to 16 bits with the adapter's change to those weights.
+class RoundingCost {
+ public:
+  void add(const at::Tensor& base, const at::Tensor& merged) {
+    if (!base.defined()) return;
+    const at::Tensor exact = merged.to(at::kFloat);
+    const auto distance = [&](const at::Tensor& other) {
+      return (exact - other).square_().sum(at::kDouble).item<double>();
+    };
+    const double change = distance(base);
+    if (change == 0) return;
+    change_ += change;
+    for (auto& [dtype, error] : errors_) error += distance(exact.to(accelerator::scalar_type(dtype)));
+  }
+
+  void log(DType written) const {
+    if (change_ == 0) return;
+    if (written != DType::Fp32) {
+      return log_warning(
+          "rounding to ", name_of(written), " made errors of ", percent(written),
+          " of the adapter's change to the weights. Without --dtype, the export loses nothing");
+    }
+    log_info(
+        "The adapter is merged in fp32, which keeps its whole effect. --dtype fp16 or bf16 halves the size, "
+        "with rounding errors of ",
+        percent(DType::Fp16), " or ", percent(DType::Bf16), " of the adapter's change to the weights");
+  }
+
+ private:
+  std::string percent(DType dtype) const {
+    return concat(std::fixed, std::setprecision(1), 100 * std::sqrt(errors_.at(dtype) / change_), "%");
+  }
+
+  // Sums of squares.
+  double change_ = 0;
+  std::map<DType, double> errors_ = {{DType::Fp16, 0}, {DType::Bf16, 0}};
+};
+
+std::vector<hub::StoredTensor> merged_tensors(const PretrainedModel& source, DType dtype) {
+  const nn::ParameterTable& table = source.model.parameters();
+  std::vector<hub::StoredTensor> stored;
+  for (const layout::TensorSpec& spec : table.specs()) {
+    if (!nn::is_lora_tensor(spec.name)) stored.push_back({spec.name, spec.shape, dtype});
+    if (!spec.name.ends_with(nn::kLoraBias)) continue;
+    const std::string module = spec.name.substr(0, spec.name.rfind(nn::kLoraBias));
+    require(table.find(module + ".bias") != nullptr, source.folder,
+            " has \"lora_bias\", but the base model's ", module,
+            " has no bias to merge that into; generate from the adapter itself");
+  }
+  return stored;
+}
+
+// Works in chunks, so its memory does not grow with the model. With an adapter, it logs the error that
+// rounding to 16 bits causes.
+void write_merged_weights(const PretrainedModel& source, const fs::path& folder, DType dtype,
+                          int64_t max_file_bytes, const hub::Metadata& metadata,
+                          const std::function<void()>& throw_if_stopped) {
+  const Model& model = source.model;
+  const std::vector<hub::PlannedFile> plan =
+      hub::plan_weight_files(merged_tensors(source, dtype), max_file_bytes);
+  RoundingCost cost;
+  for (const hub::PlannedFile& file : plan) {
+    checkpoint::TensorFileWriter writer(folder, file, metadata);
+    for (const hub::StoredTensor& stored : file.tensors) {
+      const layout::TensorSpec& spec = *model.parameters().find(stored.name);
+      const AdaptedTensor tensor(model, spec);
+      const bool is_changed = tensor.needs_merging() || model.parameters().in_adapter(spec.name);
+      for (const layout::Range rows : nn::row_chunks(spec, {0, nn::stored_rows(spec)})) {
+        throw_if_stopped();
+        const at::Tensor values = tensor.merged_rows(rows);
+        writer.append(values, dtype);
+        if (is_changed) cost.add(model.read_base_rows(spec, rows), values);
+      }
+    }
+    writer.finish();
+  }
+  checkpoint::write_index_if_sharded(folder, "model", plan);
+  cost.log(dtype);
+}
+
+}  // namespace
 
 void export_model(const ExportOptions& options, const std::function<void()>& throw_if_stopped) {
   const fs::path& folder = options.destination;
@@ -18,7 +106,8 @@ void export_model(const ExportOptions& options, const std::function<void()>& thr
   const auto world = comm::single_rank();
   const PretrainedModel source({options.source, options.base, options.dtype}, world);
   const Model& model = source.model;
-  const DType dtype = export_dtype(source, options.dtype);
+  // An adapter's change to a weight is often smaller than the last bit of a 16-bit value.
+  const DType dtype = options.dtype.value_or(model.parameters().lora() ? DType::Fp32 : source.dtype);
   const std::vector<fs::path> sources = {source.folder, model.folder()};
   throw_if_stopped();
   prepare_destination(folder, sources);
@@ -28,9 +117,11 @@ void export_model(const ExportOptions& options, const std::function<void()>& thr
 
   const Destination destination(folder, model.config().json, model.auxiliary_files(), sources,
                                 Destination::UnreadFiles::Refuse);
-  checkpoint::require_space(
-      folder, checkpoint::space_for_file(merged_bytes(source, dtype)) + destination.space_for_descriptions(),
-      concat("the model in ", name_of(dtype)), "free some space, or name another folder");
+  int64_t bytes = 0;
+  for (const hub::StoredTensor& tensor : merged_tensors(source, dtype)) bytes += tensor.bytes();
+  checkpoint::require_space(folder, checkpoint::space_for_file(bytes) + destination.space_for_descriptions(),
+                            concat("the model in ", name_of(dtype)),
+                            "free some space, or name another folder");
   const auto config = [&](const fs::path& staged) { write_model_config(model.config(), staged, dtype); };
   const auto weights = [&](const fs::path& staged, const hub::Metadata& metadata) {
     write_merged_weights(source, staged, dtype, options.max_file_bytes, metadata, throw_if_stopped);

@@ -1,8 +1,7 @@
-#include "shoal/inference/mii.h"
-
 #include <algorithm>
 
 #include "shoal/frontends/serve/protocols.h"
+#include "shoal/inference/options.h"
 
 namespace shoal::serve {
 namespace {
