@@ -121,6 +121,17 @@ OTHER_DENSE = {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "sliding_attention"],
     },
+    "smollm3": {
+        "model_type": "smollm3",
+        **sizes(60, 6, 3, 79),
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "pad_token_id": 5,
+        "bos_token_id": 2,
+        "eos_token_id": 2,
+    },
     "starcoder2": {
         "model_type": "starcoder2",
         **sizes(60, 6, 2, 73),
