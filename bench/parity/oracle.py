@@ -44,6 +44,12 @@ class Oracle:
         self._model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=lossless_dtype(folder), experts_implementation="eager"
         ).eval()
+        if getattr(self._model.config, "attn_logit_softcapping", None):
+            self._model.set_attn_implementation("eager")  # The default form ignores the cap.
+        # Gemma rounds the scale of its embeddings to the weights' dtype, so it is rounded as they are.
+        embedding = self._model.get_input_embeddings()
+        if hasattr(embedding, "scalar_embed_scale"):
+            embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale).to(DTYPES[dtype])
         self._routing_gaps: list[torch.Tensor] = []  # Of the latest pass: [tokens] for each sparse layer.
         for module in self._model.modules():
             widen_while_running(module, DTYPES[dtype])

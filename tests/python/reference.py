@@ -63,6 +63,8 @@ def load(folder, adapter=None, vocabulary=None, **options):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager", **options
     )
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default form ignores the cap.
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model

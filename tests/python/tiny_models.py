@@ -121,6 +121,16 @@ OTHER_DENSE = {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "sliding_attention"],
     },
+    # The caps are near the scores' and the logits' standard deviations, so that they matter.
+    "gemma2": {
+        "model_type": "gemma2",
+        **sizes(54, 6, 3, 67),
+        "head_dim": 14,
+        "query_pre_attn_scalar": 23,
+        "attn_logit_softcapping": 2.3,
+        "final_logit_softcapping": 3.7,
+        "sliding_window": 9,
+    },
     "smollm3": {
         "model_type": "smollm3",
         **sizes(60, 6, 3, 79),

@@ -104,6 +104,12 @@ def sentencepiece(pre_tokenizer, normalizer=None, byte_count=256, fuse_unk=True)
     return train(pre_tokenizer, decoders.Sequence(steps), normalizer, "<s> $A", **options)
 
 
+def gemma():
+    file = sentencepiece(pre.Split(" ", "merged_with_previous"), normalizers.Replace(" ", "▁"))
+    del file["decoder"]["decoders"][-1]  # It adds no space before a text, so it strips none.
+    return file
+
+
 def llama3():
     file = split_by(LLAMA3_WORDS, template="<s> $A", ignore_merges=True)
     del file["model"]["merges"][::3]  # Leaves tokens that only ignore_merges can reach.
@@ -137,6 +143,7 @@ FAMILIES = {
         None, normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     ),
     "mistral": lambda: sentencepiece(pre.Metaspace(prepend_scheme="first", split=False)),
+    "gemma": gemma,
     "falcon": lambda: byte_level(
         pre.Punctuation("contiguous"),
         pre.ByteLevel(add_prefix_space=False),

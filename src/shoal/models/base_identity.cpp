@@ -105,11 +105,13 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     const nn::AttentionSpec attention = or_default(layer.find<nn::AttentionSpec>());
     add(attention.window.value_or(0), attention.scale);
     // Any further setting must add text only where it is used, so that existing fingerprints stay the same.
+    if (attention.softcap > 0) add("softcap", attention.softcap);
     if (attention.rope == first.rope) continue;
     add("rope");
     add_rope(attention.rope.get());
   }
   add_rope(first.rope.get());
+  if (config.logit_softcap > 0) add("logit softcap", config.logit_softcap);
   return checkpoint::hexadecimal(checksum_of(text.str()));
 }
 

@@ -85,6 +85,12 @@ nn::AttentionSpec read_rotary_attention(const nn::Fields& config, const nn::Rope
   return attention;
 }
 
+ops::Activation read_activation(const nn::Fields& config) {
+  const std::optional<ops::Activation> activation = find_activation(config);
+  if (!activation) config.refuse("hidden_act", "only silu, gelu, gelu_new and relu are supported");
+  return *activation;
+}
+
 nn::MlpSpec read_gated_mlp(const nn::Fields& config) {
   if (find_activation(config) != ops::Activation::Silu) {
     config.refuse("hidden_act", "only silu is supported in this family");
@@ -93,11 +99,9 @@ nn::MlpSpec read_gated_mlp(const nn::Fields& config) {
 }
 
 nn::MlpSpec read_plain_mlp(const nn::Fields& config, const std::string& up, const std::string& down) {
-  const std::optional<ops::Activation> activation = find_activation(config);
-  if (!activation) config.refuse("hidden_act", "only silu, gelu, gelu_new and relu are supported");
   return {.names = {{up}, down},
           .intermediate_size = config.size("intermediate_size", 4 * config.size("hidden_size")),
-          .activation = *activation,
+          .activation = read_activation(config),
           .gated = false};
 }
 

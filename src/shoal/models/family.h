@@ -27,6 +27,8 @@ nn::AttentionSpec read_attention(const nn::Fields& config);
 // The same with RoPE.
 nn::AttentionSpec read_rotary_attention(const nn::Fields& config, const nn::RopeTraits& traits = {});
 
+ops::Activation read_activation(const nn::Fields& config);
+
 // SwiGLU.
 nn::MlpSpec read_gated_mlp(const nn::Fields& config);
 

@@ -56,11 +56,12 @@ at::Tensor Attention::forward(const at::Tensor& x, const ForwardContext& context
     const AttentionMetadata& metadata = *context.attention_metadata;
     for (const at::Tensor& cached : {keys, qkv[2]}) round_rows_without_adapter(cached, context);
     const Cache::KvSlot& slot = metadata.cache.kv(layer_);
-    const ops::PagedAttention paged{slot.index,   metadata.chunks, spec_.scale,
-                                    spec_.window, key_bias,        metadata.on_device};
+    const ops::PagedAttention paged{slot.index, metadata.chunks,    spec_.scale,  spec_.window,
+                                    key_bias,   metadata.on_device, spec_.softcap};
     return output_(ops::paged_attention(queries, keys, qkv[2], slot.pages, paged), context)[0];
   }
   ops::AttentionShape shape{context.offsets, spec_.head_dim, spec_.scale, spec_.window, key_bias};
+  shape.softcap = spec_.softcap;
   if (dropout_.is_active(context)) {
     shape.dropout = dropout_.rate;
     for (const RandomKey& key : dropout_.keys(context)) {
@@ -108,7 +109,8 @@ void Attention::describe_memory(Description& description) const {
   if (key_norm_) key_norm_->describe(description, keys, /*output_is_needed=*/false);
   const bool output_is_needed = output_.describe(description);
   const bool has_dropout = spec_.dropout > 0;
-  if (!spec_.alibi && (!description.on_gpu || (value < kFp32Bytes && !has_dropout))) {
+  const bool has_cap = spec_.softcap > 0;
+  if (!spec_.alibi && (!description.on_gpu || (value < kFp32Bytes && !has_dropout && !has_cap))) {
     // The fused kernels save the queries, keys, values and output, and each head's log-sum-exp.
     description.save(2 * value * (queries + keys) + kFp32Bytes * heads);
     description.need_scratch((2 * value + 2 * kFp32Bytes) * queries);
@@ -118,11 +120,17 @@ void Attention::describe_memory(Description& description) const {
   description.save((4 * kFp32Bytes + (output_is_needed ? value : 0)) * queries);
   description.need_scratch(4 * kFp32Bytes * queries);
   Activations& memory = description.current();
+  if (has_cap) memory.saved.per_pair += kFp32Bytes * heads;  // The hyperbolic tangents of the scores.
   if (has_dropout) {
     // It saves the probabilities before and after dropout, and the mask. Drawing that takes three int64
     // tensors.
     memory.saved.per_pair += (2 * kFp32Bytes + 1) * heads;
     memory.scratch.per_pair = 3 * kIndexBytes * heads;
+  } else if (has_cap) {
+    // It saves the probabilities. Forward has two more tensors of their size: the scores with and without the
+    // mask.
+    memory.saved.per_pair += kFp32Bytes * heads;
+    memory.scratch.per_pair = 2 * kFp32Bytes * heads;
   } else if (spec_.alibi || spec_.window) {
     memory.saved.per_pair += kFp32Bytes * (spec_.alibi ? heads : 1);
   }

@@ -25,6 +25,7 @@ struct AttentionSpec {
   int64_t num_kv_heads = 0;
   int64_t head_dim = 0;
   float scale = 1;                // Multiplies the scores.
+  float softcap = 0;              // Unless it is 0, scaled scores become softcap * tanh(score / softcap).
   std::optional<int64_t> window;  // The sliding window, which includes the query's own position.
   double dropout = 0;             // On the softmax's output.
 

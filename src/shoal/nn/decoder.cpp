@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/activation.h"
+
 namespace shoal::nn {
 namespace {
 
@@ -84,7 +87,15 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
 }
 
 at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) const {
-  at::Tensor hidden = scaled(embedding_.rows(ids, context, config_.padding_id), config_.embedding_scale);
+  at::Tensor hidden = embedding_.rows(ids, context, config_.padding_id);
+  double scale = config_.embedding_scale;
+  if (config_.rounds_embedding_scale) {
+    const at::ScalarType type = context.mode == Mode::Generate
+                                    ? accelerator::scalar_type(embedding_.packed_dtype())
+                                    : hidden.scalar_type();
+    scale = at::scalar_tensor(scale, type).item<double>();
+  }
+  hidden = scaled(hidden, scale);
   if (project_in_) hidden = (*project_in_)(hidden, context)[0];
   if (const auto& learned = config_.learned_positions) {
     hidden = hidden + positions_->rows(context.positions.ids(learned->offset), context);
@@ -94,7 +105,7 @@ at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) 
 
 ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
                             std::optional<float> gradient_scale) const {
-  ops::HeadLoss loss = head().loss(forward.states, targets, gradient_scale);
+  ops::HeadLoss loss = head().loss(forward.states, targets, config_.logit_softcap, gradient_scale);
   if (forward.balance) {
     // Every tensor-parallel rank computes this loss, and the routers' gradients are summed over them.
     loss.sum += forward.balance->finish(gradient_scale.value_or(0) /
@@ -107,7 +118,8 @@ at::Tensor Decoder::logits(const Batch& batch) const {
   const auto run = [](size_t /*unit*/, const ops::Block& block, const at::Tensor& input) {
     return block(input);
   };
-  return head().logits(forward(batch, run).states, {.mode = batch.mode});
+  return ops::soft_cap(head().logits(forward(batch, run).states, {.mode = batch.mode}),
+                       config_.logit_softcap);
 }
 
 Description Decoder::describe(DType dtype, bool on_gpu) const {

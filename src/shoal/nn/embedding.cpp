@@ -35,10 +35,11 @@ at::Tensor Embedding::logits(const at::Tensor& hidden, const ForwardContext& con
   return spec().split.cuts() ? group_.gather(own, spec().split, "logits") : own;
 }
 
-ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& targets,
+ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& targets, float softcap,
                               std::optional<float> gradient_scale) const {
   ops::OutputLayer layer{weight_.parameter(), bias_ == nullptr ? nullptr : &bias_->parameter()};
   if (weight_.is_packed_only()) layer.packed = &weight_.packed().front();
+  layer.softcap = softcap;
   comm::Communicator& ranks = group_.ranks();
   if (spec().split.cuts()) {
     layer.first_id = spec().split.own().front().begin;

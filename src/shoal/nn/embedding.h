@@ -22,12 +22,15 @@ class Embedding {
   at::Tensor rows(const at::Tensor& ids, const ForwardContext& context,
                   std::optional<int64_t> padding_id = std::nullopt) const;
 
+  // The dtype that the weights were packed for, whereas generation's activations are always fp32.
+  DType packed_dtype() const { return weight_.packed_dtype(); }
+
   // Returns fp32 [tokens, all ids]. For generation only.
   at::Tensor logits(const at::Tensor& hidden, const ForwardContext& context) const;
 
   // See ops::head_loss. Every tensor-parallel rank gets the full loss, and gradients that sum to the true
   // ones.
-  ops::HeadLoss loss(const at::Tensor& hidden, const at::Tensor& targets,
+  ops::HeadLoss loss(const at::Tensor& hidden, const at::Tensor& targets, float softcap,
                      std::optional<float> gradient_scale) const;
 
  private:

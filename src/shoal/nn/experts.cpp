@@ -38,7 +38,7 @@ at::Tensor Experts::mix_for_training(const at::Tensor& x, const ops::Routing& ro
   ops::Tensors gate_up;
   for (size_t i = 0; i < gate_up_->widths().size(); ++i)
     gate_up.push_back(gate_up_->grouped_linear(groups, inputs, i));
-  return groups.combine(down_->grouped_linear(groups, gate(gate_up), 0));
+  return groups.combine(down_->grouped_linear(groups, gate(gate_up, ops::Activation::Silu), 0));
 }
 
 void Experts::describe(Description& description, int64_t top_k) const {

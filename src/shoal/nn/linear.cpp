@@ -55,14 +55,15 @@ ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& conte
   return outputs;
 }
 
-at::Tensor Linear::gated(const at::Tensor& x, const ForwardContext& context) const {
+at::Tensor Linear::gated(const at::Tensor& x, ops::Activation activation,
+                         const ForwardContext& context) const {
   const auto is_local = [&](size_t part) {
     return split(part).style == Style::Whole || split(part).style == Style::Column;
   };
   const bool can_fuse = context.mode == Mode::Generate && bias_ == nullptr && !weight_->has_packed_lora() &&
                         is_local(0) && is_local(loras_.size() - 1);
-  return can_fuse ? ops::gated_linear(x, weight_->packed().front(), ops::Activation::Silu)
-                  : gate((*this)(x, context));
+  return can_fuse ? ops::gated_linear(x, weight_->packed().front(), activation)
+                  : gate((*this)(x, context), activation);
 }
 
 at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const {
@@ -139,9 +140,9 @@ std::vector<Linear::Part> parts_named(const std::string& module, const Siblings&
   return parts;
 }
 
-at::Tensor gate(const ops::Tensors& gate_up) {
+at::Tensor gate(const ops::Tensors& gate_up, ops::Activation activation) {
   const ops::Tensors pair = gate_up.size() == 1 ? gate_up[0].chunk(2, 1) : gate_up;
-  return ops::gated_activation(pair[0], pair[1], ops::Activation::Silu);
+  return ops::gated_activation(pair[0], pair[1], activation);
 }
 
 }  // namespace shoal::nn

@@ -40,8 +40,8 @@ class Linear {
   // Returns one [tokens, outputs] tensor for each part. They may be views of one wider tensor.
   ops::Tensors operator()(const at::Tensor& x, const ForwardContext& context) const;
 
-  // SiLU(gate) * up, where gate and up are the two parts, or the halves of a single part.
-  at::Tensor gated(const at::Tensor& x, const ForwardContext& context) const;
+  // activation(gate) * up, where gate and up are the two parts, or the halves of a single part.
+  at::Tensor gated(const at::Tensor& x, ops::Activation activation, const ForwardContext& context) const;
 
   // Adds the parts to a tensor-parallel region, with one kind for each.
   void join(tensor_parallel::Region& region, const std::vector<tensor_parallel::LayerKind>& kinds) const;
@@ -71,7 +71,7 @@ class Linear {
 std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,
                                       const std::vector<int64_t>& widths);
 
-// SiLU(gate) * up, where gate and up are two tensors, or the halves of one.
-at::Tensor gate(const ops::Tensors& gate_up);
+// activation(gate) * up, where gate and up are two tensors, or the halves of one.
+at::Tensor gate(const ops::Tensors& gate_up, ops::Activation activation);
 
 }  // namespace shoal::nn

@@ -12,7 +12,8 @@ Mlp::Mlp(const Scope& scope, const MlpSpec& spec)
             {spec.intermediate_size, spec.bias, spec.transposed, layout::Use::Down}) {}
 
 at::Tensor Mlp::forward(const at::Tensor& x, const ForwardContext& context) const {
-  return down_(spec_.gated ? up_.gated(x, context) : ops::activate(up_(x, context)[0], spec_.activation),
+  return down_(spec_.gated ? up_.gated(x, spec_.activation, context)
+                           : ops::activate(up_(x, context)[0], spec_.activation),
                context)[0];
 }
 

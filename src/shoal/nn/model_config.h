@@ -30,6 +30,7 @@ struct ModelConfig {
       embedding_size;  // If it differs from hidden_size, linear layers convert before and after the layers.
   std::optional<int64_t> padding_id;
   double embedding_scale = 1;
+  bool rounds_embedding_scale = false;  // Gemma first rounds the scale to the dtype of the weights.
   double embedding_dropout = 0;
   std::optional<LearnedPositions> learned_positions;
 
@@ -39,6 +40,7 @@ struct ModelConfig {
   bool tied;  // The output head shares the embedding's weight.
   bool head_bias = false;
   double logit_scale = 1;
+  float logit_softcap = 0;        // Unless it is 0, logits become softcap * tanh(logit / softcap).
   double router_loss_weight = 0;  // The coefficient of the LoadBalancingLoss, or 0 for none.
 
   std::string head_weight() const { return tied ? names.embedding_weight() : kHeadName; }

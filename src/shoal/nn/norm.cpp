@@ -9,11 +9,15 @@ using layout::Fill;
 using layout::Role;
 
 Norm::Norm(ParameterTable& table, const std::string& prefix, const NormSpec& spec, int64_t width)
-    : weight_(table.add_vector({prefix + spec.name + ".weight", {width}, Role::Vector, Fill::Ones})),
+    : weight_(table.add_vector({prefix + spec.name + ".weight",
+                                {width},
+                                Role::Vector,
+                                spec.zero_centered ? Fill::Zeros : Fill::Ones})),
       bias_(spec.kind == NormSpec::Kind::LayerNorm
                 ? &table.add_vector({prefix + spec.name + ".bias", {width}, Role::Vector, Fill::Zeros})
                 : nullptr),
-      epsilon_(spec.epsilon) {}
+      epsilon_(spec.epsilon),
+      zero_centered_(spec.zero_centered) {}
 
 std::optional<Norm> Norm::build(ParameterTable& table, const std::string& prefix,
                                 const std::optional<NormSpec>& spec, int64_t width) {
@@ -22,7 +26,7 @@ std::optional<Norm> Norm::build(ParameterTable& table, const std::string& prefix
 }
 
 at::Tensor Norm::operator()(const at::Tensor& x, const ForwardContext& context) const {
-  return bias_ == nullptr ? ops::rms_norm(x, weight_.get(context), epsilon_)
+  return bias_ == nullptr ? ops::rms_norm(x, weight_.get(context), epsilon_, zero_centered_)
                           : ops::layer_norm(x, weight_.get(context), bias_->get(context), epsilon_);
 }
 

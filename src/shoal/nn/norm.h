@@ -13,6 +13,7 @@ struct NormSpec {
   Kind kind = Kind::RmsNorm;
   float epsilon = 0;
   std::string name;
+  bool zero_centered = false;  // An RMSNorm that scales by 1 + weight, and so starts from weights of 0.
 
   NormSpec named(std::string other) const {
     NormSpec copy = *this;
@@ -40,6 +41,7 @@ class Norm {
   const Vector& weight_;
   const Vector* bias_;  // Null in RMSNorm.
   float epsilon_;
+  bool zero_centered_;
 };
 
 }  // namespace shoal::nn

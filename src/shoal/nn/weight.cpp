@@ -69,6 +69,7 @@ void Weight::pack_base(const Packing& packing) {
     }
   }
   packed_ = std::move(packed);
+  packed_dtype_ = packing.format.dtype;
 }
 
 void Weight::pack_adapters(const Packing& packing) {

@@ -46,6 +46,7 @@ class Weight {
 
   // One packed matrix for each expert, or a single one. Throws if the weight is not packed.
   std::span<const ops::PackedWeight> packed() const;
+  DType packed_dtype() const { return packed_dtype_; }  // The PackedFormat's, even for a quantized weight.
 
   // The packed update of an adapter, or null if that adapter leaves this weight alone.
   const PackedLora* packed_lora(AdapterId adapter) const;
@@ -64,6 +65,7 @@ class Weight {
   std::optional<DType> packed_only_;
   std::vector<int64_t> widths_;
   std::vector<ops::PackedWeight> packed_;
+  DType packed_dtype_ = DType::Fp32;
   std::map<AdapterId, PackedLora> loras_;
 };
 

@@ -50,6 +50,7 @@ def counts(tmp_path, monkeypatch):
         ("granitemoe", Layout(1, 2), [], BASIC),
         ("gpt2", Layout(0, 2), [], {"SHOAL_KERNELS": "plain"}),
         ("falcon_alibi", ONE_PROCESS, [], {}),
+        ("gemma2", Layout(1, 2), [], {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -109,6 +110,13 @@ def test_the_fast_forms_train_as_the_cpu_does(tmp_path, counts, family):
     )
 
 
+def test_capped_scores_never_reach_flash_attention(tmp_path, counts):
+    check_bf16_against_the_cpu(tmp_path, "gemma2")
+    assert not compare(aligned("gemma2"), PROMPTS, 20, "bf16", "--max-batch-tokens", 29).faults
+    counted = counts()
+    assert counted["aten::_flash_attention_forward"] == 0 < counted["attend_cached"]
+
+
 @pytest.mark.parametrize(
     "rule", [pytest.param(reference.ADAMW, marks=pytest.mark.exhaustive), MUON], ids=["adamw", "muon"]
 )
@@ -154,6 +162,8 @@ def test_a_checkpoint_moves_between_the_device_and_the_cpu(tmp_path, counts):
         ("qwen2_moe", []),
         ("phi", []),
         ("falcon_alibi", []),
+        ("gemma2", []),
+        ("smollm3", []),
         ("qwen3", ["--tensor-parallel", 2]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -54,7 +54,7 @@ def test_generation_matches(family):
 @pytest.mark.parametrize(
     ("family", "dtype"),
     cases(
-        itertools.product(["qwen2_moe", "granitemoe", "phi", "gpt2"], ["fp16", "bf16"]),
+        itertools.product(["qwen2_moe", "granitemoe", "phi", "gpt2", "gemma2"], ["fp16", "bf16"]),
         usual=[("qwen2_moe", "fp16"), ("granitemoe", "bf16"), ("phi", "bf16"), ("gpt2", "fp16")],
     ),
 )
@@ -62,7 +62,7 @@ def test_generation_matches_in_16_bits(family, dtype):
     assert not compare(tiny_model(family), PROMPTS, 20, dtype).faults
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "phi3", "falcon_alibi"])
+@pytest.mark.parametrize("family", ["qwen2_moe", "phi3", "falcon_alibi", "gemma2"])
 def test_the_plain_forms_generate_the_same(family, monkeypatch):
     monkeypatch.setenv("SHOAL_KERNELS", "Plain")
     assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
@@ -70,7 +70,10 @@ def test_the_plain_forms_generate_the_same(family, monkeypatch):
 
 @pytest.mark.parametrize(
     "family",
-    cases(["qwen3", *MIXTURES, *OTHER_DENSE], usual=["qwen3", "qwen2_moe", "phi", "opt", "falcon_alibi"]),
+    cases(
+        ["qwen3", *MIXTURES, *OTHER_DENSE],
+        usual=["qwen3", "qwen2_moe", "phi", "opt", "falcon_alibi", "gemma2"],
+    ),
 )
 def test_a_reply_has_the_same_bits_alone_and_in_any_batch(family):
     model, half = tiny_model(family), ("--dtype", "fp16")
@@ -100,6 +103,20 @@ def test_phi3_starts_again_when_a_sequence_outgrows_its_short_rope():
 @pytest.mark.parametrize("family", most_of([*MIXTURES, *OTHER_DENSE]))
 def test_training_matches(tmp_path, family):
     check_training(tmp_path, short_job(tiny_model(family)), SHARDED)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "flags", "env"),
+    [
+        ("gemma2", ONE_PROCESS, [], PLAIN),
+        ("gemma2", Layout(3, 3), ["--activation-checkpointing"], {}),
+        ("smollm3", Layout(2, 3), ["--activation-checkpointing"], {}),
+    ],
+    ids=["gemma2-plain", "gemma2-recomputing", "smollm3-recomputing"],
+)
+def test_models_whose_layers_differ_train_and_open_in_transformers(tmp_path, family, layout, flags, env):
+    run = check_training(tmp_path, short_job(tiny_model(family)), layout, *flags, env=env)
+    assert_generates_as(reference.load(run.output), run.output, PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +156,8 @@ def test_muon_sees_each_stored_matrix(tmp_path, family, layout):
     [
         ("gpt2", "all-linear"),
         ("phi3", "all-linear"),
+        ("gemma2", "all-linear"),
+        pytest.param("smollm3", "all-linear", marks=pytest.mark.exhaustive),
         ("qwen2_moe", ["q_proj", "o_proj", "shared_expert_gate"]),
     ],
 )
@@ -188,7 +207,9 @@ def test_rows_are_cut_where_learned_positions_end(tmp_path):
     assert "to 50 tokens" in run.stderr
 
 
-@pytest.mark.parametrize("family", most_of([*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon", *RECOMBINED]))
+@pytest.mark.parametrize(
+    "family", most_of([*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon", "gemma2", "smollm3", *RECOMBINED])
+)
 def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
     optional = [
         "rope_parameters",
@@ -210,11 +231,64 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
         "parallel_attn",
         "norm_epsilon",
         "use_bias",
+        "hidden_activation",
+        "query_pre_attn_scalar",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "no_rope_layers",
+        "no_rope_layer_interval",
     ]
     optional += ["tie_word_embeddings"] * (family != "granitemoe")
-    overrides = {"hidden_size": 48} if family == "phi3" else {}
+    overrides = {"phi3": {"hidden_size": 48}, "smollm3": {"num_hidden_layers": 5}}.get(family, {})
+    if family == "smollm3":
+        overrides |= {"use_sliding_window": False, "sliding_window": None}
     model = copy_with_config(tiny_model(family, **overrides), tmp_path / "model", without=optional)
     assert not compare(model, PROMPTS[2:], 4, "fp32").faults
+
+
+@pytest.mark.parametrize(
+    ("family", "without", "changes"),
+    [
+        # As transformers 4 wrote it. Only hidden_activation counts, and a null turns a cap off.
+        (
+            "gemma2",
+            ["rope_parameters", "layer_types", "tie_word_embeddings"],
+            {
+                "rope_theta": 70.0,
+                "hidden_act": "relu",
+                "sliding_window_size": 3,
+                "cache_implementation": "hybrid",
+            },
+        ),
+        ("gemma2", [], {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("smollm3", ["layer_types"], {"no_rope_layers": [0, 1, 0, 1]}),
+        ("smollm3", ["layer_types"], {"use_sliding_window": False}),
+        (
+            "smollm3",
+            ["rope_parameters"],
+            {"rope_theta": 70.0, "rope_scaling": None, "use_sliding_window": False},
+        ),
+    ],
+    ids=["gemma2-old", "gemma2-uncapped", "smollm3-listed", "smollm3-no-window", "smollm3-old"],
+)
+def test_other_forms_of_a_config(tmp_path, family, without, changes):
+    model = copy_with_config(tiny_model(family), tmp_path / "model", without=without, **changes)
+    assert not compare(model, PROMPTS[2:], 4, "fp32").faults
+
+
+def test_gemma_rounds_its_embedding_scale_to_the_weights_dtype(tmp_path):
+    # With its branches silenced and a large epsilon, the model's logits are proportional to the scale.
+    model = copy_with_config(tiny_model("gemma2"), tmp_path / "model", rms_norm_eps=9.0)
+    weights = read_weights(model)
+    silenced = {name: -torch.ones_like(weight) for name, weight in weights.items() if ".post_" in name}
+    save_file(weights | silenced, model / "model.safetensors", {"format": "pt"})
+    assert max(step.error for step in compare(model, PROMPTS, 2, "bf16").steps) < 1e-5
+
+
+def test_a_new_gemma_starts_with_norms_that_scale_by_one(tmp_path):
+    job = Job(tiny_model("gemma2"), reference.optimizer("SGD", lr=1e-12), steps=1)
+    weights = train(tmp_path, job, ONE_PROCESS, "--random-init").weights
+    assert max(weight.abs().max() for name, weight in weights.items() if "norm" in name) < 1e-9
 
 
 def test_another_familys_key_does_nothing(tmp_path):
@@ -235,6 +309,10 @@ def test_another_familys_key_does_nothing(tmp_path):
         ("qwen3", {"attention_chunk_size": 8}),
         ("qwen2", {"attention_dropout": 1.0}),
         ("gpt2", {"hidden_size": 48}),
+        ("gemma2", {"use_bidirectional_attention": True}),
+        ("gemma2", {"hidden_activation": "mish"}),
+        ("gemma2", {"final_logit_softcapping": 0}),
+        ("smollm3", {"no_rope_layers": [1, 0]}),
         ("starcoder2", {"layer_types": ["full_attention", "sliding_attention"]}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else value,

@@ -105,6 +105,7 @@ def test_training_matches(tmp_path, name, rule, tensor, data, stage):
         usual=[
             ("granitemoe", "muon", 3),
             ("phi3", "adamw", 3),
+            ("gemma2", "adamw", 3),
             ("phi", "adamw", 3),
             ("gpt2", "muon", 3),
             ("falcon", "adamw", 3),
@@ -226,7 +227,14 @@ EIGHT_HEADS = {
     ("name", "ranks"),
     cases(
         [*itertools.product(EIGHT_HEADS, [2, 3, 8]), *((f, 2) for f in FAMILIES if f not in EIGHT_HEADS)],
-        usual=[("14-and-2", 3), ("qwen2_moe", 2), ("granitemoe", 8), ("gpt2", 2), ("falcon", 2)],
+        usual=[
+            ("14-and-2", 3),
+            ("qwen2_moe", 2),
+            ("granitemoe", 8),
+            ("gpt2", 2),
+            ("falcon", 2),
+            ("gemma2", 2),
+        ],
     ),
 )
 def test_generation_matches_one_process(name, ranks):

@@ -8,6 +8,7 @@ import sys
 
 import peft
 import pytest
+import reference
 import torch
 import transformers
 from conftest import ROOT
@@ -149,6 +150,12 @@ def test_second_derivatives_agree(twins):
 def test_every_family_gives_the_same_bits(twins, model_type, settings, adapt, dtype):
     model = adapt(family(model_type, dtype, **settings))
     torch.testing.assert_close(*map(once, twins(model)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "smollm3"])
+def test_tuned_layers_keep_caps_zero_centered_norms_and_missing_rope(twins, name):
+    stock = reference.load(tiny_model(name))
+    torch.testing.assert_close(once(twins(stock)[1]), once(stock))
 
 
 def test_a_loss_of_the_users_own_stays():

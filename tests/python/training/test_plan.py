@@ -31,6 +31,8 @@ GPT2 = {"n_embd": 512, "n_layer": 8, "n_head": 8, "n_positions": 2048, "vocab_si
 MODELS = {
     "llama": shape("llama", **GROUPED),
     "qwen3": shape("qwen3", **GROUPED, head_dim=128, tie_word_embeddings=True, vocabulary=32000),
+    "gemma2": shape("gemma2", **GROUPED, head_dim=128, vocabulary=32000),
+    "smollm3": shape("smollm3", **GROUPED, pad_token_id=0),
     "phi3": shape("phi3", **GROUPED, pad_token_id=0),
     "phi": shape("phi", intermediate_size=2048, qk_layernorm=True),
     "gpt2": {"model_type": "gpt2", **GPT2},
@@ -115,7 +117,7 @@ GRID = [
     Case(2, 1, 1024, flags="--freeze *embed* --freeze *.layers.[0-4].*"),
     *(Case(stage, 2, 512, gpu=True) for stage in range(4)),
     *(Case(3, 2, 256, offload, gpu=True) for offload in OFFLOADS if offload),
-    *(Case(2, 1, 1024, "cpu", model, gpu=True) for model in ("qwen3", "gpt2", "mixtral")),
+    *(Case(2, 1, 1024, "cpu", model, gpu=True) for model in ("qwen3", "gpt2", "mixtral", "gemma2")),
     Case(3, 2, 1024, flags="--lora-rank 16 --activation-checkpointing", gpu=True),
     Case(3, 2, flags="--optimizer muon", gpu=True),
 ]

@@ -45,6 +45,7 @@ Inventory::Inventory(const models::Outline& model, const config::TrainSettings& 
   const nn::Description description = decoder.describe(settings.dtype, on_gpu);
   const TensorSpec& head = *decoder.parameters().find(model.config.head_weight());
   head_ids = head.shape[0];
+  caps_logits = model.config.logit_softcap > 0;
   multiplies_per_token = -description.inactive_weights;
 
   bool gradients_flow = decoder.trains_embeddings();

@@ -31,6 +31,7 @@ struct Inventory {
   std::vector<Unit> units;  // The root unit, then the layers.
   double hidden_size;
   double head_ids = 0;  // The part of the vocabulary whose logits this rank computes.
+  bool caps_logits = false;
   double multiplies_per_token = 0;
 
   // These are totals over all tensor-parallel ranks.
