@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "shoal/backend/comm/local/region.h"
 #include "shoal/backend/ops/head_loss.h"
@@ -44,13 +45,14 @@ class FootprintCalculator {
         policy_(policy_of(model, job)),
         optimizer_(job.settings.optimizer),
         value_(bytes_of(policy_.dtype)),
-        shards_(policy_.shards()),
+        gathered_(model.units.size()),
+        unreduced_(model.units.size() + 1),
         tokens_(tokens_of(job)),
         pairs_(std::pow(job.rows.longest, 2) + (rows_of(job) - 1) * std::pow(job.rows.typical, 2)) {}
 
   Footprint predict() {
     const std::vector<Tier> tiers = policy_.state_tiers(model_.trainable_parameters);
-    for (size_t unit = 0; unit < tiers.size(); ++unit) add_model_state(model_.units[unit], tiers[unit]);
+    for (size_t unit = 0; unit < tiers.size(); ++unit) add_model_state(unit, tiers[unit]);
     Transient peak = forward_backward_peak();
     peak.raise_to({.buffers = orthogonalizing_bytes()});
     in(Tier::Device, result_.activations) += peak.activations;
@@ -66,26 +68,31 @@ class FootprintCalculator {
     return tier == Tier::Device && policy_.on_gpu ? bytes.device : bytes.host;
   }
 
-  void add_model_state(const Unit& unit, Tier tier) {
-    in(policy_.offload.weights.tier, result_.weights) +=
-        value_ * unit.all / (policy_.keep_weights ? 1 : shards_);
-
-    const double whole = kFp32Bytes * unit.trainable;
-    if (policy_.keep_gradients) in(Tier::Device, result_.gradients) += whole;
-    if (policy_.offloads_gradients(tier)) {
-      in(tier, result_.gradients) += whole / shards_;
-    } else if (!policy_.keep_gradients) {
-      in(Tier::Device, result_.gradients) += whole / shards_;
-    }
-
-    for (const auto& [spec, elements] : unit.tensors) {
+  // Each tensor follows the policy of its own buffer. Unsharded weights and gradients that the policy frees
+  // count only while their unit runs.
+  void add_model_state(size_t unit, Tier tier) {
+    // Bytes are summed before they are divided among the shards, so that the result is exact.
+    std::map<std::pair<double*, int>, double> totals;
+    for (const auto& [spec, elements] : model_.units[unit].tensors) {
+      const zero::Policy own = policy_.for_buffer(policy_.key_of(spec));
+      const int shards = own.shards();
+      const double weights = bytes_of(own.dtype) * elements, fp32 = kFp32Bytes * elements;
+      totals[{&in(own.offload.weights.tier, result_.weights), own.keep_weights ? 1 : shards}] += weights;
+      if (!own.keep_weights) gathered_[unit] += weights;
       if (!spec.trainable) continue;
-      const zero::ParamShard::StateSpec needs = zero::state_spec_of(spec, policy_, tier, optimizer_);
+
+      (own.keep_gradients ? in(Tier::Device, result_.gradients) : unreduced_[unit]) += fp32;
+      if (own.offloads_gradients(tier) || !own.keep_gradients) {
+        totals[{&in(own.offloads_gradients(tier) ? tier : Tier::Device, result_.gradients), shards}] += fp32;
+      }
+
+      const zero::ParamShard::StateSpec state = zero::state_spec_of(spec, own, tier, optimizer_);
       const double arrays =
-          (needs.master ? 1 : 0) + needs.state_names.size() + (needs.speculative ? 1 + needs.rule_states : 0);
-      in(tier, result_.optimizer) += arrays * kFp32Bytes * elements / shards_;
-      if (needs.state_names.size() > needs.rule_states) add_important_columns(elements / shards_);
+          (state.master ? 1 : 0) + state.state_names.size() + (state.speculative ? 1 + state.rule_states : 0);
+      in(tier, result_.optimizer) += arrays * fp32 / shards;
+      if (state.state_names.size() > state.rule_states) add_important_columns(elements / shards);
     }
+    for (const auto& [place, bytes] : totals) *place.first += bytes / place.second;
   }
 
   // For each important element, ZenFlow stores an index, a master weight and two moments, and on a GPU a
@@ -98,18 +105,12 @@ class FootprintCalculator {
     in(zenflow.offload_moments ? Tier::Host : Tier::Device, result_.optimizer) += 2 * kFp32Bytes * important;
   }
 
-  double gathered(size_t unit) const { return policy_.keep_weights ? 0 : value_ * model_.units[unit].all; }
-  double unreduced(size_t unit) const {
-    return policy_.keep_gradients || unit == model_.units.size() ? 0
-                                                                 : kFp32Bytes * model_.units[unit].trainable;
-  }
-
   // This follows zero::ParamCoordinator. The root unit stays gathered throughout. Backward holds the weights
   // of a layer and of the prefetched one, and the gradients of that layer and of the one that is still being
   // reduced.
   Transient forward_backward_peak() const {
     const nn::Activations& root = model_.units.front().activations;
-    const double root_buffers = gathered(0) + unreduced(0);
+    const double root_buffers = gathered_[0] + unreduced_[0];
     const double input = value_ * model_.hidden_size * tokens_;
     double kept = root.saved.at(tokens_, pairs_);
     Transient peak;
@@ -117,8 +118,8 @@ class FootprintCalculator {
       const Unit& unit = model_.units[block];
       const double own = unit.activations.saved.at(tokens_, pairs_);
       const double scratch = unit.activations.scratch.at(tokens_, pairs_);
-      const double weights = gathered(block) * (job_.settings.prefetch ? 2 : 1);
-      const double gradients = unit.has_backward ? unreduced(block) + unreduced(block + 1) : 0;
+      const double weights = gathered_[block] * (job_.settings.prefetch ? 2 : 1);
+      const double gradients = unit.has_backward ? unreduced_[block] + unreduced_[block + 1] : 0;
       peak.raise_to({kept + scratch + (unit.has_backward ? own : 0), root_buffers + weights + gradients});
       if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
     }
@@ -165,8 +166,8 @@ class FootprintCalculator {
   const Job& job_;
   zero::Policy policy_;
   optim::Optimizer optimizer_;
-  double value_;  // Bytes of one weight.
-  double shards_;
+  double value_;                              // Bytes of one weight.
+  std::vector<double> gathered_, unreduced_;  // By unit: the unsharded bytes that exist only while it runs.
   double tokens_, pairs_;
   Footprint result_;
 };

@@ -21,7 +21,7 @@ void add_tensor(Inventory::Unit& unit, const TensorSpec& spec) {
   if (spec.trainable) unit.trainable += elements;
   const auto alike = std::ranges::find_if(unit.tensors, [&](const Inventory::Alike& known) {
     return known.spec.shape == spec.shape && known.spec.role == spec.role &&
-           known.spec.trainable == spec.trainable;
+           known.spec.trainable == spec.trainable && known.spec.split.mesh_axes == spec.split.mesh_axes;
   });
   if (alike == unit.tensors.end()) {
     unit.tensors.push_back({spec, elements});

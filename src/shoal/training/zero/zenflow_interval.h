@@ -17,7 +17,7 @@ struct ZenFlowInterval {
   std::vector<bool> important;  // One for each column; empty before the first selection.
   bool selection_due = true;
   int64_t summed = 0;               // The number of gradients accumulated so far.
-  int64_t unimportant_updates = 0;  // Their step count. ParamShard::steps is the important columns'.
+  int64_t unimportant_updates = 0;  // For bias correction. The important columns use ParamShard::steps.
   bool next_pending = false;        // The worker has an update that is not in the weights yet.
   double important_score = 0, unimportant_score = 0;  // Mean column scores, summed over those gradients.
   // The rule for the accumulated gradient if the interval ends now. It has the last step's learning rate, and
