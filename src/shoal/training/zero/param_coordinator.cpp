@@ -129,13 +129,16 @@ void ParamCoordinator::reduce(size_t unit, bool last_micro_batch) {
   if (!trains(model_.units()[unit])) return;
   finish_reduction();  // Reducing one unit at a time bounds the memory of unsharded gradients.
   prepare_gradients(unit);
-  State& state = states_[unit];
-  state.gradients_prepared = state.incomplete = false;
+  bool incomplete = false;
   for (FlatBuffer& buffer : model_.units()[unit]) {
     buffer.start_reduce(stream_, last_micro_batch);
-    state.incomplete |= !last_micro_batch && buffer.trainable() && buffer.keeps_gradients();
+    incomplete |= !last_micro_batch && buffer.trainable() && buffer.keeps_gradients();
   }
   reducing_ = unit;
+  // Only now, since start_reduce collects autograd's gradients, which prepares the unit again.
+  State& state = states_[unit];
+  state.gradients_prepared = false;
+  state.incomplete = incomplete;
   state.has_sums |= !state.incomplete;
 }
 
