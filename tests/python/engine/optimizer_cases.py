@@ -207,6 +207,30 @@ def test_the_trainers_way_of_accumulating():
     assert_same_weights(engine, plain)
 
 
+def test_assigned_counters_count_on_through_a_new_group_and_outlast_the_engine():
+    engine = start(Mlp, 1, lambda model: adamw(model.blocks), accumulate=2)
+    engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps = 10, 100, 4, 21
+    assert engine.is_gradient_accumulation_boundary()
+    engine.optimizer.add_param_group({"params": list(engine.last.parameters())})
+    for key in range(3):
+        engine.backward(engine.loss(engine, key))
+        engine.step()
+    engine.destroy()
+    counters = engine.global_steps, engine.global_samples, engine.skipped_steps, engine.micro_steps
+    assert counters == (12, 100 + 2 * 6 * dist.get_world_size(), 4, 24)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_engines_zero_grad_reaches_a_parameter_outside_the_model(set_to_none):
+    temperature = nn.Parameter(torch.ones(()))
+    engine = start(Mlp, 2, lambda model: optim.SGD([*model.parameters(), temperature], 0.1))
+    engine.backward(engine.loss(engine, 0) * temperature)
+    assert temperature.grad.item() > 0
+    engine.zero_grad(set_to_none)
+    for parameter in (temperature, engine.last.weight):
+        assert parameter.grad is None if set_to_none else not parameter.grad.any()
+
+
 @pytest.mark.parametrize("stage", [0, 3])
 def test_zero_grad_discards_only_outside_accumulation(stage):
     def backward(engine, key):
