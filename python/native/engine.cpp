@@ -18,7 +18,7 @@ Enum named(const std::vector<std::string>& names, const std::string& name) {
   return static_cast<Enum>(found - names.begin());
 }
 
-// Calls visit(key, value) for each setting that the rule reads.
+// Calls visit(key, value) for each setting that this kind of optimizer uses.
 template <typename Visit>
 void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   const config::OptimizerType& type = type_of(settings.kind);
@@ -37,7 +37,7 @@ void for_each_key(OptimizerSettings& settings, const Visit& visit) {
   settings.ns_method = named<config::NewtonSchulz>(config::kNewtonSchulzNames, method);
 }
 
-// The rule's name, and the keys of a group that has these settings.
+// Returns the optimizer's name, and these settings as a torch parameter group.
 std::pair<std::string, py::dict> as_group(OptimizerSettings settings) {
   py::dict group;
   for_each_key(settings, [&](const char* key, const auto& value) { group[key] = value; });

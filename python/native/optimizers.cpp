@@ -1,4 +1,4 @@
-// The update rules, the schedules and an engine's gradients, for optimizers and schedulers that Python steps.
+// Binds the update rules, schedules and gradient statistics for optimizers and schedulers that Python steps.
 #include <ATen/core/grad_mode.h>
 
 #include "native/names.h"
@@ -12,7 +12,7 @@ namespace {
 using config::OptimizerKind;
 using Betas = std::pair<double, double>;
 
-// One parameter group, as it is at this step.
+// The update rule of one parameter group, with this step's settings.
 class UpdateRule {
  public:
   UpdateRule(const std::string& rule, const py::dict& group)
@@ -58,8 +58,8 @@ class GroupSchedule {
   bool for_muon_;
 };
 
-// Collective. The parameters that have gradients, and the factor that clips those, unless one is not finite.
-// The gradients stay as they are.
+// Returns the names of the parameters that have gradients, and the clipping factor, which is empty if a
+// gradient is not finite. It is collective, and does not change the gradients.
 std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(interop::WrappedModel& model,
                                                                           double max_norm) {
   const at::NoGradGuard no_graph;

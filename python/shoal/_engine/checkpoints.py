@@ -1,4 +1,4 @@
-"""An engine's checkpoints. C++ handles the sharded tensors; what only Python has is pickled beside them."""
+"""An engine's checkpoints. C++ saves the sharded tensors; buffers and the client's state are pickled."""
 
 import argparse
 import datetime
@@ -26,7 +26,7 @@ _DEEPSPEED_OWN_KEYS = {"module", "optimizer", "lr_scheduler", "sparse_tensor_mod
 
 
 def _split_state(engine: "DeepSpeedEngine") -> tuple[dict[str, int], dict[str, Any]]:
-    """The model's state dict: the engine's index for each name that it manages, and the other entries."""
+    """Splits the model's state dict into the engine's parameters, as indices, and the other entries."""
     index_of = {id(tensor): index for index, tensor in enumerate(engine._native.tensors)}
     entries = engine.module.state_dict(keep_vars=True)
     managed = {name: index_of[id(value)] for name, value in entries.items() if id(value) in index_of}
@@ -37,7 +37,7 @@ def _split_state(engine: "DeepSpeedEngine") -> tuple[dict[str, int], dict[str, A
 
 
 def whole_state(engine: "DeepSpeedEngine", exclude_frozen: bool) -> dict[str, Any] | None:
-    """Collective. The model's whole state dict on rank 0's host, and None on the other ranks."""
+    """Collective. Returns the full state dict in host memory on rank 0, and None on the other ranks."""
     managed, others = _split_state(engine)
     tensors = engine._native.tensors
     wanted = dict.fromkeys(i for i in managed.values() if tensors[i].requires_grad or not exclude_frozen)
@@ -110,7 +110,7 @@ def load(engine: "DeepSpeedEngine", folder: Path, strict: bool, optimizer: bool)
             return _load_deepspeed(engine, folder / name, strict, optimizer)
     rules = engine._rules
     state = json.loads(engine._native.load(folder, strict, optimizer, rules.name if rules else ""))
-    own = _read(folder / _CLIENT) if (folder / _CLIENT).exists() else {}  # `shoal train` writes neither.
+    own = _read(folder / _CLIENT) if (folder / _CLIENT).exists() else {}  # `shoal train` writes none.
     if (folder / _BUFFERS).exists():
         _load_others(engine, _read(folder / _BUFFERS), strict)
     if optimizer and rules and engine.optimizer is not None:

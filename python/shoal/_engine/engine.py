@@ -111,13 +111,13 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
             raise
 
     def _autocast(self) -> Any:
-        """The config alone decides: an autocast that the caller opened does not reach the model."""
+        """Only the config enables autocast for the model. One that the caller has opened is turned off."""
         return torch.autocast(
             self.device.type, self._config.autocast, enabled=self._config.autocast is not None
         )
 
     def generate(self, *inputs: Any, **options: Any) -> Any:
-        """The model's own. At stage 3 every rank must call it, and goes on until the last has finished."""
+        """Calls the model's. At stage 3 every rank must call it, and runs until the last has finished."""
         base = getattr(self.module, "get_base_model", lambda: self.module)()
         if self._native.releases_weights and "synced_gpus" in inspect.signature(base.generate).parameters:
             options.setdefault("synced_gpus", self.world_size > 1)
@@ -125,7 +125,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
             return self.module.generate(*inputs, **options)
 
     def _announce(self) -> None:
-        """Keeps the native engine ready for a plain loss.backward(), whose loss nobody has divided."""
+        """Prepares the native engine for the next backward, which may be of a loss that is not divided."""
         self._native.set_divisor(self._train_state.grad_accum)
         self._hooks.divisor = 0 if self._rules is None else self._train_state.grad_accum
         self._native.set_last_micro_batch(self._syncs and self.is_gradient_accumulation_boundary())
@@ -135,7 +135,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
         torch.autograd.Variable._execution_engine.queue_callback(self._announce)
 
     def scale(self, loss: torch.Tensor, scale_wrt_gas: bool = True) -> torch.Tensor:
-        """The tensor on which to call backward: the loss times the loss scale, over the accumulation."""
+        """Returns the tensor to call backward on: the loss times the loss scale, over the accumulation."""
         if self._rules is None or self.optimizer is None:
             raise InputError(
                 "this engine has no optimizer; pass one to initialize, or name one in the config"
@@ -242,8 +242,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
             if set_to_none:
                 parameter.grad = None
             elif (gradient := parameter.grad) is not None:
-                gradient.detach_() if gradient.grad_fn else gradient.requires_grad_(False)
-                gradient.zero_()
+                (gradient.detach_() if gradient.grad_fn else gradient.requires_grad_(False)).zero_()
 
     def is_gradient_accumulation_boundary(self) -> bool:
         return self._train_state.is_accumulation_boundary()
@@ -350,7 +349,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
         keep_vars: bool = False,
         exclude_frozen_parameters: bool = False,
     ) -> dict[str, Any]:
-        """The model's own, so at stage 3 reading its weights raises an error outside GatheredParameters."""
+        """The model's state dict. At stage 3 its weights can be read only inside GatheredParameters."""
         state: dict[str, Any] = self.module.state_dict(
             destination=destination, prefix=prefix, keep_vars=keep_vars
         )
@@ -420,7 +419,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
         return [] if self.optimizer is None else [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last step, before clipping."""
+        """The last step's gradient norm, before clipping."""
         return self._train_state.gradient_norm
 
     def was_step_applied(self) -> bool:

@@ -13,7 +13,7 @@ from shoal._engine.rules import Rules
 
 
 class Getters:
-    """A part of DeepSpeedEngine, which sets these attributes."""
+    """A mixin of DeepSpeedEngine, which sets these attributes."""
 
     global_rank: int
     _config: Config
@@ -78,11 +78,11 @@ class Getters:
     # Precision
 
     def get_data_types(self) -> tuple[torch.dtype, torch.dtype]:
-        """Those of the weights and of the gradients' sums."""
+        """The dtypes of the weights and of the accumulated gradients."""
         return DTYPES[self._config.settings.dtype], torch.float32
 
     def loss_scale(self) -> float:
-        """The config's, where 0 means dynamic. The optimizer's `loss_scale` is the one in use."""
+        """The config's value, where 0 means dynamic. The optimizer's `loss_scale` is the one in use."""
         return float(section(self._config.given, "fp16").get("loss_scale") or 0)
 
     def dynamic_loss_scale(self) -> bool:

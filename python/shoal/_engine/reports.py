@@ -29,7 +29,7 @@ class Reports:
         return time.perf_counter()
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """One micro-batch's share of the step's loss."""
+        """Records one micro-batch's share of the step's loss."""
         if self._monitor.enabled:
             self._losses.append(loss.detach().float())
 

@@ -36,7 +36,7 @@ class _Scheduler:
                 value = value[index]
             if value is not None:
                 own[key] = value
-        # One set of numbers must serve Muon's rate and AdamW's, which are far apart.
+        # Muon's rate is far from AdamW's, so bounds given once for both are scaled for Muon's groups.
         rates = {bool(group.get("use_muon")): float(group["lr"]) for group in [*groups, groups[index]]}
         is_mixed = len(rates) == 2 and not any(isinstance(value, list | tuple) for value in params.values())
         return _native.Schedule(

@@ -8,7 +8,8 @@
 
 namespace shoal::deepspeed {
 
-// Takes fields from the front of some bytes, which must outlive it. Running out is an InputError.
+// Reads fields in order from bytes that must outlive it. Reading past the end throws an InputError with
+// `complaint`.
 class ByteReader {
  public:
   ByteReader(std::string_view bytes, std::string complaint)
@@ -23,14 +24,14 @@ class ByteReader {
     return taken;
   }
 
-  // Without its newline.
+  // Returns the next line without its newline.
   std::string_view line() {
     const std::string_view text = take(rest_.find('\n'));
     take(1);
     return text;
   }
 
-  // Unsigned and little-endian, of at most 8 bytes.
+  // Reads an unsigned little-endian number of at most 8 bytes.
   uint64_t number(uint64_t width) {
     const std::string_view bytes = take(width);
     uint64_t value = 0;

@@ -7,18 +7,18 @@
 
 namespace shoal::deepspeed {
 
-// What to do with a checkpoint whose weights are of use but whose optimizer state is not.
+// The advice for a checkpoint whose weights are usable but whose optimizer state is not.
 inline constexpr const char* kWeightsOnlyRemedy =
     "; to train from its weights alone, make a model folder of them with DeepSpeed and give that as --model";
 
-// Whether DeepSpeed has saved into this very folder.
+// Whether this folder itself holds a DeepSpeed checkpoint's files.
 bool is_tag(const fs::path& folder);
 
-// The files of one tag.
+// Finds the files of one DeepSpeed checkpoint, which DeepSpeed calls a tag.
 class TagFolder {
  public:
-  // `source` is a tag's folder, or holds the one that `tag` or else its `latest` file names. Layouts that
-  // cannot be imported are refused here if the names of the files give them away.
+  // `source` is a tag's folder or its parent. In a parent, `tag` or else the `latest` file chooses the tag.
+  // Unsupported layouts that show in the file names are refused here.
   TagFolder(const fs::path& source, const std::optional<std::string>& tag);
 
   const fs::path& path() const { return path_; }

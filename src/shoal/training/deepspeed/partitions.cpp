@@ -25,7 +25,8 @@ int64_t count_elements(const Extents& extents) {
   return elements;
 }
 
-// DeepSpeed's optimizers count in an integer, torch's in a tensor, and the oldest in the parameter group.
+// DeepSpeed's optimizers store the step count as an integer and torch's as a tensor. The oldest store it in
+// the parameter group.
 int64_t read_updates(const TorchFile& file, const Value& state) {
   const Value step = state.find("step") ? state["step"] : inner_state(file)["param_groups"].item(0)["step"];
   if (step.is(Node::Kind::Integer)) return step.count();
@@ -64,7 +65,7 @@ std::vector<Group> read_groups(const TagFolder& folder, int64_t ranks, size_t co
   return groups;
 }
 
-// Stages 1 and 2 lay a group's parameters end to end, and cut the whole into one slice a rank.
+// Stages 1 and 2 concatenate a group's parameters, and cut the result into one slice for each rank.
 Extents cut_from_whole(const Extents& buffer, layout::Range range) {
   Extents parts;
   for (const Extent& extent : buffer) {
@@ -84,7 +85,7 @@ Extents cut_from_each(const Extents& buffer, layout::Range range, int64_t elemen
   return parts;
 }
 
-// Whether the ranks' slices are as long as parameters that end at `end` call for.
+// Whether the ranks' slices have the right length for parameters that end at `end`.
 bool fits(const Extents& buffer, int64_t end, int64_t ranks, bool stage_3) {
   if (std::ssize(buffer) != ranks) return false;
   if (stage_3) {
@@ -140,7 +141,8 @@ void add_frozen_fragments(const TagFolder& folder, const Value& shapes, int64_t 
   }
 }
 
-// Below stage 3 the state dict is whole, and what is frozen is what it has besides.
+// Below stage 3 the state dict has full tensors. Those that are not trainable parameters, buffers or aliases
+// are the frozen parameters.
 void add_frozen_from_module(const TorchFile& model, std::vector<Parameter>& parameters) {
   std::set<std::string> others;
   for (const Parameter& parameter : parameters) others.insert(parameter.name);

@@ -8,7 +8,7 @@
 // Finds each parameter's values among the ranks' flat buffers.
 namespace shoal::deepspeed {
 
-// A flat tensor, in order.
+// The consecutive parts of one flat tensor.
 using Extents = std::vector<Extent>;
 
 inline constexpr std::array kMomentNames = {"exp_avg", "exp_avg_sq"};
@@ -17,7 +17,7 @@ struct Parameter {
   std::string name;
   Shape shape;
   bool trainable;
-  Extents values;                // The masters of one that is trainable.
+  Extents values;                // The master weights, if it is trainable.
   std::vector<Extents> moments;  // As in kMomentNames. None before the first update.
   int64_t updates = 0;
 };
@@ -26,11 +26,11 @@ struct Parameter {
 Value zero_state(const TorchFile& file);
 Value inner_state(const TorchFile& file);
 
-// The number of ranks that share the state of which this optimizer file has a part.
+// The number of ranks over which the optimizer's state is partitioned.
 int64_t count_partitions(const TorchFile& file);
 
-// Trainable and frozen, without buffers and without the second names of tied ones. The two files are rank
-// 0's.
+// Returns the trainable and frozen parameters, without buffers or the aliases of tied parameters. The two
+// files are rank 0's.
 std::vector<Parameter> locate_parameters(const TagFolder& folder, const TorchFile& model,
                                          const TorchFile& optimizer);
 

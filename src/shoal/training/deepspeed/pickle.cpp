@@ -10,7 +10,7 @@ namespace {
 
 using Kind = Node::Kind;
 
-// A tensor takes about 35.
+// A tensor takes about 35 instructions.
 constexpr int64_t kMaxInstructions = 1 << 22;
 
 enum class Opcode : uint8_t {
@@ -84,7 +84,7 @@ class Machine {
   }
 
  private:
-  // Each of these four says whether the opcode was one of its own.
+  // Each of the next four methods returns whether it handled the opcode.
   bool push_scalar(Opcode opcode) {
     switch (opcode) {
       case Opcode::None:
@@ -266,7 +266,7 @@ class Machine {
     return popped;
   }
 
-  // Returns the number of values above it.
+  // Pops the last mark, and returns the number of values above it.
   size_t close_mark() {
     require(!marks_.empty() && marks_.back() <= stack_.size(), complaint_);
     const size_t count = stack_.size() - marks_.back();

@@ -30,7 +30,7 @@ void refuse_other_layouts(const fs::path& folder, const Value& model) {
   refuse_if(degree("pp_degree") > 1, "pipeline parallelism");
   refuse_if(degree("tp_degree").value_or(model["mp_world_size"].count()) > 1, "tensor parallelism");
   refuse_if(!model.find("param_shapes"), "ZeRO stage 0 or without an optimizer");
-  // It keeps matrices transposed.
+  // DeepSpeed's ZenFlow stores matrices transposed.
   refuse_if(find_path(model, {"ds_config", "zero_optimization", "zenflow"}).has_value(), "ZenFlow");
   for (const auto& [name, tensor] : model["module"].entries()) {
     require(!name.starts_with("base_model.model.") && name.find(".lora_") == std::string::npos, folder,
@@ -44,7 +44,8 @@ void refuse_transposed_views(const ZeroCheckpoint& found, const TorchFile& model
   const std::optional<Value> config = model.root().find("ds_config");
   if (config && config->is(Node::Kind::Dict)) return;
   for (const Parameter& parameter : found.parameters) {
-    if (parameter.trainable) model.tensor(model.root()["module"][parameter.name]);  // Only if contiguous.
+    if (parameter.trainable)
+      model.tensor(model.root()["module"][parameter.name]);  // Throws unless contiguous.
   }
 }
 
@@ -71,7 +72,8 @@ void refuse_other_optimizers(const fs::path& folder, const Value& inner) {
   }
 }
 
-// torch's optimizers say. DeepSpeed's decouple unless their config says not to.
+// torch's optimizers record whether their weight decay is decoupled. DeepSpeed's decouple it unless the
+// config says otherwise.
 bool decouples_decay(const Value& model, const Value& group) {
   if (const auto said = find_integer(group, {"decoupled_weight_decay"})) return *said != 0;
   const std::optional<Value> type = find_path(model, {"ds_config", "optimizer", "type"});

@@ -29,8 +29,7 @@ struct ZeroCheckpoint {
   std::vector<GroupSettings> groups;
 };
 
-// Reads the pickles, and leaves the tensors on the disk. What cannot be imported is an InputError that names
-// it.
+// Reads the pickles but no tensors. Throws an InputError that names any feature which cannot be imported.
 ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::string>& tag);
 
 // Checks every byte of the parameters' values and moments against the archives' checksums.

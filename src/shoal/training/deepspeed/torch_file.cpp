@@ -18,7 +18,7 @@ std::string read_pickle(const fs::path& path, const ZipMembers& members) {
   return pickle->second->read();
 }
 
-// (storage, offset, shape, strides, ...), from under the wrappers of a parameter or a tensor with attributes.
+// Returns (storage, offset, shape, strides, ...), unwrapping a Parameter or a tensor that has attributes.
 Value tensor_arguments(const Value& value) {
   const bool is_parameter = value.name().starts_with("torch._utils._rebuild_parameter");
   const Value call = is_parameter ? value.arguments().item(0) : value;

@@ -15,7 +15,7 @@ struct Extent {
   DType dtype;
   layout::Range range;  // Within the member.
 
-  // As much of `wanted`, counted from this extent's start, as this extent has.
+  // Returns the part of `wanted` that this extent covers. `wanted` counts from the extent's start.
   Extent part(layout::Range wanted) const;
 
   at::Tensor read() const;
@@ -26,7 +26,7 @@ struct Shape {
   int64_t elements = 1;
 };
 
-// From a torch.Size or a tuple.
+// Reads a torch.Size or a tuple.
 Shape read_shape(const Value& value);
 
 // A file that torch.save wrote. Opening it reads the pickle, and none of the tensors.

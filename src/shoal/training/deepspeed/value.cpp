@@ -7,7 +7,7 @@ namespace {
 
 using Kind = Node::Kind;
 
-// A pickle can repeat one long text for two bytes a time, so no more than this is copied.
+// A pickle can repeat a long string at a cost of two bytes each time, so copies are limited to this size.
 constexpr size_t kMaxTextBytes = 256;
 
 std::string spell(const Node& node) {

@@ -7,15 +7,16 @@
 
 namespace shoal::deepspeed {
 
-// A node that knows where it is, so that asking it to be what it is not is an InputError that says so. The
-// pickle must outlive it.
+// A pickle's node together with its path, so that asking for the wrong type throws an InputError that names
+// the place. The pickle must outlive it.
 class Value {
  public:
   Value(const Node& node, std::string place) : node_(&node), place_(std::move(place)) {}
 
   bool is(Node::Kind kind) const { return node_->kind == kind; }
 
-  // A dict's value or an object's attribute. Nothing if it is absent or None, or if this is neither.
+  // Returns a dict's value or an object's attribute. The result is empty if the key is absent or None, or if
+  // this is neither a dict nor an object.
   std::optional<Value> find(std::string_view key) const;
   Value operator[](std::string_view key) const;
 
@@ -30,10 +31,11 @@ class Value {
   double real() const;
   std::string text() const;
 
-  // Of a class or function, or of the one that is called, as in "torch.Size". Empty for anything else.
+  // The name of this class or function, or of the one that this node calls, such as "torch.Size". It is empty
+  // for other nodes.
   std::string name() const;
 
-  // Of a call or a reference.
+  // The arguments of a call or a reference.
   Value arguments() const;
 
   // Unless `condition` holds, rejects this value for not being `wanted`.

@@ -54,7 +54,7 @@ std::string read_part(const File& file, uint64_t offset, uint64_t count) {
   return bytes;
 }
 
-// What follows the mark of a record that must have one.
+// Checks a record's signature, and returns the bytes that follow it.
 std::string read_marked(const File& file, uint64_t offset, uint64_t count, std::string_view mark) {
   const std::string bytes = read_part(file, offset, count);
   if (!bytes.starts_with(mark)) reject(damaged(file.path()));

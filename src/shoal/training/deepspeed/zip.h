@@ -6,7 +6,7 @@
 
 #include "shoal/core/file.h"
 
-// The zip archives of torch.save, whose members are stored as they are and so can be read in place.
+// Reads the zip archives of torch.save, whose members are uncompressed and so can be read in place.
 namespace shoal::deepspeed {
 
 struct ZipMember {
@@ -21,10 +21,10 @@ struct ZipMember {
   std::string read() const;
 };
 
-// By name, without the one folder that holds them all.
+// Keyed by name, without the top folder that all members share.
 using ZipMembers = std::map<std::string, std::shared_ptr<const ZipMember>>;
 
-// Every member lies inside the file.
+// Also checks that every member lies inside the file.
 ZipMembers list_zip(const fs::path& archive);
 
 }  // namespace shoal::deepspeed

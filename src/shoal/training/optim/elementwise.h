@@ -8,25 +8,25 @@
 
 namespace shoal::optim {
 
-// Flat fp32 tensors of one length.
+// Master weights and their optimizer state, as flat fp32 tensors of one length.
 struct Values {
   at::Tensor master;
   std::vector<at::Tensor> state;
 };
 
-// Some consecutive elements of one parameter.
+// A run of consecutive elements of one parameter, which is updated in one call.
 struct Chunk {
-  at::Tensor gradient;  // Overwritten by a formula that yields a direction.
+  at::Tensor gradient;  // Muon's and Lamb's formulas overwrite it with the update's direction.
   Values before;
-  Values after;  // May be `before`. If it is not, `before` stays intact, so the update can be taken back.
+  Values after;  // May alias `before`. If it does not, `before` stays intact and the update can be undone.
   at::Tensor rounded;  // If defined, also receives the new weights, in its own dtype.
 };
 
-// Gives the same bits wherever a parameter is cut into chunks.
+// Applies an elementwise optimizer formula. The result does not depend on where the chunks are cut.
 void apply_formula(const kernels::Formula& formula, float gradient_scale, const Chunk& chunk);
 
-// Adds the squares of a flat fp32 tensor to one fp64 value on the same device, so that nothing waits for it.
-// The sum is not finite if any value is not.
+// Adds the sum of a flat fp32 tensor's squares to `sum`, one fp64 value on the same device, so the host need
+// not synchronize. An infinity or NaN in the values shows in the sum.
 void add_squares(const at::Tensor& values, const at::Tensor& sum);
 
 }  // namespace shoal::optim

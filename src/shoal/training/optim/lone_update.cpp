@@ -6,7 +6,7 @@
 namespace shoal::optim {
 namespace {
 
-// The tensor's own memory, where it is fp32 and contiguous.
+// Returns a view if the tensor is fp32 and contiguous, and otherwise a copy.
 at::Tensor flat_fp32(const at::Tensor& tensor) { return tensor.to(at::kFloat).contiguous().view(-1); }
 
 double norm_of(const at::Tensor& values) {

@@ -4,8 +4,9 @@
 
 namespace shoal::optim {
 
-// Updates a whole tensor that no engine shards, in place and in fp32. The rule is any but Muon's, and `state`
-// has its contiguous fp32 tensors. The gradient stays as it is.
+// Updates an unsharded tensor in place, computing in fp32, for optimizers such as FusedAdam that a script
+// uses without an engine. Muon is not supported. `state` has contiguous fp32 tensors, and the gradient is not
+// changed.
 void update_alone(const Optimizer& optimizer, const Rule& rule, const at::Tensor& weight,
                   const at::Tensor& gradient, const std::vector<at::Tensor>& state);
 

@@ -7,18 +7,18 @@
 
 namespace shoal::optim {
 
-// The factor by which fp16 training multiplies the loss, so that small gradients survive. In any dtype,
-// it also knows when skipping steps has stopped helping.
+// Keeps the factor by which fp16 training multiplies the loss, so that small gradients do not underflow. In
+// any dtype, it also notices when skipping steps has stopped helping.
 class LossScaler {
  public:
-  // All that a checkpoint must hold.
+  // What a checkpoint saves.
   struct State {
     double scale = 1;
     int64_t hysteresis_left = 0;
-    int64_t clean_steps = 0;     // Since the last overflow.
+    int64_t clean_steps = 0;     // Steps since the last overflow.
     int64_t hopeless_skips = 0;  // Overflows in a row, with no lower scale left to try.
 
-    // As a manifest's `progress` has it, beside other keys.
+    // These convert to and from a manifest's `progress`, which has other keys too.
     Json to_json() const;
     static State from_json(const Json& progress);
   };
@@ -31,12 +31,13 @@ class LossScaler {
   // Call once a step, after the step's gradients have been unscaled.
   void update(bool overflowed);
 
-  // Throws after too many hopeless skips. `parameter` had the last bad gradient.
+  // Throws after five overflows in a row at the lowest scale. `parameter` had the last bad gradient.
   void refuse_endless_skips(std::string_view parameter, DType dtype) const;
 
   const State& state() const { return state_; }
 
-  // A fixed scale takes only the skips, since the run that saved it may have had another precision.
+  // With a static scale, only the count of skips is restored, since the run that saved the state may have
+  // used another precision.
   void restore(const State& state);
 
  private:

@@ -19,8 +19,8 @@ at::Tensor round_factor(const at::Tensor& gram) {
   return factor;
 }
 
-// Runs the rounds on the small Gram matrix alone, and touches x only before and after. The two scales, of x
-// and of the result, ride on the small matrices.
+// Iterates on the small Gram matrix, so that x itself is multiplied only at the start and at the end. The
+// scales of x and of the result are applied through the small matrices too.
 at::Tensor run_rounds(const at::Tensor& x, int rounds, const at::Tensor& scale_before, float scale_after) {
   const bool tall = x.size(0) > x.size(1);
   at::Tensor gram = symmetric_product(tall ? x.t() : x, tall ? x : x.t());
@@ -39,7 +39,7 @@ at::Tensor run_rounds(const at::Tensor& x, int rounds, const at::Tensor& scale_b
 }  // namespace
 
 at::Tensor newton_schulz(const at::Tensor& matrix, config::NewtonSchulz method, float scale) {
-  // It stays on the device, where reading it would wait for everything before.
+  // The norm stays on the device, because reading it would synchronize.
   const at::Tensor squares = at::zeros({}, matrix.options().dtype(at::kDouble));
   add_squares(matrix.reshape(-1), squares);
   const at::Tensor to_unit_norm = (squares.sqrt() + 1e-7).reciprocal().to(at::kFloat);

@@ -6,7 +6,8 @@
 
 namespace shoal::optim {
 
-// Five rounds of Muon's polynomial, which bring the singular values of an fp32 matrix near `scale`.
+// Orthogonalizes an fp32 matrix with five of Muon's Newton-Schulz iterations, which bring its singular values
+// near `scale`.
 at::Tensor newton_schulz(const at::Tensor& matrix, config::NewtonSchulz method, float scale = 1);
 
 }  // namespace shoal::optim

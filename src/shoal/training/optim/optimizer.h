@@ -16,56 +16,62 @@ namespace shoal::optim {
 
 using config::Postprocess;
 
-// Someone else's elementwise update. It changes a chunk of the named parameter's master and state in place.
+// An elementwise optimizer that the user wrote in Python. It updates a chunk of the named parameter's master
+// weights and state in place.
 using ForeignUpdate = std::function<void(const std::string& name, const at::Tensor& master,
                                          const at::Tensor& gradient, const std::vector<at::Tensor>& state)>;
 
-// The parameters that share a rule, as one of torch.optim's groups does.
+// The settings of one parameter group, as in torch.optim.
 struct Group {
-  config::OptimizerSettings settings;  // With the rates and betas of the step at hand.
+  config::OptimizerSettings settings;  // Has the current step's rates and betas.
   ForeignUpdate foreign;               // Replaces the settings, if set.
   std::vector<std::string> foreign_states;
 };
 
-// An update that may also be someone else's.
+// One parameter's update for one step: a built-in formula, or the user's function.
 struct Rule : config::Update {
   std::function<void(const Values&, const at::Tensor& gradient)> foreign;  // Replaces the formula, if set.
 
   void apply(float gradient_scale, const Chunk& chunk) const;
 
-  // Whether that is the whole update, and changes nothing but the chunk's `after`.
+  // Whether apply() is the whole update and writes only the chunk's `after`, so that SuperOffload can undo
+  // it.
   bool can_be_taken_back() const { return postprocess == Postprocess::None && !foreign; }
 };
 
-// Gives each parameter its rule. It holds no state and knows nothing of ranks.
+// Chooses each parameter's update rule. It holds no tensors and knows nothing of ranks; zero::ZeroOptimizer
+// applies the rules.
 class Optimizer {
  public:
-  // One group, whose rates and betas come from a schedule.
+  // Makes one parameter group, whose rates and betas come from a schedule.
   explicit Optimizer(const config::OptimizerSettings& settings) : groups_{{settings}}, scheduled_(true) {}
 
-  // Each spec names its group, and `now` is ignored: set_groups() gives each step's values.
+  // Makes several groups, which TensorSpec::group indexes. set_groups() then gives each step's rates and
+  // betas, and rule() ignores `now`.
   static Optimizer of_groups(std::vector<Group> groups);
   void set_groups(std::vector<Group> groups);
 
-  // The fp32 values kept for each of the parameter's elements, named as in PyTorch.
+  // The names, as in PyTorch, of the fp32 state tensors that the parameter needs.
   std::vector<std::string> state_names(const layout::TensorSpec& spec) const;
 
   // `step` counts this parameter's own updates, from 1.
   Rule rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const;
 
-  // Replaces the flat direction of a whole tensor, not of a rank's share, with Muon's update.
+  // Turns Muon's momentum direction into its update, in place. `direction` is the flat, unsharded tensor.
   void orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const;
 
-  // Roughly in proportion to the time that orthogonalize takes.
+  // Roughly proportional to the time that orthogonalize() takes, for balancing that work among ranks.
   double orthogonalize_cost(const layout::TensorSpec& spec) const;
 
+  // Lamb's factor for the update of one tensor.
   double trust_ratio(const layout::TensorSpec& spec, double weight_norm, double direction_norm) const;
 
-  // Under Muon, two lines on which of these trainable tensors get which rule; otherwise empty.
+  // Under Muon, returns two log lines that count the tensors which get Muon and AdamW. Otherwise it is empty.
   std::string describe_split(std::span<const layout::TensorSpec> specs) const;
 
  private:
-  // Muon takes each head of each matrix of a stack on its own. A convolution's kernel is one matrix.
+  // The blocks that Muon orthogonalizes separately: each matrix of a stack, such as an expert's, and with
+  // per_head_muon each head. A convolution's kernel counts as one matrix.
   struct Blocks {
     int64_t matrices, heads;
     int64_t outputs, inputs;  // Of one block.

@@ -86,7 +86,8 @@ Schedule::Values Schedule::at(int64_t steps_applied) const {
   return values;
 }
 
-// The rate of parameters whose unscheduled rate is `optimizer_rate`; `scale` converts the settings' bounds.
+// Returns the scheduled rate of parameters whose base rate is `optimizer_rate`. The settings' bounds are
+// multiplied by `scale`, which adapts them to Muon's rate.
 double Schedule::rate(int64_t step, double optimizer_rate, double scale) const {
   const double low = settings_.min_lr * scale;
   const double high = settings_.max_lr ? *settings_.max_lr * scale : optimizer_rate;

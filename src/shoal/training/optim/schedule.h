@@ -6,7 +6,8 @@
 
 namespace shoal::optim {
 
-// The rates and betas of each step. It has no state, so a resumed run needs only its step count.
+// A learning-rate schedule, one of transformers' or DeepSpeed's. It has no state, so a resumed run needs only
+// its step count.
 class Schedule {
  public:
   struct Values {
@@ -16,7 +17,7 @@ class Schedule {
     double beta2;
   };
 
-  // `total_steps` is the run's length, which fills what the settings leave open.
+  // `total_steps` is the run's length. It is used for any length that the settings do not give.
   Schedule(const config::ScheduleSettings& settings, const config::OptimizerSettings& optimizer,
            int64_t total_steps);
 
