@@ -120,7 +120,7 @@ std::string dump(const Json& value, int indent) {
 
 void run(PlanCommand& command, const CLI::App& flags) {
   trainer::TrainOptions& options = command.options;
-  options.model.tuning.lora = command.lora.settle();
+  options.model.tuning.lora = command.lora.resolve();
   const bool on_gpu = plans_for_gpu(command);
   const models::Outline outline(options.model);
   const memory::Job job = describe_job(command, outline);

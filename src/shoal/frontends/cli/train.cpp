@@ -70,12 +70,12 @@ void run(TrainCommand& command, const std::vector<std::string>& arguments) {
   const trainer::TrainOptions& options = command.options;
   require(!options.eval_every.is_given() || options.eval_split || !options.eval_data.empty(),
           "--eval-every needs rows to evaluate; add --eval-data or --eval-split");
-  command.options.model.tuning.lora = command.lora.settle();
+  command.options.model.tuning.lora = command.lora.resolve();
   if (!command.ranks && !rank_from_environment()) command.ranks = options.flags.tensor_parallel;
   const RankInfo rank = start_or_join_ranks("--ranks", command.ranks, arguments);
   accelerator::configure_process(threads_for_rank(rank));
   trainer::Run run(options, comm::join_world());
-  // Only now: until training starts there is nothing to save, so a signal may end the process at once.
+  // Until training starts there is nothing to save, so before this point a signal ends the process at once.
   launch::catch_stop_signals();
   if (const int signal = run.train(launch::stop_signal))
     throw CLI::RuntimeError(launch::exit_code_for(signal));

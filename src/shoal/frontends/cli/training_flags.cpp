@@ -7,7 +7,7 @@
 
 namespace shoal::cli {
 
-std::optional<nn::Lora> LoraFlags::settle() const {
+std::optional<nn::Lora> LoraFlags::resolve() const {
   if (!rank) return std::nullopt;
   nn::Lora lora = rest;
   lora.rank = *rank;

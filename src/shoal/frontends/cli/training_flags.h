@@ -12,8 +12,8 @@ struct LoraFlags {
   std::optional<double> alpha;
   nn::Lora rest;
 
-  // Checks them, once they are parsed.
-  std::optional<nn::Lora> settle() const;
+  // Validates the parsed flags. The result is empty without LoRA.
+  std::optional<nn::Lora> resolve() const;
 };
 
 void add_settings_flags(CLI::App& group, config::TrainFlags& flags);

@@ -8,7 +8,6 @@
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/training/deepspeed/reader.h"
-#include "shoal/training/engine/optimizer_state.h"
 
 namespace shoal::engine {
 namespace {
@@ -84,12 +83,6 @@ Json checkpoint_state(TrainEngine& engine, const Json& callers_keys) {
   state["update_counts"] = update_counts(engine.model());
   if (Json own = engine.zero_optimizer().state(); !own.is_null()) state["stepper"] = std::move(own);
   return state;
-}
-
-void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
-                       const std::string& rule) {
-  load_optimizer_state(engine.model(), engine.zero_optimizer(), folder, state,
-                       state.at("settings").at("optimizer") == rule);
 }
 
 void save(TrainEngine& engine, const fs::path& parent, const std::string& tag, const SaveOptions& options) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shoal/training/engine/train_engine.h"
+#include "shoal/training/engine/optimizer_state.h"
 
 // Saves and restores a TrainEngine in the format of docs/checkpoints.md. Every function is collective.
 namespace shoal::engine {
@@ -12,14 +12,8 @@ void require_finite_weights(const TrainEngine& engine, const std::string& what);
 // optimizer's state that is not in tensors.
 Json checkpoint_state(TrainEngine& engine, const Json& callers_keys);
 
-// Restores this rank's shards of the optimizer's state, once the model has the checkpoint's weights. `state`
-// is the manifest's. A parameter that the checkpoint did not train starts from zero, with a warning. So do
-// all if `rule`, the optimizer's name, differs: another optimizer's state may use the same names differently.
-void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
-                       const std::string& rule);
-
 // The rest is for the library and Python, whose checkpoints are folders of their own. `shoal train` builds
-// its checkpoints, which are also model folders, from the functions above.
+// its checkpoints, which are also model folders, from the functions above and those of optimizer_state.h.
 
 struct SaveOptions {
   std::optional<std::string> rule;  // The optimizer's name, if there is one.

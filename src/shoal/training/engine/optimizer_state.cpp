@@ -9,7 +9,7 @@
 namespace shoal::engine {
 namespace {
 
-// Nothing if the rule keeps no state, as plain SGD does not.
+// There are no files if the optimizer keeps no state, as with plain SGD.
 std::optional<hub::WeightFiles> open_state_files(const fs::path& folder) {
   if (!fs::exists(folder / concat(kOptimizerStem, ".safetensors")) &&
       !fs::exists(folder / hub::weight_index_name(kOptimizerStem))) {
@@ -39,7 +39,7 @@ zero::StateSource source_of(const std::optional<hub::WeightFiles>& files) {
   };
 }
 
-// An engine may have trained before it loads.
+// Zeroes the optimizer's state, since an engine may have trained before it loads a checkpoint.
 void forget_updates(zero::ParamShard& shard) {
   if (std::exchange(shard.steps, 0) == 0) return;
   for (size_t i = 0; i < shard.rule_states(); ++i) {
@@ -63,7 +63,7 @@ TensorSet optimizer_tensors(const zero::ShardedModel& model) {
       add(shard.state_names()[i], zero::optimizer_state(i));
     if (shard.defers_updates()) add(zero::kTrainingMaster, zero::kMaster);
   }
-  // Enough files to share the writing and checking evenly among the ranks.
+  // Make enough files that the ranks can share the writing and checking evenly.
   set.max_file_bytes =
       std::clamp<int64_t>(bytes / (2 * model.world().size()), int64_t{1} << 26, int64_t{1} << 32);
   return set;
@@ -77,13 +77,14 @@ Json update_counts(const zero::ShardedModel& model) {
   return counts;
 }
 
-void load_optimizer_state(zero::ShardedModel& model, zero::ZeroOptimizer& zero_optimizer,
-                          const fs::path& folder, const Json& state, bool same_rule) {
+void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
+                       const std::string& rule) {
+  const bool same_rule = state.at("settings").at("optimizer") == rule;
   const Json counts = same_rule ? state.at("update_counts") : Json::object();
   const std::optional<hub::WeightFiles> files = open_state_files(folder);
   const zero::StateSource read = source_of(files);
   std::vector<std::string> afresh;
-  for (zero::ParamShard& shard : model.param_shards()) {
+  for (zero::ParamShard& shard : engine.model().param_shards()) {
     if (!shard.spec().trainable) continue;
     if (!counts.contains(shard.spec().name) || !holds_state_of(files, shard)) {
       afresh.push_back(shard.spec().name);
@@ -98,7 +99,7 @@ void load_optimizer_state(zero::ShardedModel& model, zero::ZeroOptimizer& zero_o
       }
     }
   }
-  zero_optimizer.restore(same_rule ? state.value("stepper", Json()) : Json(), read);
+  engine.zero_optimizer().restore(same_rule ? state.value("stepper", Json()) : Json(), read);
   if (afresh.empty()) return;
   log_warning(folder, " has no optimizer state for ", afresh.size(), " tensors, such as ", afresh.front(),
               "; theirs starts from zero");

@@ -23,18 +23,8 @@ struct ChunkJob {
   layout::Range range;
 };
 
-std::vector<hub::PlannedFile> plan_files(const TensorSet& set) {
-  if (set.tensors.empty()) return {};
-  std::vector<hub::StoredTensor> stored;
-  stored.reserve(set.tensors.size());
-  for (const SavedTensor& tensor : set.tensors) {
-    stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
-  }
-  return hub::plan_weight_files(stored, set.max_file_bytes, set.stem);
-}
-
-// For each rank, the chunks of its files in the order of writing.
-std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files, int ranks) {
+// Returns, for each rank, the chunks of its files in the order in which it writes them.
+std::vector<std::vector<ChunkJob>> assign_chunks(const std::vector<FileJob>& files, int ranks) {
   std::vector<double> bytes(files.size());
   for (size_t file = 0; file < files.size(); ++file) {
     for (const hub::StoredTensor& tensor : files[file].plan.tensors) {
@@ -53,9 +43,10 @@ std::vector<std::vector<ChunkJob>> deal_chunks(const std::vector<FileJob>& files
   return queues;
 }
 
-// One exchange, in which each rank that has work left gets its next chunk. Returns this rank's, if any.
-at::Tensor collect_round(const zero::ShardedModel& model, const std::vector<std::vector<ChunkJob>>& queues,
-                         size_t round) {
+// Runs one collective, in which each rank with work left receives its next chunk. Returns this rank's chunk,
+// if it has one.
+at::Tensor gather_round(const zero::ShardedModel& model, const std::vector<std::vector<ChunkJob>>& queues,
+                        size_t round) {
   std::vector<zero::GatherRequest> requests;
   for (int rank = 0; rank < std::ssize(queues); ++rank) {
     if (round >= queues[rank].size()) continue;
@@ -70,12 +61,22 @@ at::Tensor collect_round(const zero::ShardedModel& model, const std::vector<std:
 
 }  // namespace
 
+std::vector<hub::StoredTensor> TensorSet::headers() const {
+  std::vector<hub::StoredTensor> stored;
+  stored.reserve(tensors.size());
+  for (const SavedTensor& tensor : tensors)
+    stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
+  return stored;
+}
+
 std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& model, const fs::path& folder,
                                                   std::span<const TensorSet> sets) {
   comm::Communicator& world = model.world();
   std::vector<FileJob> files;
   for (const TensorSet& set : sets) {
-    const std::vector<hub::PlannedFile> plans = plan_files(set);
+    if (set.tensors.empty()) continue;
+    const std::vector<hub::PlannedFile> plans =
+        hub::plan_weight_files(set.headers(), set.max_file_bytes, set.stem);
     if (world.rank() == 0) checkpoint::write_index_if_sharded(folder, set.stem, plans);
     std::span<const SavedTensor> rest = set.tensors;
     for (const hub::PlannedFile& plan : plans) {
@@ -84,13 +85,13 @@ std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& mode
     }
   }
 
-  const std::vector<std::vector<ChunkJob>> queues = deal_chunks(files, world.size());
+  const std::vector<std::vector<ChunkJob>> queues = assign_chunks(files, world.size());
   const std::vector<ChunkJob>& mine = queues[world.rank()];
   size_t rounds = 0;
   for (const std::vector<ChunkJob>& queue : queues) rounds = std::max(rounds, queue.size());
   std::vector<std::optional<checkpoint::TensorFileWriter>> writers(files.size());
   for (size_t round = 0; round < rounds; ++round) {
-    const at::Tensor values = collect_round(model, queues, round);
+    const at::Tensor values = gather_round(model, queues, round);
     if (round >= mine.size()) continue;
     std::optional<checkpoint::TensorFileWriter>& writer = writers[mine[round].file];
     const FileJob& job = files[mine[round].file];

@@ -10,6 +10,7 @@
 
 namespace shoal::engine {
 
+// One tensor of a file, and the shard that has this rank's part of it.
 struct SavedTensor {
   std::string name;
   const zero::ParamShard* shard;
@@ -17,17 +18,20 @@ struct SavedTensor {
   DType dtype;
 };
 
-// STEM.safetensors, or numbered files of at most `max_file_bytes` with an index.
+// Tensors to be saved as STEM.safetensors, or as numbered files of at most `max_file_bytes` with an index.
 struct TensorSet {
   std::string stem;
   std::vector<SavedTensor> tensors;
   int64_t max_file_bytes;
   hub::Metadata metadata;  // For the header of each file.
+
+  // The tensors' names, full shapes and dtypes.
+  std::vector<hub::StoredTensor> headers() const;
 };
 
-// Writes whole tensors from their pieces. The files are dealt to the ranks, which collect and write them a
-// chunk at a time. Collective; when it returns, every file is on the disk, and every rank has the records of
-// all.
+// Writes full tensors from their shards. Each file is assigned to one rank, which gathers and writes it a
+// chunk at a time. It is collective. When it returns, every file is on disk, and every rank has all the
+// files' sizes and checksums.
 std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& model, const fs::path& folder,
                                                   std::span<const TensorSet> sets);
 

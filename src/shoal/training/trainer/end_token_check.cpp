@@ -10,9 +10,10 @@ namespace shoal::trainer {
 namespace {
 
 // Tokens that pretraining never saw all get the same gradients, so their rows of the output layer end up
-// alike, or at zero, and a token that is added later starts at the mean of all rows. No hidden state can
-// single out such a row. This is "alike", in lengths of a typical row.
-// <|im_end|> is 0.015 from its nearest in SmolLM2-135M, and 0.14 once that model is instruction-tuned.
+// nearly equal, or at zero. A token that is added later starts at the mean of all rows. The model cannot
+// learn to prefer such a token while that layer is frozen. A row counts as untrained within this distance of
+// another row, zero or the mean, relative to a typical row's norm. <|im_end|> is 0.015 from its nearest in
+// SmolLM2-135M, and 0.14 after instruction tuning.
 constexpr double kUntrainedDistance = 0.05;
 
 constexpr int64_t kElementsAtOnce = 1 << 18;
@@ -51,8 +52,8 @@ bool looks_untrained(const models::Model& model, const layout::TensorSpec& head,
   return nearest < kUntrainedDistance * kUntrainedDistance * lengths / static_cast<double>(rows);
 }
 
-// transformers starts the padding token's row at zero, and any training of the output layer moves it. So this
-// marks a model with random weights, as for a trial run, which had no replies to end in the first place.
+// transformers initializes the padding token's row to zero, and any training of the output layer moves it. A
+// zero row therefore means a model with random weights, as in a trial run, which deserves only a warning.
 bool is_new_padding(const models::Model& model, const layout::TensorSpec& head, int64_t token) {
   return token == model.config().padding_id && !model.read_rows(head, {token, token + 1}).any().item<bool>();
 }

@@ -11,10 +11,9 @@
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/destination.h"
+#include "shoal/models/model.h"
 #include "shoal/training/deepspeed/reader.h"
 #include "shoal/training/engine/optimizer_state.h"
-#include "shoal/training/engine/train_state.h"
-#include "shoal/training/trainer/weight_tensors.h"
 
 namespace shoal::trainer {
 namespace {
@@ -22,7 +21,7 @@ namespace {
 using deepspeed::Parameter;
 using deepspeed::ZeroCheckpoint;
 
-// The tensors of one stem, and where each one's values lie.
+// The tensors of one safetensors file or set of files, and where DeepSpeed's files have their values.
 struct Copies {
   std::vector<hub::StoredTensor> tensors;
   std::map<std::string, const deepspeed::Extents*> sources;
@@ -114,7 +113,7 @@ AllCopies plan_copies(const ZeroCheckpoint& found) {
   return {std::move(weights), std::move(moments)};
 }
 
-// What a killed import left does not count.
+// Files that a killed import left behind do not count.
 void require_empty(const fs::path& output) {
   const auto is_leftover = [](const fs::path& entry) {
     return entry.filename().string().starts_with(".shoal-") ||
@@ -126,7 +125,7 @@ void require_empty(const fs::path& output) {
   }
 }
 
-// The flags of `shoal train` decide these from here on, so the user has to know them.
+// From now on these settings come from the flags of `shoal train`, so the user needs to know them.
 void report_settings(const ZeroCheckpoint& found) {
   log_info("It was trained in ", name_of(found.dtype), " with ", optimizer_name(found), ", at ",
            found.samples / found.steps, " rows a step");

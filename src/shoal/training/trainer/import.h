@@ -15,9 +15,9 @@ struct ImportOptions {
   fs::path output;
 };
 
-// Makes an output folder whose one checkpoint continues a DeepSpeed run. Bad input is refused before anything
-// is written. It streams, so its memory does not grow with the tensors. It calls `throw_if_stopped` before it
-// writes anything, and then for each chunk.
+// Converts a DeepSpeed checkpoint into an output folder that `shoal train --resume` continues. Bad input is
+// refused before anything is written. Tensors are streamed, so memory does not grow with their size. It calls
+// `throw_if_stopped` before it writes anything, and then for each chunk.
 void import_deepspeed(const ImportOptions& options, const std::function<void()>& throw_if_stopped);
 
 }  // namespace shoal::trainer

@@ -7,8 +7,8 @@
 
 namespace shoal::trainer {
 
-// A file of records that a run can do without, so nothing here throws. Records that cannot be written wait in
-// memory for the next try, after one warning, and the file never ends in a part of one.
+// An append-only log whose failure must not end a run, so nothing here throws. After one warning, records
+// that cannot be written wait in memory for the next flush. The file never ends in a partial record.
 class LogFile {
  public:
   // The header is written first if the file is empty.

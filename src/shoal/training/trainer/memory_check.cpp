@@ -13,12 +13,14 @@
 namespace shoal::trainer {
 namespace {
 
-// Fills in the job's hosts, and returns their room. Both are then the same on every rank.
+// Sets the job's ranks per host and threads, and returns the free memory and disk space of the tightest host.
+// Every rank gets the same answer.
 memory::Room survey_hosts(memory::Job& job, const fs::path& output, comm::Communicator& world) {
   memory::Room room = memory::room_on_disk(job.settings.offload, output);
   const double local_ranks = rank_from_environment().value_or(RankInfo()).local_size;
   const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
-  // The plan counts the program itself, which is in memory already. Negated, the largest is the least.
+  // The plan includes the program itself, which is resident already. Values are negated where the minimum is
+  // wanted, so that one Max reduction serves all.
   std::array<double, 6> most = {-(available_bytes() / local_ranks + resident_bytes()),
                                 -(gpu ? gpu->available : memory::Room::kUnlimited),
                                 -room.disk / local_ranks,
@@ -33,7 +35,7 @@ memory::Room survey_hosts(memory::Job& job, const fs::path& output, comm::Commun
 
 std::string describe_way_out(const memory::Inventory& model, memory::Job job, const memory::Room& room,
                              const config::TrainFlags& flags) {
-  job.rows.typical = job.rows.longest;  // What is recommended has to survive any order of the rows.
+  job.rows.typical = job.rows.longest;  // The advice must hold for any order of the rows.
   const std::optional<memory::Choice> choice = memory::fastest_that_fits(model, job, room);
   if (!choice) return memory::explain_no_fit(model, job, room);
   const bool replaces_flags = flags.zero_stage || flags.micro_batch || flags.grad_accum;
@@ -52,8 +54,8 @@ void check_memory(const TrainOptions& options, const config::TrainSettings& sett
   try {
     inventory.emplace(model, settings, !accelerator::device().is_cpu(), /*quiet=*/true);
   } catch (const InputError&) {
-    // A glob or rule may name tensors that only the weight files have. If it is wrong, opening them will say
-    // so.
+    // A glob or rule may name tensors that only the weight files have. If it is really wrong, opening those
+    // files will report it.
     return;
   }
   memory::Job job{.settings = settings,

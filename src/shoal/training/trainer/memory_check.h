@@ -5,8 +5,9 @@
 
 namespace shoal::trainer {
 
-// Refuses a run that cannot fit in the memory and swap space that are free now, and names one that would. It
-// warns of one that may not. Collective: the host with the least room decides for all.
+// Refuses a run that cannot fit in the memory and swap space that are free now, and suggests a config that
+// would. A run that may not fit gets a warning. It is collective, and the host with the least free space
+// decides.
 void check_memory(const TrainOptions& options, const config::TrainSettings& settings,
                   const models::Outline& model, const data::Dataset& data, comm::Communicator& world);
 

@@ -29,7 +29,7 @@ void require_own_metrics(const fs::path& output) {
 void set_metrics_aside(const fs::path& output, int64_t earlier_run) {
   if (!has_metrics(output)) return;
   const fs::path aside = output / concat(kAsidePrefix, earlier_run);
-  // If that exists, the present file is of a run that ended before it saved anything.
+  // If a hidden file exists, the visible one belongs to a run that ended before it saved anything.
   if (fs::exists(aside)) return fs::resize_file(output / kMetricsFile, 0);
   fs::rename(output / kMetricsFile, aside);
 }

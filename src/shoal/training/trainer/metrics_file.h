@@ -2,23 +2,24 @@
 
 #include "shoal/core/file.h"
 
-// The life of metrics.jsonl from one run to the next. A run is known by its number in
-// checkpoint::CheckpointManager.
+// Keeps metrics.jsonl consistent when a run is overwritten or resumed. Runs have the numbers that
+// checkpoint::CheckpointManager gives them.
 namespace shoal::trainer {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 
-// Whether the folder has one with anything in it.
+// Whether the folder has a metrics file that is not empty.
 bool has_metrics(const fs::path& output);
 
-// An InputError if another program wrote it.
+// Throws an InputError if another program wrote the file.
 void require_own_metrics(const fs::path& output);
 
-// A new run writes to the usual name, so the earlier one's file is hidden for as long as that may be resumed.
+// A new run writes to the usual name, so the earlier run's file is hidden for as long as that run can still
+// be resumed.
 void set_metrics_aside(const fs::path& output, int64_t earlier_run);
 void forget_earlier_metrics(const fs::path& output);
 
-// Takes back the run's own file, without the lines after `steps_done`, since those steps will be taken again.
+// Restores the run's own file and drops the lines after `steps_done`, since those steps will be taken again.
 void rewind_metrics(const fs::path& output, int64_t run, int64_t steps_done);
 
 }  // namespace shoal::trainer

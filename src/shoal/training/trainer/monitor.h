@@ -1,23 +1,14 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <string_view>
-#include <vector>
+#include <map>
+#include <optional>
 
 #include "shoal/io/config/settings.h"
+#include "shoal/training/trainer/log_file.h"
 
 namespace shoal::trainer {
 
-// One place where a run's curves go.
-class Monitor {
- public:
-  virtual ~Monitor() = default;
-  virtual void record(std::string_view tag, double value, int64_t samples) = 0;
-  virtual void flush() = 0;
-};
-
-// The monitors that the config enables, perhaps none. Only one rank should make them.
+// Writes a run's curves for TensorBoard or as CSV files, if the config enables those. Only one rank has one.
 class Monitors {
  public:
   // A monitor with no output_path writes under `output_folder`.
@@ -28,7 +19,9 @@ class Monitors {
   void flush();
 
  private:
-  std::vector<std::unique_ptr<Monitor>> monitors_;
+  std::optional<LogFile> tensorboard_;
+  std::optional<fs::path> csv_folder_;
+  std::map<std::string, LogFile> csv_files_;  // By tag.
 };
 
 }  // namespace shoal::trainer

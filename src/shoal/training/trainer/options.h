@@ -38,7 +38,7 @@ inline data::DataOptions data_options(const std::vector<fs::path>& files, const 
           rows.seq_len_given};
 }
 
-// How often something is done along the way; by default never.
+// How often a run saves or evaluates. The default is never.
 struct Interval {
   std::optional<int64_t> steps;
   bool each_epoch = false;
@@ -53,11 +53,11 @@ struct TrainOptions {
 
   std::vector<fs::path> data;
   std::vector<fs::path> eval_data;
-  std::optional<double> eval_split;  // In place of eval_data.
+  std::optional<double> eval_split;  // Holds out rows of `data`, instead of eval_data.
   RowOptions rows;
   bool shuffle = true;
 
-  std::optional<int64_t> steps;  // Wins over epochs.
+  std::optional<int64_t> steps;  // If set, it overrides epochs.
   int64_t epochs = 1;
   Interval eval_every;
   bool activation_checkpointing = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <random>
 
 #include "shoal/backend/comm/numbers.h"
@@ -14,7 +15,6 @@
 #include "shoal/training/engine/optimizer_state.h"
 #include "shoal/training/trainer/metrics_file.h"
 #include "shoal/training/trainer/result_files.h"
-#include "shoal/training/trainer/weight_tensors.h"
 
 namespace shoal::trainer {
 namespace {
@@ -26,18 +26,35 @@ constexpr double kMetricsLineBytes = 300;
 constexpr int64_t kMostCountedSaves = 100;
 constexpr int64_t kMostCountedSteps = 100'000;
 
+// Lists the tensors to save: the model's, or with LoRA only the adapter's. `field` chooses between the
+// weights and the master weights; frozen parameters have only weights.
+engine::TensorSet weight_tensors(const models::Model& model, const zero::ShardedModel& sharded,
+                                 zero::ModelState field) {
+  const std::optional<nn::AdapterConfig> adapter = model.adapter_config();
+  field.latest = true;
+  // PEFT reads no sharded adapters.
+  engine::TensorSet set{
+      .stem = adapter ? nn::kAdapterStem : "model",
+      .max_file_bytes = adapter ? std::numeric_limits<int64_t>::max() : models::kMaxWeightFileBytes};
+  // A finished full model no longer depends on its base.
+  if (model.base_identity() && (adapter || field.kind == zero::ModelState::Kind::Master))
+    set.metadata = model.base_identity()->as_metadata();
+  for (const zero::ParamShard& shard : sharded.param_shards()) {
+    const std::string& name = shard.spec().name;
+    if (adapter && !model.parameters().in_adapter(name)) continue;
+    const zero::ModelState own = shard.spec().trainable ? field : zero::kWeight;
+    set.tensors.push_back({adapter ? nn::kAdapterPrefix + name : name, &shard, own, shard.dtype(own)});
+    // PEFT looks for a tied pair under both names.
+    if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
+      set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &shard, own, shard.dtype(own)});
+    }
+  }
+  return set;
+}
+
 std::array<engine::TensorSet, 2> checkpoint_tensors(const models::Model& model,
                                                     const zero::ShardedModel& sharded) {
   return {weight_tensors(model, sharded, zero::kMaster), engine::optimizer_tensors(sharded)};
-}
-
-double space_for(const engine::TensorSet& set) {
-  std::vector<hub::StoredTensor> stored;
-  stored.reserve(set.tensors.size());
-  for (const engine::SavedTensor& tensor : set.tensors) {
-    stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
-  }
-  return checkpoint::space_for_tensors(stored);
 }
 
 void write_config(const models::Model& model, DType dtype, const fs::path& folder) {
@@ -84,14 +101,16 @@ void OutputFolder::claim(const models::Model& model, const data::Dataset& data) 
     if (options_.model.adapter) sources.push_back(*options_.model.adapter);
     models::prepare_destination(options_.output, sources);
     if (!lock_) lock_and_check();  // Another run may have made the folder meanwhile.
-    destination_.emplace(options_.output, model.config().json, result_companions(model, options_.rows, data),
-                         sources, models::Destination::UnreadFiles::Keep);
+    destination_.emplace(options_.output, model.config().json,
+                         result_auxiliary_files(model, options_.rows, data), sources,
+                         models::Destination::UnreadFiles::Keep);
     protect_inputs(sources);
   }
   require_shared();
 }
 
-// Otherwise the first save would fail, with all training until then lost.
+// Checks that all ranks see the folder. Otherwise the first save would fail, and all training until then
+// would be lost.
 void OutputFolder::require_shared() const {
   if (world_.size() == 1) return;
   constexpr const char* kWhat = "claiming the output folder";
@@ -125,9 +144,9 @@ void OutputFolder::require_space(const models::Model& model, const zero::Sharded
                                  int64_t steps) {
   if (world_.rank() == 0) {
     checkpoint_bytes_ = result_bytes_ = destination_->space_for_descriptions();
-    result_bytes_ += space_for(weight_tensors(model, sharded, zero::kWeight));
+    result_bytes_ += checkpoint::space_for_tensors(weight_tensors(model, sharded, zero::kWeight).headers());
     for (const engine::TensorSet& set : checkpoint_tensors(model, sharded))
-      checkpoint_bytes_ += space_for(set);
+      checkpoint_bytes_ += checkpoint::space_for_tensors(set.headers());
     checkpoint_bytes_ +=
         checkpoint::space_for_file(engine::update_counts(sharded).dump(2).size());  // The manifest.
 
@@ -149,7 +168,7 @@ void OutputFolder::require_space(const models::Model& model, const zero::Sharded
     const std::string what = concat(saves, saves == 1 ? " checkpoint of " : " checkpoints of ",
                                     format_bytes(static_cast<int64_t>(checkpoint_bytes_)));
     const std::string remedy = concat(kRemedy, ", or keep fewer with --keep-last or --save-every");
-    // A link may lead the checkpoints to a disk of their own.
+    // A symbolic link may put the checkpoints on another disk.
     if (const fs::path store = options_.output / checkpoint::kCheckpointsFolder;
         !checkpoint::shares_disk(store, options_.output)) {
       checkpoint::require_space(store, std::exchange(growth, {}).peak, what, remedy);

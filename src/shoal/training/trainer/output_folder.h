@@ -8,11 +8,12 @@
 
 namespace shoal::trainer {
 
-// Where a run's results go. It keeps a second run out, and an earlier run's work until it has better. Its
-// methods are collective unless they say otherwise.
+// The --output folder. It locks out a second run, and keeps an earlier run's files until this run has saved
+// something to replace them. Methods are collective unless they say otherwise.
 class OutputFolder {
  public:
-  // Only checks, and settles a save that a kill interrupted, so a run that is refused later has lost nothing.
+  // Checks the folder, and finishes or undoes a save that a kill interrupted. It removes no results, so a run
+  // that is refused later loses nothing.
   OutputFolder(const TrainOptions& options, comm::Communicator& world);
 
   checkpoint::CheckpointManager::Found newest_checkpoint();
@@ -20,26 +21,29 @@ class OutputFolder {
   // Creates and locks the folder, and refuses it if saving there would harm an input or a user's file.
   void claim(const models::Model& model, const data::Dataset& data);
 
-  // Refuses a disk that cannot take that many more checkpoints, steps' metrics and the result.
+  // Refuses a disk without space for that many more checkpoints, that many steps' metrics, and the result.
   void require_space(const models::Model& model, const zero::ShardedModel& sharded, int64_t saves,
                      int64_t steps);
 
-  // On rank 0 alone: whether a checkpoint that nobody planned would leave room for the result.
+  // For rank 0 only. Whether an automatic checkpoint would leave space for the result.
   bool has_space_to_spare() const;
 
-  // After a checkpoint: an Error if the next cannot fit, since the steps until then would be lost.
+  // Call it after saving. It throws if the next checkpoint cannot fit, since the steps until then would be
+  // lost.
   void stop_if_full() const;
 
-  // On rank 0 alone, once the run is sure to start.
+  // For rank 0 only, once the run is sure to start.
   void start_metrics(int64_t steps_done) const;
 
+  // What a save does with older checkpoints.
   enum class Older {
     Keep,
     Prune,      // As --keep-last says.
-    Automatic,  // This one was not asked for, and goes when the run has saved anything newer.
+    Automatic,  // The new one was not requested, and is removed at the next save.
   };
 
-  // A model or adapter folder with the masters as its weights, plus the optimizer's state and `state`.
+  // Writes a model or adapter folder that has the master weights, the optimizer's state, and `state` in its
+  // manifest.
   fs::path save_checkpoint(const models::Model& model, const zero::ShardedModel& sharded, int64_t step,
                            const Json& state, Older older);
 
@@ -56,7 +60,7 @@ class OutputFolder {
   comm::Communicator& world_;
   checkpoint::CheckpointManager store_;
 
-  // The rest is rank 0's.
+  // Only rank 0 sets these.
   std::optional<checkpoint::FolderLock> lock_;
   std::optional<models::Destination> destination_;
   std::optional<fs::path> automatic_checkpoint_;

@@ -5,7 +5,7 @@
 namespace shoal::trainer {
 namespace {
 
-// An adapter goes on with the chat template that it was trained with.
+// An adapter continues training with the chat template that it was trained with.
 RowOptions row_options(const TrainOptions& options, const fs::path& model_folder) {
   RowOptions rows = options.rows;
   if (rows.chat_template || !options.model.adapter) return rows;
@@ -23,7 +23,7 @@ data::Dataset read_rows(const std::vector<fs::path>& files, std::optional<double
   const auto sum = [&](std::span<int64_t> findings) {
     comm::all_reduce_numbers(world, findings, comm::Reduction::Sum, "checking the data");
   };
-  // An adapter that has a tokenizer of its own generates with that, so it goes on training with it.
+  // An adapter that has its own tokenizer generates with it, so it must also train with it.
   const std::optional<fs::path>& adapter = options.model.adapter;
   const fs::path& text_folder = adapter && models::has_tokenizer(*adapter) ? *adapter : model.folder;
   data::DataOptions reading =

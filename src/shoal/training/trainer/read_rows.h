@@ -5,7 +5,8 @@
 
 namespace shoal::trainer {
 
-// Checks the files' rows with the run's tokenizer and template. Collective: the ranks share the work.
+// Opens the data files and checks every row with the run's tokenizer and template. It is collective, and the
+// ranks share the work.
 data::Dataset read_rows(const std::vector<fs::path>& files, std::optional<double> eval_split,
                         const TrainOptions& options, const models::Outline& model, comm::Communicator& world);
 

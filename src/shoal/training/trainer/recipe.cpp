@@ -27,7 +27,7 @@ constexpr std::pair<const char*, const char*> kSettingOfFlag[] = {
 
 constexpr const char* kBatchFlags[] = {"--micro-batch", "--grad-accum"};
 
-// Checkpoints hold these names, so they must outlive any change to the enumerations.
+// Checkpoints store these names, so they must stay the same if the enumerations change.
 template <typename Enumeration, size_t kCount>
 const char* named(Enumeration value, const std::array<const char*, kCount>& names) {
   return names.at(static_cast<size_t>(value));
@@ -116,7 +116,7 @@ bool differs(const Json& saved, const Json& current, const std::string& name) {
   return saved.contains(name) && current.contains(name) && saved[name] != current[name];
 }
 
-// Leaving out a flag would quietly go on with its default.
+// Without this check, a run resumed without one of its flags would silently use the default.
 void refuse_forgotten_flags(const Json& saved, const Json& current, const TrainOptions& options) {
   for (const auto& [flag, setting] : kSettingOfFlag) {
     if (!differs(saved, current, setting) || is_given(options, flag)) continue;
@@ -131,7 +131,7 @@ void refuse_forgotten_flags(const Json& saved, const Json& current, const TrainO
   }
 }
 
-// The tokens may differ only because the user asks for the same files to be read in another way.
+// The tokens may differ only if the files are the same and the user has changed how they are read.
 void refuse_other_data(const Json& saved, const Json& current, const TrainOptions& options,
                        const data::Dataset& data) {
   if (!differs(saved, current, "data")) return;
@@ -141,8 +141,8 @@ void refuse_other_data(const Json& saved, const Json& current, const TrainOption
   const bool has_other_files = differs(saved, current, kDataFilesKey);
   if (is_read_otherwise && !has_other_files) return;
   if (!saved.contains(kDataFilesKey)) {
-    // Release 0.1.0 kept no checksum of the files, cropped long rows, and made other tokens of some texts.
-    // For texts, only their number can then prove a change.
+    // Release 0.1.0 stored no checksum of the files, truncated long rows, and tokenized some texts
+    // differently. For text data, only a different number of rows then proves a change.
     const std::string then = saved["data"], now = data.truncated_identity();
     const bool has_texts = !data.end_tokens().empty();
     if (then == now || (has_texts && std::stoll(then) == std::stoll(now))) return;

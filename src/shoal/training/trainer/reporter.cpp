@@ -43,7 +43,7 @@ Reporter::Reporter(const fs::path& output, const config::TrainSettings& settings
       metrics_(output / kMetricsFile) {}
 
 void Reporter::report(const engine::Progress& progress, const StepReport& step) {
-  // A plain mean at first, then one that follows the last steps.
+  // This is a plain mean for the first 20 steps, and then an exponential moving average.
   mean_seconds_ +=
       (step.seconds - mean_seconds_) / static_cast<double>(std::min<int64_t>(++steps_timed_, 20));
   metrics_.add(metrics_line(progress, step).dump() + "\n");

@@ -18,18 +18,18 @@ struct StepReport : engine::StepMetrics {
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
-// As in "eval loss 1.6094  perplexity 5".
+// Returns text such as "eval loss 1.6094  perplexity 5".
 std::string describe_evaluation(double loss);
 
 // Writes metrics.jsonl, the progress line and the config's monitors. Only one rank has one.
 class Reporter {
  public:
-  // Refuses a monitor's folder that cannot be made. After that, no failed write is an error.
+  // Throws if a monitor's folder cannot be made. Later failures to write are only warnings.
   Reporter(const fs::path& output, const config::TrainSettings& settings, int64_t total_steps);
 
   void report(const engine::Progress& progress, const StepReport& step);
 
-  // Before a checkpoint, which should not be ahead of the file.
+  // Call it before saving, so that a checkpoint is never ahead of the metrics on disk.
   void sync() { metrics_.flush(LogFile::Until::OnDisk); }
 
  private:

@@ -7,7 +7,8 @@
 namespace shoal::trainer {
 namespace {
 
-// A base model's settings know the token that ends a document, but not the one that ends a turn.
+// Adds the token to eos_token_id. A base model's settings have the token that ends a document, but not the
+// one that ends a turn.
 void stop_at(int32_t token, const models::Model& model, models::AuxiliaryFiles& auxiliary_files) {
   constexpr const char* kFile = "generation_config.json";
   Json settings = Json::object();
@@ -30,8 +31,8 @@ void stop_at(int32_t token, const models::Model& model, models::AuxiliaryFiles& 
 
 }  // namespace
 
-models::AuxiliaryFiles result_companions(const models::Model& model, const RowOptions& rows,
-                                         const data::Dataset& data) {
+models::AuxiliaryFiles result_auxiliary_files(const models::Model& model, const RowOptions& rows,
+                                              const data::Dataset& data) {
   models::AuxiliaryFiles auxiliary_files = model.auxiliary_files();
   if (rows.chat_template) {
     // Loaders would prefer the model's other templates, for some requests or for all.

@@ -110,7 +110,7 @@ std::optional<data::Dataset> Run::read_evaluation_rows() const {
   return rows;
 }
 
-// Downloads the weights, once it is clear that there is room to train them.
+// Checks the memory first, so that a run which cannot fit downloads no weights.
 models::Model Run::open_model() const {
   if (options_.check_memory) check_memory(options_, settings_, outline_, data_, *world_);
   models::ModelOptions options = options_.model;

@@ -11,7 +11,8 @@
 
 namespace shoal::trainer {
 
-// One training run. Every rank makes one from the same options.
+// One run of `shoal train`: it feeds a TrainEngine with rows, and reports, evaluates and saves. Every rank
+// makes one from the same options.
 class Run {
  public:
   // Checks all input, then loads the model or the newest checkpoint.

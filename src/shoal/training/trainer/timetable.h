@@ -18,14 +18,14 @@ struct Timetable {
   int64_t saves_left;  // The checkpoints that the flags ask for.
 };
 
-// The run's --steps or --epochs, for a checkpoint to keep.
+// Returns the run's --steps or --epochs, for the manifest.
 Json describe_length(const TrainOptions& options);
 
-// A resumed run keeps the `saved` length unless the user gives another. An InputError if that one ends before
-// the checkpoint.
+// A resumed run keeps the `saved` length unless the user gives another. Throws an InputError if the given
+// length ends before the checkpoint.
 void resume_length(const Json& saved, int64_t step, Position position, TrainOptions& options);
 
-// After a step.
+// Whether the step that has just ended completes an interval.
 bool is_due(const Interval& every, int64_t step, Position position);
 
 }  // namespace shoal::trainer

@@ -1,4 +1,4 @@
-#include "shoal/training/trainer/tensorboard_monitor.h"
+#include "shoal/training/trainer/tensorboard_events.h"
 
 #include <unistd.h>
 
@@ -68,18 +68,18 @@ std::string file_name() {
 
 }  // namespace
 
-TensorBoardMonitor::TensorBoardMonitor(const fs::path& folder)
-    : file_(folder / file_name(), event_record(field(kEventFileVersion, WireType::Bytes, "brain.Event:2"))) {}
+LogFile new_event_file(const fs::path& folder) {
+  return LogFile(folder / file_name(),
+                 event_record(field(kEventFileVersion, WireType::Bytes, "brain.Event:2")));
+}
 
-void TensorBoardMonitor::record(std::string_view tag, double value, int64_t samples) {
+std::string scalar_event(std::string_view tag, double value, int64_t samples) {
   const std::string number = little_endian(std::bit_cast<uint32_t>(static_cast<float>(value)));
   const std::string point =
       field(kValueTag, WireType::Bytes, tag) + field(kValueSimpleValue, WireType::Fixed32, number);
   const std::string summary = field(kSummaryValue, WireType::Bytes, point);
-  file_.add(event_record(field(kEventStep, WireType::Varint, varint(samples)) +
-                         field(kEventSummary, WireType::Bytes, summary)));
+  return event_record(field(kEventStep, WireType::Varint, varint(samples)) +
+                      field(kEventSummary, WireType::Bytes, summary));
 }
-
-void TensorBoardMonitor::flush() { file_.flush(); }
 
 }  // namespace shoal::trainer
