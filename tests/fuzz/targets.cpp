@@ -126,13 +126,13 @@ void request(std::string_view bytes, const fs::path& folder) {
   static const inference::ModelInfo facts{.vocabulary_size = encoder.tokenizer().size(),
                                           .max_positions = 4096};
   static const inference::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
-  static const serve::ServedModel model{"model", 0, encoder, engine, serve::CallForm::Tagged, 4096, 8};
-  const serve::Order order = kRead(serve::Body(bytes), model);
+  static const serve::ServedModel model{"model", 0, encoder, engine, serve::ToolCallFormat::Tagged, 4096, 8};
+  const serve::ParsedRequest order = kRead(serve::Body(bytes), model);
   for (int64_t sequence = 0; sequence < std::ssize(order.sequences); ++sequence) {
     const inference::Request& asked = order.sequences[sequence];
     inference::Reply reply(asked, engine);
     const std::vector<float> logits(facts.vocabulary_size, 1);
-    order.format->piece(sequence, reply.next(logits, asked.prompt));
+    order.format->chunk(sequence, reply.next(logits, asked.prompt));
   }
 }
 

@@ -77,7 +77,7 @@ std::vector<std::string> split_keys(const std::string& list, std::string_view so
   return keys;
 }
 
-serve::ServerOptions settle(const ServeCommand& command) {
+serve::ServerOptions resolve_options(const ServeCommand& command) {
   serve::ServerOptions options = command.server;
   require(!options.http.host.empty(), "--host is empty; give an address");
   if (const auto keys = command.api_keys ? command.api_keys : environment("SHOAL_API_KEYS")) {
@@ -97,7 +97,7 @@ void run(const ServeCommand& command, const std::vector<std::string>& arguments)
       SHOAL_HAS_BOOST,
       "this build has no server, since Boost was missing; install its headers (libboost-dev on Debian and "
       "Ubuntu), delete build/CMakeCache.txt and build again");
-  const serve::ServerOptions options = settle(command);
+  const serve::ServerOptions options = resolve_options(command);
   const auto announce = [](const std::string& url) {
     std::signal(SIGPIPE, SIG_IGN);  // Whoever started the server may stop reading its log.
     launch::catch_stop_signals();

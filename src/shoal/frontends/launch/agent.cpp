@@ -4,12 +4,12 @@
 
 #include "shoal/core/rank_environment.h"
 #include "shoal/core/strings.h"
-#include "shoal/frontends/launch/keeper.h"
+#include "shoal/frontends/launch/heartbeat.h"
 #include "shoal/frontends/launch/launcher.h"
-#include "shoal/frontends/launch/lifeline.h"
 #include "shoal/frontends/launch/local.h"
 #include "shoal/frontends/launch/routes.h"
 #include "shoal/frontends/launch/signals.h"
+#include "shoal/frontends/launch/supervisor.h"
 #include "shoal/frontends/launch/watch.h"
 
 namespace shoal::launch {
@@ -26,42 +26,42 @@ std::vector<Command> enter_host(const Job& job, int host) {
   set_own_variables(job.variables);
   set_own_variables({{"PWD", job.folder}});
   std::vector<Command> ranks = prepare_ranks(job, host);
-  for (Command& rank : ranks) rank.role = Role::AgentsRank;
+  for (Command& rank : ranks) rank.role = Role::AgentRank;
   return ranks;
 }
 
 // Agents cannot compare their failures. So one that is likely an echo waits, and if the original ends the job
 // meanwhile, only that is printed.
-Clock::duration time_to_hold_back(const Failure& failure, bool has_first_rank) {
+Clock::duration report_delay(const Failure& failure, bool has_first_rank) {
   if (failure.lost_peer) return 1500ms;
   return failure.exit_code == kBadInput && !has_first_rank ? 750ms : 0ms;
 }
 
-int serve(const Job& job, const std::vector<Command>& ranks, const std::function<bool()>& is_wanted) {
-  return run_in_keeper(grace_for_ranks(job), [&] {
-    std::optional<Failure> failure = run_and_watch(ranks, is_wanted);
+int serve(const Job& job, const std::vector<Command>& ranks, const std::function<bool()>& keep_running) {
+  return run_in_supervisor(grace_for_ranks(job), [&] {
+    std::optional<Failure> failure = run_and_watch(ranks, keep_running);
     if (!failure) return failure;
-    const auto is_moot = [&] { return launcher_has_gone() || !is_wanted(); };
+    const auto is_cancelled = [&] { return launcher_has_gone() || !keep_running(); };
     const Clock::time_point end =
-        failure->time + time_to_hold_back(*failure, ranks.front().variables.at("RANK") == "0");
-    while (!is_moot() && Clock::now() < end) std::this_thread::sleep_for(20ms);
-    if (is_moot() || failure->exit_code == exit_code_for(stop_signal())) failure->message.clear();
+        failure->time + report_delay(*failure, ranks.front().variables.at("RANK") == "0");
+    while (!is_cancelled() && Clock::now() < end) std::this_thread::sleep_for(20ms);
+    if (is_cancelled() || failure->exit_code == exit_code_for(stop_signal())) failure->message.clear();
     return failure;
   });
 }
 
 int serve_host(int host) {
-  LifelineEnd lifeline;
-  const Job job = decode_job(lifeline.greeting());
+  HeartbeatReceiver heartbeat;
+  const Job job = decode_job(heartbeat.encoded_job());
   return serve(job, enter_host(job, host),
-               [&] { return lifeline.holds(std::chrono::seconds(job.link_timeout)); });
+               [&] { return heartbeat.is_alive(std::chrono::seconds(job.link_timeout)); });
 }
 
 int serve_rank() {
-  const pid_t starter = ::getppid();
-  note_relayed_stops();
+  const pid_t mpi_launcher = ::getppid();
+  record_relayed_stops();
   const Job job = decode_job(environment(kJobVariable).value_or(""));
-  // The last two can only be leftovers from around the launcher, and would hide what the starter says.
+  // The last two can only be leftovers from around the launcher, and would hide what the mpi_launcher says.
   for (const char* name : {kJobVariable, "RANK", "WORLD_SIZE"}) ::unsetenv(name);
   const RankInfo given = rank_from_environment().value_or(RankInfo());
   require(given.world_size == count_ranks(job.hosts), "the job has ", count_ranks(job.hosts),
@@ -73,7 +73,7 @@ int serve_rank() {
           "rank ", given.rank, " was not placed on ", job.hosts[host].name,
           " as the hostfile says; check --launcher_args, and that no host is listed under two names");
   const int code = serve(job, {enter_host(job, host)[given.local_rank]},
-                         [&] { return parent_of(launcher_id()) == starter; });
+                         [&] { return parent_of(launcher_id()) == mpi_launcher; });
   // srun stops the other ranks when one fails, and returns the highest code, which should be the culprit's.
   return code == exit_code_for(stop_signal()) && !stop_signal_was_relayed() ? 1 : code;
 }
@@ -82,7 +82,7 @@ int serve_rank() {
 
 int run_agent(std::optional<int> host) {
   const int code = host ? serve_host(*host) : serve_rank();
-  return code < kFirstCarrierCode ? code : 1;
+  return code < kFirstRemoteLauncherCode ? code : 1;
 }
 
 }  // namespace shoal::launch

@@ -8,10 +8,10 @@
 #include "shoal/backend/comm/timeouts.h"
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
-#include "shoal/frontends/launch/keeper.h"
 #include "shoal/frontends/launch/local.h"
 #include "shoal/frontends/launch/network.h"
 #include "shoal/frontends/launch/routes.h"
+#include "shoal/frontends/launch/supervisor.h"
 #include "shoal/frontends/launch/text.h"
 #include "shoal/frontends/launch/topology.h"
 #include "shoal/frontends/launch/watch.h"
@@ -21,7 +21,7 @@ namespace {
 
 constexpr const char* kDefaultHostfile = "/job/hostfile";
 constexpr int kAgreedPort = 29500;  // Hosts that are started one by one cannot be told a free port.
-constexpr std::chrono::seconds kGraceForCarriers(3);
+constexpr std::chrono::seconds kRemoteLauncherGrace(3);
 
 // "<pid>.deepspeed" in the temporary folder, while this lives.
 class PidFile {
@@ -125,8 +125,8 @@ std::string master_address(const LaunchOptions& options, const Job& job, Route r
   if (!options.master_addr.empty()) return options.master_addr;
   if (job.hosts.size() == 1) return "127.0.0.1";
   std::string address = job.hosts.front().name;
-  if (route == Route::Ssh) address = address_behind(address, ssh_flags(options, job.link_timeout));
-  if (route == Route::OpenMpi) address = address_behind(address, {});
+  if (route == Route::Ssh) address = resolve_ssh_host(address, ssh_flags(options, job.link_timeout));
+  if (route == Route::OpenMpi) address = resolve_ssh_host(address, {});
   return address == "localhost" || address == "127.0.0.1" ? host_name() : address;
 }
 
@@ -181,7 +181,7 @@ int run_launcher(const LaunchOptions& options) {
     require_program(commands.front().arguments.front(), own, "install it, or choose another --launcher");
   }
   announce(options, job, route, commands);
-  return run_in_keeper(route == Route::ThisHost ? grace_for_ranks(job) : kGraceForCarriers, [&] {
+  return run_in_supervisor(route == Route::ThisHost ? grace_for_ranks(job) : kRemoteLauncherGrace, [&] {
     std::optional<PidFile> pid_file;
     if (options.save_pid) pid_file.emplace(launcher_id());
     return run_and_watch(commands);

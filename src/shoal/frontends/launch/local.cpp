@@ -5,7 +5,7 @@
 #include <random>
 
 #include "shoal/core/strings.h"
-#include "shoal/frontends/launch/keeper.h"
+#include "shoal/frontends/launch/supervisor.h"
 #include "shoal/frontends/launch/topology.h"
 #include "shoal/frontends/launch/watch.h"
 
@@ -44,7 +44,7 @@ int run_local_ranks(int count, const std::vector<std::string>& argv) {
                 .is_native = true,
                 .bind = binds_own_ranks()};
   const std::vector<Command> ranks = prepare_ranks(job, 0);
-  return run_in_keeper(grace_for_ranks(job), [&] { return run_and_watch(ranks); });
+  return run_in_supervisor(grace_for_ranks(job), [&] { return run_and_watch(ranks); });
 }
 
 }  // namespace shoal::launch

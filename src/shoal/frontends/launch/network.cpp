@@ -52,7 +52,7 @@ bool is_this_host(const std::string& name) {
   return wanted == "localhost" || wanted == own || own.starts_with(wanted + ".") || is_own_address(wanted);
 }
 
-std::string address_behind(const std::string& host, const std::vector<std::string>& ssh_flags) {
+std::string resolve_ssh_host(const std::string& host, const std::vector<std::string>& ssh_flags) {
   const std::string line = concat("ssh -G ", shell_line(ssh_flags), " ", shell_line({host}), " 2>/dev/null");
   // NOLINTNEXTLINE(bugprone-command-processor): every word is quoted.
   const std::unique_ptr<FILE, int (*)(FILE*)> output(::popen(line.c_str(), "re"), ::pclose);

@@ -26,6 +26,6 @@ bool is_this_host(const std::string& name);
 
 // What ssh, given these flags, would connect to: `host` may be an alias or have a user's name. It does not
 // connect.
-std::string address_behind(const std::string& host, const std::vector<std::string>& ssh_flags);
+std::string resolve_ssh_host(const std::string& host, const std::vector<std::string>& ssh_flags);
 
 }  // namespace shoal::launch

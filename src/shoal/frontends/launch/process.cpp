@@ -16,20 +16,20 @@ namespace shoal::launch {
 namespace {
 
 void arrange_signals(Role role, pid_t parent) {
-  // A starter has remote ranks to end and files to remove.
-  ::prctl(PR_SET_PDEATHSIG, role == Role::Starter ? SIGTERM : SIGKILL);
+  // A mpi_launcher has remote ranks to end and files to remove.
+  ::prctl(PR_SET_PDEATHSIG, role == Role::MpiLauncher ? SIGTERM : SIGKILL);
   if (::getppid() != parent) ::_exit(1);  // The parent died before that took effect.
   // Out of the terminal's reach: Ctrl-C would end ssh and mpirun before their ranks have saved.
   if (role != Role::Rank) ::setsid();
   for (const int signal : stop_signals()) std::signal(signal, SIG_DFL);
   // A program decides for itself, but ssh and mpirun must outlive the reader of their output.
-  const bool is_carrier = role == Role::Ssh || role == Role::Starter;
-  for (const int signal : kWriteSignals) std::signal(signal, is_carrier ? SIG_IGN : SIG_DFL);
+  const bool is_remote_launcher = role == Role::Ssh || role == Role::MpiLauncher;
+  for (const int signal : kWriteSignals) std::signal(signal, is_remote_launcher ? SIG_IGN : SIG_DFL);
   // Slurm sends it to every process of the job.
-  if (role == Role::AgentsRank) std::signal(kRelayedStop, SIG_IGN);
+  if (role == Role::AgentRank) std::signal(kRelayedStop, SIG_IGN);
 }
 
-[[noreturn]] void become(const Command& command, int input) {
+[[noreturn]] void exec_command(const Command& command, int input) {
   if (input >= 0) ::dup2(input, STDIN_FILENO);
   if (!command.log.empty()) {
     const File log(command.log, File::Mode::Append);
@@ -60,7 +60,7 @@ pid_t start_process(const Command& command, int report, int input) {
       ::pthread_sigmask(SIG_SETMASK, &usual, nullptr);
       ::fcntl(report, F_SETFD, 0);
       set_own_variables(command.variables);
-      become(command, input);
+      exec_command(command, input);
     } catch (const std::exception& error) {
       ::_exit(report_failure(error));
     }

@@ -9,9 +9,9 @@ namespace shoal::launch {
 
 enum class Role {
   Rank,
-  AgentsRank,  // Signals reach it through the agent alone.
-  Ssh,         // Carries one host's agent.
-  Starter,     // mpirun or srun, which carries an agent for each rank.
+  AgentRank,    // Signals reach it through the agent alone.
+  Ssh,          // Carries one host's agent.
+  MpiLauncher,  // mpirun or srun, which carries an agent for each rank.
 };
 
 struct Command {
@@ -20,8 +20,8 @@ struct Command {
   std::vector<std::string> arguments;  // The first is the program.
   Variables variables;                 // Laid over this process's environment.
   std::optional<Placement> placement;
-  fs::path log;          // Takes its output, if not empty.
-  std::string greeting;  // For Role::Ssh: what its lifeline starts with.
+  fs::path log;             // Takes its output, if not empty.
+  std::string encoded_job;  // For Role::Ssh: what its heartbeat starts with.
 };
 
 // Starts a child that outlives this thread by no more than it takes to clean up. It inherits the descriptor

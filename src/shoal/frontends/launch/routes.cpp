@@ -47,7 +47,7 @@ Words connection_flags(const LaunchOptions& options, int link_timeout) {
 
 std::vector<Command> ssh_commands(const Job& job, const LaunchOptions& options, const Words& agent) {
   const Words ssh = Words{"ssh"} + ssh_flags(options, job.link_timeout);
-  const std::string greeting = encode(job);
+  const std::string encoded_job = encode(job);
   std::vector<Command> commands;
   commands.reserve(job.hosts.size());
   for (const Host& host : job.hosts) {
@@ -55,7 +55,7 @@ std::vector<Command> ssh_commands(const Job& job, const LaunchOptions& options, 
     commands.push_back({.name = "ssh to " + host.name,
                         .role = Role::Ssh,
                         .arguments = ssh + Words{host.name, shell_line(remote)},
-                        .greeting = greeting});
+                        .encoded_job = encoded_job});
   }
   return commands;
 }
@@ -168,7 +168,7 @@ std::vector<Command> remote_commands(Route route, const Job& job, const LaunchOp
   if (route == Route::Ssh) return ssh_commands(job, options, agent);
   const Words line = route == Route::OpenMpi ? mpirun_line(job) : srun_line(job);
   Command command{.name = line.front(),
-                  .role = Role::Starter,
+                  .role = Role::MpiLauncher,
                   .arguments = line + shell_words(options.launcher_args) + agent};
   if (route == Route::OpenMpi) command.variables = open_mpi_settings(job, options, own);
   command.variables[kJobVariable] = encode(job);

@@ -17,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 // `timeout` and its like signal a process and then its group. An echo that soon is the same request.
 constexpr std::chrono::milliseconds kEchoTime(50);
 
-struct Notes {
+struct StopState {
   std::atomic<int> first_signal = 0;
   std::atomic<Clock::time_point> first_time = Clock::time_point();
   std::atomic<bool> from_terminal = false;
@@ -25,18 +25,18 @@ struct Notes {
   std::atomic<bool> relayed = false;
 };
 
-Notes own_notes;
-std::atomic<Notes*> notes = &own_notes;
-std::atomic<OnRepeat> repeat_action = OnRepeat::Note;
+StopState private_state;
+std::atomic<StopState*> state = &private_state;
+std::atomic<OnRepeat> repeat_action = OnRepeat::Record;
 
 void on_stop_signal(int signal, siginfo_t* details, void*) {
-  Notes& noted = *notes;
+  StopState& current = *state;
   const Clock::time_point now = Clock::now();
-  if (Clock::time_point earlier; noted.first_time.compare_exchange_strong(earlier, now)) {
-    noted.from_terminal = details->si_code == SI_KERNEL;
-    note_stop(signal);
+  if (Clock::time_point earlier; current.first_time.compare_exchange_strong(earlier, now)) {
+    current.from_terminal = details->si_code == SI_KERNEL;
+    record_stop(signal);
   } else if (now - earlier > kEchoTime) {
-    noted.repeated = true;
+    current.repeated = true;
     if (repeat_action == OnRepeat::Die) {
       std::signal(signal, SIG_DFL);
       std::raise(signal);
@@ -46,7 +46,7 @@ void on_stop_signal(int signal, siginfo_t* details, void*) {
 
 // One closed terminal sends it several times, from the shell and from the kernel, and nobody means by it that
 // a save should be cut short.
-void on_hangup(int signal, siginfo_t*, void*) { note_stop(signal); }
+void on_hangup(int signal, siginfo_t*, void*) { record_stop(signal); }
 
 bool is_ignored(int signal) {
   struct sigaction action{};
@@ -74,35 +74,35 @@ void ignore_write_signals() {
 
 std::string signal_name(int signal) { return concat("signal ", signal, " (", ::strsignal(signal), ")"); }
 
-void note_stop_signals(OnRepeat on_repeat) {
+void record_stop_signals(OnRepeat on_repeat) {
   repeat_action = on_repeat;
   for (const int signal : stop_signals()) catch_signal(signal, signal == SIGHUP ? on_hangup : on_stop_signal);
 }
 
-void note_relayed_stops() {
+void record_relayed_stops() {
   catch_signal(kRelayedStop, [](int, siginfo_t*, void*) {
-    notes.load()->relayed = true;
-    note_stop(SIGTERM);
+    state.load()->relayed = true;
+    record_stop(SIGTERM);
   });
 }
 
 void share_stop_signals() {
-  void* page = ::mmap(nullptr, sizeof(Notes), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* page = ::mmap(nullptr, sizeof(StopState), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (page == MAP_FAILED) fail("cannot map shared memory: ", errno_text());
-  notes = new (page) Notes;
+  state = new (page) StopState;
 }
 
-void note_stop(int signal) {
+void record_stop(int signal) {
   int none = 0;
-  notes.load()->first_signal.compare_exchange_strong(none, signal);
+  state.load()->first_signal.compare_exchange_strong(none, signal);
 }
 
-int stop_signal() { return notes.load()->first_signal; }
+int stop_signal() { return state.load()->first_signal; }
 
-bool stop_signal_came_from_terminal() { return notes.load()->from_terminal; }
+bool stop_signal_came_from_terminal() { return state.load()->from_terminal; }
 
-bool stop_signal_was_relayed() { return notes.load()->relayed; }
+bool stop_signal_was_relayed() { return state.load()->relayed; }
 
-bool stop_signal_repeated() { return notes.load()->repeated; }
+bool stop_signal_repeated() { return state.load()->repeated; }
 
 }  // namespace shoal::launch

@@ -25,17 +25,17 @@ constexpr int exit_code_for(int signal) { return 128 + signal; }
 // "signal 9 (Killed)".
 std::string signal_name(int signal);
 
-enum class OnRepeat { Note, Die };
+enum class OnRepeat { Record, Die };
 
 // Catches the stop signals from now on. SIGHUP is never a repeat, nor is the signal after it.
-void note_stop_signals(OnRepeat on_repeat);
-void note_relayed_stops();
+void record_stop_signals(OnRepeat on_repeat);
+void record_relayed_stops();
 
-// From now on, this process and its forks see what any of them notes.
+// From now on, this process and its forks see what any of them state.
 void share_stop_signals();
 
 // For a request that came by another road. It never counts as a repeat.
-void note_stop(int signal);
+void record_stop(int signal);
 
 // The first one caught, or 0.
 int stop_signal();

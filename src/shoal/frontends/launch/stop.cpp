@@ -6,7 +6,7 @@
 namespace shoal::launch {
 
 // Under the launcher, one Ctrl-C comes twice: from the terminal, and passed on.
-void catch_stop_signals() { note_stop_signals(has_launcher() ? OnRepeat::Note : OnRepeat::Die); }
+void catch_stop_signals() { record_stop_signals(has_launcher() ? OnRepeat::Record : OnRepeat::Die); }
 
 bool stop_requested() { return stop_signal() != 0; }
 

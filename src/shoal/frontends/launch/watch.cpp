@@ -10,9 +10,9 @@
 
 #include "shoal/core/memory.h"
 #include "shoal/core/strings.h"
-#include "shoal/frontends/launch/keeper.h"
-#include "shoal/frontends/launch/lifeline.h"
+#include "shoal/frontends/launch/heartbeat.h"
 #include "shoal/frontends/launch/signals.h"
+#include "shoal/frontends/launch/supervisor.h"
 
 namespace shoal::launch {
 namespace {
@@ -22,24 +22,24 @@ using namespace std::chrono_literals;
 constexpr auto kPollInterval = 50ms;
 
 // After a failure, the other ranks have this long to notice it and clean up before they are ended.
-constexpr auto kTimeToEnd = 1s;
+constexpr auto kTimeToExit = 1s;
 
 // A failing rank leaves its group as it unwinds, so the others can report that well before it says why.
-constexpr auto kTimeToExplain = 3s;
+constexpr auto kTimeToReport = 3s;
 
 class Child {
  public:
   explicit Child(Command command) : command_(std::move(command)) {
     command_.variables.insert(report_.variable());
-    if (command_.role == Role::Ssh) lifeline_.emplace(command_.greeting);
-    id_ = start_process(command_, report_.descriptor(), lifeline_ ? lifeline_->far_end() : -1);
+    if (command_.role == Role::Ssh) heartbeat_.emplace(command_.encoded_job);
+    id_ = start_process(command_, report_.descriptor(), heartbeat_ ? heartbeat_->child_end() : -1);
   }
 
-  void note_end(pid_t process, int status) {
+  void record_exit(pid_t process, int status) {
     if (has_ended() || process != id_) return;
     status_ = status;
     failure_ = report_.read();
-    if (!failure_ && !has_obeyed_stop()) failure_ = failure_from_status(status);
+    if (!failure_ && !exited_on_request()) failure_ = failure_from_status(status);
   }
 
   // A report counts even while the rank runs: it may be stuck on its way out.
@@ -47,15 +47,15 @@ class Child {
     if (has_ended()) return;
     failure_ = report_.read();
     if (const int64_t bytes = resident_bytes(id_); bytes > 0) resident_bytes_ = bytes;
-    if (lifeline_) lifeline_->beat();
+    if (heartbeat_) heartbeat_->beat();
   }
 
   void ask_to_stop() const {
     if (has_ended() || (command_.role == Role::Rank && stop_signal_came_from_terminal())) return;
-    if (lifeline_) {
-      lifeline_->send_signal(stop_signal());
+    if (heartbeat_) {
+      heartbeat_->send_signal(stop_signal());
     } else {
-      ::kill(id_, command_.role == Role::Starter ? kRelayedStop : stop_signal());
+      ::kill(id_, command_.role == Role::MpiLauncher ? kRelayedStop : stop_signal());
     }
   }
 
@@ -63,8 +63,8 @@ class Child {
   const std::optional<Failure>& failure() const { return failure_; }
 
   // Asked to stop, it did so and said which signal was the reason, as programs do.
-  bool has_obeyed_stop() const {
-    const int passed_on = command_.role == Role::Starter ? SIGTERM : stop_signal();
+  bool exited_on_request() const {
+    const int passed_on = command_.role == Role::MpiLauncher ? SIGTERM : stop_signal();
     return stop_signal() != 0 && status_ && WIFEXITED(*status_) &&
            WEXITSTATUS(*status_) == exit_code_for(passed_on);
   }
@@ -72,7 +72,7 @@ class Child {
   // An agent has already given its own ranks their time.
   Clock::duration time_for_others() const {
     if (command_.role == Role::Ssh) return 0s;
-    return failure_->lost_peer ? kTimeToExplain : kTimeToEnd;
+    return failure_->lost_peer ? kTimeToReport : kTimeToExit;
   }
 
  private:
@@ -81,7 +81,8 @@ class Child {
     const std::string hint = command_.log.empty() ? "" : concat("; its output is in ", command_.log);
     if (WIFEXITED(status)) {
       const int code = WEXITSTATUS(status);
-      if ((command_.role == Role::Ssh || command_.role == Role::Starter) && code >= kFirstCarrierCode) {
+      if ((command_.role == Role::Ssh || command_.role == Role::MpiLauncher) &&
+          code >= kFirstRemoteLauncherCode) {
         return Failure{
             concat(command_.name, " could not connect or lost its connection; see its message above")};
       }
@@ -98,7 +99,7 @@ class Child {
 
   Command command_;
   ReportFile report_;
-  std::optional<Lifeline> lifeline_;
+  std::optional<HeartbeatSender> heartbeat_;
   pid_t id_ = 0;
   std::optional<int> status_;  // As waitpid gives it.
   std::optional<Failure> failure_;
@@ -109,7 +110,7 @@ class Child {
 void poll_all(std::deque<Child>& children) {
   int status = 0;
   for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
-    for (Child& child : children) child.note_end(ended, status);
+    for (Child& child : children) child.record_exit(ended, status);
   }
   for (Child& child : children) child.poll();
 }
@@ -129,12 +130,13 @@ const Child* first_to_fail(const std::deque<Child>& children) {
 }  // namespace
 
 std::optional<Failure> run_and_watch(const std::vector<Command>& commands,
-                                     const std::function<bool()>& is_wanted) {
+                                     const std::function<bool()>& keep_running) {
   std::deque<Child> children(commands.begin(), commands.end());
-  // The ranks stay in the launcher's process group. The keeper leaves it, to survive a SIGKILL to them all.
+  // The ranks stay in the launcher's process group. The supervisor leaves it, to survive a SIGKILL to them
+  // all.
   ::setpgid(0, 0);
   for (bool asked_to_stop = false;; std::this_thread::sleep_for(kPollInterval)) {
-    if (launcher_has_gone() || !is_wanted()) return Failure();
+    if (launcher_has_gone() || !keep_running()) return Failure();
     if (stop_signal_repeated()) {
       return Failure{"interrupted twice, so the ranks were killed", exit_code_for(stop_signal())};
     }
@@ -148,7 +150,7 @@ std::optional<Failure> run_and_watch(const std::vector<Command>& commands,
         return failed->failure();
       }
     } else if (all_ended) {
-      if (std::none_of(children.begin(), children.end(), std::mem_fn(&Child::has_obeyed_stop))) {
+      if (std::none_of(children.begin(), children.end(), std::mem_fn(&Child::exited_on_request))) {
         return std::nullopt;
       }
       return Failure{.exit_code = exit_code_for(stop_signal())};

@@ -8,12 +8,12 @@
 namespace shoal::launch {
 
 // ssh and mpirun exit with codes from here up for failures of their own, so agents pass on only lower ones.
-inline constexpr int kFirstCarrierCode = 200;
+inline constexpr int kFirstRemoteLauncherCode = 200;
 
-// In a keeper: starts the commands and passes a stop signal on to them. Returns the first real failure, when
-// all have ended or those that are left should be ended. That is also when the launcher has gone, a stop
-// signal is repeated, or `is_wanted` says no.
+// In a supervisor: starts the commands and passes a stop signal on to them. Returns the first real failure,
+// when all have ended or those that are left should be ended. That is also when the launcher has gone, a stop
+// signal is repeated, or `keep_running` says no.
 std::optional<Failure> run_and_watch(
-    const std::vector<Command>& commands, const std::function<bool()>& is_wanted = [] { return true; });
+    const std::vector<Command>& commands, const std::function<bool()>& keep_running = [] { return true; });
 
 }  // namespace shoal::launch

@@ -44,9 +44,9 @@ bool leads_to_loopback(std::string_view address) {
 
 // Nobody outside a network can register these, and containers and clusters name their services so.
 bool is_private_name(std::string_view name) {
-  constexpr std::array kEndings = {".local", ".internal", ".home.arpa", ".svc"};
+  constexpr std::array kSuffixes = {".local", ".internal", ".home.arpa", ".svc"};
   return name.find('.') == std::string_view::npos ||
-         std::ranges::any_of(kEndings, [&](const char* ending) { return name.ends_with(ending); });
+         std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
 }
 
 // The full name may take a DNS query, and only other machines use it.
@@ -173,7 +173,7 @@ const std::string* Access::find_listed_origin(const HttpRequest& head) const {
   return found == origins_.end() ? nullptr : &*found;
 }
 
-std::optional<HttpResponse> Access::screen(const HttpRequest& head) const {
+std::optional<HttpResponse> Access::precheck(const HttpRequest& head) const {
   if (!is_allowed_host(head)) return forbidden("Host", *head.host, "--allowed-hosts");
   if (!head.origin) return std::nullopt;
   if (find_listed_origin(head) == nullptr && !is_own_origin(head)) {

@@ -23,7 +23,7 @@ class Access {
   Access(const AccessOptions& options, const std::string& host, int port, bool is_loopback);
 
   // A 403 for a foreign host or origin, the answer to a CORS preflight, or else nothing.
-  std::optional<HttpResponse> screen(const HttpRequest& head) const;
+  std::optional<HttpResponse> precheck(const HttpRequest& head) const;
 
   // The header lines that let an allowed page read the response.
   std::string cors_headers(const HttpRequest& head) const;

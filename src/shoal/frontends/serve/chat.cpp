@@ -28,7 +28,7 @@ Json read_tools(const Body& body, const ServedModel& model) {
       body.refuse("tools", R"("strict" schemas are not supported; leave that out)");
     }
   }
-  if (!model.call_form) {
+  if (!model.tool_call_format) {
     throw ApiError(400,
                    "tools are not supported for this model, whose chat template writes calls in neither "
                    "Qwen's nor Llama 3's form",
@@ -117,7 +117,7 @@ class ChatFormat final : public OpenAiFormat {
         shows_reasoning_(body.flag("include_reasoning", true)),
         choices_(samples, {parser}) {}
 
-  Json piece(int64_t sequence, const inference::Output& output) override {
+  Json chunk(int64_t sequence, const inference::Output& output) override {
     count_output();
     Choice& choice = choices_[sequence];
     const std::vector<bool> hidden = skips_special_tokens() ? output.special : std::vector<bool>();
@@ -134,7 +134,7 @@ class ChatFormat final : public OpenAiFormat {
             {"logprobs", has_logprobs_ ? logprobs_of(output) : Json()}};
   }
 
-  Json whole(Json answers) const override {
+  Json response(Json answers) const override {
     for (Json& answer : answers) {
       Json message = std::move(answer["delta"]);
       answer.erase("delta");
@@ -144,7 +144,7 @@ class ChatFormat final : public OpenAiFormat {
       }
       answer["message"] = std::move(message);
     }
-    return OpenAiFormat::whole(std::move(answers));
+    return OpenAiFormat::response(std::move(answers));
   }
 
  private:
@@ -174,8 +174,8 @@ class ChatFormat final : public OpenAiFormat {
 
   Json entry_of(int32_t token, float logprob) const {
     const std::string bytes = model().engine.tokenizer->bytes_of(token);
-    return {{"token", spell_token(model(), token)},
-            {"logprob", writable(logprob)},
+    return {{"token", token_text(model(), token)},
+            {"logprob", finite_logprob(logprob)},
             {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
   }
 
@@ -194,7 +194,7 @@ class ChatFormat final : public OpenAiFormat {
 
 }  // namespace
 
-Order read_chat(const Body& body, const ServedModel& model) {
+ParsedRequest read_chat(const Body& body, const ServedModel& model) {
   inference::Request request = read_openai_request(body, model);
   inference::GenerationOptions& options = request.options;
   if (body.flag("echo")) body.refuse("echo", "only /v1/completions supports that");
@@ -208,15 +208,15 @@ Order read_chat(const Body& body, const ServedModel& model) {
   const Json tools = read_tools(body, model);
   request.prompt =
       model.encoder.encode_prompt(read_conversation(body, tools), body.flag("add_special_tokens"));
-  options.max_new_tokens = settle_new_tokens(model, std::ssize(request.prompt), asked, std::nullopt);
+  options.max_new_tokens = resolve_max_new_tokens(model, std::ssize(request.prompt), asked, std::nullopt);
 
   const MessageParser parser(model.encoder.tokenizer().decode(request.prompt),
-                             tools.is_null() ? std::nullopt : model.call_form);
+                             tools.is_null() ? std::nullopt : model.tool_call_format);
   auto format = std::make_unique<ChatFormat>(body, model, parser, samples);
   format->count_prompt(std::ssize(request.prompt));
-  Order order{.streams = body.flag("stream"), .format = std::move(format)};
-  order.add_samples(std::move(request), samples);
-  return order;
+  ParsedRequest parsed{.streams = body.flag("stream"), .format = std::move(format)};
+  parsed.add_samples(std::move(request), samples);
+  return parsed;
 }
 
 }  // namespace shoal::serve

@@ -99,7 +99,7 @@ class CompletionFormat final : public OpenAiFormat {
     choices_.insert(choices_.end(), count, {echo, offsets});
   }
 
-  Json piece(int64_t sequence, const inference::Output& output) override {
+  Json chunk(int64_t sequence, const inference::Output& output) override {
     Choice& choice = choices_[sequence];
     std::string text;
     Json logprobs;
@@ -132,22 +132,22 @@ class CompletionFormat final : public OpenAiFormat {
 
  private:
   struct Choice {
-    std::shared_ptr<const Prompt> echo;  // Until the first piece.
+    std::shared_ptr<const Prompt> echo;  // Until the first chunk.
     Offsets offsets;
   };
 
   // Nothing predicts a prompt's first token, so that has no score.
   void add_token(Json& logprobs, int32_t token, const inference::Score* score, int64_t offset) const {
-    const std::string spelling = spell_token(model(), token);
+    const std::string spelling = token_text(model(), token);
     Json top;
     if (score != nullptr) {
       for (const auto& [other, logprob] : score->likeliest) {
-        top.emplace(spell_token(model(), other), writable(logprob));
+        top.emplace(token_text(model(), other), finite_logprob(logprob));
       }
-      top.emplace(spelling, writable(score->logprob));
+      top.emplace(spelling, finite_logprob(score->logprob));
     }
     logprobs["tokens"].push_back(spelling);
-    logprobs["token_logprobs"].push_back(score != nullptr ? Json(writable(score->logprob)) : Json());
+    logprobs["token_logprobs"].push_back(score != nullptr ? Json(finite_logprob(score->logprob)) : Json());
     logprobs["top_logprobs"].push_back(std::move(top));
     logprobs["text_offset"].push_back(offset);
   }
@@ -158,7 +158,7 @@ class CompletionFormat final : public OpenAiFormat {
 
 }  // namespace
 
-Order read_completion(const Body& body, const ServedModel& model) {
+ParsedRequest read_completion(const Body& body, const ServedModel& model) {
   constexpr int64_t kOpenAiMaxTokens = 16;
   inference::Request request = read_openai_request(body, model);
   inference::GenerationOptions& options = request.options;
@@ -176,19 +176,19 @@ Order read_completion(const Body& body, const ServedModel& model) {
   const std::span<const Json> prompts(is_list ? &given.front() : &given, is_list ? given.size() : 1);
   const int64_t samples = read_sample_count(body, model, std::ssize(prompts));
 
-  Order order{.streams = body.flag("stream")};
+  ParsedRequest parsed{.streams = body.flag("stream")};
   auto format = std::make_unique<CompletionFormat>(
       body, model, CompletionFormat::Style{echoes, options.top_logprobs.has_value(), asked != 0});
   for (const Json& item : prompts) {
     Prompt prompt = read_prompt(item, body, model);
     options.max_new_tokens =
-        std::max<int64_t>(settle_new_tokens(model, std::ssize(prompt.ids), asked, kOpenAiMaxTokens), 1);
+        std::max<int64_t>(resolve_max_new_tokens(model, std::ssize(prompt.ids), asked, kOpenAiMaxTokens), 1);
     request.prompt = prompt.ids;
-    order.add_samples(request, samples);
+    parsed.add_samples(request, samples);
     format->add_choices(std::move(prompt), samples);
   }
-  order.format = std::move(format);
-  return order;
+  parsed.format = std::move(format);
+  return parsed;
 }
 
 }  // namespace shoal::serve

@@ -14,10 +14,10 @@ using boost::system::error_code;
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr size_t kMostUnsentBytes = 32 << 20;
+constexpr size_t kMaxUnsentBytes = 32 << 20;
 
 // For all unfinished requests and unread responses together, unless single bodies may be nearly as large.
-constexpr size_t kMostHeldBytes = 128 << 20;
+constexpr size_t kMaxHeldBytes = 128 << 20;
 
 // Closing a socket with unread input resets it, and the client might never see why it was refused.
 constexpr auto kLingerTime = 2s;
@@ -46,7 +46,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t held_bytes() const { return held_bytes_; }
 
   // Frees what it holds, at the cost of its request.
-  void give_way() {
+  void evict() {
     if (state_ != State::Receiving) return close();
     refuse(error_response({429, "too many requests are still arriving; try again soon"}));
   }
@@ -102,7 +102,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     pool_.held_bytes += held_bytes_;
   }
 
-  void begin_to_wait() { pool_.connections.splice(pool_.connections.end(), pool_.connections, place_); }
+  void mark_recently_active() {
+    pool_.connections.splice(pool_.connections.end(), pool_.connections, place_);
+  }
 
   void close_at(Clock::time_point deadline) {
     timer_.expires_at(deadline);
@@ -121,7 +123,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     wants_body_ = true;
     headers_.clear();
     parser_.emplace(pool_.options.max_body_bytes);
-    begin_to_wait();
+    mark_recently_active();
     close_at(client_deadline());
   }
 
@@ -143,14 +145,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void take_input(size_t count) {
     const bool starts_request = state_ == State::Receiving && input_.empty() && !parser_->has_begun();
     if (starts_request) {
-      begin_to_wait();
+      mark_recently_active();
       close_at(client_deadline());
     }
     // One that sends far ahead of its replies must send that again, on a new connection.
-    if (state_ == State::Answering && input_.size() > kMostHeaderBytes) keep_alive_ = false;
+    if (state_ == State::Answering && input_.size() > kMaxHeaderBytes) keep_alive_ = false;
     if (state_ == State::Receiving || keep_alive_) input_.append(pool_.block.data(), count);
     parse();
-    pool_.keep_within_memory();
+    pool_.enforce_memory_limit();
     if (state_ != State::Closed) read();
   }
 
@@ -159,10 +161,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       const bool had_head = parser_->has_head();
       error_code error;
       input_.erase(0, parser_->put(input_, error));
-      if (error == http::error::need_more && input_.size() <= 2 * kMostHeaderBytes) break;
+      if (error == http::error::need_more && input_.size() <= 2 * kMaxHeaderBytes) break;
       if (error) return refuse(response_to(error));
-      if (!had_head && parser_->has_head()) take_head();
-      if (state_ == State::Receiving && parser_->is_done()) take_body();
+      if (!had_head && parser_->has_head()) on_headers();
+      if (state_ == State::Receiving && parser_->is_done()) on_body();
     }
     if (input_.empty()) input_.shrink_to_fit();
     count_memory();
@@ -174,25 +176,25 @@ class Connection : public std::enable_shared_from_this<Connection> {
                                          " bytes that this server takes")});
     }
     if (error == http::error::header_limit || error == http::error::need_more) {
-      return error_response({431, concat("the headers are larger than ", kMostHeaderBytes, " bytes")});
+      return error_response({431, concat("the headers are larger than ", kMaxHeaderBytes, " bytes")});
     }
     return error_response({400, concat("the request is not valid HTTP: ", error.message())});
   }
 
-  void take_head() {
+  void on_headers() {
     const HttpRequest& request = parser_->head();
     wants_body_ = parser_->wants_body();
     takes_chunks_ = parser_->takes_chunks();
     keep_alive_ = parser_->keeps_alive();
     headers_ = pool_.handler->headers_for(request);
-    if (const std::optional<HttpResponse> refusal = pool_.handler->screen(request)) return refuse(*refusal);
+    if (const std::optional<HttpResponse> refusal = pool_.handler->precheck(request)) return refuse(*refusal);
     if (parser_->declares_too_much()) return refuse(response_to(http::error::body_limit));
     if (takes_chunks_ && boost::beast::iequals(request.expect.value_or(""), "100-continue")) {
       send("HTTP/1.1 100 Continue\r\n\r\n");
     }
   }
 
-  void take_body();
+  void on_body();
 
   void refuse(const HttpResponse& response) {
     state_ = State::Answering;
@@ -203,14 +205,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   std::string head(int status, std::string_view content_type, std::string_view fields) const {
-    pool_.handler->note_response(status);
+    pool_.handler->record_response(status);
     return concat("HTTP/1.1 ", status, " ", http::obsolete_reason(http::int_to_status(status)),
                   "\r\nContent-Type: ", content_type, "\r\n", headers_, fields,
                   keep_alive_ ? "" : "Connection: close\r\n", "\r\n");
   }
 
   void send(const std::string& bytes) {
-    if (queued_.size() > kMostUnsentBytes) close();
+    if (queued_.size() > kMaxUnsentBytes) close();
     if (state_ == State::Closed) return;
     queued_ += bytes;
     if (sending_.empty()) write(0);
@@ -222,7 +224,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       sent = 0;
       std::string().swap(sending_);
       sending_.swap(queued_);
-      if (!sending_.empty()) begin_to_wait();
+      if (!sending_.empty()) mark_recently_active();
       count_memory();
     }
     if (is_answering()) close_at(sending_.empty() ? Clock::time_point::max() : client_deadline());
@@ -273,12 +275,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
 namespace {
 
 // Carries calls from any thread to a connection.
-class PostedExchange final : public Exchange {
+class PostedWriter final : public ResponseWriter {
  public:
-  PostedExchange(ConnectionPool& pool, std::shared_ptr<Connection> connection)
+  PostedWriter(ConnectionPool& pool, std::shared_ptr<Connection> connection)
       : pool_(pool), connection_(std::move(connection)) {}
 
-  ~PostedExchange() override {
+  ~PostedWriter() override {
     if (!is_complete_) post([](Connection& connection) { connection.close(); });
   }
 
@@ -306,7 +308,7 @@ class PostedExchange final : public Exchange {
   void post(std::function<void(Connection&)> call) {
     asio::post(pool_.context, [&pool = pool_, connection = connection_, call = std::move(call)] {
       call(*connection);
-      pool.keep_within_memory();
+      pool.enforce_memory_limit();
     });
   }
 
@@ -317,15 +319,15 @@ class PostedExchange final : public Exchange {
 
 }  // namespace
 
-void Connection::take_body() {
+void Connection::on_body() {
   state_ = State::Answering;
   close_at(Clock::time_point::max());
-  pool_.handler->handle(parser_->take(), std::make_shared<PostedExchange>(pool_, shared_from_this()));
+  pool_.handler->handle(parser_->take(), std::make_shared<PostedWriter>(pool_, shared_from_this()));
 }
 
 // So that idle clients cannot keep others out, the one that has been idle for longest gives way.
 void ConnectionPool::admit(tcp::socket socket) {
-  if (connections.size() >= most_connections) {
+  if (connections.size() >= max_connections) {
     const auto idle = std::ranges::find_if_not(connections, &Connection::is_answering);
     if (idle == connections.end()) return;
     std::shared_ptr(*idle)->close();
@@ -340,14 +342,14 @@ void ConnectionPool::drain() {
 // Of the connections that hold more than an even share, the one that has kept the server waiting longest
 // gives way. So a small request is never dropped, and a large one outlives those that stall. The last such
 // connection stays, since one response may be larger than the limit.
-void ConnectionPool::keep_within_memory() {
+void ConnectionPool::enforce_memory_limit() {
   const auto largest_body = static_cast<size_t>(std::min(options.max_body_bytes, INT64_MAX / 4));
-  const size_t limit = std::max(kMostHeldBytes, 4 * largest_body);
+  const size_t limit = std::max(kMaxHeldBytes, 4 * largest_body);
   const auto is_large = [&](const auto& connection) {
     return connection->held_bytes() > limit / connections.size();
   };
   while (held_bytes > limit && std::ranges::count_if(connections, is_large) > 1) {
-    std::shared_ptr(*std::ranges::find_if(connections, is_large))->give_way();
+    std::shared_ptr(*std::ranges::find_if(connections, is_large))->evict();
   }
 }
 

@@ -25,16 +25,16 @@ struct ConnectionPool {
   void drain();
 
   // Makes connections give way until together they hold no more than the limit.
-  void keep_within_memory();
+  void enforce_memory_limit();
 
   const HttpOptions options;
-  const size_t most_connections;
+  const size_t max_connections;
   HttpHandler* handler = nullptr;
   boost::asio::io_context context{1};
-  // In the order in which they began to wait for their client to send or to read.
+  // In the parsed in which they began to wait for their client to send or to read.
   std::list<std::shared_ptr<Connection>> connections;
-  size_t held_bytes = 0;                       // The sum over the connections.
-  std::array<char, kMostHeaderBytes> block{};  // Each read lands here, so an idle connection needs no buffer.
+  size_t held_bytes = 0;                      // The sum over the connections.
+  std::array<char, kMaxHeaderBytes> block{};  // Each read lands here, so an idle connection needs no buffer.
 };
 
 }  // namespace shoal::serve

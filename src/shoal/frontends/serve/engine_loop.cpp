@@ -7,21 +7,21 @@
 namespace shoal::serve {
 namespace {
 
-using Ending = Metrics::Ending;
-using Wait = Metrics::Wait;
+using FinishReason = Metrics::FinishReason;
+using Latency = Metrics::Latency;
 
 // An idle server notices a signal or a lost rank this soon.
-constexpr std::chrono::milliseconds kIdleTurn(100);
+constexpr std::chrono::milliseconds kIdlePoll(100);
 
 double seconds_of(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
 }  // namespace
 
-void EngineLoop::check(const Order& order) const {
-  for (const inference::Request& sequence : order.sequences) engine_.check(sequence);
+void EngineLoop::check(const ParsedRequest& parsed) const {
+  for (const inference::Request& sequence : parsed.sequences) engine_.check(sequence);
 }
 
-std::optional<ApiError> EngineLoop::lack_of_room(int64_t sequences) const {
+std::optional<ApiError> EngineLoop::queue_full_error(int64_t sequences) const {
   if (queued_ + sequences <= capacity_) return std::nullopt;
   return ApiError(429, concat("the queue of ", capacity_, " sequences is full; try again soon"));
 }
@@ -29,7 +29,7 @@ std::optional<ApiError> EngineLoop::lack_of_room(int64_t sequences) const {
 void EngineLoop::submit(std::shared_ptr<Job> job) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return job->fail(*failure_);
-  if (const std::optional<ApiError> refusal = lack_of_room(job->size())) return job->fail(*refusal);
+  if (const std::optional<ApiError> refusal = queue_full_error(job->size())) return job->fail(*refusal);
   queued_ += job->size();
   job->accept();
   arrivals_.push_back(std::move(job));
@@ -38,25 +38,25 @@ void EngineLoop::submit(std::shared_ptr<Job> job) {
 
 std::vector<std::shared_ptr<Job>> EngineLoop::take_arrivals() {
   std::unique_lock lock(mutex_);
-  if (engine_.is_idle()) has_arrivals_.wait_for(lock, kIdleTurn, [&] { return !arrivals_.empty(); });
+  if (engine_.is_idle()) has_arrivals_.wait_for(lock, kIdlePoll, [&] { return !arrivals_.empty(); });
   return std::exchange(arrivals_, {});
 }
 
 void EngineLoop::start(const std::shared_ptr<Job>& job) {
   int64_t index = 0;
   for (inference::Request& request : job->take_sequences()) {
-    metrics_.note_prompt(std::ssize(request.prompt));
+    metrics_.record_prompt(std::ssize(request.prompt));
     sequences_[engine_.add(std::move(request))] = {job, index++};
   }
 }
 
-void EngineLoop::turn() {
+void EngineLoop::step() {
   for (const std::shared_ptr<Job>& job : take_arrivals()) start(job);
-  cancel_if(Ending::Abandoned, &Job::is_abandoned);
+  cancel_if(FinishReason::Abandoned, &Job::is_abandoned);
   if (engine_.is_idle()) return engine_.check_ranks();
   const std::vector<inference::Event> events = engine_.step();
   // First, so that a client that has its reply finds it counted.
-  metrics_.note_engine(engine_.occupancy(), engine_.statistics());
+  metrics_.record_engine(engine_.occupancy(), engine_.statistics());
   const Clock::time_point now = Clock::now();
   for (const inference::Event& event : events) deliver(event, now);
   limit_kept_logprobs();
@@ -73,7 +73,7 @@ void EngineLoop::limit_kept_logprobs() {
       total += sequence.job->kept_logprobs();
       if (!largest || sequence.job->kept_logprobs() > largest->kept_logprobs()) largest = sequence.job;
     }
-    if (total <= 2 * kMostLogprobs) return;
+    if (total <= 2 * kMaxLogprobs) return;
     fail(*largest,
          {429, "the unfinished replies list too many log-probabilities; stream it, or try again soon"});
   }
@@ -88,11 +88,11 @@ void EngineLoop::deliver(const inference::Event& event, Clock::time_point now) {
     return fail(*job, {500, *event.failure});
   }
   found->second.last_token = now;
-  metrics_.note_wait(last_token ? Wait::NextToken : Wait::FirstToken,
-                     seconds_of(now - last_token.value_or(job->arrival())));
+  metrics_.record_latency(last_token ? Latency::NextToken : Latency::FirstToken,
+                          seconds_of(now - last_token.value_or(job->arrival())));
   if (const std::optional<inference::Finish> finish = event.output.finish) {
-    metrics_.note_wait(Wait::WholeReply, seconds_of(now - job->arrival()));
-    retire(event.request, finish == inference::Finish::Stop ? Ending::Stop : Ending::Length);
+    metrics_.record_latency(Latency::WholeReply, seconds_of(now - job->arrival()));
+    retire(event.request, finish == inference::Finish::Stop ? FinishReason::Stop : FinishReason::Length);
   }
   try {
     job->add(index, event.output);
@@ -102,22 +102,22 @@ void EngineLoop::deliver(const inference::Event& event, Clock::time_point now) {
 }
 
 void EngineLoop::fail(Job& job, const ApiError& error) {
-  cancel_if(Ending::Error, [&](const Job& other) { return &other == &job; });
+  cancel_if(FinishReason::Error, [&](const Job& other) { return &other == &job; });
   job.fail(error);
 }
 
-void EngineLoop::cancel_if(Ending ending, const std::function<bool(const Job&)>& is_over) {
+void EngineLoop::cancel_if(FinishReason reason, const std::function<bool(const Job&)>& is_over) {
   std::vector<inference::RequestId> over;
   for (const auto& [id, sequence] : sequences_) {
     if (is_over(*sequence.job)) over.push_back(id);
   }
   for (const inference::RequestId id : over) engine_.cancel(id);
-  metrics_.note_engine(engine_.occupancy(), engine_.statistics());
-  for (const inference::RequestId id : over) retire(id, ending);
+  metrics_.record_engine(engine_.occupancy(), engine_.statistics());
+  for (const inference::RequestId id : over) retire(id, reason);
 }
 
-void EngineLoop::retire(inference::RequestId id, Ending ending) {
-  metrics_.note_ending(ending);
+void EngineLoop::retire(inference::RequestId id, FinishReason reason) {
+  metrics_.record_finish(reason);
   --queued_;
   sequences_.erase(id);
 }

@@ -20,17 +20,17 @@ class EngineLoop {
       : engine_(engine), metrics_(metrics), capacity_(capacity) {}
 
   // For any thread. A sequence that can never be served is an InputError.
-  void check(const Order& order) const;
+  void check(const ParsedRequest& parsed) const;
 
   // For any thread. A 429 unless the queue can take that many more.
-  std::optional<ApiError> lack_of_room(int64_t sequences) const;
+  std::optional<ApiError> queue_full_error(int64_t sequences) const;
 
   // For any thread. The job is accepted, or else its client is told why not.
   void submit(std::shared_ptr<Job> job);
   int64_t queued() const { return queued_; }
 
   // Runs one pass, or waits a moment for work. Throws if the engine or a rank has failed.
-  void turn();
+  void step();
 
   // Ends every job with this error, later ones too.
   void fail_all(const ApiError& error);
@@ -47,8 +47,8 @@ class EngineLoop {
   void deliver(const inference::Event& event, Clock::time_point now);
   void limit_kept_logprobs();
   void fail(Job& job, const ApiError& error);
-  void cancel_if(Metrics::Ending ending, const std::function<bool(const Job&)>& is_over);
-  void retire(inference::RequestId id, Metrics::Ending ending);
+  void cancel_if(Metrics::FinishReason reason, const std::function<bool(const Job&)>& is_over);
+  void retire(inference::RequestId id, Metrics::FinishReason reason);
 
   inference::Engine& engine_;
   Metrics& metrics_;

@@ -15,16 +15,16 @@ using asio::ip::tcp;
 using boost::system::error_code;
 using namespace std::chrono_literals;
 
-constexpr size_t kMostConnections = 4096;
+constexpr size_t kMaxConnections = 4096;
 
 // Raises the limit on open files as far as is needed, and leaves some for the rest of the program.
 size_t affordable_connections() {
   constexpr rlim_t kReserved = 128;
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = std::max(files.rlim_cur, std::min(files.rlim_max, kMostConnections + kReserved));
+  files.rlim_cur = std::max(files.rlim_cur, std::min(files.rlim_max, kMaxConnections + kReserved));
   ::setrlimit(RLIMIT_NOFILE, &files);
-  return std::min(kMostConnections, files.rlim_cur - std::min(kReserved, files.rlim_cur / 2));
+  return std::min(kMaxConnections, files.rlim_cur - std::min(kReserved, files.rlim_cur / 2));
 }
 
 }  // namespace
@@ -32,7 +32,7 @@ size_t affordable_connections() {
 class HttpServer::Listener {
  public:
   explicit Listener(const HttpOptions& options)
-      : pool_{.options = options, .most_connections = affordable_connections()},
+      : pool_{.options = options, .max_connections = affordable_connections()},
         acceptor_(pool_.context),
         retry_(pool_.context) {
     try {
@@ -66,10 +66,10 @@ class HttpServer::Listener {
   }
 
   // An open connection always has its timer pending, so the thread ends with the last of them.
-  void stop(std::chrono::milliseconds patience) {
+  void stop(std::chrono::milliseconds grace) {
     if (!running_.valid()) return;
     drain();
-    running_.wait_for(patience);
+    running_.wait_for(grace);
     pool_.context.stop();
     std::exchange(running_, {}).wait();
   }
@@ -109,6 +109,6 @@ int HttpServer::port() const { return listener_->port; }
 bool HttpServer::is_loopback() const { return listener_->is_loopback; }
 void HttpServer::start(HttpHandler& handler) { listener_->start(handler); }
 void HttpServer::drain() { listener_->drain(); }
-void HttpServer::stop(std::chrono::milliseconds patience) { listener_->stop(patience); }
+void HttpServer::stop(std::chrono::milliseconds grace) { listener_->stop(grace); }
 
 }  // namespace shoal::serve

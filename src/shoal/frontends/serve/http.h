@@ -35,9 +35,9 @@ struct HttpResponse {
 
 // The way back to the client of one request. Any thread may use it, one at a time, and nothing here waits.
 // Dropping it before the reply is complete closes the connection.
-class Exchange {
+class ResponseWriter {
  public:
-  virtual ~Exchange() = default;
+  virtual ~ResponseWriter() = default;
 
   // Either this,
   virtual void respond(HttpResponse response) = 0;
@@ -60,9 +60,9 @@ class HttpHandler {
   virtual std::string headers_for(const HttpRequest& head) = 0;
 
   // May answer a request before its body is read.
-  virtual std::optional<HttpResponse> screen(const HttpRequest& head) = 0;
-  virtual void handle(HttpRequest request, std::shared_ptr<Exchange> exchange) = 0;
-  virtual void note_response(int status) = 0;
+  virtual std::optional<HttpResponse> precheck(const HttpRequest& head) = 0;
+  virtual void handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer) = 0;
+  virtual void record_response(int status) = 0;
 };
 
 // HTTP/1.1 on one thread of its own. It must outlive its exchanges.
@@ -84,7 +84,7 @@ class HttpServer {
   void drain();
 
   // Drains, and gives clients this long to take what has been sent to them.
-  void stop(std::chrono::milliseconds patience);
+  void stop(std::chrono::milliseconds grace);
 
  private:
   class Listener;

@@ -18,15 +18,15 @@ class Format {
   virtual ~Format() = default;
 
   // Null if this output gives nothing to send.
-  virtual Json piece(int64_t sequence, const inference::Output& output) = 0;
+  virtual Json chunk(int64_t sequence, const inference::Output& output) = 0;
 
-  virtual Json event(Json piece) const = 0;
+  virtual Json event(Json chunk) const = 0;
   virtual Json last_event() const { return nullptr; }  // Null if there is none.
-  virtual Json whole(Json answers) const = 0;          // From a list, by sequence.
+  virtual Json response(Json answers) const = 0;       // From a list, by sequence.
 };
 
 // What a request asks for.
-struct Order {
+struct ParsedRequest {
   std::vector<inference::Request> sequences;
   bool streams;
   std::unique_ptr<Format> format;
@@ -36,12 +36,12 @@ struct Order {
 };
 
 // Of one reply that is not streamed. Each takes up to half a kilobyte until the reply is complete.
-inline constexpr int64_t kMostLogprobs = 1 << 20;
+inline constexpr int64_t kMaxLogprobs = 1 << 20;
 
-// An order and the client that waits for it. One thread at a time uses it.
+// An parsed and the client that waits for it. One thread at a time uses it.
 class Job {
  public:
-  Job(Order order, std::shared_ptr<Exchange> client, Clock::time_point arrival);
+  Job(ParsedRequest parsed, std::shared_ptr<ResponseWriter> client, Clock::time_point arrival);
 
   Clock::time_point arrival() const { return arrival_; }
   int64_t size() const { return std::ssize(answers_); }
@@ -50,7 +50,7 @@ class Job {
 
   // Tells a client that streams that it is in the queue.
   void accept();
-  std::vector<inference::Request> take_sequences() { return std::move(order_.sequences); }
+  std::vector<inference::Request> take_sequences() { return std::move(parsed_.sequences); }
 
   // The reply ends with the last output of the last sequence. One that grows too large is an ApiError.
   void add(int64_t sequence, const inference::Output& output);
@@ -59,8 +59,8 @@ class Job {
  private:
   void finish();
 
-  Order order_;
-  std::shared_ptr<Exchange> client_;
+  ParsedRequest parsed_;
+  std::shared_ptr<ResponseWriter> client_;
   Clock::time_point arrival_;
   Json answers_;
   int64_t unfinished_;

@@ -37,7 +37,7 @@ size_t find_outside_strings(std::string_view json, std::string_view marker) {
 }
 
 // Without tags, only its arguments tell a call from an answer that happens to be JSON with a name.
-std::optional<ToolCall> read_call(std::string_view text, CallForm form) {
+std::optional<ToolCall> read_call(std::string_view text, ToolCallFormat form) {
   Json call;
   try {
     call = parse_json(text, "a tool call");
@@ -47,13 +47,13 @@ std::optional<ToolCall> read_call(std::string_view text, CallForm form) {
   const Json* name = data::find_field(call, "name");
   const Json* arguments = data::find_field(call, call.contains("arguments") ? "arguments" : "parameters");
   if (name == nullptr || !name->is_string()) return std::nullopt;
-  if (arguments != nullptr ? !arguments->is_object() : form == CallForm::Bare) return std::nullopt;
+  if (arguments != nullptr ? !arguments->is_object() : form == ToolCallFormat::Bare) return std::nullopt;
   return ToolCall{name->get<std::string>(), arguments != nullptr ? arguments->dump() : "{}"};
 }
 
 }  // namespace
 
-std::optional<CallForm> call_form_of(const text::ChatTemplate& chat_template) {
+std::optional<ToolCallFormat> detect_tool_call_format(const text::ChatTemplate& chat_template) {
   const Json messages = Json::parse(R"([{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls":
       [{"id": "123456789", "type": "function", "function": {"name": "called", "arguments": {"x": 1}}}]}])");
   const Json tools = Json::parse(R"([{"type": "function", "function":
@@ -66,18 +66,18 @@ std::optional<CallForm> call_form_of(const text::ChatTemplate& chat_template) {
   }
   const auto has = [&](std::string_view part) { return text.find(part) != kNowhere; };
   // Other families put XML between the same tags.
-  if (has(kCallBegin) && !has("<function=") && !has("<arg_key>")) return CallForm::Tagged;
-  return has(R"("called", "parameters")") ? std::optional(CallForm::Bare) : std::nullopt;
+  if (has(kCallBegin) && !has("<function=") && !has("<arg_key>")) return ToolCallFormat::Tagged;
+  return has(R"("called", "parameters")") ? std::optional(ToolCallFormat::Bare) : std::nullopt;
 }
 
-MessageParser::MessageParser(std::string_view prompt, std::optional<CallForm> form) : form_(form) {
+MessageParser::MessageParser(std::string_view prompt, std::optional<ToolCallFormat> form) : form_(form) {
   if (without_trailing_space(prompt).ends_with(kThinkBegin)) enter(State::Reasoning, 0);
 }
 
-MessageParts MessageParser::push(std::string_view piece, bool is_last, const std::vector<bool>& hidden) {
-  held_ += piece;
+MessageParts MessageParser::push(std::string_view chunk, bool is_last, const std::vector<bool>& hidden) {
+  buffer_ += chunk;
   hidden_.insert(hidden_.end(), hidden.begin(), hidden.end());
-  hidden_.resize(hidden_.size() + piece.size() - hidden.size());
+  hidden_.resize(hidden_.size() + chunk.size() - hidden.size());
   has_ended_ = is_last;
   MessageParts parts;
   while (advance(parts)) {
@@ -87,8 +87,8 @@ MessageParts MessageParser::push(std::string_view piece, bool is_last, const std
 
 bool MessageParser::advance(MessageParts& parts) {
   if (skips_space_) {
-    held_.erase(0, held_.find_first_not_of(kSpace));
-    skips_space_ = held_.empty();
+    buffer_.erase(0, buffer_.find_first_not_of(kSpace));
+    skips_space_ = buffer_.empty();
   }
   switch (state_) {
     case State::Opening:
@@ -108,28 +108,28 @@ bool MessageParser::advance(MessageParts& parts) {
 }
 
 void MessageParser::take(size_t count, std::string& taken) {
-  taken += inference::without_special(std::string_view(held_).substr(0, count), hidden_,
-                                      hidden_.size() - held_.size());
-  held_.erase(0, count);
+  taken += inference::without_special(std::string_view(buffer_).substr(0, count), hidden_,
+                                      hidden_.size() - buffer_.size());
+  buffer_.erase(0, count);
 }
 
 // Drops a block's marker or a call, and with it the white space that follows.
 void MessageParser::enter(State state, size_t consumed) {
   state_ = state;
-  held_.erase(0, consumed);
+  buffer_.erase(0, consumed);
   skips_space_ = true;
 }
 
 // Whether that is still unknown.
 bool MessageParser::may_start_with(std::string_view marker) const {
-  const std::string_view text = without_leading_space(held_);
+  const std::string_view text = without_leading_space(buffer_);
   return !has_ended_ && text.size() < marker.size() && marker.starts_with(text);
 }
 
 // Takes the text before the marker and the white space that leads up to it, as far as that is known. Returns
 // whether the marker has come.
 bool MessageParser::take_before(std::string_view marker, std::string& taken) {
-  const std::string_view text = held_;
+  const std::string_view text = buffer_;
   size_t end = text.find(marker);
   const bool found = end != kNowhere;
   if (!found) {
@@ -143,8 +143,8 @@ bool MessageParser::take_before(std::string_view marker, std::string& taken) {
 
 bool MessageParser::open() {
   if (may_start_with(kThinkBegin)) return false;
-  if (without_leading_space(held_).starts_with(kThinkBegin)) {
-    enter(State::Reasoning, held_.find(kThinkBegin) + kThinkBegin.size());
+  if (without_leading_space(buffer_).starts_with(kThinkBegin)) {
+    enter(State::Reasoning, buffer_.find(kThinkBegin) + kThinkBegin.size());
   } else {
     state_ = State::Deciding;
   }
@@ -153,22 +153,22 @@ bool MessageParser::open() {
 
 bool MessageParser::read_reasoning(MessageParts& parts) {
   if (!take_before(kThinkEnd, parts.reasoning)) return false;
-  enter(State::Deciding, held_.find(kThinkEnd) + kThinkEnd.size());
+  enter(State::Deciding, buffer_.find(kThinkEnd) + kThinkEnd.size());
   return true;
 }
 
 bool MessageParser::decide() {
-  if (form_ == CallForm::Bare && may_start_with(kPythonTag)) return false;
-  const std::string_view text = without_leading_space(held_);
+  if (form_ == ToolCallFormat::Bare && may_start_with(kPythonTag)) return false;
+  const std::string_view text = without_leading_space(buffer_);
   const bool may_be_calls =
-      form_ == CallForm::Bare && (text.starts_with('{') || text.starts_with(kPythonTag));
+      form_ == ToolCallFormat::Bare && (text.starts_with('{') || text.starts_with(kPythonTag));
   state_ = may_be_calls ? State::BareCalls : State::Content;
   return true;
 }
 
 bool MessageParser::read_content(MessageParts& parts) {
-  if (form_ != CallForm::Tagged) {
-    take(held_.size(), parts.content);
+  if (form_ != ToolCallFormat::Tagged) {
+    take(buffer_.size(), parts.content);
     return false;
   }
   if (!take_before(kCallBegin, parts.content)) return false;
@@ -178,12 +178,12 @@ bool MessageParser::read_content(MessageParts& parts) {
 
 // Models often end their turn without the closing tag.
 bool MessageParser::read_tagged_call(MessageParts& parts) {
-  const size_t begin = held_.find(kCallBegin) + kCallBegin.size();
-  const std::string_view inside = std::string_view(held_).substr(begin);
+  const size_t begin = buffer_.find(kCallBegin) + kCallBegin.size();
+  const std::string_view inside = std::string_view(buffer_).substr(begin);
   const size_t length = find_outside_strings(inside, kCallEnd);
   if (length == kNowhere && !has_ended_) return false;
-  const size_t end = length == kNowhere ? held_.size() : begin + length + kCallEnd.size();
-  if (std::optional<ToolCall> call = read_call(inside.substr(0, length), CallForm::Tagged)) {
+  const size_t end = length == kNowhere ? buffer_.size() : begin + length + kCallEnd.size();
+  if (std::optional<ToolCall> call = read_call(inside.substr(0, length), ToolCallFormat::Tagged)) {
     parts.calls.push_back(std::move(*call));
     enter(State::Content, end);
   } else {
@@ -195,14 +195,14 @@ bool MessageParser::read_tagged_call(MessageParts& parts) {
 
 bool MessageParser::read_bare_calls(MessageParts& parts) {
   if (!has_ended_) return false;
-  std::string_view rest = without_leading_space(held_);
+  std::string_view rest = without_leading_space(buffer_);
   if (rest.starts_with(kPythonTag)) rest.remove_prefix(kPythonTag.size());
   do {
     const size_t length = find_outside_strings(rest, ";");
-    std::optional<ToolCall> call = read_call(rest.substr(0, length), CallForm::Bare);
+    std::optional<ToolCall> call = read_call(rest.substr(0, length), ToolCallFormat::Bare);
     if (!call) {
       parts.calls.clear();
-      take(held_.size(), parts.content);
+      take(buffer_.size(), parts.content);
       break;
     }
     parts.calls.push_back(std::move(*call));

@@ -10,13 +10,13 @@
 namespace shoal::serve {
 
 // How a model writes a tool call.
-enum class CallForm {
+enum class ToolCallFormat {
   Tagged,  // Qwen: <tool_call>{"name": ..., "arguments": {...}}</tool_call>, anywhere in the text.
   Bare,    // Llama 3: {"name": ..., "parameters": {...}} as the whole text; several with ";" between.
 };
 
 // Found by having the template write one. Empty for any other form, and for a template without tools.
-std::optional<CallForm> call_form_of(const text::ChatTemplate& chat_template);
+std::optional<ToolCallFormat> detect_tool_call_format(const text::ChatTemplate& chat_template);
 
 struct ToolCall {
   std::string name;
@@ -36,16 +36,16 @@ class MessageParser {
  public:
   // Some templates open the <think> block at the end of the `prompt`. Without a `form`, all calls are
   // content.
-  MessageParser(std::string_view prompt, std::optional<CallForm> form);
+  MessageParser(std::string_view prompt, std::optional<ToolCallFormat> form);
 
-  // What is settled by this piece. The bytes that `hidden` marks count in parsing, and stay in a call, but
+  // What is settled by this chunk. The bytes that `hidden` marks count in parsing, and stay in a call, but
   // are left out of the reasoning and the content. It may be empty.
-  MessageParts push(std::string_view piece, bool is_last, const std::vector<bool>& hidden = {});
+  MessageParts push(std::string_view chunk, bool is_last, const std::vector<bool>& hidden = {});
 
  private:
   enum class State { Opening, Reasoning, Deciding, Content, TaggedCall, BareCalls };
 
-  // Each takes from `held_` what it can, and says whether it has moved on to another state.
+  // Each takes from `buffer_` what it can, and says whether it has moved on to another state.
   bool advance(MessageParts& parts);
   bool open();
   bool read_reasoning(MessageParts& parts);
@@ -59,10 +59,10 @@ class MessageParser {
   void take(size_t count, std::string& taken);
   void enter(State state, size_t consumed);
 
-  std::optional<CallForm> form_;
+  std::optional<ToolCallFormat> form_;
   State state_ = State::Opening;
-  std::string held_;
-  std::vector<bool> hidden_;  // For each byte that was ever pushed. Those of `held_` are the last.
+  std::string buffer_;
+  std::vector<bool> hidden_;  // For each byte that was ever pushed. Those of `buffer_` are the last.
   bool skips_space_ = false;  // Until the next text that is not white space.
   bool has_ended_ = false;
 };

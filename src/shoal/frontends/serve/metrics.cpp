@@ -8,9 +8,9 @@
 namespace shoal::serve {
 namespace {
 
-// In the order of their enumerations.
-constexpr std::array kEndings = {"stop", "length", "abandoned", "error"};
-constexpr std::array<std::pair<const char*, const char*>, 3> kWaits = {{
+// In the parsed of their enumerations.
+constexpr std::array kFinishReasons = {"stop", "length", "abandoned", "error"};
+constexpr std::array<std::pair<const char*, const char*>, 3> kLatencies = {{
     {"time_to_first_token_seconds", "From a request's arrival to a sequence's first token"},
     {"inter_token_latency_seconds", "From one token of a sequence to the next"},
     {"e2e_request_latency_seconds", "From a request's arrival to a sequence's last token"},
@@ -32,30 +32,30 @@ std::string single(std::string_view name, Number value, std::string_view help) {
 
 }  // namespace
 
-void Metrics::note_engine(const inference::Occupancy& occupancy, const inference::Statistics& statistics) {
+void Metrics::record_engine(const inference::Occupancy& occupancy, const inference::Statistics& statistics) {
   const std::scoped_lock lock(mutex_);
   occupancy_ = occupancy;
   statistics_ = statistics;
 }
 
-void Metrics::note_prompt(int64_t tokens) {
+void Metrics::record_prompt(int64_t tokens) {
   const std::scoped_lock lock(mutex_);
   prompt_tokens_ += tokens;
 }
 
-void Metrics::note_wait(Wait wait, double seconds) {
+void Metrics::record_latency(Latency latency, double seconds) {
   const std::scoped_lock lock(mutex_);
-  Histogram& histogram = waits_[static_cast<size_t>(wait)];
+  Histogram& histogram = latencies_[static_cast<size_t>(latency)];
   ++histogram.counts[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
   histogram.sum += seconds;
 }
 
-void Metrics::note_ending(Ending ending) {
+void Metrics::record_finish(FinishReason reason) {
   const std::scoped_lock lock(mutex_);
-  ++endings_[static_cast<size_t>(ending)];
+  ++finished_[static_cast<size_t>(reason)];
 }
 
-void Metrics::note_response(int status) {
+void Metrics::record_response(int status) {
   const std::scoped_lock lock(mutex_);
   ++responses_[status];
 }
@@ -85,16 +85,17 @@ std::string Metrics::text(int64_t queued) const {
       single("num_preemptions_total", statistics_.preemptions, "Times that a sequence gave up its cache");
 
   text += heading("sequences_finished_total", "counter", "Sequences that have ended");
-  for (size_t index = 0; index < endings_.size(); ++index) {
-    text += sample(concat("sequences_finished_total{reason=\"", kEndings[index], "\"}"), endings_[index]);
+  for (size_t index = 0; index < finished_.size(); ++index) {
+    text +=
+        sample(concat("sequences_finished_total{reason=\"", kFinishReasons[index], "\"}"), finished_[index]);
   }
   text += heading("http_responses_total", "counter", "Responses begun, on any route");
   for (const auto& [status, count] : responses_) {
     text += sample(concat("http_responses_total{status=\"", status, "\"}"), count);
   }
-  for (size_t index = 0; index < waits_.size(); ++index) {
-    const auto& [name, help] = kWaits[index];
-    text += heading(name, "histogram", help) + waits_[index].samples(name);
+  for (size_t index = 0; index < latencies_.size(); ++index) {
+    const auto& [name, help] = kLatencies[index];
+    text += heading(name, "histogram", help) + latencies_[index].samples(name);
   }
   return text;
 }

@@ -14,16 +14,16 @@ namespace shoal::serve {
 // become a label.
 class Metrics {
  public:
-  enum class Ending { Stop, Length, Abandoned, Error };
-  enum class Wait { FirstToken, NextToken, WholeReply };
+  enum class FinishReason { Stop, Length, Abandoned, Error };
+  enum class Latency { FirstToken, NextToken, WholeReply };
 
   explicit Metrics(int64_t cache_tokens) : cache_tokens_(cache_tokens) {}
 
-  void note_engine(const inference::Occupancy& occupancy, const inference::Statistics& statistics);
-  void note_prompt(int64_t tokens);
-  void note_wait(Wait wait, double seconds);
-  void note_ending(Ending ending);
-  void note_response(int status);
+  void record_engine(const inference::Occupancy& occupancy, const inference::Statistics& statistics);
+  void record_prompt(int64_t tokens);
+  void record_latency(Latency latency, double seconds);
+  void record_finish(FinishReason reason);
+  void record_response(int status);
 
   // In Prometheus' text format. `queued` counts the sequences that are accepted and unfinished.
   std::string text(int64_t queued) const;
@@ -44,8 +44,8 @@ class Metrics {
   inference::Occupancy occupancy_;
   inference::Statistics statistics_;
   int64_t prompt_tokens_ = 0;
-  std::array<Histogram, 3> waits_;
-  std::array<int64_t, 4> endings_{};
+  std::array<Histogram, 3> latencies_;
+  std::array<int64_t, 4> finished_{};
   std::map<int, int64_t> responses_;
 };
 

@@ -14,7 +14,7 @@ class MiiFormat final : public Format {
     sequences_.push_back({prompt_length, std::move(opening)});
   }
 
-  Json piece(int64_t index, const inference::Output& output) override {
+  Json chunk(int64_t index, const inference::Output& output) override {
     Sequence& sequence = sequences_[index];
     return {
         {"generated_text", std::exchange(sequence.opening, "") + output.shown_text(skips_special_tokens_)},
@@ -23,12 +23,12 @@ class MiiFormat final : public Format {
         {"finish_reason", output.finish ? Json(name_of(*output.finish)) : Json()}};
   }
 
-  Json event(Json piece) const override {
-    if (piece["finish_reason"].is_null()) piece["finish_reason"] = "none";
-    return Json::array({std::move(piece)});
+  Json event(Json chunk) const override {
+    if (chunk["finish_reason"].is_null()) chunk["finish_reason"] = "none";
+    return Json::array({std::move(chunk)});
   }
 
-  Json whole(Json answers) const override { return answers; }
+  Json response(Json answers) const override { return answers; }
 
  private:
   struct Sequence {
@@ -57,13 +57,13 @@ inference::GenerationOptions with_length(inference::GenerationOptions options, i
             " tokens");
     options.max_new_tokens = *total - prompt;
   }
-  options.max_new_tokens = settle_new_tokens(model, prompt, options.max_new_tokens, std::nullopt);
+  options.max_new_tokens = resolve_max_new_tokens(model, prompt, options.max_new_tokens, std::nullopt);
   return options;
 }
 
 }  // namespace
 
-Order read_mii(const Body& body, const ServedModel& model) {
+ParsedRequest read_mii(const Body& body, const ServedModel& model) {
   const std::vector<std::string> prompts = read_prompts(body);
   Json rest = body.json();
   rest.erase("prompts");
@@ -72,16 +72,16 @@ Order read_mii(const Body& body, const ServedModel& model) {
   require_few_sequences(model, std::ssize(prompts));
   require_few_stops(parameters.options);
 
-  Order order{.streams = parameters.stream};
+  ParsedRequest parsed{.streams = parameters.stream};
   auto format = std::make_unique<MiiFormat>(parameters.skip_special_tokens);
   for (const std::string& text : prompts) {
     std::vector<int32_t> ids = model.encoder.encode_prompt(text);
     const int64_t length = std::ssize(ids);
-    order.add_samples({std::move(ids), with_length(parameters.options, length, model)}, 1);
+    parsed.add_samples({std::move(ids), with_length(parameters.options, length, model)}, 1);
     format->add_sequence(length, parameters.return_full_text ? text : "");
   }
-  order.format = std::move(format);
-  return order;
+  parsed.format = std::move(format);
+  return parsed;
 }
 
 }  // namespace shoal::serve

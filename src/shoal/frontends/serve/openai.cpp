@@ -11,7 +11,7 @@
 namespace shoal::serve {
 namespace {
 
-constexpr int64_t kMostTokens = INT32_MAX;
+constexpr int64_t kMaxTokens = INT32_MAX;
 
 std::optional<std::vector<std::string>> read_stops(const Body& body) {
   const Json* given = body.find("stop");
@@ -34,20 +34,20 @@ std::map<std::string, double> read_biases(const Body& body) {
     body.refuse("logit_bias", "it must map token ids to numbers from -100 to 100");
   }
   // Every sequence of the request gets a copy, before the engine looks at the keys.
-  constexpr size_t kMostDigits = 10;
+  constexpr size_t kMaxDigits = 10;
   for (const auto& entry : biases.items()) {
-    if (entry.key().size() > kMostDigits) body.refuse("logit_bias", "its keys are token ids");
+    if (entry.key().size() > kMaxDigits) body.refuse("logit_bias", "its keys are token ids");
   }
   return biases;
 }
 
 // `stop_token_ids` are end tokens besides the model's, and `ignore_eos` spares them.
 void read_end_tokens(const Body& body, const ServedModel& model, inference::GenerationOptions& options) {
-  constexpr size_t kMostIds = 1024;
+  constexpr size_t kMaxIds = 1024;
   options.ignore_eos = body.flag("ignore_eos");
   if (body.find("stop_token_ids") == nullptr) return;
   const std::vector<int32_t> given = data::integers_field(body.json(), "stop_token_ids");
-  if (given.size() > kMostIds) body.refuse("stop_token_ids", concat("it takes at most ", kMostIds, " ids"));
+  if (given.size() > kMaxIds) body.refuse("stop_token_ids", concat("it takes at most ", kMaxIds, " ids"));
   std::vector<int64_t> ends;
   if (!*options.ignore_eos) ends = model.engine.defaults.eos_token_id.value_or(ends);
   std::erase_if(ends, [&](int64_t id) { return id < 0 || id >= model.engine.model.vocabulary_size; });
@@ -81,7 +81,7 @@ inference::GenerationOptions read_options(const Body& body, const ServedModel& m
   inference::GenerationOptions options{
       .do_sample = body.flag("do_sample", true),
       .temperature = body.number("temperature", 0, 2),
-      .top_k = body.integer("top_k", -1, kMostTokens).value_or(model.engine.defaults.top_k.value_or(0)),
+      .top_k = body.integer("top_k", -1, kMaxTokens).value_or(model.engine.defaults.top_k.value_or(0)),
       .top_p = body.number("top_p", 0, 1),
       .min_p = body.number("min_p", 0, 1),
       .typical_p = body.number("typical_p", 0, 1),
@@ -90,7 +90,7 @@ inference::GenerationOptions read_options(const Body& body, const ServedModel& m
       .repetition_penalty = body.number("repetition_penalty", 0.001, 1000),
       .no_repeat_ngram_size = body.integer("no_repeat_ngram_size", 0, inference::kLongestNgram),
       .seed = body.integer("seed", INT64_MIN, INT64_MAX),
-      .min_new_tokens = body.integer("min_tokens", 0, kMostTokens),
+      .min_new_tokens = body.integer("min_tokens", 0, kMaxTokens),
       .stop_strings = read_stops(body),
       .frequency_penalty = body.number("frequency_penalty", -2, 2),
       .presence_penalty = body.number("presence_penalty", -2, 2)};
@@ -106,16 +106,16 @@ inference::GenerationOptions read_options(const Body& body, const ServedModel& m
 }  // namespace
 
 inference::Request read_openai_request(const Body& body, const ServedModel& model) {
-  constexpr size_t kMostSaltBytes = 1024;  // Every sequence of the request gets a copy.
+  constexpr size_t kMaxSaltBytes = 1024;  // Every sequence of the request gets a copy.
   return {.options = read_options(body, model),
-          .cache_salt = body.text("cache_salt", kMostSaltBytes).value_or(""),
+          .cache_salt = body.text("cache_salt", kMaxSaltBytes).value_or(""),
           .min_tokens_delay_stops = true};
 }
 
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts) {
-  constexpr int64_t kMostSamples = 128;
-  const int64_t count = body.integer("n", 1, kMostSamples).value_or(1);
-  if (const auto best_of = body.integer("best_of", 1, kMostTokens); best_of > count) {
+  constexpr int64_t kMaxSamples = 128;
+  const int64_t count = body.integer("n", 1, kMaxSamples).value_or(1);
+  if (const auto best_of = body.integer("best_of", 1, kMaxTokens); best_of > count) {
     body.refuse("best_of", "that is not supported; leave it out");
   }
   require_few_sequences(model, count * prompts);
@@ -125,7 +125,7 @@ int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t pr
 std::optional<int64_t> read_max_tokens(const Body& body, int64_t least) {
   // Clients that talk to several kinds of server send more than one of these.
   for (const char* name : {"max_completion_tokens", "max_tokens", "max_new_tokens"}) {
-    if (body.find(name) != nullptr) return body.integer(name, least, kMostTokens);
+    if (body.find(name) != nullptr) return body.integer(name, least, kMaxTokens);
   }
   return std::nullopt;
 }
@@ -135,7 +135,7 @@ std::string new_id(std::string_view prefix) {
   return concat(prefix, std::hex, std::setfill('0'), std::setw(16), random());
 }
 
-std::string spell_token(const ServedModel& model, int32_t token) {
+std::string token_text(const ServedModel& model, int32_t token) {
   const std::optional<text::Tokenizer>& tokenizer = model.engine.tokenizer;
   if (!tokenizer || !tokenizer->has_token(token)) return concat("token_id:", token);
   std::string bytes = tokenizer->bytes_of(token);
@@ -165,8 +165,8 @@ Json OpenAiFormat::usage() const {
           {"total_tokens", prompt_tokens_ + completion_tokens_}};
 }
 
-Json OpenAiFormat::event(Json piece) const {
-  Json next = envelope(names_.event, Json::array({std::move(piece)}));
+Json OpenAiFormat::event(Json chunk) const {
+  Json next = envelope(names_.event, Json::array({std::move(chunk)}));
   if (repeats_usage_) next["usage"] = usage();
   return next;
 }
@@ -178,8 +178,8 @@ Json OpenAiFormat::last_event() const {
   return last;
 }
 
-Json OpenAiFormat::whole(Json answers) const {
-  Json reply = envelope(names_.whole, std::move(answers));
+Json OpenAiFormat::response(Json answers) const {
+  Json reply = envelope(names_.response, std::move(answers));
   reply["usage"] = usage();
   return reply;
 }

@@ -22,17 +22,17 @@ std::optional<int64_t> read_max_tokens(const Body& body, int64_t least);
 std::string new_id(std::string_view prefix);
 
 // JSON has no infinity.
-inline float writable(float logprob) { return std::max(logprob, -9999.0F); }
+inline float finite_logprob(float logprob) { return std::max(logprob, -9999.0F); }
 
 // A token as the protocol names it: its text if that is whole characters, else as in "bytes:\xe2\x80".
-std::string spell_token(const ServedModel& model, int32_t token);
+std::string token_text(const ServedModel& model, int32_t token);
 
 // The envelope around the choices, with the count of tokens.
 class OpenAiFormat : public Format {
  public:
   struct Names {
     const char* id_prefix;
-    const char* whole;
+    const char* response;
     const char* event;
   };
 
@@ -40,9 +40,9 @@ class OpenAiFormat : public Format {
 
   void count_prompt(int64_t tokens) { prompt_tokens_ += tokens; }
 
-  Json event(Json piece) const override;
+  Json event(Json chunk) const override;
   Json last_event() const override;
-  Json whole(Json answers) const override;
+  Json response(Json answers) const override;
 
  protected:
   const ServedModel& model() const { return model_; }

@@ -7,8 +7,8 @@
 // Each reads one route's body, and may take long over a large one. A fault in it is an InputError.
 namespace shoal::serve {
 
-Order read_completion(const Body& body, const ServedModel& model);
-Order read_chat(const Body& body, const ServedModel& model);
-Order read_mii(const Body& body, const ServedModel& model);
+ParsedRequest read_completion(const Body& body, const ServedModel& model);
+ParsedRequest read_chat(const Body& body, const ServedModel& model);
+ParsedRequest read_mii(const Body& body, const ServedModel& model);
 
 }  // namespace shoal::serve

@@ -12,7 +12,7 @@
 // Only the files that a build without Boost leaves out may include this.
 namespace shoal::serve {
 
-inline constexpr size_t kMostHeaderBytes = 16 << 10;
+inline constexpr size_t kMaxHeaderBytes = 16 << 10;
 
 // Turns one request's bytes into an HttpRequest. Its memory never much exceeds the bytes that have arrived.
 class RequestParser {
@@ -20,7 +20,7 @@ class RequestParser {
   // The body's limit begins after the head, so that a request can be refused for who sent it before it is
   // refused for its size.
   explicit RequestParser(uint64_t max_body_bytes) : max_body_bytes_(max_body_bytes) {
-    parser_.header_limit(kMostHeaderBytes);
+    parser_.header_limit(kMaxHeaderBytes);
     parser_.body_limit(UINT64_MAX);
   }
 
@@ -30,7 +30,7 @@ class RequestParser {
     const size_t taken = parser_.put(boost::asio::buffer(bytes.data(), bytes.size()), error);
     if (!had_head) {
       head_bytes_ += taken;
-      if (head_bytes_ > kMostHeaderBytes) error = boost::beast::http::error::header_limit;
+      if (head_bytes_ > kMaxHeaderBytes) error = boost::beast::http::error::header_limit;
       take_headers();
       if (has_head()) take_start_line();
     }

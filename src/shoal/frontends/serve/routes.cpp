@@ -11,8 +11,8 @@ namespace {
 constexpr int kReaders = 2;
 // Parsing and tokenizing a body takes many times its size in memory, so few are read at once.
 constexpr int kLargeBodyReaders = 2;
-constexpr int64_t kLeastUnreadBodies = 256;
-constexpr size_t kMostUnreadBytes = 64 << 20;
+constexpr int64_t kMinUnreadBodies = 256;
+constexpr size_t kMaxUnreadBytes = 64 << 20;
 // A smaller body never waits for large ones. It is read even if its client has gone, since that may have
 // closed only its sending half.
 constexpr size_t kLargeBodyBytes = 64 << 10;
@@ -73,8 +73,8 @@ std::optional<size_t> Routes::find_client(const HttpRequest& head) const {
   return client;
 }
 
-std::optional<HttpResponse> Routes::screen(const HttpRequest& head) {
-  if (std::optional<HttpResponse> response = access_.screen(head)) return response;
+std::optional<HttpResponse> Routes::precheck(const HttpRequest& head) {
+  if (std::optional<HttpResponse> response = access_.precheck(head)) return response;
   const auto found = routes_.find(head.path);
   if ((found == routes_.end() || found->second.needs_key) && !find_client(head)) {
     return error_response({401, "the API key is missing or wrong; send \"Authorization: Bearer KEY\"",
@@ -97,44 +97,43 @@ std::optional<HttpResponse> Routes::screen(const HttpRequest& head) {
                         takes_body ? "Allow: POST" : "Allow: GET, HEAD");
 }
 
-void Routes::handle(HttpRequest request, std::shared_ptr<Exchange> exchange) {
+void Routes::handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer) {
   const Route& route = routes_.at(request.path);
-  if (route.read == nullptr) return exchange->respond(route.answer());
-  if (const std::optional<ApiError> refusal = loop_.lack_of_room(1)) {
-    return exchange->respond(error_response(*refusal));
+  if (route.read == nullptr) return writer->respond(route.answer());
+  if (const std::optional<ApiError> refusal = loop_.queue_full_error(1)) {
+    return writer->respond(error_response(*refusal));
   }
   const bool is_large = request.body.size() >= kLargeBodyBytes;
-  Workers& readers = is_large ? large_body_readers_ : readers_;
-  if (readers.unfinished() >= std::max(model_.max_sequences, kLeastUnreadBodies) ||
-      (is_large && unread_bytes_ > kMostUnreadBytes)) {
-    return exchange->respond(
-        error_response({429, "too many requests are waiting to be read; try again soon"}));
+  ThreadPool& readers = is_large ? large_body_readers_ : readers_;
+  if (readers.unfinished() >= std::max(model_.max_sequences, kMinUnreadBodies) ||
+      (is_large && unread_bytes_ > kMaxUnreadBytes)) {
+    return writer->respond(error_response({429, "too many requests are waiting to be read; try again soon"}));
   }
   unread_bytes_ += request.body.size();
-  readers.post([this, is_large, read = route.read, request = std::move(request),
-                exchange = std::move(exchange), arrival = Clock::now()] {
-    if (!is_large || !exchange->is_abandoned()) submit(read, request, exchange, arrival);
+  readers.post([this, is_large, read = route.read, request = std::move(request), writer = std::move(writer),
+                arrival = Clock::now()] {
+    if (!is_large || !writer->is_abandoned()) submit(read, request, writer, arrival);
     unread_bytes_ -= request.body.size();
   });
 }
 
-void Routes::submit(Reader read, const HttpRequest& request, const std::shared_ptr<Exchange>& exchange,
+void Routes::submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
                     Clock::time_point arrival) {
   try {
-    Order order = read(Body(request.body), model_);
+    ParsedRequest parsed = read(Body(request.body), model_);
     // A hit in the cache is quicker than a miss, which would tell one client what another has sent.
     const std::string client = concat(*find_client(request), ':');
-    for (inference::Request& sequence : order.sequences) sequence.cache_salt.insert(0, client);
-    loop_.check(order);
-    loop_.submit(std::make_shared<Job>(std::move(order), exchange, arrival));
+    for (inference::Request& sequence : parsed.sequences) sequence.cache_salt.insert(0, client);
+    loop_.check(parsed);
+    loop_.submit(std::make_shared<Job>(std::move(parsed), writer, arrival));
   } catch (const ApiError& error) {
-    exchange->respond(error_response(error));
+    writer->respond(error_response(error));
   } catch (const InputError& error) {
-    exchange->respond(error_response({400, error.what()}));
+    writer->respond(error_response({400, error.what()}));
   } catch (const std::exception& error) {
     // Its message may quote the prompt, so only the client sees that.
     log_warning("reading a request failed with ", typeid(error).name());
-    exchange->respond(error_response({500, error.what()}));
+    writer->respond(error_response({500, error.what()}));
   }
 }
 

@@ -7,7 +7,7 @@
 #include "shoal/frontends/serve/access.h"
 #include "shoal/frontends/serve/engine_loop.h"
 #include "shoal/frontends/serve/protocols.h"
-#include "shoal/frontends/serve/workers.h"
+#include "shoal/frontends/serve/thread_pool.h"
 
 namespace shoal::serve {
 
@@ -25,9 +25,9 @@ class Routes final : public HttpHandler {
          Metrics& metrics);
 
   std::string headers_for(const HttpRequest& head) override { return access_.cors_headers(head); }
-  std::optional<HttpResponse> screen(const HttpRequest& head) override;
-  void handle(HttpRequest request, std::shared_ptr<Exchange> exchange) override;
-  void note_response(int status) override { metrics_.note_response(status); }
+  std::optional<HttpResponse> precheck(const HttpRequest& head) override;
+  void handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer) override;
+  void record_response(int status) override { metrics_.record_response(status); }
 
   // Until then requests wait, and the health checks fail.
   void set_ready() { is_ready_ = true; }
@@ -36,7 +36,7 @@ class Routes final : public HttpHandler {
   bool is_reading_bodies() const { return readers_.unfinished() + large_body_readers_.unfinished() > 0; }
 
  private:
-  using Reader = Order (*)(const Body&, const ServedModel&);
+  using Reader = ParsedRequest (*)(const Body&, const ServedModel&);
 
   // A GET that is answered at once, or a POST for the engine.
   struct Route {
@@ -51,7 +51,7 @@ class Routes final : public HttpHandler {
   HttpResponse health(HttpResponse if_ready) const;
   HttpResponse terminate();
   Json describe_model() const;
-  void submit(Reader read, const HttpRequest& request, const std::shared_ptr<Exchange>& exchange,
+  void submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
               Clock::time_point arrival);
 
   RouteOptions options_;
@@ -63,8 +63,8 @@ class Routes final : public HttpHandler {
   std::atomic<bool> is_ready_ = false;
   std::atomic<bool> is_terminated_ = false;
   std::atomic<size_t> unread_bytes_ = 0;
-  Workers readers_;
-  Workers large_body_readers_;
+  ThreadPool readers_;
+  ThreadPool large_body_readers_;
 };
 
 }  // namespace shoal::serve

@@ -6,8 +6,8 @@
 
 namespace shoal::serve {
 
-int64_t settle_new_tokens(const ServedModel& model, int64_t prompt_tokens, std::optional<int64_t> asked,
-                          std::optional<int64_t> fallback) {
+int64_t resolve_max_new_tokens(const ServedModel& model, int64_t prompt_tokens, std::optional<int64_t> asked,
+                               std::optional<int64_t> fallback) {
   const int64_t room = model.max_length - prompt_tokens;
   if (room < asked.value_or(1)) {
     throw ApiError(400,
@@ -28,12 +28,12 @@ void require_few_sequences(const ServedModel& model, int64_t count) {
 
 // The engine searches for each of them after every token.
 void require_few_stops(const inference::GenerationOptions& options) {
-  constexpr size_t kMostStops = 16;
-  constexpr size_t kMostBytes = 256;
+  constexpr size_t kMaxStops = 16;
+  constexpr size_t kMaxBytes = 256;
   if (!options.stop_strings) return;
-  const auto is_short = [](const std::string& stop) { return stop.size() <= kMostBytes; };
-  if (options.stop_strings->size() > kMostStops || !std::ranges::all_of(*options.stop_strings, is_short)) {
-    throw ApiError(400, concat("\"stop\" takes at most ", kMostStops, " strings of ", kMostBytes, " bytes"),
+  const auto is_short = [](const std::string& stop) { return stop.size() <= kMaxBytes; };
+  if (options.stop_strings->size() > kMaxStops || !std::ranges::all_of(*options.stop_strings, is_short)) {
+    throw ApiError(400, concat("\"stop\" takes at most ", kMaxStops, " strings of ", kMaxBytes, " bytes"),
                    "stop");
   }
 }

@@ -16,15 +16,15 @@ struct ServedModel {
   std::time_t created;
   const data::Encoder& encoder;
   const inference::ReplyContext& engine;
-  std::optional<CallForm> call_form;
+  std::optional<ToolCallFormat> tool_call_format;
   int64_t max_length;     // Of a prompt and its reply together.
   int64_t max_sequences;  // In the queue, and so also in one request.
 };
 
 // The longest reply to a prompt. What the client `asked` for must fit, whereas otherwise it is the least of
 // the protocol's `fallback`, the model's max_new_tokens and the room that is left.
-int64_t settle_new_tokens(const ServedModel& model, int64_t prompt_tokens, std::optional<int64_t> asked,
-                          std::optional<int64_t> fallback);
+int64_t resolve_max_new_tokens(const ServedModel& model, int64_t prompt_tokens, std::optional<int64_t> asked,
+                               std::optional<int64_t> fallback);
 
 // Each refuses a request that would take an undue share of the server.
 void require_few_sequences(const ServedModel& model, int64_t count);

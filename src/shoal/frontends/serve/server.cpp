@@ -8,8 +8,8 @@ namespace {
 using namespace std::chrono_literals;
 
 // For clients to take the last of their replies. After a failure, the launcher ends every rank in a second.
-constexpr auto kPatience = 5s;
-constexpr auto kPatienceAfterFailure = 500ms;
+constexpr auto kShutdownGrace = 5s;
+constexpr auto kShutdownGraceAfterFailure = 500ms;
 
 std::optional<text::Tokenizer> find_tokenizer(const data::Encoder& encoder, const fs::path& folder) {
   if (fs::exists(folder / "tokenizer.json")) return encoder.tokenizer();
@@ -17,16 +17,16 @@ std::optional<text::Tokenizer> find_tokenizer(const data::Encoder& encoder, cons
   return std::nullopt;
 }
 
-std::optional<CallForm> find_call_form(const data::Encoder& encoder) {
+std::optional<ToolCallFormat> find_tool_call_format(const data::Encoder& encoder) {
   try {
-    return call_form_of(encoder.chat_template());
+    return detect_tool_call_format(encoder.chat_template());
   } catch (const InputError& error) {
     log_warning("chat requests will be refused: ", error.what());
     return std::nullopt;
   }
 }
 
-int64_t settle_max_length(std::optional<int64_t> asked, const inference::ReplyContext& engine) {
+int64_t resolve_max_length(std::optional<int64_t> asked, const inference::ReplyContext& engine) {
   const int64_t positions = engine.model.max_positions;
   if (!asked) return std::min(positions, engine.cache_tokens);
   require(*asked <= positions || !engine.model.positions_end, "--max-length is ", *asked,
@@ -53,8 +53,8 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
                           .created = std::time(nullptr),
                           .encoder = encoder,
                           .engine = engine.context(),
-                          .call_form = find_call_form(encoder),
-                          .max_length = settle_max_length(options.max_length, engine.context()),
+                          .tool_call_format = find_tool_call_format(encoder),
+                          .max_length = resolve_max_length(options.max_length, engine.context()),
                           .max_sequences = options.max_queue};
   Metrics metrics(engine.context().cache_tokens);
   EngineLoop loop(engine, metrics, options.max_queue);
@@ -67,16 +67,16 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
              model.max_length);
     routes.set_ready();
     on_ready(http.url());
-    while (!must_stop() && !routes.is_terminated()) loop.turn();
+    while (!must_stop() && !routes.is_terminated()) loop.step();
     http.drain();
-    // In this order, since a body that has been read is already in the queue.
-    while (routes.is_reading_bodies() || loop.queued() > 0) loop.turn();
+    // In this parsed, since a body that has been read is already in the queue.
+    while (routes.is_reading_bodies() || loop.queued() > 0) loop.step();
   } catch (...) {
     loop.fail_all({503, "the engine has failed, and the server is stopping; its log says why"});
-    http.stop(kPatienceAfterFailure);
+    http.stop(kShutdownGraceAfterFailure);
     throw;
   }
-  http.stop(kPatience);
+  http.stop(kShutdownGrace);
 }
 
 }  // namespace shoal::serve

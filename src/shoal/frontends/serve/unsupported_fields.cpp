@@ -34,19 +34,19 @@ constexpr const char* kChatFields = R"({
   "reasoning_effort": ["none", ""], "tool_choice": ["none", "auto"], "tools": [[]]})";
 
 // An object may leave out members, or give them as null.
-bool is_neutral(const Json& value, const Json& neutral) {
-  if (!value.is_object() || !neutral.is_object()) return value == neutral;
+bool is_no_op(const Json& value, const Json& no_op) {
+  if (!value.is_object() || !no_op.is_object()) return value == no_op;
   return std::ranges::all_of(value.get_ref<const Json::object_t&>(), [&](const auto& member) {
-    return member.second.is_null() || member.second == neutral.value(member.first, Json());
+    return member.second.is_null() || member.second == no_op.value(member.first, Json());
   });
 }
 
 // The table lives as long as the program, since an error keeps the field's name.
 void refuse_listed(const Body& body, const Json& table, std::string_view why) {
-  for (const auto& [name, neutral_values] : table.get_ref<const Json::object_t&>()) {
+  for (const auto& [name, no_op_values] : table.get_ref<const Json::object_t&>()) {
     const Json* value = body.find(name.c_str());
-    const auto matches = [&](const Json& neutral) { return is_neutral(*value, neutral); };
-    if (value != nullptr && std::none_of(neutral_values.begin(), neutral_values.end(), matches)) {
+    const auto matches = [&](const Json& no_op) { return is_no_op(*value, no_op); };
+    if (value != nullptr && std::none_of(no_op_values.begin(), no_op_values.end(), matches)) {
       body.refuse(name.c_str(), why);
     }
   }

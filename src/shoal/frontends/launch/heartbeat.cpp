@@ -1,4 +1,4 @@
-#include "shoal/frontends/launch/lifeline.h"
+#include "shoal/frontends/launch/heartbeat.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -20,36 +20,38 @@ bool send_bytes(const Descriptor& socket, std::string_view bytes) {
 
 }  // namespace
 
-Lifeline::Lifeline(const std::string& greeting) {
+HeartbeatSender::HeartbeatSender(const std::string& encoded_job) {
   int ends[2];
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
     fail("cannot start ssh: ", errno_text());
   }
-  near_ = Descriptor(ends[0]);
-  far_ = Descriptor(ends[1]);
-  require(send_bytes(near_, greeting + '\n'),
+  own_end_ = Descriptor(ends[0]);
+  child_end_ = Descriptor(ends[1]);
+  require(send_bytes(own_end_, encoded_job + '\n'),
           "the arguments and variables are too long to send to other hosts");
 }
 
-void Lifeline::beat() {
+void HeartbeatSender::beat() {
   if (Clock::now() < next_beat_) return;
   send_signal(0);
   next_beat_ = Clock::now() + kBeatInterval;
 }
 
-void Lifeline::send_signal(int signal) const { send_bytes(near_, std::string(1, static_cast<char>(signal))); }
+void HeartbeatSender::send_signal(int signal) const {
+  send_bytes(own_end_, std::string(1, static_cast<char>(signal)));
+}
 
-LifelineEnd::LifelineEnd() : input_(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)) {
+HeartbeatReceiver::HeartbeatReceiver() : input_(::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)) {
   ::dup2(File("/dev/null", File::Mode::Read).descriptor(), STDIN_FILENO);
-  for (char letter = 0; ::read(input_.get(), &letter, 1) == 1 && letter != '\n';) greeting_ += letter;
+  for (char letter = 0; ::read(input_.get(), &letter, 1) == 1 && letter != '\n';) encoded_job_ += letter;
   last_heard_ = Clock::now();
 }
 
-bool LifelineEnd::holds(std::chrono::seconds longest_silence) {
+bool HeartbeatReceiver::is_alive(std::chrono::seconds longest_silence) {
   for (pollfd input{.fd = input_.get(), .events = POLLIN}; ::poll(&input, 1, 0) == 1;) {
     char signal = 0;
     if (::read(input_.get(), &signal, 1) != 1) return false;
-    if (signal != 0) note_stop(signal);
+    if (signal != 0) record_stop(signal);
     last_heard_ = Clock::now();
   }
   return Clock::now() - last_heard_ < longest_silence;

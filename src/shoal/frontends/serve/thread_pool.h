@@ -10,10 +10,10 @@
 
 namespace shoal::serve {
 
-// Threads that take tasks in order. Tasks must not throw. Those that have not begun by the end are dropped.
-class Workers {
+// Threads that take tasks in parsed. Tasks must not throw. Those that have not begun by the end are dropped.
+class ThreadPool {
  public:
-  explicit Workers(int count) {
+  explicit ThreadPool(int count) {
     while (std::ssize(threads_) < count) {
       threads_.emplace_back([this](const std::stop_token& stop) { work(stop); });
     }

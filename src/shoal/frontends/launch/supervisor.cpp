@@ -1,4 +1,4 @@
-#include "shoal/frontends/launch/keeper.h"
+#include "shoal/frontends/launch/supervisor.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -50,7 +50,7 @@ void end_descendants(std::chrono::milliseconds grace, std::set<pid_t> spared = {
   }
 }
 
-int keep(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
+int supervise(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   ::prctl(PR_SET_NAME, "keeper");  // So that `pkill shoal` leaves it to do its work.
   for (const int signal : stop_signals()) std::signal(signal, SIG_IGN);
@@ -70,24 +70,24 @@ int keep(std::chrono::milliseconds grace, const std::function<std::optional<Fail
 
 }  // namespace
 
-int run_in_keeper(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
+int run_in_supervisor(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
   share_stop_signals();
-  note_stop_signals(OnRepeat::Note);
+  record_stop_signals(OnRepeat::Record);
   // If SIGCHLD was inherited as ignored, the kernel would discard the children's statuses.
   std::signal(SIGCHLD, SIG_DFL);
   // A shell that replaced itself with this program may have left children, such as a `tee`.
-  const std::set<pid_t> strangers = own_children();
+  const std::set<pid_t> inherited_children = own_children();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   launcher = ::getpid();
-  const pid_t keeper = ::fork();
-  if (keeper < 0) fail("cannot start a process: ", errno_text());
-  if (keeper == 0) ::_exit(keep(grace, job));
+  const pid_t supervisor = ::fork();
+  if (supervisor < 0) fail("cannot start a process: ", errno_text());
+  if (supervisor == 0) ::_exit(supervise(grace, job));
 
   int status = 0;
-  while (::waitpid(keeper, &status, 0) < 0 && errno == EINTR) {
+  while (::waitpid(supervisor, &status, 0) < 0 && errno == EINTR) {
   }
   if (WIFEXITED(status)) return WEXITSTATUS(status);
-  end_descendants(grace, strangers);
+  end_descendants(grace, inherited_children);
   fail("the process that watched the ranks was killed by ", signal_name(WTERMSIG(status)));
 }
 

@@ -10,36 +10,36 @@
 // 0 or a stop signal. The agent ends its ranks when that input ends or falls silent.
 namespace shoal::launch {
 
-class Lifeline {
+class HeartbeatSender {
  public:
-  explicit Lifeline(const std::string& greeting);
+  explicit HeartbeatSender(const std::string& encoded_job);
 
   // For ssh's standard input.
-  int far_end() const { return far_.get(); }
+  int child_end() const { return child_end_.get(); }
 
   // Call it often.
   void beat();
   void send_signal(int signal) const;
 
  private:
-  Descriptor near_;
-  Descriptor far_;
+  Descriptor own_end_;
+  Descriptor child_end_;
   Clock::time_point next_beat_;
 };
 
 // The agent's end. It takes over standard input, and leaves the ranks an empty one.
-class LifelineEnd {
+class HeartbeatReceiver {
  public:
-  LifelineEnd();
+  HeartbeatReceiver();
 
-  const std::string& greeting() const { return greeting_; }
+  const std::string& encoded_job() const { return encoded_job_; }
 
-  // Notes a stop signal if one has come.
-  bool holds(std::chrono::seconds longest_silence);
+  // StopState a stop signal if one has come.
+  bool is_alive(std::chrono::seconds longest_silence);
 
  private:
   Descriptor input_;
-  std::string greeting_;
+  std::string encoded_job_;
   Clock::time_point last_heard_;
 };
 
