@@ -4,8 +4,8 @@
 
 #include "shoal/backend/comm/world.h"
 #include "shoal/core/rank_environment.h"
-#include "shoal/frontends/launch/failure.h"
 #include "shoal/frontends/launch/local.h"
+#include "shoal/frontends/launch/report.h"
 #include "time_all_reduce.h"
 
 int main(int argc, char** argv) {

@@ -5,7 +5,7 @@
 #include "shoal/core/cores.h"
 #include "shoal/core/log.h"
 #include "shoal/frontends/cli/flags.h"
-#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/launch/signals.h"
 
 namespace shoal::cli {
 

@@ -1,6 +1,5 @@
 #include "shoal/frontends/cli/flags.h"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 
@@ -15,11 +14,8 @@ namespace shoal::cli {
 
 CLI::Validator between(int64_t least, int64_t most) {
   const auto check = [least, most](const std::string& text) {
-    int64_t value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) {
-      return std::string();
-    }
+    const std::optional<int64_t> value = parse_number<int64_t>(text);
+    if (value && *value >= least && *value <= most) return std::string();
     return concat("\"", text, "\" is not a whole number from ", least, " to ", most);
   };
   return {check, ""};

@@ -5,7 +5,6 @@
 #include "shoal/frontends/cli/flags.h"
 #include "shoal/frontends/cli/generation.h"
 #include "shoal/frontends/launch/signals.h"
-#include "shoal/frontends/launch/stop.h"
 
 namespace shoal::cli {
 namespace {

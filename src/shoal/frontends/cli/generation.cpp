@@ -10,7 +10,7 @@
 #include "shoal/core/log.h"
 #include "shoal/core/memory.h"
 #include "shoal/frontends/cli/reply_printer.h"
-#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/launch/signals.h"
 #include "shoal/io/data/chat.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/data/prompts.h"

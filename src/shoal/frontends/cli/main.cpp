@@ -6,8 +6,7 @@
 
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
-#include "shoal/frontends/cli/help.h"
-#include "shoal/frontends/launch/failure.h"
+#include "shoal/frontends/launch/report.h"
 #include "shoal/frontends/launch/signals.h"
 
 namespace shoal::cli {
@@ -19,6 +18,24 @@ std::array<cpu_set_t, 8> cpus_at_start;
 void note_cpus() { ::sched_getaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 void restore_cpus() { ::sched_setaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 [[gnu::used, gnu::section(".preinit_array")]] void (*const before_libraries)() = note_cpus;
+
+// CLI11's help, without the notes on which flags need or exclude others. An error says so when it matters.
+class Help final : public CLI::Formatter {
+ public:
+  Help() { column_width(32); }
+
+  std::string make_option_opts(const CLI::Option* option) const override {
+    if (option->get_type_size() == 0) return "";
+    const std::string type = option->get_type_name();
+    return " " + type.substr(0, type.find(':'));
+  }
+
+  std::string make_option_desc(const CLI::Option* option) const override {
+    const std::string& usual = option->get_default_str();
+    if (option->get_required()) return option->get_description() + " (required)";
+    return option->get_description() + (usual.empty() ? "" : "; by default " + usual);
+  }
+};
 
 struct CommandLine {
   std::vector<std::string> own;      // Last first, as CLI11 takes them.

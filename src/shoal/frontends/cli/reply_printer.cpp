@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "shoal/core/error.h"
-#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/launch/signals.h"
 
 namespace shoal::cli {
 

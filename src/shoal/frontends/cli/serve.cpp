@@ -1,12 +1,11 @@
 #include <algorithm>
-#include <csignal>
 #include <iostream>
 
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
 #include "shoal/frontends/cli/engine_flags.h"
 #include "shoal/frontends/cli/flags.h"
-#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/serve/server.h"
 
 namespace shoal::cli {
@@ -99,7 +98,6 @@ void run(const ServeCommand& command, const std::vector<std::string>& arguments)
       "Ubuntu), delete build/CMakeCache.txt and build again");
   const serve::ServerOptions options = resolve_options(command);
   const auto announce = [](const std::string& url) {
-    std::signal(SIGPIPE, SIG_IGN);  // Whoever started the server may stop reading its log.
     launch::catch_stop_signals();
     std::cout << "listening on " << url << '\n' << std::flush;
   };

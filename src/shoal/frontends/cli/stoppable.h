@@ -7,7 +7,6 @@
 
 #include "shoal/core/file.h"
 #include "shoal/frontends/launch/signals.h"
-#include "shoal/frontends/launch/stop.h"
 #include "shoal/io/checkpoint/checkpoint_manager.h"
 
 namespace shoal::cli {

@@ -6,7 +6,6 @@
 #include "shoal/frontends/cli/flags.h"
 #include "shoal/frontends/cli/training_flags.h"
 #include "shoal/frontends/launch/signals.h"
-#include "shoal/frontends/launch/stop.h"
 #include "shoal/training/trainer/run.h"
 
 namespace shoal::cli {

@@ -75,7 +75,7 @@ int serve_rank() {
   const int code = serve(job, {enter_host(job, host)[given.local_rank]},
                          [&] { return parent_of(launcher_id()) == mpi_launcher; });
   // srun stops the other ranks when one fails, and returns the highest code, which should be the culprit's.
-  return code == exit_code_for(stop_signal()) && !stop_signal_was_relayed() ? 1 : code;
+  return code == exit_code_for(stop_signal()) && !stop_state().relayed ? 1 : code;
 }
 
 }  // namespace

@@ -20,11 +20,7 @@ bool is_host_name(std::string_view name) {
 }
 
 Host parse_host(const fs::path& file, const Line& line) {
-  std::string spaced;
-  for (const char letter : line.text.substr(0, line.text.find('#'))) {
-    spaced += letter == '=' ? std::string(" = ") : std::string(1, letter);
-  }
-  std::istringstream words(spaced);
+  std::istringstream words(join(split(line.text.substr(0, line.text.find('#')), '='), " = "));
   std::string name;
   words >> name;
   std::optional<int> slots;

@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "shoal/core/error.h"
-#include "shoal/frontends/launch/failure.h"
+#include "shoal/frontends/launch/report.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/launch/text.h"
 #include "shoal/frontends/launch/topology.h"

@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "shoal/core/error.h"
+#include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 
 namespace shoal::launch {
@@ -50,11 +50,16 @@ std::optional<Failure> ReportFile::read() const {
 
 bool has_launcher() { return inherited_descriptor().has_value(); }
 
-bool send_to_launcher(const Failure& failure) {
+int report_failure(const std::exception& error) {
+  const Failure failure = failure_from(error);
   const std::optional<int> descriptor = inherited_descriptor();
   const std::string report = concat(failure.exit_code, " ", failure.lost_peer, " ",
                                     failure.time.time_since_epoch().count(), " ", failure.message, '\0');
-  return descriptor && ::write(*descriptor, report.data(), report.size()) == std::ssize(report);
+  if (!descriptor || ::write(*descriptor, report.data(), report.size()) != std::ssize(report)) {
+    mute_log(false);  // This may be the only rank that knows the cause.
+    log_line(concat("error: ", failure.message));
+  }
+  return failure.exit_code;
 }
 
 }  // namespace shoal::launch

@@ -42,7 +42,8 @@ class ReportFile {
 // Whether our launcher started this very process.
 bool has_launcher();
 
-// False if there is no launcher to take it.
-bool send_to_launcher(const Failure& failure);
+// For main(): hands the error to the launcher, or prints "error: ..." if this process has no launcher of
+// ours. Returns the exit code: 2 for an InputError, else 1.
+int report_failure(const std::exception& error);
 
 }  // namespace shoal::launch

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "shoal/frontends/launch/job.h"
-#include "shoal/frontends/launch/options.h"
+#include "shoal/frontends/launch/launcher.h"
 
 // How ranks get to their hosts. On every remote route it is an agent, `shoal launch --agent`, that starts
 // them, so binding, logs and cleaning up work alike on all. Nothing here touches a process.

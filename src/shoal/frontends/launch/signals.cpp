@@ -2,28 +2,15 @@
 
 #include <sys/mman.h>
 
-#include <atomic>
-#include <chrono>
 #include <cstring>
 
 #include "shoal/core/error.h"
-#include "shoal/core/file.h"
 
 namespace shoal::launch {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 // `timeout` and its like signal a process and then its group. An echo that soon is the same request.
 constexpr std::chrono::milliseconds kEchoTime(50);
-
-struct StopState {
-  std::atomic<int> first_signal = 0;
-  std::atomic<Clock::time_point> first_time = Clock::time_point();
-  std::atomic<bool> from_terminal = false;
-  std::atomic<bool> repeated = false;
-  std::atomic<bool> relayed = false;
-};
 
 StopState private_state;
 std::atomic<StopState*> state = &private_state;
@@ -97,12 +84,9 @@ void record_stop(int signal) {
   state.load()->first_signal.compare_exchange_strong(none, signal);
 }
 
-int stop_signal() { return state.load()->first_signal; }
+const StopState& stop_state() { return *state; }
 
-bool stop_signal_came_from_terminal() { return state.load()->from_terminal; }
-
-bool stop_signal_was_relayed() { return state.load()->relayed; }
-
-bool stop_signal_repeated() { return state.load()->repeated; }
+// Under the launcher, one Ctrl-C comes twice: from the terminal, and passed on.
+void catch_stop_signals() { record_stop_signals(has_launcher() ? OnRepeat::Record : OnRepeat::Die); }
 
 }  // namespace shoal::launch

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <csignal>
 #include <span>
 #include <string>
+
+#include "shoal/frontends/launch/report.h"
 
 namespace shoal::launch {
 
@@ -37,15 +40,25 @@ void share_stop_signals();
 // For a request that came by another road. It never counts as a repeat.
 void record_stop(int signal);
 
-// The first one caught, or 0.
-int stop_signal();
+// What the signal handlers have recorded.
+struct StopState {
+  std::atomic<int> first_signal = 0;
+  std::atomic<Clock::time_point> first_time = Clock::time_point();
+  std::atomic<bool> from_terminal = false;  // Then the whole process group has received it.
+  std::atomic<bool> repeated = false;
+  std::atomic<bool> relayed = false;  // It arrived as kRelayedStop, and therefore from Shoal's launcher.
+};
 
-// The terminal sends its signals to the whole process group.
-bool stop_signal_came_from_terminal();
+const StopState& stop_state();
 
-// It came as kRelayedStop, and so from our own launcher.
-bool stop_signal_was_relayed();
+// Returns the first stop signal that was caught, or 0.
+inline int stop_signal() { return stop_state().first_signal; }
 
-bool stop_signal_repeated();
+// From now on the first SIGINT, SIGTERM or SIGHUP only sets stop_requested(), so that the program can finish
+// a step and save. A second one ends the process at once; under our launcher, the launcher does the counting.
+void catch_stop_signals();
+
+// Ranks see a signal at different moments, so they must reduce this flag before they act on it.
+inline bool stop_requested() { return stop_signal() != 0; }
 
 }  // namespace shoal::launch

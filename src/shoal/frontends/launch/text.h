@@ -1,12 +1,12 @@
 #pragma once
 
-#include <charconv>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shoal/core/file.h"
+#include "shoal/core/strings.h"
 
 // Pieces for reading the launcher's small files and lists.
 namespace shoal::launch {
@@ -29,10 +29,7 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
 
 // Digits and nothing else.
 inline std::optional<int> whole_number(std::string_view text) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc() || end != text.end() || text.starts_with('-')) return std::nullopt;
-  return value;
+  return text.starts_with('-') ? std::nullopt : parse_number<int>(text);
 }
 
 struct Line {

@@ -51,7 +51,7 @@ class Child {
   }
 
   void ask_to_stop() const {
-    if (has_ended() || (command_.role == Role::Rank && stop_signal_came_from_terminal())) return;
+    if (has_ended() || (command_.role == Role::Rank && stop_state().from_terminal)) return;
     if (heartbeat_) {
       heartbeat_->send_signal(stop_signal());
     } else {
@@ -137,7 +137,7 @@ std::optional<Failure> run_and_watch(const std::vector<Command>& commands,
   ::setpgid(0, 0);
   for (bool asked_to_stop = false;; std::this_thread::sleep_for(kPollInterval)) {
     if (launcher_has_gone() || !keep_running()) return Failure();
-    if (stop_signal_repeated()) {
+    if (stop_state().repeated) {
       return Failure{"interrupted twice, so the ranks were killed", exit_code_for(stop_signal())};
     }
     if (stop_signal() != 0 && !std::exchange(asked_to_stop, true)) {

@@ -2,13 +2,11 @@
 
 #include <arpa/inet.h>
 #include <netdb.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <climits>
 
+#include "shoal/core/rank_environment.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/serve/responses.h"
 
@@ -51,12 +49,11 @@ bool is_private_name(std::string_view name) {
 
 // The full name may take a DNS query, and only other machines use it.
 std::vector<std::string> machine_names(bool with_full_name) {
-  std::array<char, HOST_NAME_MAX + 1> buffer{};
-  ::gethostname(buffer.data(), HOST_NAME_MAX);
-  std::vector<std::string> names = {"localhost", to_lower(buffer.data())};
+  const std::string name = host_name();
+  std::vector<std::string> names = {"localhost", to_lower(name)};
   const addrinfo hints{.ai_flags = AI_CANONNAME};
   if (addrinfo* found = nullptr;
-      with_full_name && ::getaddrinfo(buffer.data(), nullptr, &hints, &found) == 0) {
+      with_full_name && ::getaddrinfo(name.c_str(), nullptr, &hints, &found) == 0) {
     names.push_back(to_lower(found->ai_canonname));
     ::freeaddrinfo(found);
   }
@@ -95,10 +92,8 @@ Access::Access(const AccessOptions& options, const std::string& host, int port, 
 std::optional<Access::Authority> Access::read_authority(std::string_view text) {
   Authority authority;
   if (const size_t colon = text.rfind(':'); colon != std::string_view::npos && !text.ends_with(']')) {
-    uint16_t port = 0;
-    const auto [end, error] = std::from_chars(text.data() + colon + 1, text.data() + text.size(), port);
-    if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-    authority.port = port;
+    authority.port = parse_number<uint16_t>(text.substr(colon + 1));
+    if (!authority.port) return std::nullopt;
     text = text.substr(0, colon);
   }
   std::string name = to_lower(text);

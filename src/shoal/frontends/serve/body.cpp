@@ -53,6 +53,14 @@ std::optional<double> Body::number(const char* name, double least, double most) 
   return value->get<double>();
 }
 
+std::vector<std::string> Body::strings(const char* name) const {
+  const Json list = get(name).is_array() ? get(name) : Json::array({get(name)});
+  if (!std::all_of(list.begin(), list.end(), std::mem_fn(&Json::is_string))) {
+    refuse(name, "it must be a string or a list of strings");
+  }
+  return list;
+}
+
 void Body::refuse(const char* name, std::string_view why) const {
   throw ApiError(400, concat('"', name, "\" is ", data::excerpt(get(name)), ", but ", why), name);
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shoal/core/json.h"
 
@@ -26,6 +27,9 @@ class Body {
   std::optional<int64_t> integer(const char* name, int64_t least, int64_t most) const;
   std::optional<std::string> text(const char* name, size_t most_bytes) const;
   std::optional<double> number(const char* name, double least, double most) const;
+
+  // Reads a required field that is a string or a list of strings.
+  std::vector<std::string> strings(const char* name) const;
 
   // `why` follows "but".
   [[noreturn]] void refuse(const char* name, std::string_view why) const;

@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include "shoal/frontends/serve/openai.h"
-#include "shoal/frontends/serve/unsupported_fields.h"
 
 namespace shoal::serve {
 namespace {

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "shoal/frontends/serve/protocols.h"
 #include "shoal/inference/options.h"
 
@@ -41,15 +39,6 @@ class MiiFormat final : public Format {
   std::vector<Sequence> sequences_;
 };
 
-std::vector<std::string> read_prompts(const Body& body) {
-  const Json& given = body.get("prompts");
-  const Json prompts = given.is_array() ? given : Json::array({given});
-  if (prompts.empty() || !std::all_of(prompts.begin(), prompts.end(), std::mem_fn(&Json::is_string))) {
-    body.refuse("prompts", "it must be a string or a list of strings");
-  }
-  return prompts;
-}
-
 inference::GenerationOptions with_length(inference::GenerationOptions options, int64_t prompt,
                                          const ServedModel& model) {
   if (const std::optional<int64_t> total = std::exchange(options.max_length, std::nullopt)) {
@@ -64,7 +53,8 @@ inference::GenerationOptions with_length(inference::GenerationOptions options, i
 }  // namespace
 
 ParsedRequest read_mii(const Body& body, const ServedModel& model) {
-  const std::vector<std::string> prompts = read_prompts(body);
+  const std::vector<std::string> prompts = body.strings("prompts");
+  if (prompts.empty()) body.refuse("prompts", "it must be a string or a list of strings");
   Json rest = body.json();
   rest.erase("prompts");
   const inference::MiiParameters parameters = inference::read_mii_parameters(rest, "the body");

@@ -4,7 +4,6 @@
 #include <iomanip>
 #include <random>
 
-#include "shoal/frontends/serve/unsupported_fields.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/text/tokenizer/unicode.h"
 
@@ -14,13 +13,8 @@ namespace {
 constexpr int64_t kMaxTokens = INT32_MAX;
 
 std::optional<std::vector<std::string>> read_stops(const Body& body) {
-  const Json* given = body.find("stop");
-  if (given == nullptr) return std::nullopt;
-  const Json listed = given->is_array() ? *given : Json::array({*given});
-  if (!std::all_of(listed.begin(), listed.end(), std::mem_fn(&Json::is_string))) {
-    body.refuse("stop", "it must be a string or a list of strings");
-  }
-  std::vector<std::string> stops = listed;
+  if (body.find("stop") == nullptr) return std::nullopt;
+  std::vector<std::string> stops = body.strings("stop");
   std::erase(stops, "");
   return stops.empty() ? std::nullopt : std::optional(std::move(stops));
 }

@@ -12,6 +12,13 @@ namespace shoal::serve {
 // refuses what Shoal does not support.
 inference::Request read_openai_request(const Body& body, const ServedModel& model);
 
+// Throws an ApiError for a field that asks for something unsupported. A value that changes nothing is
+// accepted, because clients send their defaults.
+void refuse_unsupported_fields(const Body& body);
+
+// Does the same for the fields that need a chat template, which /v1/completions does not use.
+void refuse_chat_fields(const Body& body);
+
 // `n`, the replies to each of `prompts`.
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
 

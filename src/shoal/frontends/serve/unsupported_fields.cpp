@@ -1,7 +1,6 @@
-#include "shoal/frontends/serve/unsupported_fields.h"
-
 #include <algorithm>
 
+#include "shoal/frontends/serve/openai.h"
 #include "shoal/inference/options.h"
 
 namespace shoal::serve {

@@ -10,9 +10,9 @@
 #include "shoal/backend/comm/world.h"
 #include "shoal/core/error.h"
 #include "shoal/core/rank_environment.h"
-#include "shoal/frontends/launch/failure.h"
 #include "shoal/frontends/launch/local.h"
-#include "shoal/frontends/launch/stop.h"
+#include "shoal/frontends/launch/report.h"
+#include "shoal/frontends/launch/signals.h"
 
 namespace shoal {
 namespace {
