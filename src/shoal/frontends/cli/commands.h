@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-// Each adds a subcommand whose callback does the work.
+// Each function adds a subcommand, whose callback does the work.
 namespace shoal::cli {
 
 // `arguments` is the whole command line, with which --ranks starts the program again.

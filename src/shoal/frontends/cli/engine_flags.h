@@ -6,7 +6,7 @@
 
 #include "shoal/inference/limits.h"
 
-// What `shoal generate` and `shoal serve` share.
+// The flags and startup code that `shoal generate` and `shoal serve` share.
 namespace shoal::cli {
 
 struct EngineFlags {
@@ -20,8 +20,8 @@ struct EngineFlags {
 
 void add_engine_flags(CLI::App& group, EngineFlags& command);
 
-// Starts or joins the ranks and opens the model. Rank 0 then calls `lead`, and the others follow until it
-// returns.
+// Starts or joins the ranks and opens the model. Rank 0 then calls `lead`, and the other ranks run the
+// forward passes that it broadcasts until it returns.
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,
                     const std::function<void(inference::ModelRunner&, const inference::Resources&)>& lead);
 

@@ -6,14 +6,14 @@
 #include "shoal/core/rank_environment.h"
 #include "shoal/training/trainer/options.h"
 
-// What several commands share.
+// Flags and helpers that several commands share.
 namespace shoal::cli {
 
 // Both accept whole numbers only, and refuse the rest with a plain message.
 CLI::Validator between(int64_t least, int64_t most);
 CLI::Validator at_least(int64_t least);
 
-// "24GB", "1.5 GiB" or plain bytes.
+// Parses a size such as "24GB", "1.5 GiB" or a number of bytes.
 double parse_size(const std::string& flag, const std::string& text);
 
 template <typename Bytes>
@@ -24,7 +24,7 @@ void add_size(CLI::App& command, const std::string& flag, Bytes& bytes, const st
   command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
 }
 
-// For a path or an optional one. CLI11's own conversion would end a path at its first space.
+// Binds a path or an optional path. CLI11's own conversion would cut a path at its first space.
 template <typename Path>
 CLI::Option* add_path(CLI::App& command, const std::string& name, Path& path, const std::string& help) {
   const auto set = [&path, name](const std::string& text) {
@@ -34,7 +34,7 @@ CLI::Option* add_path(CLI::App& command, const std::string& name, Path& path, co
   return command.add_option_function<std::string>(name, set, help)->type_name("PATH");
 }
 
-// For a flag that may be repeated.
+// Binds a path flag that may be repeated.
 CLI::Option* add_paths(CLI::App& command, const std::string& name, std::vector<fs::path>& paths,
                        const std::string& help);
 
@@ -45,8 +45,8 @@ void add_quantize_flag(CLI::App& command, std::optional<Quantization>& quantizat
 void add_chat_template_flag(CLI::App& command, std::optional<fs::path>& file);
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, trainer::RowOptions& rows);
 
-// This process's place among the ranks, whose number `flag` may have given as `count`. If they have yet to be
-// started, it runs them instead, and ends the command with their exit code.
+// Returns this process's rank. If `flag` asked for `count` ranks and no launcher has started them, it runs
+// them instead, and then ends the command with their exit code.
 RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
                              const std::vector<std::string>& arguments);
 

@@ -10,7 +10,7 @@ namespace shoal::cli {
 namespace {
 
 void add_prompt_flags(CLI::App& group, GenerateCommand& command) {
-  // Not bound directly, since CLI11 would take an empty prompt for none.
+  // This uses a callback, because CLI11 would treat an empty prompt as absent.
   const auto set_prompt = [&command](const std::string& text) { command.prompt = text; };
   CLI::Option* prompt =
       group.add_option_function<std::string>("--prompt", set_prompt, "The text to continue");
@@ -31,7 +31,7 @@ void add_length_flags(CLI::App& group, inference::GenerationOptions& options) {
     if (!options.stop_strings) options.stop_strings.emplace();
     options.stop_strings->push_back(stop);
   };
-  // One at a time: in a list, CLI11 gives "[END]" and "{}" meanings of its own.
+  // Values are taken one at a time, because in a list CLI11 gives "[END]" and "{}" special meanings.
   group.add_option_function<std::string>("--stop", add_stop, "End before this text; repeatable")
       ->trigger_on_parse();
   const auto set_ends = [&options](const std::vector<int64_t>& ids) { options.eos_token_id = ids; };

@@ -20,7 +20,7 @@
 namespace shoal::cli {
 namespace {
 
-// Rows are often copied from requests, whose settings have other names.
+// Rows are often copied from HTTP requests, in which these settings have other names.
 constexpr std::pair<const char*, const char*> kServersKeys[] = {
     {"max_tokens", R"(write "max_new_tokens")"},
     {"max_completion_tokens", R"(write "max_new_tokens")"},
@@ -43,7 +43,7 @@ std::optional<text::Tokenizer> usable_tokenizer(const data::Encoder& encoder, co
   }
 }
 
-// Nothing at the end of the input or after a signal. The stop signals restart a read, hence the polling.
+// Returns nothing at the end of input or after a stop signal. It polls, because the signals restart read().
 std::optional<std::string> read_line() {
   constexpr int kPollMilliseconds = 100;
   std::string line;
@@ -97,9 +97,9 @@ class Generation {
     while (!engine_.is_idle() && !must_stop()) step();
   }
 
-  // Each turn finds the earlier ones in the cache, as a shared prefix.
+  // Each turn resends the conversation, whose earlier turns are found in the prefix cache.
   void hold_conversation() {
-    encoder_.chat_template();  // Both fail now if they are missing, and not after the first question.
+    encoder_.chat_template();  // Both throw now if missing, rather than after the first question.
     encoder_.tokenizer();
     start();
     Json messages = Json::array();
@@ -153,7 +153,7 @@ class Generation {
     printer_.expect(engine_.add(request), request);
   }
 
-  // Any other key may be the user's own, such as an id.
+  // Other unknown keys only get a warning, because they may be the user's own, such as an id.
   void check_keys(const Json& row) {
     for (const auto& [key, remedy] : kServersKeys) {
       const Json* value = data::find_field(row, key);

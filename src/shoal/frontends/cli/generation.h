@@ -8,7 +8,7 @@
 
 namespace shoal::cli {
 
-// What the flags of `shoal generate` say. With neither kind of prompt, it holds a conversation.
+// The parsed flags of `shoal generate`. Without `prompt` or `prompts`, it holds an interactive conversation.
 struct GenerateCommand {
   EngineFlags engine;
   std::optional<std::string> prompt;
@@ -21,7 +21,7 @@ struct GenerateCommand {
   std::optional<fs::path> stats;
 };
 
-// Rank 0's part: reads the prompts, and prints replies until all are done, the reader goes or a signal comes.
+// Runs on rank 0. It prints replies until all are done, standard output closes or a stop signal arrives.
 void run_generation(const GenerateCommand& command, inference::ModelRunner& runner,
                     const inference::Resources& rank);
 

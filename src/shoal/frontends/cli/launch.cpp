@@ -67,7 +67,7 @@ void add_output_flags(CLI::App& group, LaunchOptions& options) {
       "-q,--quiet", [&options] { options.verbosity = Verbosity::Quiet; }, "Print only errors");
 }
 
-// DeepSpeed has them, so "unknown argument" would mislead.
+// DeepSpeed has these flags, so "unknown argument" would be misleading.
 void add_refused_flags(CLI::App& group) {
   const auto refuse = [](const std::string& flag, const std::string& advice) {
     return [=](const auto&...) { reject(flag, " is not supported; ", advice); };

@@ -12,14 +12,14 @@
 namespace shoal::cli {
 namespace {
 
-// With OMP_PROC_BIND or OMP_PLACES set, loading the OpenMP runtime confines the first thread to one core, and
-// with it every rank and thread that it starts. So its CPUs are noted before any library is set up.
+// With OMP_PROC_BIND or OMP_PLACES set, loading the OpenMP runtime pins the main thread to one core, which
+// every later thread and rank would inherit. So the affinity is saved before any library is initialized.
 std::array<cpu_set_t, 8> cpus_at_start;
 void note_cpus() { ::sched_getaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 void restore_cpus() { ::sched_setaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 [[gnu::used, gnu::section(".preinit_array")]] void (*const before_libraries)() = note_cpus;
 
-// CLI11's help, without the notes on which flags need or exclude others. An error says so when it matters.
+// Formats help without CLI11's notes on which flags need or exclude others, which errors report when needed.
 class Help final : public CLI::Formatter {
  public:
   Help() { column_width(32); }
@@ -38,8 +38,8 @@ class Help final : public CLI::Formatter {
 };
 
 struct CommandLine {
-  std::vector<std::string> own;      // Last first, as CLI11 takes them.
-  std::vector<std::string> program;  // What `launch` is to start, untouched.
+  std::vector<std::string> own;      // Reversed, as CLI11 expects.
+  std::vector<std::string> program;  // The command that `launch` starts, unmodified.
 };
 
 bool takes_value(const CLI::App& command, const std::string& flag) {
@@ -70,8 +70,8 @@ CommandLine prepare(const CLI::App& app, const std::vector<std::string>& argumen
   return line;
 }
 
-// Checked before the parser's own rules, since a misspelt flag is the cause when a required one seems
-// missing.
+// This takes precedence over the parser's error, because a required flag that seems missing is often
+// misspelt.
 void refuse_unknown(const CLI::App& app) {
   const bool in_command = !app.get_subcommands().empty();
   const CLI::App& scope = in_command ? *app.get_subcommands().front() : app;
@@ -100,7 +100,7 @@ int run(const std::vector<std::string>& arguments) {
   add_preview(app);
   add_tokenize(app);
   add_report(app);
-  // These do more than print, so they go on when their output has nowhere to go.
+  // These commands do more than print, so they keep running when their output is closed.
   for (const char* name : {"train", "serve", "export", "import", "launch"}) {
     app.get_subcommand(name)->preparse_callback([](size_t /*arguments*/) { launch::ignore_write_signals(); });
   }

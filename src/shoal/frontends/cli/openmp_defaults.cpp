@@ -5,8 +5,8 @@
 
 namespace {
 
-// glibc's other way to read a variable, secure_getenv, would hide them all from a program that has been given
-// a capability, as for serving on port 443.
+// This scans environ itself. secure_getenv would hide every variable from a program that has a capability,
+// such as for serving on port 443.
 char* find_variable(std::string_view name) {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
@@ -17,13 +17,12 @@ char* find_variable(std::string_view name) {
 
 }  // namespace
 
-// By default an idle thread of the GNU OpenMP runtime spins for some ten milliseconds. When other programs
-// want the same cores, it spends its time slice on waiting for a thread that is not running, and a job takes
-// many times its fair share. 3,000 spins, about 0.1 ms, still bridge the gap between one parallel loop and
-// the next.
+// By default an idle GNU OpenMP thread spins for about ten milliseconds. When other programs want the same
+// cores, it wastes its time slice waiting for a descheduled thread, and a job slows down many times over.
+// 3,000 spins, about 0.1 ms, still cover the gap between two parallel loops.
 //
-// The runtime has no call for this setting. It reads the environment as it is loaded, before any code here
-// could change that, so the program answers for a variable that the user has left unset.
+// The runtime has no API for this setting, and reads the environment before any code here runs. The program
+// therefore overrides getenv to supply a default.
 extern "C" char* getenv(const char* name) noexcept {
   static char spin_count[] = "3000";  // NOLINT(modernize-avoid-c-arrays): it is used before constructors run.
   char* value = find_variable(name);

@@ -22,7 +22,7 @@ void ReplyPrinter::expect(inference::RequestId request, const inference::Request
   pending_[request] = {.prompt_length = std::ssize(asked.prompt), .extras = std::move(extras)};
 }
 
-// In ASCII, since many readers also end a line at characters such as U+2028.
+// The output is ASCII, because many readers also split lines at characters such as U+2028.
 std::string ReplyPrinter::json_of(const Pending& reply) {
   Json line{{"generated_text", reply.text},
             {"prompt_length", reply.prompt_length},
@@ -62,8 +62,7 @@ void ReplyPrinter::end_line() {
   if (in_line_) write("\n");
 }
 
-// The stop signals restart a write, so one must never block: a reader that has paused would keep the run
-// alive.
+// The stop signals restart write(), so this polls first. Otherwise a paused reader would keep the run alive.
 void ReplyPrinter::write(std::string_view text) {
   constexpr int kPollMilliseconds = 100;
   if (!text.empty()) in_line_ = text.back() != '\n';

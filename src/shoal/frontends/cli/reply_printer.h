@@ -22,7 +22,7 @@ class ReplyPrinter {
   // Ends a line that an interruption left open.
   void end_line();
 
-  // Whether the reader has gone, as `head` does when it has enough.
+  // Returns whether the reader has closed the pipe, as `head` does.
   bool is_closed() const { return closed_; }
 
  private:

@@ -35,11 +35,11 @@ void add_address_flags(CLI::App& group, ServeCommand& command) {
   group.add_option("--port", server.http.port, "0 takes any that is free")
       ->check(between(0, UINT16_MAX))
       ->capture_default_str();
-  // Not bound directly, since CLI11 would take an empty list for none, and so let everyone in.
+  // This uses a callback, because CLI11 would treat an empty list as absent, which would let everyone in.
   const auto set_keys = [&command](const std::string& keys) { command.api_keys = keys; };
   group.add_option_function<std::string>("--api-keys", set_keys, "Or SHOAL_API_KEYS, which ps does not show")
       ->type_name("KEY,...");
-  // Split here, since CLI11 would take the brackets of an IPv6 address for a list.
+  // The list is split here, because CLI11 would take the brackets of an IPv6 address for list syntax.
   const auto add_list = [&](const std::string& name, std::vector<std::string>& items,
                             const std::string& help) {
     const auto append = [&items](const std::string& list) {
@@ -67,7 +67,7 @@ void add_limit_flags(CLI::App& group, serve::ServerOptions& server) {
   add("--client-timeout", server.http.client_timeout, "Seconds before a silent client is dropped");
 }
 
-// No message shows a key.
+// These errors never quote a key.
 std::vector<std::string> split_keys(const std::string& list, std::string_view source) {
   require(std::ranges::all_of(list, [](char letter) { return letter > ' ' && letter <= '~'; }), source,
           " may hold only ASCII, without spaces");

@@ -11,9 +11,10 @@
 
 namespace shoal::cli {
 
-// Runs `job`, which fills `folder`, so that a stop signal leaves nothing behind. The job is given a function
-// to call before it writes anything, and often from then on. Until the first call a signal ends the process
-// at once, as a download needs. After it, the next call throws, and the job clears up as it unwinds.
+// Runs `job`, which fills `folder`, so that a stop signal leaves nothing behind. The job must call the
+// function that it is given before it writes anything, and often afterwards. Before the first call, as during
+// a download, a signal kills the process at once. After it, the next call throws, and the job cleans up as it
+// unwinds.
 template <typename Job>
 void run_stoppable(const fs::path& folder, const Job& job) {
   bool is_catching = false;

@@ -30,8 +30,8 @@ std::vector<Command> enter_host(const Job& job, int host) {
   return ranks;
 }
 
-// Agents cannot compare their failures. So one that is likely an echo waits, and if the original ends the job
-// meanwhile, only that is printed.
+// Agents cannot compare their failures. One that probably repeats another rank's therefore waits, so that
+// only the original is printed if it ends the job meanwhile.
 Clock::duration report_delay(const Failure& failure, bool has_first_rank) {
   if (failure.lost_peer) return 1500ms;
   return failure.exit_code == kBadInput && !has_first_rank ? 750ms : 0ms;
@@ -61,7 +61,7 @@ int serve_rank() {
   const pid_t mpi_launcher = ::getppid();
   record_relayed_stops();
   const Job job = decode_job(environment(kJobVariable).value_or(""));
-  // The last two can only be leftovers from around the launcher, and would hide what the mpi_launcher says.
+  // RANK and WORLD_SIZE can only be inherited from the launcher's shell, and would hide MPI's variables.
   for (const char* name : {kJobVariable, "RANK", "WORLD_SIZE"}) ::unsetenv(name);
   const RankInfo given = rank_from_environment().value_or(RankInfo());
   require(given.world_size == count_ranks(job.hosts), "the job has ", count_ranks(job.hosts),
@@ -74,7 +74,8 @@ int serve_rank() {
           " as the hostfile says; check --launcher_args, and that no host is listed under two names");
   const int code = serve(job, {enter_host(job, host)[given.local_rank]},
                          [&] { return parent_of(launcher_id()) == mpi_launcher; });
-  // srun stops the other ranks when one fails, and returns the highest code, which should be the culprit's.
+  // srun stops the other ranks when one fails and returns the highest exit code, which should be the code of
+  // the rank that failed first.
   return code == exit_code_for(stop_signal()) && !stop_state().relayed ? 1 : code;
 }
 

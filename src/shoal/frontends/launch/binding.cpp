@@ -62,14 +62,14 @@ int count_nodes(const Machine& machine) {
 
 std::vector<Placement> place_ranks(const Machine& machine, int ranks) {
   const int cores = std::ssize(machine.cores);
-  // The same for all ranks, since they wait for the slowest.
+  // All ranks get the same number of threads, because they wait for the slowest.
   const int threads =
       std::max(1, static_cast<int>(std::min<double>(cores, machine.quota.value_or(cores))) / ranks);
   const std::vector<Core> units = ranks <= cores ? machine.cores : one_cpu_each(machine.cores);
   const int count = std::ssize(units);
   std::vector<Placement> placements(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    // Spreading the remainder puts a cut at each node's edge, if the ranks divide evenly among equal nodes.
+    // Spreading the remainder keeps each rank within a node, if the ranks divide evenly among equal nodes.
     const int begin = ranks <= count ? rank * count / ranks : 0;
     const int end = ranks <= count ? (rank + 1) * count / ranks : count;
     placements[rank] = placement_on(std::span(units).subspan(begin, end - begin), threads);

@@ -5,41 +5,42 @@
 #include <string_view>
 #include <vector>
 
-// Which CPUs each rank of a host gets. Integers only: topology.h reads and applies them.
+// Decides which CPUs each rank of a host gets. It works on integers, which topology.h reads and applies.
 namespace shoal::launch {
 
-// Hardware threads, by the numbers that Linux gives them.
+// A set of logical CPUs, numbered as Linux does.
 using Cpus = std::set<int>;
 
 inline constexpr int kMaxCpus = 8192;  // The most that Linux can be built for.
 
 struct Core {
   Cpus cpus;
-  int node = 0;  // NUMA.
+  int node = 0;  // The NUMA node.
 };
 
 struct Machine {
-  std::vector<Core> cores;  // Only the CPUs that may be used. Cores that share a cache or node are adjacent.
-  std::optional<double> quota;  // In CPUs.
+  std::vector<Core> cores;      // Only usable CPUs. Cores that share a cache or node are adjacent.
+  std::optional<double> quota;  // The cgroup's quota, in CPUs.
 };
 
 struct Placement {
   Cpus cpus;
-  std::optional<int> node;  // For its memory, if all its CPUs are on one.
+  std::optional<int> node;  // The NUMA node to allocate from, if all its CPUs are on one.
   int threads = 1;
 };
 
-// From --bind_core_list, such as "0-27,32-59".
+// Parses --bind_core_list, such as "0-27,32-59".
 Cpus parse_core_list(std::string_view text);
 
-// The machine without its other CPUs. A listed one that it lacks is an InputError.
+// Keeps only the listed CPUs. Throws an InputError if the machine lacks one of them.
 Machine restricted_to(const Cpus& listed, Machine machine);
 
 int count_nodes(const Machine& machine);
 
-// Each rank gets a run of whole cores, and a thread for each; their sibling CPUs are left to its background
-// threads. With more ranks than cores it gets CPUs, and with more than those all ranks share all. A quota
-// cuts the threads and not the CPUs, or every job on a large host would crowd onto its first cores.
+// Gives each rank a contiguous range of physical cores and one thread for each, which leaves the hyperthreads
+// to its background threads. With more ranks than cores, logical CPUs are divided instead, and with more
+// ranks than those, all ranks share all. A quota reduces the threads but not the CPUs, or every job on a
+// large host would crowd onto its first cores.
 std::vector<Placement> place_ranks(const Machine& machine, int ranks);
 
 }  // namespace shoal::launch

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kBeatInterval(500);
 
-// Never waits: if ssh has stopped reading, it will end by itself.
+// This never blocks. If ssh has stopped reading, it will exit by itself.
 bool send_bytes(const Descriptor& socket, std::string_view bytes) {
   return ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT) == std::ssize(bytes);
 }

@@ -5,19 +5,19 @@
 
 #include "shoal/frontends/launch/report.h"
 
-// ssh passes on no signals, and leaves its command running when the connection breaks. So the launcher keeps
-// writing to the agent's standard input: one line that describes the job, and then a byte at a time, which is
-// 0 or a stop signal. The agent ends its ranks when that input ends or falls silent.
+// ssh forwards no signals, and leaves its command running when the connection breaks. The launcher therefore
+// keeps writing to the agent's standard input: first a line that describes the job, and then single bytes,
+// each 0 or a stop signal's number. The agent kills its ranks when that input closes or falls silent.
 namespace shoal::launch {
 
 class HeartbeatSender {
  public:
   explicit HeartbeatSender(const std::string& encoded_job);
 
-  // For ssh's standard input.
+  // Returns the descriptor to use as ssh's standard input.
   int child_end() const { return child_end_.get(); }
 
-  // Call it often.
+  // Sends a heartbeat if one is due. Call it often.
   void beat();
   void send_signal(int signal) const;
 
@@ -27,14 +27,14 @@ class HeartbeatSender {
   Clock::time_point next_beat_;
 };
 
-// The agent's end. It takes over standard input, and leaves the ranks an empty one.
+// The agent's side. It takes over standard input, and gives the ranks /dev/null instead.
 class HeartbeatReceiver {
  public:
   HeartbeatReceiver();
 
   const std::string& encoded_job() const { return encoded_job_; }
 
-  // StopState a stop signal if one has come.
+  // Reads pending input, recording any stop signal. Returns false if the launcher has gone or is silent.
   bool is_alive(std::chrono::seconds longest_silence);
 
  private:

@@ -11,7 +11,7 @@
 namespace shoal::launch {
 namespace {
 
-// Names become arguments of ssh and items of lists.
+// Names are restricted because they become arguments of ssh and items of comma-separated lists.
 bool is_host_name(std::string_view name) {
   const auto is_allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::string_view("._-:@%").find(letter) != std::string_view::npos;
@@ -29,7 +29,7 @@ Host parse_host(const fs::path& file, const Line& line) {
     std::string sign;
     std::string value;
     words >> sign >> value;
-    // Open MPI's limit is no concern of ours, but one file should serve both.
+    // max_slots is accepted and unused, so that one hostfile can also serve Open MPI.
     const bool is_known = (key == "slots" && !slots) || key == "max_slots" || key == "max-slots";
     is_valid = is_valid && is_known && sign == "=" && whole_number(value);
     if (key == "slots") slots = whole_number(value);
@@ -41,7 +41,7 @@ Host parse_host(const fs::path& file, const Line& line) {
   return host_with_slots(name, *slots);
 }
 
-// The slots that a filter such as "a@b:0,2" names, by host.
+// Returns the slots that a filter such as "a@b:0,2" names on each host.
 std::map<std::string, std::set<int>> parse_filter(std::string_view flag, std::string_view filter,
                                                   const std::vector<Host>& hosts) {
   std::vector<std::string> names(hosts.size());

@@ -13,7 +13,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, name, hosts, slots_are_devices, program,
 
 namespace {
 
-// Slots that were only counted stay within the devices that a scheduler or the user has granted.
+// Unless the user chose slots by number, they index the devices that the environment already makes visible.
 Variables visible_devices(const Job& job, const Host& host, const Variables& own) {
   const std::optional<std::string> name = visibility_variable(job, own);
   if (!name) return {};
@@ -42,7 +42,7 @@ Variables host_variables(const Job& job, int host, const Variables& own) {
 
 std::vector<std::string> command_line(const Job& job, int local_rank) {
   std::vector<std::string> words;
-  // The sourced script gets no arguments and cannot change ours.
+  // The script is sourced inside a function, so that it neither sees nor changes the command's arguments.
   if (!job.venv_script.empty()) {
     words = {"bash", "-c", R"(enter() { source "$0"; }; enter && exec "$@")", job.venv_script};
   }

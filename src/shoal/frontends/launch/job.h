@@ -5,19 +5,19 @@
 #include "shoal/frontends/launch/hosts.h"
 #include "shoal/frontends/launch/process.h"
 
-// What is to run, and the command for each rank. Nothing here touches a process.
+// Describes a job, and derives each rank's command from it. Nothing here starts a process.
 namespace shoal::launch {
 
-// All that a host needs to know to start its ranks.
+// Everything that a host needs in order to start its ranks.
 struct Job {
-  std::string name;  // No other job has it.
+  std::string name;  // Unique to this job.
   std::vector<Host> hosts;
-  bool slots_are_devices = false;  // The user chose them by number.
+  bool slots_are_devices = false;  // The user chose the slots by number.
 
   std::vector<std::string> program;  // As in {"python", "-u", "train.py"}.
   std::vector<std::string> arguments;
-  bool is_native = false;   // The program is this one.
-  std::string accelerator;  // As asked for, or else as seen where the job starts; empty if neither.
+  bool is_native = false;   // The program is `shoal` itself.
+  std::string accelerator;  // As requested, or else as detected on the launching host. May be empty.
   bool pass_local_rank = false;
   std::string venv_script;
 
@@ -28,22 +28,22 @@ struct Job {
 
   bool bind = false;
   Cpus core_list;          // Empty for all.
-  std::string log_prefix;  // Of each rank's log file; empty for none.
+  std::string log_prefix;  // The start of each rank's log path, or empty for no logs.
   int link_timeout = 0;    // The seconds of silence after which a host is lost.
 
-  // NCCL finds its own way between hosts.
+  // With CUDA, NCCL connects the hosts.
   bool needs_mpi() const { return is_native && hosts.size() > 1 && accelerator != "cuda"; }
 };
 
-// One line.
+// Serializes the job as one line of JSON.
 std::string encode(const Job& job);
 Job decode_job(std::string_view text);
 
-// The variable that limits a process to some devices; nothing if the ranks are to run on CPUs.
+// Returns CUDA_VISIBLE_DEVICES or its equivalent, or nothing if the ranks run on CPUs.
 std::optional<std::string> visibility_variable(const Job& job, const Variables& own);
 
-// For the ranks of job.hosts[host], where the environment is `own`. `machine` is given if they are to be
-// bound.
+// Returns the commands for the ranks of job.hosts[host], whose environment is `own`. The ranks are bound to
+// cores if `machine` is given.
 std::vector<Command> rank_commands(const Job& job, int host, const Variables& own,
                                    const std::optional<Machine>& machine);
 

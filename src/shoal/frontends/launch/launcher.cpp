@@ -20,10 +20,10 @@ namespace shoal::launch {
 namespace {
 
 constexpr const char* kDefaultHostfile = "/job/hostfile";
-constexpr int kAgreedPort = 29500;  // Hosts that are started one by one cannot be told a free port.
+constexpr int kAgreedPort = 29500;  // Hosts that are started separately need a port known in advance.
 constexpr std::chrono::seconds kRemoteLauncherGrace(3);
 
-// "<pid>.deepspeed" in the temporary folder, while this lives.
+// Keeps a file named PID.deepspeed in the temporary folder for the object's lifetime.
 class PidFile {
  public:
   explicit PidFile(pid_t process) : path_(fs::temp_directory_path() / concat(process, ".deepspeed")) {
@@ -84,7 +84,7 @@ int count_gpus() {
   return count;
 }
 
-// Without a hostfile: one for each GPU, or else for each NUMA node.
+// Without a hostfile, there is one slot for each GPU, or else for each NUMA node.
 int local_slots(const Selection& selection, const Job& job, const Variables& own) {
   if (selection.num_gpus || selection.include.find(':') != std::string::npos) return kMaxSlots;
   if (const std::optional<std::string> name = visibility_variable(job, own)) {
@@ -130,7 +130,7 @@ std::string master_address(const LaunchOptions& options, const Job& job, Route r
   return address == "localhost" || address == "127.0.0.1" ? host_name() : address;
 }
 
-// Makes the files' variables this process's own too, so that they count in all that it decides.
+// Also sets the variables in this process, so that the launcher's own decisions follow them.
 Variables load_environment_files(Verbosity verbosity) {
   const Variables own = own_variables();
   const std::vector<fs::path> files = environment_files(own, fs::current_path());

@@ -6,14 +6,14 @@ namespace shoal::launch {
 
 enum class Verbosity { Quiet, Normal, Debug };
 
-// The flags of `shoal launch`, under DeepSpeed's names.
+// The flags of `shoal launch`, which have DeepSpeed's names.
 struct LaunchOptions {
   std::vector<std::string> command;  // The program and its arguments.
   bool module = false;
   bool no_python = false;
   bool no_local_rank = false;
   fs::path venv_script;
-  std::string visible_gpus;  // Their kind on this host, as SHOAL_ACCELERATOR spells it; empty for none.
+  std::string visible_gpus;  // The kind of GPU on this host, as SHOAL_ACCELERATOR names it, or empty.
 
   fs::path hostfile;
   Selection selection;
@@ -35,11 +35,11 @@ struct LaunchOptions {
   Verbosity verbosity = Verbosity::Normal;
 };
 
-// `shoal launch`.
+// Runs `shoal launch` and returns its exit code. Call this or run_agent() before starting any thread.
 int run_launcher(const LaunchOptions& options);
 
-// The launcher's arm on a host. Under ssh it starts the ranks of the job's host number `host`; under mpirun
-// and srun, where `host` is empty, the one rank that it was started as.
+// Runs the launcher's agent on a host. Under ssh it starts all ranks of job.hosts[host]. Under mpirun and
+// srun, where `host` is empty, it starts the single rank that it was started for.
 int run_agent(std::optional<int> host);
 
 }  // namespace shoal::launch

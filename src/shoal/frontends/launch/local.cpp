@@ -11,7 +11,7 @@
 
 namespace shoal::launch {
 
-// Process ids repeat between containers that share a network namespace, and with it the sockets' names.
+// A process id alone is not unique among containers that share a network namespace, and so socket names.
 std::string new_job_name() { return concat(::getpid(), "-", std::hex, std::random_device()()); }
 
 bool binds_own_ranks() {
@@ -31,7 +31,7 @@ std::vector<Command> prepare_ranks(const Job& job, int host) {
   return rank_commands(job, host, own_variables(), job.bind ? std::optional(read_machine()) : std::nullopt);
 }
 
-// To our own ranks SIGTERM means "save", which a broken job cannot do.
+// Shoal's ranks get no grace, because they take SIGTERM as a request to save, which a broken job cannot do.
 std::chrono::milliseconds grace_for_ranks(const Job& job) {
   return std::chrono::seconds(job.is_native ? 0 : 1);
 }

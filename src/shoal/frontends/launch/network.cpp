@@ -37,7 +37,7 @@ ReservedPort::ReservedPort() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOE
   sockaddr_in address{.sin_family = AF_INET};
   socklen_t size = sizeof(address);
   const int yes = 1;
-  // The option comes after binding, or the port might be one that another job has reserved.
+  // SO_REUSEADDR is set after binding, or the port might be one that another job has reserved.
   if (!socket_ || ::bind(socket_.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
       ::getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0 ||
       ::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes)) != 0) {

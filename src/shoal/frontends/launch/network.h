@@ -7,9 +7,8 @@
 
 namespace shoal::launch {
 
-// A free TCP port, which the system gives to no one else who asks for a free one while this lives. A server
-// can still take it by number, with SO_REUSEADDR, as torch.distributed does. Nothing listens on it until
-// then.
+// Reserves a free TCP port by binding it without listening, so that the system assigns it to nobody else. A
+// server can still bind it by number with SO_REUSEADDR, as torch.distributed does.
 class ReservedPort {
  public:
   ReservedPort();
@@ -21,11 +20,10 @@ class ReservedPort {
   int number_ = 0;
 };
 
-// By this host's own names and addresses; no name server is asked.
+// Compares `name` with this host's own names and addresses, without asking a name server.
 bool is_this_host(const std::string& name);
 
-// What ssh, given these flags, would connect to: `host` may be an alias or have a user's name. It does not
-// connect.
+// Returns the address that ssh would connect to, without connecting. `host` may be an alias or name a user.
 std::string resolve_ssh_host(const std::string& host, const std::vector<std::string>& ssh_flags);
 
 }  // namespace shoal::launch

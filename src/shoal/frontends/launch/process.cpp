@@ -16,13 +16,13 @@ namespace shoal::launch {
 namespace {
 
 void arrange_signals(Role role, pid_t parent) {
-  // A mpi_launcher has remote ranks to end and files to remove.
+  // mpirun and srun get SIGTERM, because they have remote ranks to stop and files to remove.
   ::prctl(PR_SET_PDEATHSIG, role == Role::MpiLauncher ? SIGTERM : SIGKILL);
   if (::getppid() != parent) ::_exit(1);  // The parent died before that took effect.
-  // Out of the terminal's reach: Ctrl-C would end ssh and mpirun before their ranks have saved.
+  // A new session shields it from Ctrl-C, which would end ssh and mpirun before their ranks had saved.
   if (role != Role::Rank) ::setsid();
   for (const int signal : stop_signals()) std::signal(signal, SIG_DFL);
-  // A program decides for itself, but ssh and mpirun must outlive the reader of their output.
+  // Ranks get the default action, but ssh and mpirun must survive the reader of their output.
   const bool is_remote_launcher = role == Role::Ssh || role == Role::MpiLauncher;
   for (const int signal : kWriteSignals) std::signal(signal, is_remote_launcher ? SIG_IGN : SIG_DFL);
   // Slurm sends it to every process of the job.
@@ -48,7 +48,7 @@ void arrange_signals(Role role, pid_t parent) {
 
 pid_t start_process(const Command& command, int report, int input) {
   const pid_t parent = ::getpid();
-  // Held back until the child has dropped this process's handlers, which would swallow them.
+  // Signals are blocked until the child has reset this process's handlers, which would swallow them.
   sigset_t all;
   sigset_t usual;
   ::sigfillset(&all);

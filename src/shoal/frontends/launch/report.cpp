@@ -11,7 +11,7 @@
 namespace shoal::launch {
 namespace {
 
-// Holds "PID DESCRIPTOR". A rank's own children inherit it too, and the launcher's id tells them apart.
+// It holds "PID DESCRIPTOR". A rank's children inherit it too, but their parent is not that PID.
 constexpr const char* kVariable = "SHOAL_LAUNCHER";
 
 std::optional<int> inherited_descriptor() {

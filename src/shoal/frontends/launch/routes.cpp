@@ -60,18 +60,19 @@ std::vector<Command> ssh_commands(const Job& job, const LaunchOptions& options, 
   return commands;
 }
 
-// As variables, which the user's own and --mca in --launcher_args both override.
+// These are passed as variables, so that both the user's variables and --mca in --launcher_args override
+// them.
 Variables open_mpi_settings(const Job& job, const LaunchOptions& options, const Variables& own) {
   const std::string interval = concat(probe_interval(job.link_timeout));
   const Variables settings = {
       {"plm_rsh_args", join(connection_flags(options, job.link_timeout), " ")},
       {"plm_rsh_no_tree_spawn", "1"},        // Only this host needs a key to the others.
-      {"orte_leave_session_attached", "1"},  // So that ssh is there to notice a lost link.
+      {"orte_leave_session_attached", "1"},  // Keeps ssh running, so that it notices a lost link.
       {"orte_keep_fqdn_hostnames", "1"},
       {"oob_tcp_keepalive_time", interval},
       {"oob_tcp_keepalive_intvl", interval},
       {"oob_tcp_keepalive_probes", concat(kProbes)},
-      {"odls_base_sigkill_timeout", "0"},  // The agents' keepers give the ranks their time.
+      {"odls_base_sigkill_timeout", "0"},  // The agents give the ranks their own grace period.
   };
   Variables variables;
   for (const auto& [name, value] : settings) {
@@ -80,7 +81,7 @@ Variables open_mpi_settings(const Job& job, const LaunchOptions& options, const 
   return variables;
 }
 
-// The host of each rank. Both starters are told to follow it, as they would otherwise choose their own order.
+// Lists the host of each rank. mpirun and srun are told to follow it, or they would choose their own order.
 std::string host_of_each_rank(const Job& job) {
   Words hosts;
   for (const Host& host : job.hosts) {

@@ -9,7 +9,7 @@
 namespace shoal::launch {
 namespace {
 
-// `timeout` and its like signal a process and then its group. An echo that soon is the same request.
+// Tools such as `timeout` signal a process and then its group, so a repeat this soon is the same request.
 constexpr std::chrono::milliseconds kEchoTime(50);
 
 StopState private_state;
@@ -31,8 +31,7 @@ void on_stop_signal(int signal, siginfo_t* details, void*) {
   }
 }
 
-// One closed terminal sends it several times, from the shell and from the kernel, and nobody means by it that
-// a save should be cut short.
+// Closing a terminal sends SIGHUP several times, from the shell and the kernel, and should not abort a save.
 void on_hangup(int signal, siginfo_t*, void*) { record_stop(signal); }
 
 bool is_ignored(int signal) {
@@ -86,7 +85,7 @@ void record_stop(int signal) {
 
 const StopState& stop_state() { return *state; }
 
-// Under the launcher, one Ctrl-C comes twice: from the terminal, and passed on.
+// Under the launcher, one Ctrl-C can arrive twice: from the terminal, and forwarded.
 void catch_stop_signals() { record_stop_signals(has_launcher() ? OnRepeat::Record : OnRepeat::Die); }
 
 }  // namespace shoal::launch

@@ -9,35 +9,34 @@
 
 namespace shoal::launch {
 
-// SIGINT, SIGTERM and SIGHUP. The last is left out if this program started with it ignored, as under nohup.
+// Returns SIGINT, SIGTERM and SIGHUP, without the last if it was ignored at startup, as under nohup.
 std::span<const int> stop_signals();
 
 // A write raises these when its pipe has no reader, or its file has reached the size limit.
 inline constexpr int kWriteSignals[] = {SIGPIPE, SIGXFSZ};
 
-// From now on such a write only fails, so that a lost log cannot end the process.
+// Makes such a write fail with an error, so that losing the log cannot kill the process.
 void ignore_write_signals();
 
-// mpirun and srun answer a stop signal by killing the job, but pass this one on. An agent takes it for
-// SIGTERM.
+// mpirun and srun kill the job on a stop signal, but forward this one, which an agent treats as SIGTERM.
 inline constexpr int kRelayedStop = SIGUSR2;
 
-// As shells report a process that a signal ended.
+// Returns the exit code that shells report for a process that a signal ended.
 constexpr int exit_code_for(int signal) { return 128 + signal; }
 
-// "signal 9 (Killed)".
+// Returns text such as "signal 9 (Killed)".
 std::string signal_name(int signal);
 
 enum class OnRepeat { Record, Die };
 
-// Catches the stop signals from now on. SIGHUP is never a repeat, nor is the signal after it.
+// Install handlers for the stop signals and for kRelayedStop. SIGHUP does not count toward a repeat.
 void record_stop_signals(OnRepeat on_repeat);
 void record_relayed_stops();
 
-// From now on, this process and its forks see what any of them state.
+// Moves the StopState to shared memory, so that this process and its forks see each other's signals.
 void share_stop_signals();
 
-// For a request that came by another road. It never counts as a repeat.
+// Records a stop request that did not arrive as a signal. It never counts as a repeat.
 void record_stop(int signal);
 
 // What the signal handlers have recorded.
@@ -54,11 +53,11 @@ const StopState& stop_state();
 // Returns the first stop signal that was caught, or 0.
 inline int stop_signal() { return stop_state().first_signal; }
 
-// From now on the first SIGINT, SIGTERM or SIGHUP only sets stop_requested(), so that the program can finish
-// a step and save. A second one ends the process at once; under our launcher, the launcher does the counting.
+// Makes the first stop signal only set stop_requested(), so that the program can finish a step and save. A
+// second one kills the process, except under Shoal's launcher, which counts the signals itself.
 void catch_stop_signals();
 
-// Ranks see a signal at different moments, so they must reduce this flag before they act on it.
+// Ranks see a signal at different moments, so they must all-reduce this flag before they act on it.
 inline bool stop_requested() { return stop_signal() != 0; }
 
 }  // namespace shoal::launch

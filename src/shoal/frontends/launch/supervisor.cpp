@@ -21,7 +21,7 @@ pid_t launcher = 0;
 
 std::set<pid_t> own_children() {
   std::set<pid_t> children;
-  // Most often there are none, which is quicker to learn.
+  // Usually there are none, and waitid says so faster than a scan of /proc.
   if (siginfo_t info; ::waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) != 0) return children;
   for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
     const std::optional<pid_t> process = whole_number(entry.path().filename().string());
@@ -30,8 +30,8 @@ std::set<pid_t> own_children() {
   return children;
 }
 
-// A child's children become ours as it ends, and are met in the next round. Only this process can reap them,
-// so no id is reused between finding and signalling it.
+// When a child ends, its children are reparented to this process and handled in the next iteration. Only this
+// process can reap them, so no id can be reused between finding and signalling it.
 void end_descendants(std::chrono::milliseconds grace, std::set<pid_t> spared = {}) {
   const Clock::time_point deadline = Clock::now() + grace;
   std::set<pid_t> asked;
@@ -44,7 +44,7 @@ void end_descendants(std::chrono::milliseconds grace, std::set<pid_t> spared = {
       if (Clock::now() < deadline) {
         if (asked.insert(child).second) ::kill(child, SIGTERM);
       } else if (::kill(child, SIGKILL) != 0) {
-        spared.insert(child);  // It has become another user's.
+        spared.insert(child);  // It now belongs to another user.
       }
     }
   }
@@ -52,7 +52,7 @@ void end_descendants(std::chrono::milliseconds grace, std::set<pid_t> spared = {
 
 int supervise(std::chrono::milliseconds grace, const std::function<std::optional<Failure>()>& job) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
-  ::prctl(PR_SET_NAME, "keeper");  // So that `pkill shoal` leaves it to do its work.
+  ::prctl(PR_SET_NAME, "keeper");  // Another name lets it survive `pkill shoal` and clean up.
   for (const int signal : stop_signals()) std::signal(signal, SIG_IGN);
   std::optional<Failure> failure;
   try {
@@ -62,7 +62,7 @@ int supervise(std::chrono::milliseconds grace, const std::function<std::optional
   }
   end_descendants(grace);
   if (!failure) return 0;
-  // Only now, so that the error is the last thing printed. The terminal must not stop this process for that.
+  // The error is printed last. SIGTTOU is ignored because this process is in a background process group.
   std::signal(SIGTTOU, SIG_IGN);
   if (!failure->message.empty()) log_line(concat("error: ", failure->message));
   return failure->exit_code;
@@ -75,7 +75,7 @@ int run_in_supervisor(std::chrono::milliseconds grace, const std::function<std::
   record_stop_signals(OnRepeat::Record);
   // If SIGCHLD was inherited as ignored, the kernel would discard the children's statuses.
   std::signal(SIGCHLD, SIG_DFL);
-  // A shell that replaced itself with this program may have left children, such as a `tee`.
+  // A shell that exec'd this program may have left children, such as a `tee`, which must not be killed.
   const std::set<pid_t> inherited_children = own_children();
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   launcher = ::getpid();

@@ -8,7 +8,7 @@
 #include "shoal/core/file.h"
 #include "shoal/core/strings.h"
 
-// Pieces for reading the launcher's small files and lists.
+// Helpers for parsing the launcher's small files and lists.
 namespace shoal::launch {
 
 inline std::string_view trimmed(std::string_view text) {
@@ -17,7 +17,7 @@ inline std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-// Trimmed parts, empty ones included: there is always one.
+// Returns the trimmed parts, including empty ones, so there is always at least one.
 inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   for (size_t end = 0; end != std::string_view::npos; text.remove_prefix(end + 1)) {
@@ -27,7 +27,7 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
   return parts;
 }
 
-// Digits and nothing else.
+// Accepts only digits.
 inline std::optional<int> whole_number(std::string_view text) {
   return text.starts_with('-') ? std::nullopt : parse_number<int>(text);
 }
@@ -37,7 +37,7 @@ struct Line {
   std::string text;
 };
 
-// Those that are neither blank nor a comment.
+// Returns the lines that are neither blank nor comments.
 inline std::vector<Line> read_lines(const fs::path& file) {
   const std::string text = read_text_file(file);
   std::vector<Line> lines;

@@ -15,8 +15,8 @@
 namespace shoal::launch {
 namespace {
 
-// Preferred and not required: a full node then spills over, where it would have the rank killed. Containers
-// may forbid the call, which costs little, as Linux starts from the node of the CPU that asks.
+// The node is only preferred, so that a full one spills over instead of having the rank killed. Containers
+// may forbid the call, which matters little, because Linux allocates from the calling CPU's node by default.
 void prefer_node(int node) {
   constexpr int kBits = sizeof(unsigned long) * CHAR_BIT;
   std::vector<unsigned long> mask(node / kBits + 2);

@@ -4,13 +4,13 @@
 
 namespace shoal::launch {
 
-// The calling thread's affinity mask.
+// Returns the calling thread's affinity mask.
 Cpus allowed_cpus();
 
-// The `allowed` CPUs of this host as hwloc sees them, and the container's quota.
+// Reads the topology of the `allowed` CPUs through hwloc, and the cgroup's quota.
 Machine read_machine(const Cpus& allowed = allowed_cpus());
 
-// Binds the calling thread and all that it starts.
+// Binds the calling thread, and every thread and process that it starts later.
 void bind_to(const Placement& placement);
 
 }  // namespace shoal::launch

@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view kForwardedPrefixes[] = {"DS_",  "GLOO_", "HF_",    "MLFLOW", "MV2",
                                                    "NCCL", "OMP_",  "PYTHON", "SHOAL_", "UCX"};
 
-// The length of the variable's name that `text` starts with.
+// Returns the length of the variable name at the start of `text`.
 size_t name_length(std::string_view text) {
   if (text.empty() || std::isdigit(static_cast<unsigned char>(text.front())) != 0) return 0;
   const auto is_part = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
@@ -37,7 +37,7 @@ std::string expanded(std::string_view text, const Variables& known) {
   return result += text;
 }
 
-// Quotes around the whole and a comment after it mean what they do to a shell. Nothing if a quote is astray.
+// Handles surrounding quotes and a trailing comment as a shell does. Returns nothing for a stray quote.
 std::optional<std::string> parse_value(std::string_view text, const Variables& known) {
   if (const std::string_view value = trimmed(text); value.starts_with('"') || value.starts_with('\'')) {
     const size_t end = value.find(value.front(), 1);

@@ -24,7 +24,7 @@ constexpr auto kPollInterval = 50ms;
 // After a failure, the other ranks have this long to notice it and clean up before they are ended.
 constexpr auto kTimeToExit = 1s;
 
-// A failing rank leaves its group as it unwinds, so the others can report that well before it says why.
+// A failing rank leaves its group while it unwinds, so others can report its loss well before its own error.
 constexpr auto kTimeToReport = 3s;
 
 class Child {
@@ -42,7 +42,7 @@ class Child {
     if (!failure_ && !exited_on_request()) failure_ = failure_from_status(status);
   }
 
-  // A report counts even while the rank runs: it may be stuck on its way out.
+  // A report counts even while the rank is running, because the rank may hang as it exits.
   void poll() {
     if (has_ended()) return;
     failure_ = report_.read();
@@ -62,14 +62,14 @@ class Child {
   bool has_ended() const { return status_.has_value(); }
   const std::optional<Failure>& failure() const { return failure_; }
 
-  // Asked to stop, it did so and said which signal was the reason, as programs do.
+  // Returns whether it exited after a stop request, with the exit code that names that signal.
   bool exited_on_request() const {
     const int passed_on = command_.role == Role::MpiLauncher ? SIGTERM : stop_signal();
     return stop_signal() != 0 && status_ && WIFEXITED(*status_) &&
            WEXITSTATUS(*status_) == exit_code_for(passed_on);
   }
 
-  // An agent has already given its own ranks their time.
+  // Returns how long the others may go on after this child fails. An agent has already waited for its ranks.
   Clock::duration time_for_others() const {
     if (command_.role == Role::Ssh) return 0s;
     return failure_->lost_peer ? kTimeToReport : kTimeToExit;
@@ -115,7 +115,7 @@ void poll_all(std::deque<Child>& children) {
   for (Child& child : children) child.poll();
 }
 
-// The one that failed earliest, and one that lost a peer only if there is no other.
+// Returns the earliest failure, preferring any that is not merely a lost peer.
 const Child* first_to_fail(const std::deque<Child>& children) {
   const auto order = [](const Child& child) {
     return std::tie(child.failure()->lost_peer, child.failure()->time);
@@ -132,8 +132,8 @@ const Child* first_to_fail(const std::deque<Child>& children) {
 std::optional<Failure> run_and_watch(const std::vector<Command>& commands,
                                      const std::function<bool()>& keep_running) {
   std::deque<Child> children(commands.begin(), commands.end());
-  // The ranks stay in the launcher's process group. The supervisor leaves it, to survive a SIGKILL to them
-  // all.
+  // The ranks stay in the launcher's process group. The supervisor leaves it, to survive a SIGKILL of the
+  // group.
   ::setpgid(0, 0);
   for (bool asked_to_stop = false;; std::this_thread::sleep_for(kPollInterval)) {
     if (launcher_has_gone() || !keep_running()) return Failure();

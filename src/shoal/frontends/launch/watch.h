@@ -7,12 +7,12 @@
 
 namespace shoal::launch {
 
-// ssh and mpirun exit with codes from here up for failures of their own, so agents pass on only lower ones.
+// ssh and mpirun use exit codes from here up for their own failures, so agents return only lower ones.
 inline constexpr int kFirstRemoteLauncherCode = 200;
 
-// In a supervisor: starts the commands and passes a stop signal on to them. Returns the first real failure,
-// when all have ended or those that are left should be ended. That is also when the launcher has gone, a stop
-// signal is repeated, or `keep_running` says no.
+// Starts the commands from the supervisor, and forwards a stop signal to them. Returns the original failure,
+// if any, once all have exited or the rest should be killed. They should be after a failure, when the
+// launcher has gone, on a repeated stop signal, and when `keep_running` returns false.
 std::optional<Failure> run_and_watch(
     const std::vector<Command>& commands, const std::function<bool()>& keep_running = [] { return true; });
 

@@ -13,7 +13,7 @@
 namespace shoal::serve {
 namespace {
 
-// The wildcard does not cover Authorization. Chrome asks for the last before a public page reaches a LAN.
+// The wildcard does not cover Authorization. Chrome needs the last header before a public page reaches a LAN.
 constexpr std::string_view kPreflightHeaders =
     "Access-Control-Allow-Methods: GET, POST\r\n"
     "Access-Control-Allow-Headers: Authorization, Content-Type, *\r\n"
@@ -40,14 +40,14 @@ bool leads_to_loopback(std::string_view address) {
          address == "0.0.0.0" || address == "[::]";
 }
 
-// Nobody outside a network can register these, and containers and clusters name their services so.
+// Nobody outside a network can register these names, which containers and clusters give their services.
 bool is_private_name(std::string_view name) {
   constexpr std::array kSuffixes = {".local", ".internal", ".home.arpa", ".svc"};
   return name.find('.') == std::string_view::npos ||
          std::ranges::any_of(kSuffixes, [&](const char* suffix) { return name.ends_with(suffix); });
 }
 
-// The full name may take a DNS query, and only other machines use it.
+// The fully qualified name may need a DNS query, and only other machines use it.
 std::vector<std::string> machine_names(bool with_full_name) {
   const std::string name = host_name();
   std::vector<std::string> names = {"localhost", to_lower(name)};
@@ -109,7 +109,7 @@ std::optional<Access::Authority> Access::read_authority(std::string_view text) {
   return Authority{name, authority.port, standard_address(AF_INET, name).has_value()};
 }
 
-// As a browser writes it. "null" is the origin of a local file, but any page can take it too.
+// Normalizes an origin as a browser writes it. "null" is the origin of a local file, but any page can use it.
 std::optional<std::string> Access::standard_origin(std::string_view text) {
   std::string origin = to_lower(text);
   if (origin == "null" || origin == "file://") return origin;
@@ -125,8 +125,9 @@ std::optional<std::string> Access::standard_origin(std::string_view text) {
   return concat(scheme, "://", host->name, host->port && !is_usual_port ? concat(':', *host->port) : "");
 }
 
-// Tunnels and containers change the port, so any will do. A server that is open to other machines cannot know
-// what they call it, so it takes all that no page's owner can point at it: addresses and private names.
+// Any port is accepted, because tunnels and containers change it. A server that is open to other machines
+// cannot know what they call it, so it accepts whatever DNS rebinding cannot use: addresses and private
+// names.
 bool Access::is_own_host(const Authority& host) const {
   if (host.is_address) return !is_loopback_ || leads_to_loopback(host.name);
   return std::ranges::count(own_names_, host.name) > 0 || (!is_loopback_ && is_private_name(host.name));
@@ -140,14 +141,14 @@ bool Access::is_listed_host(const Authority& host) const {
   });
 }
 
-// A request without the header did not come from a browser. One that repeats it has a malformed value here.
+// A request without a Host header is not from a browser. A repeated header fails to parse here.
 bool Access::is_allowed_host(const HttpRequest& head) const {
   if (!head.host) return true;
   const std::optional<Authority> host = read_authority(*head.host);
   return host && (is_own_host(*host) || is_listed_host(*host));
 }
 
-// Whether the page came from this very server. The Host has been accepted.
+// Returns whether the page was served from this server's own address. The Host has already been accepted.
 bool Access::is_own_origin(const HttpRequest& head) const {
   const std::optional<std::string> origin = standard_origin(*head.origin);
   if (!origin) return false;
@@ -178,7 +179,7 @@ std::optional<HttpResponse> Access::precheck(const HttpRequest& head) const {
   return HttpResponse{.content_type = "text/plain", .header = kPreflightHeaders};
 }
 
-// What is repeated here is the standard spelling, never a client's own bytes.
+// The origin is echoed in its normalized form, so a client's own bytes never reach a header.
 std::string Access::cors_headers(const HttpRequest& head) const {
   if (!head.origin || !is_allowed_host(head)) return "";
   const std::string* listed = find_listed_origin(head);
@@ -187,8 +188,8 @@ std::string Access::cors_headers(const HttpRequest& head) const {
                 "\r\nAccess-Control-Expose-Headers: Retry-After\r\nVary: Origin\r\n");
 }
 
-// Browsers send Sec-Fetch-Site only to loopback or over TLS, and a page can withhold Referer. What it cannot
-// change without showing its origin is User-Agent.
+// Browsers send Sec-Fetch-Site only to loopback or over TLS, and a page can suppress Referer. It cannot
+// change User-Agent without revealing its origin.
 bool may_hide_origin(const HttpRequest& head) {
   if (head.origin) return false;
   if (head.fetch_site) return head.fetch_site != "none" && head.fetch_site != "same-origin";

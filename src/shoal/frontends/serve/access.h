@@ -8,28 +8,27 @@
 
 namespace shoal::serve {
 
-// Beyond the server's own. "*" stands for any.
+// The origins and hosts that are allowed besides the server's own. "*" allows any.
 struct AccessOptions {
   std::vector<std::string> origins;  // As in "https://chat.example.com".
   std::vector<std::string> hosts;    // As in "gpu7", "gpu7:8000" or "*.example.com".
 };
 
-// Keeps web pages away from the server. A browser sends requests for any page that it shows, even to
-// loopback. It names the page in Origin, unless the page's owner has pointed the page's own name at this
-// machine (DNS rebinding), and then that name is in Host.
+// Protects the server from web pages, which can make a browser send requests even to loopback. The Origin
+// header exposes such a page, and the Host header exposes one that uses DNS rebinding.
 class Access {
  public:
-  // `host` is as the user gave it, and `port` is the one that was taken. A malformed option is an InputError.
+  // `host` is as the user gave it, and `port` is the bound port. A malformed option throws an InputError.
   Access(const AccessOptions& options, const std::string& host, int port, bool is_loopback);
 
-  // A 403 for a foreign host or origin, the answer to a CORS preflight, or else nothing.
+  // Returns a 403 for a foreign host or origin, the answer to a CORS preflight, or nothing to proceed.
   std::optional<HttpResponse> precheck(const HttpRequest& head) const;
 
-  // The header lines that let an allowed page read the response.
+  // Returns the header lines that let an allowed page read the response.
   std::string cors_headers(const HttpRequest& head) const;
 
  private:
-  // A host in lower case, with an address in its one standard spelling.
+  // A host and port, with the name in lower case and an address in its canonical form.
   struct Authority {
     std::string name;
     std::optional<int> port;
@@ -52,7 +51,7 @@ class Access {
   std::vector<std::string> origins_;
 };
 
-// Whether a page may have sent this without showing its origin. It can do that with a GET, as for an image.
+// Returns whether a page may have sent this without an Origin header, as it can with a GET for an image.
 bool may_hide_origin(const HttpRequest& head);
 
 }  // namespace shoal::serve

@@ -9,12 +9,12 @@
 
 namespace shoal::serve {
 
-// Tighter than a file's. A template finds a key by a linear search, so one that visits every key of a
-// client's object takes time that grows with the square of its width.
+// These are tighter than a file's limits. A template finds a key by linear search, so visiting every key of a
+// client's object takes quadratic time.
 inline constexpr JsonLimits kBodyLimits{.depth = 64, .keys = 1024};
 
-// A request's JSON object. Null counts as absent. A wrong value is an ApiError that names its field, so the
-// names are constants.
+// A request's JSON object, in which null counts as absent. A bad value throws an ApiError that points to the
+// field's name, so names must have static lifetime.
 class Body {
  public:
   explicit Body(std::string_view text);
@@ -31,7 +31,7 @@ class Body {
   // Reads a required field that is a string or a list of strings.
   std::vector<std::string> strings(const char* name) const;
 
-  // `why` follows "but".
+  // Throws the ApiError `"NAME" is VALUE, but WHY`.
   [[noreturn]] void refuse(const char* name, std::string_view why) const;
 
  private:

@@ -9,7 +9,7 @@ namespace {
 
 using data::find_field;
 
-// Forcing a call, or a schema, needs a mask on the tokens, which the engine lacks.
+// Forcing a call or a schema needs constrained decoding, which the engine lacks.
 Json read_tools(const Body& body, const ServedModel& model) {
   const Json* choice = body.find("tool_choice");
   if (choice != nullptr && *choice != "auto" && *choice != "none") {
@@ -37,7 +37,7 @@ Json read_tools(const Body& body, const ServedModel& model) {
   return *tools;
 }
 
-// The template gets these parsed, so the body's limits must hold inside them too.
+// The arguments are parsed before the template sees them, so the body's limits must apply to them too.
 void check_arguments(const Json& call) {
   require(call.is_object() || data::is_blank(call), "a tool call must be an object, not ",
           data::excerpt(call));
@@ -48,7 +48,7 @@ void check_arguments(const Json& call) {
   }
 }
 
-// Training data may hold calls in more forms than the protocol does.
+// data::Chat accepts tool calls in more forms than the protocol does, so each form is checked here.
 void check_calls(const Json& message) {
   for (const Json& call : message.value("tool_calls", Json())) check_arguments(call);
   if (const Json* call = find_field(message, "function_call")) check_arguments(*call);
@@ -71,7 +71,7 @@ Json read_messages(const Body& body) {
           400, concat("message ", index + 1, " needs a \"role\": system, developer, user, assistant or tool"),
           "messages");
     }
-    message.erase("from");  // Training data would take that for ShareGPT's form.
+    message.erase("from");  // data::Chat would take this key for ShareGPT's format.
     if (find_field(message, "content") == nullptr && message.value("tool_calls", Json()).empty()) {
       message["content"] = "";
     }
@@ -80,7 +80,7 @@ Json read_messages(const Body& body) {
   return messages;
 }
 
-// As in vLLM, the template gets the effort, and also the switch that most templates have instead.
+// As in vLLM, the template gets reasoning_effort, and also enable_thinking, which most templates use instead.
 Json read_template_variables(const Body& body) {
   constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",
                                                         "high", "xhigh",   "max"};
@@ -159,7 +159,7 @@ class ChatFormat final : public OpenAiFormat {
     if (!std::exchange(choice.has_begun, true)) delta = {{"role", "assistant"}, {"content", ""}};
     if (!parts.content.empty()) delta["content"] = parts.content;
     if (shows_reasoning_ && !parts.reasoning.empty()) {
-      // Clients know it by one name or the other.
+      // Clients read one name or the other.
       for (const char* name : {"reasoning", "reasoning_content"}) delta[name] = parts.reasoning;
     }
     for (const ToolCall& call : parts.calls) {

@@ -9,7 +9,7 @@ int64_t characters_in(std::string_view text) {
   return std::ranges::count_if(text, [](uint8_t byte) { return (byte & 0xC0) != 0x80; });
 }
 
-// Says where in a text each token starts, in characters.
+// Computes the character offset at which each token starts in the decoded text.
 class Offsets {
  public:
   Offsets(const std::optional<text::Tokenizer>& tokenizer, std::span<const int32_t> before, int64_t start)
@@ -20,7 +20,7 @@ class Offsets {
   // A token that `is_skipped` adds nothing to the text.
   int64_t place(int32_t token, bool is_skipped = false) {
     if (!detokenizer_) return last_;
-    // Unsettled text is before this token, except for a character that is still incomplete.
+    // Text that the detokenizer holds back precedes this token, except for an incomplete character.
     constexpr std::string_view kIncomplete = "\uFFFD";
     std::string unsettled = detokenizer_->pending();
     const int64_t earlier = characters_in(unsettled);
@@ -39,8 +39,8 @@ class Offsets {
 
 struct Prompt {
   std::vector<int32_t> ids;
-  std::string text;              // As it is echoed,
-  std::vector<int64_t> offsets;  // and where each token starts in that.
+  std::string text;              // The text to echo.
+  std::vector<int64_t> offsets;  // Where each token starts in it.
 };
 
 Prompt prompt_of_text(const std::string& text, bool add_special_tokens, const ServedModel& model) {
@@ -71,7 +71,7 @@ Prompt read_prompt(const Json& given, const Body& body, const ServedModel& model
   return {.ids = given};
 }
 
-// For a prompt that came as ids.
+// Fills in the text and offsets of a prompt that was given as token ids.
 void add_text(Prompt& prompt, const ServedModel& model) {
   if (model.engine.tokenizer) prompt.text = model.engine.tokenizer->decode(prompt.ids);
   Offsets offsets(model.engine.tokenizer, {}, 0);
@@ -83,7 +83,7 @@ class CompletionFormat final : public OpenAiFormat {
   struct Style {
     bool echoes;
     bool has_logprobs;
-    bool generates;  // The engine always gives a token, which `max_tokens` 0 leaves out.
+    bool generates;  // False for `max_tokens` 0, which drops the token that the engine always gives.
   };
 
   CompletionFormat(const Body& body, const ServedModel& model, const Style& style)
@@ -131,11 +131,11 @@ class CompletionFormat final : public OpenAiFormat {
 
  private:
   struct Choice {
-    std::shared_ptr<const Prompt> echo;  // Until the first chunk.
+    std::shared_ptr<const Prompt> echo;  // Null after the first chunk.
     Offsets offsets;
   };
 
-  // Nothing predicts a prompt's first token, so that has no score.
+  // `score` is null for a prompt's first token, which nothing predicts.
   void add_token(Json& logprobs, int32_t token, const inference::Score* score, int64_t offset) const {
     const std::string spelling = token_text(model(), token);
     Json top;
@@ -164,7 +164,7 @@ ParsedRequest read_completion(const Body& body, const ServedModel& model) {
   const bool echoes = body.flag("echo");
   const std::optional<int64_t> asked = read_max_tokens(body, echoes ? 0 : 1);
   refuse_chat_fields(body);
-  // Clients that also chat send false.
+  // Clients that also use the chat route send false here.
   if (const Json* logprobs = body.find("logprobs"); logprobs != nullptr && *logprobs != false) {
     options.top_logprobs = body.integer("logprobs", 0, inference::kMostTopLogprobs);
   }

@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr size_t kMaxUnsentBytes = 32 << 20;
 
-// For all unfinished requests and unread responses together, unless single bodies may be nearly as large.
+// This limits all unfinished requests and unread responses together. A large --max-body-bytes raises it.
 constexpr size_t kMaxHeldBytes = 128 << 20;
 
 // Closing a socket with unread input resets it, and the client might never see why it was refused.
@@ -24,8 +24,8 @@ constexpr auto kLingerTime = 2s;
 
 }  // namespace
 
-// One client. It always has a read pending, which is how it learns at once that the client has gone. Except
-// for is_abandoned(), it is used on the server's thread only.
+// One client's connection. A read is always pending, so it learns at once when the client disconnects. Only
+// the server's thread uses it, except for is_abandoned().
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(ConnectionPool& pool, tcp::socket socket)
@@ -45,7 +45,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   size_t held_bytes() const { return held_bytes_; }
 
-  // Frees what it holds, at the cost of its request.
+  // Frees the buffers by failing the current request.
   void evict() {
     if (state_ != State::Receiving) return close();
     refuse(error_response({429, "too many requests are still arriving; try again soon"}));
@@ -62,7 +62,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     error_code ignored;
     ignored = socket_.close(ignored);
     timer_.cancel();
-    // A job may keep this object for a while.
+    // The buffers are freed now, because a job may keep this object alive for a while.
     parser_->discard();
     for (std::string* buffer : {&input_, &sending_, &queued_}) std::string().swap(*buffer);
     count_memory();
@@ -135,7 +135,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     });
   }
 
-  // A client that has only closed its own half still gets a reply that is ready.
+  // A client that has only shut down its sending side still gets a reply that is ready.
   void end_input() {
     abandoned_ = true;
     keep_alive_ = false;
@@ -148,7 +148,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       mark_recently_active();
       close_at(client_deadline());
     }
-    // One that sends far ahead of its replies must send that again, on a new connection.
+    // A client that pipelines too far ahead must resend those requests on a new connection.
     if (state_ == State::Answering && input_.size() > kMaxHeaderBytes) keep_alive_ = false;
     if (state_ == State::Receiving || keep_alive_) input_.append(pool_.block.data(), count);
     parse();
@@ -258,11 +258,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   State state_ = State::Receiving;
   std::atomic<bool> abandoned_ = false;
 
-  size_t held_bytes_ = 0;  // Its part of the pool's sum.
+  size_t held_bytes_ = 0;  // Its contribution to the pool's held_bytes.
 
-  std::string input_;  // What the parser has not yet taken.
+  std::string input_;  // Bytes that the parser has not yet consumed.
   std::optional<RequestParser> parser_;
-  std::string headers_;  // The handler's, for the response to this request.
+  std::string headers_;  // The handler's header lines for the current response.
   bool keep_alive_ = false;
   bool takes_chunks_ = false;
   bool wants_body_ = true;
@@ -274,7 +274,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
 namespace {
 
-// Carries calls from any thread to a connection.
+// Posts calls from any thread to the connection's thread.
 class PostedWriter final : public ResponseWriter {
  public:
   PostedWriter(ConnectionPool& pool, std::shared_ptr<Connection> connection)
@@ -325,7 +325,7 @@ void Connection::on_body() {
   pool_.handler->handle(parser_->take(), std::make_shared<PostedWriter>(pool_, shared_from_this()));
 }
 
-// So that idle clients cannot keep others out, the one that has been idle for longest gives way.
+// The connection that has been idle longest is closed, so that idle clients cannot lock others out.
 void ConnectionPool::admit(tcp::socket socket) {
   if (connections.size() >= max_connections) {
     const auto idle = std::ranges::find_if_not(connections, &Connection::is_answering);
@@ -339,9 +339,9 @@ void ConnectionPool::drain() {
   for (const auto& connection : std::list(connections)) connection->drain();
 }
 
-// Of the connections that hold more than an even share, the one that has kept the server waiting longest
-// gives way. So a small request is never dropped, and a large one outlives those that stall. The last such
-// connection stays, since one response may be larger than the limit.
+// Among the connections that hold more than an equal share, the least recently active is evicted. A small
+// request is therefore never dropped, and a large one outlives those that stall. The last such connection
+// stays, because a single response may exceed the limit.
 void ConnectionPool::enforce_memory_limit() {
   const auto largest_body = static_cast<size_t>(std::min(options.max_body_bytes, INT64_MAX / 4));
   const size_t limit = std::max(kMaxHeldBytes, 4 * largest_body);

@@ -16,25 +16,25 @@ namespace shoal::serve {
 
 class Connection;
 
-// What the connections of one server share. Only the thread that runs `context` uses it.
+// The connections of one server and their shared state. Only the thread that runs `context` uses it.
 struct ConnectionPool {
-  // Serves a new client. If there are too many, one that is idle gives way, or else the new one.
+  // Serves a new client. At the connection limit it closes an idle connection, or failing that the new one.
   void admit(boost::asio::ip::tcp::socket socket);
 
-  // Closes every connection as soon as it is owed no reply.
+  // Closes every connection as soon as its pending reply has been sent.
   void drain();
 
-  // Makes connections give way until together they hold no more than the limit.
+  // Evicts connections until their buffers together fit the memory limit.
   void enforce_memory_limit();
 
   const HttpOptions options;
   const size_t max_connections;
   HttpHandler* handler = nullptr;
   boost::asio::io_context context{1};
-  // In the parsed in which they began to wait for their client to send or to read.
+  // Least recently active first.
   std::list<std::shared_ptr<Connection>> connections;
   size_t held_bytes = 0;                      // The sum over the connections.
-  std::array<char, kMaxHeaderBytes> block{};  // Each read lands here, so an idle connection needs no buffer.
+  std::array<char, kMaxHeaderBytes> block{};  // A shared read buffer, so idle connections need none.
 };
 
 }  // namespace shoal::serve

@@ -10,7 +10,7 @@ namespace {
 using FinishReason = Metrics::FinishReason;
 using Latency = Metrics::Latency;
 
-// An idle server notices a signal or a lost rank this soon.
+// An idle server notices a signal or a lost rank within this time.
 constexpr std::chrono::milliseconds kIdlePoll(100);
 
 double seconds_of(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
@@ -55,14 +55,14 @@ void EngineLoop::step() {
   cancel_if(FinishReason::Abandoned, &Job::is_abandoned);
   if (engine_.is_idle()) return engine_.check_ranks();
   const std::vector<inference::Event> events = engine_.step();
-  // First, so that a client that has its reply finds it counted.
+  // Metrics are updated first, so that a client that has its reply finds it counted.
   metrics_.record_engine(engine_.occupancy(), engine_.statistics());
   const Clock::time_point now = Clock::now();
   for (const inference::Event& event : events) deliver(event, now);
   limit_kept_logprobs();
 }
 
-// The unfinished replies together may keep twice what one may. Beyond that, the largest gives way.
+// All unfinished replies together may hold twice kMaxLogprobs. Beyond that, the largest one fails.
 void EngineLoop::limit_kept_logprobs() {
   while (true) {
     int64_t total = 0;

@@ -12,33 +12,33 @@
 
 namespace shoal::serve {
 
-// The engine's thread: it takes jobs from the others, runs passes, and hands each token to its job.
+// Drives the engine from one thread. It takes jobs from other threads, and passes each token to its job.
 class EngineLoop {
  public:
   // At most `capacity` sequences are queued, running or not.
   EngineLoop(inference::Engine& engine, Metrics& metrics, int64_t capacity)
       : engine_(engine), metrics_(metrics), capacity_(capacity) {}
 
-  // For any thread. A sequence that can never be served is an InputError.
+  // These four are thread-safe. This one throws an InputError for a sequence that can never be served.
   void check(const ParsedRequest& parsed) const;
 
-  // For any thread. A 429 unless the queue can take that many more.
+  // Returns a 429 unless the queue can take that many more sequences.
   std::optional<ApiError> queue_full_error(int64_t sequences) const;
 
-  // For any thread. The job is accepted, or else its client is told why not.
+  // Queues the job, or else tells its client why it was refused.
   void submit(std::shared_ptr<Job> job);
   int64_t queued() const { return queued_; }
 
-  // Runs one pass, or waits a moment for work. Throws if the engine or a rank has failed.
+  // Runs one engine step, or waits briefly for work. Throws if the engine or a rank has failed.
   void step();
 
-  // Ends every job with this error, later ones too.
+  // Fails every current and future job with this error.
   void fail_all(const ApiError& error);
 
  private:
   struct Sequence {
     std::shared_ptr<Job> job;
-    int64_t index;  // In its job.
+    int64_t index;  // Its index in the job.
     std::optional<Clock::time_point> last_token;
   };
 
@@ -55,7 +55,7 @@ class EngineLoop {
   const int64_t capacity_;
   std::atomic<int64_t> queued_ = 0;
 
-  std::mutex mutex_;  // Of the next three.
+  std::mutex mutex_;  // Guards the next three members.
   std::condition_variable has_arrivals_;
   std::vector<std::shared_ptr<Job>> arrivals_;
   std::optional<ApiError> failure_;

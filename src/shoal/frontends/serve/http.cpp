@@ -65,7 +65,7 @@ class HttpServer::Listener {
     done.get_future().wait();
   }
 
-  // An open connection always has its timer pending, so the thread ends with the last of them.
+  // An open connection always has a timer pending, so the thread exits when the last one closes.
   void stop(std::chrono::milliseconds grace) {
     if (!running_.valid()) return;
     drain();
@@ -88,7 +88,7 @@ class HttpServer::Listener {
     });
   }
 
-  // The usual cause is a lack of descriptors or memory, which trying again at once would not cure.
+  // accept() usually fails for lack of descriptors or memory, which an immediate retry would not cure.
   void accept_later() {
     retry_.expires_after(50ms);
     retry_.async_wait([this](const error_code&) { accept(); });

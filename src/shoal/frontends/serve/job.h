@@ -11,34 +11,34 @@ namespace shoal::serve {
 
 using Clock = std::chrono::steady_clock;
 
-// How one protocol writes a reply. A sequence's whole answer is the sum of its pieces: strings and lists are
-// joined, and other values replaced. A streamed reply therefore cannot differ from one that is not.
+// Writes replies in one protocol. A non-streamed reply is built by merging the chunks that would have been
+// streamed, so the two cannot differ. Merging concatenates strings and lists, and replaces other values.
 class Format {
  public:
   virtual ~Format() = default;
 
-  // Null if this output gives nothing to send.
+  // Returns null if this output gives nothing to send.
   virtual Json chunk(int64_t sequence, const inference::Output& output) = 0;
 
   virtual Json event(Json chunk) const = 0;
   virtual Json last_event() const { return nullptr; }  // Null if there is none.
-  virtual Json response(Json answers) const = 0;       // From a list, by sequence.
+  virtual Json response(Json answers) const = 0;       // Takes each sequence's merged chunks.
 };
 
-// What a request asks for.
+// An HTTP request, turned into engine requests and the format of its reply.
 struct ParsedRequest {
   std::vector<inference::Request> sequences;
   bool streams;
   std::unique_ptr<Format> format;
 
-  // As in a file of prompts, one that is repeated gets new samples under the same seed.
+  // Adds `count` samples. A repeated prompt gets new samples under the same seed, as in `shoal generate`.
   void add_samples(inference::Request request, int64_t count);
 };
 
-// Of one reply that is not streamed. Each takes up to half a kilobyte until the reply is complete.
+// This limits a non-streamed reply, in which each log-probability holds up to half a kilobyte until the end.
 inline constexpr int64_t kMaxLogprobs = 1 << 20;
 
-// An parsed and the client that waits for it. One thread at a time uses it.
+// A request in progress, and the client that waits for it. One thread at a time uses it.
 class Job {
  public:
   Job(ParsedRequest parsed, std::shared_ptr<ResponseWriter> client, Clock::time_point arrival);
@@ -48,11 +48,11 @@ class Job {
   int64_t kept_logprobs() const { return kept_logprobs_; }
   bool is_abandoned() const { return client_->is_abandoned(); }
 
-  // Tells a client that streams that it is in the queue.
+  // Sends the response's headers if the client streams.
   void accept();
   std::vector<inference::Request> take_sequences() { return std::move(parsed_.sequences); }
 
-  // The reply ends with the last output of the last sequence. One that grows too large is an ApiError.
+  // Adds one token, and sends the reply after the last. Throws an ApiError if the reply grows too large.
   void add(int64_t sequence, const inference::Output& output);
   void fail(const ApiError& error);
 

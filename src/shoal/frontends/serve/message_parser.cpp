@@ -25,7 +25,7 @@ std::string_view without_trailing_space(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-// An argument may itself hold the marker that ends its call.
+// Strings are skipped because an argument may itself contain the marker that ends its call.
 size_t find_outside_strings(std::string_view json, std::string_view marker) {
   bool in_string = false;
   for (size_t at = 0; at < json.size(); ++at) {
@@ -36,7 +36,7 @@ size_t find_outside_strings(std::string_view json, std::string_view marker) {
   return kNowhere;
 }
 
-// Without tags, only its arguments tell a call from an answer that happens to be JSON with a name.
+// Without tags, only the arguments distinguish a call from an answer that happens to be JSON with a name.
 std::optional<ToolCall> read_call(std::string_view text, ToolCallFormat form) {
   Json call;
   try {
@@ -120,14 +120,14 @@ void MessageParser::enter(State state, size_t consumed) {
   skips_space_ = true;
 }
 
-// Whether that is still unknown.
+// Returns whether more text is needed to tell if the buffer starts with `marker`.
 bool MessageParser::may_start_with(std::string_view marker) const {
   const std::string_view text = without_leading_space(buffer_);
   return !has_ended_ && text.size() < marker.size() && marker.starts_with(text);
 }
 
-// Takes the text before the marker and the white space that leads up to it, as far as that is known. Returns
-// whether the marker has come.
+// Moves to `taken` the text that certainly precedes the marker, holding back the white space just before it.
+// Returns whether the marker has arrived.
 bool MessageParser::take_before(std::string_view marker, std::string& taken) {
   const std::string_view text = buffer_;
   size_t end = text.find(marker);

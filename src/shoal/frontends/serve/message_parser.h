@@ -15,7 +15,7 @@ enum class ToolCallFormat {
   Bare,    // Llama 3: {"name": ..., "parameters": {...}} as the whole text; several with ";" between.
 };
 
-// Found by having the template write one. Empty for any other form, and for a template without tools.
+// Renders a sample call to find out. Returns nothing for another format, or if the template has no tools.
 std::optional<ToolCallFormat> detect_tool_call_format(const text::ChatTemplate& chat_template);
 
 struct ToolCall {
@@ -29,23 +29,22 @@ struct MessageParts {
   std::vector<ToolCall> calls;
 };
 
-// Splits an assistant's text, as it arrives, into the <think> block at its start, tool calls and the rest.
-// The parts do not depend on how the text was cut. White space beside a block or a call is dropped, and a
-// call that is not well formed is content.
+// Incrementally splits an assistant's text into a leading <think> block, tool calls and content. The result
+// does not depend on chunk boundaries. White space around a block or call is dropped, and a malformed call
+// becomes content.
 class MessageParser {
  public:
-  // Some templates open the <think> block at the end of the `prompt`. Without a `form`, all calls are
-  // content.
+  // Some templates open the <think> block at the end of `prompt`. Without a `form`, calls count as content.
   MessageParser(std::string_view prompt, std::optional<ToolCallFormat> form);
 
-  // What is settled by this chunk. The bytes that `hidden` marks count in parsing, and stay in a call, but
-  // are left out of the reasoning and the content. It may be empty.
+  // Returns the parts that this chunk makes certain. `hidden`, which may be empty, marks the bytes of special
+  // tokens. They are parsed and kept in calls, but left out of reasoning and content.
   MessageParts push(std::string_view chunk, bool is_last, const std::vector<bool>& hidden = {});
 
  private:
   enum class State { Opening, Reasoning, Deciding, Content, TaggedCall, BareCalls };
 
-  // Each takes from `buffer_` what it can, and says whether it has moved on to another state.
+  // Each consumes what it can of `buffer_`, and returns whether the state has changed.
   bool advance(MessageParts& parts);
   bool open();
   bool read_reasoning(MessageParts& parts);
@@ -62,8 +61,8 @@ class MessageParser {
   std::optional<ToolCallFormat> form_;
   State state_ = State::Opening;
   std::string buffer_;
-  std::vector<bool> hidden_;  // For each byte that was ever pushed. Those of `buffer_` are the last.
-  bool skips_space_ = false;  // Until the next text that is not white space.
+  std::vector<bool> hidden_;  // One flag for each byte ever pushed, ending with those of `buffer_`.
+  bool skips_space_ = false;
   bool has_ended_ = false;
 };
 

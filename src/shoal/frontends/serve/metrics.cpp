@@ -8,7 +8,7 @@
 namespace shoal::serve {
 namespace {
 
-// In the parsed of their enumerations.
+// These are in the order of their enumerations.
 constexpr std::array kFinishReasons = {"stop", "length", "abandoned", "error"};
 constexpr std::array<std::pair<const char*, const char*>, 3> kLatencies = {{
     {"time_to_first_token_seconds", "From a request's arrival to a sequence's first token"},

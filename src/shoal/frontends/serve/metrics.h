@@ -10,8 +10,7 @@
 
 namespace shoal::serve {
 
-// What /metrics shows. Any thread may use it. It takes only numbers and enumerations, so no client's text can
-// become a label.
+// The thread-safe counters behind /metrics. They take no strings, so a client's text cannot become a label.
 class Metrics {
  public:
   enum class FinishReason { Stop, Length, Abandoned, Error };
@@ -25,7 +24,7 @@ class Metrics {
   void record_finish(FinishReason reason);
   void record_response(int status);
 
-  // In Prometheus' text format. `queued` counts the sequences that are accepted and unfinished.
+  // Returns Prometheus' text format. `queued` counts the sequences that are accepted and unfinished.
   std::string text(int64_t queued) const;
 
  private:
@@ -33,7 +32,7 @@ class Metrics {
                                          1.0,   2.5,    5.0,   10.0, 25.0,  50.0, 100.0, 250.0, 1000.0};
 
   struct Histogram {
-    std::array<int64_t, kBounds.size() + 1> counts{};  // Of each bucket alone.
+    std::array<int64_t, kBounds.size() + 1> counts{};  // Not cumulative.
     double sum = 0;
 
     std::string samples(std::string_view name) const;

@@ -31,7 +31,7 @@ class MiiFormat final : public Format {
  private:
   struct Sequence {
     int64_t prompt_length;
-    std::string opening;  // What comes before the first token's text.
+    std::string opening;  // The prompt under return_full_text, until the first chunk.
     int64_t generated = 0;
   };
 

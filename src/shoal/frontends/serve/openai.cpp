@@ -27,7 +27,7 @@ std::map<std::string, double> read_biases(const Body& body) {
   if (!biases.is_object() || !std::all_of(biases.begin(), biases.end(), is_bias)) {
     body.refuse("logit_bias", "it must map token ids to numbers from -100 to 100");
   }
-  // Every sequence of the request gets a copy, before the engine looks at the keys.
+  // The keys' length is limited here, because every sequence gets a copy before the engine validates them.
   constexpr size_t kMaxDigits = 10;
   for (const auto& entry : biases.items()) {
     if (entry.key().size() > kMaxDigits) body.refuse("logit_bias", "its keys are token ids");
@@ -35,7 +35,7 @@ std::map<std::string, double> read_biases(const Body& body) {
   return biases;
 }
 
-// `stop_token_ids` are end tokens besides the model's, and `ignore_eos` spares them.
+// `stop_token_ids` add to the model's end tokens, and still apply under `ignore_eos`.
 void read_end_tokens(const Body& body, const ServedModel& model, inference::GenerationOptions& options) {
   constexpr size_t kMaxIds = 1024;
   options.ignore_eos = body.flag("ignore_eos");

@@ -5,11 +5,11 @@
 
 #include "shoal/frontends/serve/protocols.h"
 
-// What OpenAI's two protocols share.
+// The parts that OpenAI's completions and chat protocols share.
 namespace shoal::serve {
 
-// What all of a body's sequences share, so without a prompt or a length. Also checks the model's name, and
-// refuses what Shoal does not support.
+// Reads the settings that all of a body's sequences share, which excludes the prompt and length. It also
+// checks the model's name and rejects unsupported fields.
 inference::Request read_openai_request(const Body& body, const ServedModel& model);
 
 // Throws an ApiError for a field that asks for something unsupported. A value that changes nothing is
@@ -19,22 +19,22 @@ void refuse_unsupported_fields(const Body& body);
 // Does the same for the fields that need a chat template, which /v1/completions does not use.
 void refuse_chat_fields(const Body& body);
 
-// `n`, the replies to each of `prompts`.
+// Reads `n`, the number of replies to each of the prompts.
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
 
-// Under either of its names.
+// Reads max_tokens under any of its names.
 std::optional<int64_t> read_max_tokens(const Body& body, int64_t least);
 
-// `prefix` and random digits.
+// Returns `prefix` followed by random hexadecimal digits.
 std::string new_id(std::string_view prefix);
 
 // JSON has no infinity.
 inline float finite_logprob(float logprob) { return std::max(logprob, -9999.0F); }
 
-// A token as the protocol names it: its text if that is whole characters, else as in "bytes:\xe2\x80".
+// Returns a token's text if that is valid UTF-8, and otherwise a form such as "bytes:\xe2\x80".
 std::string token_text(const ServedModel& model, int32_t token);
 
-// The envelope around the choices, with the count of tokens.
+// Wraps choices in OpenAI's response object, and counts the tokens for `usage`.
 class OpenAiFormat : public Format {
  public:
   struct Names {
@@ -65,7 +65,7 @@ class OpenAiFormat : public Format {
   std::string id_;
   std::time_t created_ = std::time(nullptr);
   bool streams_usage_;
-  bool repeats_usage_;  // In every event.
+  bool repeats_usage_;  // Every event includes the usage.
   bool skips_special_tokens_;
   int64_t prompt_tokens_ = 0;
   int64_t completion_tokens_ = 0;

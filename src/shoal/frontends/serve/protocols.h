@@ -4,7 +4,7 @@
 #include "shoal/frontends/serve/job.h"
 #include "shoal/frontends/serve/served_model.h"
 
-// Each reads one route's body, and may take long over a large one. A fault in it is an InputError.
+// Each function parses one route's body, which can be slow for a large one, or throws an InputError.
 namespace shoal::serve {
 
 ParsedRequest read_completion(const Body& body, const ServedModel& model);

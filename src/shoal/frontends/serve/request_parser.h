@@ -9,7 +9,7 @@
 
 #include "shoal/frontends/serve/http.h"
 
-// Only the files that a build without Boost leaves out may include this.
+// This needs Boost, so only http.cpp and connection.cpp, which a build without Boost omits, may include it.
 namespace shoal::serve {
 
 inline constexpr size_t kMaxHeaderBytes = 16 << 10;
@@ -17,14 +17,14 @@ inline constexpr size_t kMaxHeaderBytes = 16 << 10;
 // Turns one request's bytes into an HttpRequest. Its memory never much exceeds the bytes that have arrived.
 class RequestParser {
  public:
-  // The body's limit begins after the head, so that a request can be refused for who sent it before it is
-  // refused for its size.
+  // The body limit applies only after the headers, so that an access error takes precedence over a size
+  // error.
   explicit RequestParser(uint64_t max_body_bytes) : max_body_bytes_(max_body_bytes) {
     parser_.header_limit(kMaxHeaderBytes);
     parser_.body_limit(UINT64_MAX);
   }
 
-  // Returns how many bytes it took. It pauses at the end of the head.
+  // Returns how many bytes it consumed. It pauses at the end of the headers.
   size_t put(std::string_view bytes, boost::system::error_code& error) {
     const bool had_head = has_head();
     const size_t taken = parser_.put(boost::asio::buffer(bytes.data(), bytes.size()), error);
@@ -44,14 +44,14 @@ class RequestParser {
   bool is_done() const { return parser_.is_done(); }
   size_t held_bytes() const { return head_bytes_ + parser_.get().body().size(); }
 
-  // These need the head.
+  // These require has_head().
   const HttpRequest& head() const { return request_; }
   bool wants_body() const { return parser_.get().method() != boost::beast::http::verb::head; }
   bool takes_chunks() const { return parser_.get().version() > 10; }
   bool keeps_alive() const { return takes_chunks() && parser_.keep_alive(); }
   bool declares_too_much() const { return parser_.content_length().value_or(0) > max_body_bytes_; }
 
-  // Each frees what has arrived.
+  // take() and discard() both free what has arrived.
   HttpRequest take() {
     HttpRequest request = std::move(request_);
     request.body.assign(parser_.get().body().begin(), parser_.get().body().end());

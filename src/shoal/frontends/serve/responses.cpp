@@ -20,7 +20,7 @@ Json ApiError::json() const {
   return {{"error", details}};
 }
 
-// In ASCII, since many readers also end a line at characters such as U+2028.
+// The output is ASCII, because many readers also split lines at characters such as U+2028.
 std::string line_of(const Json& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }

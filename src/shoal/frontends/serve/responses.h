@@ -8,7 +8,7 @@
 
 namespace shoal::serve {
 
-// What a client is told instead of a reply. Any other InputError is a plain 400.
+// An error response with its HTTP status. Any other InputError becomes a plain 400.
 class ApiError : public InputError {
  public:
   ApiError(int status, const std::string& message, const char* parameter = nullptr,
@@ -17,16 +17,16 @@ class ApiError : public InputError {
 
   int status() const { return status_; }
 
-  // In OpenAI's form.
+  // Returns the error object in OpenAI's format.
   Json json() const;
 
  private:
   int status_;
-  const char* parameter_;  // Constants, or null.
+  const char* parameter_;  // Both are string constants or null.
   const char* code_;
 };
 
-// One line of valid UTF-8, whatever the strings hold.
+// Serializes JSON as one line, replacing any invalid UTF-8 in its strings.
 std::string line_of(const Json& value);
 
 HttpResponse json_response(const Json& value);

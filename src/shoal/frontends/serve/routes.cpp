@@ -13,11 +13,11 @@ constexpr int kReaders = 2;
 constexpr int kLargeBodyReaders = 2;
 constexpr int64_t kMinUnreadBodies = 256;
 constexpr size_t kMaxUnreadBytes = 64 << 20;
-// A smaller body never waits for large ones. It is read even if its client has gone, since that may have
-// closed only its sending half.
+// A body below this size never waits behind large ones. It is parsed even if its client seems to have gone,
+// because the client may only have shut down its sending side.
 constexpr size_t kLargeBodyBytes = 64 << 10;
 
-// Its time depends on the length of `given` alone. The key is not empty.
+// Compares in a time that depends only on the length of `given`. The key must not be empty.
 bool is_same_key(std::string_view given, std::string_view key) {
   volatile size_t difference = given.size() ^ key.size();
   for (size_t at = 0; at < given.size(); ++at) {
@@ -121,7 +121,8 @@ void Routes::submit(Reader read, const HttpRequest& request, const std::shared_p
                     Clock::time_point arrival) {
   try {
     ParsedRequest parsed = read(Body(request.body), model_);
-    // A hit in the cache is quicker than a miss, which would tell one client what another has sent.
+    // Each API key gets its own cache salt, or the speed of a prefix cache hit would reveal another's
+    // prompts.
     const std::string client = concat(*find_client(request), ':');
     for (inference::Request& sequence : parsed.sequences) sequence.cache_salt.insert(0, client);
     loop_.check(parsed);
@@ -141,7 +142,7 @@ HttpResponse Routes::health(HttpResponse if_ready) const {
   return is_ready_ ? std::move(if_ready) : error_response({503, "the model is loading"});
 }
 
-// Not by default, since using the model should not be enough to take it from everyone else.
+// This is off by default, because permission to use the model should not include stopping it for everyone.
 HttpResponse Routes::terminate() {
   if (!options_.allows_terminate) {
     return error_response({403, "the server was started without --allow-terminate"});

@@ -12,13 +12,12 @@
 namespace shoal::serve {
 
 struct RouteOptions {
-  std::vector<std::string> api_keys;  // Without any, everyone is let in.
+  std::vector<std::string> api_keys;  // If empty, no key is required.
   std::string deployment_name;
   bool allows_terminate = false;
 };
 
-// Says what each path does, and who may use it. Bodies are read on threads of its own, since templates and
-// tokenizers can take long.
+// Routes and authorizes requests. Bodies are parsed on thread pools, as templates and tokenizers can be slow.
 class Routes final : public HttpHandler {
  public:
   Routes(RouteOptions options, const Access& access, const ServedModel& model, EngineLoop& loop,
@@ -29,7 +28,7 @@ class Routes final : public HttpHandler {
   void handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer) override;
   void record_response(int status) override { metrics_.record_response(status); }
 
-  // Until then requests wait, and the health checks fail.
+  // Until this is called, requests wait and the health checks fail.
   void set_ready() { is_ready_ = true; }
 
   bool is_terminated() const { return is_terminated_; }
@@ -38,15 +37,15 @@ class Routes final : public HttpHandler {
  private:
   using Reader = ParsedRequest (*)(const Body&, const ServedModel&);
 
-  // A GET that is answered at once, or a POST for the engine.
+  // A route has either `answer`, for a GET that is answered at once, or `read`, for a POST to the engine.
   struct Route {
     std::function<HttpResponse()> answer;
     Reader read = nullptr;
     bool needs_key = true;
-    bool has_effect = false;  // Any web page can make a browser send a GET, though not with a key.
+    bool has_effect = false;  // A web page can make a browser send a GET, though not with a key.
   };
 
-  // Which of the keys the request has. All clients of a server without keys are number 0.
+  // Returns the index of the request's API key, or 0 on a server without keys.
   std::optional<size_t> find_client(const HttpRequest& head) const;
   HttpResponse health(HttpResponse if_ready) const;
   HttpResponse terminate();

@@ -26,7 +26,7 @@ void require_few_sequences(const ServedModel& model, int64_t count) {
           model.max_sequences, "; split it");
 }
 
-// The engine searches for each of them after every token.
+// Stop strings are limited because the engine searches for each of them after every token.
 void require_few_stops(const inference::GenerationOptions& options) {
   constexpr size_t kMaxStops = 16;
   constexpr size_t kMaxBytes = 256;

@@ -10,19 +10,19 @@
 
 namespace shoal::serve {
 
-// What the protocols know of the model. It never changes, so all threads read it.
+// What the protocols need to know about the model. It never changes, so any thread may read it.
 struct ServedModel {
   std::string name;
   std::time_t created;
   const data::Encoder& encoder;
   const inference::ReplyContext& engine;
   std::optional<ToolCallFormat> tool_call_format;
-  int64_t max_length;     // Of a prompt and its reply together.
-  int64_t max_sequences;  // In the queue, and so also in one request.
+  int64_t max_length;     // The most tokens in a prompt and its reply together.
+  int64_t max_sequences;  // The queue's capacity, which also limits one request.
 };
 
-// The longest reply to a prompt. What the client `asked` for must fit, whereas otherwise it is the least of
-// the protocol's `fallback`, the model's max_new_tokens and the room that is left.
+// Returns what the client `asked` for, which must fit the context. If it did not ask, returns the least of
+// the protocol's `fallback`, the model's max_new_tokens and the remaining context.
 int64_t resolve_max_new_tokens(const ServedModel& model, int64_t prompt_tokens, std::optional<int64_t> asked,
                                std::optional<int64_t> fallback);
 

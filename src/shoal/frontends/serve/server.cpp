@@ -7,7 +7,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// For clients to take the last of their replies. After a failure, the launcher ends every rank in a second.
+// Clients get this long to read their last replies. After a failure, the launcher kills every rank in a
+// second.
 constexpr auto kShutdownGrace = 5s;
 constexpr auto kShutdownGraceAfterFailure = 500ms;
 
@@ -69,7 +70,7 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
     on_ready(http.url());
     while (!must_stop() && !routes.is_terminated()) loop.step();
     http.drain();
-    // In this parsed, since a body that has been read is already in the queue.
+    // The order of the checks matters, because a body is queued before it stops counting as being read.
     while (routes.is_reading_bodies() || loop.queued() > 0) loop.step();
   } catch (...) {
     loop.fail_all({503, "the engine has failed, and the server is stopping; its log says why"});

@@ -21,9 +21,9 @@ struct ServerOptions {
   int64_t max_queue = 1024;
 };
 
-// Loads the model, tells `on_ready` the server's URL, and serves until `must_stop`. It then finishes the
-// requests that it has. The calling thread runs the engine; if that fails, so does every request, and then
-// this call.
+// Loads the model, calls `on_ready` with the URL, serves until `must_stop`, and then finishes the accepted
+// requests. The calling thread runs the engine. If the engine fails, every request fails and this call
+// throws.
 void run_server(const ServerOptions& options, inference::ModelRunner& runner, const inference::Limits& limits,
                 const std::function<void(const std::string&)>& on_ready,
                 const std::function<bool()>& must_stop);

@@ -10,7 +10,8 @@
 
 namespace shoal::serve {
 
-// Threads that take tasks in parsed. Tasks must not throw. Those that have not begun by the end are dropped.
+// Runs tasks in order on a fixed set of threads. Tasks must not throw. Destruction drops those not yet
+// started.
 class ThreadPool {
  public:
   explicit ThreadPool(int count) {
@@ -45,7 +46,7 @@ class ThreadPool {
   std::condition_variable_any has_tasks_;
   std::deque<std::function<void()>> tasks_;
   std::atomic<int64_t> unfinished_ = 0;
-  std::vector<std::jthread> threads_;  // Last, so that they end first.
+  std::vector<std::jthread> threads_;  // Declared last, so that the threads are joined first.
 };
 
 }  // namespace shoal::serve

@@ -6,8 +6,8 @@
 namespace shoal::serve {
 namespace {
 
-// What else would change the reply, each with the values besides null that ask for nothing. Labels and hints,
-// such as "user", "store" and "service_tier", are not listed, and so may have any value.
+// These unsupported fields would change the reply. Each lists the values, besides null, that have no effect.
+// Labels and hints, such as "user", "store" and "service_tier", are not listed, so they may have any value.
 constexpr const char* kOpenAiFields = R"({
   "audio": [], "function_call": ["none", "auto"], "functions": [[]], "modalities": [["text"], []],
   "response_format": [{"type": "text"}], "suffix": [""], "web_search_options": []})";
@@ -40,7 +40,7 @@ bool is_no_op(const Json& value, const Json& no_op) {
   });
 }
 
-// The table lives as long as the program, since an error keeps the field's name.
+// The table must have static lifetime, because an ApiError points to the field's name.
 void refuse_listed(const Body& body, const Json& table, std::string_view why) {
   for (const auto& [name, no_op_values] : table.get_ref<const Json::object_t&>()) {
     const Json* value = body.find(name.c_str());
