@@ -34,17 +34,11 @@ void SideStream::Event::get() {
 
 SideStream::SideStream(bool jobs_are_async) {
   if (!device().is_cpu()) stream_ = streams().getStreamFromGlobalPool(device(), /*isHighPriority=*/true);
-  if (!stream_ || !jobs_are_async) thread_ = std::thread([this] { run_jobs(); });
-}
-
-SideStream::~SideStream() {
-  if (!thread_.joinable()) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    closing_ = true;
-  }
-  changed_.notify_one();
-  thread_.join();
+  if (stream_ && jobs_are_async) return;
+  thread_.emplace(1).post([] {
+    at::get_num_threads();  // ATen sets a thread's count at first use, which would undo the next line.
+    set_thread_count(1);
+  });
 }
 
 SideStream::Event SideStream::submit(std::function<void()> work) {
@@ -53,42 +47,27 @@ SideStream::Event SideStream::submit(std::function<void()> work) {
     event.finished_ = std::make_shared<c10::Event>(stream_->device_type());
     work = on_stream(*stream_, std::move(work), event.finished_);
   }
-  Job job{.work = std::move(work)};
-  event.submitted_ = job.done.get_future();
-  if (!thread_.joinable()) {
+  const auto done = std::make_shared<std::promise<void>>();
+  event.submitted_ = done->get_future();
+  auto run = [done, work = std::move(work)] {
     const at::NoGradGuard no_graph;
-    job.work();
-    job.done.set_value();
+    work();
+    done->set_value();
+  };
+  if (!thread_) {
+    run();
     return event;
   }
-  std::unique_lock lock(mutex_);
-  jobs_.push_back(std::move(job));
-  lock.unlock();
-  changed_.notify_one();
-  return event;
-}
-
-void SideStream::run_jobs() {
-  at::get_num_threads();  // ATen sets a thread's count at first use, which would undo the next line.
-  set_thread_count(1);
-  const at::NoGradGuard no_graph;
-  std::exception_ptr failure;
-  while (true) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closing_ || !jobs_.empty(); });
-    if (closing_) return;
-    Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    lock.unlock();
+  thread_->post([this, done, run = std::move(run)] {
     try {
-      if (failure) std::rethrow_exception(failure);
-      job.work();
-      job.done.set_value();
+      if (failure_) std::rethrow_exception(failure_);
+      run();
     } catch (...) {
-      failure = std::current_exception();
-      job.done.set_exception(failure);
+      failure_ = std::current_exception();
+      done->set_exception(failure_);
     }
-  }
+  });
+  return event;
 }
 
 }  // namespace shoal::accelerator

@@ -2,18 +2,17 @@
 
 #include <c10/core/Event.h>
 
-#include <condition_variable>
-#include <deque>
 #include <functional>
 #include <future>
-#include <mutex>
 #include <optional>
-#include <thread>
+
+#include "shoal/core/thread_pool.h"
 
 namespace shoal::accelerator {
 
 // Runs jobs in order, overlapped with the main computation. On the CPU it is a single background thread. On a
 // GPU it is a stream, on which each job waits for the work that was queued before it was submitted.
+// The destructor waits for the running job, and drops the rest.
 class SideStream {
  public:
   class Event {
@@ -33,29 +32,13 @@ class SideStream {
   // Async jobs, which only queue work on a GPU, run on the caller's thread. All ranks then queue their
   // collectives in the same order, without which the collectives of two groups can deadlock.
   explicit SideStream(bool jobs_are_async = false);
-  SideStream(const SideStream&) = delete;
-  SideStream& operator=(const SideStream&) = delete;
-
-  // Waits for the running job, and drops the rest.
-  ~SideStream();
 
   Event submit(std::function<void()> work);
 
  private:
-  struct Job {
-    std::function<void()> work;
-    std::promise<void> done;
-  };
-
-  void run_jobs();
-
   std::optional<c10::Stream> stream_;
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Job> jobs_;
-  bool closing_ = false;
-  std::thread thread_;
+  std::exception_ptr failure_;  // Only the background thread uses it.
+  std::optional<ThreadPool> thread_;
 };
 
 }  // namespace shoal::accelerator

@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "shoal/core/thread_pool.h"
 #include "shoal/frontends/serve/access.h"
 #include "shoal/frontends/serve/engine_loop.h"
 #include "shoal/frontends/serve/protocols.h"
-#include "shoal/frontends/serve/thread_pool.h"
 
 namespace shoal::serve {
 

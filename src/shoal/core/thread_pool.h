@@ -6,12 +6,13 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
-namespace shoal::serve {
+namespace shoal {
 
-// Runs tasks in order on a fixed set of threads. Tasks must not throw. Destruction drops those not yet
-// started.
+// Background threads that take tasks in order. Tasks must not throw. The destructor waits for those that are
+// running, and drops the rest.
 class ThreadPool {
  public:
   explicit ThreadPool(int count) {
@@ -21,9 +22,10 @@ class ThreadPool {
   }
 
   void post(std::function<void()> task) {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     ++unfinished_;
     tasks_.push_back(std::move(task));
+    lock.unlock();
     has_tasks_.notify_one();
   }
 
@@ -49,4 +51,4 @@ class ThreadPool {
   std::vector<std::jthread> threads_;  // Declared last, so that the threads are joined first.
 };
 
-}  // namespace shoal::serve
+}  // namespace shoal
