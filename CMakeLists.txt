@@ -16,7 +16,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 include(cmake/GpuKernels.cmake)
 
-# One library for each layer, lowest first. docs/architecture.md gives the order.
+# One library for each layer, lowest first. tests/python/project/test_layers.py enforces the order.
 shoal_layer(core PUBLIC nlohmann_json::nlohmann_json Threads::Threads PRIVATE ICU::uc torch::openmp ${CMAKE_DL_LIBS})
 shoal_layer(backend/kernels PUBLIC shoal::core PRIVATE hwy::hwy)
 shoal_layer(backend/accelerator TENSORS PUBLIC shoal::core shoal::kernels)
