@@ -11,7 +11,7 @@
 #include "shoal/io/data/row_file.h"
 #include "shoal/io/hub/safetensors.h"
 #include "shoal/io/hub/weights.h"
-#include "shoal/models/model_config.h"
+#include "shoal/models/metadata.h"
 #include "shoal/training/deepspeed/pickle.h"
 #include "shoal/training/deepspeed/zip.h"
 

@@ -27,17 +27,17 @@ constexpr double kStepSeconds = 0.4;
 // With fewer tokens for each weight, a matrix product is memory-bound. Beyond the full size a batch gains
 // little speed, while its activations keep growing.
 constexpr int64_t kTokensPerWeight = 16;
-constexpr int64_t kShortestPass = 64;
-constexpr int64_t kFullPass = 512;
+constexpr int64_t kSmallestBatch = 64;
+constexpr int64_t kFullBatch = 512;
 
 // A GPU needs about this many tokens to be busy, and computes them in a fraction of a second.
-constexpr int64_t kGpuPass = 2048;
+constexpr int64_t kGpuBatch = 2048;
 constexpr int64_t kGpuLogitBytes = 256 * kMiB;
 
 // A token visits only some of the experts, so a batch needs proportionally more tokens to be efficient.
-int64_t smallest_efficient_pass(const ModelInfo& model) {
-  return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kShortestPass,
-                    2 * kFullPass);
+int64_t smallest_efficient_batch(const ModelInfo& model) {
+  return std::clamp(kTokensPerWeight * model.weight_count / model.multiplies_per_token, kSmallestBatch,
+                    2 * kFullBatch);
 }
 
 int64_t affordable_cache_tokens(const ModelInfo& model, const Resources& rank, int64_t sequences) {
@@ -67,8 +67,8 @@ Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const 
             ", and with --kv-cache-tokens they are loaded anyway");
     log_warning(shortage);
   }
-  const int64_t smallest = rank.on_gpu ? kGpuPass : smallest_efficient_pass(model);
-  const int64_t largest = std::max(smallest, kFullPass);
+  const int64_t smallest = rank.on_gpu ? kGpuBatch : smallest_efficient_batch(model);
+  const int64_t largest = std::max(smallest, kFullBatch);
   const auto timely = static_cast<int64_t>(kStepSeconds * kMultipliesPerThreadSecond * rank.threads /
                                            model.multiplies_per_token);
   const int64_t budget = choices.batch_tokens.value_or(std::clamp(timely, smallest, largest));

@@ -63,7 +63,7 @@ Message broadcast_message(comm::Communicator& world, Message message) {
 // With adapters the cache is fp32, because rounding it to bf16 can change a lightly trained adapter's effect
 // by a tenth. That is not done on a GPU, whose attention kernels need 16 bits, nor with quantized weights,
 // whose error is larger anyway.
-DType cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
+DType choose_cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
   const bool in_fp32 = model.has_adapters() && !format.quantization && accelerator::device().is_cpu();
   return in_fp32 ? DType::Fp32 : format.dtype;
 }
@@ -79,7 +79,7 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
     if (spec.role == layout::Role::Matrix) multiplies += spec.elements();
   }
   std::array<int64_t, 4> largest = {bytes, elements, multiplies,
-                                    description.cache.bytes_per_token(cache_dtype(model, format))};
+                                    description.cache.bytes_per_token(choose_cache_dtype(model, format))};
   comm::all_reduce_numbers<int64_t>(model.parameters().group().ranks(), largest, comm::Reduction::Max,
                                     "the model's size");
   ModelInfo info{.settings_folder = model.folder_of("generation_config.json"),
@@ -87,7 +87,7 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
                  .dtype = format.dtype,
                  .vocabulary_size = config.vocabulary_size,
                  .max_positions = config.max_positions,
-                 .positions_end = config.learned_positions.has_value(),
+                 .has_position_limit = config.learned_positions.has_value(),
                  .weight_bytes = largest[0],
                  .weight_count = largest[1],
                  .multiplies_per_token = largest[2],
@@ -107,29 +107,31 @@ class ModelRunner::State {
   State(const models::Model& running, const nn::PackedFormat& packed)
       : model(running),
         format(packed),
+        cache_dtype(choose_cache_dtype(model, format)),
         world(model.parameters().group().ranks()),
         info(gather_info(model, format)) {}
 
   void load(int64_t cache_blocks) {
     accelerator::require_support(format.dtype);
     if (owned) owned->model.pack(format);
-    cache.emplace(model.decoder().describe().cache, cache_dtype(model, format), cache_blocks);
+    cache.emplace(model.decoder().describe().cache, cache_dtype, cache_blocks);
     world.barrier("loading the weights");
   }
 
   at::Tensor logits(const ModelInput& input) {
     ensure(cache.has_value(), "the model runner has not been loaded");
+    ensure(choose_cache_dtype(model, format) == cache_dtype,
+           "add a model's first adapter before making its runner");
     ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
-    const nn::AttentionMetadata attention_metadata{
-        *cache, input.chunks, input.lengths, on_device ? &*on_device : nullptr,
-        cache_dtype(model, format) == format.dtype ? DType::Fp32 : format.dtype};
+    const nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,
+                                                   on_device ? &*on_device : nullptr,
+                                                   cache_dtype == format.dtype ? DType::Fp32 : format.dtype};
     nn::Batch batch{.ids = accelerator::upload(input.ids),
                     .offsets = {0},
                     .wanted = accelerator::upload(input.wanted),
-                    .attention_metadata = &attention_metadata,
-                    .mode = nn::Mode::Generate};
+                    .attention_metadata = &attention_metadata};
     for (const layout::PagedChunk& chunk : input.chunks) {
       batch.offsets.push_back(batch.offsets.back() + chunk.count);
     }
@@ -147,6 +149,7 @@ class ModelRunner::State {
   std::unique_ptr<models::PretrainedModel> owned;  // Null if the model belongs to someone else.
   const models::Model& model;
   nn::PackedFormat format;
+  DType cache_dtype;
   comm::Communicator& world;
   ModelInfo info;
   std::optional<nn::Cache> cache;

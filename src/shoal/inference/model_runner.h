@@ -37,9 +37,9 @@ struct ModelInfo {
   fs::path text_folder;      // Has the tokenizer and chat template, if there are any.
   DType dtype;
   int64_t vocabulary_size;
-  int64_t max_positions;  // The longest sequence that it was made for.
-  bool positions_end;     // Whether a longer one is impossible, as with learned positions.
-  int64_t weight_bytes;   // This and the next three are the largest of any rank.
+  int64_t max_positions;    // The longest sequence that it was made for.
+  bool has_position_limit;  // Whether a longer one is impossible, as with learned positions.
+  int64_t weight_bytes;     // This and the next three are the largest of any rank.
   int64_t weight_count;
   int64_t multiplies_per_token;  // In the layers, counting only the experts that a token visits.
   int64_t cache_bytes_per_token;
@@ -66,7 +66,8 @@ class ModelRunner {
   ModelRunner(const ModelRunnerOptions& options, const std::shared_ptr<comm::Communicator>& world);
 
   // Runs over a model that someone else owns and has packed, such as one in training. The ranks are the
-  // model's tensor-parallel group. Between steps, the owner may pack the model again in the same format.
+  // model's tensor-parallel group. Between steps, the owner may pack the model again in the same format. A
+  // model that is to have adapters must have one already, because that decides the dtype of the KV cache.
   explicit ModelRunner(const models::Model& model);
   ~ModelRunner();
 

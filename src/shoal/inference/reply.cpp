@@ -110,9 +110,9 @@ int64_t resolve_max_tokens(const Request& request, const ReplyContext& context) 
     return concat("the prompt's ", prompt, " tokens", asked ? concat(" and ", *asked, " new ones") : "",
                   " need ");
   };
-  if (needed > model.max_positions && (model.positions_end || !asked)) {
+  if (needed > model.max_positions && (model.has_position_limit || !asked)) {
     reject(demand(), needed, " positions, but the model has ", model.max_positions, "; shorten the prompt",
-           !asked ? (model.positions_end ? "" : ", or give --max-new-tokens to go beyond them")
+           !asked ? (model.has_position_limit ? "" : ", or give --max-new-tokens to go beyond them")
                   : " or lower --max-new-tokens");
   }
   if (needed > context.cache_tokens) {

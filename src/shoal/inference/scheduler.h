@@ -91,7 +91,8 @@ class Scheduler {
   RequestId next_id_ = 0;
   int64_t weight_version_ = 0;
   std::map<RequestId, Sequence> sequences_;
-  std::vector<Sequence*> running_;  // Both lists are oldest first. Every running sequence is the older.
+  // Both lists are oldest first, and every running sequence is older than every waiting one.
+  std::vector<Sequence*> running_;
   std::deque<Sequence*> waiting_;
 };
 

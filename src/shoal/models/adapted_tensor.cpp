@@ -1,7 +1,6 @@
 #include "shoal/models/adapted_tensor.h"
 
 #include "shoal/backend/ops/matmul.h"
-#include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
 namespace {
@@ -17,7 +16,7 @@ at::Tensor local_shard(const at::Tensor& whole, int axis, const layout::Split& s
 
 AdaptedTensor::AdaptedTensor(const Model& model, const layout::TensorSpec& spec)
     : model_(model), spec_(spec), module_(nn::module_of(spec.name)), transposed_(spec.transposed) {
-  const auto has = [&](const char* suffix) { return model.parameters().find(module_ + suffix) != nullptr; };
+  const auto has = [&](const char* suffix) { return model.parameters().has_lora(spec.name, suffix); };
   const std::optional<nn::Lora>& lora = model.parameters().lora();
   if (spec.role == layout::Role::Vector) {
     if (has(nn::kLoraBias))
@@ -38,9 +37,9 @@ AdaptedTensor::AdaptedTensor(const Model& model, const layout::TensorSpec& spec)
 
 // Undefined if the module has no such tensor.
 at::Tensor AdaptedTensor::read_full(const char* suffix) const {
-  const layout::TensorSpec* share = model_.parameters().find(module_ + suffix);
-  if (share == nullptr) return {};
-  const layout::TensorSpec whole = share->unsplit();
+  const layout::TensorSpec* shard = model_.parameters().find(module_ + suffix);
+  if (shard == nullptr) return {};
+  const layout::TensorSpec whole = shard->unsplit();
   return model_.read(whole, {0, whole.elements()}).view(whole.shape).to(at::kFloat);
 }
 

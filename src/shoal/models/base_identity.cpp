@@ -6,7 +6,7 @@
 #include "shoal/core/parallel.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/nn/attention.h"
-#include "shoal/nn/moe.h"
+#include "shoal/nn/mlp.h"
 
 // Saved adapters and checkpoints hold these fingerprints, so neither formula may ever change.
 namespace shoal::models {
@@ -84,7 +84,7 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
   const auto add_rope = [&](const nn::Rope* rope) {
     if (rope == nullptr) return;
     const nn::Rope::Scaling& scaling = rope->scaling();
-    add(scaling.amplitude);
+    add(scaling.attention_factor);
     for (int64_t pair = 0; pair < rope->pairs(); ++pair) {
       add(scaling.frequency(pair, 1));
       if (const auto length = scaling.changes_after) add(*length, scaling.frequency(pair, 2 * *length));
@@ -92,13 +92,12 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
   };
   const auto or_default = []<typename Spec>(const Spec* spec) { return spec == nullptr ? Spec() : *spec; };
   const nn::AttentionSpec first = or_default(config.find<nn::AttentionSpec>());
-  const nn::MoeSpec moe = or_default(config.find<nn::MoeSpec>());
   const ops::Activation activation = or_default(config.find<nn::MlpSpec>()).activation;
   const nn::SublayerSpec& mixer = config.layers.front().sublayers.front();
   const nn::NormSpec norm =
       config.final_norm.value_or(mixer.input_norm.value_or(mixer.sum_norm.value_or(nn::NormSpec())));
   add(first.num_heads, first.num_kv_heads, first.head_dim, norm.epsilon, config.embedding_scale, mixer.scale,
-      config.logit_scale, moe.top_k, moe.renormalize);
+      config.logit_scale, config.routing.first, config.routing.second);
   add(activation == ops::Activation::Silu, activation == ops::Activation::Relu,
       activation == ops::Activation::Gelu, mixer.sum_norm.has_value());
   for (const nn::LayerSpec& layer : config.layers) {

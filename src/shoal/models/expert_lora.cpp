@@ -5,7 +5,6 @@
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/nn/moe.h"
 #include "shoal/nn/packing.h"
-#include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
 
@@ -24,7 +23,8 @@ void ExpertLora::add_router(const nn::ModelConfig& config, int64_t layer) {
   const std::string own = block + moe.names.router;
   // The last two are the names under transformers 5.
   for (const std::string& module : {own, block + "mlp.gate", block + "block_sparse_moe.router"}) {
-    const std::string target = lora_.saved->targets(module, /*is_table=*/false) ? module : module + ".weight";
+    const std::string target =
+        lora_.saved->targets(module, /*is_embedding_or_head=*/false) ? module : module + ".weight";
     if (const auto source = find(module, target, {1, moe.num_experts, config.hidden_size}, layer)) {
       sources_.emplace(own + ".weight", *source);
       return;
@@ -114,12 +114,12 @@ at::Tensor ExpertLora::update_rows(const layout::TensorSpec& spec, layout::Range
                      downs[expert].to(at::kFloat), {.accumulate = true});
     row += count;
   }
-  std::vector<at::Tensor> pieces;
-  pieces.reserve(runs.size());
+  std::vector<at::Tensor> slices;
+  slices.reserve(runs.size());
   for (const layout::Range run : runs) {
-    pieces.push_back(whole.view(-1).narrow(0, run.begin - begin * width, run.size()));
+    slices.push_back(whole.view(-1).narrow(0, run.begin - begin * width, run.size()));
   }
-  return at::cat(pieces).view({rows.size(), spec.shape.back()});
+  return at::cat(slices).view({rows.size(), spec.shape.back()});
 }
 
 }  // namespace shoal::models

@@ -8,7 +8,7 @@
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/models/adapted_tensor.h"
-#include "shoal/models/destination.h"
+#include "shoal/models/model_writer.h"
 #include "shoal/models/pretrained_model.h"
 
 namespace shoal::models {
@@ -115,18 +115,18 @@ void export_model(const ExportOptions& options, const std::function<void()>& thr
   checkpoint::Staging::recover(folder);
   refuse_a_model();  // Another command may have finished meanwhile.
 
-  const Destination destination(folder, model.config().json, model.auxiliary_files(), sources,
-                                Destination::UnreadFiles::Refuse);
+  const ModelWriter writer(folder, model.config().json, model.auxiliary_files(), sources,
+                           ModelWriter::UnreadFiles::Refuse);
   int64_t bytes = 0;
   for (const hub::StoredTensor& tensor : merged_tensors(source, dtype)) bytes += tensor.bytes();
-  checkpoint::require_space(folder, checkpoint::space_for_file(bytes) + destination.space_for_descriptions(),
+  checkpoint::require_space(folder, checkpoint::space_for_file(bytes) + writer.space_for_metadata(),
                             concat("the model in ", name_of(dtype)),
                             "free some space, or name another folder");
   const auto config = [&](const fs::path& staged) { write_model_config(model.config(), staged, dtype); };
   const auto weights = [&](const fs::path& staged, const hub::Metadata& metadata) {
     write_merged_weights(source, staged, dtype, options.max_file_bytes, metadata, throw_if_stopped);
   };
-  Destination::publish(&destination, folder, {config, weights}, *world);
+  ModelWriter::publish(&writer, folder, {config, weights}, *world);
   log_info("Wrote the model in ", name_of(dtype), " to ", folder);
 }
 

@@ -155,6 +155,7 @@ void read_experts(const nn::Fields& config, const std::string& size_key, nn::Moe
   if (moe.num_experts * std::ssize(model.layers) > kMaxExpertsInAll) {
     config.refuse(count_key, concat("all layers together may have at most ", kMaxExpertsInAll, " experts"));
   }
+  model.routing = {moe.top_k, moe.renormalize};
   const auto dense = config.get<std::vector<int64_t>>("mlp_only_layers", {});
   for (int64_t i = 0; i < std::ssize(model.layers); ++i) {
     if ((i + 1) % config.size("decoder_sparse_step", 1) == 0 && std::ranges::count(dense, i) == 0) {

@@ -6,7 +6,7 @@
 #include "shoal/core/error.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/nn/lora.h"
+#include "shoal/nn/names.h"
 
 namespace shoal::models {
 namespace {

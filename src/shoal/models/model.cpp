@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "shoal/backend/accelerator/device.h"
 #include "shoal/core/layout/shares.h"
 #include "shoal/core/log.h"
 #include "shoal/core/parallel.h"
@@ -10,13 +9,77 @@
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/models/base_files.h"
-#include "shoal/models/outline.h"
 #include "shoal/nn/moe.h"
-#include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
 namespace {
+
+bool holds_different_values(const hub::WeightFiles& files, const std::string& one, const std::string& other) {
+  if (files.find(one) == nullptr || files.find(other) == nullptr) return false;
+  if (files.find(one)->shape != files.find(other)->shape) return true;
+  for (const layout::Range chunk : layout::chunks_of({0, files.find(one)->elements()})) {
+    const auto values = [&](const std::string& name) {
+      return checkpoint::read_range(files, name, chunk).to(at::kFloat);
+    };
+    if (!values(one).equal(values(other))) return true;
+  }
+  return false;
+}
+
+// transformers 5 can save each layer's experts as 3-D stacks, as it holds them in memory.
+void follow_stacked_experts(const hub::WeightFiles& files, nn::ModelConfig& config) {
+  const auto is_stack = [](const std::string& name) { return name.ends_with(".experts.gate_up_proj"); };
+  const std::vector<std::string> stored = files.names();
+  const auto stack = std::ranges::find_if(stored, is_stack);
+  if (stack == stored.end()) return;
+  const bool in_mlp = stack->ends_with(".mlp.experts.gate_up_proj");
+  const nn::ExpertNames names{.router = in_mlp ? "mlp.gate" : "block_sparse_moe.router",
+                              .module = in_mlp ? "mlp.experts." : "block_sparse_moe.experts.",
+                              .each = {{"gate_up_proj"}, "down_proj"},
+                              .stacked = true};
+  for (nn::LayerSpec& layer : config.layers) {
+    if (auto* moe = layer.find<nn::MoeSpec>()) moe->names = names;
+  }
+}
+
+// Empty if the model starts from random weights.
+std::optional<hub::WeightFiles> open_base(const fs::path& folder, bool random_weights) {
+  if (random_weights || std::distance(fs::directory_iterator(folder), {}) == 1) {
+    log_info("Starting from random weights",
+             random_weights ? "" : ", since the model's folder has only config.json");
+    return std::nullopt;
+  }
+  require(hub::has_weights(folder), folder,
+          " has no model.safetensors; add the weights, or pass --random-init to train from scratch");
+  return hub::WeightFiles(folder);
+}
+
+// Returns a parameter's name in the files. A model that was saved without its head, as GPT-2 and OPT were,
+// lacks the first component of every name.
+std::string stored_name(const hub::WeightFiles& files, const std::string& name) {
+  const std::string bare = name.substr(name.find('.') + 1);
+  return files.find(name) == nullptr && files.find(bare) != nullptr ? bare : name;
+}
+
+// Whether it is one of the constants that older versions of transformers saved among the weights.
+bool is_buffer(const std::string& name) {
+  return name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") ||
+         name.ends_with(".attn.masked_bias");
+}
+
+// Reads config.json, and corrects it for how the files store the experts and whether the head is really tied.
+nn::ModelConfig read_base_config(const fs::path& folder, const std::optional<hub::WeightFiles>& files) {
+  nn::ModelConfig config = read_model_config(folder);
+  if (!files) return config;
+  follow_stacked_experts(*files, config);
+  if (config.tied &&
+      holds_different_values(*files, nn::kHeadName, stored_name(*files, config.names.embedding_weight()))) {
+    log_warning(folder, " ties ", nn::kHeadName,
+                " to the embedding but stores different values; as in transformers, they stay apart");
+    config.tied = false;
+  }
+  return config;
+}
 
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
 fs::path fetch(const ModelOptions& options) {
@@ -29,10 +92,6 @@ fs::path fetch(const ModelOptions& options) {
 std::string pinned_name(const std::string& name, const fs::path& folder) {
   if (fs::is_directory(name)) return fs::canonical(name);
   return concat(hub::parse_model_name(name).value().repository, "@", folder.filename().string());
-}
-
-nn::TensorParallel plan_tensor_parallel(const nn::ModelConfig& config, const Parallelism& parallelism) {
-  return {parallelism.group, plan_split(config, parallelism.group->size(), parallelism.rules)};
 }
 
 at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const RandomKey& key, double deviation) {
@@ -61,7 +120,9 @@ Model::Model(const ModelOptions& options, Tuning tuning)
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
       config_(fitted_to_adapter(base_config_, tuning.options)),
-      decoder_(config_, tuning.options, plan_tensor_parallel(config_, options.parallelism)),
+      decoder_(config_, tuning.options,
+               {options.parallelism.group,
+                plan_split(config_, options.parallelism.group->size(), options.parallelism.rules)}),
       auxiliary_files_(read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
@@ -79,7 +140,7 @@ Model::Model(const ModelOptions& options, Tuning tuning)
 
 void Model::open_adapter(const fs::path& folder, hub::WeightFiles files) {
   if (base_config_.tied && !config_.tied &&
-      parameters().find(nn::module_of(config_.names.embedding_weight()) + nn::kTokenRows) != nullptr) {
+      parameters().has_lora(config_.names.embedding_weight(), nn::kTokenRows)) {
     parameters().lora()->saved->file().refuse(
         "trainable_token_indices",
         "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
@@ -110,7 +171,7 @@ std::optional<nn::AdapterConfig> Model::adapter_config() const {
         lora.targets.push_back(spec.name.substr(0, spec.name.rfind(nn::kLoraUp)));
     }
   }
-  lora.trained_whole.assign(parameters().whole_modules().begin(), parameters().whole_modules().end());
+  lora.modules_to_save.assign(parameters().saved_modules().begin(), parameters().saved_modules().end());
   return nn::AdapterConfig{lora, base_identity_ ? base_identity_->name : "",
                            config_.tied && parameters().in_adapter(config_.names.embedding_weight())};
 }
@@ -148,8 +209,8 @@ std::string Model::tied_name(const std::string& name) const {
 Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
   if (!base_ || nn::is_lora_tensor(spec.name)) return {};
   const std::string name = stored_name(*base_, spec.name);
-  const std::string twin = stored_name(*base_, tied_name(spec.name));
-  return {&*base_, base_->find(name) == nullptr && base_->find(twin) != nullptr ? twin : name};
+  const std::string tied = stored_name(*base_, tied_name(spec.name));
+  return {&*base_, base_->find(name) == nullptr && base_->find(tied) != nullptr ? tied : name};
 }
 
 Model::Stored Model::locate(const layout::TensorSpec& spec) const {
@@ -181,10 +242,9 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
     unused.erase(stored.name);
   }
   // Files may hold a second copy of a tied embedding, and of its LoRA tensors, under the head's name.
-  const auto embedding_has = [&](const char* suffix) {
-    return parameters().find(nn::module_of(config_.names.embedding_weight()) + suffix) != nullptr;
-  };
-  const bool ties_lora = config_.tied && (embedding_has(nn::kEmbeddingUp) || embedding_has(nn::kTokenRows));
+  const std::string embedding = config_.names.embedding_weight();
+  const bool ties_lora = config_.tied && (parameters().has_lora(embedding, nn::kEmbeddingUp) ||
+                                          parameters().has_lora(embedding, nn::kTokenRows));
   std::erase_if(unused, [&](const std::string& name) {
     const std::string replaced = replaced_name(name);
     const bool is_repeated =

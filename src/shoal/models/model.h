@@ -3,40 +3,12 @@
 #include <optional>
 #include <string>
 
-#include "shoal/io/hub/weights.h"
 #include "shoal/models/base_identity.h"
 #include "shoal/models/expert_lora.h"
 #include "shoal/models/folder.h"
-#include "shoal/models/model_config.h"
-#include "shoal/nn/decoder.h"
+#include "shoal/models/metadata.h"
 
 namespace shoal::models {
-
-// The tensor-parallel ranks, and the user's rules for splitting layers among them.
-struct Parallelism {
-  std::shared_ptr<comm::Communicator> group = comm::single_rank();
-  config::PartitionRules rules;
-};
-
-struct ModelOptions {
-  std::string name;  // A folder or a hub name.
-  nn::TuningOptions tuning;
-  std::optional<fs::path> adapter;  // A PEFT folder to start from. Its settings replace the tuning's LoRA.
-  bool random_weights = false;
-  uint64_t seed = 0;
-  Parallelism parallelism;
-
-  // Set only for training: all the ranks of the run. They compute the base model's fingerprint together.
-  std::shared_ptr<comm::Communicator> trainers;
-};
-
-// What a model trains, with a saved adapter's settings applied, and that adapter's open files.
-struct Tuning {
-  explicit Tuning(const ModelOptions& model);
-
-  nn::TuningOptions options;
-  std::optional<hub::WeightFiles> adapter_files;
-};
 
 // A decoder and the files that its weights come from. It can train and generate in turn: ZeRO binds its
 // parameters for training, and packing builds a separate copy for generation. The constructor is collective.

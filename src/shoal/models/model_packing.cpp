@@ -4,7 +4,6 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/models/adapted_tensor.h"
 #include "shoal/models/model.h"
-#include "shoal/nn/peft_config.h"
 
 namespace shoal::models {
 
@@ -31,9 +30,7 @@ void Model::check_adapter(nn::AdapterId adapter) const {
 DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
   if (nn::is_lora_tensor(spec.name)) return DType::Fp32;
   if (!adapter_) return dtype;
-  const auto has = [&](const char* suffix) {
-    return parameters().find(nn::module_of(spec.name) + suffix) != nullptr;
-  };
+  const auto has = [&](const char* suffix) { return parameters().has_lora(spec.name, suffix); };
   const bool is_merged =
       expert_lora(spec) != nullptr || (spec.role == layout::Role::Embedding &&
                                        (has(nn::kEmbeddingUp) || has(nn::kLoraUp) || has(nn::kTokenRows)));
@@ -87,7 +84,7 @@ void Model::pack(const nn::PackedFormat& format) {
 }
 
 void Model::pack_trained(const nn::PackedFormat& format, const UnitRunner& with_unit) {
-  // What is left is plain LoRA on linear layers, so nothing has to be merged.
+  // An adapter that can be trained is plain LoRA on linear layers, so nothing has to be merged.
   if (const auto& lora = parameters().lora(); lora && lora->saved)
     lora->saved->require_trainable({nn::module_of(config_.names.embedding_weight()), nn::kHeadModule});
   const auto value = [this](const std::string& name) { return parameters().at(name).value().detach(); };
@@ -105,7 +102,7 @@ void Model::pack_trained(const nn::PackedFormat& format, const UnitRunner& with_
                             nn::AdapterId adapter) -> std::optional<nn::LoraUpdate> {
     if (adapter != nn::kOwnAdapter) return from_files.read_update(spec, adapter);
     const std::string module = nn::module_of(spec.name);
-    if (parameters().find(module + nn::kLoraUp) == nullptr) return std::nullopt;
+    if (!parameters().has_lora(spec.name, nn::kLoraUp)) return std::nullopt;
     return nn::LoraUpdate{
         .down = value(module + nn::kLoraDown).to(at::kCPU, at::kFloat),
         .up = value(module + nn::kLoraUp).to(at::kCPU, at::kFloat) * parameters().lora()->scale_of(module)};

@@ -5,13 +5,13 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/models/newest.h"
+#include "shoal/models/provenance.h"
 
 namespace shoal::models {
 namespace {
 
 // The config comes first, so that an unsupported model is refused before its weights are downloaded.
-fs::path fetch_finished(const std::string& name) {
+fs::path fetch_weights(const std::string& name) {
   if (!fs::is_directory(name)) {
     const fs::path folder = hub::resolve_model(name, hub::RequiredFiles::Metadata);
     if (fs::exists(folder / "config.json")) read_model_config(folder);
@@ -19,8 +19,8 @@ fs::path fetch_finished(const std::string& name) {
   return hub::resolve_model(name, hub::RequiredFiles::Weights);
 }
 
-ModelOptions describe(const fs::path& folder, const std::optional<std::string>& base,
-                      const Parallelism& parallelism) {
+ModelOptions options_for(const fs::path& folder, const std::optional<std::string>& base,
+                         const Parallelism& parallelism) {
   if (!nn::is_adapter(folder)) {
     require(!base, "--base is for adapters, and ", folder, " is not one; drop it");
     require(hub::has_weights(folder), folder,
@@ -47,9 +47,9 @@ DType own_dtype(const Model& model, const std::optional<Json>& checkpoint_state)
 }  // namespace
 
 PretrainedModel::PretrainedModel(const Source& source, const std::shared_ptr<comm::Communicator>& ranks)
-    : folder(fetch_finished(newest_weights(source.name, *ranks))),
+    : folder(fetch_weights(newest_weights(source.name, *ranks))),
       checkpoint_state(checkpoint::verify_if_checkpoint(folder, *ranks)),
-      model(describe(folder, source.base, {ranks})),
+      model(options_for(folder, source.base, {ranks})),
       dtype(source.dtype ? *source.dtype : own_dtype(model, checkpoint_state)) {
   if (nn::is_adapter(folder)) checkpoint::verify_if_checkpoint(model.folder(), *ranks);
 }

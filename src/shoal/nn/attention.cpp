@@ -52,7 +52,7 @@ at::Tensor Attention::forward(const at::Tensor& x, const ForwardContext& context
   const at::Tensor key_bias = spec_.alibi ? context.positions.alibi(spec_.num_heads, spec_.head_dim)
                                                 .narrow(0, local_heads_.begin, local_heads_.size())
                                           : at::Tensor();
-  if (context.mode == Mode::Generate) {
+  if (context.is_generation()) {
     const AttentionMetadata& metadata = *context.attention_metadata;
     for (const at::Tensor& cached : {keys, qkv[2]}) round_rows_without_adapter(cached, context);
     const Cache::KvSlot& slot = metadata.cache.kv(layer_);

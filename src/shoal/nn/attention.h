@@ -1,10 +1,7 @@
 #pragma once
 
 #include "shoal/nn/linear.h"
-#include "shoal/nn/names.h"
-#include "shoal/nn/noise.h"
 #include "shoal/nn/norm.h"
-#include "shoal/nn/rope.h"
 
 namespace shoal::nn {
 
@@ -14,7 +11,7 @@ struct AttentionSpec {
   using Builds = Attention;
 
   std::string prefix = "self_attn.";
-  Siblings qkv = {"q_proj", "k_proj", "v_proj"};
+  std::vector<std::string> qkv = {"q_proj", "k_proj", "v_proj"};  // One name if they are fused.
   std::string output = "o_proj";
   bool interleaved_qkv = false;  // A fused matrix holds, for each KV head, its queries, key and value.
   bool transposed = false;       // The matrices are stored as [inputs, outputs].
@@ -53,7 +50,7 @@ class Attention final : public Module {
   Linear output_;
   layout::Range local_heads_;  // The query heads of this rank.
   int64_t local_kv_heads_;
-  Noise dropout_;
+  Dropout dropout_;
 };
 
 }  // namespace shoal::nn

@@ -20,9 +20,8 @@ std::vector<SequenceSpan> spans_of(const Batch& batch) {
 }
 
 ForwardContext make_context(const ModelConfig& config, const Batch& batch) {
-  ForwardContext context{batch.offsets, batch.noise,    batch.attention_metadata,
-                         batch.mode,    batch.adapters, Positions(spans_of(batch))};
-  if (batch.mode == Mode::Train && config.router_loss_weight != 0) {
+  ForwardContext context{batch, Positions(spans_of(batch))};
+  if (!batch.is_generation() && config.router_loss_weight != 0) {
     context.balance =
         std::make_shared<LoadBalancingLoss>(config.router_loss_weight, batch.offsets, batch.wanted);
   }
@@ -71,7 +70,7 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
   const auto context = std::make_shared<const ForwardContext>(make_context(config_, batch));
   // Generation drops the unwanted tokens after the last mixer. Training cannot, since dropout and the
   // routers' loss work on whole sequences.
-  const bool selects_early = batch.mode == Mode::Generate;
+  const bool selects_early = batch.is_generation();
   at::Tensor hidden = embed(batch.ids, *context);
   for (size_t i = 0; i < layers_.size(); ++i) {
     const at::Tensor kept = selects_early && i + 1 == layers_.size() ? batch.wanted : at::Tensor();
@@ -90,9 +89,8 @@ at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) 
   at::Tensor hidden = embedding_.rows(ids, context, config_.padding_id);
   double scale = config_.embedding_scale;
   if (config_.rounds_embedding_scale) {
-    const at::ScalarType type = context.mode == Mode::Generate
-                                    ? accelerator::scalar_type(embedding_.packed_dtype())
-                                    : hidden.scalar_type();
+    const at::ScalarType type =
+        context.is_generation() ? accelerator::scalar_type(embedding_.packed_dtype()) : hidden.scalar_type();
     scale = at::scalar_tensor(scale, type).item<double>();
   }
   hidden = scaled(hidden, scale);
@@ -100,7 +98,7 @@ at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) 
   if (const auto& learned = config_.learned_positions) {
     hidden = hidden + positions_->rows(context.positions.ids(learned->offset), context);
   }
-  return Noise{"embedding", config_.embedding_dropout}.dropout(hidden, context);
+  return Dropout{"embedding", config_.embedding_dropout}(hidden, context);
 }
 
 ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
@@ -118,8 +116,7 @@ at::Tensor Decoder::logits(const Batch& batch) const {
   const auto run = [](size_t /*unit*/, const ops::Block& block, const at::Tensor& input) {
     return block(input);
   };
-  return ops::soft_cap(head().logits(forward(batch, run).states, {.mode = batch.mode}),
-                       config_.logit_softcap);
+  return ops::soft_cap(head().logits(forward(batch, run).states), config_.logit_softcap);
 }
 
 Description Decoder::describe(DType dtype, bool on_gpu) const {

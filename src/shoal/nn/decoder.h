@@ -10,17 +10,6 @@
 
 namespace shoal::nn {
 
-// The input of one forward pass: sequences concatenated without padding.
-struct Batch {
-  at::Tensor ids;                // [tokens]
-  std::vector<int64_t> offsets;  // Where each sequence starts, followed by the token count.
-  std::vector<RandomKey> noise;  // Each sequence's random key for dropout. Empty turns dropout off.
-  at::Tensor wanted;             // The indices of the tokens whose final hidden states are needed.
-  const AttentionMetadata* attention_metadata = nullptr;  // Only in generation.
-  Mode mode = Mode::Train;
-  AdapterMap adapters;
-};
-
 // A decoder-only language model of any family, for training and generation. Building one allocates no
 // weights: it only declares them in its ParameterTable.
 class Decoder {

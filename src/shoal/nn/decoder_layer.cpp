@@ -38,13 +38,18 @@ at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& 
     }
     x = normed(sublayer.input_norm, x);
     if (is_mixer) mixer_input = x;
-    x = sublayer.dropout.dropout(normed(sublayer.output_norm, sublayer.module->forward(x, context)), context);
+    x = sublayer.dropout(normed(sublayer.output_norm, sublayer.module->forward(x, context)), context);
     // ATen's fused add with a factor rounds differently in a row's last elements, so it would make a token's
     // result depend on its place in the batch.
     hidden = hidden + (sublayer.scale == 1 ? x : x * sublayer.scale);
     hidden = normed(sublayer.sum_norm, is_mixer ? keep(hidden) : hidden);
   }
-  return layer_drop_.layer_drop(input, hidden, context);
+  if (!layer_drop_.is_active(context)) return hidden;
+  // LayerDrop. The layer has run for the sequences that skip it too, since every rank must reach the same
+  // collectives. With a width of 0, all the tokens of a sequence draw the same number.
+  const at::Tensor draws =
+      ops::uniform_rows(ops::token_keys(context.offsets, layer_drop_.keys(context), 0), 1);
+  return at::where(draws < layer_drop_.rate, input, hidden);
 }
 
 void DecoderLayer::describe(Description& description) const {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shoal/nn/noise.h"
+#include "shoal/nn/dropout.h"
 #include "shoal/nn/norm.h"
 
 namespace shoal::nn {
@@ -21,7 +21,7 @@ struct SublayerSpec {
   Input input = Input::Residual;
   std::optional<NormSpec> input_norm, output_norm, sum_norm;
   double scale = 1;
-  Noise dropout;  // Sublayers whose dropout has the same name use the same mask.
+  Dropout dropout;  // Sublayers whose dropout has the same name use the same mask.
 };
 
 // The first sublayer is the mixer, the only one in which tokens see each other. The feed-forward comes next.
@@ -62,12 +62,12 @@ class DecoderLayer {
     std::optional<Norm> input_norm, output_norm, sum_norm;
     std::unique_ptr<Module> module;
     double scale;
-    Noise dropout;
+    Dropout dropout;
   };
 
   int64_t hidden_size_;
   std::vector<Sublayer> sublayers_;
-  Noise layer_drop_;
+  Dropout layer_drop_;
 };
 
 }  // namespace shoal::nn

@@ -10,7 +10,7 @@ Embedding::Embedding(ParameterTable& table, const std::string& name, int64_t ids
       weight_(table.add_weight({{&table.add({name, {ids, width}, layout::Role::Embedding}, alias)}})) {
   require(!spec().split.cuts() || spec().split.axis == 0, "the tensor-parallel plan cuts the columns of ",
           name, "; cut its rows instead");
-  table.add_table_lora(name);
+  table.add_embedding_lora(name);
 }
 
 void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
@@ -19,19 +19,17 @@ void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
 
 at::Tensor Embedding::rows(const at::Tensor& ids, const ForwardContext& context,
                            std::optional<int64_t> padding_id) const {
-  const auto look_up = [&](const at::Tensor& indices) {
-    return weight_.rows(indices, context.mode, padding_id);
-  };
-  if (!spec().split.cuts()) return look_up(ids);
+  if (!spec().split.cuts()) return weight_.rows(ids, context, padding_id);
   const layout::Range own = spec().split.own().front();
   if (padding_id) *padding_id -= own.begin;
   const at::Tensor indices = (ids - own.begin).clamp(0, own.size() - 1);
-  return group_.sum(look_up(indices).masked_fill((indices + own.begin != ids).unsqueeze(1), 0), spec().name);
+  const at::Tensor found = weight_.rows(indices, context, padding_id);
+  return group_.sum(found.masked_fill((indices + own.begin != ids).unsqueeze(1), 0), spec().name);
 }
 
-at::Tensor Embedding::logits(const at::Tensor& hidden, const ForwardContext& context) const {
+at::Tensor Embedding::logits(const at::Tensor& hidden) const {
   const at::Tensor own = ops::linear(hidden, weight_.packed().front(),
-                                     bias_ == nullptr ? at::Tensor() : bias_->get(context).value());
+                                     bias_ == nullptr ? at::Tensor() : bias_->packed().value());
   return spec().split.cuts() ? group_.gather(own, spec().split, "logits") : own;
 }
 

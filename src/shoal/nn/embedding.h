@@ -26,7 +26,7 @@ class Embedding {
   DType packed_dtype() const { return weight_.packed_dtype(); }
 
   // Returns fp32 [tokens, all ids]. For generation only.
-  at::Tensor logits(const at::Tensor& hidden, const ForwardContext& context) const;
+  at::Tensor logits(const at::Tensor& hidden) const;
 
   // See ops::head_loss. Every tensor-parallel rank gets the full loss, and gradients that sum to the true
   // ones.

@@ -12,11 +12,6 @@
 
 namespace shoal::nn {
 
-enum class Mode {
-  Train,     // Differentiable, with the parameters that ZeRO binds. Evaluation uses this mode too.
-  Generate,  // Not differentiable, with the packed weights, fp32 activations and a KV cache.
-};
-
 // In generation, where the cache holds each sequence's earlier tokens, and where the new ones go.
 struct AttentionMetadata {
   Cache& cache;
@@ -29,13 +24,22 @@ struct AttentionMetadata {
   DType base_dtype = DType::Fp32;
 };
 
-// What the layers need to know about the batch of one forward pass.
-struct ForwardContext {
-  std::vector<int64_t> offsets;  // The index of each sequence's first token, then the token count.
-  std::vector<RandomKey> noise;  // Each sequence's random key for dropout. Empty in evaluation.
-  const AttentionMetadata* attention_metadata = nullptr;
-  Mode mode = Mode::Train;
+// The input of one forward pass: sequences concatenated without padding.
+struct Batch {
+  at::Tensor ids;                       // [tokens]
+  std::vector<int64_t> offsets;         // Where each sequence starts, followed by the token count.
+  std::vector<RandomKey> dropout_keys;  // One for each sequence. Empty turns dropout off.
+  at::Tensor wanted;                    // The indices of the tokens whose final hidden states are needed.
+  const AttentionMetadata* attention_metadata = nullptr;  // Only in generation.
   AdapterMap adapters;
+
+  // Generation uses the packed weights, fp32 activations and a KV cache, and is not differentiable. Training
+  // and evaluation use the parameters that ZeRO binds.
+  bool is_generation() const { return attention_metadata != nullptr; }
+};
+
+// A batch, with the state that the layers share during its forward pass.
+struct ForwardContext : Batch {
   Positions positions;
   std::shared_ptr<LoadBalancingLoss> balance;  // Null unless the model has that loss.
 };

@@ -11,23 +11,23 @@ using layout::Fill;
 using layout::Role;
 using layout::Style;
 
-Linear::Linear(ParameterTable& table, const std::vector<Part>& parts, const Form& form)
-    : table_(table), inputs_{0, form.inputs} {
+Linear::Linear(ParameterTable& table, const std::vector<Part>& parts, const Options& options)
+    : table_(table), inputs_{0, options.inputs} {
   std::vector<Weight::Part> matrices;
   std::vector<ops::Parameter*> biases;
   for (const auto& [module, outputs, heads] : parts) {
-    std::vector<int64_t> shape = {outputs, form.inputs};
-    if (form.transposed) std::swap(shape[0], shape[1]);
+    std::vector<int64_t> shape = {outputs, options.inputs};
+    if (options.transposed) std::swap(shape[0], shape[1]);
     matrices.push_back({&table.add({.name = module + ".weight",
                                     .shape = shape,
                                     .heads = heads,
-                                    .transposed = form.transposed,
-                                    .use = form.use})});
-    if (form.bias) biases.push_back(&table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros}));
-    loras_.push_back(form.adaptable ? table.add_lora(module, form.inputs, outputs) : std::nullopt);
+                                    .transposed = options.transposed,
+                                    .use = options.use})});
+    if (options.bias) biases.push_back(&table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros}));
+    loras_.push_back(options.adaptable ? table.add_lora(module, options.inputs, outputs) : std::nullopt);
   }
   weight_ = &table.add_weight(std::move(matrices));
-  if (form.bias) bias_ = &table.add_vector(std::move(biases));
+  if (options.bias) bias_ = &table.add_vector(std::move(biases));
   for (size_t i = 0; i < parts.size(); ++i) {
     require(parts.size() == 1 || !is_row_parallel(i), "the tensor-parallel plan cuts the inputs of ",
             parts[i].module, ", which it shares with other layers; cut its outputs instead");
@@ -45,7 +45,7 @@ ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& conte
     input = x.narrow(1, split().own().front().begin, split().own().front().size());
   }
   ops::Tensors outputs;
-  if (context.mode == Mode::Generate) {
+  if (context.is_generation()) {
     const at::Tensor fused = generation_product(input, context);
     outputs = loras_.size() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(weight_->widths(), 1);
   } else {
@@ -60,7 +60,7 @@ at::Tensor Linear::gated(const at::Tensor& x, ops::Activation activation,
   const auto is_local = [&](size_t part) {
     return split(part).style == Style::Whole || split(part).style == Style::Column;
   };
-  const bool can_fuse = context.mode == Mode::Generate && bias_ == nullptr && !weight_->has_packed_lora() &&
+  const bool can_fuse = context.is_generation() && bias_ == nullptr && !weight_->has_packed_lora() &&
                         is_local(0) && is_local(loras_.size() - 1);
   return can_fuse ? ops::gated_linear(x, weight_->packed().front(), activation)
                   : gate((*this)(x, context), activation);
@@ -77,7 +77,7 @@ at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const Forw
   if (!loras_[part] || (runs.size() == 1 && runs[0].adapter == kNoAdapter)) return base;
 
   const auto& [down, up, scale] = *loras_[part];
-  const at::Tensor input = Noise{weight_->spec(part).name, table_.lora()->dropout}.dropout(
+  const at::Tensor input = Dropout{weight_->spec(part).name, table_.lora()->dropout}(
       x, context, down->spec().whole_shape()[1], is_row_parallel() ? split().own().front().begin : 0);
   at::Tensor adapted = base.add(ops::linear(ops::linear(input, *down), *up), scale);
   if (runs.size() == 1) return adapted;
@@ -129,7 +129,7 @@ bool Linear::describe(Description& description) const {
   return needs_input;
 }
 
-std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,
+std::vector<Linear::Part> parts_named(const std::string& module, const std::vector<std::string>& names,
                                       const std::vector<int64_t>& widths) {
   if (names.size() == 1) {
     return {{module + names[0], std::accumulate(widths.begin(), widths.end(), int64_t{0})}};

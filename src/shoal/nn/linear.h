@@ -5,10 +5,8 @@
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
-#include "shoal/nn/description.h"
-#include "shoal/nn/names.h"
-#include "shoal/nn/noise.h"
-#include "shoal/nn/parameter_table.h"
+#include "shoal/nn/dropout.h"
+#include "shoal/nn/module.h"
 
 namespace shoal::nn {
 
@@ -24,7 +22,7 @@ class Linear {
   };
 
   // What the parts have in common.
-  struct Form {
+  struct Options {
     int64_t inputs;
     bool bias = false;
     bool transposed = false;  // The matrices are stored as [inputs, outputs].
@@ -32,7 +30,7 @@ class Linear {
     bool adaptable = true;  // Whether LoRA may target it.
   };
 
-  Linear(ParameterTable& table, const std::vector<Part>& parts, const Form& form);
+  Linear(ParameterTable& table, const std::vector<Part>& parts, const Options& options);
 
   // The input features that this rank must supply: all of them, unless the layer is row-parallel.
   layout::Range inputs() const { return inputs_; }
@@ -68,7 +66,7 @@ class Linear {
 
 // The parts for layers under `module` with these widths: one for each name, or a single fused part if there
 // is only one name.
-std::vector<Linear::Part> parts_named(const std::string& module, const Siblings& names,
+std::vector<Linear::Part> parts_named(const std::string& module, const std::vector<std::string>& names,
                                       const std::vector<int64_t>& widths);
 
 // activation(gate) * up, where gate and up are two tensors, or the halves of one.

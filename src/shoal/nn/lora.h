@@ -1,41 +1,55 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "shoal/core/json.h"
+#include "shoal/nn/fields.h"
+#include "shoal/nn/names.h"
 
+// The settings of a LoRA adapter, and PEFT's adapter_config.json that holds them.
 namespace shoal::nn {
 
-// PEFT's names.
-inline constexpr const char* kAdapterConfig = "adapter_config.json";
-inline constexpr const char* kAdapterStem = "adapter_model";
-inline constexpr const char* kAdapterPrefix = "base_model.model.";  // Before each tensor's name.
+// Interprets a saved adapter's adapter_config.json for each module, following PEFT's rules.
+class PeftConfig {
+ public:
+  // Refuses variants of LoRA that Shoal cannot compute, naming the key.
+  explicit PeftConfig(Fields file);
 
-// The suffixes that PEFT appends to a module's name for the tensors that LoRA adds.
-inline constexpr const char* kLoraDown = ".lora_A.weight";
-inline constexpr const char* kLoraUp = ".lora_B.weight";
-inline constexpr const char* kLoraBias = ".lora_B.bias";
-inline constexpr const char* kEmbeddingDown = ".lora_embedding_A";
-inline constexpr const char* kEmbeddingUp = ".lora_embedding_B";
-inline constexpr const char* kDoraMagnitude = ".lora_magnitude_vector";
-inline constexpr const char* kTokenRows = ".token_adapter.trainable_tokens_delta";
+  const Fields& file() const { return file_; }
 
-// PEFT inserts this before "weight" or "bias" when it saves the base tensors of a module that LoRA wraps.
-inline constexpr const char* kBaseLayer = ".base_layer";
+  // "all-linear" excludes embeddings and the output head.
+  bool targets(const std::string& module, bool is_embedding_or_head) const;
 
-// The same for an embedding with trainable tokens.
-inline constexpr const char* kTokenBaseLayer = ".token_adapter.base_layer";
+  // From "rank_pattern" and "alpha_pattern", if one names the module.
+  std::optional<int64_t> rank_of(const std::string& module) const;
+  std::optional<double> alpha_of(const std::string& module) const;
 
-// Whether the tensor is one that LoRA adds, as opposed to one of the base model's.
-inline bool is_lora_tensor(std::string_view name) {
-  return name.find(".lora_") != std::string_view::npos || name.ends_with(kTokenRows);
-}
+  bool uses_dora() const { return file_.get("use_dora", false); }
+  bool keeps_tie() const { return file_.get("ensure_weight_tying", false); }
+  bool has_lora_bias() const { return file_.get("lora_bias", false); }
 
-class PeftConfig;
+  // The token ids whose rows the adapter replaces in this embedding or head.
+  std::vector<int64_t> trainable_tokens(const std::string& module, bool is_input_embedding) const;
+
+  // Refuses the variants that can be generated from and exported, but not trained further. `embeddings` names
+  // the modules of the embeddings and the head, on which LoRA is one such variant.
+  void require_trainable(const std::vector<std::string>& embeddings) const;
+
+ private:
+  using Matcher = std::function<bool(const std::string& module)>;
+
+  Matcher regex_matcher(const std::string& key, const std::string& expression) const;
+  Matcher selection(const std::string& key) const;
+  Matcher layer_selection() const;
+
+  Fields file_;
+  Matcher targeted_, excluded_, in_layers_;
+  std::vector<std::pair<Matcher, int64_t>> ranks_;
+  std::vector<std::pair<Matcher, double>> alphas_;
+};
 
 // The settings of a LoRA adapter. As in PEFT, a module is named in full or by the last parts of its name.
 struct Lora {
@@ -43,8 +57,8 @@ struct Lora {
   double alpha = 8;
   double dropout = 0;
   bool rank_stabilized = false;
-  std::vector<std::string> targets;        // If empty, every linear layer of the decoder layers.
-  std::vector<std::string> trained_whole;  // PEFT's modules_to_save.
+  std::vector<std::string> targets;          // If empty, every linear layer of the decoder layers.
+  std::vector<std::string> modules_to_save;  // Trained in full, and saved with the adapter.
 
   // Set for a saved adapter. Its file has more ways to select modules, and to give each a rank and an alpha.
   std::shared_ptr<const PeftConfig> saved;
@@ -60,7 +74,7 @@ struct Lora {
 // Whether a selector such as "q_proj" is the module's name or its last parts.
 bool names_module(const std::string& selector, const std::string& module);
 
-// If `selector`, an entry of `trained_whole`, matches a module that contains the parameter, returns the
+// If `selector`, an entry of `modules_to_save`, matches a module that contains the parameter, returns the
 // selector extended to a complete name. Older PEFT releases match any suffix, so "norm" can give
 // "input_layernorm". Newer releases match only complete names.
 std::optional<std::string> enclosing_module(const std::string& selector, const std::string& parameter);

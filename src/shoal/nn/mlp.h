@@ -2,12 +2,15 @@
 
 #include "shoal/backend/ops/activation.h"
 #include "shoal/nn/linear.h"
-#include "shoal/nn/module.h"
-#include "shoal/nn/names.h"
 
 namespace shoal::nn {
 
 class Mlp;
+
+struct MlpNames {
+  std::vector<std::string> up = {"gate_proj", "up_proj"};  // One name if they are fused, or there is no gate.
+  std::string down = "down_proj";
+};
 
 struct MlpSpec {
   using Builds = Mlp;

@@ -5,9 +5,19 @@
 
 #include "shoal/core/json.h"
 #include "shoal/nn/decoder_layer.h"
-#include "shoal/nn/names.h"
 
 namespace shoal::nn {
+
+// The names in the weight files of the modules around the layers. Each spec inside a layer carries its own.
+// All the defaults are Llama's.
+struct Names {
+  std::string root = "model.";  // The prefix of everything but the head.
+  std::string embedding = "embed_tokens";
+  std::string layers = "layers";
+
+  std::string embedding_weight() const { return root + embedding + ".weight"; }
+  std::string layer(int64_t index) const { return root + layers + "." + std::to_string(index); }
+};
 
 // A trained embedding of each position, which limits the length of a sequence.
 struct LearnedPositions {
@@ -26,8 +36,7 @@ struct ModelConfig {
   int64_t hidden_size;
   double initializer_range;
 
-  int64_t
-      embedding_size;  // If it differs from hidden_size, linear layers convert before and after the layers.
+  int64_t embedding_size;  // If it is not hidden_size, a linear layer converts at each end of the layers.
   std::optional<int64_t> padding_id;
   double embedding_scale = 1;
   bool rounds_embedding_scale = false;  // Gemma first rounds the scale to the dtype of the weights.
@@ -42,6 +51,8 @@ struct ModelConfig {
   double logit_scale = 1;
   float logit_softcap = 0;        // Unless it is 0, logits become softcap * tanh(logit / softcap).
   double router_loss_weight = 0;  // The coefficient of the LoadBalancingLoss, or 0 for none.
+  // MoeSpec's top_k and renormalize. The base model's fingerprint covers them even if every layer is dense.
+  std::pair<int64_t, bool> routing = {0, true};
 
   std::string head_weight() const { return tied ? names.embedding_weight() : kHeadName; }
 

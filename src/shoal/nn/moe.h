@@ -2,13 +2,18 @@
 
 #include <optional>
 
-#include "shoal/nn/experts.h"
 #include "shoal/nn/mlp.h"
-#include "shoal/nn/noise.h"
 
 namespace shoal::nn {
 
 class MoE;
+
+struct ExpertNames {
+  std::string router = "mlp.gate";
+  std::string module = "mlp.experts.";
+  MlpNames each;         // The modules under each expert's index.
+  bool stacked = false;  // If set, `each` instead names two 3-D tensors that hold all the experts.
+};
 
 struct MoeSpec {
   using Builds = MoE;
@@ -28,8 +33,8 @@ struct MoeSpec {
   std::optional<SharedExpert> shared;
 };
 
-// A mixture of experts with a softmax top-k router. Under tensor parallelism a rank has a slice of every
-// expert.
+// A mixture of experts with a softmax top-k router. Each expert is a gated MLP. Under tensor parallelism a
+// rank has a slice of every expert.
 class MoE final : public Module {
  public:
   MoE(const Scope& scope, const MoeSpec& spec);
@@ -38,13 +43,19 @@ class MoE final : public Module {
   bool describe(Description& description) const override;
 
  private:
+  void add_experts(const Scope& scope);
+  at::Tensor add_jitter(const at::Tensor& x, const ForwardContext& context) const;
   ops::Routing route(const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor mix_for_training(const at::Tensor& x, const ops::Routing& routing) const;
+  void describe_experts(Description& description) const;
 
+  const TensorGroup& group_;
   MoeSpec spec_;
   int64_t layer_;
-  Noise jitter_;
+  Dropout jitter_;
   Linear router_;
-  Experts experts_;
+  const Weight* gate_up_;  // These two hold the matrices of all the experts.
+  const Weight* down_;
   std::optional<Mlp> shared_;
   std::optional<Linear> shared_gate_;
 };

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
-#include <vector>
+#include <string_view>
 
-// The names of modules in Hugging Face weight files. The defaults are Llama's.
+// The names that transformers and PEFT give to files and tensors in every family.
 namespace shoal::nn {
 
 inline constexpr const char* kHeadModule = "lm_head";
@@ -12,30 +11,29 @@ inline constexpr const char* kHeadName = "lm_head.weight";
 
 inline std::string module_of(const std::string& tensor) { return tensor.substr(0, tensor.rfind('.')); }
 
-// The names of linear layers that share an input, in order. A single name means that they are fused into one
-// matrix.
-using Siblings = std::vector<std::string>;
+// PEFT's names.
+inline constexpr const char* kAdapterConfig = "adapter_config.json";
+inline constexpr const char* kAdapterStem = "adapter_model";
+inline constexpr const char* kAdapterPrefix = "base_model.model.";  // Before each tensor's name.
 
-struct MlpNames {
-  Siblings up = {"gate_proj", "up_proj"};
-  std::string down = "down_proj";
-};
+// The suffixes that PEFT appends to a module's name for the tensors that LoRA adds.
+inline constexpr const char* kLoraDown = ".lora_A.weight";
+inline constexpr const char* kLoraUp = ".lora_B.weight";
+inline constexpr const char* kLoraBias = ".lora_B.bias";
+inline constexpr const char* kEmbeddingDown = ".lora_embedding_A";
+inline constexpr const char* kEmbeddingUp = ".lora_embedding_B";
+inline constexpr const char* kDoraMagnitude = ".lora_magnitude_vector";
+inline constexpr const char* kTokenRows = ".token_adapter.trainable_tokens_delta";
 
-struct ExpertNames {
-  std::string router = "mlp.gate";
-  std::string module = "mlp.experts.";
-  MlpNames each;         // The modules under each expert's index.
-  bool stacked = false;  // If set, `each` instead names two 3-D tensors that hold all the experts.
-};
+// PEFT inserts this before "weight" or "bias" when it saves the base tensors of a module that LoRA wraps.
+inline constexpr const char* kBaseLayer = ".base_layer";
 
-// The modules around the layers. Each spec inside a layer carries its own names.
-struct Names {
-  std::string root = "model.";  // The prefix of everything but the head.
-  std::string embedding = "embed_tokens";
-  std::string layers = "layers";
+// The same for an embedding with trainable tokens.
+inline constexpr const char* kTokenBaseLayer = ".token_adapter.base_layer";
 
-  std::string embedding_weight() const { return root + embedding + ".weight"; }
-  std::string layer(int64_t index) const { return root + layers + "." + std::to_string(index); }
-};
+// Whether the tensor is one that LoRA adds, as opposed to one of the base model's.
+inline bool is_lora_tensor(std::string_view name) {
+  return name.find(".lora_") != std::string_view::npos || name.ends_with(kTokenRows);
+}
 
 }  // namespace shoal::nn

@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "shoal/core/error.h"
-#include "shoal/nn/names.h"
-#include "shoal/nn/peft_config.h"
 
 namespace shoal::nn {
 namespace {
@@ -35,7 +33,7 @@ ops::Parameter& ParameterTable::add(layout::TensorSpec spec, const std::string& 
   bool frozen = false;
   for (const std::string& name : {spec.name, alias}) {
     if (name.empty()) continue;
-    adapter |= is_trained_whole(name);
+    adapter |= is_module_to_save(name);
     frozen |= is_frozen(name);
   }
   if (adapter || tuning_.replaced.contains(spec.name)) adapter_names_.insert(spec.name);
@@ -101,15 +99,15 @@ const layout::TensorSpec* ParameterTable::find(const std::string& name) const {
 
 std::optional<LoraFactors> ParameterTable::add_lora(const std::string& module, int64_t inputs,
                                                     int64_t outputs) {
-  if (!adapts(module, /*is_table=*/false)) return std::nullopt;
+  if (!adapts(module, /*is_embedding_or_head=*/false)) return std::nullopt;
   if (lora()->saved && lora()->saved->has_lora_bias())
     add({module + kLoraBias, {outputs}, layout::Role::Vector});
   return add_factors(module, inputs, outputs, /*of_embedding=*/false);
 }
 
-void ParameterTable::add_table_lora(const std::string& weight) {
+void ParameterTable::add_embedding_lora(const std::string& weight) {
   const std::string module = module_of(weight);
-  if (!adapts(module, /*is_table=*/true)) return;
+  if (!adapts(module, /*is_embedding_or_head=*/true)) return;
   const std::vector<int64_t> shape = find(weight)->whole_shape();
   shared_change_ = weight;
   const bool is_embedding = weight != kHeadName;
@@ -143,21 +141,22 @@ LoraFactors ParameterTable::add_factors(const std::string& module, int64_t input
       lora()->scale_of(module)};
 }
 
-bool ParameterTable::adapts(const std::string& module, bool is_table) {
-  if (!lora() || is_trained_whole(module + ".weight")) return false;
-  if (lora()->saved) return lora()->saved->targets(module, is_table);
-  return !is_table && (lora()->targets.empty() ||
-                       select(lora()->targets, used_targets_,
-                              [&](const std::string& target) { return names_module(target, module); }));
+bool ParameterTable::adapts(const std::string& module, bool is_embedding_or_head) {
+  if (!lora() || is_module_to_save(module + ".weight")) return false;
+  if (lora()->saved) return lora()->saved->targets(module, is_embedding_or_head);
+  return !is_embedding_or_head &&
+         (lora()->targets.empty() || select(lora()->targets, used_targets_, [&](const std::string& target) {
+            return names_module(target, module);
+          }));
 }
 
-bool ParameterTable::is_trained_whole(const std::string& name) {
-  return lora() && select(lora()->trained_whole, used_whole_, [&](const std::string& selector) {
+bool ParameterTable::is_module_to_save(const std::string& name) {
+  return lora() && select(lora()->modules_to_save, used_modules_to_save_, [&](const std::string& selector) {
            const std::optional<std::string> module = enclosing_module(selector, name);
            // Only older PEFT releases match a partial name. The saved tensors show whether this one did.
            if (!module || (lora()->saved && *module != selector && !tuning_.replaced.contains(name)))
              return false;
-           whole_modules_.insert(*module);
+           saved_modules_.insert(*module);
            return true;
          });
 }
@@ -179,8 +178,8 @@ void ParameterTable::check_selection() const {
     require(used_targets_.contains(target), "the LoRA target \"", target,
             "\" is not a linear layer of the blocks, such as q_proj; --lora-train-full trains other modules");
   }
-  for (const std::string& module : selection.trained_whole) {
-    require(used_whole_.contains(module), "there is no module \"", module,
+  for (const std::string& module : selection.modules_to_save) {
+    require(used_modules_to_save_.contains(module), "there is no module \"", module,
             "\" to train in full; name one such as lm_head or input_layernorm");
   }
   require(tuning_.freeze.empty() || std::any_of(parameters_.begin(), parameters_.end(),

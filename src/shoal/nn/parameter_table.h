@@ -72,7 +72,7 @@ class ParameterTable {
 
   // The same for an embedding or output head that has been added, and for its trainable tokens. Only saved
   // adapters have such tensors. They are merged into the matrix when it is packed, and cannot be trained.
-  void add_table_lora(const std::string& weight);
+  void add_embedding_lora(const std::string& weight);
   void add_token_rows(const std::string& weight, bool is_input_embedding);
 
   // Call this after adding every parameter. It refuses a glob or module name that matched nothing, and a
@@ -102,11 +102,16 @@ class ParameterTable {
   const layout::TensorSpec* find(const std::string& name) const;
   const ops::Parameter& at(const std::string& name) const { return *by_name_.at(name); }
 
+  // Whether the module of this parameter has the LoRA tensor with that suffix, such as kLoraUp.
+  bool has_lora(const std::string& name, const char* suffix) const {
+    return by_name_.contains(module_of(name) + suffix);
+  }
+
   // Whether the parameter belongs in the adapter rather than the base model.
   bool in_adapter(const std::string& name) const { return adapter_names_.contains(name); }
 
   // The modules that LoRA trains in full, named so that every PEFT release matches the same ones.
-  const std::set<std::string>& whole_modules() const { return whole_modules_; }
+  const std::set<std::string>& saved_modules() const { return saved_modules_; }
 
  private:
   struct UnitWeights {
@@ -114,9 +119,9 @@ class ParameterTable {
     std::deque<Vector> vectors;
   };
 
-  bool adapts(const std::string& module, bool is_table);
+  bool adapts(const std::string& module, bool is_embedding_or_head);
   LoraFactors add_factors(const std::string& module, int64_t inputs, int64_t outputs, bool of_embedding);
-  bool is_trained_whole(const std::string& name);
+  bool is_module_to_save(const std::string& name);
   bool is_frozen(const std::string& name);
 
   TuningOptions tuning_;
@@ -128,8 +133,8 @@ class ParameterTable {
   std::vector<UnitSpec> units_;
   std::deque<UnitWeights> unit_weights_;
   std::string shared_change_;  // A tensor that the adapter changes for all rows, or empty.
-  std::set<std::string> adapter_names_, whole_modules_;
-  std::set<std::string> used_globs_, used_targets_, used_whole_;
+  std::set<std::string> adapter_names_, saved_modules_;
+  std::set<std::string> used_globs_, used_targets_, used_modules_to_save_;
 };
 
 }  // namespace shoal::nn

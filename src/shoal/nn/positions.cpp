@@ -3,10 +3,171 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numbers>
 
 #include "shoal/backend/accelerator/device.h"
 
 namespace shoal::nn {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+struct Unscaled {
+  double theta;
+  double width;  // The number of rotated features in each head.
+  double max_length;
+  double original_length;  // The context length in pretraining, before it was extended.
+
+  double frequency(int64_t pair) const { return std::pow(theta, -2.0 * static_cast<double>(pair) / width); }
+};
+
+// Collects RoPE's keys, which transformers 4 and 5 keep in different places, into one object.
+Fields gather_parameters(const Fields& config) {
+  const char* key = config.has("rope_scaling") && !config.get<Json>("rope_scaling").empty()
+                        ? "rope_scaling"
+                        : "rope_parameters";
+  Json merged =
+      Fields(config.get<Json>(key, Json::object()), concat(config.source(), ": \"", key, "\"")).json();
+  if (std::any_of(merged.begin(), merged.end(), [](const Json& value) { return value.is_object(); })) {
+    config.refuse(key, "RoPE settings that differ by layer type are not supported");
+  }
+  for (const char* shared : {"rope_theta", "partial_rotary_factor"}) {
+    if (!merged.contains(shared) && config.has(shared)) merged[shared] = config.get<Json>(shared);
+  }
+  const char* original = "original_max_position_embeddings";
+  if (config.has(original)) merged[original] = config.get<Json>(original);
+  return {merged, config.source() + " (RoPE)"};
+}
+
+double positive(const Fields& rope, const std::string& key, std::optional<double> fallback = std::nullopt) {
+  const double value = fallback ? rope.get(key, *fallback) : rope.get<double>(key);
+  if (value <= 0) rope.refuse(key, "it must be above 0");
+  return value;
+}
+
+Rope::Scaling dynamic(const Fields& rope, const Unscaled& base) {
+  return {[base, factor = positive(rope, "factor")](int64_t pair, int64_t length) {
+            const double stretch =
+                factor * std::max(1.0, static_cast<double>(length) / base.max_length) - factor + 1;
+            Unscaled stretched = base;
+            stretched.theta *= std::pow(stretch, base.width / (base.width - 2));
+            return stretched.frequency(pair);
+          },
+          1, static_cast<int64_t>(base.max_length)};
+}
+
+Rope::Scaling llama3(const Fields& rope, const Unscaled& base) {
+  const double factor = positive(rope, "factor");
+  const double low = positive(rope, "low_freq_factor");
+  const double high = positive(rope, "high_freq_factor");
+  return {[=](int64_t pair, int64_t /*length*/) {
+    const double turns = base.original_length * base.frequency(pair) / kTurn;
+    const double kept = turns <= low ? 0 : (turns >= high ? 1 : (turns - low) / (high - low));
+    return base.frequency(pair) * std::lerp(1 / factor, 1.0, kept);
+  }};
+}
+
+Rope::Scaling yarn(const Fields& rope, const Unscaled& base) {
+  const double factor = positive(rope, "factor", base.max_length / base.original_length);
+  const auto pair_that_turns = [&](double times) {
+    return base.width * std::log(base.original_length / (kTurn * times)) / (2 * std::log(base.theta));
+  };
+  const double fast = pair_that_turns(positive(rope, "beta_fast", 32));
+  const double slow = pair_that_turns(positive(rope, "beta_slow", 1));
+  const bool truncate = rope.get("truncate", true);
+  const double first = std::max(truncate ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(truncate ? std::ceil(slow) : slow, base.width - 1);
+  const double ramp = last == first ? 0.001 : last - first;
+
+  const auto growth = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
+  const double own = rope.get("mscale", 0.0);
+  const double all = rope.get("mscale_all_dim", 0.0);
+  return {[=](int64_t pair, int64_t /*length*/) {
+            const double slowed = std::clamp((static_cast<double>(pair) - first) / ramp, 0.0, 1.0);
+            return base.frequency(pair) * std::lerp(1.0, 1 / factor, slowed);
+          },
+          rope.get("attention_factor", own != 0 && all != 0 ? growth(own) / growth(all) : growth(1))};
+}
+
+Rope::Scaling longrope(const Fields& rope, const Unscaled& base) {
+  const auto divisors = [&](const std::string& key) {
+    auto values = rope.get<std::vector<double>>(key);
+    if (2 * values.size() != static_cast<size_t>(base.width)) {
+      rope.refuse(key, concat("it must have ", base.width / 2, " numbers, one for each rotated pair"));
+    }
+    return values;
+  };
+  const double factor = positive(rope, "factor", base.max_length / base.original_length);
+  return {
+      [base, near = divisors("short_factor"), far = divisors("long_factor")](int64_t pair, int64_t length) {
+        return base.frequency(pair) / (static_cast<double>(length) > base.original_length ? far : near)[pair];
+      },
+      rope.get("attention_factor",
+               std::sqrt(1 + std::log(std::max(factor, 1.0)) / std::log(base.original_length))),
+      static_cast<int64_t>(base.original_length), /*restarts=*/true};
+}
+
+int64_t read_pairs(const Fields& config, int64_t head_dim, const RopeTraits& traits) {
+  const Fields rope = gather_parameters(config);
+  const char* key = "partial_rotary_factor";
+  const double share = positive(rope, key, traits.partial_rotary_factor.value_or(1));
+  if (share != 1 && !traits.partial_rotary_factor) rope.refuse(key, "this family rotates whole heads");
+  if (share > 1) rope.refuse(key, "it must be at most 1");
+  const auto width = static_cast<int64_t>(static_cast<double>(head_dim) * share);
+  require(width > 0 && width % 2 == 0, config.source(), ": RoPE would turn ", width,
+          " values of each head, but needs an even number; set \"head_dim\" or \"", key, "\"");
+  return width / 2;
+}
+
+Rope::Scaling read_scaling(const Fields& config, int64_t pairs, int64_t max_positions,
+                           const RopeTraits& traits) {
+  const Fields rope = gather_parameters(config);
+  const auto max_length = static_cast<double>(max_positions);
+  const Unscaled base{positive(rope, "rope_theta", traits.theta), 2 * static_cast<double>(pairs), max_length,
+                      positive(rope, "original_max_position_embeddings", max_length)};
+  const char* key = rope.has("rope_type") ? "rope_type" : "type";
+  const auto type = rope.get<std::string>(key, "default");
+  if (type == "default" || type == "linear") {
+    const double factor = type == "linear" ? positive(rope, "factor") : 1;
+    return {[=](int64_t pair, int64_t /*length*/) { return base.frequency(pair) / factor; }};
+  }
+  if (type == "dynamic") return dynamic(rope, base);
+  if (type == "llama3") return llama3(rope, base);
+  if (type == "longrope" || (traits.old_longrope_names && (type == "su" || type == "yarn"))) {
+    return longrope(rope, base);
+  }
+  if (type == "yarn") return yarn(rope, base);
+  rope.refuse(key, "the supported types are default, linear, dynamic, llama3, yarn and longrope");
+}
+
+}  // namespace
+
+Rope::Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits)
+    : head_dim_(head_dim),
+      pairs_(read_pairs(config, head_dim, traits)),
+      scaling_(read_scaling(config, pairs_, max_positions, traits)) {}
+
+ops::Rotation Rope::rotation(std::span<const SequenceSpan> spans) const {
+  std::vector<float> cosines, sines, frequencies(pairs_);
+  const auto attention_factor = static_cast<float>(scaling_.attention_factor);
+  for (const SequenceSpan& span : spans) {
+    for (int64_t pair = 0; pair < pairs_; ++pair) {
+      frequencies[pair] = static_cast<float>(scaling_.frequency(pair, span.length));
+    }
+    for (int64_t position = span.positions.begin; position < span.positions.end; ++position) {
+      for (const float frequency : frequencies) {
+        // The product is taken in fp32, as in the training of these models.
+        const float angle = static_cast<float>(position) * frequency;
+        cosines.push_back(std::cos(angle) * attention_factor);
+        sines.push_back(std::sin(angle) * attention_factor);
+      }
+    }
+  }
+  const auto table = [&](const std::vector<float>& values) {
+    return accelerator::upload(values).view({-1, pairs_});
+  };
+  return {table(cosines), table(sines), head_dim_};
+}
 
 at::Tensor Positions::ids(int64_t offset) const {
   std::vector<int64_t> ids;

@@ -1,11 +1,55 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "shoal/nn/rope.h"
+#include "shoal/backend/ops/rotary.h"
+#include "shoal/core/layout/range.h"
+#include "shoal/nn/fields.h"
 
+// Position encodings.
 namespace shoal::nn {
+
+// The part of one sequence that is in a batch. In training that is all of it.
+struct SequenceSpan {
+  layout::Range positions;
+  int64_t length;  // The sequence's length so far, including prompt tokens that come in later batches.
+};
+
+// The defaults and spellings of RoPE's settings that differ between families.
+struct RopeTraits {
+  double theta = 1e4;
+  std::optional<double> partial_rotary_factor;  // The default "partial_rotary_factor", if the family has one.
+  bool old_longrope_names = false;              // "su" and "yarn" mean longrope.
+};
+
+// Computes the cosines and sines of rotary position embedding, with any of transformers' scaling types.
+class Rope {
+ public:
+  struct Scaling {
+    std::function<double(int64_t pair, int64_t length)> frequency;
+    double attention_factor = 1;  // Multiplies the cosines and sines: transformers' attention_factor.
+    std::optional<int64_t> changes_after;  // Beyond this sequence length, the frequencies depend on it.
+    bool restarts = false;  // They change only once, and generation then recomputes the cached keys.
+  };
+
+  // Reads config.json in the spelling of transformers 4 or 5.
+  Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits);
+
+  int64_t pairs() const { return pairs_; }
+  const Scaling& scaling() const { return scaling_; }
+
+  // A scaling that depends on length uses each sequence's own, so the rest of the batch does not affect it.
+  ops::Rotation rotation(std::span<const SequenceSpan> spans) const;
+
+ private:
+  int64_t head_dim_;
+  int64_t pairs_;
+  Scaling scaling_;
+};
 
 // The positions of a batch's tokens, and the tables that position encodings derive from them. A table is
 // computed when a layer first asks for it, and is then shared by all layers with the same settings.

@@ -33,8 +33,9 @@ at::Tensor Weight::grouped_linear(const ops::ExpertGroups& groups, const at::Ten
   return at::cat(rows).to(x.scalar_type());
 }
 
-at::Tensor Weight::rows(const at::Tensor& ids, Mode mode, std::optional<int64_t> padding_id) const {
-  if (mode == Mode::Generate) return packed().front().rows(ids);
+at::Tensor Weight::rows(const at::Tensor& ids, const ForwardContext& context,
+                        std::optional<int64_t> padding_id) const {
+  if (context.is_generation()) return packed().front().rows(ids);
   if (packed_only_) return packed().front().rows(ids).to(accelerator::scalar_type(*packed_only_));
   return ops::embedding(ids, parameter(), padding_id);
 }
@@ -87,9 +88,8 @@ void Weight::drop_packed() {
   loras_.clear();
 }
 
-ops::Parameter& Vector::get(const ForwardContext& context, size_t part) const {
-  if (context.mode == Mode::Train) return *parts_[part];
-  ensure(packed_ != nullptr, spec().name, " is not packed; pack the model before generating");
+ops::Parameter& Vector::packed() const {
+  ensure(packed_ != nullptr, parameter().spec().name, " is not packed; pack the model before generating");
   return *packed_;
 }
 
@@ -103,7 +103,7 @@ void Vector::pack(const Packing& packing) {
   }
   const at::Tensor values = at::cat(parts);
   packed_ = std::make_unique<ops::Parameter>(
-      layout::TensorSpec{.name = spec().name, .shape = values.sizes().vec(), .trainable = false});
+      layout::TensorSpec{.name = parameter().spec().name, .shape = values.sizes().vec(), .trainable = false});
   packed_->bind(values, {});
 }
 

@@ -41,8 +41,10 @@ class Weight {
   // The same for experts. The rows of x are sorted by expert, as ExpertGroups::spread returns them.
   at::Tensor grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const;
 
-  // Looks up rows in either mode. As in PyTorch, the padding id's row gets no gradient from the lookup.
-  at::Tensor rows(const at::Tensor& ids, Mode mode, std::optional<int64_t> padding_id) const;
+  // Looks up rows in training or generation. As in PyTorch, the padding id's row gets no gradient from the
+  // lookup.
+  at::Tensor rows(const at::Tensor& ids, const ForwardContext& context,
+                  std::optional<int64_t> padding_id) const;
 
   // One packed matrix for each expert, or a single one. Throws if the weight is not packed.
   std::span<const ops::PackedWeight> packed() const;
@@ -76,9 +78,11 @@ class Vector {
   explicit Vector(std::vector<ops::Parameter*> parts) : parts_(std::move(parts)) {}
 
   // In training, the parameter of one part. In generation, the copy of all parts.
-  ops::Parameter& get(const ForwardContext& context, size_t part = 0) const;
+  ops::Parameter& get(const ForwardContext& context, size_t part = 0) const {
+    return context.is_generation() ? packed() : parameter(part);
+  }
   ops::Parameter& parameter(size_t part = 0) const { return *parts_[part]; }
-  const layout::TensorSpec& spec() const { return parameter().spec(); }
+  ops::Parameter& packed() const;  // Throws if it is not packed.
 
   void pack(const Packing& packing);
   void drop_packed() { packed_.reset(); }

@@ -181,8 +181,19 @@ TEST_P(OneModel, AdaptersReachTheOtherTensorParallelRanks) {
   });
 }
 
+TEST_P(OneModel, ARunnerRefusesAnAdapterThatItsCacheWouldRound) {
+  Model model({.name = base_});
+  model.pack({DType::Bf16});
+  ModelRunner runner(model);
+  LoadedEngine engine(runner);
+  const nn::AdapterId late = model.add_adapter(make_adapter("late", kLora));
+  model.pack({DType::Bf16});
+  EXPECT_THAT([&] { generate(engine, {late}); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("before making its runner")));
+}
+
 TEST_P(OneModel, AnAdapterThatChangesSharedWeightsCannotBeMixed) {
-  const fs::path with_head = make_adapter("head", {.trained_whole = {"lm_head"}});
+  const fs::path with_head = make_adapter("head", {.modules_to_save = {"lm_head"}});
   Model plain({.name = base_});
   EXPECT_THAT([&] { plain.add_adapter(with_head); }, is_rejected_with("which all rows share"));
   const Model adapted({.name = base_, .adapter = with_head});

@@ -30,7 +30,7 @@ class RunningMean final : public Module {
 
   at::Tensor forward(const at::Tensor& x, const ForwardContext& context) const override {
     const at::Tensor values = in_(x, context)[0];
-    if (context.mode == Mode::Train) {
+    if (!context.is_generation()) {
       return out_(values.cumsum(0) / at::arange(1, x.size(0) + 1).unsqueeze(1), context)[0];
     }
     const Cache::KvSlot& slot = context.attention_metadata->cache.kv(layer_);
@@ -109,8 +109,7 @@ TEST(Decoder, GeneratesFromUnlikeLayersWhatItComputesInTraining) {
     const at::Tensor logits = decoder.logits({.ids = ids.slice(0, part.begin, part.end),
                                               .offsets = {0, part.size()},
                                               .wanted = at::tensor({part.size() - 1}),
-                                              .attention_metadata = &metadata,
-                                              .mode = Mode::Generate});
+                                              .attention_metadata = &metadata});
     EXPECT_LT((logits[0] - expected[part.end - 1]).abs().max().item<float>(), 1e-4) << part.end;
   }
 }

@@ -46,7 +46,7 @@ bool plans_for_gpu(const PlanCommand& command) {
   return gpu;
 }
 
-memory::Job describe_job(const PlanCommand& command, const models::Outline& model) {
+memory::Job describe_job(const PlanCommand& command, const models::ModelMetadata& model) {
   const trainer::TrainOptions& options = command.options;
   const int ranks = command.ranks.value_or(options.flags.tensor_parallel.value_or(1));
   require(ranks % command.hosts == 0, "--hosts is ", command.hosts, ", which does not divide ", ranks,
@@ -122,9 +122,9 @@ void run(PlanCommand& command, const CLI::App& flags) {
   trainer::TrainOptions& options = command.options;
   options.model.tuning.lora = command.lora.resolve();
   const bool on_gpu = plans_for_gpu(command);
-  const models::Outline outline(options.model);
-  const memory::Job job = describe_job(command, outline);
-  const memory::Inventory model(outline, job.settings, on_gpu, /*quiet=*/false);
+  const models::ModelMetadata metadata(options.model);
+  const memory::Job job = describe_job(command, metadata);
+  const memory::Inventory model(metadata, job.settings, on_gpu, /*quiet=*/false);
   const memory::Choice choice =
       command.has_budget() ? choose(command, model, job) : memory::Choice{job, memory::predict(model, job)};
   const int64_t trainable = std::reduce(model.trainable_parameters.begin(), model.trainable_parameters.end());
@@ -141,7 +141,7 @@ void run(PlanCommand& command, const CLI::App& flags) {
     std::cout << dump(answer, -1) << '\n';
     return;
   }
-  std::cout << outline.config.model_type << " on " << (on_gpu ? "GPUs" : "the CPU") << ": "
+  std::cout << metadata.config.model_type << " on " << (on_gpu ? "GPUs" : "the CPU") << ": "
             << model.parameters << " parameters, " << trainable << " of them trainable; rows of "
             << job.rows.longest << " tokens\n\n";
   print_table(choice.footprint, job);

@@ -53,7 +53,7 @@ void add_tuning_flags(CLI::App& group, trainer::TrainOptions& options, LoraFlags
       .add_option("--lora-targets", lora.rest.targets, "Modules such as q_proj,v_proj; by default all-linear")
       ->delimiter(',')
       ->needs(rank);
-  group.add_option("--lora-train-full", lora.rest.trained_whole, "Modules to train whole, such as lm_head")
+  group.add_option("--lora-train-full", lora.rest.modules_to_save, "Modules to train whole, such as lm_head")
       ->delimiter(',')
       ->needs(rank);
   add_path(group, "--adapter", model.adapter, "Go on training this PEFT adapter, with its own settings")

@@ -30,7 +30,7 @@ std::optional<ToolCallFormat> find_tool_call_format(const data::Encoder& encoder
 int64_t resolve_max_length(std::optional<int64_t> asked, const inference::ReplyContext& engine) {
   const int64_t positions = engine.model.max_positions;
   if (!asked) return std::min(positions, engine.cache_tokens);
-  require(*asked <= positions || !engine.model.positions_end, "--max-length is ", *asked,
+  require(*asked <= positions || !engine.model.has_position_limit, "--max-length is ", *asked,
           ", but the model has ", positions, " positions; lower it");
   require(*asked <= engine.cache_tokens, "--max-length is ", *asked, ", but the KV cache holds ",
           engine.cache_tokens, " tokens; lower it, or raise --kv-cache-tokens");

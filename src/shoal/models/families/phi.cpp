@@ -3,7 +3,7 @@
 shoal::nn::ModelConfig shoal::models::families::phi(nn::Fields& config) {
   config.set_defaults({{"hidden_act", "gelu_new"}});
   const nn::NormSpec norm = layer_norm(config.get("layer_norm_eps", 1e-5F));
-  nn::AttentionSpec attention = read_rotary_attention(config, {.rotated_share = 0.5});
+  nn::AttentionSpec attention = read_rotary_attention(config, {.partial_rotary_factor = 0.5});
   attention.output = "dense";
   if (config.get("qk_layernorm", false)) {
     attention.query_norm = norm.named("q_layernorm");

@@ -3,7 +3,7 @@
 shoal::nn::ModelConfig shoal::models::families::phi3(nn::Fields& config) {
   config.set_defaults({{"max_position_embeddings", 4096}, {"rms_norm_eps", 1e-5}, {"pad_token_id", 32000}});
   nn::AttentionSpec attention =
-      read_rotary_attention(config, {.rotated_share = 1, .old_longrope_names = true});
+      read_rotary_attention(config, {.partial_rotary_factor = 1, .old_longrope_names = true});
   attention.qkv = {"qkv_proj"};
   nn::MlpSpec mlp = read_gated_mlp(config);
   mlp.names.up = {"gate_up_proj"};

@@ -35,7 +35,7 @@ LayerKind guess_kind(const Layer& layer, layout::Role role) {
   return role == layout::Role::Matrix ? Unknown : Replicated;
 }
 
-Region::Axis guess_axis(const Signature& found, const Geometry& geometry) {
+Region::Axis guess_axis(const Signature& found, const HeadLayout& geometry) {
   using enum LayerKind;
   const auto is = [&](const Signature& wanted) { return std::ranges::is_permutation(found, wanted); };
   const int64_t queries = geometry.num_heads * geometry.head_dim;
@@ -55,7 +55,7 @@ Region::Axis guess_axis(const Signature& found, const Geometry& geometry) {
 
 }  // namespace
 
-std::vector<Region> guess_regions(std::span<const layout::TensorSpec> tensors, const Geometry& geometry) {
+std::vector<Region> guess_regions(std::span<const layout::TensorSpec> tensors, const HeadLayout& geometry) {
   std::vector<Region> regions;
   std::map<std::string, std::pair<Signature, std::vector<Region::Member>>> by_parent;
   for (const layout::TensorSpec& tensor : tensors) {

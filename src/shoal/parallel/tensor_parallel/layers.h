@@ -45,13 +45,6 @@ struct Layer {
 // A layer with only its names and widths filled in.
 Layer layer_of(const layout::TensorSpec& weight);
 
-// The layers in the order of their weights, and then a tied head if there is one. A weight that is in no
-// region is replicated. The regions must outlive the result.
-std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors, std::span<const Region> regions);
-
-int input_axis(const layout::TensorSpec& matrix);
-int output_axis(const layout::TensorSpec& matrix);
-
 // The style that the rules ask for each layer, before the Plan checks it against the layer's region.
 struct RequestedStyles {
   std::vector<layout::Style> styles;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <map>
 #include <set>
 
 #include "shoal/core/layout/shares.h"
@@ -15,6 +16,44 @@ using layout::Range;
 using layout::Share;
 using layout::Split;
 using layout::Style;
+
+int input_axis(const layout::TensorSpec& matrix) {
+  return static_cast<int>(matrix.shape.size()) - (matrix.transposed ? 2 : 1);
+}
+
+int output_axis(const layout::TensorSpec& matrix) {
+  return static_cast<int>(matrix.shape.size()) - (matrix.transposed ? 1 : 2);
+}
+
+// The layers in the order of their weights, and then a tied head if there is one. A weight that is in no
+// region is replicated. The regions must outlive the result.
+std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors, std::span<const Region> regions) {
+  std::vector<Layer> layers;
+  std::map<std::string_view, size_t> indices;
+  for (const layout::TensorSpec& tensor : tensors) {
+    if (parse_name(tensor.name).part != LayerPart::Weight) continue;
+    indices[tensor.name] = layers.size();
+    layers.push_back(layer_of(tensor));
+  }
+  for (const Region& region : regions) {
+    for (const Region::Member& member : region.members) {
+      Layer& layer = layers[indices.at(member.weight)];
+      layer.kind = member.kind;
+      layer.region = &region;
+      layer.in_expert = member.in_expert;
+    }
+  }
+  const auto embedding = std::ranges::find(layers, LayerKind::Embedding, &Layer::kind);
+  if (embedding != layers.end() && std::ranges::count(layers, LayerKind::Head, &Layer::kind) == 0) {
+    layers.push_back({.module = "lm_head",
+                      .weight = "lm_head.weight",
+                      .outputs = embedding->outputs,
+                      .inputs = embedding->inputs,
+                      .kind = LayerKind::Head,
+                      .tied = true});
+  }
+  return layers;
+}
 
 // Divides `count` items into nearly equal parts, of which the first ones take the remainder.
 Range part_of(int64_t count, int64_t parts, int64_t part) {
@@ -52,7 +91,7 @@ struct Heads {
 };
 
 // With more ranks than KV heads, a KV head is copied to several ranks, which divide its query heads.
-std::vector<Heads> partition_heads(const Geometry& geometry, int ranks) {
+std::vector<Heads> partition_heads(const HeadLayout& geometry, int ranks) {
   const int64_t keys = geometry.num_kv_heads;
   const int64_t group = geometry.num_heads / keys;
   std::vector<Heads> shares;
@@ -74,7 +113,7 @@ std::vector<Heads> partition_heads(const Geometry& geometry, int ranks) {
 }
 
 // The outputs of a fused query, key and value matrix that belong to these heads.
-Share fused_share(const Geometry& geometry, const Heads& heads) {
+Share fused_share(const HeadLayout& geometry, const Heads& heads) {
   Share share;
   const auto add = [&](int64_t first_head, Range range) {
     const Range rows{(first_head + range.begin) * geometry.head_dim,
@@ -101,7 +140,7 @@ Share fused_share(const Geometry& geometry, const Heads& heads) {
 
 bool cuts_inputs(Style style) { return style == Style::Row || style == Style::SlicingRow; }
 
-Split attention_split(const Layer& layer, const Geometry& geometry, int ranks) {
+Split attention_split(const Layer& layer, const HeadLayout& geometry, int ranks) {
   require(geometry.num_heads >= ranks, "cannot split ", geometry.num_heads, " attention heads among ", ranks,
           " tensor-parallel ranks; use at most ", geometry.num_heads);
   Split split{.style = layer.natural_style(), .extent = layer.inner_width()};
@@ -160,6 +199,32 @@ std::string describe_split(const Split& split) {
 }
 
 }  // namespace
+
+TensorName parse_name(std::string_view name) {
+  constexpr std::pair<std::string_view, LayerPart> kEndings[] = {{".lora_A.weight", LayerPart::LoraDown},
+                                                                 {".lora_B.weight", LayerPart::LoraUp},
+                                                                 {".weight", LayerPart::Weight},
+                                                                 {".bias", LayerPart::Bias}};
+  for (const auto& [ending, part] : kEndings) {
+    if (name.ends_with(ending)) return {name.substr(0, name.size() - ending.size()), part};
+  }
+  return {name, LayerPart::Weight};  // transformers 5 gives stacked experts no suffix.
+}
+
+std::string_view Layer::parent() const { return std::string_view(module).substr(0, module.rfind('.') + 1); }
+
+std::string_view Layer::last_name() const { return std::string_view(module).substr(parent().size()); }
+
+layout::Style Layer::natural_style() const {
+  if (!is_linear() || kind == LayerKind::Unknown) return layout::Style::Whole;
+  return kind == LayerKind::Output ? layout::Style::Row : layout::Style::Column;
+}
+
+Layer layer_of(const layout::TensorSpec& weight) {
+  const std::string module(parse_name(weight.name).module);
+  if (weight.shape.size() < 2) return {module, weight.name};
+  return {module, weight.name, weight.shape[output_axis(weight)], weight.shape[input_axis(weight)]};
+}
 
 Plan::Plan(std::span<const layout::TensorSpec> tensors, std::span<const Region> regions,
            const PlanOptions& request)

@@ -32,7 +32,7 @@ void add_tensor(Inventory::Unit& unit, const TensorSpec& spec) {
 
 }  // namespace
 
-Inventory::Inventory(const models::Outline& model, const config::TrainSettings& settings, bool on_gpu,
+Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings, bool on_gpu,
                      bool quiet)
     : on_gpu(on_gpu), hidden_size(model.config.hidden_size) {
   const int ranks = settings.tensor_parallel;

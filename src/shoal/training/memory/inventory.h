@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "shoal/io/config/settings.h"
-#include "shoal/models/outline.h"
+#include "shoal/models/metadata.h"
 
 namespace shoal::memory {
 
@@ -25,7 +25,8 @@ struct Inventory {
   };
 
   // Uses only the dtype and the tensor-parallel settings. `quiet` suppresses the warnings about the split.
-  Inventory(const models::Outline& model, const config::TrainSettings& settings, bool on_gpu, bool quiet);
+  Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings, bool on_gpu,
+            bool quiet);
 
   bool on_gpu;
   std::vector<Unit> units;  // The root unit, then the layers.

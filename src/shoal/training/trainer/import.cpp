@@ -10,8 +10,8 @@
 #include "shoal/io/checkpoint/folder_lock.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/models/destination.h"
 #include "shoal/models/model.h"
+#include "shoal/models/model_writer.h"
 #include "shoal/training/deepspeed/reader.h"
 #include "shoal/training/engine/optimizer_state.h"
 
@@ -156,12 +156,12 @@ void import_deepspeed(const ImportOptions& options, const std::function<void()>&
   throw_if_stopped();
   models::prepare_destination(options.output, {});
   const checkpoint::FolderLock lock(options.output, checkpoint::FolderLock::Purpose::Run);
-  const models::Destination destination(options.output, config.json,
+  const models::ModelWriter destination(options.output, config.json,
                                         models::read_auxiliary_files(model_folder), {model_folder},
-                                        models::Destination::UnreadFiles::Refuse);
+                                        models::ModelWriter::UnreadFiles::Refuse);
   const AllCopies copies = plan_copies(found);
   checkpoint::require_space(options.output,
-                            destination.space_for_descriptions() +
+                            destination.space_for_metadata() +
                                 checkpoint::space_for_tensors(copies.weights.tensors) +
                                 checkpoint::space_for_tensors(copies.moments.tensors),
                             "the checkpoint", "free some space, or pass another --output");

@@ -49,7 +49,7 @@ std::string describe_way_out(const memory::Inventory& model, memory::Job job, co
 }  // namespace
 
 void check_memory(const TrainOptions& options, const config::TrainSettings& settings,
-                  const models::Outline& model, const data::Dataset& data, comm::Communicator& world) {
+                  const models::ModelMetadata& model, const data::Dataset& data, comm::Communicator& world) {
   std::optional<memory::Inventory> inventory;
   try {
     inventory.emplace(model, settings, !accelerator::device().is_cpu(), /*quiet=*/true);

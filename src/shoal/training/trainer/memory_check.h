@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shoal/models/outline.h"
+#include "shoal/models/metadata.h"
 #include "shoal/training/trainer/options.h"
 
 namespace shoal::trainer {
@@ -9,6 +9,6 @@ namespace shoal::trainer {
 // would. A run that may not fit gets a warning. It is collective, and the host with the least free space
 // decides.
 void check_memory(const TrainOptions& options, const config::TrainSettings& settings,
-                  const models::Outline& model, const data::Dataset& data, comm::Communicator& world);
+                  const models::ModelMetadata& model, const data::Dataset& data, comm::Communicator& world);
 
 }  // namespace shoal::trainer

@@ -11,7 +11,7 @@
 #include "shoal/io/checkpoint/disk_space.h"
 #include "shoal/io/checkpoint/replacement.h"
 #include "shoal/io/checkpoint/staging.h"
-#include "shoal/models/newest.h"
+#include "shoal/models/provenance.h"
 #include "shoal/training/engine/optimizer_state.h"
 #include "shoal/training/trainer/metrics_file.h"
 #include "shoal/training/trainer/result_files.h"
@@ -103,7 +103,7 @@ void OutputFolder::claim(const models::Model& model, const data::Dataset& data) 
     if (!lock_) lock_and_check();  // Another run may have made the folder meanwhile.
     destination_.emplace(options_.output, model.config().json,
                          result_auxiliary_files(model, options_.rows, data), sources,
-                         models::Destination::UnreadFiles::Keep);
+                         models::ModelWriter::UnreadFiles::Keep);
     protect_inputs(sources);
   }
   require_shared();
@@ -128,7 +128,7 @@ void OutputFolder::require_shared() const {
 }
 
 void OutputFolder::protect_inputs(const std::vector<fs::path>& weight_sources) const {
-  std::vector<fs::path> doomed = destination_->doomed_files();
+  std::vector<fs::path> doomed = destination_->files_to_remove();
   doomed.push_back(options_.output / kMetricsFile);
   if (options_.overwrite || options_.keep_last)
     std::ranges::copy(store_.folders(), std::back_inserter(doomed));
@@ -143,7 +143,7 @@ void OutputFolder::protect_inputs(const std::vector<fs::path>& weight_sources) c
 void OutputFolder::require_space(const models::Model& model, const zero::ShardedModel& sharded, int64_t saves,
                                  int64_t steps) {
   if (world_.rank() == 0) {
-    checkpoint_bytes_ = result_bytes_ = destination_->space_for_descriptions();
+    checkpoint_bytes_ = result_bytes_ = destination_->space_for_metadata();
     result_bytes_ += checkpoint::space_for_tensors(weight_tensors(model, sharded, zero::kWeight).headers());
     for (const engine::TensorSet& set : checkpoint_tensors(model, sharded))
       checkpoint_bytes_ += checkpoint::space_for_tensors(set.headers());
@@ -233,7 +233,7 @@ void OutputFolder::save_result(const models::Model& model, const zero::ShardedMo
     set.metadata.insert(metadata.begin(), metadata.end());
     engine::write_tensors(sharded, folder, std::array{set});
   };
-  models::Destination::publish(destination_ ? &*destination_ : nullptr, options_.output, {config, weights},
+  models::ModelWriter::publish(destination_ ? &*destination_ : nullptr, options_.output, {config, weights},
                                world_);
   if (!destination_) return;
   discard_automatic_checkpoint();

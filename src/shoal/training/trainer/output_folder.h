@@ -2,7 +2,7 @@
 
 #include "shoal/io/checkpoint/checkpoint_manager.h"
 #include "shoal/io/checkpoint/folder_lock.h"
-#include "shoal/models/destination.h"
+#include "shoal/models/model_writer.h"
 #include "shoal/training/trainer/options.h"
 #include "shoal/training/zero/sharded_model.h"
 
@@ -62,7 +62,7 @@ class OutputFolder {
 
   // Only rank 0 sets these.
   std::optional<checkpoint::FolderLock> lock_;
-  std::optional<models::Destination> destination_;
+  std::optional<models::ModelWriter> destination_;
   std::optional<fs::path> automatic_checkpoint_;
   double checkpoint_bytes_ = 0;
   double result_bytes_ = 0;

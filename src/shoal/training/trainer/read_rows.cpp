@@ -18,7 +18,7 @@ RowOptions row_options(const TrainOptions& options, const fs::path& model_folder
 }  // namespace
 
 data::Dataset read_rows(const std::vector<fs::path>& files, std::optional<double> eval_split,
-                        const TrainOptions& options, const models::Outline& model,
+                        const TrainOptions& options, const models::ModelMetadata& model,
                         comm::Communicator& world) {
   const auto sum = [&](std::span<int64_t> findings) {
     comm::all_reduce_numbers(world, findings, comm::Reduction::Sum, "checking the data");

@@ -80,7 +80,7 @@ Json describe(const nn::Lora& lora) {
           {"lora_scale", lora.scale()},
           {"lora_dropout", lora.dropout},
           {"lora_targets", lora.targets},
-          {"lora_train_full", lora.trained_whole}};
+          {"lora_train_full", lora.modules_to_save}};
 }
 
 Json flags_of_settings(const TrainOptions& options) {

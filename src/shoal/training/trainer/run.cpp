@@ -11,7 +11,7 @@
 #include "shoal/core/parallel.h"
 #include "shoal/core/stopwatch.h"
 #include "shoal/io/checkpoint/manifest.h"
-#include "shoal/models/newest.h"
+#include "shoal/models/provenance.h"
 #include "shoal/training/engine/checkpoints.h"
 #include "shoal/training/trainer/end_token_check.h"
 #include "shoal/training/trainer/memory_check.h"
@@ -64,7 +64,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       settings_(resolve(options_.flags, world->size())),
       groups_(settings_, world),
       output_(options_, *world),
-      outline_(options_.model),
+      metadata_(options_.model),
       data_(read_training_rows()),
       eval_data_(read_evaluation_rows()),
       model_(open_model()),
@@ -94,7 +94,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
 }
 
 data::Dataset Run::read_training_rows() const {
-  data::Dataset rows = read_rows(options_.data, options_.eval_split, options_, outline_, *world_);
+  data::Dataset rows = read_rows(options_.data, options_.eval_split, options_, metadata_, *world_);
   log_info("Data: ", rows.summary());
   if (!options_.resume) rows.require_whole_replies();
   return rows;
@@ -104,7 +104,7 @@ std::optional<data::Dataset> Run::read_evaluation_rows() const {
   if (!options_.eval_split && options_.eval_data.empty()) return std::nullopt;
   data::Dataset rows = options_.eval_split
                            ? data_.held_out()
-                           : read_rows(options_.eval_data, std::nullopt, options_, outline_, *world_);
+                           : read_rows(options_.eval_data, std::nullopt, options_, metadata_, *world_);
   log_info("Evaluation data: ", rows.summary());
   if (!options_.resume) rows.require_whole_replies();
   return rows;
@@ -112,7 +112,7 @@ std::optional<data::Dataset> Run::read_evaluation_rows() const {
 
 // Checks the memory first, so that a run which cannot fit downloads no weights.
 models::Model Run::open_model() const {
-  if (options_.check_memory) check_memory(options_, settings_, outline_, data_, *world_);
+  if (options_.check_memory) check_memory(options_, settings_, metadata_, data_, *world_);
   models::ModelOptions options = options_.model;
   options.parallelism = {groups_.along(layout::Axis::Tensor), settings_.partition};
   options.trainers = world_;

@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "shoal/models/outline.h"
+#include "shoal/models/metadata.h"
 #include "shoal/training/objectives/sft.h"
 #include "shoal/training/trainer/output_folder.h"
 #include "shoal/training/trainer/reporter.h"
@@ -40,7 +40,7 @@ class Run {
   config::TrainSettings settings_;
   parallel::ProcessGroups groups_;
   OutputFolder output_;
-  models::Outline outline_;
+  models::ModelMetadata metadata_;
   data::Dataset data_;
   std::optional<data::Dataset> eval_data_;
   models::Model model_;

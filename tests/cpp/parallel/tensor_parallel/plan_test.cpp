@@ -26,7 +26,7 @@ const std::string kMlp = "model.layers.0.mlp.";
 struct Sketch {
   std::vector<TensorSpec> tensors;
   PlanOptions request;
-  Geometry geometry;
+  HeadLayout geometry;
 
   Sketch& add(const std::string& name, std::vector<int64_t> shape, bool transposed = false) {
     const Role role = shape.size() == 1 ? Role::Vector : Role::Matrix;
@@ -72,7 +72,7 @@ struct Sketch {
   }
 };
 
-Sketch llama(int ranks, Geometry geometry = {14, 2, 2}, int64_t width = 40) {
+Sketch llama(int ranks, HeadLayout geometry = {14, 2, 2}, int64_t width = 40) {
   const int64_t queries = geometry.num_heads * geometry.head_dim;
   const int64_t keys = geometry.num_kv_heads * geometry.head_dim;
   Sketch sketch{.request = {.ranks = ranks, .model_type = "llama"}, .geometry = geometry};

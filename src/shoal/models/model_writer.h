@@ -11,43 +11,43 @@
 
 namespace shoal::models {
 
-// Throws an InputError if removing the `doomed` paths would remove an input, or a file of an input folder. It
-// follows links.
-void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::path>& doomed);
+// Throws an InputError if removing the `removed` paths would remove an input, or a file of an input folder.
+// It follows links.
+void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::path>& removed);
 
-// A folder that will receive a model or an adapter. Its present contents stay until the new files are
+// Writes a model or an adapter into a folder. The folder's present contents stay until the new files are
 // complete, and only files that Shoal wrote are removed then.
-class Destination {
+class ModelWriter {
  public:
   // What to do with a user's tokenizer file that loaders of the new model would ignore.
   enum class UnreadFiles { Keep, Refuse };
 
   // `config` is the model's config.json, and its weights come from the folders `sources`. An InputError if a
   // file that Shoal did not write is in the way.
-  Destination(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
+  ModelWriter(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
               const std::vector<fs::path>& sources, UnreadFiles unread);
 
   const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
 
   // The files that publish() will remove or replace.
-  std::vector<fs::path> doomed_files() const;
+  std::vector<fs::path> files_to_remove() const;
 
   // The disk space, in bytes, for the config and the auxiliary files.
-  double space_for_descriptions() const;
+  double space_for_metadata() const;
 
   struct Writers {
     std::function<void(const fs::path&)> config;
     std::function<void(const fs::path&, const hub::Metadata&)> weights;  // Collective.
   };
 
-  // Collective. Only rank 0 has the `destination`, and the others give null.
-  static void publish(const Destination* destination, const fs::path& folder, const Writers& write,
+  // Collective. Only rank 0 has the `writer`, and the others give null.
+  static void publish(const ModelWriter* writer, const fs::path& folder, const Writers& write,
                       comm::Communicator& world);
 
  private:
   bool stays(const fs::path& file) const;
   bool is_own(const fs::path& file) const;
-  std::vector<fs::path> clear_the_way(const fs::path& staged) const;
+  std::vector<fs::path> make_room(const fs::path& staged) const;
 
   fs::path folder_;
   AuxiliaryFiles auxiliary_files_;

@@ -1,4 +1,4 @@
-#include "shoal/models/destination.h"
+#include "shoal/models/model_writer.h"
 
 #include <algorithm>
 #include <set>
@@ -11,9 +11,8 @@
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/io/text/pinned_tokenizer.h"
-#include "shoal/models/authorship.h"
-#include "shoal/models/newest.h"
-#include "shoal/nn/lora.h"
+#include "shoal/models/provenance.h"
+#include "shoal/nn/names.h"
 
 namespace shoal::models {
 namespace {
@@ -56,9 +55,9 @@ void refuse_stray_links(const fs::path& source) {
 
 }  // namespace
 
-void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::path>& doomed) {
+void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::path>& removed) {
   std::multimap<fs::path, fs::path> parents_by_name;
-  for (const fs::path& path : doomed) parents_by_name.emplace(path.filename(), path.parent_path());
+  for (const fs::path& path : removed) parents_by_name.emplace(path.filename(), path.parent_path());
   for (const fs::path& input : inputs) {
     std::vector<fs::path> files = {input};
     if (fs::is_directory(input)) {
@@ -76,7 +75,7 @@ void protect_inputs(const std::vector<fs::path>& inputs, const std::vector<fs::p
   }
 }
 
-Destination::Destination(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
+ModelWriter::ModelWriter(fs::path folder, const Json& config, AuxiliaryFiles auxiliary_files,
                          const std::vector<fs::path>& sources, UnreadFiles unread)
     : folder_(std::move(folder)), auxiliary_files_(std::move(auxiliary_files)), unread_(unread) {
   for (const fs::path& source : sources) refuse_stray_links(source);
@@ -84,25 +83,25 @@ Destination::Destination(fs::path folder, const Json& config, AuxiliaryFiles aux
   for (const fs::path& file : files_written_by_shoal(folder_, sources)) {
     if (fs::exists(file)) own_[file] = fs::last_write_time(file);
   }
-  protect_inputs(sources, doomed_files());
+  protect_inputs(sources, files_to_remove());
   // Such a folder does not show which files Shoal wrote, so doubtful ones are renamed later and not refused.
   if (has_unlisted_result(folder_)) return;
-  std::set<std::string> strangers;
-  for (const fs::path& file : doomed_files()) {
-    if (!is_own(file)) strangers.insert(file.lexically_relative(folder_));
+  std::set<std::string> foreign;
+  for (const fs::path& file : files_to_remove()) {
+    if (!is_own(file)) foreign.insert(file.lexically_relative(folder_));
   }
   require(
-      strangers.empty(), folder_, " holds ", join(strangers),
+      foreign.empty(), folder_, " holds ", join(foreign),
       ", which Shoal did not write, or which changed since. The new model would replace that or be read with "
       "it; move it away, or write to another folder");
 }
 
-bool Destination::is_own(const fs::path& file) const {
+bool ModelWriter::is_own(const fs::path& file) const {
   std::error_code dangling;
   return own_.contains(file) && own_.at(file) == fs::last_write_time(file, dangling);
 }
 
-bool Destination::stays(const fs::path& file) const {
+bool ModelWriter::stays(const fs::path& file) const {
   const fs::path name = file.lexically_relative(folder_);
   if (auxiliary_files_.contains(name)) return has_contents(file, auxiliary_files_.at(name));
   if (unread_ == UnreadFiles::Refuse || is_own(file) || !hub::is_companion_file(name)) return false;
@@ -113,22 +112,22 @@ bool Destination::stays(const fs::path& file) const {
   return name != "generation_config.json";
 }
 
-std::vector<fs::path> Destination::doomed_files() const {
+std::vector<fs::path> ModelWriter::files_to_remove() const {
   std::vector<fs::path> files = model_files(folder_);
   std::erase_if(files, [&](const fs::path& file) { return stays(file); });
   return files;
 }
 
-double Destination::space_for_descriptions() const {
+double ModelWriter::space_for_metadata() const {
   double bytes = checkpoint::space_for_file(1);  // The config.
   for (const auto& [name, contents] : auxiliary_files_) bytes += checkpoint::space_for_file(contents.size());
   return bytes;
 }
 
 // Returns the files to remove before the staged ones are moved in.
-std::vector<fs::path> Destination::clear_the_way(const fs::path& staged) const {
+std::vector<fs::path> ModelWriter::make_room(const fs::path& staged) const {
   std::vector<fs::path> obsolete;
-  for (const fs::path& file : doomed_files()) {
+  for (const fs::path& file : files_to_remove()) {
     if (is_own(file)) {
       obsolete.push_back(file);
       continue;
@@ -153,19 +152,18 @@ std::vector<fs::path> Destination::clear_the_way(const fs::path& staged) const {
   return obsolete;
 }
 
-void Destination::publish(const Destination* destination, const fs::path& folder, const Writers& write,
+void ModelWriter::publish(const ModelWriter* writer, const fs::path& folder, const Writers& write,
                           comm::Communicator& world) {
   checkpoint::Staging staging(folder, world);
   std::vector<int64_t> list;
-  if (destination != nullptr) {
+  if (writer != nullptr) {
     write.config(staging.path());
-    write_auxiliary_files(staging.path(), destination->auxiliary_files_);
+    write_auxiliary_files(staging.path(), writer->auxiliary_files_);
     std::ranges::copy(list_files(staging.path()), std::back_inserter(list));
   }
   comm::broadcast_numbers(world, list, 0, "the list of a model's files");
   write.weights(staging.path(), {{kFileListKey, std::string(list.begin(), list.end())}});
-  staging.publish_files(destination != nullptr ? destination->clear_the_way(staging.path())
-                                               : std::vector<fs::path>());
+  staging.publish_files(writer != nullptr ? writer->make_room(staging.path()) : std::vector<fs::path>());
 }
 
 }  // namespace shoal::models
