@@ -78,23 +78,38 @@ class Loop:
 
 
 class PlainLoop(Loop):
-    """One process does all ranks' work. In 16 bits, each pass runs on a rounded copy of fp32 weights."""
+    """One process does all ranks' work. In 16 bits, each pass runs on a rounded copy of fp32 weights.
+
+    As in DeepSpeed, only what the optimizer trains has an fp32 master. The other weights are kept in 16 bits.
+    """
 
     def __init__(self, make_model, rule, groups, dtype, clipping):
         super().__init__(build(make_model), rule, groups)
         self.dtype, self.clipping = dtype, clipping
+        for parameter in set(self.model.parameters()) - self.trained():
+            parameter.data = parameter.data.to(dtype)
+
+    def trained(self):
+        return {p for group in self.own.param_groups for p in group["params"] if p.requires_grad}
 
     def backward(self, scale=lambda loss: loss, same_rows=False):
+        for parameter in self.trained():
+            parameter.data = parameter.data.float()
         self.steps += not same_rows
         total = 0
         for rank in RANKS:
-            rounded = {name: p.to(self.dtype) for name, p in self.model.named_parameters()}
-            loss = torch.func.functional_call(self.model, rounded, rows(key_of(self.steps, 0, rank))) / len(
-                RANKS
-            )
+            rounded = {name: self.rounded(p) for name, p in self.model.named_parameters()}
+            loss = torch.func.functional_call(self.model, rounded, rows(key_of(self.steps, 0, rank)))
             scale(loss).backward()
-            total += loss.detach()
+            total += loss.detach() / len(RANKS)
         return total
+
+    def rounded(self, parameter):
+        """Ranks average their gradients after backward. Dividing the loss by 3 would round differently."""
+        values = parameter.clone()
+        if values.requires_grad:
+            values.register_hook(lambda gradient: gradient / len(RANKS))
+        return values.to(self.dtype)
 
     def clip(self):
         if self.clipping:
