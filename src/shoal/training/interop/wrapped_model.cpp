@@ -294,23 +294,36 @@ bool WrappedModel::take_new_data(size_t index) {
 
 // An edit that autograd counts, or new data, is seen by all ranks alike, so it also drops ZenFlow's pending
 // updates. Any other edit may touch only one rank's shard, and that rank alone follows it.
-void WrappedModel::notice_edits(size_t index) {
-  ParamState& state = states_[index];
-  if (state.unsharded) return;
-  const bool has_new_data = take_new_data(index);
-  const int64_t old_version = std::exchange(state.version, tensor(index)._version());
-  if (!state.fingerprint.defined()) return;
-  const at::Tensor old_fingerprint = std::exchange(state.fingerprint, fingerprint_of(state));
-  if (has_new_data || state.version != old_version) {
-    copy_to_master(index, tensor(index));
-  } else if (!state.fingerprint.equal(old_fingerprint)) {
-    follow_weight(*state.shard);
+void WrappedModel::notice_edits(size_t first, size_t count) {
+  std::vector<ParamState*> compared;
+  std::vector<at::Tensor> before, after;
+  for (size_t index = first; index < first + count; ++index) {
+    ParamState& state = states_[index];
+    if (state.unsharded) continue;
+    const bool has_new_data = take_new_data(index);
+    const int64_t old_version = std::exchange(state.version, tensor(index)._version());
+    if (!state.fingerprint.defined()) continue;
+    if (has_new_data || state.version != old_version) {
+      state.fingerprint = fingerprint_of(state);
+      copy_to_master(index, tensor(index));
+    } else {
+      compared.push_back(&state);
+      before.push_back(state.fingerprint);
+      after.push_back(fingerprint_of(state));
+    }
+  }
+  // A comparison makes the host wait for a GPU, so a step with no edits makes only one.
+  if (compared.empty() || at::cat(before).equal(at::cat(after))) return;
+  for (size_t i = 0; i < compared.size(); ++i) {
+    if (before[i].equal(after[i])) continue;
+    follow_weight(*compared[i]->shard);
+    compared[i]->fingerprint = after[i];
   }
 }
 
 void WrappedModel::write_back_edits() {
   coordinator_.wait();
-  for (size_t i = 0; i < size(); ++i) notice_edits(i);
+  notice_edits(0, size());
 }
 
 void WrappedModel::refresh_weight(size_t index) {

@@ -100,7 +100,7 @@ class WrappedModel {
   void remember_weights();
   static at::Tensor fingerprint_of(const ParamState& state);
   bool take_new_data(size_t index);
-  void notice_edits(size_t index);
+  void notice_edits(size_t first, size_t count = 1);
   void copy_to_master(size_t index, const at::Tensor& weights);
   void refresh_weight(size_t index);
 
