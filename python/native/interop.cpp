@@ -146,7 +146,7 @@ void add_training(EngineClass& methods) {
 void add_gradients(EngineClass& methods) {
   methods
       .def(
-          "set_divisor", [](WrappedModel& model, int64_t divisor) { model.gradients().set_divisor(divisor); },
+          "set_divisor", [](WrappedModel& model, double divisor) { model.gradients().set_divisor(divisor); },
           WithoutGil())
       .def(
           "end_micro_batch", [](WrappedModel& model) { model.gradients().end_micro_batch(); }, WithoutGil())

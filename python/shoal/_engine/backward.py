@@ -4,39 +4,66 @@ Hooks, inputs and other optimizers' parameters then see the gradients that they 
 divides the gradient at the model's outputs; Shoal divides it at the loss, which also covers terms such as a
 penalty on the weights. Autograd has no hook for that point, so torch.autograd.backward is wrapped.
 
-A backward that the wrapper leaves alone still gives the right update, since the native engine then divides
-the sums itself. That is so if the graph goes through no unit, or through engines whose accumulations differ.
+The updates do not depend on the wrapper. Each native engine is told what has been done to the loss, and
+divides its own gradients by whatever remains.
 """
 
 import collections
-import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shoal._engine.compiler import never_compiled
+from shoal._engine.foreign import replacing
 from shoal._engine.hooks import Hooks
 
-IS_DIVIDED = "shoal_is_divided"  # In the metadata of the node that engine.scale() adds.
+_IS_DIVIDED = "shoal_is_divided"  # In the metadata of the node that engine.scale() adds.
 _TORCH_BACKWARD = torch.autograd.backward
+_thread = threading.local()
 
 
-def _engines_reached(roots: Sequence[Tensor], among: set[Hooks]) -> set[Hooks]:
-    """Searches the graph breadth first, since a model's outputs are usually a few nodes from the loss."""
+@never_compiled
+def expect_loss(divided_by: int = 1, loss_scale: float | None = None) -> None:
+    """Tells all engines what has been done to the next backward's loss, which may go through any of them."""
+    for hooks in Hooks.training():
+        scale = 1 if loss_scale is None else loss_scale / hooks.engine.loss_scale
+        hooks.engine.set_divisor(scale * hooks.accumulation / divided_by)
+
+
+def mark_scaled(loss: Tensor, divided_by: int, loss_scale: float) -> None:
+    """Keeps the wrapper and the native engines from dividing the result of engine.scale() again."""
+
+    def begin(_: Tensor) -> None:
+        expect_loss(divided_by, loss_scale)
+        torch.autograd.Variable._execution_engine.queue_callback(expect_loss)
+
+    loss.register_hook(begin)
+    loss.grad_fn.metadata[_IS_DIVIDED] = True
+
+
+@never_compiled
+def _accumulation_of(roots: Sequence[Tensor]) -> int:
+    """That of the engines whose models the graph calls. It is 1 if they differ, or if there are none."""
+    unseen, found = set(Hooks.training()), set()
+    if all(hooks.accumulation == 1 for hooks in unseen):
+        return 1
+    # Breadth first, since a model's outputs are usually a few nodes from the loss.
     waiting, seen = collections.deque(root.grad_fn for root in roots), {None}
-    found: set[Hooks] = set()
-    while waiting and found != among:
+    while waiting and unseen:
         if (node := waiting.popleft()) in seen:
             continue
-        if IS_DIVIDED in node.metadata:
-            return set()
-        if Hooks in node.metadata and (hooks := node.metadata[Hooks]()) in among:
-            found.add(hooks)
+        if _IS_DIVIDED in node.metadata:
+            return 1
+        if Hooks in node.metadata and (hooks := node.metadata[Hooks]()) in unseen:
+            unseen.remove(hooks)
+            found.add(hooks.accumulation)
         seen.add(node)
         waiting.extend(source for source, _ in node.next_functions)
-    return found
+    return found.pop() if len(found) == 1 else 1
 
 
 def _as_list(tensors: Any) -> list[Any]:
@@ -45,30 +72,29 @@ def _as_list(tensors: Any) -> list[Any]:
 
 @functools.wraps(_TORCH_BACKWARD)
 def _backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **options: Any) -> Any:
-    training = {hooks for hooks in Hooks.open() if hooks.divisor}
-    is_nested = torch._C._current_graph_task_id() != -1  # As under reentrant checkpointing.
+    # Reentrant checkpointing calls this inside another backward. Under a torch function mode, such as
+    # `with torch.device(...)`, torch's function calls it a second time for the same backward.
+    is_nested = torch._C._current_graph_task_id() != -1 or getattr(_thread, "has_divided", False)
     roots = _as_list(tensors)
     seeds = [None] * len(roots) if grad_tensors is None else _as_list(grad_tensors)
-    may_divide = not is_nested and any(hooks.divisor > 1 for hooks in training)
     # Torch words the error for any other arguments.
     is_valid = len(seeds) == len(roots) and all(
         isinstance(root, Tensor) and (seed is not None or root.numel() == 1)
         for root, seed in zip(roots, seeds, strict=True)
     )
-    reached = _engines_reached(roots, training) if may_divide and is_valid else set()
-    if len(divisors := {hooks.divisor for hooks in reached}) != 1:
+    if is_nested or not is_valid or (accumulation := _accumulation_of(roots)) == 1:
         return _TORCH_BACKWARD(tensors, grad_tensors, *arguments, **options)
-    divisor = divisors.pop()
     seeds = [
-        (torch.ones_like(root) if seed is None else seed) / divisor
+        (torch.ones_like(root) if seed is None else seed) / accumulation
         for root, seed in zip(roots, seeds, strict=True)
     ]
-    with contextlib.ExitStack() as stack:
-        for hooks in reached:
-            hooks.engine.set_divisor(1)
-            stack.callback(hooks.engine.set_divisor, divisor)
-        return _TORCH_BACKWARD(roots, seeds, *arguments, **options)
+    expect_loss(accumulation)
+    try:
+        with replacing(_thread, has_divided=True):
+            return _TORCH_BACKWARD(roots, seeds, *arguments, **options)
+    finally:
+        expect_loss()
 
 
 def install() -> None:
-    torch.autograd.backward = _backward
+    torch.autograd.backward = never_compiled(_backward, recursive=False)

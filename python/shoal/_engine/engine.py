@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal import _native, _stored_weights, _world, comm
+from shoal import _kernels, _native, _stored_weights, _world, comm
 from shoal._engine import checkpoints, consolidated
-from shoal._engine.backward import IS_DIVIDED
+from shoal._engine.backward import expect_loss, mark_scaled
 from shoal._engine.config import Config
 from shoal._engine.foreign import replacing
 from shoal._engine.getters import Getters
@@ -126,13 +126,9 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
 
     def _announce(self) -> None:
         """Prepares the native engine for the next backward, which may be of a loss that is not divided."""
-        self._native.set_divisor(self._train_state.grad_accum)
-        self._hooks.divisor = 0 if self._rules is None else self._train_state.grad_accum
+        self._hooks.accumulation = 0 if self._rules is None else self._train_state.grad_accum
+        expect_loss()
         self._native.set_last_micro_batch(self._syncs and self.is_gradient_accumulation_boundary())
-
-    def _begin_scaled_backward(self, _: torch.Tensor) -> None:
-        self._native.set_divisor(1)
-        torch.autograd.Variable._execution_engine.queue_callback(self._announce)
 
     def scale(self, loss: torch.Tensor, scale_wrt_gas: bool = True) -> torch.Tensor:
         """Returns the tensor to call backward on: the loss times the loss scale, over the accumulation."""
@@ -149,8 +145,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
             return loss
         scaled = loss.float() * (loss_scale / (accumulation if scale_wrt_gas else 1))
         if scaled.requires_grad:
-            scaled.register_hook(self._begin_scaled_backward)
-            scaled.grad_fn.metadata[IS_DIVIDED] = True
+            mark_scaled(scaled, accumulation, loss_scale)  # Without scale_wrt_gas, the caller has divided.
         return scaled
 
     def backward(
@@ -167,7 +162,7 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
                 with replacing(self._hooks, after_backward=lambda: None):
                     torch.autograd.backward(roots, seeds, retain_graph)
             finally:  # A backward that fails runs no callback.
-                self._announce()
+                expect_loss()
             self._native.collect_gradients()
             if self.optimizer is not None:
                 self.optimizer.average_untrained_gradients()
@@ -463,4 +458,6 @@ class DeepSpeedEngine(nn.Module, Getters, OffloadStates):  # type: ignore[misc]
         """Frees the gradients and optimizer state. At stage 3 it is collective, and weights stay sharded."""
         if self.optimizer is not None:
             self.optimizer.release(keep_state=False)
+        if not self._hooks.is_closed:  # Otherwise the model may have a newer engine.
+            _kernels.uninstall(self.module)
         self._hooks.close()

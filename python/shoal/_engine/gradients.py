@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shoal import _native
+from shoal._engine.compiler import never_compiled
 from shoal._engine.foreign import is_inside_step
 from shoal._engine.hooks import Hooks
 
@@ -102,6 +103,7 @@ def _place_of_gradient(parameter: nn.Parameter) -> tuple[_native.Engine, int] | 
     return place if place and place[0].is_trainable(place[1]) and not is_torchs else None
 
 
+@never_compiled
 def _get_grad(parameter: nn.Parameter) -> Tensor | None:
     if (place := _place_of_gradient(parameter)) is None:
         return _TORCH_GRAD.__get__(parameter)
@@ -116,6 +118,7 @@ def _get_grad(parameter: nn.Parameter) -> Tensor | None:
     return gradient
 
 
+@never_compiled
 def _set_grad(parameter: nn.Parameter, values: Tensor | None = None) -> None:
     if isinstance(values, ShardedGradient):
         values = values._gather() if values._parameter is parameter else values.clone()

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from shoal import _native
 from shoal._engine import parameters, pending, weights
+from shoal._engine.compiler import never_compiled
 from shoal._engine.units import ROOT
 from shoal._native import InputError
 
@@ -91,7 +92,7 @@ class _ModuleHook:
             return None
         token = _run(self._hooks.engine.leave, self._units)
         if token is not None:  # This was the outermost call.
-            output = self._hooks.tie(output, token, ROOT in self._units)
+            output = self._hooks.tie(module, output, token, ROOT in self._units)
         elif not self._is_boundary:
             return None
         if torch.is_grad_enabled() and self._hooks.engine.releases_weights:
@@ -115,12 +116,13 @@ class Hooks:
 
     _all: ClassVar["weakref.WeakSet[Hooks]"] = weakref.WeakSet()
 
-    def __init__(self, engine: _native.Engine) -> None:
+    def __init__(self, engine: _native.Engine, model: nn.Module) -> None:
         self._engine: _native.Engine | None = engine
+        self._model = weakref.ref(model)
         # The tokens that no output could be tied to. engine.backward starts from these as well as the loss.
         self.untied_tokens: list[Tensor] = []
         self.backward_made_graph = False  # Whether the last backward had create_graph=True.
-        self.divisor = 0  # The accumulation, or 0 if the engine has no optimizer.
+        self.accumulation = 0  # It stays 0 if the engine has no optimizer.
         # A weak reference to what runs at the end of each backward through the model.
         self.after_backward: Callable[[], Callable[[], None] | None] = lambda: None
         self._gathered: list[_Call] = []  # By `_gather_for`, outermost first.
@@ -138,8 +140,8 @@ class Hooks:
         return self._engine is None
 
     @staticmethod
-    def open() -> list["Hooks"]:
-        return [hooks for hooks in Hooks._all if not hooks.is_closed]
+    def training() -> list["Hooks"]:
+        return [hooks for hooks in Hooks._all if hooks.accumulation and not hooks.is_closed]
 
     @staticmethod
     def of(engine: _native.Engine) -> "Hooks":
@@ -159,7 +161,7 @@ class Hooks:
 
     def hide_from_compiler(self) -> None:
         for function in (_ModuleHook.enter, _ModuleHook.leave, _run, Hooks.tie, Hooks.watch_outputs):
-            torch._dynamo.eval_frame.skip_code(function.__code__)
+            never_compiled(function, recursive=False)
 
     def close(self) -> None:
         """Collective. Detaches the engine from the model, which keeps its weights. Sharded ones stay so."""
@@ -171,17 +173,18 @@ class Hooks:
         if self.engine.releases_weights:
             for index, parameter in enumerate(self.engine.tensors):
                 parameters.set_data(parameter, self.engine.unshard(index))
-                if (
-                    parameter not in parameters.tensor_parallel
-                ):  # Tensor-parallel ranks have different values.
+                if parameter not in parameters.tensor_parallel:  # There, the ranks have different values.
                     parameters.shard(parameter)
         _native.unregister_model(self.engine)
         self._engine = None
 
     # A backward that runs the markers
 
-    def tie(self, output: Any, token: Tensor, is_root: bool) -> Any:
-        token.grad_fn.metadata[Hooks] = weakref.ref(self)  # For backward.py.
+    def tie(self, module: nn.Module, output: Any, token: Tensor, is_root: bool) -> Any:
+        # backward.py divides only what goes through a call of the whole model. A script that differentiates
+        # the head on its own passes the resulting gradient to such a backward, which must divide it once.
+        if module is self._model():
+            token.grad_fn.metadata[Hooks] = weakref.ref(self)
         if is_root:
             token.register_hook(functools.partial(Hooks._begin_backward, weakref.ref(self)))
         tied: list[Tensor] = []

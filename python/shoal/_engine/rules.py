@@ -9,10 +9,8 @@ from torch import nn, optim
 
 from shoal import _native
 from shoal._engine import parameters
-from shoal._engine.foreign import Elementwise, State
+from shoal._engine.foreign import Elementwise, Group, State
 from shoal._native import InputError
-
-Group = dict[str, Any]
 
 _NATIVE = {optim.AdamW: "AdamW", optim.Adam: "Adam", optim.Adagrad: "Adagrad", optim.SGD: "SGD"}
 _BEYOND_NATIVE = ["amsgrad", "maximize", "lr_decay", "initial_accumulator_value"]

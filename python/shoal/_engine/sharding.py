@@ -68,7 +68,7 @@ def shard(model: nn.Module, config: Config, rules: Rules | None, steps_per_epoch
     gradients.install()
     backward.install()
     weights.watch(engine)
-    hooks = Hooks(engine)
+    hooks = Hooks(engine, model)
     for module, needed, is_boundary in units.users(engine.releases_weights):
         hooks.attach(module, needed, is_boundary)
     hooks.watch_state_dict(model)

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shoal import _native, _world
 from shoal._engine import parameters
+from shoal._engine.compiler import never_compiled
 from shoal._engine.foreign import is_inside_step
 from shoal._native import InputError
 
@@ -89,6 +90,7 @@ def _managed(optimizer: torch.optim.Optimizer) -> dict[nn.Parameter, tuple[_nati
     return {parameter: place for parameter in members if (place := _native.place_of(parameter))}
 
 
+@never_compiled
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     from shoal.zero import GatheredParameters  # That module imports this package.
 
@@ -108,6 +110,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     vars(optimizer).setdefault("shoal_gathered", []).append(gathered)
 
 
+@never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if _managed(optimizer):
         vars(optimizer)["shoal_gathered"].pop().close()

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal import _native
 from shoal._engine import consolidated, parameters
+from shoal._engine.compiler import never_compiled
 from shoal._engine.foreign import is_inside_step
 from shoal._native import InputError
 
@@ -35,6 +36,7 @@ def _address(values: Tensor) -> Any:
     return values.data_ptr()
 
 
+@never_compiled
 def _set_data(parameter: nn.Parameter, values: Tensor) -> None:
     if values is parameter or is_inside_step():
         return parameters.set_data(parameter, values)
@@ -69,6 +71,7 @@ def _assign_released(parameter: nn.Parameter, values: Tensor, engine: _native.En
         )
 
 
+@never_compiled
 def _apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
     """Takes the place of the method behind `to()`, `half()`, `cpu()` and the like."""
     converted = functools.cache(lambda dtype, device: fn(torch.empty(0, dtype=dtype, device=device)))
@@ -98,6 +101,7 @@ def _apply(module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = Tr
     return _TORCH_APPLY(module, fn, recurse)
 
 
+@never_compiled
 def _gather_when_tied(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
     """Runs when any module is given a parameter. A released one may belong to a different unit."""
     from shoal.zero import register_external_parameter  # That module imports this package.
@@ -129,5 +133,5 @@ def install() -> None:
 def watch(engine: _native.Engine) -> None:
     install()
     for parameter in engine.tensors:
-        _owners[address := _address(parameter)] = parameter
+        _owners[address := _address(parameter.data)] = parameter
         weakref.finalize(engine, _owners.pop, address, None)

@@ -32,3 +32,12 @@ def install(model: nn.Module) -> None:
             layer.forward = functools.partial(attention.forward, layer, switch == "1")
         elif name.endswith("DecoderLayer") and recompute.is_in_one_unit(layer):
             layer.forward = functools.partial(recompute.forward, layer, switch == "1")
+
+
+def uninstall(model: nn.Module) -> None:
+    """Gives the layers their own methods back, so that a pickle of the model does not refer to Shoal."""
+    tuned = linear.forward, attention.forward, recompute.forward, loss.loss_function
+    for layer in model.modules():
+        for name in ("forward", "_loss_function"):
+            if getattr(vars(layer).get(name), "func", None) in tuned:
+                del vars(layer)[name]

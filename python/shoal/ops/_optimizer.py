@@ -23,10 +23,13 @@ class NativeOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if amsgrad:
             raise NotImplementedError("Shoal does not have AMSGrad; leave amsgrad off")
         super().__init__(params, defaults)
-        self.shoal_rule = rule
+        self.shoal_rule, self.set_grad_none = rule, True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "shoal_rule": self.shoal_rule}
+        return {**super().__getstate__(), "shoal_rule": self.shoal_rule, "set_grad_none": self.set_grad_none}
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

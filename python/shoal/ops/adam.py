@@ -23,9 +23,6 @@ class FusedAdam(NativeOptimizer):
         self.adam_w_mode = adam_w_mode
         self.set_grad_none = set_grad_none
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
 
 class DeepSpeedCPUAdam(NativeOptimizer):
     def __init__(

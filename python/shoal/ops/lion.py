@@ -15,9 +15,6 @@ class FusedLion(NativeOptimizer):
         super().__init__(params, "Lion", dict(lr=lr, betas=betas, weight_decay=weight_decay))
         self.set_grad_none = set_grad_none
 
-    def zero_grad(self, set_to_none: bool | None = None) -> None:
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
-
 
 class DeepSpeedCPULion(NativeOptimizer):
     def __init__(

@@ -722,11 +722,11 @@ def run_steps(loop, one_step):
     return results
 
 
-def check(name, stage, dtype, zero):
+def check(one_step, stage, dtype, zero):
     plain, sharded = PlainLoop(dtype), EngineLoop(stage, dtype, zero)
     # bf16 has 8 bits, and a master that differs in its last bit can tip a weight's rounding.
     tolerance = {"rtol": 1e-4, "atol": 1e-6} if dtype == torch.float32 else {"rtol": 2**-7, "atol": 1e-3}
-    torch.testing.assert_close(run_steps(sharded, IDIOMS[name]), run_steps(plain, IDIOMS[name]), **tolerance)
+    torch.testing.assert_close(run_steps(sharded, one_step), run_steps(plain, one_step), **tolerance)
     weights = {name: safe_get_full_fp32_param(p) for name, p in sharded.trained.items()}
     torch.testing.assert_close(weights, plain.trained, **tolerance)
 
@@ -736,7 +736,12 @@ def check(name, stage, dtype, zero):
 @pytest.mark.parametrize("name", IDIOMS)
 def test_an_idiom_gives_what_a_plain_loop_does(name, stage, dtype):
     # At stage 3 the largest weights are released, unless the idiom edits one.
-    check(name, stage, dtype, {"stage3_param_persistence_threshold": 100 if name in READS_WEIGHTS else 50})
+    check(
+        IDIOMS[name],
+        stage,
+        dtype,
+        {"stage3_param_persistence_threshold": 100 if name in READS_WEIGHTS else 50},
+    )
 
 
 @pytest.mark.few_ranks
@@ -747,7 +752,7 @@ def test_an_idiom_gives_what_a_plain_loop_does(name, stage, dtype):
 def test_idioms_with_offload(name, offload):
     stage, zero = offloaded(offload)
     check(
-        name,
+        IDIOMS[name],
         stage,
         torch.bfloat16,
         zero | {"stage3_param_persistence_threshold": 100 if name in READS_WEIGHTS else 50},

@@ -25,7 +25,7 @@ Gradients::Gradients(engine::TrainEngine& engine)
   coordinator_.after_last_backward = [this] { agree_on_used(); };
 }
 
-void Gradients::set_divisor(int64_t divisor) {
+void Gradients::set_divisor(double divisor) {
   if (divisor == next_divisor_) return;
   collect();
   next_divisor_ = divisor;
@@ -41,7 +41,7 @@ void Gradients::begin_backward() {
 
 // Only a step that mixes both kinds of backward has sums to convert.
 void Gradients::adopt_divisor() {
-  const double ratio = static_cast<double>(next_divisor_) / static_cast<double>(divisor_);
+  const double ratio = next_divisor_ / divisor_;
   divisor_ = next_divisor_;
   if (ratio == 1 || !has_sums_) return;
   coordinator_.wait();

@@ -17,12 +17,12 @@ class Gradients {
   explicit Gradients(engine::TrainEngine& engine);
 
   // A gradient is its stored sum divided by factor(). The second form assumes a divisor of 1.
-  double factor() const { return factor_of_divided_loss() * static_cast<double>(divisor_); }
+  double factor() const { return factor_of_divided_loss() * divisor_; }
   double factor_of_divided_loss() const { return engine_.state().scaler.scale() * model_.world().size(); }
 
   // The number by which later losses should be divided but are not, as the accumulation is when the caller
   // runs backward itself. The sums are divided instead.
-  void set_divisor(int64_t divisor);
+  void set_divisor(double divisor);
 
   // Call it before anything is added to a gradient. Further calls are cheap.
   void begin_backward();
@@ -66,8 +66,8 @@ class Gradients {
   engine::TrainEngine& engine_;
   zero::ShardedModel& model_;
   zero::ParamCoordinator& coordinator_;
-  int64_t divisor_ = 1;  // Of the sums that are stored.
-  int64_t next_divisor_ = 1;
+  double divisor_ = 1;  // Of the sums that are stored.
+  double next_divisor_ = 1;
   bool has_sums_ = false;
   bool visible_ = false;
   bool agreed_ = false;               // Whether the ranks have told each other which parameters they used.
