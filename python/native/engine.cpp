@@ -45,16 +45,6 @@ std::pair<std::string, py::dict> as_group(OptimizerSettings settings) {
   return {name_of(settings.kind), group};
 }
 
-void add_rule(py::module_& module) {
-  using optim::Group;
-  py::class_<Group>(module, "Rule")
-      .def(py::init(
-          [](const std::string& rule, const py::dict& group) { return Group{read_group(rule, group)}; }))
-      .def_static("foreign", [](std::vector<std::string> state_names, optim::ForeignUpdate update) {
-        return Group{{}, std::move(update), std::move(state_names)};
-      });
-}
-
 void add_settings(py::module_& module) {
   py::class_<TrainSettings>(module, "Settings")
       .def_readonly("zero_stage", &TrainSettings::zero_stage)
@@ -134,7 +124,13 @@ OptimizerSettings read_group(const std::string& rule, const py::dict& group) {
 }
 
 void add_engine(py::module_& module) {
-  add_rule(module);
+  using optim::Group;
+  py::class_<Group>(module, "Rule")
+      .def(py::init(
+          [](const std::string& rule, const py::dict& group) { return Group{read_group(rule, group)}; }))
+      .def_static("foreign", [](std::vector<std::string> state_names, optim::ForeignUpdate update) {
+        return Group{{}, std::move(update), std::move(state_names)};
+      });
   add_settings(module);
   add_train_state(module);
 }

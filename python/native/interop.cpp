@@ -76,10 +76,10 @@ zero::ModelState field_named(const WrappedModel& model, size_t index, const std:
   if (name == "master") return zero::kMaster;
   const zero::ParamShard& shard = model.shard(index);
   if (name == "gradient" || !shard.spec().trainable) return zero::kGradient;
-  const auto found = std::ranges::find(shard.state_names(), name);
-  require(found != shard.state_names().end(), "the optimizer keeps no \"", name, "\" for ", shard.spec().name,
-          "; it has [", join(shard.state_names()), "]");
-  return zero::optimizer_state(found - shard.state_names().begin());
+  const auto found = shard.find_state(name);
+  require(found.has_value(), "the optimizer keeps no \"", name, "\" for ", shard.spec().name, "; it has [",
+          join(shard.state_names()), "]");
+  return *found;
 }
 
 template <typename Get>

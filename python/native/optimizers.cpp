@@ -4,30 +4,12 @@
 #include "native/names.h"
 #include "shoal/io/config/resolver.h"
 #include "shoal/training/interop/wrapped_model.h"
-#include "shoal/training/optim/lone_update.h"
 
 namespace shoal::python {
 namespace {
 
 using config::OptimizerKind;
 using Betas = std::pair<double, double>;
-
-// The update rule of one parameter group, with this step's settings.
-class UpdateRule {
- public:
-  UpdateRule(const std::string& rule, const py::dict& group)
-      : optimizer_(optim::Optimizer::of_groups({{read_group(rule, group)}})) {}
-
-  std::vector<std::string> state_names() const { return optimizer_.state_names({}); }
-
-  void apply(int64_t step, const at::Tensor& weight, const at::Tensor& gradient,
-             const std::vector<at::Tensor>& state) const {
-    optim::update_alone(optimizer_, optimizer_.rule({}, {}, step), weight, gradient, state);
-  }
-
- private:
-  optim::Optimizer optimizer_;
-};
 
 optim::Schedule resolve_schedule(const std::string& config_text, double lr, std::optional<double> muon_lr) {
   const config::OptimizerSettings optimizer{.kind = muon_lr ? OptimizerKind::Muon : OptimizerKind::AdamW,
@@ -80,13 +62,16 @@ std::pair<std::vector<std::string>, std::optional<double>> gradient_stats(intero
 }  // namespace
 
 void add_optimizers(py::module_& module) {
-  module.def("survey", gradient_stats, WithoutGil());
+  module.def("gradient_stats", gradient_stats, WithoutGil());
   module.def("update_count",
              [](const interop::WrappedModel& model, size_t index) { return model.shard(index).steps; });
-  py::class_<UpdateRule>(module, "UpdateRule")
-      .def(py::init<const std::string&, const py::dict&>())
-      .def("state_names", &UpdateRule::state_names)
-      .def("apply", &UpdateRule::apply, WithoutGil());
+  // The update rule of one parameter group, with this step's settings.
+  py::class_<optim::Optimizer>(module, "UpdateRule")
+      .def(py::init([](const std::string& rule, const py::dict& group) {
+        return optim::Optimizer::of_groups({{read_group(rule, group)}});
+      }))
+      .def("state_names", [](const optim::Optimizer& optimizer) { return optimizer.state_names({}); })
+      .def("apply", &optim::Optimizer::update_tensor, WithoutGil());
   py::class_<GroupSchedule>(module, "Schedule")
       .def(py::init<const std::string&, double, std::optional<double>, bool>(), py::arg("config_text"),
            py::arg("lr"), py::arg("muon_lr"), py::arg("for_muon"))

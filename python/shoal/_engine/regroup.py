@@ -21,7 +21,7 @@ def regroup(engine: "DeepSpeedEngine", rules: Rules, shard: Callable[[], Hooks])
     old, was_trained = engine._native, rules.layout
     old.apply_pending_updates()
     rules.lay_out()
-    used = set(_native.survey(old, 0)[0])
+    used = set(_native.gradient_stats(old, 0)[0])
     masters, gradients = {}, {}
     for number, (name, parameter) in enumerate(zip(old.names, old.tensors, strict=True)):
         if parameter in was_trained and parameter in rules.layout:

@@ -113,7 +113,7 @@ class WholeSteps:
 
     def _gradient_stats(self) -> tuple[set[nn.Parameter], float | None]:
         """The parameters that have gradients, and the factor that clips those; None if any is not finite."""
-        names, clipping = _native.survey(self._engine, self._max_norm)
+        names, clipping = _native.gradient_stats(self._engine, self._max_norm)
         tensors = dict(zip(self._engine.names, self._engine.tensors, strict=True))
         return {tensors[name] for name in names}, clipping
 

@@ -13,7 +13,7 @@
 #include "shoal/frontends/cli/flags.h"
 #include "shoal/frontends/cli/training_flags.h"
 #include "shoal/frontends/launch/routes.h"
-#include "shoal/training/memory/choice.h"
+#include "shoal/training/memory/fit.h"
 
 namespace shoal::cli {
 namespace {
@@ -61,12 +61,12 @@ memory::Job describe_job(const PlanCommand& command, const models::ModelMetadata
 }
 
 memory::Choice choose(const PlanCommand& command, const memory::Inventory& model, const memory::Job& job) {
-  memory::Room room = memory::room_on_disk(job.settings.offload, command.nvme_path);
-  if (command.disk_space) room = {.disk = *command.disk_space, .swap_folder = room.swap_folder};
-  if (command.host_memory) room.host = *command.host_memory;
-  if (command.device_memory) room.device = kUsableShareOfGpu * *command.device_memory;
-  std::optional<memory::Choice> choice = memory::fastest_that_fits(model, job, room);
-  if (!choice) reject("this job is beyond the budget. ", memory::explain_no_fit(model, job, room));
+  memory::Capacity capacity = memory::disk_capacity(job.settings.offload, command.nvme_path);
+  if (command.disk_space) capacity = {.disk = *command.disk_space, .swap_folder = capacity.swap_folder};
+  if (command.host_memory) capacity.host = *command.host_memory;
+  if (command.device_memory) capacity.device = kUsableShareOfGpu * *command.device_memory;
+  std::optional<memory::Choice> choice = memory::fastest_that_fits(model, job, capacity);
+  if (!choice) reject("this job is beyond the budget. ", memory::explain_no_fit(model, job, capacity));
   return *std::move(choice);
 }
 

@@ -83,23 +83,24 @@ class Trainer::State {
         model(name_units(given), wrap_parameters(given, *world), settings,
               optim::Optimizer(settings.optimizer), parallel::ProcessGroups(settings, world), 0) {}
 
-  // Runs `forward` with the shared parameters gathered. Given a `seed`, which is the result's gradient, it
+  // Runs `forward` with the shared parameters gathered. Given the result's `gradient`, it
   // also runs backward. If either throws, the step's gradients are discarded.
-  at::Tensor run_pass(const std::function<at::Tensor()>& forward, std::optional<double> seed = std::nullopt) {
+  at::Tensor run_model(const std::function<at::Tensor()>& forward,
+                       std::optional<double> gradient = std::nullopt) {
     require_idle();
-    is_in_pass = true;
+    is_running = true;
     try {
       model.coordinator().pre_forward(kSharedUnit);
       at::Tensor result = forward();
       const at::Tensor token = model.coordinator().post_forward(kSharedUnit);
-      if (seed) {
-        model.coordinator().backward(token, {result}, {at::full_like(result, *seed)});
+      if (gradient) {
+        model.coordinator().backward(token, {result}, {at::full_like(result, *gradient)});
         model.gradients().collect();
       }
-      is_in_pass = false;
+      is_running = false;
       return result;
     } catch (...) {
-      is_in_pass = false;
+      is_running = false;
       model.coordinator().reset();
       model.discard_gradients();
       throw;
@@ -112,7 +113,7 @@ class Trainer::State {
   }
 
   void require_idle() const {
-    require(!is_in_pass,
+    require(!is_running,
             "a function given to step() or evaluate() may call only run_block() and the getters");
   }
 
@@ -121,7 +122,7 @@ class Trainer::State {
   std::string rule;  // The optimizer's name.
   size_t blocks;
   int64_t total_steps;
-  bool is_in_pass = false;
+  bool is_running = false;
   interop::WrappedModel model;
 };
 
@@ -162,7 +163,7 @@ Trainer::Step Trainer::step(const std::function<at::Tensor(int64_t)>& loss) {
       require(own.defined() && own.numel() == 1, "the loss must be a tensor of one value");
       return own.reshape({}).to(at::kFloat);
     };
-    sum += state_->run_pass(forward, progress.scaler.scale() / count).detach();
+    sum += state_->run_model(forward, progress.scaler.scale() / count).detach();
   });
   model.update();
   progress.count_step(progress.batch_size());
@@ -180,11 +181,11 @@ at::Tensor Trainer::evaluate(const std::function<at::Tensor()>& forward) {
   const at::NoGradGuard no_graph;
   state_->require_idle();
   state_->model.show_pending_updates(true);
-  return state_->run_pass(forward);
+  return state_->run_model(forward);
 }
 
 at::Tensor Trainer::run_block(size_t block, const std::function<at::Tensor()>& forward) {
-  require(state_->is_in_pass, "call run_block() from a function given to step() or evaluate()");
+  require(state_->is_running, "call run_block() from a function given to step() or evaluate()");
   require(block < state_->blocks, "there is no block ", block, ", since the model has ", state_->blocks);
   state_->model.coordinator().pre_forward(block + 1);
   at::Tensor result = forward();

@@ -1,9 +1,26 @@
 #pragma once
 
-#include "shoal/training/deepspeed/partitions.h"
+#include <array>
+
+#include "shoal/training/deepspeed/folder.h"
+#include "shoal/training/deepspeed/torch_file.h"
 #include "shoal/training/optim/loss_scale.h"
 
 namespace shoal::deepspeed {
+
+// The consecutive parts of one flat tensor.
+using Extents = std::vector<Extent>;
+
+inline constexpr std::array kMomentNames = {"exp_avg", "exp_avg_sq"};
+
+struct Parameter {
+  std::string name;
+  Shape shape;
+  bool trainable;
+  Extents values;                // The master weights, if it is trainable.
+  std::vector<Extents> moments;  // As in kMomentNames. None before the first update.
+  int64_t updates = 0;
+};
 
 struct GroupSettings {
   double lr;  // As the schedule last set it.

@@ -1,8 +1,10 @@
 #include "shoal/training/engine/checkpoints.h"
 
+#include <algorithm>
 #include <map>
 
 #include "shoal/core/layout/shares.h"
+#include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/checkpoint/staging.h"
@@ -15,6 +17,32 @@ namespace {
 using Shapes = std::map<std::string, std::vector<int64_t>>;
 
 constexpr int64_t kMaxFileBytes = int64_t{1} << 32;
+
+// There are no files if the optimizer keeps no state, as with plain SGD.
+std::optional<hub::WeightFiles> open_state_files(const fs::path& folder) {
+  if (!fs::exists(folder / concat(kOptimizerStem, ".safetensors")) &&
+      !fs::exists(folder / hub::weight_index_name(kOptimizerStem))) {
+    return std::nullopt;
+  }
+  return std::make_optional<hub::WeightFiles>(folder, kOptimizerStem);
+}
+
+bool holds(const std::optional<hub::WeightFiles>& files, const zero::ParamShard& shard,
+           const std::string& state) {
+  const hub::StoredTensor* stored =
+      files ? files->find(state_tensor_name(shard.spec().name, state)) : nullptr;
+  return stored != nullptr && stored->shape == shard.spec().whole_shape();
+}
+
+// Zeroes the optimizer's state, since an engine may have trained before it loads a checkpoint.
+void forget_updates(zero::ParamShard& shard) {
+  if (std::exchange(shard.steps, 0) == 0) return;
+  for (size_t i = 0; i < shard.rule_states(); ++i) {
+    for (const layout::Range chunk : layout::chunks_of(shard.range())) {
+      shard.write(zero::optimizer_state(i), chunk, at::zeros({chunk.size()}));
+    }
+  }
+}
 
 // Returns the shards whose parameters the checkpoint has. Checking all of them before any is loaded means
 // that a refusal leaves the model unchanged.
@@ -39,36 +67,83 @@ std::vector<zero::ParamShard*> match(TrainEngine& engine, Shapes stored, const f
   return found;
 }
 
-// For each chunk of the shard, calls read(its ranges in the full tensor) and then write(chunk, values).
-template <typename Read, typename Write>
-void copy_shard(const zero::ParamShard& shard, const Read& read, const Write& write) {
-  for (const layout::Range chunk : layout::chunks_of(shard.range())) {
-    write(chunk, read(layout::whole_runs(shard.spec(), chunk)));
-  }
-}
-
-template <typename Read>
-void load_weights(const zero::ParamShard& shard, const Read& read) {
-  copy_shard(shard, read,
-             [&](layout::Range chunk, const at::Tensor& values) { shard.assign(chunk, values); });
-}
-
-auto reader_of(const deepspeed::Extents& extents) {
-  return [&extents](const std::vector<layout::Range>& runs) {
-    std::vector<at::Tensor> parts;
-    for (const layout::Range run : runs) {
-      int64_t start = 0;
-      for (const deepspeed::Extent& extent : extents) {
-        const layout::Range shared = run.overlap({start, start + extent.range.size()});
-        if (!shared.empty()) parts.push_back(extent.part({shared.begin - start, shared.end - start}).read());
-        start += extent.range.size();
-      }
+// Reads a chunk of the shard from the extents that hold the full tensor.
+at::Tensor read_chunk(const deepspeed::Extents& extents, const zero::ParamShard& shard, layout::Range chunk) {
+  std::vector<at::Tensor> parts;
+  for (const layout::Range run : layout::whole_runs(shard.spec(), chunk)) {
+    int64_t start = 0;
+    for (const deepspeed::Extent& extent : extents) {
+      const layout::Range shared = run.overlap({start, start + extent.range.size()});
+      if (!shared.empty()) parts.push_back(extent.part({shared.begin - start, shared.end - start}).read());
+      start += extent.range.size();
     }
-    return at::cat(parts);
-  };
+  }
+  return at::cat(parts);
 }
 
 }  // namespace
+
+TensorSet optimizer_tensors(const zero::ShardedModel& model) {
+  TensorSet set{.stem = kOptimizerStem};
+  int64_t bytes = 0;
+  for (const zero::ParamShard& shard : model.param_shards()) {
+    const auto add = [&](const std::string& state, zero::ModelState field) {
+      set.tensors.push_back({state_tensor_name(shard.spec().name, state), &shard, field, DType::Fp32});
+      bytes += shard.spec().whole_elements() * bytes_of(DType::Fp32);
+    };
+    for (size_t i = 0; i < shard.state_names().size(); ++i)
+      add(shard.state_names()[i], zero::optimizer_state(i));
+    if (shard.defers_updates()) add(zero::kTrainingMaster, zero::kMaster);
+  }
+  // Make enough files that the ranks can share the writing and checking evenly.
+  set.max_file_bytes =
+      std::clamp<int64_t>(bytes / (2 * model.world().size()), int64_t{1} << 26, kMaxFileBytes);
+  return set;
+}
+
+Json update_counts(const zero::ShardedModel& model) {
+  Json counts = Json::object();
+  for (const zero::ParamShard& shard : model.param_shards()) {
+    if (shard.spec().trainable) counts[shard.spec().name] = shard.steps;
+  }
+  return counts;
+}
+
+void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
+                       const std::string& rule) {
+  const bool same_rule = state.at("settings").at("optimizer") == rule;
+  const Json counts = same_rule ? state.at("update_counts") : Json::object();
+  const std::optional<hub::WeightFiles> files = open_state_files(folder);
+  const auto read = [&](const zero::ParamShard& shard, const std::string& name, layout::Range part) {
+    if (!holds(files, shard, name)) return at::Tensor();
+    return checkpoint::read_runs(*files, state_tensor_name(shard.spec().name, name),
+                                 layout::whole_runs(shard.spec(), part));
+  };
+  std::vector<std::string> missing;
+  for (zero::ParamShard& shard : engine.model().param_shards()) {
+    if (!shard.spec().trainable) continue;
+    // ZenFlow's own state may be missing: it then starts a new interval.
+    const bool has_state =
+        std::ranges::all_of(std::span(shard.state_names()).first(shard.rule_states()),
+                            [&](const std::string& name) { return holds(files, shard, name); });
+    if (!counts.contains(shard.spec().name) || !has_state) {
+      missing.push_back(shard.spec().name);
+      forget_updates(shard);
+      continue;
+    }
+    shard.steps = counts[shard.spec().name];
+    for (size_t i = 0; i < shard.state_names().size(); ++i) {
+      for (const layout::Range chunk : layout::chunks_of(shard.range())) {
+        const at::Tensor values = read(shard, shard.state_names()[i], chunk);
+        if (values.defined()) shard.write(zero::optimizer_state(i), chunk, values);
+      }
+    }
+  }
+  engine.zero_optimizer().restore(same_rule ? state.value("stepper", Json()) : Json(), read);
+  if (missing.empty()) return;
+  log_warning(folder, " has no optimizer state for ", missing.size(), " tensors, such as ", missing.front(),
+              "; theirs starts from zero");
+}
 
 void require_finite_weights(const TrainEngine& engine, const std::string& what) {
   const std::optional<std::string> name = zero::find_diverged(engine.model());
@@ -133,9 +208,10 @@ Json load(TrainEngine& engine, const fs::path& folder, const LoadOptions& option
       match(engine, stored, folder, options.strict, state.value("frozen_left_out", false));
   engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
   for (const zero::ParamShard* shard : param_shards) {
-    load_weights(*shard, [&](const std::vector<layout::Range>& runs) {
-      return checkpoint::read_runs(files, shard->spec().name, runs);
-    });
+    const layout::TensorSpec& spec = shard->spec();
+    for (const layout::Range chunk : layout::chunks_of(shard->range())) {
+      shard->assign(chunk, checkpoint::read_runs(files, spec.name, layout::whole_runs(spec, chunk)));
+    }
   }
   engine.discard_gradients();
   if (options.optimizer) restore_optimizer(engine, folder, state, options.rule);
@@ -163,13 +239,13 @@ std::vector<double> load_deepspeed(TrainEngine& engine, const fs::path& folder, 
   engine.apply_pending_updates();  // They belong to the weights that are about to be replaced.
   for (zero::ParamShard* shard : param_shards) {
     const deepspeed::Parameter& source = *sources.at(shard->spec().name);
-    load_weights(*shard, reader_of(source.values));
-    if (!options.optimizer || !shard->spec().trainable) continue;
-    shard->steps = source.updates;
-    for (size_t i = 0; i < source.moments.size(); ++i) {
-      copy_shard(*shard, reader_of(source.moments[i]), [&](layout::Range chunk, const at::Tensor& values) {
-        shard->write(zero::optimizer_state(i), chunk, values);
-      });
+    const bool with_state = options.optimizer && shard->spec().trainable;
+    if (with_state) shard->steps = source.updates;
+    for (const layout::Range chunk : layout::chunks_of(shard->range())) {
+      shard->assign(chunk, read_chunk(source.values, *shard, chunk));
+      for (size_t i = 0; with_state && i < source.moments.size(); ++i) {
+        shard->write(zero::optimizer_state(i), chunk, read_chunk(source.moments[i], *shard, chunk));
+      }
     }
   }
   engine.refresh_weights();

@@ -1,9 +1,28 @@
 #pragma once
 
-#include "shoal/training/engine/optimizer_state.h"
+#include "shoal/training/engine/sharded_writer.h"
+#include "shoal/training/engine/train_engine.h"
 
-// Saves and restores a TrainEngine in the format of docs/checkpoints.md. Every function is collective.
+// Saves and restores a TrainEngine in the format of docs/checkpoints.md. All ranks must make the same calls.
 namespace shoal::engine {
+
+inline constexpr const char* kOptimizerStem = "optimizer";
+
+inline std::string state_tensor_name(const std::string& parameter, const std::string& state) {
+  return parameter + "." + state;
+}
+
+// Lists every trainable parameter's optimizer state under those names, for write_tensors.
+TensorSet optimizer_tensors(const zero::ShardedModel& model);
+
+// Maps each trainable parameter's name to the number of its updates, which bias correction needs.
+Json update_counts(const zero::ShardedModel& model);
+
+// Restores this rank's shards of the optimizer's state, once the model has the checkpoint's weights. `state`
+// is the manifest's. A parameter that the checkpoint did not train starts from zero, with a warning. So do
+// all if `rule`, the optimizer's name, differs: another optimizer's state may use the same names differently.
+void restore_optimizer(TrainEngine& engine, const fs::path& folder, const Json& state,
+                       const std::string& rule);
 
 // Throws if a weight has diverged. `what` names the checkpoint or result that will therefore not be saved.
 void require_finite_weights(const TrainEngine& engine, const std::string& what);
@@ -13,7 +32,7 @@ void require_finite_weights(const TrainEngine& engine, const std::string& what);
 Json checkpoint_state(TrainEngine& engine, const Json& callers_keys);
 
 // The rest is for the library and Python, whose checkpoints are folders of their own. `shoal train` builds
-// its checkpoints, which are also model folders, from the functions above and those of optimizer_state.h.
+// its checkpoints, which are also model folders, from the functions above.
 
 struct SaveOptions {
   std::optional<std::string> rule;  // The optimizer's name, if there is one.

@@ -112,10 +112,10 @@ at::Tensor TrainEngine::forward_backward(MicroBatch& batch, float gradient_scale
 double TrainEngine::evaluate(Objective& objective, int64_t row_count) {
   const at::NoGradGuard no_graph;
   zero_optimizer_.show_pending_updates(true);
-  const int64_t rows_per_pass = state_->micro_batch * state_->data_ranks;
+  const int64_t rows_at_once = state_->micro_batch * state_->data_ranks;
   std::array<double, 2> sums{};  // The loss, and its count.
-  for (int64_t first = 0; first < row_count; first += rows_per_pass) {
-    std::vector<int64_t> rows(std::min(rows_per_pass, row_count - first));
+  for (int64_t first = 0; first < row_count; first += rows_at_once) {
+    std::vector<int64_t> rows(std::min(rows_at_once, row_count - first));
     std::iota(rows.begin(), rows.end(), first);
     for (const auto& batch : objective.prepare(rows, /*training=*/false)) {
       coordinator_.pre_forward(kRootUnit);
@@ -168,9 +168,7 @@ void TrainEngine::apply_pending_updates() {
 }
 
 void TrainEngine::refresh_weights() {
-  for (zero::ShardedModel::Unit& unit : model_.units()) {
-    for (zero::FlatBuffer& buffer : unit) buffer.mark_stale();
-  }
+  for (zero::FlatBuffer& buffer : model_.buffers()) buffer.mark_stale();
   coordinator_.refresh_weights();
 }
 

@@ -28,7 +28,7 @@ struct StepMetrics {
   PhaseSeconds phases;
   int64_t sent_bytes = 0;
   std::optional<swap::Traffic> disk;
-  std::optional<double> speculation_kept;
+  std::optional<double> speculation_kept;  // See ZeroOptimizer::speculation_kept.
 };
 
 // The training engine behind `shoal train`, shoal::Trainer and Python. It owns the sharded parameters, the
@@ -50,7 +50,7 @@ class TrainEngine {
   const zero::ShardedModel& model() const { return model_; }
   zero::ParamCoordinator& coordinator() { return coordinator_; }
   zero::ZeroOptimizer& zero_optimizer() { return zero_optimizer_; }
-  TrainState& state() { return *state_; }
+  TrainState& state() const { return *state_; }
 
   // A Python script may read its counters after the engine is gone, or carry them over to a new engine.
   const std::shared_ptr<TrainState>& shared_state() const { return state_; }

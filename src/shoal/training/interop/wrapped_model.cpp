@@ -23,9 +23,7 @@ void assign_in_chunks(const zero::ParamShard& shard, const at::Tensor& flat_shar
 // Copies the weight to the masters wherever a master no longer rounds to it.
 void follow_weight(const zero::ParamShard& shard) {
   std::vector<zero::ModelState> masters = {zero::kMaster};
-  const auto ahead = std::ranges::find(shard.state_names(), zero::kNextMaster);
-  if (ahead != shard.state_names().end())
-    masters.push_back(zero::optimizer_state(ahead - shard.state_names().begin()));
+  if (const auto next = shard.find_state(zero::kNextMaster)) masters.push_back(*next);
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {
     const at::Tensor weight = shard.read(zero::kWeight, chunk);
     const at::Tensor unchanged = shard.read(zero::kMaster, chunk).to(weight.dtype()) == weight;

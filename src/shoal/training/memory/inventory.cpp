@@ -19,7 +19,7 @@ void add_tensor(Inventory::Unit& unit, const TensorSpec& spec) {
   const double elements = spec.elements();
   unit.all += elements;
   if (spec.trainable) unit.trainable += elements;
-  const auto alike = std::ranges::find_if(unit.tensors, [&](const Inventory::Alike& known) {
+  const auto alike = std::ranges::find_if(unit.tensors, [&](const Inventory::TensorKind& known) {
     return known.spec.shape == spec.shape && known.spec.role == spec.role &&
            known.spec.trainable == spec.trainable && known.spec.split.mesh_axes == spec.split.mesh_axes;
   });

@@ -11,13 +11,13 @@ namespace shoal::memory {
 // before ZeRO shards them. They come from nn::Decoder::describe.
 struct Inventory {
   // Parameters that differ only in name, such as a layer's experts.
-  struct Alike {
+  struct TensorKind {
     layout::TensorSpec spec;
     double elements;  // Summed over them.
   };
 
   struct Unit {
-    std::vector<Alike> tensors;
+    std::vector<TensorKind> tensors;
     double trainable = 0;  // These two count elements.
     double all = 0;
     nn::Activations activations;

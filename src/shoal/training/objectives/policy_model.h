@@ -8,7 +8,18 @@ namespace shoal::objectives {
 // The decoder that an engine trains, as objectives use it. The decoder and the engine must outlive it.
 struct PolicyModel {
   // Gathers each layer's weights while it runs. The root unit must be gathered already.
-  nn::Decoder::Forward forward(const nn::Batch& batch) const;
+  nn::Decoder::Forward forward(const nn::Batch& batch) const {
+    return decoder.forward(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
+      engine.coordinator().pre_forward(unit);
+      // Recomputing inside the unit reuses the gather that backward needs anyway.
+      at::Tensor output =
+          activation_checkpointing
+              ? ops::recompute_in_backward(block, input, zero::trains(engine.model().units()[unit]))
+              : block(input);
+      engine.coordinator().post_forward(unit);
+      return output;
+    });
+  }
 
   const nn::Decoder& decoder;
   engine::TrainEngine& engine;

@@ -19,6 +19,15 @@ size_t count_states(const config::OptimizerSettings& settings) {
   return count_states(type_of(settings.kind).update(settings, 1).formula);
 }
 
+// Returns a view if the tensor is fp32 and contiguous, and otherwise a copy.
+at::Tensor flat_fp32(const at::Tensor& tensor) { return tensor.to(at::kFloat).contiguous().view(-1); }
+
+double norm_of(const at::Tensor& values) {
+  const at::Tensor sum = at::zeros({1}, values.options().dtype(at::kDouble));
+  add_squares(values, sum);
+  return std::sqrt(sum.item<double>());
+}
+
 }  // namespace
 
 void Rule::apply(float gradient_scale, const Chunk& chunk) const {
@@ -74,6 +83,30 @@ Rule Optimizer::rule(const layout::TensorSpec& spec, const Schedule::Values& now
   return {type_of(kind_for(spec)).update(own, step)};
 }
 
+void Optimizer::update_tensor(int64_t step, const at::Tensor& weight, const at::Tensor& gradient,
+                              const std::vector<at::Tensor>& state) const {
+  require(weight.is_floating_point() && weight.element_size() <= 4, "cannot update a parameter of type ",
+          weight.scalar_type(), "; use float32, bfloat16 or float16");
+  require(gradient.layout() == at::kStrided,
+          "sparse gradients are not supported; use torch.optim.SparseAdam");
+  Values values{.master = flat_fp32(weight)};
+  for (const at::Tensor& one : state) {
+    require(one.numel() == weight.numel() && one.device() == weight.device(), "a parameter of shape ",
+            weight.sizes(), " on ", weight.device(), " has optimizer state of shape ", one.sizes(), " on ",
+            one.device(), "; make a new optimizer after changing the model");
+    values.state.push_back(one.view(-1));
+  }
+  const Rule update = rule({}, {}, step);
+  const bool yields_direction = update.postprocess == Postprocess::TrustRatio;
+  const at::Tensor direction = yields_direction ? flat_fp32(gradient).clone() : flat_fp32(gradient);
+  apply_formula(update.formula, 1, {direction, values, values});
+  if (yields_direction) {
+    const double ratio = trust_ratio({}, norm_of(values.master), norm_of(direction));
+    apply_formula(update.descent, static_cast<float>(ratio), {direction, {values.master}, {values.master}});
+  }
+  if (!values.master.is_alias_of(weight)) weight.copy_(values.master.view_as(weight));
+}
+
 Optimizer::Blocks Optimizer::muon_blocks(const layout::TensorSpec& spec) const {
   const std::vector<int64_t> shape = spec.whole_shape();
   const bool convolves = shape.size() > 3;
@@ -113,12 +146,12 @@ double Optimizer::trust_ratio(const layout::TensorSpec& spec, double weight_norm
   return std::clamp(weight_norm / direction_norm, settings.min_coeff, settings.max_coeff);
 }
 
-std::string Optimizer::describe_split(std::span<const layout::TensorSpec> specs) const {
+std::string Optimizer::describe_muon_use(std::span<const layout::TensorSpec> specs) const {
   if (groups_.front().settings.kind != OptimizerKind::Muon) return "";
   const auto tally = [&](OptimizerKind kind) {
     int64_t tensors = 0, elements = 0;
     for (const layout::TensorSpec& spec : specs) {
-      if (kind_for(spec) != kind) continue;
+      if (!spec.trainable || kind_for(spec) != kind) continue;
       ++tensors;
       elements += spec.whole_elements();
     }

@@ -36,7 +36,7 @@ struct Rule : config::Update {
 
   // Whether apply() is the whole update and writes only the chunk's `after`, so that SuperOffload can undo
   // it.
-  bool can_be_taken_back() const { return postprocess == Postprocess::None && !foreign; }
+  bool is_reversible() const { return postprocess == Postprocess::None && !foreign; }
 };
 
 // Chooses each parameter's update rule. It holds no tensors and knows nothing of ranks; zero::ZeroOptimizer
@@ -57,6 +57,12 @@ class Optimizer {
   // `step` counts this parameter's own updates, from 1.
   Rule rule(const layout::TensorSpec& spec, const Schedule::Values& now, int64_t step) const;
 
+  // Updates an unsharded tensor of the first group in place, computing in fp32, for optimizers such as
+  // FusedAdam that a script uses without an engine. Muon is not supported. `state` has contiguous fp32
+  // tensors, and the gradient is not changed.
+  void update_tensor(int64_t step, const at::Tensor& weight, const at::Tensor& gradient,
+                     const std::vector<at::Tensor>& state) const;
+
   // Turns Muon's momentum direction into its update, in place. `direction` is the flat, unsharded tensor.
   void orthogonalize(const layout::TensorSpec& spec, const at::Tensor& direction) const;
 
@@ -66,8 +72,9 @@ class Optimizer {
   // Lamb's factor for the update of one tensor.
   double trust_ratio(const layout::TensorSpec& spec, double weight_norm, double direction_norm) const;
 
-  // Under Muon, returns two log lines that count the tensors which get Muon and AdamW. Otherwise it is empty.
-  std::string describe_split(std::span<const layout::TensorSpec> specs) const;
+  // Returns log lines that count the trainable tensors which get Muon and which get AdamW. Without Muon, the
+  // result is empty.
+  std::string describe_muon_use(std::span<const layout::TensorSpec> specs) const;
 
  private:
   // The blocks that Muon orthogonalizes separately: each matrix of a stack, such as an expert's, and with

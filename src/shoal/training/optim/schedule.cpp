@@ -21,12 +21,12 @@ double half_cosine(double progress) { return (1 + std::cos(std::numbers::pi * st
 
 int64_t warmup_length(const config::ScheduleSettings& settings, int64_t run_steps) {
   const auto by_ratio = static_cast<int64_t>(std::ceil(run_steps * settings.warmup_ratio));
-  const bool deepspeeds = settings.kind == ScheduleKind::Warmup ||
-                          settings.kind == ScheduleKind::WarmupDecay ||
-                          settings.kind == ScheduleKind::WarmupCosine;
+  const bool is_from_deepspeed = settings.kind == ScheduleKind::Warmup ||
+                                 settings.kind == ScheduleKind::WarmupDecay ||
+                                 settings.kind == ScheduleKind::WarmupCosine;
   const int64_t steps = settings.warmup_steps.value_or(by_ratio);
   // DeepSpeed's shortest warm-up is 2 steps. It refuses an explicit 0, which here means none.
-  return deepspeeds && settings.warmup_steps != 0 ? std::max<int64_t>(2, steps) : steps;
+  return is_from_deepspeed && settings.warmup_steps != 0 ? std::max<int64_t>(2, steps) : steps;
 }
 
 // From 0 up to 1 and back over the cycle, and 0 afterwards.

@@ -13,7 +13,7 @@
 #include "shoal/models/model.h"
 #include "shoal/models/model_writer.h"
 #include "shoal/training/deepspeed/reader.h"
-#include "shoal/training/engine/optimizer_state.h"
+#include "shoal/training/engine/checkpoints.h"
 
 namespace shoal::trainer {
 namespace {
@@ -96,12 +96,7 @@ void write_copies(const Copies& copies, const fs::path& folder, const std::strin
   checkpoint::write_index_if_sharded(folder, stem, plan);
 }
 
-struct AllCopies {
-  Copies weights, moments;
-};
-
-AllCopies plan_copies(const ZeroCheckpoint& found) {
-  Copies weights, moments;
+void plan_copies(const ZeroCheckpoint& found, Copies& weights, Copies& moments) {
   for (const Parameter& parameter : found.parameters) {
     const std::vector<int64_t>& shape = parameter.shape.sizes;
     weights.add({parameter.name, shape, parameter.trainable ? DType::Fp32 : found.dtype}, parameter.values);
@@ -110,7 +105,6 @@ AllCopies plan_copies(const ZeroCheckpoint& found) {
                   parameter.moments[i]);
     }
   }
-  return {std::move(weights), std::move(moments)};
 }
 
 // Files that a killed import left behind do not count.
@@ -159,16 +153,17 @@ void import_deepspeed(const ImportOptions& options, const std::function<void()>&
   const models::ModelWriter destination(options.output, config.json,
                                         models::read_auxiliary_files(model_folder), {model_folder},
                                         models::ModelWriter::UnreadFiles::Refuse);
-  const AllCopies copies = plan_copies(found);
+  Copies weights, moments;
+  plan_copies(found, weights, moments);
   checkpoint::require_space(options.output,
                             destination.space_for_metadata() +
-                                checkpoint::space_for_tensors(copies.weights.tensors) +
-                                checkpoint::space_for_tensors(copies.moments.tensors),
+                                checkpoint::space_for_tensors(weights.tensors) +
+                                checkpoint::space_for_tensors(moments.tensors),
                             "the checkpoint", "free some space, or pass another --output");
   const auto write = [&](const fs::path& folder) {
     std::vector<checkpoint::FileRecord> records;
-    write_copies(copies.weights, folder, "model", records, throw_if_stopped);
-    write_copies(copies.moments, folder, engine::kOptimizerStem, records, throw_if_stopped);
+    write_copies(weights, folder, "model", records, throw_if_stopped);
+    write_copies(moments, folder, engine::kOptimizerStem, records, throw_if_stopped);
     models::write_model_config(config, folder, found.dtype);
     models::write_auxiliary_files(folder, destination.auxiliary_files());
     return records;

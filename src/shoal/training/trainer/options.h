@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -71,6 +72,8 @@ struct TrainOptions {
   std::optional<int64_t> keep_last;
 
   std::vector<std::string> given_flags;  // Their names, such as "--lr".
+
+  bool is_given(std::string_view flag) const { return std::ranges::count(given_flags, flag) > 0; }
 };
 
 }  // namespace shoal::trainer

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <limits>
 #include <random>
 
@@ -12,13 +13,12 @@
 #include "shoal/io/checkpoint/replacement.h"
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/models/provenance.h"
-#include "shoal/training/engine/optimizer_state.h"
-#include "shoal/training/trainer/metrics_file.h"
-#include "shoal/training/trainer/result_files.h"
+#include "shoal/training/engine/checkpoints.h"
 
 namespace shoal::trainer {
 namespace {
 
+constexpr std::string_view kAsidePrefix = ".shoal-metrics-";
 constexpr double kMetricsLineBytes = 300;
 
 // A run with more checkpoints or steps than this is usually meant to be stopped by hand, so only its start
@@ -62,10 +62,90 @@ void write_config(const models::Model& model, DType dtype, const fs::path& folde
   models::write_model_config(model.config(), folder, dtype);
 }
 
+// Adds the token to eos_token_id. A base model's settings have the token that ends a document, but not the
+// one that ends a turn.
+void stop_at(int32_t token, const models::Model& model, models::AuxiliaryFiles& auxiliary_files) {
+  constexpr const char* kFile = "generation_config.json";
+  Json settings = Json::object();
+  if (auxiliary_files.contains(kFile)) {
+    settings = parse_json(auxiliary_files[kFile], concat(model.folder() / kFile));
+    require(settings.is_object(), model.folder() / kFile, " must hold a JSON object");
+  } else {
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature",
+                            "top_k", "top_p", "repetition_penalty", "min_length", "max_length"}) {
+      if (model.config().json.contains(key)) settings[key] = model.config().json[key];
+    }
+  }
+  Json& ends = settings["eos_token_id"];
+  if (ends.is_primitive()) ends = ends.is_null() ? Json::array() : Json::array({ends});
+  if (!ends.is_array() || std::find(ends.begin(), ends.end(), token) != ends.end()) return;
+  ends.push_back(token);
+  auxiliary_files[kFile] = settings.dump(2) + "\n";
+  log_info("The rows end with token ", token, ", so it joins eos_token_id in the result's ", kFile);
+}
+
+// Returns the model's tokenizer, template and generation settings, changed so that the result is prompted and
+// stops the way it was trained.
+models::AuxiliaryFiles result_auxiliary_files(const models::Model& model, const RowOptions& rows,
+                                              const data::Dataset& data) {
+  models::AuxiliaryFiles auxiliary_files = model.auxiliary_files();
+  if (rows.chat_template) {
+    // Loaders would prefer the model's other templates, for some requests or for all.
+    std::erase_if(auxiliary_files, [](const auto& file) { return models::is_chat_template(file.first); });
+    auxiliary_files[models::kChatTemplate] = read_text_file(*rows.chat_template);
+  }
+  for (const int32_t token : data.end_tokens()) stop_at(token, model, auxiliary_files);
+  return auxiliary_files;
+}
+
+bool has_metrics(const fs::path& output) {
+  return fs::is_regular_file(output / kMetricsFile) && !fs::is_empty(output / kMetricsFile);
+}
+
+void require_own_metrics(const fs::path& output) {
+  if (!has_metrics(output)) return;
+  std::string line;
+  std::getline(std::ifstream(output / kMetricsFile), line);
+  require(
+      line.starts_with(R"({"step":1,"loss":)") || line.find("\"supervised_tokens\":") != std::string::npos,
+      output / kMetricsFile, " was not written by Shoal; move it away, or pass another --output");
+}
+
+// A new run writes to the usual name, so the earlier run's file is hidden for as long as that run can still
+// be resumed. Runs have the numbers that checkpoint::CheckpointManager gives them.
+void set_metrics_aside(const fs::path& output, int64_t earlier_run) {
+  if (!has_metrics(output)) return;
+  const fs::path aside = output / concat(kAsidePrefix, earlier_run);
+  // If a hidden file exists, the visible one belongs to a run that ended before it saved anything.
+  if (fs::exists(aside)) return fs::resize_file(output / kMetricsFile, 0);
+  fs::rename(output / kMetricsFile, aside);
+}
+
+void forget_earlier_metrics(const fs::path& output) {
+  for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(output), {})) {
+    if (entry.filename().string().starts_with(kAsidePrefix)) fs::remove(entry);
+  }
+}
+
+// Restores the run's own file and drops the lines after `steps_done`, since those steps will be taken again.
+void rewind_metrics(const fs::path& output, int64_t run, int64_t steps_done) {
+  const fs::path path = output / kMetricsFile, aside = output / concat(kAsidePrefix, run);
+  if (fs::exists(aside)) fs::rename(aside, path);
+  if (!has_metrics(output)) return;
+  std::ifstream lines(path);
+  uintmax_t kept_bytes = 0;
+  for (std::string line; std::getline(lines, line) && !lines.eof(); kept_bytes += line.size() + 1) {
+    const Json metrics = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!metrics.is_object() || !(metrics.value("step", Json()) <= steps_done)) break;
+  }
+  std::error_code read_only;  // The first write will warn of that.
+  fs::resize_file(path, kept_bytes, read_only);
+}
+
 }  // namespace
 
 OutputFolder::OutputFolder(const TrainOptions& options, comm::Communicator& world)
-    : options_(options), world_(world), store_(options.output / checkpoint::kCheckpointsFolder, world) {
+    : options_(options), world_(world), checkpoints_(options.output / checkpoint::kCheckpointsFolder, world) {
   if (world.rank() == 0 && fs::is_directory(options.output)) lock_and_check();
   world.barrier("checking the output folder");
 }
@@ -74,11 +154,11 @@ void OutputFolder::lock_and_check() {
   const fs::path& output = options_.output;
   lock_.emplace(output, checkpoint::FolderLock::Purpose::Run);
   checkpoint::Staging::recover(output);
-  store_.open(options_.overwrite);
+  checkpoints_.open(options_.overwrite);
   require_own_metrics(output);
   if (options_.resume || options_.overwrite) return;
   std::vector<fs::path> found = models::model_files(output);
-  for (const fs::path& folder : store_.folders()) found.push_back(folder);
+  for (const fs::path& folder : checkpoints_.folders()) found.push_back(folder);
   if (has_metrics(output)) found.push_back(output / kMetricsFile);
   if (found.empty()) return;
   reject(output, " already holds ", found.back().lexically_relative(output),
@@ -86,7 +166,7 @@ void OutputFolder::lock_and_check() {
 }
 
 checkpoint::CheckpointManager::Found OutputFolder::newest_checkpoint() {
-  if (auto found = store_.newest_intact()) return std::move(*found);
+  if (auto found = checkpoints_.newest_intact()) return std::move(*found);
   const fs::path& output = options_.output;
   require(models::weight_and_config_files(output).empty(), output,
           " holds a finished run but no checkpoint that is whole. To train its result further, name it as "
@@ -120,10 +200,10 @@ void OutputFolder::require_shared() const {
   const fs::path probe = options_.output / concat(".shoal-probe-", token);
   if (is_first) File(probe, File::Mode::Replace).sync();
   world_.barrier(kWhat);
-  const auto blind = comm::all_reduce_number<int64_t>(world_, fs::exists(probe) ? 0 : world_.rank(),
-                                                      comm::Reduction::Max, kWhat);
+  const auto rank_without_it = comm::all_reduce_number<int64_t>(world_, fs::exists(probe) ? 0 : world_.rank(),
+                                                                comm::Reduction::Max, kWhat);
   if (is_first) fs::remove(probe);
-  require(blind == 0, "rank ", blind, " does not see rank 0's ", options_.output,
+  require(rank_without_it == 0, "rank ", rank_without_it, " does not see rank 0's ", options_.output,
           "; give --output a folder that all hosts share");
 }
 
@@ -131,7 +211,7 @@ void OutputFolder::protect_inputs(const std::vector<fs::path>& weight_sources) c
   std::vector<fs::path> doomed = destination_->files_to_remove();
   doomed.push_back(options_.output / kMetricsFile);
   if (options_.overwrite || options_.keep_last)
-    std::ranges::copy(store_.folders(), std::back_inserter(doomed));
+    std::ranges::copy(checkpoints_.folders(), std::back_inserter(doomed));
   for (const std::vector<fs::path>& inputs : {weight_sources, options_.data, options_.eval_data}) {
     models::protect_inputs(inputs, doomed);
   }
@@ -156,7 +236,7 @@ void OutputFolder::require_space(const models::Model& model, const zero::Sharded
     }
     steps = std::min(steps, kMostCountedSteps);
     checkpoint::SavePlan plan{checkpoint_bytes_, saves, options_.keep_last};
-    for (const fs::path& folder : store_.folders())
+    for (const fs::path& folder : checkpoints_.folders())
       plan.existing.push_back(checkpoint::space_taken_by(folder));
     std::ranges::reverse(plan.existing);
     for (; options_.overwrite && !plan.existing.empty(); plan.existing.pop_back()) {
@@ -198,8 +278,8 @@ void OutputFolder::stop_if_full() const {
 }
 
 void OutputFolder::start_metrics(int64_t steps_done) const {
-  if (options_.resume) return rewind_metrics(options_.output, store_.latest_run(), steps_done);
-  set_metrics_aside(options_.output, store_.latest_run());
+  if (options_.resume) return rewind_metrics(options_.output, checkpoints_.latest_run(), steps_done);
+  set_metrics_aside(options_.output, checkpoints_.latest_run());
 }
 
 fs::path OutputFolder::save_checkpoint(const models::Model& model, const zero::ShardedModel& sharded,
@@ -213,7 +293,8 @@ fs::path OutputFolder::save_checkpoint(const models::Model& model, const zero::S
     if (destination_) models::note_newer_checkpoints(options_.output);
     return records;
   };
-  fs::path folder = store_.save(step, state, write, older == Older::Keep ? std::nullopt : options_.keep_last);
+  fs::path folder =
+      checkpoints_.save(step, state, write, older == Older::Keep ? std::nullopt : options_.keep_last);
   if (destination_ && older != Older::Keep) discard_automatic_checkpoint();
   if (destination_ && older == Older::Automatic) automatic_checkpoint_ = folder;
   // A launcher may end all ranks as soon as one has left.
@@ -237,7 +318,7 @@ void OutputFolder::save_result(const models::Model& model, const zero::ShardedMo
                                world_);
   if (!destination_) return;
   discard_automatic_checkpoint();
-  store_.discard_earlier_runs();
+  checkpoints_.discard_earlier_runs();
   forget_earlier_metrics(options_.output);
 }
 

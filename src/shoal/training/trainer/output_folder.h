@@ -8,6 +8,8 @@
 
 namespace shoal::trainer {
 
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
+
 // The --output folder. It locks out a second run, and keeps an earlier run's files until this run has saved
 // something to replace them. Methods are collective unless they say otherwise.
 class OutputFolder {
@@ -58,7 +60,7 @@ class OutputFolder {
 
   const TrainOptions& options_;
   comm::Communicator& world_;
-  checkpoint::CheckpointManager store_;
+  checkpoint::CheckpointManager checkpoints_;
 
   // Only rank 0 sets these.
   std::optional<checkpoint::FolderLock> lock_;

@@ -7,8 +7,8 @@
 
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
-#include "shoal/training/trainer/metrics_file.h"
-#include "shoal/training/trainer/recipe.h"
+#include "shoal/training/trainer/output_folder.h"
+#include "shoal/training/trainer/saved_settings.h"
 
 namespace shoal::trainer {
 namespace {

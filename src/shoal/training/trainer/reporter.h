@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "shoal/training/engine/train_engine.h"
-#include "shoal/training/trainer/log_file.h"
 #include "shoal/training/trainer/monitor.h"
 
 namespace shoal::trainer {

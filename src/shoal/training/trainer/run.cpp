@@ -13,10 +13,8 @@
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/models/provenance.h"
 #include "shoal/training/engine/checkpoints.h"
-#include "shoal/training/trainer/end_token_check.h"
-#include "shoal/training/trainer/memory_check.h"
-#include "shoal/training/trainer/read_rows.h"
-#include "shoal/training/trainer/recipe.h"
+#include "shoal/training/trainer/checks.h"
+#include "shoal/training/trainer/saved_settings.h"
 
 namespace shoal::trainer {
 namespace {
@@ -56,6 +54,33 @@ std::string describe(const models::Model& model) {
 
 std::string in_seconds(double seconds) { return concat(std::fixed, std::setprecision(2), seconds, " s"); }
 
+// An adapter continues training with the chat template that it was trained with.
+RowOptions row_options(const TrainOptions& options, const fs::path& model_folder) {
+  RowOptions rows = options.rows;
+  if (rows.chat_template || !options.model.adapter) return rows;
+  const fs::path own = *options.model.adapter / models::kChatTemplate;
+  const fs::path base = model_folder / models::kChatTemplate;
+  if (fs::exists(own) && !(fs::exists(base) && read_file(base) == read_file(own))) rows.chat_template = own;
+  return rows;
+}
+
+// Opens the data files and checks every row with the run's tokenizer and template. It is collective, and the
+// ranks share the work.
+data::Dataset read_rows(const std::vector<fs::path>& files, std::optional<double> eval_split,
+                        const TrainOptions& options, const models::ModelMetadata& model,
+                        comm::Communicator& world) {
+  const auto sum = [&](std::span<int64_t> findings) {
+    comm::all_reduce_numbers(world, findings, comm::Reduction::Sum, "checking the data");
+  };
+  // An adapter that has its own tokenizer generates with it, so it must also train with it.
+  const std::optional<fs::path>& adapter = options.model.adapter;
+  const fs::path& text_folder = adapter && models::has_tokenizer(*adapter) ? *adapter : model.folder;
+  data::DataOptions reading =
+      data_options(files, row_options(options, text_folder), text_folder, model.config);
+  reading.eval_split = eval_split;
+  return data::Dataset(std::move(reading), {world.rank(), world.size(), sum});
+}
+
 }  // namespace
 
 Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
@@ -68,7 +93,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
       data_(read_training_rows()),
       eval_data_(read_evaluation_rows()),
       model_(open_model()),
-      recipe_(describe_recipe(options_, settings_, model_, data_, *world)),
+      saved_settings_(describe_settings(options_, settings_, model_, data_, *world)),
       rows_per_step_(settings_.micro_batch * settings_.grad_accum * world->size() /
                      settings_.tensor_parallel) {
   log_line(describe(model_));
@@ -82,7 +107,7 @@ Run::Run(TrainOptions options, const std::shared_ptr<comm::Communicator>& world)
     model_.overlay(found->folder);
     resume_data(found->state);
   }
-  if (!found || has_unchecked_rows(found->state.at("settings"), recipe_)) {
+  if (!found || has_unchecked_rows(found->state.at("settings"), saved_settings_)) {
     data_.require_whole_replies();
     if (options_.steps != 0) check_end_tokens(model_, data_, *world);
   }
@@ -120,7 +145,7 @@ models::Model Run::open_model() const {
 }
 
 void Run::resume_data(const Json& state) {
-  compare_recipes(state.at("settings"), recipe_, options_, data_);
+  compare_settings(state.at("settings"), saved_settings_, options_, data_);
   const Json& progress = state.at("progress");
   const int64_t epoch = progress.at("epoch"), row = progress.at("row");
   position_ = {epoch + row / data_.size(), row % data_.size()};  // An imported checkpoint counts only rows.
@@ -144,9 +169,8 @@ void Run::start_engine() {
   const optim::Optimizer optimizer(settings_.optimizer);
   engine_.emplace(model_.parameters().units(), settings_, optimizer, groups_,
                   ceil_div(data_.size(), rows_per_step_));
-  std::vector<layout::TensorSpec> trainable = model_.parameters().specs();
-  std::erase_if(trainable, [](const layout::TensorSpec& spec) { return !spec.trainable; });
-  if (const std::string split = optimizer.describe_split(trainable); !split.empty()) log_info(split);
+  const std::string muon_use = optimizer.describe_muon_use(model_.parameters().specs());
+  if (!muon_use.empty()) log_info(muon_use);
   engine_->model().load(
       [&](const layout::TensorSpec& spec, layout::Range range) { return model_.read(spec, range); });
 }
@@ -154,14 +178,39 @@ void Run::start_engine() {
 void Run::resume_engine(const checkpoint::CheckpointManager::Found& found) {
   const Json& progress = found.state.at("progress");
   engine_->state().resume(engine::Progress::from_json(progress));
-  if (found.state["settings"].at("dtype") == recipe_["dtype"]) {
+  if (found.state["settings"].at("dtype") == saved_settings_["dtype"]) {
     engine_->state().scaler.restore(optim::LossScaler::State::from_json(progress));
   }
-  engine::restore_optimizer(*engine_, found.folder, found.state, recipe_["optimizer"]);
+  engine::restore_optimizer(*engine_, found.folder, found.state, saved_settings_["optimizer"]);
 }
 
 objectives::Sft Run::objective_for(const data::Dataset& data) {
   return {{model_.decoder(), *engine_, options_.activation_checkpointing}, data, options_.model.seed};
+}
+
+// The length counts from the run's start, even after resuming.
+int64_t Run::count_total_steps() const {
+  if (options_.steps) return *options_.steps;
+  const int64_t step = engine_->state().steps, later_epochs = options_.epochs - position_.epoch - 1;
+  if (later_epochs < 0) return step;
+  return step + ceil_div(data_.size() - position_.row, rows_per_step_) +
+         later_epochs * ceil_div(data_.size(), rows_per_step_);
+}
+
+// Counts the checkpoints that the flags ask for. The last step is saved too, unless the run has none at all.
+int64_t Run::count_saves_left(int64_t total_steps) const {
+  const int64_t step = engine_->state().steps;
+  const Interval& every = options_.save_every;
+  if (total_steps <= step || !(every.is_given() || options_.resume)) return 0;
+  if (every.steps) return 1 + (total_steps - 1) / *every.steps - step / *every.steps;
+  if (!every.each_epoch) return 1;
+  const int64_t in_later_epochs = total_steps - step - ceil_div(data_.size() - position_.row, rows_per_step_);
+  return 1 + ceil_div(std::max<int64_t>(in_later_epochs, 0), ceil_div(data_.size(), rows_per_step_));
+}
+
+// Whether the step that has just ended completes an interval.
+bool Run::is_due(const Interval& every) const {
+  return every.steps ? engine_->state().steps % *every.steps == 0 : every.each_epoch && position_.row == 0;
 }
 
 void Run::announce(int64_t total_steps) const {
@@ -177,13 +226,12 @@ void Run::announce(int64_t total_steps) const {
 
 int Run::train(const std::function<int()>& stop_signal) {
   const engine::TrainState& state = engine_->state();
-  const Timetable timetable(options_, state.steps, position_, data_.size(), rows_per_step_);
-  const int64_t total_steps = timetable.total_steps;
+  const int64_t total_steps = count_total_steps(), saves_left = count_saves_left(total_steps);
   engine_->set_schedule({settings_.schedule, settings_.optimizer, total_steps});
   objectives::Sft objective = objective_for(data_);
   data::BatchOrder order(data_.size(), rows_per_step_,
                          options_.shuffle ? std::optional(options_.model.seed) : std::nullopt);
-  output_.require_space(model_, engine_->model(), timetable.saves_left, timetable.steps_left);
+  output_.require_space(model_, engine_->model(), saves_left, total_steps - state.steps);
   if (world_->rank() == 0) {
     reporter_.emplace(options_.output, settings_, total_steps);
     output_.start_metrics(state.steps);
@@ -200,8 +248,7 @@ int Run::train(const std::function<int()>& stop_signal) {
     comm::current_step = state.steps + 1;
     StepReport step = take_step(objective, order);
     const bool last = state.steps == total_steps;
-    if (eval_data_ && (last || is_due(options_.eval_every, state.steps, position_)))
-      step.eval_loss = evaluate();
+    if (eval_data_ && (last || is_due(options_.eval_every))) step.eval_loss = evaluate();
     const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
     unsaved_seconds += clock.lap();
     const bool overdue = reporter_ && !options_.save_every.is_given() &&
@@ -214,8 +261,7 @@ int Run::train(const std::function<int()>& stop_signal) {
 
     state.refuse_endless_skips();
     const bool stopping = largest[1] != 0 && !last;
-    if (stopping || is_due(options_.save_every, state.steps, position_) ||
-        (last && timetable.saves_left > 0)) {
+    if (stopping || is_due(options_.save_every) || (last && saves_left > 0)) {
       save_checkpoint(/*automatic=*/false);
       if (!stopping && !last) output_.stop_if_full();
     } else if (largest[3] != 0 && !last && state.scaler.state().hopeless_skips == 0) {
@@ -262,7 +308,7 @@ void Run::save_checkpoint(bool automatic) {
       engine::checkpoint_state(*engine_, {{"progress", {{"epoch", position_.epoch}, {"row", position_.row}}},
                                           {"length", describe_length(options_)},
                                           {"batch", batch},
-                                          {"settings", recipe_}});
+                                          {"settings", saved_settings_}});
   // While steps are being skipped, the older checkpoints may be the only ones that can still train.
   using enum OutputFolder::Older;
   const OutputFolder::Older older =

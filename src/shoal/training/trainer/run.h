@@ -3,11 +3,11 @@
 #include <functional>
 #include <optional>
 
+#include "shoal/io/data/order.h"
 #include "shoal/models/metadata.h"
 #include "shoal/training/objectives/sft.h"
 #include "shoal/training/trainer/output_folder.h"
 #include "shoal/training/trainer/reporter.h"
-#include "shoal/training/trainer/timetable.h"
 
 namespace shoal::trainer {
 
@@ -30,6 +30,9 @@ class Run {
   void start_engine();
   void resume_engine(const checkpoint::CheckpointManager::Found& found);
   objectives::Sft objective_for(const data::Dataset& data);
+  int64_t count_total_steps() const;
+  int64_t count_saves_left(int64_t total_steps) const;
+  bool is_due(const Interval& every) const;
   void announce(int64_t total_steps) const;
   StepReport take_step(engine::Objective& objective, data::BatchOrder& order);
   double evaluate();
@@ -44,9 +47,9 @@ class Run {
   data::Dataset data_;
   std::optional<data::Dataset> eval_data_;
   models::Model model_;
-  Json recipe_;
+  Json saved_settings_;  // What this run's checkpoints record; see saved_settings.h.
   int64_t rows_per_step_;
-  Position position_;
+  data::BatchOrder::Position position_;
   // It is made last, so that bad input is refused before any weight is read.
   std::optional<engine::TrainEngine> engine_;
   std::optional<Reporter> reporter_;

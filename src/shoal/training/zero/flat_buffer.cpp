@@ -33,6 +33,33 @@ ChunkedOp add_up(OffloadBuffer& stored, const at::Tensor& values) {
 
 }  // namespace
 
+void DuplicatedGradients::add(const layout::TensorSpec& spec, const at::Tensor& gradient) {
+  const layout::Split& split = spec.split;
+  if (!split.cuts()) {
+    held_.push_back({gradient, elements_});
+    elements_ += spec.elements();
+    return;
+  }
+  for (const layout::Range& range : layout::copied_ranges(split)) {
+    const int64_t begin = layout::count_below(split.own(), range.begin);
+    if (layout::count_below(split.own(), range.end) > begin) {
+      held_.push_back({gradient.narrow(split.axis, begin, range.size()), elements_});
+    }
+    elements_ += spec.whole_elements() / split.extent * range.size();
+  }
+}
+
+void DuplicatedGradients::sum(comm::Communicator& group, std::string_view what) const {
+  if (elements_ == 0) return;
+  const at::Tensor sums = at::zeros({elements_}, accelerator::options(DType::Fp32));
+  const auto view_of = [&](const Held& held) {
+    return sums.narrow(0, held.offset, held.gradient.numel()).view_as(held.gradient);
+  };
+  for (const Held& held : held_) view_of(held).copy_(held.gradient);
+  group.all_reduce(sums, comm::Reduction::Sum, what);
+  for (const Held& held : held_) held.gradient.copy_(view_of(held));
+}
+
 FlatBuffer::FlatBuffer(std::string name, std::vector<ops::Parameter*> parameters, const BufferKey& key,
                        const Policy& policy, const parallel::ProcessGroups& groups,
                        OffloadAllocator& allocator, Tier state_tier)

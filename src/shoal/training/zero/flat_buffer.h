@@ -7,11 +7,30 @@
 #include "shoal/backend/ops/parameter.h"
 #include "shoal/core/layout/flat_layout.h"
 #include "shoal/parallel/groups/process_groups.h"
-#include "shoal/training/zero/duplicated_gradients.h"
 #include "shoal/training/zero/freeable_tensor.h"
 #include "shoal/training/zero/offload_allocator.h"
 
 namespace shoal::zero {
+
+// Sums the gradients of elements that several tensor-parallel ranks hold, such as a norm's weight or a
+// duplicated KV head. Backward leaves only a partial gradient on each of them (see nn::TensorGroup).
+class DuplicatedGradients {
+ public:
+  // Every rank of the group adds the same parameters in the same order. `gradient` has the spec's shape.
+  void add(const layout::TensorSpec& spec, const at::Tensor& gradient);
+
+  // Replaces each partial gradient with the sum, using one all-reduce.
+  void sum(comm::Communicator& group, std::string_view what) const;
+
+ private:
+  struct Held {
+    at::Tensor gradient;
+    int64_t offset;  // In the all-reduced tensor. A rank contributes zeros for what it does not hold.
+  };
+
+  std::vector<Held> held_;
+  int64_t elements_ = 0;
+};
 
 // The weights and fp32 gradients of parameters that have the same BufferKey, concatenated as in FSDP's
 // FlatParameter. This rank always stores its shard of both. The unsharded tensors, of which the parameters

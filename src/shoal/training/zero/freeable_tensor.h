@@ -15,7 +15,6 @@ class FreeableTensor {
   FreeableTensor(int64_t size, const at::TensorOptions& options, const std::string& what);
 
   const at::Tensor& tensor() const { return tensor_; }
-  bool is_allocated() const { return allocated_; }
 
   // Both are idempotent. Newly allocated memory is uninitialized.
   void alloc_storage();

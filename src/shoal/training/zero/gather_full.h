@@ -27,7 +27,7 @@ at::Tensor gather_full_tensor(const ShardedModel& model, const ParamShard& shard
 void scatter_full(const ShardedModel& model, std::span<const GatherRequest> requests,
                   std::span<const at::Tensor> values);
 
-// The share of a full tensor that belongs to `split.rank`. It is `whole` itself if nothing is split.
+// The share of a full tensor that belongs to `split.rank`. It is `full` itself if nothing is split.
 at::Tensor share_of(const layout::Split& split, const at::Tensor& full);
 
 }  // namespace shoal::zero

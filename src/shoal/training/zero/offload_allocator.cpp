@@ -58,12 +58,12 @@ at::Tensor OffloadAllocator::take_pinned(int64_t bytes) {
     return host_bytes(offset + bytes, true).slice(0, offset);
   }
   const int64_t taken = round_up(bytes, 64) + kStagger;
-  auto room =
+  auto slab =
       std::ranges::find_if(free_pinned_, [&](const at::Tensor& left) { return left.numel() >= taken; });
-  if (room == free_pinned_.end()) {
-    room = free_pinned_.insert(room, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
+  if (slab == free_pinned_.end()) {
+    slab = free_pinned_.insert(slab, host_bytes(std::bit_ceil<uint64_t>(8 * taken), true));
   }
-  return std::exchange(*room, room->slice(0, taken)).narrow(0, 0, bytes);
+  return std::exchange(*slab, slab->slice(0, taken)).narrow(0, 0, bytes);
 }
 
 void OffloadAllocator::secure_space() {

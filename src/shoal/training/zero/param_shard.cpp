@@ -20,8 +20,10 @@ ParamShard::ParamShard(ops::Parameter& parameter, FlatBuffer& buffer, size_t ind
   if (state_spec_.speculative) std::generate_n(std::back_inserter(speculative_), 1 + rule_states(), zeros);
 }
 
-bool ParamShard::has_state(std::string_view name) const {
-  return std::ranges::find(state_names(), name) != state_names().end();
+std::optional<ModelState> ParamShard::find_state(std::string_view name) const {
+  const auto found = std::ranges::find(state_names(), name);
+  if (found == state_names().end()) return std::nullopt;
+  return optimizer_state(found - state_names().begin());
 }
 
 DType ParamShard::dtype(ModelState state) const {

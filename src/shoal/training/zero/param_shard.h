@@ -53,8 +53,8 @@ class ParamShard {
   const layout::TensorSpec& spec() const { return parameter_->spec(); }
   const std::vector<std::string>& state_names() const { return state_spec_.state_names; }
   size_t rule_states() const { return state_spec_.rule_states; }
-  bool has_state(std::string_view name) const;
-  bool defers_updates() const { return has_state(kGradientSum); }
+  std::optional<ModelState> find_state(std::string_view name) const;
+  bool defers_updates() const { return find_state(kGradientSum).has_value(); }
 
   // The flat range that a rank stores, within its share of the parameter (see layout::Split).
   layout::Range range() const { return range_; }

@@ -26,7 +26,7 @@ ParamShard::StateSpec state_spec_of(const layout::TensorSpec& spec, const Policy
   ParamShard::StateSpec state_spec{
       .tier = tier, .master = policy.has_masters(tier), .state_names = optimizer.state_names(spec)};
   state_spec.rule_states = state_spec.state_names.size();
-  state_spec.speculative = policy.speculates(tier) && optimizer.rule(spec, {}, 1).can_be_taken_back();
+  state_spec.speculative = policy.speculates(tier) && optimizer.rule(spec, {}, 1).is_reversible();
   if (policy.offload.zenflow) {
     std::ranges::copy(ZenFlow::state_names(*policy.offload.zenflow, spec),
                       std::back_inserter(state_spec.state_names));

@@ -8,7 +8,6 @@
 #include "shoal/core/log.h"
 #include "shoal/training/zero/norms.h"
 #include "shoal/training/zero/update.h"
-#include "shoal/training/zero/zenflow_columns.h"
 
 namespace shoal::zero {
 namespace {
@@ -52,8 +51,7 @@ void run(std::optional<Worker>& worker, ChunkedOp op) {
 }
 
 at::Tensor read_own_state(const ParamShard& shard, const std::string& name, layout::Range part) {
-  const auto index = std::ranges::find(shard.state_names(), name) - shard.state_names().begin();
-  return shard.read(optimizer_state(index), part, at::kCPU);
+  return shard.read(*shard.find_state(name), part, at::kCPU);
 }
 
 // Returns 0 if columns are selected only once.
@@ -91,7 +89,7 @@ ZenFlow::ZenFlow(ShardedModel& model, const optim::Optimizer& optimizer, int64_t
   for (const ParamShard& shard : model.param_shards()) {
     if (!shard.spec().trainable) continue;
     const optim::Rule rule = optimizer.rule(shard.spec(), {}, 1);
-    require(rule.can_be_taken_back() && std::holds_alternative<kernels::Adam>(rule.formula),
+    require(rule.is_reversible() && std::holds_alternative<kernels::Adam>(rule.formula),
             "ZenFlow needs Adam or AdamW, which ", shard.spec().name,
             " does not have; change the optimizer, or remove \"zenflow\"");
   }

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "shoal/core/json.h"
-#include "shoal/training/zero/selective_optimizer.h"
 #include "shoal/training/zero/sharded_model.h"
 #include "shoal/training/zero/worker.h"
+#include "shoal/training/zero/zenflow_columns.h"
 #include "shoal/training/zero/zenflow_interval.h"
 
 namespace shoal::zero {

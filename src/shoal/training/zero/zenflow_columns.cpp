@@ -23,19 +23,19 @@ std::vector<int64_t> whole_columns(const layout::TensorSpec& spec) {
 
 // A contiguous block of the share, which is viewed as a matrix with the share's last dimension as its width.
 struct Block {
-  layout::Range lines, along;
+  layout::Range rows, along;
 };
 
 // Divides a flat range into a partial first row, chunks of full rows, and a partial last row.
 std::vector<Block> blocks_of(layout::Range range, int64_t width) {
   std::vector<Block> blocks;
   for (int64_t at = range.begin; at < range.end;) {
-    const int64_t line = at / width, first = at % width;
+    const int64_t row = at / width, first = at % width;
     const int64_t length = std::min(width - first, range.end - at);
-    const int64_t lines =
+    const int64_t rows =
         length < width ? 1 : std::max<int64_t>(1, std::min(range.end - at, layout::kChunkElements) / width);
-    blocks.push_back({{line, line + lines}, {first, first + length}});
-    at += lines * length;
+    blocks.push_back({{row, row + rows}, {first, first + length}});
+    at += rows * length;
   }
   return blocks;
 }
@@ -50,13 +50,13 @@ at::Tensor column_sums(const layout::TensorSpec& spec, const at::Tensor& values,
   const int64_t width = spec.shape.back(), own_columns = spec.shape[column_axis(spec)];
   const at::Tensor sums = at::zeros({own_columns}, fp64);
   for (const layout::Range run : runs) {
-    for (const auto& [lines, along] : blocks_of({first + run.begin, first + run.end}, width)) {
+    for (const auto& [rows, along] : blocks_of({first + run.begin, first + run.end}, width)) {
       const at::Tensor sizes =
-          values.narrow(0, lines.begin * width + along.begin - first, lines.size() * along.size())
-              .view({lines.size(), along.size()})
+          values.narrow(0, rows.begin * width + along.begin - first, rows.size() * along.size())
+              .view({rows.size(), along.size()})
               .abs();
       if (spec.transposed) {
-        const at::Tensor columns = at::arange(lines.begin, lines.end, fp64.dtype(at::kLong)) % own_columns;
+        const at::Tensor columns = at::arange(rows.begin, rows.end, fp64.dtype(at::kLong)) % own_columns;
         sums.index_add_(0, columns, sizes.sum(1).to(at::kDouble));
       } else {
         sums.narrow(0, along.begin, along.size()).add_(sizes.sum(0));
@@ -71,19 +71,78 @@ at::Tensor indices_of_columns(const layout::TensorSpec& spec, layout::Range rang
                               const std::vector<bool>& chosen) {
   const std::vector<int64_t> columns = whole_columns(spec);
   const int64_t width = spec.shape.back();
-  std::vector<int64_t> in_every_line(spec.transposed ? width : std::ssize(columns));
-  std::iota(in_every_line.begin(), in_every_line.end(), 0);
-  if (!spec.transposed) std::erase_if(in_every_line, [&](int64_t along) { return !chosen[columns[along]]; });
-  std::vector<int64_t> places;
-  for (int64_t line = range.empty() ? 0 : range.begin / width; line * width < range.end && !range.empty();
-       ++line) {
-    if (spec.transposed && !chosen[columns[line % std::ssize(columns)]]) continue;
-    for (const int64_t along : in_every_line) {
-      const int64_t place = line * width + along - range.begin;
-      if (place >= 0 && place < range.size()) places.push_back(place);
+  std::vector<int64_t> in_every_row(spec.transposed ? width : std::ssize(columns));
+  std::iota(in_every_row.begin(), in_every_row.end(), 0);
+  if (!spec.transposed) std::erase_if(in_every_row, [&](int64_t along) { return !chosen[columns[along]]; });
+  std::vector<int64_t> indices;
+  for (int64_t row = range.empty() ? 0 : range.begin / width; row * width < range.end && !range.empty();
+       ++row) {
+    if (spec.transposed && !chosen[columns[row % std::ssize(columns)]]) continue;
+    for (const int64_t along : in_every_row) {
+      const int64_t index = row * width + along - range.begin;
+      if (index >= 0 && index < range.size()) indices.push_back(index);
     }
   }
-  return at::tensor(places, at::kLong);
+  return at::tensor(indices, at::kLong);
+}
+
+void SelectiveOptimizer::choose(const std::vector<bool>& columns) {
+  indices_ = accelerator::upload(indices_of_columns(shard_->spec(), shard_->range(), columns));
+}
+
+void SelectiveOptimizer::pack() {
+  if (values_.master.defined()) return;
+  const at::Tensor indices = indices_.cpu();
+  const auto fetch = [&](ModelState state) {
+    return accelerator::upload(shard_->buffer(state).memory().index_select(0, indices));
+  };
+  values_ = {fetch(kMaster), std::vector<at::Tensor>(shard_->rule_states())};
+  for (size_t i = 0; i < values_.state.size(); ++i) keep_moment(i, fetch(optimizer_state(i)));
+}
+
+void SelectiveOptimizer::unpack() {
+  if (!values_.master.defined()) return;
+  const at::Tensor indices = indices_.cpu();
+  shard_->buffer(kMaster).memory().index_copy_(0, indices, values_.master.cpu());
+  for (size_t i = 0; i < values_.state.size(); ++i) {
+    shard_->buffer(optimizer_state(i)).memory().index_copy_(0, indices, moment(i).cpu());
+  }
+  values_ = {};
+}
+
+// Offloaded moments are only ever copied on the device's stream, so the host need not synchronize.
+at::Tensor SelectiveOptimizer::moment(size_t index) const {
+  return values_.state[index].to(accelerator::device(), at::kFloat, /*non_blocking=*/true);
+}
+
+void SelectiveOptimizer::keep_moment(size_t index, const at::Tensor& values) {
+  at::Tensor& kept = values_.state[index];
+  if (!offload_moments_ || values.is_cpu()) {
+    kept = values;
+    return;
+  }
+  if (!kept.defined()) kept = at::empty(values.sizes(), at::dtype(at::kFloat).pinned_memory(true));
+  kept.copy_(values, /*non_blocking=*/true);
+}
+
+void SelectiveOptimizer::rescale(std::span<const double> factors) {
+  pack();
+  for (size_t i = 0; i < values_.state.size(); ++i) keep_moment(i, moment(i).mul_(factors[i]));
+}
+
+void SelectiveOptimizer::update(const optim::Rule& rule, const at::Tensor& gradient, float gradient_scale) {
+  pack();
+  if (indices_.numel() == 0) return;
+  optim::Values values{.master = values_.master};
+  for (size_t i = 0; i < values_.state.size(); ++i) values.state.push_back(moment(i));
+  optim::apply_formula(rule.formula, gradient_scale, {gradient, values, values});
+  for (size_t i = 0; i < values.state.size(); ++i) keep_moment(i, values.state[i]);
+  copy_to_weight();
+}
+
+void SelectiveOptimizer::copy_to_weight() {
+  const at::Tensor& weight = shard_->buffer(kWeight).memory();
+  weight.index_copy_(0, indices_.to(weight.device()), values_.master.to(weight.options()));
 }
 
 }  // namespace shoal::zero

@@ -102,7 +102,7 @@ ZenFlowInterval resume_interval(const ParamShard& shard, ZenFlowInterval saved,
                                 const StateSource& checkpoint) {
   ZenFlowInterval due_now = saved;
   if (shard.defers_updates()) due_now.summed = 0;
-  (shard.has_state(kNextMaster) ? due_now : saved).next_pending = false;
+  (shard.find_state(kNextMaster) ? due_now : saved).next_pending = false;
   for (const layout::Range chunk : layout::chunks_of(shard.range())) {
     if (const at::Tensor masters = checkpoint(shard, kTrainingMaster, chunk); masters.defined()) {
       shard.assign(chunk, masters);

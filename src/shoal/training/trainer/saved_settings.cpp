@@ -1,4 +1,4 @@
-#include "shoal/training/trainer/recipe.h"
+#include "shoal/training/trainer/saved_settings.h"
 
 #include <algorithm>
 #include <array>
@@ -14,7 +14,7 @@ namespace {
 constexpr const char* kDataFilesKey = "data_files";
 constexpr const char* kFlagsKey = "flags";
 
-// The flags whose value is a setting of the recipe, with that setting's name.
+// The flags whose value is a saved setting, with that setting's name.
 constexpr std::pair<const char*, const char*> kSettingOfFlag[] = {
     {"--seq-len", "seq_len"},           {"--train-on", "train_on"},
     {"--eval-split", "eval_split"},     {"--seed", "seed"},
@@ -86,10 +86,10 @@ Json describe(const nn::Lora& lora) {
 Json flags_of_settings(const TrainOptions& options) {
   Json flags = Json::array();
   for (const auto& [flag, setting] : kSettingOfFlag) {
-    if (is_given(options, flag)) flags.push_back(flag);
+    if (options.is_given(flag)) flags.push_back(flag);
   }
   for (const char* flag : kBatchFlags) {
-    if (is_given(options, flag)) flags.push_back(flag);
+    if (options.is_given(flag)) flags.push_back(flag);
   }
   if (options.flags.config) flags.push_back("--config");
   return flags;
@@ -119,7 +119,7 @@ bool differs(const Json& saved, const Json& current, const std::string& name) {
 // Without this check, a run resumed without one of its flags would silently use the default.
 void refuse_forgotten_flags(const Json& saved, const Json& current, const TrainOptions& options) {
   for (const auto& [flag, setting] : kSettingOfFlag) {
-    if (!differs(saved, current, setting) || is_given(options, flag)) continue;
+    if (!differs(saved, current, setting) || options.is_given(flag)) continue;
     // The defaults of these two depend on whether there is a config, even one that never mentions them.
     const bool is_implied =
         setting == std::string_view("dtype") || setting == std::string_view("gradient_clipping");
@@ -156,14 +156,10 @@ void refuse_other_data(const Json& saved, const Json& current, const TrainOption
 
 }  // namespace
 
-bool is_given(const TrainOptions& options, std::string_view flag) {
-  return std::ranges::find(options.given_flags, flag) != options.given_flags.end();
-}
-
-Json describe_recipe(const TrainOptions& options, const config::TrainSettings& settings,
-                     const models::Model& model, const data::Dataset& data, comm::Communicator& world) {
+Json describe_settings(const TrainOptions& options, const config::TrainSettings& settings,
+                       const models::Model& model, const data::Dataset& data, comm::Communicator& world) {
   const config::LossScaleSettings& scale = settings.loss_scale;
-  Json recipe = {
+  Json described = {
       {"data", concat(data.size(), " rows, ", std::hex, data.fingerprint())},
       {kDataFilesKey, checksum_of_files(options.data, world)},
       {kFlagsKey, flags_of_settings(options)},
@@ -181,17 +177,17 @@ Json describe_recipe(const TrainOptions& options, const config::TrainSettings& s
       {"loss_scaling",
        {scale.dynamic, scale.initial_scale, scale.min_scale, scale.window, scale.hysteresis,
         scale.consecutive_hysteresis}}};
-  recipe.update(describe(settings.optimizer));
-  recipe.update(describe(settings.schedule));
-  recipe["zenflow"] = settings.offload.zenflow ? describe(*settings.offload.zenflow) : Json();
-  if (model.parameters().lora()) recipe.update(describe(*model.parameters().lora()));
-  return recipe;
+  described.update(describe(settings.optimizer));
+  described.update(describe(settings.schedule));
+  described["zenflow"] = settings.offload.zenflow ? describe(*settings.offload.zenflow) : Json();
+  if (model.parameters().lora()) described.update(describe(*model.parameters().lora()));
+  return described;
 }
 
 void refuse_forgotten_batch(const Json& saved, const TrainOptions& options) {
   if (options.flags.config) return;  // It may state the new batch.
   const bool has_flag =
-      std::ranges::any_of(kBatchFlags, [&](const char* flag) { return is_given(options, flag); });
+      std::ranges::any_of(kBatchFlags, [&](const char* flag) { return options.is_given(flag); });
   for (const char* flag : {kBatchFlags[0], kBatchFlags[1], "--config"}) {
     require(has_flag || !was_given(saved, flag), "the run was started with ", flag,
             ", and without that, the rows of a step would change; give it again, or give --micro-batch the "
@@ -203,14 +199,34 @@ bool has_unchecked_rows(const Json& saved, const Json& current) {
   return !saved.contains("data") || (saved.contains(kDataFilesKey) && differs(saved, current, "data"));
 }
 
-void compare_recipes(const Json& saved, const Json& current, const TrainOptions& options,
-                     const data::Dataset& data) {
+void compare_settings(const Json& saved, const Json& current, const TrainOptions& options,
+                      const data::Dataset& data) {
   refuse_forgotten_flags(saved, current, options);
   refuse_other_data(saved, current, options, data);
   for (const auto& [name, value] : current.items()) {
     if (!differs(saved, current, name) || name == kFlagsKey || name == kDataFilesKey) continue;
     log_warning(name, " has changed since the checkpoint, from ", saved[name].dump(), " to ", value.dump());
   }
+}
+
+Json describe_length(const TrainOptions& options) {
+  return options.steps ? Json{{"steps", *options.steps}} : Json{{"epochs", options.epochs}};
+}
+
+void resume_length(const Json& saved, int64_t step, data::BatchOrder::Position position,
+                   TrainOptions& options) {
+  if (!options.steps && !options.is_given("--epochs")) {
+    options.epochs = saved.value("epochs", options.epochs);
+    // A trial of a few steps that has reached its end goes on to the end of the epoch.
+    if (saved.value("steps", int64_t{0}) > step) options.steps = saved["steps"].get<int64_t>();
+    return;
+  }
+  const int64_t epochs_begun = position.epoch + (position.row > 0 ? 1 : 0);
+  require(options.steps ? *options.steps >= step : options.epochs >= epochs_begun,
+          "the checkpoint is of step ", step, ", in epoch ", epochs_begun, ", which is past ",
+          options.steps ? "--steps " : "--epochs ", options.steps.value_or(options.epochs),
+          ". That flag counts from the run's start; give a larger number, or --steps ", step,
+          " to end the run there");
 }
 
 }  // namespace shoal::trainer

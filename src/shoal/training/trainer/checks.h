@@ -3,6 +3,7 @@
 #include "shoal/models/metadata.h"
 #include "shoal/training/trainer/options.h"
 
+// Checks that refuse a run before it starts, if it cannot succeed.
 namespace shoal::trainer {
 
 // Refuses a run that cannot fit in the memory and swap space that are free now, and suggests a config that
@@ -10,5 +11,10 @@ namespace shoal::trainer {
 // decides.
 void check_memory(const TrainOptions& options, const config::TrainSettings& settings,
                   const models::ModelMetadata& model, const data::Dataset& data, comm::Communicator& world);
+
+// Rejects a run that cannot teach the model to stop, because replies have no end token, or one that looks
+// untrained in a frozen output layer. Pretokenized rows get only a warning, since their last id need not be
+// an end token. It is collective.
+void check_end_tokens(const models::Model& model, const data::Dataset& data, comm::Communicator& world);
 
 }  // namespace shoal::trainer

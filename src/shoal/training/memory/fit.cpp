@@ -1,12 +1,26 @@
-#include "shoal/training/memory/choice.h"
+#include "shoal/training/memory/fit.h"
+
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
+#include "shoal/core/strings.h"
 #include "shoal/io/config/config_file.h"
 
 namespace shoal::memory {
 namespace {
+
+fs::path nearest_existing(const fs::path& folder) {
+  fs::path path = fs::absolute(folder);
+  for (std::error_code ignored; !fs::exists(path, ignored) && path.has_relative_path();) {
+    path = path.parent_path();
+  }
+  return path;
+}
 
 using config::OffloadSettings;
 using config::Placement;
@@ -14,9 +28,9 @@ using config::Tier;
 
 // Typical speeds of one rank. They are not measured, since they only serve to rank the candidates.
 struct Speeds {
-  double multiplies;   // Per second.
-  double pass_tokens;  // The fixed cost of a micro-batch, as a number of tokens.
-  double link;         // Bytes per second, like `memory`.
+  double multiplies;       // Per second.
+  double overhead_tokens;  // The fixed cost of a micro-batch, as a number of tokens.
+  double link;             // Bytes per second, like `memory`.
   Bytes memory;
 };
 
@@ -34,7 +48,7 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
   }
   const double micro_batches = job.settings.grad_accum;
   const double products = 2 + trainable / all + (job.activation_checkpointing ? 1 : 0);
-  const double tokens = job.settings.micro_batch * job.rows.typical + speeds.pass_tokens;
+  const double tokens = job.settings.micro_batch * job.rows.typical + speeds.overhead_tokens;
   double seconds = micro_batches * tokens * products * model.multiplies_per_token / speeds.multiplies;
 
   const double reductions = policy.keep_gradients ? 1 : micro_batches;
@@ -56,14 +70,14 @@ double seconds_per_step(const Inventory& model, const Choice& choice) {
 }
 
 std::vector<OffloadSettings> offloads_for(int stage, bool on_gpu, const OffloadSettings& given,
-                                          const Room& room) {
+                                          const Capacity& capacity) {
   if (given.zenflow) {  // Turning it off would change the result, so only the weights may move.
     std::vector<OffloadSettings> offloads(stage == 3 && on_gpu ? 2 : 1, given);
     offloads.back().weights = {Tier::Host};
     offloads.front().weights = {};
     return offloads;
   }
-  std::vector<Placement> elsewhere = {{Tier::Disk, room.swap_folder}};
+  std::vector<Placement> elsewhere = {{Tier::Disk, capacity.swap_folder}};
   if (on_gpu) elsewhere.insert(elsewhere.begin(), {Tier::Host});
   std::vector<OffloadSettings> offloads = {{.disk = given.disk}};
   for (const Placement& optimizer : elsewhere) {
@@ -93,14 +107,14 @@ std::vector<int64_t> micro_batches_for(const config::TrainSettings& settings) {
 }
 
 // Every stage with every kind of offload, the given ones first.
-std::vector<Choice> layouts_for(const Inventory& model, const Job& given, const Room& room) {
+std::vector<Choice> layouts_for(const Inventory& model, const Job& given, const Capacity& capacity) {
   std::vector<Choice> layouts;
   for (int turn = 0; turn < 4; ++turn) {
     Job job = given;
     const int stage = job.settings.zero_stage = (given.settings.zero_stage + turn) % 4;
     const OffloadSettings& own = given.settings.offload;
     if (turn == 0) layouts.push_back({.job = job});
-    for (const OffloadSettings& offload : offloads_for(stage, model.on_gpu, own, room)) {
+    for (const OffloadSettings& offload : offloads_for(stage, model.on_gpu, own, capacity)) {
       job.settings.offload = offload;
       layouts.push_back({.job = job, .changes_offload = true});
     }
@@ -116,13 +130,14 @@ Job with_micro_batch(Job job, int64_t size, bool activation_checkpointing) {
 }
 
 // If no layout fits even with micro-batches of one row, returns the shortage of the one that needs the least.
-std::optional<std::string> least_shortage(const Inventory& model, const Job& given, const Room& room) {
+std::optional<std::string> least_shortage(const Inventory& model, const Job& given,
+                                          const Capacity& capacity) {
   std::optional<std::string> phrase;
   std::pair<double, double> least;
-  for (const Choice& layout : layouts_for(model, given, room)) {
+  for (const Choice& layout : layouts_for(model, given, capacity)) {
     const Job job = with_micro_batch(layout.job, 1, true);
     const Footprint footprint = predict(model, job);
-    std::optional<std::string> shortage = find_shortage(footprint, job, room, kMostLikely);
+    std::optional<std::string> shortage = find_shortage(footprint, job, capacity, kAdviceMargin);
     if (!shortage) return std::nullopt;
     const Bytes bytes = footprint.total();
     const std::pair memory(bytes.device, bytes.host);
@@ -156,20 +171,72 @@ void write_offload(const OffloadSettings& offload, Json& zero) {
 
 }  // namespace
 
-std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, const Room& room) {
+Capacity disk_capacity(const config::OffloadSettings& offload, const fs::path& fallback) {
+  std::vector<fs::path> folders;
+  for (const config::Placement& placement : {offload.optimizer, offload.weights}) {
+    if (placement.tier == config::Tier::Disk) folders.push_back(placement.folder);
+  }
+  if (folders.empty()) folders.push_back(fallback);
+
+  Capacity capacity{.disk = 0, .swap_folder = folders.front(), .disk_is_memory = true};
+  std::set<dev_t> counted;
+  for (const fs::path& folder : folders) {
+    const fs::path existing = nearest_existing(folder);
+    struct stat file{};
+    struct statfs system{};
+    // The error is left to the code that opens the swap file, which explains it better.
+    if (::stat(existing.c_str(), &file) != 0 || ::statfs(existing.c_str(), &system) != 0) {
+      return {.swap_folder = folders.front()};
+    }
+    if (counted.insert(file.st_dev).second) {
+      capacity.disk += static_cast<double>(system.f_bavail) * system.f_bsize;
+    }
+    capacity.disk_is_memory &= system.f_type == TMPFS_MAGIC;
+  }
+  return capacity;
+}
+
+std::optional<std::string> find_shortage(const Footprint& footprint, const Job& job, const Capacity& capacity,
+                                         double margin) {
+  const auto needs = [&](double factor) {
+    const Bytes rank = footprint.total(factor);
+    const double disk = rank.disk * job.ranks_per_host;
+    return Bytes{rank.host * job.ranks_per_host + (capacity.disk_is_memory ? disk : 0), rank.device, disk};
+  };
+  const auto phrase = [](double needed, const std::string& of_what, double available) {
+    return concat(format_bytes(whole_bytes(needed)), " of ", of_what, ", and ",
+                  format_bytes(whole_bytes(available)), " is available");
+  };
+  const Bytes judged = needs(margin), shown = needs(std::max(1.0, margin));
+  const std::string ranks = job.ranks_per_host > 1 ? concat(" for ", job.ranks_per_host, " ranks") : "";
+  if (judged.device > capacity.device) return phrase(shown.device, "memory on each GPU", capacity.device);
+  if (judged.host > capacity.host) {
+    const bool swaps_to_memory = capacity.disk_is_memory && judged.disk > 0;
+    return phrase(shown.host, concat("host memory", ranks, swaps_to_memory ? " (nvme_path is a tmpfs)" : ""),
+                  capacity.host);
+  }
+  if (judged.disk > capacity.disk) {
+    return phrase(shown.disk, concat("space in ", capacity.swap_folder, ranks), capacity.disk);
+  }
+  return std::nullopt;
+}
+
+int64_t whole_bytes(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
+
+std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, const Capacity& capacity) {
   std::optional<Choice> fastest;
   double least_seconds = 0;
-  for (const Choice& layout : layouts_for(model, job, room)) {
+  for (const Choice& layout : layouts_for(model, job, capacity)) {
     // The time estimate reads only the model state's placement, which is the same for every micro-batch size.
     const Footprint smallest = predict(model, with_micro_batch(layout.job, 1, true));
-    if (find_shortage(smallest, job, room, kMostLikely)) continue;
+    if (find_shortage(smallest, job, capacity, kAdviceMargin)) continue;
     for (const bool checkpointing : {false, true}) {
       for (const int64_t size : micro_batches_for(job.settings)) {
         Choice choice{with_micro_batch(layout.job, size, checkpointing), smallest, layout.changes_offload};
         const double seconds = seconds_per_step(model, choice);
         if (fastest && seconds >= least_seconds) continue;
         choice.footprint = predict(model, choice.job);
-        if (find_shortage(choice.footprint, job, room, kMostLikely)) continue;
+        if (find_shortage(choice.footprint, job, capacity, kAdviceMargin)) continue;
         fastest = std::move(choice);
         least_seconds = seconds;
       }
@@ -193,13 +260,13 @@ Json ds_config_for(const Choice& choice, const config::TrainFlags& flags) {
   return config;
 }
 
-std::string explain_no_fit(const Inventory& model, const Job& job, const Room& room) {
+std::string explain_no_fit(const Inventory& model, const Job& job, const Capacity& capacity) {
   constexpr int kMostRanks = 1 << 16;
   std::string text = concat("No stage, micro-batch or offload makes it fit: with the least memory it needs ",
-                            least_shortage(model, job, room).value_or("less"), ". ");
+                            least_shortage(model, job, capacity).value_or("less"), ". ");
   for (Job larger = job; larger.ranks <= kMostRanks / 2;) {
     larger.ranks *= 2;
-    if (least_shortage(model, larger, room)) continue;
+    if (least_shortage(model, larger, capacity)) continue;
     text += concat("It would fit on ", larger.ranks / job.ranks_per_host, " such hosts. ");
     break;
   }
