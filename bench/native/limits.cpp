@@ -6,10 +6,10 @@
 #include <iostream>
 #include <span>
 
-#include "shoal/core/cores.h"
 #include "shoal/core/error.h"
 #include "shoal/core/json.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/stopwatch.h"
 
 // clang-format off

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/core/cores.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/stopwatch.h"
 #include "shoal/models/model.h"
 #include "shoal/training/zero/zero_optimizer.h"

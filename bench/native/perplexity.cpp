@@ -9,10 +9,10 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/communicator.h"
-#include "shoal/core/cores.h"
 #include "shoal/core/error.h"
 #include "shoal/core/json.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/inference/model_runner.h"
 
 namespace shoal {

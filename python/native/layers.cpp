@@ -1,7 +1,7 @@
 // Bindings for the layers of a torch.nn.Module: the tensor-parallel plan, its collectives, and CPU kernels.
 #include "native/names.h"
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/backend/ops/cpu_attention.h"
+#include "shoal/backend/ops/attention.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/io/config/settings.h"
 #include "shoal/nn/tensor_group.h"

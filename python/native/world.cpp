@@ -4,8 +4,8 @@
 #include "shoal/backend/accelerator/detection.h"
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/accelerator/host_arena.h"
+#include "shoal/backend/comm/communicator.h"
 #include "shoal/backend/comm/host_count.h"
-#include "shoal/backend/comm/staged.h"
 #include "shoal/core/log.h"
 
 namespace shoal::python {

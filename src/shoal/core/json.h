@@ -42,6 +42,9 @@ Value read_json_file(const fs::path& path);
 // Returns that text, or nothing for any other value.
 std::optional<std::string> verbatim_number(const Json& value);
 
+// Returns the value as JSON, shortened for an error message.
+std::string excerpt(const Json& value);
+
 }  // namespace shoal
 
 // Json::dump() and operator<< both call this specialization, so verbatim numbers always print correctly.

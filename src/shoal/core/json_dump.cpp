@@ -46,6 +46,14 @@ struct Dumper {
 };
 
 }  // namespace
+
+std::string excerpt(const Json& value) {
+  constexpr size_t kLongest = 60;
+  // Escaped to ASCII, so that the cut splits no character.
+  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
 }  // namespace shoal
 
 template <>

@@ -30,6 +30,9 @@ std::optional<Number> parse_number(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
+// Removes spaces, tabs and line breaks from both ends.
+std::string_view trimmed(std::string_view text);
+
 // Changes ASCII letters only.
 std::string to_lower(std::string_view text);
 

@@ -5,8 +5,8 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/log.h"
-#include "shoal/core/memory.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/strings.h"
 
 namespace shoal::inference {

@@ -191,7 +191,7 @@ GenerationOptions read_model_defaults(const fs::path& folder, const std::optiona
       file.refuse(name, "Shoal lacks that setting; remove it, or " + remedy);
     }
     preferred.search_error =
-        concat(file.source(), ": \"", name, "\" is ", data::excerpt(kept[name]),
+        concat(file.source(), ": \"", name, "\" is ", excerpt(kept[name]),
                ", but Shoal lacks that search; choose --greedy or --do-sample, or ", remedy);
     kept.erase(name);
   }
@@ -203,8 +203,7 @@ MiiParameters read_mii_parameters(const Json& object, const std::string& source)
   Json renamed = Json::object();
   for (const auto& [key, value] : object.items()) {
     if (std::ranges::count(kMiiParameters, key) == 0) {
-      reject(source, " has the unknown parameter ", data::excerpt(key), "; use any of ",
-             join(kMiiParameters));
+      reject(source, " has the unknown parameter ", excerpt(key), "; use any of ", join(kMiiParameters));
     }
     renamed[key == "stop" ? "stop_strings" : key] = value;
   }

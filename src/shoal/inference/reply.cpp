@@ -22,7 +22,7 @@ std::map<int32_t, float> read_biases(const GenerationOptions& asked, int64_t voc
     int32_t token = 0;
     const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
     if (error != std::errc() || end != key.data() + key.size() || token < 0) {
-      reject("logit_bias has the key ", data::excerpt(key), ", but its keys are token ids");
+      reject("logit_bias has the key ", excerpt(key), ", but its keys are token ids");
     }
     data::require_in_vocabulary(token, vocabulary_size, "logit_bias id");
     biases[token] = static_cast<float>(bias);

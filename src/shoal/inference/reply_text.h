@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "shoal/io/text/detokenizer.h"
+#include "shoal/io/text/tokenizer.h"
 
 namespace shoal::inference {
 

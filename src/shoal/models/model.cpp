@@ -7,7 +7,6 @@
 #include "shoal/core/parallel.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/tensor_file.h"
-#include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/nn/moe.h"
 

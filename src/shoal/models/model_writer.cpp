@@ -7,10 +7,9 @@
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/disk_space.h"
-#include "shoal/io/checkpoint/replacement.h"
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/io/text/pinned_tokenizer.h"
+#include "shoal/io/text/tokenizer_config.h"
 #include "shoal/models/provenance.h"
 #include "shoal/nn/names.h"
 

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "shoal/backend/ops/activation.h"
-#include "shoal/backend/ops/linear.h"
+#include "shoal/backend/ops/functional.h"
 
 namespace shoal::nn {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "shoal/backend/ops/routing.h"
+#include "shoal/backend/ops/expert_groups.h"
 
 namespace shoal::nn {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "shoal/core/strings.h"
-#include "shoal/io/hub/model_name.h"
+#include "shoal/io/hub/resolve.h"
 #include "shoal/io/hub/weights.h"
 #include "shoal/io/text/tokenizer/pattern.h"
 

@@ -1,7 +1,6 @@
 #include "shoal/nn/norm.h"
 
-#include "shoal/backend/ops/layer_norm.h"
-#include "shoal/backend/ops/rms_norm.h"
+#include "shoal/backend/ops/functional.h"
 
 namespace shoal::nn {
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "shoal/backend/ops/rotary.h"
+#include "shoal/backend/ops/functional.h"
 #include "shoal/core/layout/range.h"
 #include "shoal/nn/fields.h"
 

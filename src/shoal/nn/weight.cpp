@@ -3,8 +3,7 @@
 #include <numeric>
 
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/backend/ops/embedding.h"
-#include "shoal/backend/ops/linear.h"
+#include "shoal/backend/ops/functional.h"
 
 namespace shoal::nn {
 

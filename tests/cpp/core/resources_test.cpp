@@ -1,10 +1,10 @@
+#include "shoal/core/resources.h"
+
 #include <sched.h>
 #include <sys/mman.h>
 
 #include <thread>
 
-#include "shoal/core/cores.h"
-#include "shoal/core/memory.h"
 #include "support/scratch.h"
 
 namespace shoal {

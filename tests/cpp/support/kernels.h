@@ -8,7 +8,7 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/kernels/common/activation.h"
-#include "shoal/backend/kernels/cpu/instruction_sets.h"
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/error.h"
 
 namespace shoal::testing {

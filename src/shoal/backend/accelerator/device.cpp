@@ -9,7 +9,6 @@
 #include "shoal/backend/accelerator/detection.h"
 #include "shoal/backend/accelerator/host_arena.h"
 #include "shoal/backend/kernels/cpu/cpu_kernels.h"
-#include "shoal/backend/kernels/cpu/instruction_sets.h"
 #include "shoal/core/strings.h"
 
 namespace shoal::accelerator {

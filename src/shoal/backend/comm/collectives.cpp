@@ -1,10 +1,9 @@
-#include "shoal/backend/comm/collectives.h"
-
 #include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "shoal/backend/comm/reduce.h"
+#include "shoal/backend/comm/exchange.h"
+#include "shoal/backend/comm/transport.h"
 #include "shoal/core/error.h"
 #include "shoal/core/parallel.h"
 

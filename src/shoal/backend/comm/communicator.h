@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -60,5 +61,17 @@ class Communicator {
 
 // Returns a group of one rank, whose calls are local copies or do nothing.
 std::shared_ptr<Communicator> single_rank();
+
+// Wraps a group that works on `device` so that it accepts tensors on any device, by copying them there and
+// back. A group of one rank skips those copies.
+std::shared_ptr<Communicator> staged_on(at::Device device, std::shared_ptr<Communicator> group);
+
+// The bytes that this process has sent through shared memory or the network, counted once for each receiver.
+inline std::atomic<int64_t> sent_bytes = 0;
+
+inline int64_t bytes_sent() { return sent_bytes; }
+
+// The current training step, counted from 1, or 0 outside training. Only error messages read it.
+inline std::atomic<int64_t> current_step = 0;
 
 }  // namespace shoal::comm

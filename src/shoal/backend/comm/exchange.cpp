@@ -2,8 +2,7 @@
 
 #include <utility>
 
-#include "shoal/backend/comm/current_step.h"
-#include "shoal/backend/comm/traffic.h"
+#include "shoal/backend/comm/communicator.h"
 #include "shoal/backend/comm/transport.h"
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"

@@ -13,6 +13,7 @@
 #include "shoal/backend/comm/call.h"
 #include "shoal/backend/comm/local/region.h"
 #include "shoal/backend/comm/remote/links.h"
+#include "shoal/backend/comm/transport.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::comm {
@@ -85,5 +86,9 @@ class Exchange {
   std::unique_ptr<Links> links_;  // Null if all members are on this host.
   std::chrono::seconds stall_timeout_;
 };
+
+// Implements collectives of any size as a series of rounds on `exchange`. The order of the arithmetic does
+// not depend on where the ranks are, so several hosts give the same bits as one.
+std::unique_ptr<Transport> collectives_over(std::unique_ptr<Exchange> exchange);
 
 }  // namespace shoal::comm

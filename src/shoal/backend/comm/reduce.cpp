@@ -1,9 +1,8 @@
-#include "shoal/backend/comm/reduce.h"
-
 #include <array>
 #include <functional>
 #include <type_traits>
 
+#include "shoal/backend/comm/transport.h"
 #include "shoal/core/parallel.h"
 
 namespace shoal::comm {

@@ -1,4 +1,4 @@
-#include "shoal/backend/comm/staged.h"
+#include "shoal/backend/comm/communicator.h"
 
 namespace shoal::comm {
 namespace {

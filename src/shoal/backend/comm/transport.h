@@ -35,4 +35,12 @@ std::shared_ptr<Communicator> communicator_over(std::unique_ptr<Transport> trans
 // Calls memcpy, unless the ranges are empty or identical.
 void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 
+// Reduces the sources, first to last, into `out`, which may be one of them. Each has `count` elements. With
+// `prefetch_next`, the `count` elements after `out` are prefetched for the next round.
+using Reducer = void (*)(std::byte* out, std::span<const std::byte* const> sources, int64_t count,
+                         bool prefetch_next);
+
+// Returns null for a type that cannot be reduced.
+Reducer reducer_for(c10::ScalarType type, Reduction reduction);
+
 }  // namespace shoal::comm

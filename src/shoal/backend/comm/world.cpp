@@ -1,14 +1,14 @@
 #include "shoal/backend/comm/world.h"
 
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/backend/comm/collectives.h"
+#include "shoal/backend/comm/communicator.h"
 #include "shoal/backend/comm/device_backend.h"
+#include "shoal/backend/comm/exchange.h"
 #include "shoal/backend/comm/host_count.h"
-#include "shoal/backend/comm/local/rendezvous.h"
-#include "shoal/backend/comm/staged.h"
-#include "shoal/core/cores.h"
+#include "shoal/backend/comm/local/shared_memory.h"
 #include "shoal/core/error.h"
 #include "shoal/core/rank_environment.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/strings.h"
 
 namespace shoal::comm {

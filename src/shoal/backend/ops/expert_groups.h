@@ -1,14 +1,20 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/parameter.h"
-#include "shoal/backend/ops/routing.h"
 
 namespace shoal::ops {
+
+// A router's choice of experts for each token. Both tensors are contiguous [tokens, experts per token].
+struct Routing {
+  at::Tensor experts;  // int64
+  at::Tensor weights;  // fp32
+};
 
 // Sorts a batch's (token, expert) pairs into one group for each expert, and multiplies rows that are in that
 // order. If the device has grouped GEMM, the groups' sizes never reach the host. Otherwise they are copied to

@@ -2,8 +2,8 @@
 
 #include <span>
 
+#include "shoal/backend/ops/expert_groups.h"
 #include "shoal/backend/ops/packed_weight.h"
-#include "shoal/backend/ops/routing.h"
 
 namespace shoal::ops {
 

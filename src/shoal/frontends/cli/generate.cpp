@@ -1,13 +1,237 @@
+#include <poll.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <iomanip>
+#include <iostream>
+#include <optional>
+#include <set>
+#include <string>
 
 #include "shoal/core/log.h"
+#include "shoal/core/resources.h"
 #include "shoal/frontends/cli/commands.h"
+#include "shoal/frontends/cli/engine_flags.h"
 #include "shoal/frontends/cli/flags.h"
-#include "shoal/frontends/cli/generation.h"
+#include "shoal/frontends/cli/reply_printer.h"
 #include "shoal/frontends/launch/signals.h"
+#include "shoal/inference/options.h"
+#include "shoal/io/data/chat.h"
+#include "shoal/io/data/fields.h"
+#include "shoal/io/data/prompts.h"
+#include "shoal/io/data/row_file.h"
+#include "shoal/io/text/tokenizer/unicode.h"
 
 namespace shoal::cli {
 namespace {
+
+// The parsed flags of `shoal generate`. Without `prompt` or `prompts`, it holds an interactive conversation.
+struct GenerateCommand {
+  EngineFlags engine;
+  std::optional<std::string> prompt;
+  std::optional<fs::path> prompts;
+  bool chat = false;
+  std::optional<std::string> system;
+  std::optional<fs::path> chat_template;
+  inference::GenerationOptions options;
+  bool json = false;
+  std::optional<fs::path> stats;
+};
+
+// Rows are often copied from HTTP requests, in which these settings have other names.
+constexpr std::pair<const char*, const char*> kServersKeys[] = {
+    {"max_tokens", R"(write "max_new_tokens")"},
+    {"max_completion_tokens", R"(write "max_new_tokens")"},
+    {"min_tokens", R"(write "min_new_tokens")"},
+    {"stop", R"(write "stop_strings")"},
+    {"stop_token_ids", R"(write "eos_token_id")"},
+    {"bad_words", R"(write "bad_words_ids")"},
+    {"reasoning_effort", R"(put it in "chat_template_kwargs")"},
+    {"response_format", "leave it out"},
+};
+
+// Rows of ids need no tokenizer, so a missing or unsupported one fails only when a prompt has text.
+std::optional<text::Tokenizer> usable_tokenizer(const data::Encoder& encoder, const fs::path& folder) {
+  if (!fs::exists(folder / "tokenizer.json")) return std::nullopt;
+  try {
+    return encoder.tokenizer();
+  } catch (const InputError& error) {
+    log_warning("replies will have no text: ", error.what());
+    return std::nullopt;
+  }
+}
+
+// Returns nothing at the end of input or after a stop signal. It polls, because the signals restart read().
+std::optional<std::string> read_line() {
+  constexpr int kPollMilliseconds = 100;
+  std::string line;
+  while (!launch::stop_requested()) {
+    pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+    if (::poll(&input, 1, kPollMilliseconds) <= 0) continue;
+    char letter = 0;
+    const bool has_ended = ::read(STDIN_FILENO, &letter, 1) <= 0;
+    if (has_ended && line.empty()) break;
+    if (has_ended || letter == '\n') return line;
+    if (letter != '\r') line += letter;
+  }
+  return std::nullopt;
+}
+
+Json turn(std::string_view role, const std::string& content) {
+  return {{"role", role}, {"content", content}};
+}
+
+std::string count_and_rate(int64_t count, int64_t timed_count, double seconds) {
+  if (timed_count == 0) return concat(count, " tokens");
+  return concat(count, " tokens at ", std::fixed, std::setprecision(1), timed_count / seconds, " tokens/s");
+}
+
+class Generation {
+ public:
+  Generation(const GenerateCommand& command, inference::ModelRunner& runner, const inference::Resources& rank)
+      : command_(command),
+        model_(runner.info()),
+        encoder_(model_.text_folder, command.chat_template),
+        tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
+        engine_(runner, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,
+                command.engine.generation_config),
+        printer_(command.json ? ReplyPrinter::Form::Json
+                              : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {}
+
+  void answer_prompts() {
+    if (command_.prompt) {
+      add({{"prompt", *command_.prompt}});
+      if (!command_.chat && !command_.options.max_new_tokens) {
+        log_info("Continuing the text until an end token or a full context; --max-new-tokens sets a limit, ",
+                 "and --chat asks it as a question");
+      }
+    } else {
+      const data::RowFile rows(*command_.prompts);
+      for (int64_t index = 0; index < rows.size(); ++index) {
+        rows.with_row(index, [&](const Json& row) { add(row); });
+      }
+    }
+    start();
+    while (!engine_.is_idle() && !must_stop()) step();
+  }
+
+  // Each turn resends the conversation, whose earlier turns are found in the prefix cache.
+  void hold_conversation() {
+    encoder_.chat_template();  // Both throw now if missing, rather than after the first question.
+    encoder_.tokenizer();
+    start();
+    Json messages = Json::array();
+    while (!must_stop()) {
+      if (::isatty(STDIN_FILENO) != 0) std::cerr << "> " << std::flush;
+      const std::optional<std::string> line = read_line();
+      if (!line) break;
+      if (line->empty()) continue;
+      require(text::find_invalid_utf8(*line) == std::string::npos, "standard input is not UTF-8; convert it");
+      messages.push_back(turn("user", *line));
+      add({{"messages", messages}});
+      std::string reply;
+      while (!engine_.is_idle() && !must_stop()) reply += step();
+      messages.push_back(turn("assistant", reply));
+    }
+  }
+
+  void report() {
+    printer_.end_line();
+    const inference::Statistics& seen = engine_.statistics();
+    log_info("prompts: ", count_and_rate(seen.prompt_tokens, seen.prompt_tokens, seen.prompt_seconds),
+             seen.shared_tokens > 0 ? concat(" and ", seen.shared_tokens, " from the cache") : "",
+             "; generated: ", count_and_rate(seen.generated_tokens, seen.decode_tokens, seen.decode_seconds),
+             "; pre-emptions: ", seen.preemptions);
+    if (!stats_file_) return;
+    const Json stats = {{"load_seconds", seen.load_seconds},         {"prompt_tokens", seen.prompt_tokens},
+                        {"prompt_seconds", seen.prompt_seconds},     {"decode_tokens", seen.decode_tokens},
+                        {"decode_seconds", seen.decode_seconds},     {"passes", seen.passes},
+                        {"preemptions", seen.preemptions},           {"shared_tokens", seen.shared_tokens},
+                        {"peak_cache_bytes", seen.peak_cache_bytes}, {"weight_bytes", model_.weight_bytes},
+                        {"peak_memory_bytes", memory_.bytes()}};
+    stats_file_->write(stats.dump() + "\n");
+  }
+
+ private:
+  bool must_stop() const { return launch::stop_requested() || printer_.is_closed(); }
+
+  void add(Json row) {
+    const auto is_given = [&](std::string_view key) { return data::find_field(row, key) != nullptr; };
+    if (command_.system && std::ranges::none_of(data::kSystemFields, is_given))
+      row["system"] = *command_.system;
+    check_keys(row);
+    inference::GenerationOptions own = inference::read_options(row, "the row");
+    require(command_.json || (own.top_logprobs.value_or(0) == 0 && !own.prompt_logprobs.value_or(false)),
+            "log-probabilities are printed only with --json; add it");
+    if (own.has_filters() && !own.do_sample) own.do_sample = true;
+    inference::Request request{.prompt = data::encode_prompt(row, encoder_, command_.chat),
+                               .options = inference::overlay(own, command_.options)};
+    // A prompt that is repeated under one seed asks for another sample.
+    request.sample = repeats_[{request.options.seed, request.prompt}]++;
+    printer_.expect(engine_.add(request), request);
+  }
+
+  // Other unknown keys only get a warning, because they may be the user's own, such as an id.
+  void check_keys(const Json& row) {
+    for (const auto& [key, remedy] : kServersKeys) {
+      const Json* value = data::find_field(row, key);
+      require(value == nullptr || value->empty(), '"', key,
+              "\" is a field of the server's protocol; in a row, ", remedy);
+    }
+    for (const auto& entry : row.items()) {
+      const bool is_read =
+          inference::is_option(entry.key()) || std::ranges::count(data::kSystemFields, entry.key()) > 0;
+      if (is_read || !seen_keys_.insert(entry.key()).second) continue;
+      log_warning("the rows' key \"", entry.key(),
+                  "\" has no effect; docs/generation.md lists those that do");
+    }
+  }
+
+  void start() {
+    std::error_code missing;
+    require(
+        !command_.stats || !command_.prompts || !fs::equivalent(*command_.stats, *command_.prompts, missing),
+        "--stats would replace the prompts; name another file");
+    if (command_.stats) stats_file_.emplace(*command_.stats, File::Mode::Replace);
+    engine_.load();
+    memory_.bytes();
+    launch::catch_stop_signals();
+  }
+
+  // Returns the new text.
+  std::string step() {
+    std::string text;
+    for (const inference::Event& event : engine_.step()) {
+      printer_.print(event);
+      text += event.output.text;
+    }
+    return text;
+  }
+
+  const GenerateCommand& command_;
+  const inference::ModelInfo& model_;
+  data::Encoder encoder_;
+  std::optional<text::Tokenizer> tokenizer_;
+  inference::Engine engine_;
+  ReplyPrinter printer_;
+  std::map<std::pair<std::optional<int64_t>, std::vector<int32_t>>, int64_t> repeats_;
+  std::set<std::string> seen_keys_ = {"prompt",    "messages", "input_ids",
+                                      "functions", "tools",    "chat_template_kwargs"};
+  std::optional<File> stats_file_;
+  PeakMemory memory_;
+};
+
+// Runs on rank 0. It prints replies until all are done, standard output closes or a stop signal arrives.
+void run_generation(const GenerateCommand& command, inference::ModelRunner& runner,
+                    const inference::Resources& rank) {
+  Generation generation(command, runner, rank);
+  if (command.prompt || command.prompts) {
+    generation.answer_prompts();
+  } else {
+    generation.hold_conversation();
+  }
+  generation.report();
+}
 
 void add_prompt_flags(CLI::App& group, GenerateCommand& command) {
   // This uses a callback, because CLI11 would treat an empty prompt as absent.

@@ -5,9 +5,8 @@
 #include <numeric>
 
 #include "shoal/backend/accelerator/detection.h"
-#include "shoal/core/cores.h"
 #include "shoal/core/log.h"
-#include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
 #include "shoal/frontends/cli/flags.h"

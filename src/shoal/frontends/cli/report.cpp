@@ -6,9 +6,8 @@
 #include "shoal/backend/accelerator/detection.h"
 #include "shoal/backend/comm/device_backend.h"
 #include "shoal/backend/comm/world.h"
-#include "shoal/backend/kernels/cpu/instruction_sets.h"
-#include "shoal/core/cores.h"
-#include "shoal/core/memory.h"
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
 

@@ -1,6 +1,6 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/world.h"
-#include "shoal/core/cores.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
 #include "shoal/frontends/cli/flags.h"

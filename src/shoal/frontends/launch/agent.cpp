@@ -10,7 +10,6 @@
 #include "shoal/frontends/launch/routes.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/launch/supervisor.h"
-#include "shoal/frontends/launch/watch.h"
 
 namespace shoal::launch {
 namespace {

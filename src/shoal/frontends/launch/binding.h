@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-// Decides which CPUs each rank of a host gets. It works on integers, which topology.h reads and applies.
+// Decides which CPUs each rank of a host gets, and binds it to them.
 namespace shoal::launch {
 
 // A set of logical CPUs, numbered as Linux does.
@@ -42,5 +42,14 @@ int count_nodes(const Machine& machine);
 // ranks than those, all ranks share all. A quota reduces the threads but not the CPUs, or every job on a
 // large host would crowd onto its first cores.
 std::vector<Placement> place_ranks(const Machine& machine, int ranks);
+
+// Returns the calling thread's affinity mask.
+Cpus allowed_cpus();
+
+// Reads the topology of the `allowed` CPUs through hwloc, and the cgroup's quota.
+Machine read_machine(const Cpus& allowed = allowed_cpus());
+
+// Binds the calling thread, and every thread and process that it starts later.
+void bind_to(const Placement& placement);
 
 }  // namespace shoal::launch

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <chrono>
-
 #include "shoal/frontends/launch/hosts.h"
 #include "shoal/frontends/launch/process.h"
 

@@ -5,9 +5,8 @@
 #include <random>
 
 #include "shoal/core/strings.h"
+#include "shoal/frontends/launch/binding.h"
 #include "shoal/frontends/launch/supervisor.h"
-#include "shoal/frontends/launch/topology.h"
-#include "shoal/frontends/launch/watch.h"
 
 namespace shoal::launch {
 

@@ -7,10 +7,10 @@
 #include <fstream>
 
 #include "shoal/core/error.h"
+#include "shoal/frontends/launch/binding.h"
 #include "shoal/frontends/launch/report.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/launch/text.h"
-#include "shoal/frontends/launch/topology.h"
 
 namespace shoal::launch {
 namespace {

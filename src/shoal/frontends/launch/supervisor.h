@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 
+#include "shoal/frontends/launch/process.h"
 #include "shoal/frontends/launch/report.h"
 
 // A killed process cannot clean up, so the launcher is two processes: the one that the user started, and its
@@ -19,5 +20,14 @@ int run_in_supervisor(std::chrono::milliseconds grace, const std::function<std::
 // In the supervisor, these give the id of the process that the user started, and whether it has been killed.
 pid_t launcher_id();
 bool launcher_has_gone();
+
+// ssh and mpirun use exit codes from here up for their own failures, so agents return only lower ones.
+inline constexpr int kFirstRemoteLauncherCode = 200;
+
+// Starts the commands from the supervisor, and forwards a stop signal to them. Returns the original failure,
+// if any, once all have exited or the rest should be killed. They should be after a failure, when the
+// launcher has gone, on a repeated stop signal, and when `keep_running` returns false.
+std::optional<Failure> run_and_watch(
+    const std::vector<Command>& commands, const std::function<bool()>& keep_running = [] { return true; });
 
 }  // namespace shoal::launch

@@ -11,12 +11,6 @@
 // Helpers for parsing the launcher's small files and lists.
 namespace shoal::launch {
 
-inline std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r";
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
-
 // Returns the trimmed parts, including empty ones, so there is always at least one.
 inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;

@@ -2,8 +2,8 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/world.h"
-#include "shoal/core/cores.h"
 #include "shoal/core/log.h"
+#include "shoal/core/resources.h"
 
 namespace shoal {
 

@@ -62,7 +62,7 @@ std::vector<std::string> Body::strings(const char* name) const {
 }
 
 void Body::refuse(const char* name, std::string_view why) const {
-  throw ApiError(400, concat('"', name, "\" is ", data::excerpt(get(name)), ", but ", why), name);
+  throw ApiError(400, concat('"', name, "\" is ", excerpt(get(name)), ", but ", why), name);
 }
 
 }  // namespace shoal::serve

@@ -39,8 +39,7 @@ Json read_tools(const Body& body, const ServedModel& model) {
 
 // The arguments are parsed before the template sees them, so the body's limits must apply to them too.
 void check_arguments(const Json& call) {
-  require(call.is_object() || data::is_blank(call), "a tool call must be an object, not ",
-          data::excerpt(call));
+  require(call.is_object() || data::is_blank(call), "a tool call must be an object, not ", excerpt(call));
   const Json* function = find_field(call, "function");
   const Json* arguments = find_field(function != nullptr ? *function : call, "arguments");
   if (arguments != nullptr && arguments->is_string()) {

@@ -5,7 +5,6 @@
 
 #include "shoal/core/log.h"
 #include "shoal/io/checkpoint/manifest.h"
-#include "shoal/io/checkpoint/replacement.h"
 #include "shoal/io/checkpoint/staging.h"
 
 namespace shoal::checkpoint {

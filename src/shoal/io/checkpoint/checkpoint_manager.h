@@ -7,7 +7,7 @@
 
 #include "shoal/backend/comm/communicator.h"
 #include "shoal/core/json.h"
-#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/checkpoint/manifest.h"
 
 namespace shoal::checkpoint {
 

@@ -3,7 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "shoal/core/layout/range.h"
-#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/hub/weights.h"
 
 // Moves tensors between safetensors files and LibTorch.

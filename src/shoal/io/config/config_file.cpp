@@ -13,12 +13,6 @@ namespace {
 // A real config is hundreds of times smaller. A larger file is a data set or a model, named by mistake.
 constexpr int64_t kMaxFileBytes = 256 << 10;
 
-std::string json_text(const Json& value) {
-  constexpr size_t kMaxLength = 60;
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-  return text.size() > kMaxLength ? text.substr(0, kMaxLength) + "..." : text;
-}
-
 std::optional<double> as_number(const Json& value) {
   if (value.is_number()) return value.get<double>();
   return value.is_string() ? parse_number(value.get<std::string>()) : std::nullopt;
@@ -27,7 +21,7 @@ std::optional<double> as_number(const Json& value) {
 // Gives equivalent values, such as 1, 1.0 and "1", the same text.
 std::string plain_text(const Json& value) {
   if (const auto number = as_number(value)) return number_text(*number);
-  return value.is_string() ? to_lower(value.get<std::string>()) : json_text(value);
+  return value.is_string() ? to_lower(value.get<std::string>()) : excerpt(value);
 }
 
 std::optional<bool> as_bool(const Json& value) {
@@ -90,7 +84,7 @@ bool is_comment(std::string_view name) {
 template <typename T>
 T convert(const Json& value, const std::string& source, Range range) {
   const auto expect = [&](bool holds, std::string_view what) {
-    require(holds, source, " is ", json_text(value), ", but must be ", what);
+    require(holds, source, " is ", excerpt(value), ", but must be ", what);
   };
   if constexpr (std::is_same_v<T, Json>) {
     return value;
@@ -169,7 +163,7 @@ void ConfigFile::visit(const Key& key, const Json& value, const std::string& spe
         keep("zero_optimization.stage", value.get<bool>() ? 1 : 0, spelled);
       } else if (!is_unset(value)) {
         const Key& first = *std::ranges::find(all_keys(), key.path(), &Key::section);
-        reject(name_, ": ", spelled, " is ", json_text(value), ", but must be a section such as {\"",
+        reject(name_, ": ", spelled, " is ", excerpt(value), ", but must be a section such as {\"",
                first.name, "\": ...}");
       }
       break;
@@ -185,7 +179,7 @@ void ConfigFile::visit(const Key& key, const Json& value, const std::string& spe
         report_unused(spelled, key.reason);
       } else {
         uses_unsupported_ = true;
-        refusals_.push_back(concat(name_, ": ", spelled, value.is_object() ? "" : " = " + json_text(value),
+        refusals_.push_back(concat(name_, ": ", spelled, value.is_object() ? "" : " = " + excerpt(value),
                                    " is not supported; ", key.remedy));
       }
       break;

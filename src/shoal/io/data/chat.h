@@ -1,14 +1,16 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shoal/core/json.h"
 #include "shoal/io/data/messages.h"
-#include "shoal/io/data/train_on.h"
+#include "shoal/io/data/sample.h"
 #include "shoal/io/text/chat_template.h"
+#include "shoal/io/text/tokenizer.h"
 
 namespace shoal::data {
 
@@ -48,5 +50,21 @@ class Chat {
 
 // Whether the row has a system prompt or tools, and so needs the chat template.
 bool has_chat_fields(const Json& row);
+
+// Chat templates silently drop fields that they do not know, and such rows must be kept out of training.
+// Rejects a conversation, rendered as `text`, if the template drops its tools, part of a trained turn, or a
+// message before one. `trained` has an entry for each assistant turn.
+//
+// Many templates drop a turn's reasoning once the next question is asked, as they do at inference. That is
+// allowed, and the function returns whether it happened.
+bool check_dropped_fields(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
+                          const std::string& text, const std::vector<bool>& trained);
+
+// Guards against special-token injection: a user, tool or document that contains "<|im_end|>" must not be
+// able to end its turn. `text` is render(conversation). Returns the ascending positions in it of untrusted
+// bytes that could start a control token, for Tokenizer::encode_with_offsets.
+std::vector<size_t> find_quoted_bytes(const text::Conversation& conversation, const std::string& text,
+                                      const std::function<std::string(const text::Conversation&)>& render,
+                                      const text::Tokenizer& tokenizer);
 
 }  // namespace shoal::data

@@ -12,7 +12,6 @@
 #include "shoal/core/file.h"
 #include "shoal/io/data/long_rows.h"
 #include "shoal/io/data/sample.h"
-#include "shoal/io/data/train_on.h"
 
 namespace shoal::data {
 

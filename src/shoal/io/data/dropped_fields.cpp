@@ -1,13 +1,12 @@
 // Searching the text for a tool's name or for an answer proves nothing, since they may occur elsewhere too.
 // So each part gets a marker of its own, and the conversation is rendered again.
-#include "shoal/io/data/dropped_fields.h"
-
 #include <algorithm>
 #include <charconv>
 #include <map>
 #include <optional>
 
 #include "shoal/core/error.h"
+#include "shoal/io/data/chat.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/data/messages.h"
 #include "shoal/io/text/jinja/unicode.h"

@@ -5,8 +5,7 @@
 #include <utility>
 
 #include "shoal/core/error.h"
-#include "shoal/io/data/dropped_fields.h"
-#include "shoal/io/data/quoted_tokens.h"
+#include "shoal/io/data/chat.h"
 
 namespace shoal::data {
 namespace {

@@ -93,13 +93,6 @@ bool occurs_in(const Json& value, const Json& whole) {
   return all_occur(value, text);
 }
 
-std::string excerpt(const Json& value) {
-  constexpr size_t kLongest = 60;
-  // Escaped to ASCII, so that the cut splits no character.
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kLongest ? text : concat(std::string_view(text).substr(0, kLongest), "...");
-}
-
 std::string field_names(const Json& object) {
   constexpr size_t kMost = 20;
   std::vector<std::string> names;

@@ -1,5 +1,3 @@
-#include "shoal/io/data/foreign_files.h"
-
 #include <algorithm>
 #include <array>
 #include <string>
@@ -7,6 +5,7 @@
 #include "shoal/core/encoding.h"
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"
+#include "shoal/io/data/row_file.h"
 
 namespace shoal::data {
 namespace {

@@ -6,7 +6,6 @@
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/data/fields.h"
-#include "shoal/io/data/unread_fields.h"
 
 namespace shoal::data {
 namespace {

@@ -5,7 +5,6 @@
 #include "shoal/io/data/chat.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/data/row_file.h"
-#include "shoal/io/data/unread_fields.h"
 
 namespace shoal::data {
 

@@ -1,10 +1,9 @@
 // A template may trim, join or escape its input, so untrusted bytes are traced through it: the conversation
 // is rendered again with one bit of each such byte flipped, and the two texts are compared.
-#include "shoal/io/data/quoted_tokens.h"
-
 #include <optional>
 
 #include "shoal/core/error.h"
+#include "shoal/io/data/chat.h"
 #include "shoal/io/text/tokenizer/unicode.h"
 
 namespace shoal::data {

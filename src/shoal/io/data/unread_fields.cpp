@@ -1,5 +1,3 @@
-#include "shoal/io/data/unread_fields.h"
-
 #include <algorithm>
 #include <array>
 

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "shoal/core/file.h"
-#include "shoal/io/hub/model_name.h"
 #include "shoal/io/hub/remote.h"
+#include "shoal/io/hub/resolve.h"
 
 namespace shoal::hub {
 

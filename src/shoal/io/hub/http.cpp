@@ -33,10 +33,7 @@ size_t take_header(char* data, size_t /*one*/, size_t size, void* context) {
   if (line.starts_with("HTTP/")) transfer.reply = {};  // A proxy's own reply may have come first.
   curl_easy_getinfo(transfer.curl, CURLINFO_RESPONSE_CODE, &transfer.reply.status);
   if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-    std::string value(line.substr(colon + 1));
-    value.erase(value.find_last_not_of(" \t\r\n") + 1);
-    value.erase(0, value.find_first_not_of(" \t"));
-    transfer.reply.headers[to_lower(line.substr(0, colon))] = value;
+    transfer.reply.headers[to_lower(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
   }
   return size;
 }

@@ -51,9 +51,7 @@ void read_token(const std::string& hf_home, Settings& settings) {
     if (::access(file.c_str(), R_OK) == 0) token = read_text_file(file);
     source = concat(file);
   }
-  constexpr const char* kSpace = " \t\r\n";
-  token.erase(token.find_last_not_of(kSpace) + 1);
-  token.erase(0, token.find_first_not_of(kSpace));
+  token = std::string(trimmed(token));
   if (token.empty()) return;
   require(std::all_of(token.begin(), token.end(), [](char letter) { return letter > ' ' && letter <= '~'; }),
           source, " must hold one token and nothing else");

@@ -4,7 +4,7 @@
 #include "shoal/io/text/chat/input.h"
 #include "shoal/io/text/jinja/syntax.h"
 #include "shoal/io/text/jinja/unicode.h"
-#include "shoal/io/text/special_tokens.h"
+#include "shoal/io/text/tokenizer_config.h"
 
 namespace shoal::text {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "shoal/core/json.h"
 #include "shoal/core/log.h"
-#include "shoal/io/text/special_tokens.h"
 #include "shoal/io/text/tokenizer/byte_spelling.h"
 #include "shoal/io/text/tokenizer/definition.h"
 #include "shoal/io/text/tokenizer/unicode.h"
+#include "shoal/io/text/tokenizer_config.h"
 
 namespace shoal::text {
 namespace {
@@ -216,5 +216,29 @@ bool Tokenizer::opens_control_token(char byte) const {
 }
 
 int64_t Tokenizer::size() const { return pipeline_->size; }
+
+Detokenizer::Detokenizer(Tokenizer tokenizer, std::span<const int32_t> prompt)
+    : tokenizer_(std::move(tokenizer)) {
+  const auto stable = std::find_if(prompt.rbegin(), prompt.rend(), [&](int32_t id) {
+    return tokenizer_.has_token(id) && tokenizer_.is_stable({&id, 1});
+  });
+  if (stable != prompt.rend()) start_after(*stable);
+}
+
+void Detokenizer::start_after(int32_t id) {
+  window_ = {id};
+  emitted_bytes_ = tokenizer_.decode(window_).size();
+}
+
+std::string Detokenizer::push(int32_t id) {
+  if (!tokenizer_.has_token(id)) return "";
+  window_.push_back(id);
+  if (!tokenizer_.is_stable(window_)) return "";
+  std::string piece = pending();
+  start_after(id);
+  return piece;
+}
+
+std::string Detokenizer::pending() const { return tokenizer_.decode(window_).erase(0, emitted_bytes_); }
 
 }  // namespace shoal::text

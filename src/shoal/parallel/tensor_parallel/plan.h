@@ -8,7 +8,7 @@
 
 #include "shoal/core/json.h"
 #include "shoal/core/layout/tensor_spec.h"
-#include "shoal/io/config/partition.h"
+#include "shoal/io/config/settings.h"
 
 namespace shoal::tensor_parallel {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/hub/safetensors.h"
 #include "shoal/training/zero/sharded_model.h"
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <numeric>
 
+#include "shoal/backend/comm/communicator.h"
 #include "shoal/backend/comm/numbers.h"
-#include "shoal/backend/comm/traffic.h"
 #include "shoal/core/stopwatch.h"
 
 namespace shoal::engine {

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "shoal/core/parallel.h"
-#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/checkpoint/manifest.h"
 
 namespace shoal::interop {
 namespace {

@@ -7,9 +7,9 @@
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/log.h"
-#include "shoal/core/memory.h"
 #include "shoal/core/parallel.h"
 #include "shoal/core/rank_environment.h"
+#include "shoal/core/resources.h"
 #include "shoal/training/memory/fit.h"
 
 namespace shoal::trainer {

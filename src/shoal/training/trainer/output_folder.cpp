@@ -10,7 +10,6 @@
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/disk_space.h"
-#include "shoal/io/checkpoint/replacement.h"
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/models/provenance.h"
 #include "shoal/training/engine/checkpoints.h"

@@ -4,11 +4,11 @@
 #include <iomanip>
 
 #include "shoal/backend/accelerator/device.h"
-#include "shoal/backend/comm/current_step.h"
+#include "shoal/backend/comm/communicator.h"
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/log.h"
-#include "shoal/core/memory.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/core/stopwatch.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/models/provenance.h"

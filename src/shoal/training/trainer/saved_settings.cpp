@@ -6,7 +6,7 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
-#include "shoal/io/checkpoint/checksum.h"
+#include "shoal/io/checkpoint/manifest.h"
 
 namespace shoal::trainer {
 namespace {

@@ -5,10 +5,9 @@
 
 #include <cmath>
 
-#include "shoal/core/affinity.h"
-#include "shoal/core/cores.h"
 #include "shoal/core/log.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 
 namespace shoal::zero {
 

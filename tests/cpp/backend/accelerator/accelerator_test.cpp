@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "shoal/backend/accelerator/detection.h"
-#include "shoal/backend/accelerator/free_list.h"
+#include "shoal/backend/accelerator/host_arena.h"
 #include "shoal/backend/accelerator/side_stream.h"
 #include "shoal/core/error.h"
 #include "shoal/core/random.h"

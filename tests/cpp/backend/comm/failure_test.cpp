@@ -6,7 +6,7 @@
 #include <future>
 #include <vector>
 
-#include "shoal/backend/comm/current_step.h"
+#include "shoal/backend/comm/communicator.h"
 #include "support/ranks.h"
 #include "support/scratch.h"
 

@@ -8,8 +8,8 @@
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/packed_experts.h"
 #include "shoal/backend/ops/paged_attention.h"
-#include "shoal/core/memory.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "support/kernels.h"
 
 namespace shoal::ops {

@@ -6,11 +6,8 @@
 #include "shoal/backend/ops/attention.h"
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/dropout.h"
-#include "shoal/backend/ops/embedding.h"
+#include "shoal/backend/ops/functional.h"
 #include "shoal/backend/ops/head_loss.h"
-#include "shoal/backend/ops/linear.h"
-#include "shoal/backend/ops/rms_norm.h"
-#include "shoal/backend/ops/rotary.h"
 #include "support/kernels.h"
 
 namespace shoal::ops {

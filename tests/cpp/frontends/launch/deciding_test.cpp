@@ -1,6 +1,6 @@
 #include "shoal/core/rank_environment.h"
+#include "shoal/frontends/launch/binding.h"
 #include "shoal/frontends/launch/routes.h"
-#include "shoal/frontends/launch/topology.h"
 #include "support/scratch.h"
 
 namespace shoal::launch {

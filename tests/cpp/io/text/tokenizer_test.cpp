@@ -3,7 +3,7 @@
 #include <future>
 
 #include "shoal/core/json.h"
-#include "shoal/io/text/special_tokens.h"
+#include "shoal/io/text/tokenizer_config.h"
 #include "support/scratch.h"
 
 // Agreement with the `tokenizers` library is tested in tests/python/io/test_tokenizer.py.

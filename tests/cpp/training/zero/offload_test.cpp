@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "shoal/core/affinity.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 #include "shoal/training/zero/worker.h"
 #include "shoal/training/zero/zero_optimizer.h"
 #include "support/scratch.h"

@@ -1,5 +1,3 @@
-#include "shoal/backend/comm/local/rendezvous.h"
-
 #include <algorithm>
 #include <map>
 #include <sstream>
@@ -7,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "shoal/backend/comm/local/shared_memory.h"
 #include "shoal/backend/comm/local/socket.h"
 #include "shoal/core/error.h"
 #include "shoal/core/strings.h"

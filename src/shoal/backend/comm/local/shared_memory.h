@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <string>
 
 #include "shoal/core/file.h"
 
@@ -26,5 +28,15 @@ int64_t extend_memory(const Descriptor& memory, int64_t bytes);
 
 // Opens a new descriptor of `memory` that holds the lock on `byte`.
 Descriptor open_with_lock(const Descriptor& memory, int64_t byte);
+
+struct RendezvousOptions {
+  std::string job;
+  int rank = 0;
+  int size = 1;
+  std::chrono::seconds timeout;
+};
+
+// Waits for all local ranks of the job, and gives each a handle to the same `bytes` of zeroed shared memory.
+SharedMemoryHandle rendezvous(const RendezvousOptions& options, int64_t bytes);
 
 }  // namespace shoal::comm

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <string>
+#include <string_view>
+#include <vector>
+
 #include "shoal/backend/kernels/common/kernel_set.h"
 
 namespace shoal::kernels {
@@ -18,5 +22,11 @@ class CpuKernels final : public KernelSet {
   void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
                                  Array out_gradient, Array gate_gradient, Array up_gradient) const override;
 };
+
+// The SIMD instruction sets that both this build and this CPU support, best first. Kernels use the best one.
+std::vector<std::string> instruction_sets();
+
+// Makes every kernel use the named one. It must not be called while a kernel runs.
+void force_instruction_set(std::string_view name);
 
 }  // namespace shoal::kernels

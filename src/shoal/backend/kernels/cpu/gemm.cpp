@@ -8,8 +8,8 @@
 #include <limits>
 
 #include "shoal/backend/kernels/cpu/scratch.h"
-#include "shoal/core/cores.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/resources.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE

@@ -1,7 +1,6 @@
-#include "shoal/backend/kernels/cpu/instruction_sets.h"
-
 #include <hwy/targets.h>
 
+#include "shoal/backend/kernels/cpu/cpu_kernels.h"
 #include "shoal/core/error.h"
 
 namespace shoal::kernels {

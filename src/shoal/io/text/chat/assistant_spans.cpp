@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
-#include <unordered_map>
 
 #include "shoal/io/text/chat/input.h"
 #include "shoal/io/text/chat/turn_markers.h"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <string_view>
 
 // Recognizes the role headers and end-of-turn markers that a chat template prints. No tokenizer is available

@@ -6,7 +6,7 @@
 
 #include "shoal/io/text/jinja/syntax.h"
 
-// Renders a template that parser.h has parsed, as jinja2 does in transformers' apply_chat_template.
+// Renders a parsed template, as jinja2 does in transformers' apply_chat_template.
 namespace shoal::text::jinja {
 
 using Span = std::pair<size_t, size_t>;  // Bytes [begin, end).

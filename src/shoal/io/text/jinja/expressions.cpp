@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shoal/io/text/jinja/access.h"
 #include "shoal/io/text/jinja/interpreter.h"
+#include "shoal/io/text/jinja/operators.h"
 #include "shoal/io/text/jinja/print.h"
 
 namespace shoal::text::jinja {

@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "shoal/core/encoding.h"
-#include "shoal/io/text/jinja/access.h"
 #include "shoal/io/text/jinja/numbers.h"
+#include "shoal/io/text/jinja/operators.h"
 #include "shoal/io/text/jinja/print.h"
 #include "shoal/io/text/jinja/unicode.h"
 

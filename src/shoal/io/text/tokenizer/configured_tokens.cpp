@@ -4,8 +4,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "shoal/io/text/special_tokens.h"
 #include "shoal/io/text/tokenizer/definition.h"
+#include "shoal/io/text/tokenizer_config.h"
 
 namespace shoal::text {
 namespace {

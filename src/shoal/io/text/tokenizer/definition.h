@@ -7,7 +7,6 @@
 #include "shoal/core/json.h"
 #include "shoal/io/text/tokenizer/added_tokens.h"
 #include "shoal/io/text/tokenizer/bpe.h"
-#include "shoal/io/text/tokenizer/decoders.h"
 #include "shoal/io/text/tokenizer/steps.h"
 
 namespace shoal::text {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "shoal/io/text/jinja/access.h"
 #include "shoal/io/text/jinja/builtins/tables.h"
 #include "shoal/io/text/jinja/loop.h"
 #include "shoal/io/text/jinja/operators.h"

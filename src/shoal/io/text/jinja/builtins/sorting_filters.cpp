@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "shoal/io/text/jinja/access.h"
 #include "shoal/io/text/jinja/builtins/tables.h"
+#include "shoal/io/text/jinja/operators.h"
 
 namespace shoal::text::jinja {
 namespace {

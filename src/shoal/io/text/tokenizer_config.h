@@ -15,4 +15,10 @@ std::map<std::string, std::string> read_special_tokens(const fs::path& model_fol
 // One of those files, or an empty object if it is absent.
 Json read_tokenizer_settings(const fs::path& path);
 
+// Makes an exported model tokenize in transformers as it did in training. Shoal follows tokenizer.json, but a
+// named class such as GPT2Tokenizer replaces the file's normalizer and pre-tokenizer. This edits
+// tokenizer_config.json so that AutoTokenizer follows the file too. `files` maps the names of the files about
+// to be written to their contents.
+void pin_tokenizer(std::map<fs::path, std::string>& files, const Json& model_config);
+
 }  // namespace shoal::text

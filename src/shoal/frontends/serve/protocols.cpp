@@ -1,4 +1,4 @@
-#include "shoal/frontends/serve/served_model.h"
+#include "shoal/frontends/serve/protocols.h"
 
 #include <algorithm>
 

@@ -1,0 +1,42 @@
+// The stateless operations of a decoder's layers, as in torch.nn.functional. All are differentiable.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/layer_norm.h>
+
+#include <optional>
+
+#include "shoal/backend/ops/parameter.h"
+
+namespace shoal::ops {
+
+// Training's product of x [tokens, inputs] with a dense weight, which may be stored transposed, plus the bias
+// unless it is null. Backward adds to the parameters' gradient buffers directly.
+at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias = nullptr);
+
+// Looks up the table's row for each id. As in PyTorch, the padding id's row gets no gradient from the lookup.
+at::Tensor embedding(const at::Tensor& ids, Parameter& table, std::optional<int64_t> padding_id);
+
+// RMSNorm over each run of x that is as long as the weight: a whole row, or each head of it. A
+// `zero_centered` weight scales by 1 + weight, as in Gemma. The operation that takes the result may recompute
+// it in backward, so the weight must be unsharded during that operation's backward too.
+at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered = false);
+
+// LayerNorm over each run of x that is as long as the weight: a whole row, or each head of it.
+inline at::Tensor layer_norm(const at::Tensor& x, Parameter& weight, Parameter& bias, float epsilon) {
+  const int64_t width = weight.spec().elements();
+  const at::Tensor runs = x.to(at::kFloat).reshape({-1, width});
+  return at::layer_norm(runs, {width}, weight.tracked_fp32(), bias.tracked_fp32(), epsilon)
+      .view(x.sizes())
+      .to(x.scalar_type());
+}
+
+struct Rotation {
+  at::Tensor cos, sin;  // fp32 [tokens, pairs]
+  int64_t head_dim;     // At least 2 x pairs. The rest of each head is not rotated.
+};
+
+// RoPE on x [tokens, heads x head size], pairing element i of each head with element i + pairs.
+at::Tensor rotate(const at::Tensor& x, const Rotation& rotation);
+
+}  // namespace shoal::ops
