@@ -207,6 +207,16 @@ def freeze_between_micro_batches(loop):
 
 
 @recipe
+def replace_each_gradient_after_each_micro_batch(loop):
+    for micro_batch in range(2):
+        loop.backward(micro_batch)
+        for parameter in loop.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad * 0.5
+        loop.step()
+
+
+@recipe
 def cancel_the_last_layers_gradients(loop):
     loop.both_backwards()
     for parameter in loop.model.last.parameters() if loop.step_number < 2 else ():

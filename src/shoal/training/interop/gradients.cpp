@@ -76,6 +76,7 @@ void Gradients::forget() {
   has_sums_ = visible_ = false;
   gathered_.clear();
   assigned_.clear();
+  maybe_unused_.clear();
   for (int64_t& generation : generations_) ++generation;
 }
 
@@ -150,8 +151,12 @@ void Gradients::assign(const zero::ParamShard& shard, const at::Tensor& values) 
           at::IntArrayRef(shard.spec().shape), ", but was assigned a .grad of the shape ", values.sizes());
   const auto copy = gathered_.find(&shard);
   if (copy != gathered_.end() && values.is_set_to(copy->second)) return;  // As after `p.grad *= 2`.
+  const bool is_used = shard.parameter().is_used() || has_foreign_gradient(shard);
+  const bool maybe_unused =
+      assigned_.contains(&shard) ? maybe_unused_.contains(&shard) : !is_used && is_visible(shard);
   drop(shard);
   assigned_[&shard] = values;
+  if (maybe_unused) maybe_unused_.insert(&shard);
 }
 
 void Gradients::drop(const zero::ParamShard& shard) {
@@ -162,6 +167,7 @@ void Gradients::drop(const zero::ParamShard& shard) {
   shard.parameter().take_used();
   gathered_.erase(&shard);
   assigned_.erase(&shard);
+  maybe_unused_.erase(&shard);
   dropped_.insert(&shard);
   ++generations_[model_.index_of(shard)];
 }
@@ -175,6 +181,8 @@ void Gradients::write_back() {
     has_sums_ = true;
     shard->parameter().gradient_sink().add_(values.to(accelerator::device()),
                                             factor() / model_.world().size());
+    // In plain torch the gradient may have been None, so handing its zeros back must not cause an update.
+    if (maybe_unused_.erase(shard) != 0 && !values.any().item<bool>()) shard->parameter().take_used();
   }
 }
 

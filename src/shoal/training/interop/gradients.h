@@ -76,6 +76,8 @@ class Gradients {
   // Shards lie in one array, so these are in the same order on every rank.
   std::set<const zero::ParamShard*> dropped_;  // Since the last backward.
   std::map<const zero::ParamShard*, at::Tensor> gathered_, assigned_;
+  // Those of `assigned_` that showed a gradient only because another rank might have used the parameter.
+  std::set<const zero::ParamShard*> maybe_unused_;
 };
 
 }  // namespace shoal::interop
