@@ -14,9 +14,11 @@ _needs_downloads = False  # Whether the test that is running is heavy.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
-# Under nohup, the programs that tests start would inherit an ignored SIGHUP. They do not inherit a handler.
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda *_: None)
+# Under nohup or in a script's background, the programs that tests start would inherit an ignored signal.
+# They do not inherit a handler.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def driver(name):
