@@ -59,7 +59,7 @@ std::string excerpt(const Json& value) {
 template <>
 void nlohmann::detail::serializer<shoal::Json>::dump(const shoal::Json& value, bool pretty_print,
                                                      bool ensure_ascii, unsigned indent_step,
-                                                     unsigned /*current_indent*/) {
+                                                     [[maybe_unused]] unsigned current_indent) {
   shoal::Dumper dumper{pretty_print ? static_cast<int>(indent_step) : -1, indent_char, ensure_ascii,
                        error_handler};
   dumper.write(value, 0);

@@ -75,6 +75,7 @@ void Weight::pack_base(const Packing& packing) {
 void Weight::pack_adapters(const Packing& packing) {
   for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
     std::vector<PackedLora::Part> updates;
+    updates.reserve(parts_.size());
     for (size_t i = 0; i < parts_.size(); ++i)
       updates.emplace_back(widths_[i], packing.read_update(spec(i), adapter));
     if (std::ranges::any_of(updates, [](const auto& update) { return update.second.has_value(); }))
