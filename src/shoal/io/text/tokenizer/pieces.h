@@ -35,7 +35,7 @@ struct AlignedView {
 
 inline constexpr size_t kMaxGrowth = 64;
 
-// Owns the text and alignments that a AlignedView refers to.
+// Owns the text and alignments that an AlignedView refers to.
 struct AlignedText {
   std::string text;
   std::vector<Range> origins;
