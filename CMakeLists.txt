@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Shoal VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHOAL_DEVELOPER "Build the tests and benchmarks" ON)
-option(SHOAL_UNITY_BUILD "Compile each folder as one unit. OFF makes a full build slower, and an edit quicker" ON)
+option(SHOAL_UNITY_BUILD "Compile each layer as one unit. OFF makes a full build slower, and an edit quicker" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -56,8 +56,6 @@ else()
   set_source_files_properties(src/shoal/frontends/serve/http.cpp src/shoal/frontends/serve/connection.cpp
     PROPERTIES HEADER_FILE_ONLY ON)
 endif()
-set_source_files_properties(src/shoal/frontends/cli/serve.cpp PROPERTIES
-  COMPILE_DEFINITIONS SHOAL_HAS_BOOST=$<IF:$<BOOL:${boost_headers}>,true,false>)
 
 # Programs load it when a job spans hosts.
 if(mpi_FOUND)
@@ -71,13 +69,14 @@ endif()
 file(GLOB cli_sources CONFIGURE_DEPENDS src/shoal/frontends/cli/*.cpp)
 shoal_program(shoal trainer ${cli_sources})
 target_link_libraries(shoal PRIVATE shoal::serve shoal::launch CLI11::CLI11)
-target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(shoal PRIVATE
+  SHOAL_VERSION="${PROJECT_VERSION}" SHOAL_HAS_BOOST=$<IF:$<BOOL:${boost_headers}>,true,false>)
 
 # The C++ library, libshoal.so. The layers under it are not exported.
 file(GLOB library_sources CONFIGURE_DEPENDS src/shoal/frontends/library/*.cpp)
 add_library(shoal_library SHARED ${library_sources})
 add_library(Shoal::shoal ALIAS shoal_library)
-shoal_compile_by_folder(shoal_library)
+shoal_compile_as_one_unit(shoal_library)
 set_target_properties(shoal_library PROPERTIES
   OUTPUT_NAME shoal SOVERSION ${PROJECT_VERSION} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 target_include_directories(shoal_library PUBLIC include)

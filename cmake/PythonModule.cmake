@@ -14,7 +14,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS python/native/*.cpp)
 add_library(shoal_native MODULE ${sources})
-shoal_compile_by_folder(shoal_native)
+shoal_compile_as_one_unit(shoal_native)
 set_target_properties(shoal_native PROPERTIES
   OUTPUT_NAME _native PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(shoal_native PRIVATE python)

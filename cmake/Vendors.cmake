@@ -4,7 +4,7 @@
 file(GLOB sources CONFIGURE_DEPENDS src/shoal/backend/vendors/common/*.cpp)
 add_library(shoal_vendors STATIC ${sources})
 add_library(shoal::vendors ALIAS shoal_vendors)
-shoal_compile_by_folder(shoal_vendors)
+shoal_compile_as_one_unit(shoal_vendors)
 target_link_libraries(shoal_vendors PUBLIC shoal::comm)
 target_precompile_headers(shoal_vendors REUSE_FROM tensor_headers)
 

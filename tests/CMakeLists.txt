@@ -53,7 +53,7 @@ endif()
 # SHOAL_ACCELERATOR=simulated loads it, as it would a vendor's module.
 file(GLOB simulated_sources CONFIGURE_DEPENDS simulated_device/*.cpp)
 add_library(shoal_simulated MODULE ${simulated_sources})
-shoal_compile_by_folder(shoal_simulated)
+shoal_compile_as_one_unit(shoal_simulated)
 target_include_directories(shoal_simulated PRIVATE cpp)
 target_link_libraries(shoal_simulated PRIVATE shoal::core torch::cpu)
 target_precompile_headers(shoal_simulated REUSE_FROM tensor_headers)
