@@ -28,7 +28,7 @@ void Model::check_adapter(nn::AdapterId adapter) const {
 }
 
 DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
-  if (nn::is_lora_tensor(spec.name)) return DType::Fp32;
+  if (spec.keeps_fp32 || nn::is_lora_tensor(spec.name)) return DType::Fp32;
   if (!adapter_) return dtype;
   const auto has = [&](const char* suffix) { return parameters().has_lora(spec.name, suffix); };
   const bool is_merged =
@@ -96,7 +96,7 @@ void Model::pack_trained(const nn::PackedFormat& format, const UnitRunner& with_
   packing.dtype_of = [&](const layout::TensorSpec& spec) {
     const bool would_round =
         parameters().in_adapter(spec.name) && accelerator::dtype_of(value(spec.name)) != format.dtype;
-    return would_round ? DType::Fp32 : format.dtype;
+    return spec.keeps_fp32 || would_round ? DType::Fp32 : format.dtype;
   };
   packing.read_update = [&](const layout::TensorSpec& spec,
                             nn::AdapterId adapter) -> std::optional<nn::LoraUpdate> {

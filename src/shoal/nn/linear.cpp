@@ -22,7 +22,8 @@ Linear::Linear(ParameterTable& table, const std::vector<Part>& parts, const Opti
                                     .shape = shape,
                                     .heads = heads,
                                     .transposed = options.transposed,
-                                    .use = options.use})});
+                                    .use = options.use,
+                                    .keeps_fp32 = options.keeps_fp32})});
     if (options.bias) biases.push_back(&table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros}));
     loras_.push_back(options.adaptable ? table.add_lora(module, options.inputs, outputs) : std::nullopt);
   }

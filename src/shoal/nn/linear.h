@@ -27,7 +27,8 @@ class Linear {
     bool bias = false;
     bool transposed = false;  // The matrices are stored as [inputs, outputs].
     layout::Use use = layout::Use::Other;
-    bool adaptable = true;  // Whether LoRA may target it.
+    bool adaptable = true;    // Whether LoRA may target it.
+    bool keeps_fp32 = false;  // The matrices stay in fp32 whatever the model's dtype.
   };
 
   Linear(ParameterTable& table, const std::vector<Part>& parts, const Options& options);

@@ -38,7 +38,7 @@ ops::Parameter& ParameterTable::add(layout::TensorSpec spec, const std::string& 
   }
   if (adapter || tuning_.replaced.contains(spec.name)) adapter_names_.insert(spec.name);
   if (in_adapter(spec.name) && !is_lora_tensor(spec.name)) shared_change_ = spec.name;
-  spec.trainable = !frozen && (adapter || !lora());
+  spec.trainable &= !frozen && (adapter || !lora());
   ops::Parameter& parameter = parameters_.emplace_back(plan_.apply(std::move(spec), rank_));
   units_.back().parameters.push_back(&parameter);
   by_name_[parameter.spec().name] = &parameter;

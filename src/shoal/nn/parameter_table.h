@@ -67,6 +67,13 @@ class ParameterTable {
   const Vector& add_vector(std::vector<ops::Parameter*> parts);
   const Vector& add_vector(layout::TensorSpec spec) { return add_vector(std::vector{&add(std::move(spec))}); }
 
+  // Adds what PyTorch calls a buffer: a stored tensor that is loaded, saved and exported, but never trained.
+  // As in PEFT, an adapter holds a copy of it if it belongs to one of the `modules_to_save`.
+  const Vector& add_buffer(layout::TensorSpec spec) {
+    spec.trainable = false;
+    return add_vector(std::move(spec));
+  }
+
   // Adds LoRA's tensors for a linear layer with these unsplit widths, if LoRA targets it.
   std::optional<LoraFactors> add_lora(const std::string& module, int64_t inputs, int64_t outputs);
 

@@ -71,7 +71,8 @@ class Weight {
   std::map<AdapterId, PackedLora> loras_;
 };
 
-// A norm's weight or a bias. Generation reads an fp32 copy, so that ZeRO stays free to release the original.
+// A small tensor of any shape, such as a norm's weight or a bias. Generation reads an fp32 copy, so that ZeRO
+// stays free to release the original.
 class Vector {
  public:
   // Several parts, such as the biases of fused matrices, are concatenated in the copy.
