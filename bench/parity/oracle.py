@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from bench.parity.verdict import Opinion
 
@@ -40,11 +40,13 @@ def widen_while_running(module: torch.nn.Module, rounding: torch.dtype) -> None:
 
 class Oracle:
     def __init__(self, folder: Path, dtype: str) -> None:
+        is_wrapped = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
+        model_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
         # The grouped form of the experts refuses widths that are no multiple of 16 bytes.
-        self._model = AutoModelForCausalLM.from_pretrained(
+        self._model = model_class.from_pretrained(
             folder, dtype=lossless_dtype(folder), experts_implementation="eager"
         ).eval()
-        if getattr(self._model.config, "attn_logit_softcapping", None):
+        if getattr(self._model.config.get_text_config(), "attn_logit_softcapping", None):
             self._model.set_attn_implementation("eager")  # The default form ignores the cap.
         # Gemma rounds the scale of its embeddings to the weights' dtype, so it is rounded as they are.
         embedding = self._model.get_input_embeddings()

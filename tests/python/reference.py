@@ -10,10 +10,9 @@ from pathlib import Path
 
 import peft
 import torch
-import transformers
 from reference_noise import training_mode
 from reference_rules import Lamb, Lion, Muon, ZenFlow
-from tiny_models import MASKED, ragged_rows
+from tiny_models import MASKED, open_model, ragged_rows, stored_buffers
 from transformers.core_model_loading import revert_weight_conversion
 
 
@@ -60,10 +59,8 @@ class Trajectory:
 
 
 def load(folder, adapter=None, vocabulary=None, **options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", **options
-    )
-    if getattr(model.config, "attn_logit_softcapping", None):
+    model = open_model(folder, dtype=torch.float32, experts_implementation="eager", **options)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default form ignores the cap.
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -75,7 +72,7 @@ def saved_weights(model):
     if isinstance(model, peft.PeftModel):
         tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     else:
-        tensors = revert_weight_conversion(model, dict(model.named_parameters()))
+        tensors = revert_weight_conversion(model, dict(model.named_parameters()) | stored_buffers(model))
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
@@ -95,7 +92,7 @@ def mean_loss(model, rows, noise=lambda row: contextlib.nullcontext()):
         )
         supervised = int((targets != MASKED).sum())
         if outputs.get("aux_loss") is not None:
-            total += model.config.router_aux_loss_coef * outputs.aux_loss * supervised
+            total += decoder.config.router_aux_loss_coef * outputs.aux_loss * supervised
         count += supervised
     return total / count
 
@@ -152,7 +149,7 @@ def update_rules(job, model):
         if weight.requires_grad
     ]
     if kind == "Muon":
-        return muon_and_adamw(groups, params, model.config)
+        return muon_and_adamw(groups, params, model.config.get_text_config())
     if job.zenflow is not None:
         steps_per_epoch = -(-len(job.rows) // job.batch)
         is_gpt2 = model.config.model_type == "gpt2"
@@ -182,8 +179,10 @@ def train(job, lr_factors=None):
     """Runs `job`. Step n multiplies each group's learning rate by `lr_factors[n]`."""
     # Only eager attention draws its dropout through a function that can be replaced.
     model = load(job.model, job.adapter, attn_implementation="eager" if job.noisy else None)
+    # A multimodal model's towers see no input, and so are not trained.
+    in_use = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
     for name, weight in model.named_parameters():
-        if any(fnmatch.fnmatchcase(name, glob) for glob in job.freeze):
+        if weight not in in_use or any(fnmatch.fnmatchcase(name, glob) for glob in job.freeze):
             weight.requires_grad_(False)
     rules = update_rules(job, model)
     base_rates = [(group, group["lr"]) for rule in rules for group in rule.param_groups]

@@ -1,29 +1,24 @@
 """Small random models and data. No size is a multiple of a vector width, so every loop has a remainder."""
 
+import copy
 import functools
+import importlib
 import json
+import pkgutil
 import random
 import shutil
 import tempfile
 from pathlib import Path
 
 import peft
+import tiny_families
 import torch
 import transformers
 from safetensors.torch import load_file
+from tiny_families import BALANCED, sizes
 
 VOCABULARY = 97
 MASKED = -100
-
-
-def sizes(hidden, heads, kv_heads, intermediate):
-    return {
-        "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "intermediate_size": intermediate,
-    }
-
 
 LLAMA_LIKE = {
     "llama_tied": {"model_type": "llama", **sizes(60, 6, 2, 83), "tie_word_embeddings": True},
@@ -45,8 +40,6 @@ GRANITE_SCALES = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.3,
 }
-# The coefficient is large, so that a mistake in the auxiliary loss shows.
-BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.3}
 MIXTURES = {
     "qwen2_moe": {
         "model_type": "qwen2_moe",
@@ -155,7 +148,12 @@ OTHER_DENSE = {
     "falcon_grouped": {**FALCON, "new_decoder_architecture": True, "num_kv_heads": 3},
     "falcon_alibi": {**FALCON, "alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
 }
-FAMILIES = LLAMA_LIKE | MIXTURES | OTHER_DENSE
+COLLECTED = {
+    name: entry
+    for module in pkgutil.iter_modules(tiny_families.__path__, "tiny_families.")
+    for name, entry in importlib.import_module(module.name).FAMILIES.items()
+}
+FAMILIES = LLAMA_LIKE | MIXTURES | OTHER_DENSE | COLLECTED
 
 _store = tempfile.TemporaryDirectory(prefix="shoal-tiny-models-")
 
@@ -178,25 +176,57 @@ def _built_once(build):
     return folder_for
 
 
-@_built_once
-def tiny_model(folder, family, dtype=torch.float32, max_shard_size="1GB", **overrides):
-    """A model of one of FAMILIES; `overrides` are keys of its config."""
-    settings = {
+def _config_of(entry, overrides):
+    keys = copy.deepcopy({key: value for key, value in entry.items() if key != "adjust"})
+    decoder = {
         "vocab_size": VOCABULARY,
         "num_hidden_layers": 2,
         "max_position_embeddings": 128,
         "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
     }
-    if FAMILIES[family]["model_type"] in ("gpt2", "opt"):
-        del settings["rope_parameters"]
-    config = transformers.AutoConfig.for_model(**settings | FAMILIES[family] | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    decoder |= keys.get("text_config", keys) | overrides
+    if decoder["rope_parameters"] is None or keys["model_type"] in ("gpt2", "opt"):
+        del decoder["rope_parameters"]
+    wrapper = keys | {"text_config": decoder}
+    return transformers.AutoConfig.for_model(**wrapper if "text_config" in keys else decoder)
+
+
+def model_class(config):
+    """The class that holds a whole checkpoint, with any towers beside its language model."""
+    is_wrapped = "text_config" in config.sub_configs
+    return transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+
+
+def open_model(folder, **options):
+    """A model, or the base of the adapter in `folder` with that adapter."""
+    if not (Path(folder) / "config.json").exists():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    return model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
+def stored_buffers(model):
+    """The buffers that the model's files hold, by name."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+@_built_once
+def tiny_model(folder, family, dtype=torch.float32, max_shard_size="1GB", **overrides):
+    """A model of one of FAMILIES; `overrides` are keys of its decoder's config."""
+    entry = FAMILIES[family]
+    config = _config_of(entry, overrides)
+    model = model_class(config).from_config(config)
     # transformers starts with unit norms, zero biases and uniform attention, which would hide mistakes.
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    for name, tensor in (dict(model.named_parameters()) | stored_buffers(model)).items():
+        if not tensor.is_floating_point():
+            continue
+        if tensor.ndim > 1:
+            torch.nn.init.normal_(tensor, std=tensor.shape[-1] ** -0.5)
         else:
-            torch.nn.init.normal_(parameter, mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
+            torch.nn.init.normal_(tensor, mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
+    if "adjust" in entry:
+        with torch.no_grad():
+            entry["adjust"](model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 
 
@@ -205,7 +235,7 @@ def tiny_adapter(folder, model, vocabulary=None, **options):
     """A PEFT adapter with both factors non-zero, for the folder `model` resized to any `vocabulary`."""
     settings = {"r": 5, "lora_alpha": 7, "target_modules": "all-linear", "init_lora_weights": False}
     config = peft.LoraConfig(task_type="CAUSAL_LM", **settings | options)
-    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    base = open_model(model)
     if vocabulary:
         base.resize_token_embeddings(vocabulary, mean_resizing=False)
     adapted = peft.get_peft_model(base, config)
