@@ -35,7 +35,8 @@ void score(const std::string& name, std::string_view weights, const fs::path& fi
   const auto windows = Json::parse(read_file(file)).get<std::vector<std::vector<int64_t>>>();
   inference::ModelRunner runner(
       {.name = name, .dtype = DType::Fp16, .quantization = quantization_named(weights)}, comm::single_rank());
-  runner.load(ceil_div(std::ssize(windows.at(0)), layout::kBlockTokens));
+  const int64_t blocks = ceil_div(std::ssize(windows.at(0)), layout::kBlockTokens);
+  runner.load({.blocks = blocks, .sliding_blocks = blocks, .states = 1});
   std::ofstream out(losses, std::ios::app);
   for (const std::vector<int64_t>& ids : windows) out << Json(loss_of(runner, ids)) << '\n' << std::flush;
   ensure(out.good(), "cannot write ", losses);

@@ -56,15 +56,18 @@ Prefix BlockAllocator::publish(int32_t block, Prefix before, BlockTokens tokens,
   return entry->second.prefix;
 }
 
-std::optional<BlockAllocator::Shared> BlockAllocator::share(Prefix before, BlockTokens tokens,
-                                                            std::string_view salt) {
+std::optional<BlockAllocator::Shared> BlockAllocator::find(Prefix before, BlockTokens tokens,
+                                                           std::string_view salt) const {
   const auto entry = published_.find(key_of(before, tokens, salt));
-  if (entry == published_.end()) return std::nullopt;
-  if (Block& state = blocks_[entry->second.block]; state.users++ == 0) {
+  return entry == published_.end() ? std::nullopt : std::optional(entry->second);
+}
+
+int32_t BlockAllocator::share(const Shared& found) {
+  if (Block& state = blocks_[found.block]; state.users++ == 0) {
     spares_.erase(state.place);
     ++in_use_;
   }
-  return entry->second;
+  return found.block;
 }
 
 }  // namespace shoal::inference

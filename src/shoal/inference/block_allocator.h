@@ -20,9 +20,9 @@ inline constexpr Prefix kEmptyPrefix = 0;
 
 using BlockTokens = std::span<const int32_t, layout::kBlockTokens>;
 
-// Allocates the blocks of the KV cache and counts references to them. A full block can be published to the
-// prefix cache, so that other sequences with the same prefix share it. After its last user it stays cached as
-// a spare, until it is evicted.
+// Allocates the blocks of one pool of the cache and counts references to them. A full block can be published
+// to the prefix cache, so that other sequences with the same prefix share it. After its last user it stays
+// cached as a spare, until it is evicted.
 class BlockAllocator {
  public:
   struct Shared {
@@ -45,8 +45,11 @@ class BlockAllocator {
   // with them. Only sequences with the same `salt` share blocks.
   Prefix publish(int32_t block, Prefix before, BlockTokens tokens, std::string_view salt);
 
-  // Adds a user to the published block that holds `tokens` after `before`, if there is one.
-  std::optional<Shared> share(Prefix before, BlockTokens tokens, std::string_view salt);
+  // The published block that holds `tokens` after `before`, if there is one. The next take() may evict it.
+  std::optional<Shared> find(Prefix before, BlockTokens tokens, std::string_view salt) const;
+
+  // Adds a user to a block that was found, and returns its number.
+  int32_t share(const Shared& found);
 
  private:
   // The key holds the tokens and not a hash of them, so prefixes cannot collide. Only a first block's key

@@ -32,12 +32,13 @@ Engine::Engine(ModelRunner& runner, const Limits& limits, std::optional<text::To
       context_{.model = runner.info(),
                .defaults = read_model_defaults(runner.info().settings_folder, generation_config),
                .tokenizer = std::move(tokenizer),
-               .cache_tokens = limits.cache_blocks * kBlockTokens},
+               .cache_tokens = limits.cache.blocks * kBlockTokens},
+      cache_size_(limits.cache),
       scheduler_(limits) {}
 
 void Engine::load() {
   Stopwatch stopwatch;
-  runner_.load(context_.cache_tokens / kBlockTokens);
+  runner_.load(cache_size_);
   statistics_.load_seconds = stopwatch.lap();
 }
 
@@ -57,7 +58,7 @@ void Engine::check(const Request& request) const {
 }
 
 Occupancy Engine::occupancy() const {
-  return {scheduler_.running(), scheduler_.waiting(), scheduler_.blocks_in_use() * kBlockTokens};
+  return {scheduler_.running(), scheduler_.waiting(), scheduler_.cache_in_use().blocks * kBlockTokens};
 }
 
 void Engine::cancel(RequestId request) {
@@ -126,8 +127,7 @@ void Engine::record(const SchedulerOutput& batch, double seconds) {
   statistics_.passes += 1;
   statistics_.preemptions += batch.preemptions;
   statistics_.shared_tokens += batch.shared_tokens;
-  const int64_t cache_bytes =
-      scheduler_.blocks_in_use() * kBlockTokens * context_.model.cache_bytes_per_token;
+  const int64_t cache_bytes = context_.model.bytes_of(scheduler_.cache_in_use());
   statistics_.peak_cache_bytes = std::max(statistics_.peak_cache_bytes, cache_bytes);
 }
 

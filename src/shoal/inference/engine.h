@@ -76,6 +76,7 @@ class Engine {
 
   ModelRunner& runner_;
   ReplyContext context_;
+  layout::CacheSize cache_size_;
   Scheduler scheduler_;
   std::map<RequestId, Reply> replies_;
   bool warned_of_length_ = false;

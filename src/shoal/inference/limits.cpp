@@ -17,6 +17,8 @@ using layout::kBlockTokens;
 constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kLogitBytes = 48 * kMiB;
 constexpr int64_t kSpareBytes = 32 * kMiB;
+constexpr int64_t kSpareStates = 8;
+constexpr int64_t kWidestSpareWindow = 1024;
 constexpr int64_t kWorkingBytes = 300 * kMiB;
 constexpr int64_t kMostSequences = 256;
 
@@ -40,15 +42,67 @@ int64_t smallest_efficient_batch(const ModelInfo& model) {
                     2 * kFullBatch);
 }
 
-int64_t affordable_cache_tokens(const ModelInfo& model, const Resources& rank, int64_t sequences) {
-  constexpr int64_t kLeast = 4096;
+int64_t cache_budget_bytes(const ModelInfo& model, const Resources& rank) {
   constexpr double kShareOfFreeMemory = 0.8;
-  const int64_t free_bytes = rank.memory_bytes - model.weight_bytes - kWorkingBytes;
-  const auto tokens = static_cast<int64_t>(kShareOfFreeMemory * free_bytes / model.cache_bytes_per_token);
-  return std::clamp(tokens, kLeast, sequences * std::max(model.max_positions, kLeast));
+  const int64_t free_bytes = std::max<int64_t>(rank.memory_bytes - model.weight_bytes - kWorkingBytes, 0);
+  return static_cast<int64_t>(kShareOfFreeMemory * free_bytes);
+}
+
+// Recurrent states take at most half of the cache's memory, but there are always two, so that one sequence
+// can run on from a snapshot. Fewer sequences run at once if there are too few.
+void fit_states(const ModelInfo& model, int64_t budget_bytes, Limits& limits) {
+  if (model.cache_bytes.states == 0) return;
+  const int64_t affordable = std::max<int64_t>(budget_bytes / 2 / model.cache_bytes.states, 2);
+  limits.spare.states = std::min(kSpareStates, affordable / 2);
+  limits.sequences = std::min(limits.sequences, affordable - limits.spare.states);
+  limits.cache.states = limits.sequences + limits.spare.states;
+}
+
+// The blocks with which the layers that have a window never run short: a window for each sequence, the
+// tokens of a batch, and the spares.
+int64_t ample_sliding_blocks(const Limits& limits) {
+  if (!limits.window) return 0;
+  return limits.sequences * (blocks_in_window(*limits.window) + 1) +
+         ceil_div(limits.prompt_budget, kBlockTokens) + limits.spare.sliding_blocks;
+}
+
+// Divides the memory between the two pools of blocks. They get equal numbers until the sliding pool is ample.
+// If the model's whole context would not fit then, the main pool takes up to half of the memory for it.
+void fit_blocks(const ModelInfo& model, int64_t budget_bytes, Limits& limits) {
+  constexpr int64_t kLeast = 4096 / kBlockTokens;
+  const int64_t main_bytes = std::max<int64_t>(model.cache_bytes.blocks, 1);
+  const int64_t sliding_bytes = model.cache_bytes.sliding_blocks;
+  const int64_t context = std::max(ceil_div(model.max_positions, kBlockTokens), kLeast);
+  const int64_t ample = ample_sliding_blocks(limits);
+  const int64_t blocks = std::max({budget_bytes / (main_bytes + sliding_bytes),
+                                   (budget_bytes - ample * sliding_bytes) / main_bytes,
+                                   std::min(context, budget_bytes / 2 / main_bytes)});
+  limits.cache.blocks = std::clamp(blocks, kLeast, limits.sequences * context);
+  if (!limits.window) return;
+  const int64_t rest = (budget_bytes - limits.cache.blocks * main_bytes) / sliding_bytes;
+  limits.cache.sliding_blocks = std::min({std::max(rest, kLeast), ample, limits.cache.blocks});
+  // A sequence that is longer than the sliding pool can run only if the pool holds a whole window.
+  if (limits.cache.sliding_blocks < blocks_in_window(*limits.window)) {
+    limits.cache.blocks = limits.cache.sliding_blocks;
+  }
+}
+
+layout::CacheSize choose_spares(const ModelInfo& model) {
+  // A block also costs an entry in the index, even if no layer stores anything in it.
+  constexpr int64_t kLeastBlockBytes = 4096;
+  layout::CacheSize spare{.blocks = kSpareBytes / std::max(model.cache_bytes.blocks, kLeastBlockBytes)};
+  // A prefix is usable only with its whole last window, so there is room for two more of those. Very wide
+  // windows get less, since they would keep gigabytes.
+  if (model.window) {
+    spare.sliding_blocks = kSpareBytes / std::max(model.cache_bytes.sliding_blocks, kLeastBlockBytes) +
+                           2 * blocks_in_window(std::min(*model.window, kWidestSpareWindow));
+  }
+  return spare;
 }
 
 }  // namespace
+
+int64_t blocks_in_window(int64_t window) { return ceil_div(window - 1, kBlockTokens) + 1; }
 
 Resources find_resources(int threads, int neighbours, comm::Communicator& world) {
   const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
@@ -75,16 +129,23 @@ Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const 
 
   const int64_t logit_rows =
       (rank.on_gpu ? kGpuLogitBytes : kLogitBytes) / (model.vocabulary_size * bytes_of(DType::Fp32));
-  const int64_t sequences = std::clamp<int64_t>(logit_rows, 1, std::min(budget, kMostSequences));
-  const int64_t cache_tokens = choices.cache_tokens.value_or(affordable_cache_tokens(model, rank, sequences));
-  return {.cache_blocks = ceil_div(cache_tokens, kBlockTokens),
-          .spare_blocks = kSpareBytes / (kBlockTokens * model.cache_bytes_per_token),
-          .sequences = sequences,
-          .budget = budget,
-          .prompt_budget = choices.batch_tokens.value_or(largest),
-          .scored_rows = std::max<int64_t>(logit_rows, 1),
-          .rope_changes_after = model.rope_changes_after,
-          .rope_change_restarts = model.rope_change_restarts};
+  Limits limits{.spare = choose_spares(model),
+                .sequences = std::clamp<int64_t>(logit_rows, 1, std::min(budget, kMostSequences)),
+                .budget = budget,
+                .prompt_budget = choices.batch_tokens.value_or(largest),
+                .scored_rows = std::max<int64_t>(logit_rows, 1),
+                .window = model.window,
+                .rope_changes_after = model.rope_changes_after,
+                .rope_change_restarts = model.rope_change_restarts};
+  const int64_t cache_bytes = cache_budget_bytes(model, rank);
+  fit_states(model, cache_bytes, limits);
+  if (choices.cache_tokens) {
+    limits.cache.blocks = ceil_div(*choices.cache_tokens, kBlockTokens);
+    limits.cache.sliding_blocks = std::min(limits.cache.blocks, ample_sliding_blocks(limits));
+  } else {
+    fit_blocks(model, cache_bytes - model.bytes_of(limits.cache), limits);
+  }
+  return limits;
 }
 
 }  // namespace shoal::inference

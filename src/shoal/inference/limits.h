@@ -9,15 +9,19 @@ namespace shoal::inference {
 
 // The scheduler's limits on the cache and on the size of a batch.
 struct Limits {
-  int64_t cache_blocks;
-  int64_t spare_blocks;     // Unused blocks kept in the prefix cache; see BlockAllocator.
+  layout::CacheSize cache;  // A recurrent model needs more states than `sequences`, and any other has none.
+  layout::CacheSize spare;  // What the prefix cache keeps while no sequence uses it; see BlockAllocator.
   int64_t sequences;        // Running at once. At most `budget`, so that all can decode in each step.
   int64_t budget;           // The most tokens in a batch that has decoding sequences.
   int64_t prompt_budget;    // The most tokens in a batch of prompts alone, which may be larger.
   int64_t scored_rows = 1;  // The most rows of logits in a batch for prompts' log-probabilities.
-  std::optional<int64_t> rope_changes_after;  // As in ModelInfo.
+  std::optional<int64_t> window;  // This and the next two are as in ModelInfo.
+  std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts = false;
 };
+
+// The most blocks that one token's sliding window can touch.
+int64_t blocks_in_window(int64_t window);
 
 // What the user chose. The rest follows from the model and the machine.
 struct LimitChoices {

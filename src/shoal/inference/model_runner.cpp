@@ -28,9 +28,10 @@ Message encode(const ModelInput& input) {
   for (const auto* values : {&input.ids, &input.lengths, &input.wanted, &input.adapters})
     append(message, *values);
   for (const layout::PagedChunk& chunk : input.chunks) {
-    message.insert(message.end(), {chunk.cached, chunk.count});
+    message.insert(message.end(), {chunk.cached, chunk.count, chunk.read_state, chunk.write_state});
     append(message, chunk.blocks);
   }
+  for (const std::vector<int32_t>& table : input.sliding_blocks) append(message, table);
   return message;
 }
 
@@ -43,11 +44,13 @@ ModelInput decode(const Message& message) {
   };
   ModelInput input;
   for (auto* values : {&input.ids, &input.lengths, &input.wanted, &input.adapters}) take(*values);
-  while (next != message.end()) {
-    input.chunks.push_back({next[0], next[1]});
-    next += 2;
+  while (input.chunks.size() < input.lengths.size()) {
+    input.chunks.push_back(
+        {next[0], next[1], {}, static_cast<int32_t>(next[2]), static_cast<int32_t>(next[3])});
+    next += 4;
     take(input.chunks.back().blocks);
   }
+  while (next != message.end()) take(input.sliding_blocks.emplace_back());
   return input;
 }
 
@@ -58,6 +61,15 @@ Message broadcast_message(comm::Communicator& world, Message message) {
   world.await(0, kWhat);
   comm::broadcast_numbers(world, message, 0, kWhat);
   return message;
+}
+
+std::vector<layout::PagedChunk> chunks_in_sliding_pool(const ModelInput& input) {
+  std::vector<layout::PagedChunk> chunks;
+  chunks.reserve(input.sliding_blocks.size());
+  for (size_t i = 0; i < input.sliding_blocks.size(); ++i) {
+    chunks.push_back({input.chunks[i].cached, input.chunks[i].count, input.sliding_blocks[i]});
+  }
+  return chunks;
 }
 
 // With adapters the cache is fp32, because rounding it to bf16 can change a lightly trained adapter's effect
@@ -78,8 +90,14 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
     elements += spec.elements();
     if (spec.role == layout::Role::Matrix) multiplies += spec.elements();
   }
-  std::array<int64_t, 4> largest = {bytes, elements, multiplies,
-                                    description.cache.bytes_per_token(choose_cache_dtype(model, format))};
+  const nn::CacheSpec& cache = description.cache;
+  const DType cache_dtype = choose_cache_dtype(model, format);
+  std::array<int64_t, 6> largest = {bytes,
+                                    elements,
+                                    multiplies,
+                                    layout::kBlockTokens * cache.bytes_per_token(cache_dtype),
+                                    layout::kBlockTokens * cache.sliding_bytes_per_token(cache_dtype),
+                                    cache.state_bytes()};
   comm::all_reduce_numbers<int64_t>(model.parameters().group().ranks(), largest, comm::Reduction::Max,
                                     "the model's size");
   ModelInfo info{.settings_folder = model.folder_of("generation_config.json"),
@@ -91,7 +109,8 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
                  .weight_bytes = largest[0],
                  .weight_count = largest[1],
                  .multiplies_per_token = largest[2],
-                 .cache_bytes_per_token = largest[3]};
+                 .cache_bytes = {largest[3], largest[4], largest[5]},
+                 .window = cache.window()};
   for (const nn::Rope* rope : description.ropes) {
     const auto length = rope->scaling().changes_after;
     if (length) info.rope_changes_after = std::min(*length, info.rope_changes_after.value_or(*length));
@@ -111,10 +130,10 @@ class ModelRunner::State {
         world(model.parameters().group().ranks()),
         info(gather_info(model, format)) {}
 
-  void load(int64_t cache_blocks) {
+  void load(const layout::CacheSize& size) {
     accelerator::require_support(format.dtype);
     if (owned) owned->model.pack(format);
-    cache.emplace(model.decoder().describe().cache, cache_dtype, cache_blocks);
+    cache.emplace(model.decoder().describe().cache, cache_dtype, size);
     world.barrier("loading the weights");
   }
 
@@ -125,9 +144,16 @@ class ModelRunner::State {
     ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
-    const nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,
-                                                   on_device ? &*on_device : nullptr,
-                                                   cache_dtype == format.dtype ? DType::Fp32 : format.dtype};
+    nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,
+                                             on_device ? &*on_device : nullptr,
+                                             cache_dtype == format.dtype ? DType::Fp32 : format.dtype};
+    const std::vector<layout::PagedChunk> sliding_chunks = chunks_in_sliding_pool(input);
+    std::optional<ops::DeviceChunks> sliding_on_device;
+    if (!sliding_chunks.empty()) {
+      sliding_on_device = ops::DeviceChunks::if_useful(sliding_chunks);
+      attention_metadata.sliding_chunks = sliding_chunks;
+      attention_metadata.sliding_on_device = sliding_on_device ? &*sliding_on_device : nullptr;
+    }
     nn::Batch batch{.ids = accelerator::upload(input.ids),
                     .offsets = {0},
                     .wanted = accelerator::upload(input.wanted),
@@ -188,10 +214,10 @@ void ModelRunner::check_adapter(nn::AdapterId adapter) const { state_->model.che
 
 int64_t ModelRunner::weight_version() const { return state_->model.weight_version(); }
 
-void ModelRunner::load(int64_t cache_blocks) {
+void ModelRunner::load(const layout::CacheSize& cache) {
   state_->in_sync = false;
-  broadcast_message(state_->world, {Load, cache_blocks});
-  state_->load(cache_blocks);
+  broadcast_message(state_->world, {Load, cache.blocks, cache.sliding_blocks, cache.states});
+  state_->load(cache);
   state_->in_sync = true;
 }
 
@@ -220,7 +246,7 @@ void ModelRunner::run_worker() {
     if (message.front() == Forward) {
       state_->logits(decode(message));
     } else if (message.front() == Load) {
-      state_->load(message[1]);
+      state_->load({message[1], message[2], message[3]});
     }
   }
 }

@@ -41,11 +41,17 @@ struct ModelInfo {
   bool has_position_limit;  // Whether a longer one is impossible, as with learned positions.
   int64_t weight_bytes;     // This and the next three are the largest of any rank.
   int64_t weight_count;
-  int64_t multiplies_per_token;  // In the layers, counting only the experts that a token visits.
-  int64_t cache_bytes_per_token;
+  int64_t multiplies_per_token;   // In the layers, counting only the experts that a token visits.
+  layout::CacheSize cache_bytes;  // Of one block or state in each pool.
+  std::optional<int64_t> window;  // The widest sliding window, if any layer has one.
   // The length beyond which RoPE's frequencies change. Longer sequences cannot use the prefix cache.
   std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts;  // Whether a sequence that grows past that point is computed again.
+
+  int64_t bytes_of(const layout::CacheSize& size) const {
+    return size.blocks * cache_bytes.blocks + size.sliding_blocks * cache_bytes.sliding_blocks +
+           size.states * cache_bytes.states;
+  }
 };
 
 // The input of one forward pass: the next tokens of several sequences, concatenated.
@@ -55,6 +61,9 @@ struct ModelInput {
   std::vector<int64_t> lengths;  // For each chunk, all the known tokens of its sequence, later ones included.
   std::vector<int64_t> wanted;   // The indices in `ids` whose logits are needed, ascending.
   std::vector<nn::AdapterId> adapters;  // For each chunk. If empty, all use the model's own adapter.
+
+  // For each chunk, its block table in the sliding pool. If empty, that pool uses the chunks' own tables.
+  std::vector<std::vector<int32_t>> sliding_blocks;
 };
 
 // Runs a packed model with a KV cache, turning a ModelInput into logits. With several ranks it is tensor
@@ -81,7 +90,7 @@ class ModelRunner {
   std::string describe_plan() const;
 
   // Reserves the KV cache, and packs the weights if the runner owns them. Call it once, before logits().
-  void load(int64_t cache_blocks);
+  void load(const layout::CacheSize& cache);
 
   // fp32 [wanted, vocabulary], on the host.
   at::Tensor logits(const ModelInput& input);

@@ -3,28 +3,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "shoal/core/parallel.h"
-
 namespace shoal::inference {
-
-using layout::kBlockTokens;
-
-int64_t Scheduler::Sequence::missing_blocks() const {
-  return ceil_div(length(), kBlockTokens) - std::ssize(blocks);
-}
-
-BlockTokens Scheduler::Sequence::block_tokens(int64_t index) const {
-  return BlockTokens(&tokens[index * kBlockTokens], kBlockTokens);
-}
 
 RequestId Scheduler::add(std::vector<int32_t> prompt, bool scored, std::string salt, nn::AdapterId adapter) {
   const RequestId id = next_id_++;
-  const int64_t first_wanted = scored ? 0 : std::ssize(prompt) - 1;
-  waiting_.push_back(&(sequences_[id] = {.id = id,
-                                         .tokens = std::move(prompt),
-                                         .salt = std::move(salt),
-                                         .adapter = adapter,
-                                         .next_wanted = first_wanted}));
+  Sequence& sequence = sequences_[id];
+  sequence.id = id;
+  sequence.tokens = std::move(prompt);
+  sequence.client_salt = std::move(salt);
+  sequence.adapter = adapter;
+  sequence.next_wanted = scored ? 0 : sequence.length() - 1;
+  set_salt(sequence);
+  waiting_.push_back(&sequence);
   return id;
 }
 
@@ -44,46 +34,28 @@ void Scheduler::extend(RequestId id, int32_t token) {
 
 void Scheduler::set_weight_version(int64_t version) {
   if (std::exchange(weight_version_, version) == version) return;
-  for (Sequence* sequence : running_) drop_cache(*sequence);
-}
-
-// Everything besides its tokens that two sequences must have in common to share blocks.
-std::string Scheduler::cache_key(const Sequence& sequence) const {
-  return std::to_string(weight_version_) + " " + std::to_string(sequence.adapter) + " " + sequence.salt;
-}
-
-bool Scheduler::may_share(const Sequence& sequence) const {
-  return sequence.length() <= limits_.rope_changes_after.value_or(sequence.length());
-}
-
-// Logits are not cached, so a token whose logits are wanted is always computed.
-void Scheduler::share_prefix(Sequence& sequence) {
-  while (may_share(sequence) && sequence.cached + kBlockTokens <= sequence.next_wanted) {
-    const auto shared = blocks_.share(sequence.prefix, sequence.block_tokens(std::ssize(sequence.blocks)),
-                                      cache_key(sequence));
-    if (!shared) return;
-    sequence.blocks.push_back(shared->block);
-    sequence.prefix = shared->prefix;
-    sequence.cached += kBlockTokens;
+  for (auto& [id, sequence] : sequences_) {
+    drop_cache(sequence);
+    set_salt(sequence);
   }
 }
 
-// The last block is released first, so that eviction removes a prefix from its end and the start stays
-// usable.
+// The salt holds everything besides its tokens that two sequences must have in common to share blocks.
+void Scheduler::set_salt(Sequence& sequence) const {
+  sequence.salt =
+      std::to_string(weight_version_) + " " + std::to_string(sequence.adapter) + " " + sequence.client_salt;
+}
+
 void Scheduler::drop_cache(Sequence& sequence) {
-  for (; !sequence.blocks.empty(); sequence.blocks.pop_back()) blocks_.release(sequence.blocks.back());
-  sequence.cached = 0;
-  sequence.prefix = kEmptyPrefix;
+  cache_.release(sequence);
   sequence.decoding = false;
 }
 
 void Scheduler::grow_running(SchedulerOutput& batch) {
+  for (Sequence* sequence : running_) cache_.free_behind_window(*sequence);
   for (size_t index = 0; index < running_.size();) {
-    Sequence& sequence = *running_[index];
-    if (sequence.missing_blocks() == 0) {
+    if (cache_.grow(*running_[index])) {
       ++index;
-    } else if (blocks_.available() > 0) {
-      sequence.blocks.push_back(blocks_.take());
     } else {
       drop_cache(*running_.back());
       waiting_.push_front(running_.back());
@@ -96,13 +68,9 @@ void Scheduler::grow_running(SchedulerOutput& batch) {
 bool Scheduler::start_next(SchedulerOutput& batch) {
   if (waiting_.empty() || std::ssize(running_) == limits_.sequences) return false;
   Sequence& sequence = *waiting_.front();
-  share_prefix(sequence);
-  // Without a block left for each running sequence, this one would soon be pre-empted.
-  if (blocks_.available() < sequence.missing_blocks() + std::ssize(running_)) {
-    drop_cache(sequence);
-    return false;
-  }
-  while (sequence.missing_blocks() > 0) sequence.blocks.push_back(blocks_.take());
+  // Logits are not cached, so a token whose logits are wanted is always computed. Without a block left for
+  // each running sequence, this one would soon be pre-empted.
+  if (!cache_.admit(sequence, sequence.next_wanted, std::ssize(running_))) return false;
   batch.shared_tokens += sequence.cached;
   running_.push_back(&sequence);
   waiting_.pop_front();
@@ -115,12 +83,9 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& b
   int64_t end = std::min(sequence.length(), begin + budget - std::ssize(input.ids));
   const int64_t scored_end = sequence.next_wanted + limits_.scored_rows - batch.scored_rows;
   if (scored_end < sequence.length() - 1) end = std::min(end, scored_end);
+  end = begin + cache_.add_chunk(sequence, end, input);
   if (begin == end) return;
   input.ids.insert(input.ids.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
-  input.chunks.push_back(
-      {.cached = begin,
-       .count = end - begin,
-       .blocks = {sequence.blocks.begin(), sequence.blocks.begin() + ceil_div(end, kBlockTokens)}});
   input.lengths.push_back(sequence.length());
   input.adapters.push_back(sequence.adapter);
   for (int64_t& position = sequence.next_wanted; position < end; ++position) {
@@ -130,16 +95,11 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& b
     if (!yields) ++batch.scored_rows;
   }
   if (!sequence.decoding) batch.prompt_tokens += end - begin;
-
-  sequence.cached = end;
-  for (int64_t index = begin / kBlockTokens; index < end / kBlockTokens && may_share(sequence); ++index) {
-    sequence.prefix = blocks_.publish(sequence.blocks[index], sequence.prefix, sequence.block_tokens(index),
-                                      cache_key(sequence));
-  }
 }
 
 SchedulerOutput Scheduler::next_batch() {
   SchedulerOutput batch;
+  cache_.begin_batch();
   grow_running(batch);
   for (Sequence* sequence : running_) {
     if (sequence->decoding) add_chunk(*sequence, limits_.budget, batch);

@@ -6,8 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "shoal/inference/block_allocator.h"
-#include "shoal/inference/limits.h"
+#include "shoal/inference/cache_manager.h"
 
 namespace shoal::inference {
 
@@ -37,8 +36,7 @@ struct SchedulerOutput {
 // therefore always advances.
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits)
-      : limits_(limits), blocks_(limits.cache_blocks, limits.spare_blocks) {}
+  explicit Scheduler(const Limits& limits) : limits_(limits), cache_(limits) {}
 
   // The prompt must not be empty, and the sequence must never outgrow the cache. With `scored`, each position
   // of the prompt gets a row of logits, once and in order. It shares cache blocks only with sequences of the
@@ -59,35 +57,25 @@ class Scheduler {
   std::span<const int32_t> tokens(RequestId id) const { return sequences_.at(id).tokens; }
   int64_t running() const { return std::ssize(running_); }
   int64_t waiting() const { return std::ssize(waiting_); }
-  int64_t blocks_in_use() const { return blocks_.in_use(); }
+  layout::CacheSize cache_in_use() const { return cache_.in_use(); }
 
  private:
-  struct Sequence {
+  struct Sequence : CachedSequence {
     RequestId id;
-    std::vector<int32_t> tokens;
-    std::string salt;
+    std::string client_salt;
     nn::AdapterId adapter;
-    std::vector<int32_t> blocks;
-    int64_t cached = 0;            // Tokens in the cache, including those of the scheduled batch.
-    Prefix prefix = kEmptyPrefix;  // Of its full blocks.
     bool decoding = false;
     int64_t next_wanted;  // The first position whose logits are still needed.
-
-    int64_t length() const { return std::ssize(tokens); }
-    int64_t missing_blocks() const;
-    BlockTokens block_tokens(int64_t index) const;
   };
 
-  std::string cache_key(const Sequence& sequence) const;
-  bool may_share(const Sequence& sequence) const;
-  void share_prefix(Sequence& sequence);
+  void set_salt(Sequence& sequence) const;
   void drop_cache(Sequence& sequence);
   void grow_running(SchedulerOutput& batch);
   bool start_next(SchedulerOutput& batch);
   void add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& batch);
 
   Limits limits_;
-  BlockAllocator blocks_;
+  CacheManager cache_;
   RequestId next_id_ = 0;
   int64_t weight_version_ = 0;
   std::map<RequestId, Sequence> sequences_;

@@ -55,10 +55,11 @@ at::Tensor Attention::forward(const at::Tensor& x, const ForwardContext& context
   if (context.is_generation()) {
     const AttentionMetadata& metadata = *context.attention_metadata;
     for (const at::Tensor& cached : {keys, qkv[2]}) round_rows_without_adapter(cached, context);
-    const Cache::KvSlot& slot = metadata.cache.kv(layer_);
-    const ops::PagedAttention paged{slot.index, metadata.chunks,    spec_.scale,  spec_.window,
-                                    key_bias,   metadata.on_device, spec_.softcap};
-    return output_(ops::paged_attention(queries, keys, qkv[2], slot.pages, paged), context)[0];
+    ops::PagedAttention paged = metadata.paged(layer_, spec_.scale);
+    paged.key_bias = key_bias;
+    paged.softcap = spec_.softcap;
+    return output_(ops::paged_attention(queries, keys, qkv[2], metadata.cache.kv(layer_).pages, paged),
+                   context)[0];
   }
   ops::AttentionShape shape{context.offsets, spec_.head_dim, spec_.scale, spec_.window, key_bias};
   shape.softcap = spec_.softcap;
@@ -91,7 +92,7 @@ bool Attention::describe(Description& description) const {
             spec_.qkv.size() == 1 ? std::vector{FusedQkv} : std::vector{Query, KeyOrValue, KeyOrValue});
   output_.join(region, {Output});
   description.regions.push_back(std::move(region));
-  description.cache.kv[layer_] = {local_kv_heads_, spec_.head_dim};
+  description.cache.kv[layer_] = {local_kv_heads_, spec_.head_dim, spec_.window};
   // The layers that share a Rope share its cosines and sines, which are counted with the root unit.
   if (spec_.rope && description.ropes.insert(spec_.rope.get()).second) {
     description.activations.front().saved.per_token += kFp32Bytes * spec_.head_dim;

@@ -12,18 +12,6 @@
 
 namespace shoal::nn {
 
-// In generation, where the cache holds each sequence's earlier tokens, and where the new ones go.
-struct AttentionMetadata {
-  Cache& cache;
-  std::span<const layout::PagedChunk> chunks;
-  std::span<const int64_t> lengths;  // Each sequence's length, including prompt tokens not yet computed.
-  const ops::DeviceChunks* on_device = nullptr;
-
-  // The keys and values of rows without an adapter are rounded to this dtype. Adapters make the cache fp32,
-  // and those rows must still get the results of the base model with its own 16-bit cache.
-  DType base_dtype = DType::Fp32;
-};
-
 // The input of one forward pass: sequences concatenated without padding.
 struct Batch {
   at::Tensor ids;                       // [tokens]

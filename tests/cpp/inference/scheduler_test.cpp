@@ -25,15 +25,17 @@ class PretendModel {
 
   // The next token of each wanted row.
   Tokens run(const inference::ModelInput& input) {
-    std::set<int64_t> written;
+    std::set<int64_t> written, written_sliding;
+    check_states(input);
     std::vector<uint64_t> seen;  // For each token, a digest of every key that it attends to.
     for (size_t index = 0; index < input.chunks.size(); ++index) {
       const layout::PagedChunk& chunk = input.chunks[index];
       EXPECT_EQ(std::ssize(chunk.blocks), ceil_div(chunk.cached + chunk.count, kBlockTokens));
+      std::vector<uint64_t> keys;
       uint64_t digest = first_digest(input.adapters[index]);
       for (int64_t position = 0; position < chunk.cached + chunk.count; ++position) {
         const int64_t slot = chunk.blocks[position / kBlockTokens] * kBlockTokens + position % kBlockTokens;
-        EXPECT_LT(slot, limits_.cache_blocks * kBlockTokens);
+        EXPECT_LT(slot, limits_.cache.blocks * kBlockTokens);
         const bool is_new = position >= chunk.cached;
         if (is_new) {
           EXPECT_TRUE(written.insert(slot).second) << "two chunks write one slot";
@@ -41,7 +43,10 @@ class PretendModel {
         }
         digest = RandomKey(digest).bits(cache_.at(slot));
         if (is_new) seen.push_back(digest);
+        keys.push_back(cache_.at(slot));
       }
+      if (limits_.window) run_sliding_layer(chunk, input.sliding_blocks.at(index), keys, written_sliding);
+      if (limits_.cache.states > 0) run_recurrent_layer(chunk, keys);
     }
     Tokens next;
     for (const int64_t place : input.wanted) next.push_back(token_of(seen[place]));
@@ -62,6 +67,43 @@ class PretendModel {
   int64_t weight_version = 0;
 
  private:
+  // These two store the same keys as the full layer, and must find them again.
+  void run_sliding_layer(const layout::PagedChunk& chunk, const Tokens& table,
+                         const std::vector<uint64_t>& keys, std::set<int64_t>& written) {
+    ASSERT_EQ(table.size(), chunk.blocks.size());
+    ASSERT_LT(std::ranges::max(table), limits_.cache.sliding_blocks);
+    for (int64_t at = std::max<int64_t>(chunk.cached + 1 - *limits_.window, 0); at < std::ssize(keys); ++at) {
+      const int64_t slot = table[at / kBlockTokens] * kBlockTokens + at % kBlockTokens;
+      if (at < chunk.cached) {
+        ASSERT_EQ(sliding_cache_[slot], keys[at]) << "a key inside the window was lost";
+        read_sliding_.insert(slot);
+      } else {
+        ASSERT_TRUE(written.insert(slot).second) << "two chunks write one slot";
+        ASSERT_FALSE(read_sliding_.contains(slot)) << "a chunk overwrites what an earlier one reads";
+        sliding_cache_[slot] = keys[at];
+      }
+    }
+  }
+
+  void run_recurrent_layer(const layout::PagedChunk& chunk, const std::vector<uint64_t>& keys) {
+    ASSERT_EQ(chunk.read_state == layout::kZeroState, chunk.cached == 0);
+    if (chunk.cached > 0) ASSERT_EQ(states_[chunk.read_state], keys[chunk.cached - 1]) << "the wrong state";
+    ASSERT_LT(chunk.write_state, limits_.cache.states);
+    states_[chunk.write_state] = keys.back();
+  }
+
+  void check_states(const inference::ModelInput& input) {
+    read_sliding_.clear();
+    if (limits_.cache.states == 0) return;
+    for (const layout::PagedChunk& writer : input.chunks) {
+      for (const layout::PagedChunk& other : input.chunks) {
+        if (&other == &writer) continue;
+        EXPECT_NE(other.read_state, writer.write_state);
+        EXPECT_NE(other.write_state, writer.write_state);
+      }
+    }
+  }
+
   uint64_t first_digest(nn::AdapterId adapter) const { return RandomKey(weight_version).bits(adapter + 1); }
   uint64_t key_of(uint64_t before, int64_t token, int64_t length) const {
     return RandomKey(before).with(token).bits(length > limits_.rope_changes_after.value_or(length) ? 1 : 0);
@@ -69,7 +111,8 @@ class PretendModel {
   static int32_t token_of(uint64_t digest) { return static_cast<int32_t>(digest % 1000); }
 
   Limits limits_;
-  std::map<int64_t, uint64_t> cache_;
+  std::map<int64_t, uint64_t> cache_, sliding_cache_, states_;
+  std::set<int64_t> read_sliding_;  // In this batch.
 };
 
 // Requests that arrive, share prefixes and are cancelled at random, under random limits.
@@ -87,7 +130,9 @@ class Simulation {
         remove(std::next(live_.begin(), between(0, live_.size() - 1))->first);
       }
     }
-    EXPECT_EQ(scheduler_.blocks_in_use(), 0);
+    scheduler_.next_batch();
+    const auto [blocks, sliding_blocks, states] = scheduler_.cache_in_use();
+    EXPECT_THAT((std::vector{blocks, sliding_blocks, states}), ::testing::Each(0));
   }
 
   int64_t preemptions = 0;
@@ -106,10 +151,18 @@ class Simulation {
   }
 
   Limits draw_limits() {
-    Limits limits{.cache_blocks = between(1, 14), .spare_blocks = between(0, 5), .budget = between(1, 40)};
+    Limits limits{.cache = {between(1, 14)},
+                  .spare = {between(0, 5), between(0, 5), between(0, 3)},
+                  .budget = between(1, 40)};
     limits.sequences = between(1, std::min<int64_t>(limits.budget, 8));
     limits.prompt_budget = limits.budget + between(0, 1) * between(1, 50);
     limits.scored_rows = between(1, 30);
+    if (between(0, 1) == 0) {
+      limits.window = between(1, 50);
+      limits.cache.sliding_blocks =
+          std::min(limits.cache.blocks, blocks_in_window(*limits.window) + between(0, 9));
+    }
+    if (between(0, 2) == 0) limits.cache.states = limits.sequences + between(1, 4);
     if (between(0, 2) == 0) limits.rope_changes_after = between(1, 70);
     limits.rope_change_restarts = limits.rope_changes_after.has_value();
     return limits;
@@ -117,7 +170,7 @@ class Simulation {
 
   // A prompt starts as an earlier sequence did, or with a few patterns whose blocks recur at other depths.
   void add() {
-    const int64_t longest = std::min<int64_t>(limits_.cache_blocks * kBlockTokens, 90);
+    const int64_t longest = std::min<int64_t>(limits_.cache.blocks * kBlockTokens, 90);
     Tokens prompt = between(0, 1) == 0 ? last_finished_ : Tokens();
     const int64_t length = between(1, longest);
     while (std::ssize(prompt) < length) prompt.insert(prompt.end(), kBlockTokens / 2, between(0, 4) / 4);
@@ -192,7 +245,7 @@ class Simulation {
 TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
-  for (int seed = 0; seed < 400 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 700 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(seed);
     simulation.run();
@@ -211,7 +264,7 @@ std::vector<int64_t> counts_of(const SchedulerOutput& batch) {
 }
 
 constexpr Limits kRoomy = {
-    .cache_blocks = 100, .spare_blocks = 100, .sequences = 8, .budget = 10, .prompt_budget = 50};
+    .cache = {100}, .spare = {100, 100, 100}, .sequences = 8, .budget = 10, .prompt_budget = 50};
 
 TEST(Scheduler, PutsDecodesFirstAndFillsTheBudgetWithChunks) {
   Scheduler scheduler(kRoomy);
@@ -229,7 +282,7 @@ TEST(Scheduler, SharesWithinAPassButComputesEveryLastToken) {
   Scheduler scheduler(kRoomy);
   for (const int length : {32, 32, 33}) scheduler.add(Tokens(length, 1));
   EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(32, 16, 1));
-  EXPECT_EQ(scheduler.blocks_in_use(), 4);
+  EXPECT_EQ(scheduler.cache_in_use().blocks, 4);
 }
 
 TEST(Scheduler, SharesNothingPastAChangeOfRope) {
@@ -243,7 +296,7 @@ TEST(Scheduler, SharesNothingPastAChangeOfRope) {
 
 TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
   Limits limits = kRoomy;
-  limits.spare_blocks = 4;
+  limits.spare.blocks = 4;
   Scheduler scheduler(limits);
   PretendModel model(limits);
   const auto serve = [&](int32_t token) {
@@ -254,9 +307,66 @@ TEST(Scheduler, TouchesFewMoreBlocksThanItUses) {
     return batch.shared_tokens;
   };
   for (int32_t token = 0; token < 30; ++token) serve(token);
-  EXPECT_LE(model.blocks_ever_used(), 3 + limits.spare_blocks);
+  EXPECT_LE(model.blocks_ever_used(), 3 + limits.spare.blocks);
   EXPECT_EQ(serve(29), 2 * kBlockTokens);
   EXPECT_EQ(serve(0), 0);
+}
+
+// Runs batches until the sequence yields a token, and removes it. Returns the tokens found in the cache.
+int64_t run_prompt(Scheduler& scheduler, const Tokens& prompt) {
+  const RequestId id = scheduler.add(prompt);
+  int64_t shared = 0;
+  for (bool yields = false; !yields;) {
+    const SchedulerOutput batch = scheduler.next_batch();
+    shared += batch.shared_tokens;
+    yields = !batch.rows.empty();
+  }
+  scheduler.remove(id);
+  return shared;
+}
+
+Tokens joined(Tokens start, int64_t count, int32_t token) {
+  start.insert(start.end(), count, token);
+  return start;
+}
+
+TEST(Scheduler, FreesBlocksBehindTheWindowAndStillSharesAConversation) {
+  Limits limits = kRoomy;
+  limits.window = 20;
+  limits.cache.sliding_blocks = 7;
+  Scheduler scheduler(limits);
+  const RequestId id = scheduler.add(Tokens(700, 1));
+  while (scheduler.tokens(id).size() < 800) {
+    const SchedulerOutput batch = scheduler.next_batch();
+    EXPECT_EQ(batch.preemptions, 0);
+    if (batch.prompt_tokens == 0) EXPECT_LE(scheduler.cache_in_use().sliding_blocks, 3);
+    if (!batch.rows.empty()) scheduler.extend(id, 1);
+  }
+  scheduler.remove(id);
+  EXPECT_EQ(run_prompt(scheduler, joined(Tokens(800, 1), 30, 2)), 784);
+  EXPECT_EQ(run_prompt(scheduler, joined(Tokens(300, 1), 30, 2)), 0);
+}
+
+TEST(Scheduler, SamplesOfOnePromptWaitForItsSnapshot) {
+  Limits limits = kRoomy;
+  limits.cache.states = 9;
+  limits.prompt_budget = 500;
+  Scheduler scheduler(limits);
+  for (int i = 0; i < 3; ++i) scheduler.add(Tokens(100, 1));
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(80));
+  EXPECT_THAT(counts_of(scheduler.next_batch()), ElementsAre(20, 20, 20));
+}
+
+TEST(Scheduler, SavesAStateWherePromptsBranch) {
+  Limits limits = kRoomy;
+  limits.cache.states = 9;
+  Scheduler scheduler(limits);
+  const Tokens system(70, 1);
+  EXPECT_EQ(run_prompt(scheduler, joined(system, 60, 2)), 0);
+  EXPECT_EQ(run_prompt(scheduler, joined(system, 60, 3)), 0);
+  EXPECT_EQ(run_prompt(scheduler, joined(system, 60, 4)), 64);
+  // The next turn of the first conversation, in which the last five tokens of its prompt have changed.
+  EXPECT_EQ(run_prompt(scheduler, joined(joined(system, 55, 2), 40, 5)), 112);
 }
 
 constexpr int64_t kGiB = int64_t{1} << 30;
@@ -268,7 +378,7 @@ inference::ModelInfo facts_of(int64_t weights, int64_t multiplies) {
           .weight_bytes = 2 * weights,
           .weight_count = weights,
           .multiplies_per_token = multiplies,
-          .cache_bytes_per_token = 192 << 10};
+          .cache_bytes = {kBlockTokens * 192 << 10}};
 }
 
 TEST(Limits, FollowFromTheModelAndTheMachine) {
@@ -278,7 +388,7 @@ TEST(Limits, FollowFromTheModelAndTheMachine) {
   EXPECT_LT(slow.budget, fast.budget);
   EXPECT_LT(fast.budget, fast.prompt_budget);
   EXPECT_LE(fast.sequences * dense.vocabulary_size * 4, 48 << 20);
-  const int64_t cache_bytes = slow.cache_blocks * kBlockTokens * dense.cache_bytes_per_token;
+  const int64_t cache_bytes = dense.bytes_of(slow.cache);
   EXPECT_GT(cache_bytes, 10 * kGiB);
   EXPECT_LT(cache_bytes, 14 * kGiB);
 
@@ -288,10 +398,24 @@ TEST(Limits, FollowFromTheModelAndTheMachine) {
   EXPECT_EQ(experts.budget, 7 * 16);
 }
 
+TEST(Limits, FitEveryPoolInTheMemory) {
+  inference::ModelInfo model = facts_of(kGiB, kGiB);
+  model.cache_bytes = {.blocks = 1 << 20, .sliding_blocks = 5 << 20, .states = 70 << 20};
+  model.window = 1024;
+  for (const int64_t gib : {8, 16, 200}) {
+    const Limits limits = choose_limits(model, {}, {.threads = 2, .memory_bytes = gib * kGiB});
+    EXPECT_LE(model.bytes_of(limits.cache), (gib - 2) * kGiB * 8 / 10);
+    EXPECT_GT(limits.cache.states, limits.sequences);
+    EXPECT_GE(limits.cache.sliding_blocks, blocks_in_window(1024));
+    // Without freeing, the whole context would take 12 GiB.
+    if (gib >= 16) EXPECT_GE(limits.cache.blocks * kBlockTokens, model.max_positions);
+  }
+}
+
 TEST(Limits, KeepWhatTheUserChose) {
   const Limits limits = choose_limits(facts_of(kGiB, kGiB), {.cache_tokens = 33, .batch_tokens = 5},
                                       {.threads = 2, .memory_bytes = 16 * kGiB});
-  EXPECT_EQ(limits.cache_blocks, 3);
+  EXPECT_EQ(limits.cache.blocks, 3);
   EXPECT_THAT((std::vector{limits.budget, limits.prompt_budget, limits.sequences}), ::testing::Each(5));
 }
 

@@ -34,7 +34,7 @@ class RunningMean final : public Module {
       return out_(values.cumsum(0) / at::arange(1, x.size(0) + 1).unsqueeze(1), context)[0];
     }
     const Cache::KvSlot& slot = context.attention_metadata->cache.kv(layer_);
-    const ops::PagedAttention paged{slot.index, context.attention_metadata->chunks, 1};
+    const ops::PagedAttention paged = context.attention_metadata->paged(layer_, 1);
     return out_(ops::paged_attention(at::zeros_like(values), values, values, slot.pages, paged), context)[0];
   }
 
@@ -102,7 +102,7 @@ TEST(Decoder, GeneratesFromUnlikeLayersWhatItComputesInTraining) {
       decoder.forward({.ids = ids, .offsets = {0, kTokens}, .wanted = at::arange(kTokens)}, run)
           .states.mm(table.at(config.head_weight()).value().t());
 
-  Cache cache(decoder.describe().cache, DType::Fp32, 3);
+  Cache cache(decoder.describe().cache, DType::Fp32, {.blocks = 3, .sliding_blocks = 3});
   for (const layout::Range part : {layout::Range{0, 13}, {13, 20}, {20, kTokens}}) {
     const std::array chunks = {layout::PagedChunk{part.begin, part.size(), {2, 0}}};
     const AttentionMetadata metadata{cache, chunks, {&kTokens, 1}};
@@ -117,7 +117,8 @@ TEST(Decoder, GeneratesFromUnlikeLayersWhatItComputesInTraining) {
 TEST(Decoder, SplitsAndCachesEachLayerByItsOwnHeads) {
   const ModelConfig config = mixed_model();
   const Decoder unsplit(config, {});
-  EXPECT_EQ(unsplit.describe().cache.bytes_per_token(DType::Fp16), 2 * 2 * (2 * 8 + 16 + 3 * 8 + 2 * 8));
+  EXPECT_EQ(unsplit.describe().cache.bytes_per_token(DType::Fp16), 2 * 2 * (2 * 8 + 3 * 8 + 2 * 8));
+  EXPECT_EQ(unsplit.describe().cache.sliding_bytes_per_token(DType::Fp16), 2 * 2 * 16);
 
   const tensor_parallel::Plan plan(unsplit.parameters().specs(), unsplit.describe().regions, {.ranks = 2});
   const Decoder second(config, {}, {.plan = plan, .rank = 1});
@@ -128,7 +129,7 @@ TEST(Decoder, SplitsAndCachesEachLayerByItsOwnHeads) {
   EXPECT_THAT(shape("1.self_attn.q_proj"), ::testing::ElementsAre(16, kHidden));
   EXPECT_THAT(shape("2.mean.in"), ::testing::ElementsAre(8, kHidden));
   EXPECT_THAT(shape("2.mean.out"), ::testing::ElementsAre(kHidden, 8));
-  EXPECT_EQ(second.describe().cache.bytes_per_token(DType::Fp16), 2 * 2 * (8 + 16 + 8 + 8));
+  EXPECT_EQ(second.describe().cache.bytes_per_token(DType::Fp16), 2 * 2 * (8 + 8 + 8));
 }
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include "shoal/backend/ops/paged_attention.h"
 
-#include <sys/mman.h>
-
 #include <limits>
 #include <vector>
 
 #include "shoal/backend/kernels/cpu/paged_attention.h"
 #include "shoal/backend/kernels/gpu/head_dims.h"
 #include "shoal/backend/ops/activation.h"
+#include "shoal/backend/ops/cache_memory.h"
 #include "shoal/backend/ops/device_chunks.h"
 #include "shoal/backend/ops/raw.h"
 
@@ -15,19 +14,6 @@ namespace shoal::ops {
 namespace {
 
 using layout::kBlockTokens;
-
-// The cache has its own mmap, because the host arena hands out resident pages and never returns them to the
-// OS.
-at::Tensor map_lazily(at::IntArrayRef sizes, DType dtype) {
-  const size_t bytes = c10::multiply_integers(sizes) * bytes_of(dtype) + kernels::KvLayer::kSlackBytes;
-  void* base =
-      ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  require(base != MAP_FAILED, "the system refuses ", bytes >> 20,
-          " MiB for the KV cache; ask for a smaller one");
-  ::madvise(base, bytes, MADV_HUGEPAGE);
-  return at::from_blob(
-      base, sizes, [bytes](void* address) { ::munmap(address, bytes); }, accelerator::options(dtype));
-}
 
 int64_t head_dim_of(const KvCache& cache) { return cache.storage().size(4) / kBlockTokens; }
 
@@ -136,8 +122,7 @@ at::Tensor tuned_paged(const at::Tensor& queries, const at::Tensor& keys, const 
 KvCache::KvCache(const KvShape& shape, int64_t blocks) {
   const std::vector<int64_t> sizes = {blocks, shape.layers, shape.num_kv_heads, 2,
                                       kBlockTokens * shape.head_dim};
-  storage_ = accelerator::device().is_cpu() ? map_lazily(sizes, shape.dtype)
-                                            : at::empty(sizes, accelerator::options(shape.dtype));
+  storage_ = reserve_cache_memory(sizes, shape.dtype);
 }
 
 kernels::KvLayer KvCache::layer(int64_t index) const {

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "shoal/inference/block_allocator.h"
+#include "shoal/inference/limits.h"
+
+namespace shoal::inference {
+
+// A sequence's tokens, and the part of the cache that it holds.
+struct CachedSequence {
+  std::vector<int32_t> tokens;
+  std::string salt;    // Sequences share a prefix only if their salts are equal.
+  int64_t cached = 0;  // Tokens in the cache, including those of the scheduled batch.
+
+  std::vector<int32_t> blocks;   // For all the tokens, also those that are not yet computed.
+  Prefix prefix = kEmptyPrefix;  // Of the full blocks among the cached tokens.
+
+  std::vector<int32_t> sliding_blocks;  // Taken as chunks are scheduled.
+  int64_t freed_sliding_blocks = 0;     // That many at the start are no longer held.
+
+  int32_t state = layout::kZeroState;  // The slot of the recurrent state after the cached tokens.
+  bool state_is_snapshot = false;      // If so, other sequences may read it, and it must not be overwritten.
+  std::vector<int64_t> snapshots;      // The lengths at which snapshots are still to be saved, ascending.
+
+  int64_t length() const { return std::ssize(tokens); }
+};
+
+// Gives sequences their KV blocks and recurrent states, and keeps the prefix cache. It uses no tensors.
+//
+// Layers with a sliding window have a pool of their own, whose blocks are freed once they are behind the
+// window. A recurrent state cannot be cut back to a shorter prefix, so the prefix cache holds snapshots of it
+// at a few block boundaries: near the end of a prompt, and where a prompt branches off from an earlier one. A
+// prefix is reused up to the last boundary at which every pool still has what the next token needs.
+class CacheManager {
+ public:
+  explicit CacheManager(const Limits& limits);
+
+  // Call it once the last batch has run, before scheduling the next. Then call `free_behind_window` for each
+  // running sequence.
+  void begin_batch();
+  void free_behind_window(CachedSequence& sequence);
+
+  // Gives a sequence that holds nothing the cached prefix of its first `shareable` tokens, and blocks for the
+  // rest. It returns false, and the sequence still holds nothing, unless `headroom` blocks would remain. It
+  // also does so if the sequence should wait for a snapshot that this batch writes.
+  bool admit(CachedSequence& sequence, int64_t shareable, int64_t headroom);
+
+  // Takes the blocks without which a running sequence cannot advance. Returns false if a pool has run out.
+  bool grow(CachedSequence& sequence);
+
+  // Schedules the sequence's next tokens up to `end` at most, and returns their count. Unless that is 0, it
+  // appends their chunk to `input`. A chunk may end early to save a snapshot, or because a pool has run out.
+  int64_t add_chunk(CachedSequence& sequence, int64_t end, ModelInput& input);
+
+  void release(CachedSequence& sequence);
+
+  layout::CacheSize in_use() const { return {blocks_.in_use(), sliding_.in_use(), states_.in_use()}; }
+
+ private:
+  // What the prefix cache has for one block of a sequence.
+  struct Hit {
+    BlockAllocator::Shared block;
+    std::optional<BlockAllocator::Shared> sliding_block, state;
+  };
+
+  bool is_recurrent() const { return limits_.cache.states > 0; }
+  bool may_share(const CachedSequence& sequence) const;
+  int64_t blocks_behind_window(int64_t cached) const;
+  std::vector<Hit> look_up(const CachedSequence& sequence, int64_t shareable) const;
+  int64_t usable_blocks(const std::vector<Hit>& hits) const;
+  void share(CachedSequence& sequence, std::span<const Hit> hits);
+  bool has_room(const CachedSequence& sequence, int64_t headroom) const;
+  void publish(CachedSequence& sequence, int64_t begin);
+
+  Limits limits_;
+  BlockAllocator blocks_, sliding_, states_;
+  std::vector<int32_t> read_snapshots_;  // These two concern the scheduled batch.
+  std::set<int32_t> written_snapshots_;
+};
+
+}  // namespace shoal::inference
