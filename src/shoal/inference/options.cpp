@@ -6,6 +6,7 @@
 
 #include "shoal/core/strings.h"
 #include "shoal/io/data/fields.h"
+#include "shoal/io/text/text_config.h"
 #include "shoal/io/text/tokenizer/unicode.h"
 #include "shoal/nn/fields.h"
 
@@ -171,7 +172,7 @@ GenerationOptions read_options(const Json& object, const std::string& source) {
 GenerationOptions read_model_defaults(const fs::path& folder, const std::optional<fs::path>& overrides) {
   fs::path path = folder / "generation_config.json";
   if (!fs::exists(path)) path = folder / "config.json";
-  const nn::Fields file(path);
+  const nn::Fields file(text::with_text_config(read_json_file(path)), concat(path));
   Json kept = file.json();
   GenerationOptions preferred;
   if (overrides) {

@@ -53,16 +53,21 @@ class RoundingCost {
 };
 
 std::vector<hub::StoredTensor> merged_tensors(const PretrainedModel& source, DType dtype) {
-  const nn::ParameterTable& table = source.model.parameters();
+  const Model& model = source.model;
+  const nn::ParameterTable& table = model.parameters();
   std::vector<hub::StoredTensor> stored;
   for (const layout::TensorSpec& spec : table.specs()) {
-    if (!nn::is_lora_tensor(spec.name)) stored.push_back({spec.name, spec.shape, dtype});
+    if (!nn::is_lora_tensor(spec.name)) {
+      stored.push_back({model.saved_name(spec.name), spec.shape, spec.keeps_fp32 ? DType::Fp32 : dtype});
+    }
     if (!spec.name.ends_with(nn::kLoraBias)) continue;
     const std::string module = spec.name.substr(0, spec.name.rfind(nn::kLoraBias));
     require(table.find(module + ".bias") != nullptr, source.folder,
             " has \"lora_bias\", but the base model's ", module,
             " has no bias to merge that into; generate from the adapter itself");
   }
+  for (const std::string& name : model.copied_tensors())
+    stored.push_back(model.base_files()->unquantized(name));
   return stored;
 }
 
@@ -74,17 +79,24 @@ void write_merged_weights(const PretrainedModel& source, const fs::path& folder,
   const Model& model = source.model;
   const std::vector<hub::PlannedFile> plan =
       hub::plan_weight_files(merged_tensors(source, dtype), max_file_bytes);
+  std::map<std::string, layout::TensorSpec> specs;  // By their names in the files.
+  for (const layout::TensorSpec& spec : model.parameters().specs()) specs[model.saved_name(spec.name)] = spec;
   RoundingCost cost;
   for (const hub::PlannedFile& file : plan) {
     checkpoint::TensorFileWriter writer(folder, file, metadata);
     for (const hub::StoredTensor& stored : file.tensors) {
-      const layout::TensorSpec& spec = *model.parameters().find(stored.name);
+      if (!specs.contains(stored.name)) {
+        throw_if_stopped();
+        writer.copy(*model.base_files(), stored.name);
+        continue;
+      }
+      const layout::TensorSpec& spec = specs.at(stored.name);
       const AdaptedTensor tensor(model, spec);
       const bool is_changed = tensor.needs_merging() || model.parameters().in_adapter(spec.name);
       for (const layout::Range rows : nn::row_chunks(spec, {0, nn::stored_rows(spec)})) {
         throw_if_stopped();
         const at::Tensor values = tensor.merged_rows(rows);
-        writer.append(values, dtype);
+        writer.append(values, stored.dtype);
         if (is_changed) cost.add(model.read_base_rows(spec, rows), values);
       }
     }

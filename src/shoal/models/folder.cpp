@@ -53,7 +53,7 @@ void overlay_auxiliary_files(AuxiliaryFiles& base, const fs::path& adapter) {
   AuxiliaryFiles own = read_auxiliary_files(adapter);
   const bool replaces_tokenizer = has_tokenizer(adapter), replaces_templates = own.contains(kChatTemplate);
   std::erase_if(base, [&](const auto& file) {
-    return replaces_tokenizer ? file.first != "generation_config.json"
+    return replaces_tokenizer ? file.first != "generation_config.json" && !hub::is_processor_file(file.first)
                               : replaces_templates && is_chat_template(file.first);
   });
   own.merge(base);

@@ -2,6 +2,7 @@
 
 #include "shoal/io/hub/weights.h"
 #include "shoal/nn/decoder.h"
+#include "shoal/nn/fields.h"
 #include "shoal/nn/model_config.h"
 
 // Reads a model's config.json and its adapter's settings, none of which needs the model's weights.
@@ -9,6 +10,9 @@ namespace shoal::models {
 
 // A family or feature that is not supported is an InputError that names the key.
 nn::ModelConfig read_model_config(const fs::path& folder);
+
+// The same for the settings of one "model_type", which may be a part of the file.
+nn::ModelConfig read_family(nn::Fields& config);
 
 // Writes the original config.json, updated with `dtype` and with any changes to the tie and the vocabulary.
 void write_model_config(const nn::ModelConfig& model, const fs::path& folder, DType dtype);

@@ -63,7 +63,8 @@ std::string stored_name(const hub::WeightFiles& files, const std::string& name) 
 // Whether it is one of the constants that older versions of transformers saved among the weights.
 bool is_buffer(const std::string& name) {
   return name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") ||
-         name.ends_with(".attn.masked_bias");
+         name.ends_with(".attn.masked_bias") || name.ends_with(".attention.bias") ||
+         name.ends_with(".attention.masked_bias");
 }
 
 // Reads config.json, and corrects it for how the files store the experts and whether the head is really tied.
@@ -71,8 +72,10 @@ nn::ModelConfig read_base_config(const fs::path& folder, const std::optional<hub
   nn::ModelConfig config = read_model_config(folder);
   if (!files) return config;
   follow_stacked_experts(*files, config);
-  if (config.tied &&
-      holds_different_values(*files, nn::kHeadName, stored_name(*files, config.names.embedding_weight()))) {
+  const Spelling spelling = Spelling::in(&*files, config);
+  if (config.tied && holds_different_values(
+                         *files, spelling.of(nn::kHeadName, config.names),
+                         stored_name(*files, spelling.of(config.names.embedding_weight(), config.names)))) {
     log_warning(folder, " ties ", nn::kHeadName,
                 " to the embedding but stores different values; as in transformers, they stay apart");
     config.tied = false;
@@ -118,6 +121,8 @@ Model::Model(const ModelOptions& options, Tuning tuning)
       folder_(fetch(options)),
       base_(open_base(folder_, options.random_weights)),
       base_config_(read_base_config(folder_, base_)),
+      base_spelling_(Spelling::in(base_files(), base_config_)),
+      spelling_(base_spelling_),
       config_(fitted_to_adapter(base_config_, tuning.options)),
       decoder_(config_, tuning.options,
                {options.parallelism.group,
@@ -126,7 +131,7 @@ Model::Model(const ModelOptions& options, Tuning tuning)
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
-  if (base_) check(*base_, folder_);
+  if (base_) copied_tensors_ = check(*base_, folder_);
   if (options.trainers || (options.adapter && BaseIdentity::recorded_in(*tuning.adapter_files))) {
     base_identity_ =
         identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
@@ -152,7 +157,9 @@ BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& r
   std::vector<StoredName> tensors;
   for (const layout::TensorSpec& spec : parameters().specs()) {
     if (nn::is_lora_tensor(spec.name) || (base_config_.tied && spec.name == nn::kHeadName)) continue;
-    tensors.emplace_back(spec.name, locate_in_base(spec).name);
+    // An adapter may have given the parameters another prefix.
+    tensors.emplace_back(Spelling{base_config_.names.root}.of(spec.name, config_.names),
+                         locate_in_base(spec).name);
   }
   return {pinned_name(name, folder_), base_ ? fingerprint_weights(*base_, tensors, ranks) : "random",
           fingerprint_settings(config_)};
@@ -182,7 +189,8 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
   const std::optional<BaseIdentity> ancestor =
       base_ && !adapter ? BaseIdentity::recorded_in(*base_) : std::nullopt;
   if (!opened) opened.emplace(saved, adapter ? nn::kAdapterStem : "model");
-  const hub::WeightFiles& files = (adapter ? adapter_ : base_).emplace(std::move(*opened));
+  const hub::WeightFiles& files = (adapter ? adapter_ : resumed_).emplace(std::move(*opened));
+  if (!adapter) spelling_ = Spelling::in(&files, config_);
   require(!files.names().empty(), saved, " holds no tensors; save it again");
   if (const auto recorded = BaseIdentity::recorded_in(files); recorded && base_identity_) {
     // Full training may be resumed with one of its own checkpoints as the model, which inherits its base.
@@ -206,10 +214,11 @@ std::string Model::tied_name(const std::string& name) const {
 }
 
 Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
-  if (!base_ || nn::is_lora_tensor(spec.name)) return {};
-  const std::string name = stored_name(*base_, spec.name);
-  const std::string tied = stored_name(*base_, tied_name(spec.name));
-  return {&*base_, base_->find(name) == nullptr && base_->find(tied) != nullptr ? tied : name};
+  const hub::WeightFiles* files = resumed_ ? &*resumed_ : base_files();
+  if (files == nullptr || nn::is_lora_tensor(spec.name)) return {};
+  const std::string name = stored_name(*files, spelling_.of(spec.name, config_.names));
+  const std::string tied = stored_name(*files, spelling_.of(tied_name(spec.name), config_.names));
+  return {files, files->find(name) == nullptr && files->find(tied) != nullptr ? tied : name};
 }
 
 Model::Stored Model::locate(const layout::TensorSpec& spec) const {
@@ -224,7 +233,7 @@ Model::Stored Model::locate(const layout::TensorSpec& spec) const {
   return {&*adapter_, nn::kAdapterPrefix + spec.name};
 }
 
-void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
+std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
   const std::vector<std::string> names = files.names();
   std::set<std::string> unused(names.begin(), names.end());
   for (const layout::TensorSpec& spec : parameters().specs()) {
@@ -235,10 +244,16 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
             "; its weights do not fit the model's config");
     // A resized embedding or head is read from the adapter, and its shape is checked there.
     const bool may_be_resized = config_.vocabulary_size != base_config_.vocabulary_size &&
-                                &files == &*base_ && parameters().in_adapter(spec.name);
+                                &files == base_files() && parameters().in_adapter(spec.name);
     require(may_be_resized || tensor->shape == spec.whole_shape(), folder, ": ", stored.name, " has shape [",
             join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
     unused.erase(stored.name);
+  }
+  std::vector<std::string> copied;
+  if (&files != (adapter_ ? &*adapter_ : nullptr)) {
+    std::ranges::copy_if(unused, std::back_inserter(copied),
+                         [&](const std::string& name) { return spelling_.is_copied(name, config_); });
+    for (const std::string& name : copied) unused.erase(name);
   }
   // Files may hold a second copy of a tied embedding, and of its LoRA tensors, under the head's name.
   const std::string embedding = config_.names.embedding_weight();
@@ -252,7 +267,7 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
         (ties_lora && name.starts_with(concat(nn::kAdapterPrefix, nn::kHeadModule, ".")));
     return is_repeated || is_buffer(name) || (expert_lora_ && expert_lora_->uses(name));
   });
-  if (unused.empty()) return;
+  if (unused.empty()) return copied;
   require(
       &files != (adapter_ ? &*adapter_ : nullptr), folder, " holds ", *unused.begin(),
       options_.trainers && config_.find<nn::MoeSpec>() != nullptr
@@ -261,6 +276,14 @@ void Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
           : ", which these LoRA settings have no place for; use those that it was trained with");
   log_warning(folder, " holds ", unused.size(), " tensors that the model does not use, such as ",
               *unused.begin());
+  return copied;
+}
+
+// A hidden matrix decides, because those make up most of a model and an adapter seldom replaces them.
+DType Model::stored_dtype() const {
+  const std::vector<layout::TensorSpec> specs = parameters().specs();
+  const Stored stored = locate(*std::ranges::find(specs, layout::Role::Matrix, &layout::TensorSpec::role));
+  return stored.files == nullptr ? DType::Fp32 : stored.files->unquantized(stored.name).dtype;
 }
 
 at::Tensor Model::read(const layout::TensorSpec& spec, layout::Range range) const {
@@ -279,9 +302,9 @@ at::Tensor Model::read_rows(const layout::TensorSpec& spec, layout::Range rows) 
 }
 
 at::Tensor Model::read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const {
-  const std::string name = locate_in_base(spec).name;
-  if (base_.value().find(name)->shape != spec.whole_shape()) return {};
-  return checkpoint::read_runs(*base_, name, layout::whole_runs(spec, nn::elements_of_rows(spec, rows)))
+  const auto [files, name] = locate_in_base(spec);
+  if (files->find(name)->shape != spec.whole_shape()) return {};
+  return checkpoint::read_runs(*files, name, layout::whole_runs(spec, nn::elements_of_rows(spec, rows)))
       .view({rows.size(), spec.shape.back()});
 }
 

@@ -7,6 +7,7 @@
 #include "shoal/models/expert_lora.h"
 #include "shoal/models/folder.h"
 #include "shoal/models/metadata.h"
+#include "shoal/models/spelling.h"
 
 namespace shoal::models {
 
@@ -34,6 +35,18 @@ class Model {
   // The tokenizer and related files, preferring the adapter's. They are held in memory, so that a long run
   // does not depend on its input folders.
   const AuxiliaryFiles& auxiliary_files() const { return auxiliary_files_; }
+
+  // The name of a parameter in a saved model, which keeps the prefixes of the base's files.
+  std::string saved_name(const std::string& parameter) const {
+    return base_spelling_.of(parameter, config_.names);
+  }
+
+  // The base's files, or null for random weights, and those of their tensors that a saved model copies.
+  const hub::WeightFiles* base_files() const { return base_ ? &*base_ : nullptr; }
+  const std::vector<std::string>& copied_tensors() const { return copied_tensors_; }
+
+  // The dtype of the hidden matrices in the files, or before they were quantized.
+  DType stored_dtype() const;
 
   // The contents of adapter_config.json for saving. Empty without LoRA.
   std::optional<nn::AdapterConfig> adapter_config() const;
@@ -100,8 +113,9 @@ class Model {
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;
+  // Returns the names of the tensors that are to be copied.
+  std::vector<std::string> check(const hub::WeightFiles& files, const fs::path& folder) const;
   std::string tied_name(const std::string& name) const;
-  void check(const hub::WeightFiles& files, const fs::path& folder) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
   nn::Packing packing_from_files(const nn::PackedFormat& format) const;
   void pack(const nn::Packing& packing, const UnitRunner& with_unit);
@@ -109,8 +123,12 @@ class Model {
   ModelOptions options_;
   fs::path folder_;
   std::optional<hub::WeightFiles> base_;
+  std::optional<hub::WeightFiles> resumed_;  // A checkpoint of the whole model, which is read in its place.
   std::optional<hub::WeightFiles> adapter_;
   nn::ModelConfig base_config_;
+  Spelling base_spelling_;
+  Spelling spelling_;  // That of `resumed_`, if there is one.
+  std::vector<std::string> copied_tensors_;
   nn::ModelConfig config_;  // As the adapter changes it.
   std::optional<ExpertLora> expert_lora_;
   nn::Decoder decoder_;

@@ -104,6 +104,7 @@ bool ModelWriter::stays(const fs::path& file) const {
   const fs::path name = file.lexically_relative(folder_);
   if (auxiliary_files_.contains(name)) return has_contents(file, auxiliary_files_.at(name));
   if (unread_ == UnreadFiles::Refuse || is_own(file) || !hub::is_companion_file(name)) return false;
+  if (hub::is_processor_file(name)) return true;
   // Loaders prefer tokenizer.json to these. A model that has no tokenizer needs the user's.
   if (auxiliary_files_.contains("tokenizer.json")) {
     return name == "vocab.json" || name == "merges.txt" || name == "tokenizer.model";

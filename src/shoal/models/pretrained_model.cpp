@@ -1,8 +1,5 @@
 #include "shoal/models/pretrained_model.h"
 
-#include <algorithm>
-
-#include "shoal/backend/accelerator/device.h"
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/provenance.h"
@@ -38,10 +35,7 @@ DType own_dtype(const Model& model, const std::optional<Json>& checkpoint_state)
       return *trained;
     }
   }
-  // A hidden matrix decides, because those make up most of a model and an adapter seldom replaces them.
-  const std::vector<layout::TensorSpec> specs = model.parameters().specs();
-  return accelerator::dtype_of(
-      model.read(*std::ranges::find(specs, layout::Role::Matrix, &layout::TensorSpec::role), {0, 1}));
+  return model.stored_dtype();
 }
 
 }  // namespace

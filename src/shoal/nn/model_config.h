@@ -5,6 +5,7 @@
 
 #include "shoal/core/json.h"
 #include "shoal/nn/decoder_layer.h"
+#include "shoal/nn/storage.h"
 
 namespace shoal::nn {
 
@@ -31,6 +32,7 @@ struct ModelConfig {
   Json json;  // config.json as it was read.
   std::string model_type;
   Names names;
+  Storage storage;
   int64_t vocabulary_size;
   int64_t max_positions;
   int64_t hidden_size;

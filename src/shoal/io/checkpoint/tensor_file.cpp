@@ -40,6 +40,19 @@ void TensorFileWriter::append(const at::Tensor& values, DType dtype) {
   write({static_cast<const std::byte*>(stored.data_ptr()), stored.nbytes()});
 }
 
+void TensorFileWriter::copy(const hub::WeightFiles& files, const std::string& name) {
+  const hub::StoredTensor tensor = files.unquantized(name);
+  for (const layout::Range chunk : layout::chunks_of({0, tensor.elements()})) {
+    if (tensor.other_dtype.empty()) {
+      append(read_range(files, name, chunk), tensor.dtype);
+      continue;
+    }
+    std::vector<std::byte> bytes(chunk.size() * tensor.element_bytes());
+    files.read(name, chunk.begin, bytes);
+    write(bytes);
+  }
+}
+
 FileRecord TensorFileWriter::finish() {
   file_.sync();
   return {file_.path().filename(), file_.size(), checksum_.value()};

@@ -24,6 +24,9 @@ class TensorFileWriter {
   // Appends the next values of the plan's tensors, converted to `dtype`.
   void append(const at::Tensor& values, DType dtype);
 
+  // Appends a whole tensor of other files, as WeightFiles::unquantized describes it.
+  void copy(const hub::WeightFiles& files, const std::string& name);
+
   // Returns once the file is on the disk.
   FileRecord finish();
 

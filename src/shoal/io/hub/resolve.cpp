@@ -37,6 +37,9 @@ constexpr std::array kCompanions = {"generation_config.json",  "tokenizer.json",
 constexpr std::array kOptionalCompanions = {"tokenizer.model", "vocab.json", "merges.txt",
                                             "chat_template.json"};
 
+constexpr std::array kProcessorFiles = {"preprocessor_config.json", "processor_config.json",
+                                        "video_preprocessor_config.json"};
+
 bool is_among(const auto& names, const std::string& name) {
   return std::ranges::find(names, name) != names.end();
 }
@@ -110,7 +113,8 @@ bool needs_listing(const ModelCache& cache, const std::string& commit) {
 void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing, RequiredFiles required) {
   const auto& [commit, files] = listing;
   for (const std::string& file : metadata_among(files)) {
-    if (!is_among(kOptionalCompanions, file) || cache.can_store(commit)) cache.fetch(remote, commit, file);
+    const bool is_optional = is_among(kOptionalCompanions, file) || is_processor_file(file);
+    if (!is_optional || cache.can_store(commit)) cache.fetch(remote, commit, file);
   }
   for (const std::string& file : files_to_account_for()) {
     if (!is_among(files, file)) cache.record_absence(commit, file);
@@ -210,8 +214,10 @@ bool is_commit(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
+bool is_processor_file(const std::string& name) { return is_among(kProcessorFiles, name); }
+
 bool is_companion_file(const std::string& name) {
-  return is_among(kCompanions, name) || is_among(kOptionalCompanions, name) ||
+  return is_processor_file(name) || is_among(kCompanions, name) || is_among(kOptionalCompanions, name) ||
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }
 

@@ -30,8 +30,11 @@ enum class RequiredFiles {
 // ranks may call this at once: each file is downloaded once, and all ranks get the same snapshot.
 fs::path resolve_model(const std::string& folder_or_name, RequiredFiles required);
 
-// Whether a path inside a model's folder is a tokenizer file, a chat template or generation_config.json.
-// These are downloaded with a model, and copied by an export.
+// Whether the file says how a multimodal model prepares images, video or sound.
+bool is_processor_file(const std::string& name);
+
+// Whether a path inside a model's folder is a tokenizer or processor file, a chat template or
+// generation_config.json. These are downloaded with a model, and copied by an export.
 bool is_companion_file(const std::string& name);
 
 }  // namespace shoal::hub

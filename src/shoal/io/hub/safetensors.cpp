@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
-#include <numeric>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -30,17 +28,6 @@ struct Entry {
   int64_t begin;
   int64_t end;
 };
-
-std::string_view stored_name_of(DType dtype) {
-  return dtype == DType::Fp32 ? "F32" : (dtype == DType::Fp16 ? "F16" : "BF16");
-}
-
-std::optional<DType> dtype_stored_as(std::string_view name) {
-  for (const DType dtype : {DType::Fp32, DType::Fp16, DType::Bf16}) {
-    if (stored_name_of(dtype) == name) return dtype;
-  }
-  return std::nullopt;
-}
 
 template <typename... Parts>
 [[noreturn]] void reject_damaged(const File& file, const Parts&... reason) {
@@ -88,7 +75,9 @@ Entry parse_entry(const File& file, const std::string& name, const LargeJson& va
   const auto dtype = value.find("dtype");
   const auto shape = counts_at(value, "shape");
   const auto offsets = counts_at(value, "data_offsets");
-  if (dtype == value.end() || !dtype->is_string()) reject_damaged(file, name, " has no dtype");
+  if (dtype == value.end() || !dtype->is_string() || *dtype == "") {
+    reject_damaged(file, name, " has no dtype");
+  }
   if (!shape) reject_damaged(file, name, " has no valid shape");
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     reject_damaged(file, name, " has no valid data_offsets");
@@ -123,21 +112,17 @@ void check_coverage(const File& file, const std::vector<Entry>& entries, int64_t
 
 void check_size(const File& file, const StoredTensor& tensor, int64_t stored_bytes) {
   // Zero dimensions count as 1, so that no partial product of an accepted shape can overflow.
-  int64_t bound = bytes_of(tensor.dtype);
+  int64_t bound = std::max<int64_t>(tensor.element_bytes(), 1);
   const bool overflows = std::any_of(tensor.shape.begin(), tensor.shape.end(), [&](int64_t extent) {
     return __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound);
   });
-  if (overflows || tensor.bytes() != stored_bytes) {
+  if (overflows || (tensor.element_bytes() > 0 && tensor.bytes() != stored_bytes)) {
     reject_damaged(file, tensor.name, " has ", stored_bytes, " bytes, which does not fit shape [",
-                   join(tensor.shape), "] in ", stored_name_of(tensor.dtype));
+                   join(tensor.shape), "] in ", tensor.dtype_name());
   }
 }
 
 }  // namespace
-
-int64_t StoredTensor::elements() const {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
 
 SafetensorsReader::SafetensorsReader(const fs::path& file) : file_(file, File::Mode::Read) {
   const std::string text = read_header(file_);
@@ -150,12 +135,9 @@ SafetensorsReader::SafetensorsReader(const fs::path& file) : file_(file, File::M
     if (value.is_string()) metadata_[key] = value;
   }
   for (const Entry& entry : entries) {
-    Place& place = places_[entry.name] = {data_start + entry.begin, entry.dtype};
-    if (const auto dtype = dtype_stored_as(entry.dtype)) {
-      place.index = tensors_.size();
-      tensors_.push_back({entry.name, entry.shape, *dtype});
-      check_size(file_, tensors_.back(), entry.end - entry.begin);
-    }
+    places_[entry.name] = {data_start + entry.begin, tensors_.size()};
+    tensors_.push_back(StoredTensor::of(entry.name, entry.shape, entry.dtype));
+    check_size(file_, tensors_.back(), entry.end - entry.begin);
   }
 }
 
@@ -169,21 +151,19 @@ std::vector<std::string> SafetensorsReader::names() const {
 const StoredTensor* SafetensorsReader::find(const std::string& name) const {
   const auto place = places_.find(name);
   if (place == places_.end()) return nullptr;
-  require(place->second.index.has_value(), file_.path(), " stores ", name, " as ", place->second.dtype,
-          ", and only F32, F16 and BF16 can be read; use an unquantized version of the model");
-  return &tensors_[*place->second.index];
+  const StoredTensor& tensor = tensors_[place->second.index];
+  tensor.require_floats(file_.path());
+  return &tensor;
 }
 
 void SafetensorsReader::read(const std::string& name, int64_t first_element,
                              std::span<std::byte> into) const {
-  const StoredTensor* tensor = find(name);
-  if (tensor == nullptr) reject(file_.path(), " has no tensor named ", name);
-  const int64_t width = bytes_of(tensor->dtype);
-  ensure(first_element >= 0 && std::ssize(into) % width == 0 &&
-             std::ssize(into) / width <= tensor->elements() - first_element,
-         "cannot read ", into.size(), " bytes from element ", first_element, " of ", name, ", which has ",
-         tensor->elements(), " elements in ", name_of(tensor->dtype));
-  file_.read_at(places_.at(name).offset + first_element * width, into);
+  const auto place = places_.find(name);
+  if (place == places_.end()) reject(file_.path(), " has no tensor named ", name);
+  const StoredTensor& tensor = tensors_[place->second.index];
+  if (tensor.element_bytes() == 0) tensor.require_floats(file_.path());
+  tensor.check_range(first_element, into.size());
+  file_.read_at(place->second.offset + first_element * tensor.element_bytes(), into);
 }
 
 std::string safetensors_header(std::span<const StoredTensor> tensors, const Metadata& metadata) {
@@ -192,7 +172,7 @@ std::string safetensors_header(std::span<const StoredTensor> tensors, const Meta
   int64_t offset = 0;
   for (const StoredTensor& tensor : tensors) {
     ensure(!header.contains(tensor.name), "two tensors in one file are named ", tensor.name);
-    header[tensor.name] = {{"dtype", stored_name_of(tensor.dtype)},
+    header[tensor.name] = {{"dtype", tensor.dtype_name()},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + tensor.bytes()}}};
     offset += tensor.bytes();

@@ -32,7 +32,7 @@ WeightFiles::WeightFiles(const fs::path& folder, const std::string& stem) : fold
   const std::vector<std::string> files = files_in(folder);
   const auto has = [&](const std::string& name) { return std::ranges::binary_search(files, name); };
   if (const std::string single = shard_name(stem, 1, 1); has(single)) {
-    add_file(folder / single);
+    sources_ = open_file(folder / single);
   } else if (has(weight_index_name(stem))) {
     add_shards(folder / weight_index_name(stem));
   } else {
@@ -40,9 +40,14 @@ WeightFiles::WeightFiles(const fs::path& folder, const std::string& stem) : fold
   }
 }
 
-void WeightFiles::add_file(const fs::path& file) {
-  files_.emplace_back(file);
-  for (const std::string& name : files_.back().names()) file_of_.try_emplace(name, files_.size() - 1);
+TensorSources WeightFiles::open_file(const fs::path& file) {
+  const auto reader = std::make_shared<const SafetensorsReader>(file);
+  if (sources_.empty()) metadata_ = reader->metadata();
+  TensorSources sources;
+  for (const StoredTensor& tensor : reader->tensors()) {
+    sources[tensor.name] = {tensor, file, std::bind_front(&SafetensorsReader::read, reader, tensor.name)};
+  }
+  return sources;
 }
 
 // As in transformers, a shard's tensors count even if the index leaves them out.
@@ -50,32 +55,49 @@ void WeightFiles::add_shards(const fs::path& index) {
   for (const auto& [shard, tensors] : read_weight_map(index)) {
     require(fs::is_regular_file(folder_ / shard), index, " names the shard ", shard,
             ", which is missing; download or copy the whole model");
-    add_file(folder_ / shard);
-    const std::vector<std::string> present = files_.back().names();
+    TensorSources present = open_file(folder_ / shard);
     for (const std::string& tensor : tensors) {
-      require(std::binary_search(present.begin(), present.end(), tensor), index, " puts ", tensor, " in ",
-              shard, ", which does not hold it; download or save the model again");
-      file_of_[tensor] = files_.size() - 1;
+      require(present.contains(tensor), index, " puts ", tensor, " in ", shard,
+              ", which does not hold it; download or save the model again");
+      sources_.erase(tensor);
     }
+    sources_.merge(present);
   }
 }
 
 std::vector<std::string> WeightFiles::names() const {
   std::vector<std::string> names;
-  names.reserve(file_of_.size());
-  for (const auto& [name, file] : file_of_) names.push_back(name);
+  names.reserve(sources_.size());
+  for (const auto& [name, source] : sources_) names.push_back(name);
   return names;
 }
 
 const StoredTensor* WeightFiles::find(const std::string& name) const {
-  const auto file = file_of_.find(name);
-  return file == file_of_.end() ? nullptr : files_[file->second].find(name);
+  const auto source = sources_.find(name);
+  if (source == sources_.end()) return nullptr;
+  source->second.tensor.require_floats(source->second.file);
+  return &source->second.tensor;
+}
+
+const TensorSource& WeightFiles::source_of(const std::string& name) const {
+  const auto found = sources_.find(name);
+  require(found != sources_.end(), folder_, " has no tensor named ", name);
+  const TensorSource& source = found->second;
+  if (source.tensor.element_bytes() == 0) source.tensor.require_floats(source.file);
+  return source;
 }
 
 void WeightFiles::read(const std::string& name, int64_t first_element, std::span<std::byte> into) const {
-  const auto file = file_of_.find(name);
-  require(file != file_of_.end(), folder_, " has no tensor named ", name);
-  files_[file->second].read(name, first_element, into);
+  const TensorSource& source = source_of(name);
+  source.tensor.check_range(first_element, into.size());
+  source.read(first_element, into);
+}
+
+StoredTensor WeightFiles::unquantized(const std::string& name) const {
+  const TensorSource& source = source_of(name);
+  StoredTensor tensor = source.tensor;
+  tensor.dtype = source.original_dtype.value_or(tensor.dtype);
+  return tensor;
 }
 
 bool has_weights(const fs::path& folder) {

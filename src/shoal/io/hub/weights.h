@@ -15,18 +15,22 @@ class WeightFiles {
  public:
   explicit WeightFiles(const fs::path& folder, const std::string& stem = "model");
 
-  Metadata metadata() const { return files_.empty() ? Metadata() : files_.front().metadata(); }
+  const Metadata& metadata() const { return metadata_; }
   std::vector<std::string> names() const;
   const StoredTensor* find(const std::string& name) const;
   void read(const std::string& name, int64_t first_element, std::span<std::byte> into) const;
 
+  // Describes a tensor of any dtype as an unquantized model stores it. It must exist.
+  StoredTensor unquantized(const std::string& name) const;
+
  private:
-  void add_file(const fs::path& file);
+  const TensorSource& source_of(const std::string& name) const;
+  TensorSources open_file(const fs::path& file);
   void add_shards(const fs::path& index);
 
   fs::path folder_;
-  std::vector<SafetensorsReader> files_;
-  std::map<std::string, size_t> file_of_;  // A tensor's name to its place in files_.
+  Metadata metadata_;  // That of the first file.
+  TensorSources sources_;
 };
 
 // Whether the folder has weights in any format. Unreadable formats count too, so that such a folder is never

@@ -13,8 +13,9 @@ namespace {
 
 struct FileJob {
   hub::PlannedFile plan;
-  std::span<const SavedTensor> tensors;
-  const hub::Metadata* metadata;
+  std::span<const SavedTensor> tensors;  // The rest of the plan's tensors are copied.
+  const TensorSet* set;
+  int writer = 0;
 };
 
 struct ChunkJob {
@@ -23,8 +24,8 @@ struct ChunkJob {
   layout::Range range;
 };
 
-// Returns, for each rank, the chunks of its files in the order in which it writes them.
-std::vector<std::vector<ChunkJob>> assign_chunks(const std::vector<FileJob>& files, int ranks) {
+// Gives each file a writer. Returns, for each rank, the chunks of its files in the order of writing.
+std::vector<std::vector<ChunkJob>> assign_chunks(std::vector<FileJob>& files, int ranks) {
   std::vector<double> bytes(files.size());
   for (size_t file = 0; file < files.size(); ++file) {
     for (const hub::StoredTensor& tensor : files[file].plan.tensors) {
@@ -34,6 +35,7 @@ std::vector<std::vector<ChunkJob>> assign_chunks(const std::vector<FileJob>& fil
   const std::vector<int> writers = layout::balance(bytes, ranks);
   std::vector<std::vector<ChunkJob>> queues(ranks);
   for (size_t file = 0; file < files.size(); ++file) {
+    files[file].writer = writers[file];
     for (const SavedTensor& tensor : files[file].tensors) {
       for (const layout::Range chunk : layout::chunks_of({0, tensor.shard->spec().whole_elements()})) {
         queues[writers[file]].push_back({file, &tensor, chunk});
@@ -66,6 +68,7 @@ std::vector<hub::StoredTensor> TensorSet::headers() const {
   stored.reserve(tensors.size());
   for (const SavedTensor& tensor : tensors)
     stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
+  for (const std::string& name : copied) stored.push_back(source->unquantized(name));
   return stored;
 }
 
@@ -80,8 +83,9 @@ std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& mode
     if (world.rank() == 0) checkpoint::write_index_if_sharded(folder, set.stem, plans);
     std::span<const SavedTensor> rest = set.tensors;
     for (const hub::PlannedFile& plan : plans) {
-      files.push_back({plan, rest.first(plan.tensors.size()), &set.metadata});
-      rest = rest.subspan(plan.tensors.size());
+      const size_t count = std::min(plan.tensors.size(), rest.size());
+      files.push_back({plan, rest.first(count), &set});
+      rest = rest.subspan(count);
     }
   }
 
@@ -90,19 +94,23 @@ std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& mode
   size_t rounds = 0;
   for (const std::vector<ChunkJob>& queue : queues) rounds = std::max(rounds, queue.size());
   std::vector<std::optional<checkpoint::TensorFileWriter>> writers(files.size());
+  const auto writer_of = [&](size_t file) -> checkpoint::TensorFileWriter& {
+    if (!writers[file]) writers[file].emplace(folder, files[file].plan, files[file].set->metadata);
+    return *writers[file];
+  };
   for (size_t round = 0; round < rounds; ++round) {
     const at::Tensor values = gather_round(model, queues, round);
-    if (round >= mine.size()) continue;
-    std::optional<checkpoint::TensorFileWriter>& writer = writers[mine[round].file];
-    const FileJob& job = files[mine[round].file];
-    if (!writer) writer.emplace(folder, job.plan, *job.metadata);
-    writer->append(values, mine[round].tensor->dtype);
+    if (round < mine.size()) writer_of(mine[round].file).append(values, mine[round].tensor->dtype);
   }
 
   std::vector<int64_t> findings(2 * files.size());  // Each file's size and checksum, from its one writer.
   for (size_t file = 0; file < files.size(); ++file) {
-    if (!writers[file]) continue;
-    const checkpoint::FileRecord record = writers[file]->finish();
+    const FileJob& job = files[file];
+    if (job.writer != world.rank()) continue;
+    for (const hub::StoredTensor& tensor : std::span(job.plan.tensors).subspan(job.tensors.size())) {
+      writer_of(file).copy(*job.set->source, tensor.name);
+    }
+    const checkpoint::FileRecord record = writer_of(file).finish();
     findings[2 * file] = record.bytes;
     findings[2 * file + 1] = static_cast<int64_t>(record.checksum);
   }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shoal/io/checkpoint/manifest.h"
-#include "shoal/io/hub/safetensors.h"
+#include "shoal/io/hub/weights.h"
 #include "shoal/training/zero/sharded_model.h"
 
 namespace shoal::engine {
@@ -24,6 +24,10 @@ struct TensorSet {
   std::vector<SavedTensor> tensors;
   int64_t max_file_bytes;
   hub::Metadata metadata;  // For the header of each file.
+
+  // These follow `tensors`, and are copied from the files `source`.
+  std::vector<std::string> copied;
+  const hub::WeightFiles* source = nullptr;
 
   // The tensors' names, full shapes and dtypes.
   std::vector<hub::StoredTensor> headers() const;

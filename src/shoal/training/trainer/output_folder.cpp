@@ -11,6 +11,7 @@
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/disk_space.h"
 #include "shoal/io/checkpoint/staging.h"
+#include "shoal/io/text/text_config.h"
 #include "shoal/models/provenance.h"
 #include "shoal/training/engine/checkpoints.h"
 
@@ -42,11 +43,16 @@ engine::TensorSet weight_tensors(const models::Model& model, const zero::Sharded
     const std::string& name = shard.spec().name;
     if (adapter && !model.parameters().in_adapter(name)) continue;
     const zero::ModelState own = shard.spec().trainable ? field : zero::kWeight;
-    set.tensors.push_back({adapter ? nn::kAdapterPrefix + name : name, &shard, own, shard.dtype(own)});
+    set.tensors.push_back(
+        {adapter ? nn::kAdapterPrefix + name : model.saved_name(name), &shard, own, shard.dtype(own)});
     // PEFT looks for a tied pair under both names.
     if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
       set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &shard, own, shard.dtype(own)});
     }
+  }
+  if (!adapter) {
+    set.copied = model.copied_tensors();
+    set.source = model.base_files();
   }
   return set;
 }
@@ -70,9 +76,10 @@ void stop_at(int32_t token, const models::Model& model, models::AuxiliaryFiles& 
     settings = parse_json(auxiliary_files[kFile], concat(model.folder() / kFile));
     require(settings.is_object(), model.folder() / kFile, " must hold a JSON object");
   } else {
+    const Json config = text::with_text_config(model.config().json);
     for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature",
                             "top_k", "top_p", "repetition_penalty", "min_length", "max_length"}) {
-      if (model.config().json.contains(key)) settings[key] = model.config().json[key];
+      if (config.contains(key)) settings[key] = config[key];
     }
   }
   Json& ends = settings["eos_token_id"];

@@ -50,7 +50,8 @@ const std::string kValid =
 TEST_F(Safetensors, ReadsSlices) {
   const SafetensorsReader reader = open(kValid);
   EXPECT_THAT(reader.tensors(),
-              ElementsAre(StoredTensor{"z", {}, DType::Fp32}, StoredTensor{"a", {2, 2}, DType::Fp16}));
+              ElementsAre(StoredTensor{"z", {}, DType::Fp32}, StoredTensor::of("ids", {1}, "I64"),
+                          StoredTensor{"a", {2, 2}, DType::Fp16}));
   EXPECT_EQ(read_text(reader, "a", 1, 4), "bbcc");
   EXPECT_EQ(read_text(reader, "z", 0, 4), "zzzz");
   EXPECT_EQ(read_text(reader, "a", 4, 0), "");
@@ -65,11 +66,11 @@ TEST_F(Safetensors, NeverReadsBeyondATensor) {
   EXPECT_THAT([&] { read_text(reader, "b", 0, 2); }, is_rejected_with("no tensor named b"));
 }
 
-TEST_F(Safetensors, RefusesAnotherDtypeOnlyWhenAskedForIt) {
+TEST_F(Safetensors, ReadsAnotherDtypeButNotAsAWeight) {
   const SafetensorsReader reader = open(kValid);
   EXPECT_THAT(reader.names(), ElementsAre("a", "ids", "z"));
   EXPECT_THAT([&] { reader.find("ids"); }, is_rejected_with("ids as I64"));
-  EXPECT_THAT([&] { read_text(reader, "ids", 0, 8); }, is_rejected_with("ids as I64"));
+  EXPECT_EQ(read_text(reader, "ids", 0, 8), "IIIIIIII");
 }
 
 TEST_F(Safetensors, NamesEveryTruncation) {
