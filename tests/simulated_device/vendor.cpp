@@ -67,16 +67,15 @@ class Kernels final : public kernels::GpuKernelSet {
     launch("rotate").rotate(host(x), host(cos), host(sin), head_dim, reverse, host(out));
   }
 
-  void gated_activation(kernels::Activation activation, int64_t size, Array gate, Array up,
-                        Array out) const override {
-    launch("gated_activation").gated_activation(activation, size, host(gate), host(up), host(out));
+  void gated_activation(kernels::Glu glu, int64_t size, Array gate, Array up, Array out) const override {
+    launch("gated_activation").gated_activation(glu, size, host(gate), host(up), host(out));
   }
 
-  void gated_activation_backward(kernels::Activation activation, int64_t size, Array gate, Array up,
-                                 Array out_gradient, Array gate_gradient, Array up_gradient) const override {
+  void gated_activation_backward(kernels::Glu glu, int64_t size, Array gate, Array up, Array out_gradient,
+                                 Array gate_gradient, Array up_gradient) const override {
     launch("gated_activation_backward")
-        .gated_activation_backward(activation, size, host(gate), host(up), host(out_gradient),
-                                   host(gate_gradient), host(up_gradient));
+        .gated_activation_backward(glu, size, host(gate), host(up), host(out_gradient), host(gate_gradient),
+                                   host(up_gradient));
   }
 
   void add_squares(const float* values, int64_t size, double* sum) const override {

@@ -6,7 +6,7 @@
 #include "shoal/core/parallel.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/nn/attention.h"
-#include "shoal/nn/mlp.h"
+#include "shoal/nn/moe.h"
 
 // Saved adapters and checkpoints hold these fingerprints, so neither formula may ever change.
 namespace shoal::models {
@@ -110,6 +110,12 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     add_rope(attention.rope.get());
   }
   add_rope(first.rope.get());
+  const nn::MoeSpec moe = or_default(config.find<nn::MoeSpec>());
+  const ops::Glu& glu = moe.experts.activation;
+  if (moe.router.scoring == nn::RouterSpec::Scoring::Sigmoid)
+    add("sigmoid router", moe.router.groups, moe.router.top_groups, moe.router.scale);
+  if (glu.is_clamped() || glu.activation != ops::Activation::Silu)
+    add("experts", static_cast<int>(glu.activation), glu.limit, glu.alpha);
   if (config.logit_softcap > 0) add("logit softcap", config.logit_softcap);
   return checkpoint::hexadecimal(checksum_of(text.str()));
 }

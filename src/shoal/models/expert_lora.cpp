@@ -25,7 +25,7 @@ void ExpertLora::add_router(const nn::ModelConfig& config, int64_t layer) {
   for (const std::string& module : {own, block + "mlp.gate", block + "block_sparse_moe.router"}) {
     const std::string target =
         lora_.saved->targets(module, /*is_embedding_or_head=*/false) ? module : module + ".weight";
-    if (const auto source = find(module, target, {1, moe.num_experts, config.hidden_size}, layer)) {
+    if (const auto source = find(module, target, {1, moe.experts.count, config.hidden_size}, layer)) {
       sources_.emplace(own + ".weight", *source);
       return;
     }
@@ -36,7 +36,7 @@ void ExpertLora::add_experts(const nn::ModelConfig& config, int64_t layer) {
   const nn::MoeSpec& moe = *config.layers[layer].find<nn::MoeSpec>();
   const nn::ExpertNames& names = moe.names;
   const std::string block = config.names.layer(layer) + ".";
-  const int64_t count = moe.num_experts, size = moe.intermediate_size, hidden = config.hidden_size;
+  const int64_t count = moe.experts.count, size = moe.experts.intermediate_size, hidden = config.hidden_size;
 
   // PEFT wraps the experts' module once for each stack, so only the shapes tell which stack a factor is for.
   const auto find_stack = [&](const char* stack, Shape shape) -> std::optional<Source> {

@@ -7,9 +7,8 @@
 namespace shoal::models::families {
 namespace {
 
-// Every layer and expert is built before any weight is read, so absurd counts would exhaust the memory.
+// Every layer is built before any weight is read, so an absurd count would exhaust the memory.
 constexpr int64_t kMaxLayers = 4096;
-constexpr int64_t kMaxExpertsInAll = 1 << 18;
 
 std::optional<ops::Activation> find_activation(const nn::Fields& config) {
   using enum ops::Activation;
@@ -139,32 +138,6 @@ nn::ModelConfig read_model(const nn::Fields& config, const nn::NormSpec& norm, c
                         .tied = config.get("tie_word_embeddings", false)};
   read_windows(config, window, model.layers);
   return model;
-}
-
-void read_experts(const nn::Fields& config, const std::string& size_key, nn::MoeSpec moe,
-                  nn::ModelConfig& model) {
-  const char* count_key = config.has("num_experts") ? "num_experts" : "num_local_experts";
-  if (config.get<int64_t>(count_key) == 0) return;
-  moe.num_experts = config.size(count_key);
-  moe.top_k = config.size("num_experts_per_tok");
-  moe.intermediate_size = config.size(size_key);
-  if (moe.shared) moe.shared->mlp.intermediate_size = config.size("shared_expert_intermediate_size");
-  if (moe.top_k > moe.num_experts) {
-    config.refuse("num_experts_per_tok", concat("the model has ", moe.num_experts, " experts"));
-  }
-  if (moe.num_experts * std::ssize(model.layers) > kMaxExpertsInAll) {
-    config.refuse(count_key, concat("all layers together may have at most ", kMaxExpertsInAll, " experts"));
-  }
-  model.routing = {moe.top_k, moe.renormalize};
-  const auto dense = config.get<std::vector<int64_t>>("mlp_only_layers", {});
-  for (int64_t i = 0; i < std::ssize(model.layers); ++i) {
-    if ((i + 1) % config.size("decoder_sparse_step", 1) == 0 && std::ranges::count(dense, i) == 0) {
-      model.layers[i].feed_forward().module = moe;
-    }
-  }
-  if (config.get("output_router_logits", false) && model.find<nn::MoeSpec>() != nullptr) {
-    model.router_loss_weight = config.get("router_aux_loss_coef", 0.001);
-  }
 }
 
 }  // namespace shoal::models::families

@@ -3,10 +3,10 @@
 #include <functional>
 
 #include "family_list.h"
+#include "shoal/models/family_experts.h"
 #include "shoal/nn/attention.h"
 #include "shoal/nn/fields.h"
 #include "shoal/nn/model_config.h"
-#include "shoal/nn/moe.h"
 
 // A family is one file, families/MODEL_TYPE.cpp, which defines the function families::MODEL_TYPE. That
 // function turns config.json into a ModelConfig with the readers below, whose keys and defaults are Llama's.
@@ -54,10 +54,5 @@ struct SlidingWindow {
 // in their windows, and the family may then change any of them.
 nn::ModelConfig read_model(const nn::Fields& config, const nn::NormSpec& norm, const nn::LayerSpec& layer,
                            const SlidingWindow& window = {});
-
-// Replaces the feed-forward with experts in the layers that have them. Counts and the width, whose key is
-// `size_key`, are read here; `moe` has the other settings.
-void read_experts(const nn::Fields& config, const std::string& size_key, nn::MoeSpec moe,
-                  nn::ModelConfig& model);
 
 }  // namespace shoal::models::families

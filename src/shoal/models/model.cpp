@@ -8,7 +8,7 @@
 #include "shoal/core/strings.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/io/hub/resolve.h"
-#include "shoal/nn/moe.h"
+#include "shoal/models/family_experts.h"
 
 namespace shoal::models {
 namespace {
@@ -23,22 +23,6 @@ bool holds_different_values(const hub::WeightFiles& files, const std::string& on
     if (!values(one).equal(values(other))) return true;
   }
   return false;
-}
-
-// transformers 5 can save each layer's experts as 3-D stacks, as it holds them in memory.
-void follow_stacked_experts(const hub::WeightFiles& files, nn::ModelConfig& config) {
-  const auto is_stack = [](const std::string& name) { return name.ends_with(".experts.gate_up_proj"); };
-  const std::vector<std::string> stored = files.names();
-  const auto stack = std::ranges::find_if(stored, is_stack);
-  if (stack == stored.end()) return;
-  const bool in_mlp = stack->ends_with(".mlp.experts.gate_up_proj");
-  const nn::ExpertNames names{.router = in_mlp ? "mlp.gate" : "block_sparse_moe.router",
-                              .module = in_mlp ? "mlp.experts." : "block_sparse_moe.experts.",
-                              .each = {{"gate_up_proj"}, "down_proj"},
-                              .stacked = true};
-  for (nn::LayerSpec& layer : config.layers) {
-    if (auto* moe = layer.find<nn::MoeSpec>()) moe->names = names;
-  }
 }
 
 // Empty if the model starts from random weights.
@@ -71,11 +55,14 @@ bool is_buffer(const std::string& name) {
 nn::ModelConfig read_base_config(const fs::path& folder, const std::optional<hub::WeightFiles>& files) {
   nn::ModelConfig config = read_model_config(folder);
   if (!files) return config;
-  follow_stacked_experts(*files, config);
   const Spelling spelling = Spelling::in(&*files, config);
-  if (config.tied && holds_different_values(
-                         *files, spelling.of(nn::kHeadName, config.names),
-                         stored_name(*files, spelling.of(config.names.embedding_weight(), config.names)))) {
+  const auto stored = [&](const std::string& name) {
+    return stored_name(*files, spelling.of(name, config.names));
+  };
+  families::follow_stored_experts(
+      [&](const std::string& name) { return files->find(stored(name)) != nullptr; }, config);
+  if (config.tied && holds_different_values(*files, spelling.of(nn::kHeadName, config.names),
+                                            stored(config.names.embedding_weight()))) {
     log_warning(folder, " ties ", nn::kHeadName,
                 " to the embedding but stores different values; as in transformers, they stay apart");
     config.tied = false;

@@ -2,39 +2,38 @@
 
 #include <optional>
 
-#include "shoal/nn/mlp.h"
+#include "shoal/nn/experts.h"
+#include "shoal/nn/norm.h"
+#include "shoal/nn/router.h"
 
 namespace shoal::nn {
 
 class MoE;
 
-struct ExpertNames {
-  std::string router = "mlp.gate";
-  std::string module = "mlp.experts.";
-  MlpNames each;         // The modules under each expert's index.
-  bool stacked = false;  // If set, `each` instead names two 3-D tensors that hold all the experts.
-};
-
 struct MoeSpec {
   using Builds = MoE;
 
-  // An MLP that every token visits. Its output is multiplied by the sigmoid of a one-output linear layer.
+  // The norms around one branch, as in Gemma 4. The router reads the input before any of them.
+  struct Norms {
+    std::optional<NormSpec> input, output;
+  };
+
+  // An MLP that every token visits.
   struct SharedExpert {
     MlpSpec mlp;
-    std::string gate;
+    std::string gate;  // Unless empty, a one-output linear layer whose sigmoid multiplies the MLP's output.
+    Norms norms;
   };
 
   ExpertNames names;
-  int64_t num_experts = 0;
-  int64_t top_k = 0;
-  int64_t intermediate_size = 0;
-  bool renormalize = true;   // The weights of a token's chosen experts are scaled to sum to 1.
+  ExpertsSpec experts;
+  RouterSpec router;
   double router_jitter = 0;  // Multiplicative noise on the input, in training.
+  Norms norms;               // Around the routed experts.
   std::optional<SharedExpert> shared;
 };
 
-// A mixture of experts with a softmax top-k router. Each expert is a gated MLP. Under tensor parallelism a
-// rank has a slice of every expert.
+// A mixture of experts: the sum of the routed experts that a router chooses, and of any shared expert.
 class MoE final : public Module {
  public:
   MoE(const Scope& scope, const MoeSpec& spec);
@@ -43,19 +42,20 @@ class MoE final : public Module {
   bool describe(Description& description) const override;
 
  private:
-  void add_experts(const Scope& scope);
-  at::Tensor add_jitter(const at::Tensor& x, const ForwardContext& context) const;
-  ops::Routing route(const at::Tensor& x, const ForwardContext& context) const;
-  at::Tensor mix_for_training(const at::Tensor& x, const ops::Routing& routing) const;
-  void describe_experts(Description& description) const;
+  struct Norms {
+    Norms(const Scope& scope, const MoeSpec::Norms& spec);
 
-  const TensorGroup& group_;
-  MoeSpec spec_;
-  int64_t layer_;
+    std::optional<Norm> input, output;
+  };
+
+  at::Tensor add_jitter(const at::Tensor& x, const ForwardContext& context) const;
+
+  int64_t hidden_size_;
+  int64_t top_k_;
   Dropout jitter_;
-  Linear router_;
-  const Weight* gate_up_;  // These two hold the matrices of all the experts.
-  const Weight* down_;
+  Router router_;
+  Experts experts_;
+  Norms routed_norms_, shared_norms_;
   std::optional<Mlp> shared_;
   std::optional<Linear> shared_gate_;
 };

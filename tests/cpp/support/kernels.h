@@ -5,6 +5,7 @@
 
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/kernels/common/activation.h"
@@ -71,6 +72,20 @@ inline at::Tensor exact_activation(const at::Tensor& x, kernels::Activation acti
   if (activation == Activation::Relu) return x * x.gt(0);
   if (activation == Activation::Tanh) return x.tanh();
   return 1 / (1 + (-x).exp());
+}
+
+// Every activation, and a clamped form whose limit is exact in 16 bits and within the tests' values.
+inline std::vector<kernels::Glu> every_glu() {
+  std::vector<kernels::Glu> all(std::begin(kActivations), std::end(kActivations));
+  all.emplace_back(1.25F, 1.702F);
+  return all;
+}
+
+inline at::Tensor exact_glu(const at::Tensor& gate, const at::Tensor& up, kernels::Glu glu) {
+  if (!glu.is_clamped()) return exact_activation(gate, glu.activation) * up;
+  const at::Tensor capped = at::where(gate > glu.limit, glu.limit, gate);
+  return capped / (1 + (-glu.alpha * capped).exp()) *
+         (at::where(up.abs() > glu.limit, up.sign() * glu.limit, up) + 1);
 }
 
 }  // namespace shoal::testing

@@ -25,18 +25,24 @@ at::Tensor backward(const at::Tensor& gradient, const at::Tensor& x, Activation 
       .to(x.scalar_type());
 }
 
-at::Tensor tuned_gate(const at::Tensor& gate, const at::Tensor& up, Activation activation) {
+at::Tensor plain_gate(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
+  if (!glu.is_clamped()) return plain(gate, glu.activation) * up;
+  const at::Tensor clamped = gate.clamp_max(glu.limit);
+  return clamped * at::sigmoid(clamped * glu.alpha) * (up.clamp(-glu.limit, glu.limit) + 1);
+}
+
+at::Tensor tuned_gate(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
   const auto forward = [=] {
     at::Tensor out = at::empty_like(gate);
-    accelerator::kernels_for(gate)->gated_activation(activation, gate.numel(), array_of(gate), array_of(up),
+    accelerator::kernels_for(gate)->gated_activation(glu, gate.numel(), array_of(gate), array_of(up),
                                                      array_of(out));
     return out;
   };
   const auto gradients = [=](const at::Tensor& gradient) {
     Tensors results = {at::empty_like(gate), at::empty_like(up)};
-    accelerator::kernels_for(gate)->gated_activation_backward(activation, gate.numel(), array_of(gate),
-                                                              array_of(up), array_of(gradient),
-                                                              array_of(results[0]), array_of(results[1]));
+    accelerator::kernels_for(gate)->gated_activation_backward(glu, gate.numel(), array_of(gate), array_of(up),
+                                                              array_of(gradient), array_of(results[0]),
+                                                              array_of(results[1]));
     return results;
   };
   return attach_backward(forward(), {gate, up}, gradients, forward);
@@ -53,10 +59,13 @@ at::Tensor activate(const at::Tensor& x, Activation activation) {
   });
 }
 
-at::Tensor gated_activation(const at::Tensor& gate, const at::Tensor& up, Activation activation) {
-  if (accelerator::kernels_for(gate) != nullptr)
-    return tuned_gate(gate.contiguous(), up.contiguous(), activation);
-  return (plain(gate.to(at::kFloat), activation) * up.to(at::kFloat)).to(gate.scalar_type());
+at::Tensor gated_activation(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
+  if (accelerator::kernels_for(gate) != nullptr) return tuned_gate(gate.contiguous(), up.contiguous(), glu);
+  return plain_gate(gate.to(at::kFloat), up.to(at::kFloat), glu).to(gate.scalar_type());
+}
+
+Tensors split_gate_up(const at::Tensor& fused, bool interleaved) {
+  return interleaved ? fused.unflatten(1, {fused.size(1) / 2, 2}).unbind(2) : fused.chunk(2, 1);
 }
 
 at::Tensor soft_cap(const at::Tensor& x, float cap) {

@@ -40,11 +40,16 @@ std::optional<at::Tensor> as_stack(const Tensors& matrices) {
                           {step, first.stride(0), first.stride(1)});
 }
 
-// The views are made again for each use, since ZeRO frees and refills a parameter's memory.
-Tensors matrices_of(const std::vector<Parameter*>& weights) {
-  if (weights.front()->value().dim() == 3) return weights.front()->value().detach().unbind();
+// Returns each expert's matrix, as [outputs, inputs] or with `for_backward` as [inputs, outputs]. The views
+// are made again for each use, since ZeRO frees and refills a parameter's memory.
+Tensors matrices_of(const std::vector<Parameter*>& weights, bool for_backward = false) {
+  const auto view = [&](const Parameter* weight) {
+    const at::Tensor value = weight->value().detach();
+    return weight->spec().transposed == for_backward ? value : value.mT();
+  };
+  if (weights.front()->value().dim() == 3) return view(weights.front()).unbind();
   Tensors matrices;
-  for (const Parameter* weight : weights) matrices.push_back(weight->value().detach());
+  for (const Parameter* weight : weights) matrices.push_back(view(weight));
   return matrices;
 }
 
@@ -114,16 +119,31 @@ at::Tensor ExpertGroups::linear(const at::Tensor& rows, const std::vector<Parame
   return attach_backward(multiply(rows, matrices_of(weights)), inputs,
                          [groups = *this, rows, weights](const at::Tensor& gradient) -> Tensors {
                            if (std::ranges::any_of(weights, &Parameter::trainable)) {
-                             groups.add_weight_gradients(gradient, rows, weights);
+                             const bool transposed = weights.front()->spec().transposed;
+                             groups.add_weight_gradients(transposed ? rows : gradient,
+                                                         transposed ? gradient : rows, weights);
                            }
                            if (!rows.requires_grad()) return {};
-                           Tensors transposes = matrices_of(weights);
-                           for (at::Tensor& matrix : transposes) matrix = matrix.t();
-                           return {groups.multiply(gradient, transposes)};
+                           return {groups.multiply(gradient, matrices_of(weights, /*for_backward=*/true))};
                          });
 }
 
-void ExpertGroups::add_weight_gradients(const at::Tensor& gradient, const at::Tensor& rows,
+at::Tensor ExpertGroups::add_bias(const at::Tensor& rows, const at::Tensor& bias) const {
+  const at::Tensor sums = bias.detach().to(rows.scalar_type()).index_select(0, experts_).add_(rows.detach());
+  return attach_backward(
+      sums, {rows, bias},
+      [experts = experts_, count = bias.size(0),
+       trains = bias.requires_grad()](const at::Tensor& gradient) -> Tensors {
+        if (!trains) return {gradient};
+        // A product sums each group in a fixed order, which index_add does not on a GPU.
+        const at::Tensor members = at::arange(count, experts.options()).unsqueeze(1) == experts;
+        const at::Tensor totals = at::zeros({count, gradient.size(1)}, gradient.options().dtype(at::kFloat));
+        matmul_into(totals, members.to(gradient.scalar_type()), gradient, {.accumulate = true});
+        return {gradient, totals};
+      });
+}
+
+void ExpertGroups::add_weight_gradients(const at::Tensor& left, const at::Tensor& right,
                                         const std::vector<Parameter*>& weights) const {
   const bool stacked = weights.front()->value().dim() == 3;
   const auto for_each_sink = [&](const auto& add) {
@@ -135,13 +155,13 @@ void ExpertGroups::add_weight_gradients(const at::Tensor& gradient, const at::Te
   if (suits_grouped_products(matrices_of(weights).front())) {
     // What the product leaves for an empty group is not specified.
     const at::Tensor sums =
-        at::_grouped_mm(gradient.t(), rows, ends_).masked_fill_((sizes_ == 0).view({-1, 1, 1}), 0);
+        at::_grouped_mm(left.t(), right, ends_).masked_fill_((sizes_ == 0).view({-1, 1, 1}), 0);
     return for_each_sink([&](int64_t i, const at::Tensor& sink) { sink.add_(sums[i]); });
   }
-  const Tensors gradients = split(gradient);
-  const Tensors inputs = split(rows);
+  const Tensors lefts = split(left);
+  const Tensors rights = split(right);
   for_each_sink([&](int64_t i, const at::Tensor& sink) {
-    if (inputs[i].size(0) > 0) matmul_into(sink, gradients[i].t(), inputs[i], {.accumulate = true});
+    if (rights[i].size(0) > 0) matmul_into(sink, lefts[i].t(), rights[i], {.accumulate = true});
   });
 }
 

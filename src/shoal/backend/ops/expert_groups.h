@@ -34,12 +34,17 @@ class ExpertGroups {
   // Multiplies each group's rows by the transpose of its expert's [outputs, inputs] matrix, without autograd.
   at::Tensor multiply(const at::Tensor& rows, const Tensors& matrices) const;
 
-  // The differentiable form. `weights` is one parameter for each expert, or a single stacked one. An expert
-  // without rows gets a zero gradient, so the optimizer updates it like the others.
+  // The differentiable form. `weights` is one parameter for each expert, or a single stacked one, and may be
+  // stored transposed. An expert without rows gets a zero gradient, so the optimizer updates it like the
+  // others.
   at::Tensor linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const;
 
+  // Adds to each group's rows its expert's row of the fp32 `bias` [experts, outputs]. It is differentiable.
+  at::Tensor add_bias(const at::Tensor& rows, const at::Tensor& bias) const;
+
  private:
-  void add_weight_gradients(const at::Tensor& gradient, const at::Tensor& rows,
+  // Adds each group's leftᵀ right to its expert's gradient.
+  void add_weight_gradients(const at::Tensor& left, const at::Tensor& right,
                             const std::vector<Parameter*>& weights) const;
 
   at::Tensor weights_;

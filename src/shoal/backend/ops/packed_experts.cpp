@@ -11,6 +11,11 @@
 namespace shoal::ops {
 namespace {
 
+at::Tensor gate_experts(const at::Tensor& gate_up, const PackedExperts& experts) {
+  const Tensors parts = split_gate_up(gate_up, experts.interleaved);
+  return gated_activation(parts[0], parts[1], experts.glu);
+}
+
 at::Tensor plain_experts(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
   const ExpertGroups groups(routing, experts.count());
   const auto multiply = [&](const at::Tensor& rows, std::span<const PackedWeight> weights) {
@@ -23,8 +28,12 @@ at::Tensor plain_experts(const at::Tensor& x, const PackedExperts& experts, cons
     for (const PackedWeight& weight : weights) matrices.push_back(weight.plain());
     return groups.multiply(rows, matrices);
   };
-  const Tensors gate_up = multiply(groups.spread(x), experts.gate_up).chunk(2, 1);
-  return groups.combine(multiply(gated_activation(gate_up[0], gate_up[1], Activation::Silu), experts.down));
+  const auto project = [&](const at::Tensor& rows, std::span<const PackedWeight> weights,
+                           const at::Tensor& bias) {
+    return bias.defined() ? groups.add_bias(multiply(rows, weights), bias) : multiply(rows, weights);
+  };
+  const at::Tensor gate_up = project(groups.spread(x), experts.gate_up, experts.gate_up_bias);
+  return groups.combine(project(gate_experts(gate_up, experts), experts.down, experts.down_bias));
 }
 
 bool suits_decode_kernel(const PackedExperts& experts, const Routing& routing) {
@@ -39,9 +48,12 @@ bool suits_decode_kernel(const PackedExperts& experts, const Routing& routing) {
 
 // The GPU kernel reads the routing itself, so no tokens are sorted and the host never waits for the device.
 at::Tensor decoded(const at::Tensor& x, const PackedExperts& experts, const Routing& routing) {
-  const Tensors gate_up = experts.gate_up[0].quantized()->decode(x, routing.experts).chunk(2, 1);
-  const at::Tensor rows = experts.down[0].quantized()->decode(
-      gated_activation(gate_up[0], gate_up[1], Activation::Silu), routing.experts);
+  const auto project = [&](const at::Tensor& rows, const PackedWeight& first, const at::Tensor& bias) {
+    const at::Tensor product = first.quantized()->decode(rows, routing.experts);
+    return bias.defined() ? product.add_(bias.index_select(0, routing.experts.flatten())) : product;
+  };
+  const at::Tensor gate_up = project(x, experts.gate_up[0], experts.gate_up_bias);
+  const at::Tensor rows = project(gate_experts(gate_up, experts), experts.down[0], experts.down_bias);
   return (rows.unflatten(0, routing.weights.sizes()) * routing.weights.unsqueeze(2)).sum(1);
 }
 
@@ -49,7 +61,11 @@ at::Tensor tuned_experts(const at::Tensor& x, const PackedExperts& experts, cons
   std::vector<kernels::Expert> packed;
   packed.reserve(experts.count());
   for (int64_t i = 0; i < experts.count(); ++i) {
-    packed.push_back({experts.gate_up[i].packed().value(), experts.down[i].packed().value()});
+    const auto row = [&](const at::Tensor& bias) {
+      return bias.defined() ? bias.const_data_ptr<float>() + i * bias.size(1) : nullptr;
+    };
+    packed.push_back({experts.gate_up[i].packed().value(), experts.down[i].packed().value(),
+                      row(experts.gate_up_bias), row(experts.down_bias), experts.glu, experts.interleaved});
     ensure(packed.back().gate_up.quant_config == packed[0].gate_up.quant_config &&
                packed.back().down.quant_config == packed[0].down.quant_config,
            "the experts are not all quantized alike");
@@ -78,6 +94,11 @@ at::Tensor mix_experts(const at::Tensor& x, const PackedExperts& experts, const 
                experts.down[i].inputs() == down.inputs() && experts.down[i].outputs() == down.outputs(),
            "the experts do not all fit tokens of width ", x.size(1));
   }
+  const auto fits = [&](const at::Tensor& bias, int64_t outputs) {
+    return !bias.defined() || (bias.is_contiguous() && bias.sizes().equals({experts.count(), outputs}));
+  };
+  ensure(fits(experts.gate_up_bias, 2 * down.inputs()) && fits(experts.down_bias, down.outputs()),
+         "the biases do not fit the experts");
   ensure(routing.experts.size(0) == x.size(0) && routing.experts.size(1) > 0 &&
              routing.weights.sizes() == routing.experts.sizes() && routing.experts.is_contiguous() &&
              routing.weights.is_contiguous(),

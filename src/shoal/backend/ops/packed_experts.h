@@ -9,8 +9,11 @@ namespace shoal::ops {
 
 // Each span holds one matrix for each expert.
 struct PackedExperts {
-  std::span<const PackedWeight> gate_up;  // Laid out as gated_linear needs.
+  std::span<const PackedWeight> gate_up;
   std::span<const PackedWeight> down;
+  Glu glu;
+  bool interleaved = false;            // As split_gate_up takes it.
+  at::Tensor gate_up_bias, down_bias;  // Contiguous fp32 [experts, outputs], or undefined.
 
   int64_t count() const { return std::ssize(down); }
 };

@@ -13,6 +13,7 @@ shoal::nn::ModelConfig shoal::models::families::qwen2_moe(nn::Fields& config) {
                                      {config.get("use_sliding_window", false), slides});
   const nn::MoeSpec::SharedExpert shared{{.prefix = "mlp.shared_expert."}, "mlp.shared_expert_gate"};
   read_experts(config, "moe_intermediate_size",
-               {.renormalize = config.get("norm_topk_prob", false), .shared = shared}, model);
+               {.router = {.renormalize = config.get("norm_topk_prob", false)}, .shared = shared}, model,
+               qwen_expert_layers(config));
   return model;
 }

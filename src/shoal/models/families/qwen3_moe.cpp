@@ -10,6 +10,8 @@ shoal::nn::ModelConfig shoal::models::families::qwen3_moe(nn::Fields& config) {
   attention.key_norm = norm.named("k_norm");
   nn::ModelConfig model = read_model(config, norm, pre_norm_layer(norm, attention, read_gated_mlp(config)),
                                      {.enabled = config.get("use_sliding_window", false)});
-  read_experts(config, "moe_intermediate_size", {.renormalize = config.get("norm_topk_prob", false)}, model);
+  read_experts(config, "moe_intermediate_size",
+               {.router = {.renormalize = config.get("norm_topk_prob", false)}}, model,
+               qwen_expert_layers(config));
   return model;
 }

@@ -157,9 +157,10 @@ Split attention_split(const Layer& layer, const HeadLayout& geometry, int ranks)
 
 Split mlp_split(const Layer& layer, int ranks) {
   Split split{.style = layer.natural_style(), .extent = layer.inner_width()};
-  const int64_t width = split.extent / (layer.kind == LayerKind::FusedGateUp ? 2 : 1);
+  const int64_t step = layer.kind == LayerKind::InterleavedGateUp ? 2 : 1;
+  const int64_t width = split.extent / (layer.kind == LayerKind::FusedGateUp ? 2 : step);
   for (const Range& own : partition_width(layer, width, ranks)) {
-    Share& share = split.shares.emplace_back(Share{own});
+    Share& share = split.shares.emplace_back(Share{{step * own.begin, step * own.end}});
     if (layer.kind == LayerKind::FusedGateUp) share.push_back({width + own.begin, width + own.end});
   }
   return split;
@@ -208,6 +209,8 @@ TensorName parse_name(std::string_view name) {
   for (const auto& [ending, part] : kEndings) {
     if (name.ends_with(ending)) return {name.substr(0, name.size() - ending.size()), part};
   }
+  // gpt-oss names the biases of a stack of experts after it, as in "down_proj_bias".
+  if (name.ends_with("_proj_bias")) return {name.substr(0, name.rfind('_')), LayerPart::Bias};
   return {name, LayerPart::Weight};  // transformers 5 gives stacked experts no suffix.
 }
 

@@ -17,10 +17,11 @@ enum class LayerKind {
   Query,  // Its outputs divide evenly among the query heads.
   KeyOrValue,
   FusedQkv,
-  Up,           // An MLP's gate or up projection.
-  FusedGateUp,  // The gate's rows, followed by the up projection's.
-  Output,       // The last projection of an attention block or an MLP.
-  Unknown,      // Any other matrix. Only a user's rule splits it.
+  Up,                 // An MLP's gate or up projection.
+  FusedGateUp,        // The gate's rows, followed by the up projection's.
+  InterleavedGateUp,  // The gate's rows alternate with the up projection's.
+  Output,             // The last projection of an attention block or an MLP.
+  Unknown,            // Any other matrix. Only a user's rule splits it.
   Embedding,
   Head,
   Replicated,  // Never split: norms, routers and position embeddings.

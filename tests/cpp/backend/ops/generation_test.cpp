@@ -184,6 +184,45 @@ TEST_P(Generation, ExpertsMatchTheirFormulaInAnyBatch) {
   EXPECT_THROW(mix_experts(x, {gate_ups, downs}, {routing.experts + 1, routing.weights}), Error);
 }
 
+TEST_P(Generation, ExpertsTakeBiasesInterleavedGatesAndAnyActivation) {
+  constexpr int64_t kTokens = 200, kExperts = 3, kHidden = 151, kWidth = 333;  // Several tiles each way.
+  const at::Tensor x = activations(kTokens, kHidden);
+  const at::Tensor gate_up = weights(kExperts * 2 * kWidth, kHidden).view({kExperts, -1, kHidden});
+  const at::Tensor down = weights(kExperts * kHidden, kWidth).view({kExperts, -1, kWidth});
+  const at::Tensor gate_up_bias = at::randn({kExperts, 2 * kWidth}),
+                   down_bias = at::randn({kExperts, kHidden});
+  const auto top = at::randn({kTokens, kExperts}).softmax(1).topk(2);
+  const Routing routing{std::get<1>(top), std::get<0>(top)};
+  for (const auto& form : {std::pair{Glu(1.25F, 1.702F), true}, {Activation::GeluTanh, false}}) {
+    const Glu glu = form.first;
+    const bool interleaved = form.second;
+    at::Tensor expected = at::zeros({kTokens, kHidden}, at::kDouble);
+    for (int64_t i = 0; i < kExperts; ++i) {
+      const at::Tensor both = exact_linear(x, gate_up[i]) + gate_up_bias[i];
+      const at::Tensor gate = interleaved ? both.slice(1, 0, {}, 2) : both.slice(1, 0, kWidth);
+      const at::Tensor up = interleaved ? both.slice(1, 1, {}, 2) : both.slice(1, kWidth);
+      expected += (routing.weights * routing.experts.eq(i)).sum(1, true) *
+                  (exact_linear(testing::exact_glu(gate, up, glu), down[i]) + down_bias[i]);
+    }
+    std::vector<PackedWeight> gate_ups, downs;
+    const auto mix = [&](int64_t first, int64_t count) {
+      return mix_experts(x.narrow(0, first, count),
+                         {gate_ups, downs, glu, interleaved, gate_up_bias, down_bias},
+                         {routing.experts.narrow(0, first, count), routing.weights.narrow(0, first, count)});
+    };
+    in_both_forms([&] {
+      gate_ups.clear();
+      downs.clear();
+      for (int64_t i = 0; i < kExperts; ++i) {
+        gate_ups.push_back(pack(gate_up[i]));
+        downs.push_back(pack(down[i]));
+      }
+      EXPECT_LT(relative_error(mix(0, kTokens), expected), kFp32Tolerance);
+    });
+    expect_same_bits_in_any_batch(kTokens, mix);
+  }
+}
+
 struct Heads {
   int64_t heads, num_kv_heads, size;
   std::optional<int64_t> window;

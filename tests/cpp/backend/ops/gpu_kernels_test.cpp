@@ -247,18 +247,18 @@ TEST_P(GpuKernels, GateForwardAndBackward) {
     const Tensor gate = random({count}) * 3, up = random({count}), gradient = random({count});
     gate[0].fill_(-200);  // Its exponential overflows.
     const Guarded device_gate = put(gate), device_up = put(up, {before, 0}), device_gradient = put(gradient);
-    for (const Activation activation : testing::kActivations) {
-      SCOPED_TRACE(static_cast<int>(activation));
+    for (const kernels::Glu glu : testing::every_glu()) {
+      SCOPED_TRACE(concat(static_cast<int>(glu.activation), " ", glu.limit));
       const Guarded out = room_for(gate), gate_gradient = room_for(gate), up_gradient = room_for(gate);
-      gpu().gated_activation(activation, count, device_gate, device_up, out);
-      gpu().gated_activation_backward(activation, count, device_gate, device_up, device_gradient,
-                                      gate_gradient, up_gradient);
-      const Tensor leaf = wide(gate).requires_grad_();
-      const Tensor activated = testing::exact_activation(leaf, activation);
-      activated.backward(wide(gradient) * wide(up));
-      expect_close(out, activated.detach() * wide(up));
-      expect_close(gate_gradient, leaf.grad());
-      expect_close(up_gradient, activated.detach() * wide(gradient));
+      gpu().gated_activation(glu, count, device_gate, device_up, out);
+      gpu().gated_activation_backward(glu, count, device_gate, device_up, device_gradient, gate_gradient,
+                                      up_gradient);
+      const Tensor gate_leaf = wide(gate).requires_grad_(), up_leaf = wide(up).requires_grad_();
+      const Tensor exact = testing::exact_glu(gate_leaf, up_leaf, glu);
+      exact.backward(wide(gradient));
+      expect_close(out, exact.detach());
+      expect_close(gate_gradient, gate_leaf.grad());
+      expect_close(up_gradient, up_leaf.grad());
     }
   }
 }

@@ -106,10 +106,10 @@ TEST_P(Operation, Rotary) {
 }
 
 TEST_P(Operation, GatedActivationsFarIntoBothTails) {
-  for (const Activation activation : testing::kActivations) {
-    SCOPED_TRACE(static_cast<int>(activation));
+  for (const Glu glu : testing::every_glu()) {
+    SCOPED_TRACE(concat(static_cast<int>(glu.activation), " ", glu.limit));
     for (const double spread : {1.0, 50.0}) {
-      expect_forms_agree([&](const Tensors& x) { return gated_activation(x[0], x[1], activation); },
+      expect_forms_agree([&](const Tensors& x) { return gated_activation(x[0], x[1], glu); },
                          {random({131, 127}) * spread, random({131, 127})});
     }
   }
@@ -181,6 +181,8 @@ TEST_P(Operation, NanReachesTheResult) {
   x[0][3] = std::numeric_limits<double>::quiet_NaN();
   const auto has_nan = [](const at::Tensor& values) { return values.isnan().any().item<bool>(); };
   EXPECT_TRUE(has_nan(gated_activation(x, random({9, 20}), Activation::Silu)));
+  EXPECT_TRUE(has_nan(gated_activation(x, random({9, 20}), Glu(1, 1))));
+  EXPECT_TRUE(has_nan(gated_activation(random({9, 20}), x, Glu(1, 1))));
   EXPECT_TRUE(has_nan(attention(random({9, 20}), x, random({9, 20}), {{0, 9}, 10})));
   EXPECT_TRUE(has_nan(
       attention(random({9, 20}), x, random({9, 20}), {.offsets = {0, 9}, .head_dim = 10, .softcap = 2})));

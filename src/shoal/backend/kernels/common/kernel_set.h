@@ -46,12 +46,10 @@ class KernelSet {
   virtual void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
                       const Matrix& out) const = 0;
 
-  // out = activation(gate) * up, and its gradients.
-  virtual void gated_activation(Activation activation, int64_t count, Array gate, Array up,
-                                Array out) const = 0;
-  virtual void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
-                                         Array out_gradient, Array gate_gradient,
-                                         Array up_gradient) const = 0;
+  // The gated linear unit of gate and up, and its gradients.
+  virtual void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const = 0;
+  virtual void gated_activation_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient,
+                                         Array gate_gradient, Array up_gradient) const = 0;
 
   // Adds the values' squares to `*sum`, in a fixed order. It becomes non-finite if any value is.
   virtual void add_squares(const float* values, int64_t count, double* sum) const = 0;

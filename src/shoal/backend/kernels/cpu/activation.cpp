@@ -75,21 +75,47 @@ void activate_block(Activation activation, int64_t count, Array x, Array out) {
   });
 }
 
-void gate_forward(Activation activation, int64_t count, Array gate, Array up, Array out) {
+// Returns the gate's factor of a gated linear unit, and sets its derivative. Clamping keeps NaN.
+template <typename D>
+HWY_INLINE hn::Vec<D> gate_factor(Glu glu, D d, hn::Vec<D> gate, hn::Vec<D>& derivative) {
+  if (!glu.is_clamped()) return evaluate(glu.activation, d, gate, derivative);
+  const auto limit = hn::Set(d, glu.limit), alpha = hn::Set(d, glu.alpha);
+  const auto beyond = hn::Gt(gate, limit);
+  const auto clamped = hn::IfThenElse(beyond, limit, gate);
+  const auto factor = sigmoid(d, hn::Mul(clamped, alpha)), value = hn::Mul(clamped, factor);
+  derivative = hn::IfThenZeroElse(
+      beyond, hn::MulAdd(hn::Mul(value, alpha), hn::Sub(hn::Set(d, 1.0F), factor), factor));
+  return value;
+}
+
+// The same for the other factor.
+template <typename D>
+HWY_INLINE hn::Vec<D> up_factor(Glu glu, D d, hn::Vec<D> up, hn::Vec<D>& derivative) {
+  const auto one = hn::Set(d, 1.0F), limit = hn::Set(d, glu.limit);
+  derivative = one;
+  if (!glu.is_clamped()) return up;
+  const auto beyond = hn::Gt(hn::Abs(up), limit);
+  derivative = hn::IfThenZeroElse(beyond, one);
+  return hn::Add(hn::IfThenElse(beyond, hn::CopySign(limit, up), up), one);
+}
+
+void gate_forward(Glu glu, int64_t count, Array gate, Array up, Array out) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
     auto unused = hn::Zero(d);
-    store(hn::Mul(evaluate(activation, d, load(d, gate, i), unused), load(d, up, i)), d, out, i);
+    const auto of_gate = gate_factor(glu, d, load(d, gate, i), unused);
+    store(hn::Mul(of_gate, up_factor(glu, d, load(d, up, i), unused)), d, out, i);
   });
 }
 
-void gate_backward(Activation activation, int64_t count, Array gate, Array up, Array out_gradient,
-                   Array gate_gradient, Array up_gradient) {
+void gate_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient, Array gate_gradient,
+                   Array up_gradient) {
   for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    auto derivative = hn::Zero(d);
-    const auto value = evaluate(activation, d, load(d, gate, i), derivative);
+    auto gate_derivative = hn::Zero(d), up_derivative = hn::Zero(d);
+    const auto of_gate = gate_factor(glu, d, load(d, gate, i), gate_derivative);
+    const auto of_up = up_factor(glu, d, load(d, up, i), up_derivative);
     const auto gradient = load(d, out_gradient, i);
-    store(hn::Mul(hn::Mul(gradient, load(d, up, i)), derivative), d, gate_gradient, i);
-    store(hn::Mul(gradient, value), d, up_gradient, i);
+    store(hn::Mul(hn::Mul(gradient, of_up), gate_derivative), d, gate_gradient, i);
+    store(hn::Mul(hn::Mul(gradient, of_gate), up_derivative), d, up_gradient, i);
   });
 }
 
@@ -112,21 +138,19 @@ void activate(Activation activation, int64_t count, Array x, Array out) {
   });
 }
 
-void gate_block(Activation activation, int64_t count, Array gate, Array up, Array out) {
-  HWY_DYNAMIC_DISPATCH(gate_forward)(activation, count, gate, up, out);
+void gate_block(Glu glu, int64_t count, Array gate, Array up, Array out) {
+  HWY_DYNAMIC_DISPATCH(gate_forward)(glu, count, gate, up, out);
 }
 
-void CpuKernels::gated_activation(Activation activation, int64_t count, Array gate, Array up,
-                                  Array out) const {
-  parallel_blocks(count, kTaskElements, [&](int64_t at, int64_t end) {
-    gate_block(activation, end - at, gate + at, up + at, out + at);
-  });
+void CpuKernels::gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const {
+  parallel_blocks(count, kTaskElements,
+                  [&](int64_t at, int64_t end) { gate_block(glu, end - at, gate + at, up + at, out + at); });
 }
 
-void CpuKernels::gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
-                                           Array out_gradient, Array gate_gradient, Array up_gradient) const {
+void CpuKernels::gated_activation_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient,
+                                           Array gate_gradient, Array up_gradient) const {
   parallel_blocks(count, kTaskElements, [&](int64_t at, int64_t end) {
-    HWY_DYNAMIC_DISPATCH(gate_backward)(activation, end - at, gate + at, up + at, out_gradient + at,
+    HWY_DYNAMIC_DISPATCH(gate_backward)(glu, end - at, gate + at, up + at, out_gradient + at,
                                         gate_gradient + at, up_gradient + at);
   });
 }

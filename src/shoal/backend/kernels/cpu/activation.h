@@ -8,8 +8,7 @@ namespace shoal::kernels {
 // out = activation(x), computed by all threads.
 void activate(Activation activation, int64_t count, Array x, Array out);
 
-// out = activation(gate) * up, computed on the calling thread, so that a product can apply it to its own
-// tile.
-void gate_block(Activation activation, int64_t count, Array gate, Array up, Array out);
+// The gated linear unit, computed on the calling thread, so that a product can apply it to its own tile.
+void gate_block(Glu glu, int64_t count, Array gate, Array up, Array out);
 
 }  // namespace shoal::kernels

@@ -18,9 +18,9 @@ class CpuKernels final : public KernelSet {
                          const Matrix& x_gradient, float* weight_gradient) const override;
   void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
               const Matrix& out) const override;
-  void gated_activation(Activation activation, int64_t count, Array gate, Array up, Array out) const override;
-  void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
-                                 Array out_gradient, Array gate_gradient, Array up_gradient) const override;
+  void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const override;
+  void gated_activation_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient,
+                                 Array gate_gradient, Array up_gradient) const override;
 };
 
 // The SIMD instruction sets that both this build and this CPU support, best first. Kernels use the best one.

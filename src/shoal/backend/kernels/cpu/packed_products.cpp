@@ -98,16 +98,46 @@ void linear_tile(const TokenRows& x, const PackedMatrix& weight, const float* bi
   }
 }
 
-void gated_tile(const TokenRows& x, const PackedMatrix& gate_up, Activation activation, const Tile& tile,
-                const Matrix& out) {
-  thread_local Scratch gate_scratch, up_scratch;
-  const TokenRows rows = x.part(tile.token, tile.tokens);
+// Adds `bias` to every row, unless it is null.
+void add_bias(const Matrix& sums, const float* bias, int64_t first_output) {
+  for (int64_t row = 0; bias != nullptr && row < sums.rows; ++row) {
+    float* values = row_of(sums, row);
+    for_each_vector(sums.columns, [&](auto d, int64_t i) HWY_ATTR {
+      hn::StoreU(hn::Add(hn::LoadU(d, values + i), hn::LoadU(d, bias + first_output + i)), d, values + i);
+    });
+  }
+}
+
+// Copies the even columns of `pairs` to `even`, and the odd ones to `odd`.
+void deinterleave(const Matrix& pairs, const Matrix& even, const Matrix& odd) {
+  for (int64_t row = 0; row < pairs.rows; ++row) {
+    for_each_vector(even.columns, [&](auto d, int64_t i) HWY_ATTR {
+      auto first = hn::Zero(d), second = hn::Zero(d);
+      hn::LoadInterleaved2(d, row_of(pairs, row) + 2 * i, first, second);
+      hn::StoreU(first, d, row_of(even, row) + i);
+      hn::StoreU(second, d, row_of(odd, row) + i);
+    });
+  }
+}
+
+// The first half of an MLP, which does not read `mlp.down`.
+void gated_tile(const TokenRows& x, const Expert& mlp, const Tile& tile, const Matrix& out) {
+  thread_local Scratch gate_scratch, up_scratch, pair_scratch;
+  const auto project = [&](int64_t first, int64_t outputs, Scratch& scratch, Array upcoming = {}) HWY_ATTR {
+    const Matrix sums =
+        multiply(x.part(tile.token, tile.tokens), mlp.gate_up, first, outputs, scratch, upcoming);
+    add_bias(sums, mlp.gate_up_bias, first);
+    return sums;
+  };
   const int64_t first_up = out.columns + tile.output;
-  const Matrix gate =
-      multiply(rows, gate_up, tile.output, tile.outputs, gate_scratch, gate_up.panel(first_up));
-  const Matrix up = multiply(rows, gate_up, first_up, tile.outputs, up_scratch);
+  const Matrix gate = mlp.interleaved
+                          ? gate_scratch.matrix(tile.tokens, tile.outputs)
+                          : project(tile.output, tile.outputs, gate_scratch, mlp.gate_up.panel(first_up));
+  const Matrix up = mlp.interleaved ? up_scratch.matrix(tile.tokens, tile.outputs)
+                                    : project(first_up, tile.outputs, up_scratch);
+  if (mlp.interleaved) deinterleave(project(2 * tile.output, 2 * tile.outputs, pair_scratch), gate, up);
   for (int64_t row = 0; row < tile.tokens; ++row) {
-    gate_block(activation, tile.outputs, {row_of(gate, row)}, {row_of(up, row)}, {row_of(tile.of(out), row)});
+    gate_block(mlp.glu, tile.outputs, {row_of(gate, row)}, {row_of(up, row)}, {row_of(tile.of(out), row)});
   }
 }
 
@@ -120,7 +150,8 @@ void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, cons
 void gated_linear(const Matrix& x, const PackedMatrix& gate_up, Activation activation, const Matrix& out) {
   const Tiling tiles = tile_product(x.rows, out.columns, gate_up);
   const TokenRows rows = rows_for(gate_up, x);
-  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows, gate_up, activation, tiles[i], out); });
+  const Expert mlp{.gate_up = gate_up, .glu = activation};
+  parallel_for(tiles.count(), [&](int64_t i) { gated_tile(rows, mlp, tiles[i], out); });
 }
 
 // The (token, expert) pairs, sorted by expert.
@@ -160,8 +191,8 @@ void expand_pairs(const TokenRows& x, const Pairs& pairs, const Matrix& hidden) 
   }
   parallel_for(std::ssize(tasks), [&](int64_t i) {
     const auto& [group, tile] = tasks[i];
-    gated_tile({x.values, x.stride, group.count, &pairs.tokens[group.first]}, group.expert->gate_up,
-               Activation::Silu, tile, hidden.block(group.first, 0, group.count, hidden.columns));
+    gated_tile({x.values, x.stride, group.count, &pairs.tokens[group.first]}, *group.expert, tile,
+               hidden.block(group.first, 0, group.count, hidden.columns));
   });
 }
 
@@ -176,6 +207,7 @@ void contract_pairs(const TokenRows& hidden, const Pairs& pairs, const Routes& r
         group + 1 == pairs.groups.end() ? Array() : group[1].expert->down.panel(tile.output);
     multiply_panels(hidden.part(group->first, group->count), group->expert->down, tile.output,
                     sums.block(group->first, 0, group->count, sums.columns), upcoming);
+    add_bias(sums.block(group->first, 0, group->count, tile.outputs), group->expert->down_bias, tile.output);
   }
   for (int64_t token = 0; token < out.rows; ++token) {
     float* to = row_of(tile.of(out), token);

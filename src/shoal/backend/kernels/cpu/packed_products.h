@@ -17,6 +17,10 @@ void gated_linear(const Matrix& x, const PackedMatrix& gate_up, Activation activ
 
 struct Expert {
   PackedMatrix gate_up, down;
+  const float* gate_up_bias = nullptr;  // Either bias may be null.
+  const float* down_bias = nullptr;
+  Glu glu;
+  bool interleaved = false;  // The outputs of gate_up alternate between the gate's and the up matrix's.
 };
 
 // The router's choices and their weights. Both arrays are [tokens, per_token].
@@ -26,7 +30,7 @@ struct Routes {
   int64_t per_token;
 };
 
-// A SwiGLU mixture of experts. Each token's outputs are weighted and added in the order of its routes. All
+// A mixture of gated MLPs. Each token's outputs are weighted and added in the order of its routes. All
 // the experts must have the same shape and format.
 void mix_experts(const Matrix& x, std::span<const Expert> experts, const Routes& routes, const Matrix& out);
 

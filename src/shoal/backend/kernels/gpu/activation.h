@@ -34,6 +34,22 @@ SHOAL_DEVICE Activated activate(Activation activation, float x) {
   return {value, (is_tanh ? 1 : value) - value * value};
 }
 
+// The two factors of a gated linear unit. Clamping keeps NaN.
+template <typename Group>
+SHOAL_DEVICE Activated gate_factor(Glu glu, float gate) {
+  if (!glu.is_clamped()) return activate<Group>(glu.activation, gate);
+  const float clamped = gate > glu.limit ? glu.limit : gate;
+  const float factor = sigmoid(clamped * glu.alpha), value = clamped * factor;
+  return {value, gate > glu.limit ? 0.0F : Group::multiply_add(value * glu.alpha, 1 - factor, factor)};
+}
+
+SHOAL_DEVICE inline Activated up_factor(Glu glu, float up) {
+  if (!glu.is_clamped()) return {up, 1};
+  if (up > glu.limit) return {1 + glu.limit, 0};
+  if (up < -glu.limit) return {1 - glu.limit, 0};
+  return {1 + up, 1};
+}
+
 template <int kWidth>
 struct GatedActivation {
   template <typename Group>
@@ -41,11 +57,13 @@ struct GatedActivation {
     const int64_t at = packet * kWidth;
     auto [gates, values] = load<Group, kWidth>(gate + at, up + at);
     SHOAL_UNROLL
-    for (int i = 0; i < kWidth; ++i) values[i] *= activate<Group>(activation, gates[i]).value;
+    for (int i = 0; i < kWidth; ++i) {
+      values[i] = up_factor(glu, values[i]).value * gate_factor<Group>(glu, gates[i]).value;
+    }
     store<Group>(values, out + at);
   }
 
-  Activation activation;
+  Glu glu;
   Array gate, up, out;
 };
 
@@ -58,22 +76,22 @@ struct GatedActivationBackward {
     Packet<float, kWidth> for_gate, for_up;
     SHOAL_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      const Activated activated = activate<Group>(activation, gates[i]);
-      for_gate[i] = gradients[i] * ups[i] * activated.derivative;
-      for_up[i] = gradients[i] * activated.value;
+      const Activated of_gate = gate_factor<Group>(glu, gates[i]), of_up = up_factor(glu, ups[i]);
+      for_gate[i] = gradients[i] * of_up.value * of_gate.derivative;
+      for_up[i] = gradients[i] * of_gate.value * of_up.derivative;
     }
     store<Group>(for_gate, gate_gradient + at);
     store<Group>(for_up, up_gradient + at);
   }
 
-  Activation activation;
+  Glu glu;
   Array gate, up, out_gradient, gate_gradient, up_gradient;
 };
 
-// Runs Body<width>{activation, arrays...} over `count` values.
+// Runs Body<width>{glu, arrays...} over `count` values.
 template <template <int> typename Body, typename Launcher, typename... Arrays>
-void run_packets(const Queue<Launcher>& queue, Activation activation, int64_t count, Arrays... arrays) {
-  const auto run = [&](auto width) { queue.run_each(count / width(), Body<width()>{activation, arrays...}); };
+void run_packets(const Queue<Launcher>& queue, Glu glu, int64_t count, Arrays... arrays) {
+  const auto run = [&](auto width) { queue.run_each(count / width(), Body<width()>{glu, arrays...}); };
   with_packet_width(run, count, arrays...);
 }
 

@@ -40,14 +40,13 @@ class LaunchedKernels final : public GpuKernelSet {
     gpu::rotate(queue_, x, cos, sin, head_dim, reverse, out);
   }
 
-  void gated_activation(Activation activation, int64_t count, Array gate, Array up,
-                        Array out) const override {
-    run_packets<GatedActivation>(queue_, activation, count, gate, up, out);
+  void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const override {
+    run_packets<GatedActivation>(queue_, glu, count, gate, up, out);
   }
 
-  void gated_activation_backward(Activation activation, int64_t count, Array gate, Array up,
-                                 Array out_gradient, Array gate_gradient, Array up_gradient) const override {
-    run_packets<GatedActivationBackward>(queue_, activation, count, gate, up, out_gradient, gate_gradient,
+  void gated_activation_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient,
+                                 Array gate_gradient, Array up_gradient) const override {
+    run_packets<GatedActivationBackward>(queue_, glu, count, gate, up, out_gradient, gate_gradient,
                                          up_gradient);
   }
 

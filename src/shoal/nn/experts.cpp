@@ -1,0 +1,89 @@
+#include "shoal/nn/experts.h"
+
+#include "shoal/backend/ops/packed_experts.h"
+
+namespace shoal::nn {
+
+Experts::Experts(const Scope& scope, const ExpertNames& names, const ExpertsSpec& spec)
+    : group_(scope.table.group()), spec_(spec) {
+  const std::string prefix = scope.prefix + names.module;
+  std::vector<Weight::Part> gate_up(names.each.up.size());
+  Weight::Part down;
+  const int64_t up_width = 2 * spec.intermediate_size / std::ssize(gate_up);
+  for (int64_t expert = 0; expert < (names.stacked ? 1 : spec.count); ++expert) {
+    const auto add = [&](const std::string& name, std::vector<int64_t> shape, layout::Use use) {
+      if (spec.transposed) std::swap(shape[0], shape[1]);
+      if (names.stacked) shape.insert(shape.begin(), spec.count);
+      const std::string tensor = names.stacked ? name : concat(expert, ".", name, ".weight");
+      return &scope.table.add(
+          {.name = prefix + tensor, .shape = shape, .transposed = spec.transposed, .use = use});
+    };
+    for (size_t i = 0; i < gate_up.size(); ++i)
+      gate_up[i].push_back(add(names.each.up[i], {up_width, scope.hidden_size}, layout::Use::Other));
+    down.push_back(add(names.each.down, {scope.hidden_size, spec.intermediate_size}, layout::Use::Down));
+  }
+  gate_up_ = &scope.table.add_weight(std::move(gate_up), spec.count);
+  down_ = &scope.table.add_weight({down}, spec.count);
+  if (!spec.bias) return;
+  const auto add_bias = [&](const std::string& stack, int64_t outputs) {
+    return &scope.table.add_vector(
+        {prefix + stack + "_bias", {spec.count, outputs}, layout::Role::Vector, layout::Fill::Zeros});
+  };
+  gate_up_bias_ = add_bias(names.each.up[0], up_width);
+  down_bias_ = add_bias(names.each.down, scope.hidden_size);
+}
+
+at::Tensor Experts::operator()(const at::Tensor& x, const ops::Routing& routing,
+                               const ForwardContext& context) const {
+  const at::Tensor term = context.is_generation() ? mix_packed(x, routing) : mix_grouped(x, routing, context);
+  return down_->spec().split.cuts() ? group_.sum(term, down_->spec().name) : term;
+}
+
+at::Tensor Experts::mix_packed(const at::Tensor& x, const ops::Routing& routing) const {
+  ops::PackedExperts experts{gate_up_->packed(), down_->packed(), spec_.activation, spec_.interleaved};
+  if (spec_.bias) experts.gate_up_bias = gate_up_bias_->packed().value();
+  if (spec_.bias && adds_down_bias()) experts.down_bias = down_bias_->packed().value();
+  return ops::mix_experts(x, experts, routing);
+}
+
+at::Tensor Experts::mix_grouped(const at::Tensor& x, const ops::Routing& routing,
+                                const ForwardContext& context) const {
+  const ops::ExpertGroups groups(routing, spec_.count);
+  const at::Tensor inputs = groups.spread(x);
+  ops::Tensors gate_up;
+  for (size_t i = 0; i < gate_up_->widths().size(); ++i)
+    gate_up.push_back(gate_up_->grouped_linear(groups, inputs, i));
+  if (spec_.bias) gate_up[0] = groups.add_bias(gate_up[0], gate_up_bias_->get(context).tracked_fp32());
+  if (gate_up.size() == 1) gate_up = ops::split_gate_up(gate_up[0], spec_.interleaved);
+  const at::Tensor outputs =
+      down_->grouped_linear(groups, ops::gated_activation(gate_up[0], gate_up[1], spec_.activation), 0);
+  if (!spec_.bias) return groups.combine(outputs);
+  // The other ranks add zeros, so that every rank gives the bias a gradient.
+  const at::Tensor bias = down_bias_->get(context).tracked_fp32();
+  return groups.combine(groups.add_bias(outputs, adds_down_bias() ? bias : bias * 0));
+}
+
+void Experts::describe(Description& description, int64_t top_k) const {
+  using tensor_parallel::LayerKind;
+  tensor_parallel::Region& region = description.regions.emplace_back();
+  region.axis = tensor_parallel::Region::Axis::Features;
+  const auto add = [&](const Weight& weight, LayerKind kind) {
+    for (const Weight::Part& part : weight.parts()) {
+      for (const ops::Parameter* matrix : part) region.members.push_back({matrix->spec().name, kind, true});
+    }
+  };
+  const LayerKind fused = spec_.interleaved ? LayerKind::InterleavedGateUp : LayerKind::FusedGateUp;
+  add(*gate_up_, gate_up_->parts().size() == 1 ? fused : LayerKind::Up);
+  add(*down_, LayerKind::Output);
+
+  const int64_t hidden = output_width(down_->spec()), width = input_width(down_->spec());
+  const double value = description.value_bytes();
+  description.inactive_weights += 3 * (spec_.count - top_k) * width * hidden;
+  // Each visit saves the expert's input, its output, three intermediate tensors and the routing's indices.
+  description.save(top_k * (value * (2 * hidden + 3 * width) + 5 * kIndexBytes));
+  // The outputs are weighted and summed in fp32.
+  description.need_scratch(top_k *
+                           std::max((value < kFp32Bytes ? 3 : 2) * kFp32Bytes * hidden, 2 * value * width));
+}
+
+}  // namespace shoal::nn
