@@ -27,6 +27,16 @@ def generation(label: str, weights: str, *speeds: float) -> list[Goal]:
     ]
 
 
+def recent_family(label: str) -> list[Goal]:
+    table = re.escape(f"Training {label}")
+    return [
+        Goal(f"{label}: training in bf16", table, "Shoal training in bf16", "transformers.*", 1.5),
+        Goal(f"{label}: training in fp32", table, "Shoal training in fp32", "transformers.*fp32", 1.5),
+        *generation(label, "fp16", 1.2, 1.2, 1.2),
+        *generation(label, "int4", 1.2, 1.2, 1.2),
+    ]
+
+
 STAGE_3, ANY_PEER, FP32_PEER = "Training .*: stage 3", "(DeepSpeed|torch).*", "(DeepSpeed|torch).*fp32"
 GOALS = [
     Goal("Training in bf16", STAGE_3, "Shoal, bf16", ANY_PEER, 2.1),
@@ -55,6 +65,8 @@ GOALS = [
     *generation("Granite 1B-A400M", "fp16", 2.5, 1.35, 2.6),
     *generation("Granite 1B-A400M", "int8", 4.0, 1.5, 3.0),
     *generation("Granite 1B-A400M", "int4", 2.6, 1.5, 2.6),
+    *recent_family("Qwen3.5-0.8B"),
+    *recent_family("Gemma-3-270M"),
     Goal("Serving 16 clients", "16 clients", "Shoal", "llama-server.*", 2.5),
 ]
 

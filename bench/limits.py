@@ -55,9 +55,11 @@ class Shape:
 
     @classmethod
     def of(cls, folder: Path) -> "Shape | None":
-        """None for a family whose config has other keys."""
+        """None for a family whose config has other keys, or whose layers are of other kinds."""
         config: dict[str, Any] = json.loads((folder / "config.json").read_text())
         if not {"rms_norm_eps", "intermediate_size", "num_key_value_heads"} <= config.keys():
+            return None
+        if "kv_lora_rank" in config or "linear_attention" in config.get("layer_types", []):
             return None
         head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         return cls(

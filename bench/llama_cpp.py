@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from bench import machine, processes
+from bench import machine, processes, random_models
 from bench.processes import Command
 from bench.sides import ROOT, peer_python, progress, run_peer
 
@@ -77,8 +77,13 @@ def converted(model: Path, kind: str = "F16") -> Path:
         progress(f"Converting {model} for llama.cpp")
         gguf.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=gguf.parent) as scratch:
-            script, partial = package() / "vendor/llama.cpp/convert_hf_to_gguf.py", Path(scratch, gguf.name)
-            run(peer_python(), script, model, "--outtype", "f16", "--outfile", partial)
+            source, partial = package() / "vendor/llama.cpp", Path(scratch, gguf.name)
+            if model.parent == random_models.home():
+                paths = f"{source}:{source / 'gguf-py'}:{ROOT}"
+                run_peer("convert_llama_cpp", model, partial, settings={"PYTHONPATH": paths})
+            else:
+                script = source / "convert_hf_to_gguf.py"
+                run(peer_python(), script, model, "--outtype", "f16", "--outfile", partial)
             partial.rename(gguf)
     return gguf if kind == "F16" else quantized(gguf, kind)
 

@@ -81,10 +81,10 @@ def tensors() -> Named:
     yield "lm_head.weight", matrix(VOCABULARY, HIDDEN, 3.0)
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, size: int = VOCABULARY) -> None:
     """Qwen2's rules with a stand-in vocabulary: the bytes, and then each token's number after a space."""
     words = sorted(ByteLevel.alphabet())
-    words += [f"Ġ{token}" for token in range(len(words), VOCABULARY - 1)] + ["<|endoftext|>"]
+    words += [f"Ġ{token}" for token in range(len(words), size - 1)] + ["<|endoftext|>"]
     Qwen2Tokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[]).save_pretrained(folder)
 
 

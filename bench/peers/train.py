@@ -56,10 +56,27 @@ def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
     return step
 
 
+def transformers_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    """One process, with the Trainer's mixed precision."""
+    optimizer = fused_adamw(model, config)
+
+    def step(row: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=config["bf16"]["enabled"]):
+            loss = model(input_ids=row, labels=row, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"])
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
 ENGINES: dict[str, Callable[[torch.nn.Module, dict[str, Any]], Step]] = {
     "deepspeed": functools.partial(deepspeed_step, "deepspeed"),
     "shoal-python": functools.partial(deepspeed_step, "shoal"),
     "fsdp2": fsdp2_step,
+    "transformers": transformers_step,
 }
 
 

@@ -164,10 +164,10 @@ def variants(setup: Setup) -> list[tuple[str, str, str]]:
     ]
 
 
-def run(setup: Setup) -> list[Table]:
+def compare(setup: Setup, models: list[tuple[str, str, str]]) -> list[Table]:
     rows: dict[Case, list[Row]] = {case: [] for case in CASES}
     faults: dict[Case, list[str]] = {case: [] for case in CASES}
-    for label, name, weights in variants(setup):
+    for label, name, weights in models:
         ending = f", {label}" if weights == "fp16" else f" {weights}, {label}"
         # transformers is slow, and no target is a ratio to it, so it runs once and only on request.
         is_wanted = setup.names("transformers") and (setup.round, weights) == (0, "fp16")
@@ -198,3 +198,7 @@ def run(setup: Setup) -> list[Table]:
                 for side, result in results.items()
             ]
     return [Table(case.title, rows[case], case.tokens_per_step, faults[case]) for case in CASES]
+
+
+def run(setup: Setup) -> list[Table]:
+    return compare(setup, variants(setup))
