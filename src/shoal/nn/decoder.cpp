@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
-#include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/activation.h"
+#include "shoal/nn/wanted_tokens.h"
 
 namespace shoal::nn {
 namespace {
+
+// The residual stream's name among the tensors that pass from layer to layer.
+constexpr const char* kHiddenStates = "hidden_states";
 
 std::vector<SequenceSpan> spans_of(const Batch& batch) {
   std::vector<SequenceSpan> spans;
@@ -19,13 +22,19 @@ std::vector<SequenceSpan> spans_of(const Batch& batch) {
   return spans;
 }
 
-ForwardContext make_context(const ModelConfig& config, const Batch& batch) {
+std::shared_ptr<const ForwardContext> make_context(const ModelConfig& config, const Batch& batch) {
   ForwardContext context{batch, Positions(spans_of(batch))};
   if (!batch.is_generation() && config.router_loss_weight != 0) {
     context.balance =
         std::make_shared<LoadBalancingLoss>(config.router_loss_weight, batch.offsets, batch.wanted);
   }
-  return context;
+  // It is shared, because activation checkpointing keeps a layer's closure until backward.
+  return std::make_shared<const ForwardContext>(std::move(context));
+}
+
+size_t last_layer_in(const CacheSpec& cache) {
+  const auto last_key = [](const auto& by_layer) { return by_layer.empty() ? 0 : by_layer.rbegin()->first; };
+  return std::max(last_key(cache.kv), last_key(cache.states));
 }
 
 at::Tensor scaled(const at::Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
@@ -47,6 +56,7 @@ Decoder::Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel
   if (projects) {
     project_in_.emplace(Linear(table_, {{root + "project_in", config.hidden_size}}, {config.embedding_size}));
   }
+  if (config.per_layer_embedding) per_layer_embedding_.emplace(table_, config);
   trains_embeddings_ = std::ranges::any_of(table_.units()[kRootUnit].parameters, &ops::Parameter::trainable);
   if (projects) {
     project_out_.emplace(
@@ -63,37 +73,58 @@ Decoder::Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel
     layers_.emplace_back(Scope{table_, config.names.layer(i) + ".", i, config.hidden_size}, config.layers[i]);
   }
   table_.check_selection();
+  last_caching_layer_ = last_layer_in(describe().cache);
 }
 
 Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) const {
-  // The context is shared, because activation checkpointing keeps a layer's closure until backward.
-  const auto context = std::make_shared<const ForwardContext>(make_context(config_, batch));
-  // Generation drops the unwanted tokens after the last mixer. Training cannot, since dropout and the
-  // routers' loss work on whole sequences.
-  const bool selects_early = batch.is_generation();
-  at::Tensor hidden = embed(batch.ids, *context);
+  std::optional<WantedTokens> wanted;
+  std::shared_ptr<const ForwardContext> context = make_context(config_, batch);
+  // Generation drops the unwanted tokens as soon as they are in every cache. Training cannot, since dropout
+  // and the routers' loss work on whole sequences.
+  const bool drops_tokens = batch.is_generation() && batch.wanted.numel() < batch.ids.numel();
+
+  ops::NamedTensors carried = {{kHiddenStates, embed(batch.ids, *context)}};
+  if (per_layer_embedding_) carried.merge((*per_layer_embedding_)(carried.at(kHiddenStates), *context));
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const at::Tensor kept = selects_early && i + 1 == layers_.size() ? batch.wanted : at::Tensor();
-    const auto layer = [this, i, context, kept](const at::Tensor& input) {
-      return layers_[i].forward(input, *context, kept);
-    };
-    hidden = run(kRootUnit + 1 + i, layer, hidden);
+    if (drops_tokens && i == last_caching_layer_ + 1) {
+      if (batch.wanted.numel() == 0) break;
+      context = make_context(config_, wanted.emplace(batch).batch());
+    }
+    const at::Tensor kept = drops_tokens && i == last_caching_layer_ ? batch.wanted : at::Tensor();
+    for (auto& [name, output] : run(kRootUnit + 1 + i, block_of(i, context, kept), carried)) {
+      carried[name] = std::move(output);
+    }
   }
+
+  at::Tensor hidden = carried.at(kHiddenStates);
   if (final_norm_) hidden = (*final_norm_)(hidden, *context);
   if (project_out_) hidden = (*project_out_)(hidden, *context)[0];
-  if (!selects_early) hidden = hidden.index_select(0, batch.wanted);
+  if (!batch.is_generation()) hidden = hidden.index_select(0, batch.wanted);
   return {scaled(hidden, config_.logit_scale), context->balance};
+}
+
+// The block's outputs are the residual stream, and whichever shared tensors the layer added or replaced.
+ops::Block Decoder::block_of(size_t layer, const std::shared_ptr<const ForwardContext>& context,
+                             const at::Tensor& kept) const {
+  return [this, layer, context, kept](const ops::NamedTensors& inputs) {
+    context->shared = inputs;
+    context->shared.erase(kHiddenStates);
+    const at::Tensor hidden = layers_[layer].forward(inputs.at(kHiddenStates), *context, kept);
+    // The graph keeps the context alive, so the context must not keep the graph's tensors.
+    ops::NamedTensors outputs = std::exchange(context->shared, {});
+    std::erase_if(outputs, [&](const auto& output) {
+      return inputs.contains(output.first) && inputs.at(output.first).is_same(output.second);
+    });
+    outputs[kHiddenStates] = hidden;
+    return outputs;
+  };
 }
 
 at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) const {
   at::Tensor hidden = embedding_.rows(ids, context, config_.padding_id);
-  double scale = config_.embedding_scale;
-  if (config_.rounds_embedding_scale) {
-    const at::ScalarType type =
-        context.is_generation() ? accelerator::scalar_type(embedding_.packed_dtype()) : hidden.scalar_type();
-    scale = at::scalar_tensor(scale, type).item<double>();
-  }
-  hidden = scaled(hidden, scale);
+  const double scale = config_.embedding_scale;
+  hidden =
+      scaled(hidden, config_.rounds_embedding_scale ? embedding_.round_like(hidden, scale, context) : scale);
   if (project_in_) hidden = (*project_in_)(hidden, context)[0];
   if (const auto& learned = config_.learned_positions) {
     hidden = hidden + positions_->rows(context.positions.ids(learned->offset), context);
@@ -113,10 +144,7 @@ ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
 }
 
 at::Tensor Decoder::logits(const Batch& batch) const {
-  const auto run = [](size_t /*unit*/, const ops::Block& block, const at::Tensor& input) {
-    return block(input);
-  };
-  return ops::soft_cap(head().logits(forward(batch, run).states), config_.logit_softcap);
+  return ops::soft_cap(head().logits(forward(batch).states), config_.logit_softcap);
 }
 
 Description Decoder::describe(DType dtype, bool on_gpu) const {
@@ -124,6 +152,7 @@ Description Decoder::describe(DType dtype, bool on_gpu) const {
   Description description{.dtype = dtype, .on_gpu = on_gpu, .activations = {{}}};
   description.regions.push_back({.members = {{config_.names.embedding_weight(), LayerKind::Embedding}}});
   if (head_) description.regions.push_back({.members = {{kHeadName, LayerKind::Head}}});
+  if (per_layer_embedding_) per_layer_embedding_->describe(description);
   if (final_norm_) {
     final_norm_->describe(description, config_.hidden_size, /*output_is_needed=*/false);
   } else {

@@ -7,6 +7,7 @@
 #include "shoal/nn/embedding.h"
 #include "shoal/nn/linear.h"
 #include "shoal/nn/model_config.h"
+#include "shoal/nn/per_layer_input.h"
 
 namespace shoal::nn {
 
@@ -19,7 +20,11 @@ class Decoder {
 
   // Runs one layer, so that training can gather its weights first or checkpoint its activations.
   using BlockRunner =
-      std::function<at::Tensor(size_t unit, const ops::Block& block, const at::Tensor& input)>;
+      std::function<ops::NamedTensors(size_t unit, const ops::Block& block, const ops::NamedTensors& inputs)>;
+  static ops::NamedTensors run_directly(size_t /*unit*/, const ops::Block& block,
+                                        const ops::NamedTensors& inputs) {
+    return block(inputs);
+  }
 
   struct Forward {
     at::Tensor states;  // The head's input: [wanted tokens, embedding_size].
@@ -34,7 +39,7 @@ class Decoder {
   const ParameterTable& parameters() const { return table_; }
   ParameterTable& parameters() { return table_; }
 
-  Forward forward(const Batch& batch, const BlockRunner& run) const;
+  Forward forward(const Batch& batch, const BlockRunner& run = run_directly) const;
 
   // The cross-entropy as ops::head_loss computes it, plus the routers' load-balancing loss.
   ops::HeadLoss loss(const Forward& forward, const at::Tensor& targets,
@@ -51,6 +56,8 @@ class Decoder {
 
  private:
   at::Tensor embed(const at::Tensor& ids, const ForwardContext& context) const;
+  ops::Block block_of(size_t layer, const std::shared_ptr<const ForwardContext>& context,
+                      const at::Tensor& kept) const;
   const Embedding& head() const { return head_ ? *head_ : embedding_; }
 
   const ModelConfig& config_;
@@ -58,10 +65,12 @@ class Decoder {
   Embedding embedding_;
   std::optional<Embedding> positions_;
   std::optional<Linear> project_in_, project_out_;  // From embedding_size to hidden_size, and back.
+  std::optional<PerLayerEmbedding> per_layer_embedding_;
   bool trains_embeddings_;
   std::optional<Norm> final_norm_;
   std::optional<Embedding> head_;  // Empty if it is tied.
   std::vector<DecoderLayer> layers_;
+  size_t last_caching_layer_;  // The last layer that stores anything about its tokens in generation.
 };
 
 }  // namespace shoal::nn

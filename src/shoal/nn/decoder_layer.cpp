@@ -20,6 +20,10 @@ DecoderLayer::DecoderLayer(const Scope& scope, const LayerSpec& spec)
                           sublayer.scale,
                           {scope.prefix + sublayer.dropout.name, sublayer.dropout.rate}});
   }
+  if (!spec.scale_buffer.empty()) {
+    scale_ = &scope.table.add_buffer(
+        {scope.prefix + spec.scale_buffer, {1}, layout::Role::Vector, layout::Fill::Ones});
+  }
 }
 
 at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& context,
@@ -42,8 +46,13 @@ at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& 
     // ATen's fused add with a factor rounds differently in a row's last elements, so it would make a token's
     // result depend on its place in the batch.
     hidden = hidden + (sublayer.scale == 1 ? x : x * sublayer.scale);
-    hidden = normed(sublayer.sum_norm, is_mixer ? keep(hidden) : hidden);
+    if (is_mixer) {
+      hidden = keep(hidden);
+      for (auto& [name, tensor] : context.shared) tensor = keep(tensor);
+    }
+    hidden = normed(sublayer.sum_norm, hidden);
   }
+  if (scale_ != nullptr) hidden = hidden * scale_->get(context).value();
   if (!layer_drop_.is_active(context)) return hidden;
   // LayerDrop. The layer has run for the sequences that skip it too, since every rank must reach the same
   // collectives. With a width of 0, all the tokens of a sequence draw the same number.

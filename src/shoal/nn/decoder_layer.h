@@ -28,6 +28,8 @@ struct SublayerSpec {
 struct LayerSpec {
   std::vector<SublayerSpec> sublayers;
   double layer_drop = 0;  // The probability that a sequence skips the layer in training.
+  std::string
+      scale_buffer;  // Unless it is empty, the name of a stored number that multiplies the layer's output.
 
   SublayerSpec& mixer() { return sublayers.at(0); }
   SublayerSpec& feed_forward() { return sublayers.at(1); }
@@ -51,7 +53,7 @@ class DecoderLayer {
  public:
   DecoderLayer(const Scope& scope, const LayerSpec& spec);
 
-  // If `kept` is defined, it lists the only tokens that continue after the mixer.
+  // If `kept` is defined, it lists the only tokens that continue after the mixer, in the shared tensors too.
   at::Tensor forward(const at::Tensor& input, const ForwardContext& context, const at::Tensor& kept) const;
   void describe(Description& description) const;
 
@@ -67,6 +69,7 @@ class DecoderLayer {
 
   int64_t hidden_size_;
   std::vector<Sublayer> sublayers_;
+  const Vector* scale_ = nullptr;
   Dropout layer_drop_;
 };
 

@@ -1,5 +1,6 @@
 #include "shoal/nn/embedding.h"
 
+#include "shoal/backend/accelerator/device.h"
 #include "shoal/core/error.h"
 
 namespace shoal::nn {
@@ -25,6 +26,13 @@ at::Tensor Embedding::rows(const at::Tensor& ids, const ForwardContext& context,
   const at::Tensor indices = (ids - own.begin).clamp(0, own.size() - 1);
   const at::Tensor found = weight_.rows(indices, context, padding_id);
   return group_.sum(found.masked_fill((indices + own.begin != ids).unsqueeze(1), 0), spec().name);
+}
+
+double Embedding::round_like(const at::Tensor& rows, double factor, const ForwardContext& context) const {
+  // Generation's rows are fp32 whatever the weights were packed for.
+  const at::ScalarType type =
+      context.is_generation() ? accelerator::scalar_type(weight_.packed_dtype()) : rows.scalar_type();
+  return at::scalar_tensor(factor, type).item<double>();
 }
 
 at::Tensor Embedding::logits(const at::Tensor& hidden) const {

@@ -22,8 +22,8 @@ class Embedding {
   at::Tensor rows(const at::Tensor& ids, const ForwardContext& context,
                   std::optional<int64_t> padding_id = std::nullopt) const;
 
-  // The dtype that the weights were packed for, whereas generation's activations are always fp32.
-  DType packed_dtype() const { return weight_.packed_dtype(); }
+  // Rounds a factor for some looked-up rows to the weights' dtype, as Gemma does.
+  double round_like(const at::Tensor& rows, double factor, const ForwardContext& context) const;
 
   // Returns fp32 [tokens, all ids]. For generation only.
   at::Tensor logits(const at::Tensor& hidden) const;

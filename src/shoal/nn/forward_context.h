@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "shoal/backend/ops/autograd.h"
 #include "shoal/core/random.h"
 #include "shoal/nn/adapter_map.h"
 #include "shoal/nn/cache.h"
@@ -30,6 +31,11 @@ struct Batch {
 struct ForwardContext : Batch {
   Positions positions;
   std::shared_ptr<LoadBalancingLoss> balance;  // Null unless the model has that loss.
+
+  // The tensors that cross layers beside the residual stream, each with a row for every token. A module may
+  // read what the embedding or an earlier layer put here, and add its own. The decoder makes them inputs and
+  // outputs of the layers, so their gradients find the way back under ZeRO and activation checkpointing.
+  mutable ops::NamedTensors shared;
 };
 
 }  // namespace shoal::nn

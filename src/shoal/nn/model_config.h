@@ -26,6 +26,13 @@ struct LearnedPositions {
   int64_t offset = 0;  // The row that the first token reads.
 };
 
+// A second embedding, from which every layer gets an input of its own. See nn/per_layer_input.h.
+struct PerLayerEmbeddingSpec {
+  int64_t vocabulary_size;
+  int64_t width;  // For one layer.
+  NormSpec norm;
+};
+
 // The architecture of a model, as its family's file in models/families reads it from config.json: an
 // embedding, a list of layers, and an output head.
 struct ModelConfig {
@@ -44,6 +51,7 @@ struct ModelConfig {
   bool rounds_embedding_scale = false;  // Gemma first rounds the scale to the dtype of the weights.
   double embedding_dropout = 0;
   std::optional<LearnedPositions> learned_positions;
+  std::optional<PerLayerEmbeddingSpec> per_layer_embedding;
 
   std::vector<LayerSpec> layers;
 

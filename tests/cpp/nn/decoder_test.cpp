@@ -97,9 +97,8 @@ TEST(Decoder, GeneratesFromUnlikeLayersWhatItComputesInTraining) {
     table.pack_unit(unit, packing);
   }
   const at::Tensor ids = at::randint(kVocabulary, {kTokens}, at::kLong);
-  const auto run = [](size_t, const ops::Block& block, const at::Tensor& input) { return block(input); };
   const at::Tensor expected =
-      decoder.forward({.ids = ids, .offsets = {0, kTokens}, .wanted = at::arange(kTokens)}, run)
+      decoder.forward({.ids = ids, .offsets = {0, kTokens}, .wanted = at::arange(kTokens)})
           .states.mm(table.at(config.head_weight()).value().t());
 
   Cache cache(decoder.describe().cache, DType::Fp32, {.blocks = 3, .sliding_blocks = 3});

@@ -54,6 +54,12 @@ Closure* producer_of(const at::Tensor& x) {
   return node == nullptr ? nullptr : &closure_in(node->ctx_);
 }
 
+Tensors values_of(const NamedTensors& named) {
+  Tensors values;
+  for (const auto& [name, value] : named) values.push_back(value);
+  return values;
+}
+
 }  // namespace
 
 Tensors attach_backward(const Tensors& outputs, const Tensors& inputs, Backward backward) {
@@ -96,20 +102,27 @@ void run_backward(const Tensors& outputs, const Tensors& gradients) {
   torch::autograd::backward(roots, seeds);
 }
 
-at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains) {
-  at::Tensor output;
+NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains) {
+  NamedTensors outputs;
   {
     const at::NoGradGuard no_graph;
-    output = block(input);
+    outputs = block(inputs);
   }
-  Tensors inputs = {input};
-  if (trains) inputs.push_back(make_anchor());
-  return attach_backward(output, inputs, [block, input](const at::Tensor& gradient) -> Tensors {
+  const auto backward = [block, inputs](const Tensors& output_gradients) {
     const at::AutoGradMode with_graph(true);
-    const at::Tensor leaf = input.detach().requires_grad_(input.requires_grad());
-    run_backward({block(leaf)}, {gradient});
-    return {leaf.grad()};
-  });
+    NamedTensors leaves;
+    for (const auto& [name, input] : inputs)
+      leaves[name] = input.detach().requires_grad_(input.requires_grad());
+    run_backward(values_of(block(leaves)), output_gradients);
+    Tensors gradients;
+    for (const auto& [name, leaf] : leaves) gradients.push_back(leaf.grad());
+    return gradients;
+  };
+  Tensors sources = values_of(inputs);
+  if (trains) sources.push_back(make_anchor());
+  const Tensors attached = attach_backward(values_of(outputs), sources, backward);
+  for (size_t i = 0; auto& [name, output] : outputs) output = attached[i++];
+  return outputs;
 }
 
 }  // namespace shoal::ops

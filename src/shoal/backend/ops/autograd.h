@@ -3,6 +3,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <map>
+#include <string>
 #include <vector>
 
 // Custom backward functions as closures. This wrapper keeps LibTorch's autograd headers, which are slow to
@@ -10,6 +12,7 @@
 namespace shoal::ops {
 
 using Tensors = std::vector<at::Tensor>;
+using NamedTensors = std::map<std::string, at::Tensor>;
 
 // Maps the outputs' gradients to the inputs'. An input whose entry is undefined or missing gets no gradient.
 using Backward = std::function<Tensors(const Tensors& output_gradients)>;
@@ -36,10 +39,12 @@ at::Tensor make_anchor();
 // Runs backward, on the calling thread, from those of `outputs` that require a gradient.
 void run_backward(const Tensors& outputs, const Tensors& gradients);
 
-using Block = std::function<at::Tensor(const at::Tensor&)>;
+// A part of a model, such as a layer. It need not use all its inputs.
+using Block = std::function<NamedTensors(const NamedTensors&)>;
 
-// Activation checkpointing: keeps only the input, and runs the block again in backward. `trains` says whether
-// the block has trainable parameters. Randomness is counter-based, so there is no generator state to restore.
-at::Tensor recompute_in_backward(const Block& block, const at::Tensor& input, bool trains);
+// Activation checkpointing: keeps only the inputs, and runs the block again in backward. `trains` says
+// whether the block has trainable parameters. Randomness is counter-based, so there is no generator state to
+// restore.
+NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains);
 
 }  // namespace shoal::ops

@@ -113,7 +113,8 @@ class FootprintCalculator {
     const double root_buffers = gathered_[0] + unreduced_[0];
     const double input = value_ * model_.hidden_size * tokens_;
     double kept = root.saved.at(tokens_, pairs_);
-    Transient peak;
+    // The embeddings' backward comes last, when the layers have freed what they saved.
+    Transient peak{kept + root.scratch.per_token * tokens_, root_buffers};
     for (size_t block = 1; block < model_.units.size(); ++block) {
       const Unit& unit = model_.units[block];
       const double own = unit.activations.saved.at(tokens_, pairs_);

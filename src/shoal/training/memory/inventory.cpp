@@ -21,7 +21,8 @@ void add_tensor(Inventory::Unit& unit, const TensorSpec& spec) {
   if (spec.trainable) unit.trainable += elements;
   const auto alike = std::ranges::find_if(unit.tensors, [&](const Inventory::TensorKind& known) {
     return known.spec.shape == spec.shape && known.spec.role == spec.role &&
-           known.spec.trainable == spec.trainable && known.spec.split.mesh_axes == spec.split.mesh_axes;
+           known.spec.trainable == spec.trainable && known.spec.keeps_fp32 == spec.keeps_fp32 &&
+           known.spec.split.mesh_axes == spec.split.mesh_axes;
   });
   if (alike == unit.tensors.end()) {
     unit.tensors.push_back({spec, elements});
@@ -57,6 +58,7 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
       const TensorSpec& spec = parameter->spec();
       add_tensor(unit, spec);
       parameters += spec.whole_elements();
+      if (spec.role != layout::Role::Embedding || &spec == &head) multiplies_per_token += spec.elements();
       if (spec.trainable) unsplit_trainable += spec.whole_elements();
       // With 16-bit values, a GPU writes a weight's gradient to an fp32 temporary before it accumulates it.
       if (on_gpu && settings.dtype != DType::Fp32 && spec.trainable && (!is_root || &spec == &head)) {
@@ -66,7 +68,6 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
     }
     if (!is_root) gradients_flow |= unit.trainable > 0;
     unit.has_backward = is_root || gradients_flow;
-    multiplies_per_token += unit.all;
     units.push_back(std::move(unit));
   }
 }

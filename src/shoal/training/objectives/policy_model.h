@@ -9,16 +9,17 @@ namespace shoal::objectives {
 struct PolicyModel {
   // Gathers each layer's weights while it runs. The root unit must be gathered already.
   nn::Decoder::Forward forward(const nn::Batch& batch) const {
-    return decoder.forward(batch, [this](size_t unit, const ops::Block& block, const at::Tensor& input) {
+    const auto run = [this](size_t unit, const ops::Block& block, const ops::NamedTensors& inputs) {
       engine.coordinator().pre_forward(unit);
       // Recomputing inside the unit reuses the gather that backward needs anyway.
-      at::Tensor output =
+      ops::NamedTensors outputs =
           activation_checkpointing
-              ? ops::recompute_in_backward(block, input, zero::trains(engine.model().units()[unit]))
-              : block(input);
+              ? ops::recompute_in_backward(block, inputs, zero::trains(engine.model().units()[unit]))
+              : block(inputs);
       engine.coordinator().post_forward(unit);
-      return output;
-    });
+      return outputs;
+    };
+    return decoder.forward(batch, run);
   }
 
   const nn::Decoder& decoder;

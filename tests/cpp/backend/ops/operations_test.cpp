@@ -191,13 +191,23 @@ TEST_P(Operation, NanReachesTheResult) {
 
 TEST_P(Operation, RecomputingGivesTheSameBits) {
   Parameter& weight = parameter({9, 9});
-  const Block block = [&](const at::Tensor& x) {
-    return gated_activation(ops::linear(x, weight), x, Activation::Silu);
+  // Its inputs and its outputs are several, and it leaves one of the inputs alone.
+  const Block block = [&](const NamedTensors& x) -> NamedTensors {
+    const at::Tensor gate = ops::linear(x.at("a"), weight);
+    return {{"gate", gate}, {"product", gated_activation(gate, x.at("c"), Activation::Silu)}};
   };
-  const Tensors inputs = {random({5, 9})};
-  const Tensors kept = run([&](const Tensors& x) { return block(x[0]); }, inputs);
+  const auto run_through =
+      [&, inputs = Tensors{random({5, 9}), random({5, 9}), random({5, 9})}](const Block& form) {
+        return run(
+            [&](const Tensors& x) {
+              const NamedTensors outputs = form({{"a", x[0]}, {"b", x[1]}, {"c", x[2]}});
+              return outputs.at("product") * x[1] + outputs.at("gate");
+            },
+            inputs);
+      };
+  const Tensors kept = run_through(block);
   const Tensors again =
-      run([&](const Tensors& x) { return recompute_in_backward(block, x[0], true); }, inputs);
+      run_through([&](const NamedTensors& x) { return recompute_in_backward(block, x, true); });
   for (size_t i = 0; i < kept.size(); ++i) EXPECT_TRUE(again[i].equal(kept[i]));
 }
 

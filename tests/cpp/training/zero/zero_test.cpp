@@ -37,12 +37,13 @@ at::Tensor pattern(int64_t seed, at::IntArrayRef shape) {
 
 at::Tensor first_weight(int name) { return pattern(name, {kWidth, kWidth}); }
 
-using Around = std::function<at::Tensor(size_t unit, const at::Tensor&, const ops::Block&)>;
+using Layer = std::function<at::Tensor(const at::Tensor&)>;
+using Around = std::function<at::Tensor(size_t unit, const at::Tensor&, const Layer&)>;
 
 at::Tensor loss_of_row(int64_t row, const ops::Tensors& weights, const Around& around, int part = 0,
                        int parts = 1) {
   at::Tensor x = pattern(10 + row, {kTokens, kWidth}).chunk(parts)[part].mm(weights[Input]);
-  const ops::Block twice = [&](const at::Tensor& in) {
+  const Layer twice = [&](const at::Tensor& in) {
     const at::Tensor out = in.mm(weights[Twice]).tanh();
     return row == 0 ? out + in.mm(weights[Rare]) : out;
   };
@@ -63,7 +64,7 @@ Result train_plainly(int steps) {
   }
   for (int step = 0; step < steps; ++step) {
     for (int64_t row = 0; row < kRows; ++row) {
-      loss_of_row(row, result.weights, [](size_t, const at::Tensor& x, const ops::Block& block) {
+      loss_of_row(row, result.weights, [](size_t, const at::Tensor& x, const Layer& block) {
         return block(x);
       }).backward();
     }
@@ -112,7 +113,7 @@ struct Sharded {
       coordinator.pre_forward(0);
       const at::Tensor loss = loss_of_row(
           row, weights,
-          [&](size_t unit, const at::Tensor& x, const ops::Block& block) {
+          [&](size_t unit, const at::Tensor& x, const Layer& block) {
             coordinator.pre_forward(unit);
             at::Tensor output = block(x);
             coordinator.post_forward(unit);
