@@ -24,7 +24,7 @@ Matrix host(const Matrix& matrix) {
   return {host(matrix.values), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
 }
 kernels::KvLayer host(const kernels::KvLayer& cache) {
-  return {host(cache.first_block), cache.block_stride, cache.num_kv_heads, cache.head_dim};
+  return {host(cache.first_block), cache.block_stride, cache.num_kv_heads, cache.head_dim, cache.latent_dim};
 }
 kernels::QuantizedMatrix host(const kernels::QuantizedMatrix& matrix) {
   return {host(matrix.codes), host(matrix.scales), host(matrix.zeros), matrix.inputs, matrix.quant_config};
@@ -90,7 +90,7 @@ class Kernels final : public kernels::GpuKernelSet {
   void attend_cached(const kernels::CachedAttention& given, const Matrix& out) const override {
     launch("attend_cached")
         .attend_cached({host(given.queries), host(given.cache), host(given.places), given.longest,
-                        given.window, given.scale, host(given.key_bias), given.softcap},
+                        given.window, given.scale, host(given.key_bias), given.softcap, host(given.sinks)},
                        host(out));
   }
 

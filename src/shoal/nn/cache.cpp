@@ -10,7 +10,7 @@ int64_t kv_bytes_per_token(const CacheSpec& spec, DType dtype, bool with_window)
   int64_t bytes = 0;
   for (const auto& [layer, shape] : spec.kv) {
     if (shape.window.has_value() != with_window) continue;
-    bytes += ops::KvShape{1, shape.num_kv_heads, shape.head_dim, dtype}.bytes_per_token();
+    bytes += ops::KvShape{1, shape.num_kv_heads, shape.head_dim, dtype, shape.latent_dim}.bytes_per_token();
   }
   return bytes;
 }
@@ -44,7 +44,8 @@ Cache::Cache(const CacheSpec& spec, DType dtype, const layout::CacheSize& size) 
   std::map<CacheSpec::KeysAndValues, std::vector<int64_t>> layers_by_shape;
   for (const auto& [layer, shape] : spec.kv) layers_by_shape[shape].push_back(layer);
   for (const auto& [shape, layers] : layers_by_shape) {
-    const ops::KvShape together{std::ssize(layers), shape.num_kv_heads, shape.head_dim, dtype};
+    const ops::KvShape together{std::ssize(layers), shape.num_kv_heads, shape.head_dim, dtype,
+                                shape.latent_dim};
     const int64_t blocks = shape.window ? size.sliding_blocks : size.blocks;
     ops::KvCache& pages = kv_pages_.try_emplace(shape, together, blocks).first->second;
     for (int64_t i = 0; i < std::ssize(layers); ++i)

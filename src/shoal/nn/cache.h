@@ -14,6 +14,7 @@ struct CacheSpec {
   struct KeysAndValues {
     int64_t num_kv_heads, head_dim;
     std::optional<int64_t> window;  // If set, the blocks behind it are freed.
+    int64_t latent_dim = 0;         // As in ops::KvShape.
     auto operator<=>(const KeysAndValues&) const = default;
   };
 

@@ -14,35 +14,42 @@ namespace shoal::ops {
 namespace {
 
 // Calls attend(sequence, heads) with each sequence's queries, keys and values as [1, query heads, length,
-// head_dim], and joins the results into [tokens, heads x head_dim].
+// head size], and joins the results into [tokens, heads x head size].
 template <typename Attend>
 at::Tensor for_each_sequence(const Tensors& inputs, const AttentionShape& shape, const Attend& attend) {
+  const int64_t query_heads = inputs[0].size(1) / shape.head_dim,
+                kv_heads = inputs[1].size(1) / shape.head_dim;
   Tensors results;
   for (size_t i = 0; i + 1 < shape.offsets.size(); ++i) {
     Tensors heads;
     for (const at::Tensor& all : inputs) {
+      const int64_t count = heads.empty() ? query_heads : kv_heads;
       const at::Tensor own =
-          all.slice(0, shape.offsets[i], shape.offsets[i + 1]).unflatten(1, {-1, shape.head_dim});
-      heads.push_back(own.repeat_interleave(inputs[0].size(1) / all.size(1), 1).transpose(0, 1).unsqueeze(0));
+          all.slice(0, shape.offsets[i], shape.offsets[i + 1]).unflatten(1, {count, all.size(1) / count});
+      heads.push_back(own.repeat_interleave(query_heads / count, 1).transpose(0, 1).unsqueeze(0));
     }
     results.push_back(attend(i, heads).squeeze(0).transpose(0, 1).flatten(1));
   }
   return at::cat(results);
 }
 
-// Builds the whole matrix of weights. ATen's attention cannot cap scores, and its dropout draws masks that
-// depend on the batch.
+// ATen's attention has neither a cap nor sinks, and its dropout draws masks that depend on the batch.
+bool needs_eager_form(const AttentionShape& shape) {
+  return shape.dropout > 0 || shape.softcap > 0 || shape.sinks.defined();
+}
+
+// Builds the whole matrix of weights.
 at::Tensor attend_eagerly(const Tensors& heads, const at::Tensor& mask, size_t sequence,
                           const AttentionShape& shape) {
   const at::Tensor scores = soft_cap(heads[0].matmul(heads[1].mT()) * shape.scale, shape.softcap);
-  const at::Tensor weights = (scores + mask).softmax(-1);
+  const at::Tensor weights = softmax_with_sinks(scores + mask, shape.sinks);
   if (shape.dropout == 0) return weights.matmul(heads[2]);
   const int64_t count = heads[0].size(1), length = heads[0].size(2);
   std::vector<RandomKey> rows;
   for (const RandomKey& head : std::span(shape.noise).subspan(sequence * count, count)) {
     for (int64_t position = 0; position < length; ++position) rows.push_back(head.with(position));
   }
-  return dropout(weights.view({-1, length}), shape.dropout, rows).view(weights.sizes()).matmul(heads[2]);
+  return dropout(weights.reshape({-1, length}), shape.dropout, rows).view(weights.sizes()).matmul(heads[2]);
 }
 
 at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
@@ -57,7 +64,7 @@ at::Tensor plain(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                                 ? shape.key_bias.narrow(1, 0, length).unsqueeze(1).unsqueeze(0)
                                 : at::zeros({1, 1}, wide[0].options());
     const at::Tensor mask = at::where(visible, bias, -std::numeric_limits<float>::infinity());
-    if (shape.dropout > 0 || shape.softcap > 0) return attend_eagerly(heads, mask, sequence, shape);
+    if (needs_eager_form(shape)) return attend_eagerly(heads, mask, sequence, shape);
     return at::scaled_dot_product_attention(heads[0], heads[1], heads[2], mask, /*dropout_p=*/0,
                                             /*is_causal=*/false, shape.scale);
   };
@@ -68,7 +75,9 @@ at::Tensor tuned(const at::Tensor& queries, const at::Tensor& keys, const at::Te
                  const AttentionShape& shape) {
   const CpuAttention attention{queries, keys, values, shape};
   const CpuAttention::Result result = attention.forward();
-  return attach_backward(result.out, {queries, keys, values},
+  Tensors inputs = {queries, keys, values};
+  if (shape.sinks.defined()) inputs.push_back(shape.sinks);
+  return attach_backward(result.out, inputs,
                          [=](const at::Tensor& gradient) { return attention.backward(result, gradient); });
 }
 
@@ -104,15 +113,18 @@ kernels::Attention describe(const CpuAttention& attention) {
           .pairs = queries.scalar_type() == at::kBFloat16 ? accelerator::pair_multiplier() : nullptr,
           .dropout = shape.dropout,
           .noise = shape.noise,
-          .softcap = shape.softcap};
+          .softcap = shape.softcap,
+          .sinks = floats_or_null(shape.sinks)};
 }
 
 }  // namespace
 
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape) {
-  const bool is_ordinary = !shape.key_bias.defined() && shape.dropout == 0 && shape.softcap == 0;
-  if (has_flash_attention(queries, shape.head_dim) && is_ordinary) {
+  ensure(!shape.sinks.defined() || shape.sinks.numel() * shape.head_dim == queries.size(1),
+         "attention needs one sink for each query head");
+  const bool is_ordinary = !shape.key_bias.defined() && !needs_eager_form(shape);
+  if (has_flash_attention(queries, shape.head_dim) && is_ordinary && values.size(1) == keys.size(1)) {
     return flash(queries, keys, values, shape);
   }
   if (accelerator::capabilities_for(queries) != nullptr && is_ordinary && !shape.window) {
@@ -124,9 +136,16 @@ at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at
   return tuned(queries.contiguous(), keys.contiguous(), values.contiguous(), shape);
 }
 
+at::Tensor softmax_with_sinks(const at::Tensor& scores, const at::Tensor& sinks) {
+  if (!sinks.defined()) return scores.softmax(-1);
+  const at::Tensor column = sinks.view({-1, 1, 1}).expand_as(scores.narrow(-1, 0, 1));
+  return at::cat({scores, column}, -1).softmax(-1).narrow(-1, 0, scores.size(-1));
+}
+
 CpuAttention::Result CpuAttention::forward() const {
-  Result result{at::empty_like(queries), at::empty({queries.size(1) / shape.head_dim, queries.size(0)},
-                                                   queries.options().dtype(at::kFloat))};
+  const int64_t tokens = queries.size(0), group = queries.size(1) / keys.size(1);
+  Result result{at::empty({tokens, group * values.size(1)}, queries.options()),
+                at::empty({queries.size(1) / shape.head_dim, tokens}, queries.options().dtype(at::kFloat))};
   kernels::attend(describe(*this), matrix_of(result.out), result.logsumexp.data_ptr<float>());
   return result;
 }
@@ -134,15 +153,19 @@ CpuAttention::Result CpuAttention::forward() const {
 std::vector<at::Tensor> CpuAttention::backward(const Result& result, const at::Tensor& gradient) const {
   const at::Tensor of_queries = at::empty_like(queries);
   const at::Tensor of_keys = at::zeros_like(queries, at::kFloat);
-  const at::Tensor of_values = at::zeros_like(queries, at::kFloat);
-  kernels::attend_backward(
-      describe(*this), matrix_of(result.out), result.logsumexp.data_ptr<float>(),
-      {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys), matrix_of(of_values)});
+  const at::Tensor of_values = at::zeros_like(result.out, at::kFloat);
+  const at::Tensor of_sinks = shape.sinks.defined() ? at::empty_like(result.logsumexp) : at::Tensor();
+  kernels::attend_backward(describe(*this), matrix_of(result.out), result.logsumexp.data_ptr<float>(),
+                           {matrix_of(gradient), matrix_of(of_queries), matrix_of(of_keys),
+                            matrix_of(of_values), floats_or_null(of_sinks)});
   const auto by_kv_head = [&](const at::Tensor& by_query_head) {
-    const at::Tensor groups = by_query_head.unflatten(1, {keys.size(1) / shape.head_dim, -1, shape.head_dim});
+    const at::Tensor groups =
+        by_query_head.unflatten(1, {keys.size(1) / shape.head_dim, queries.size(1) / keys.size(1), -1});
     return groups.sum(2).flatten(1).to(keys.scalar_type());
   };
-  return {of_queries, by_kv_head(of_keys), by_kv_head(of_values)};
+  Tensors gradients = {of_queries, by_kv_head(of_keys), by_kv_head(of_values)};
+  if (of_sinks.defined()) gradients.push_back(of_sinks.sum(1));
+  return gradients;
 }
 
 }  // namespace shoal::ops

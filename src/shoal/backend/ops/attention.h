@@ -12,7 +12,7 @@ namespace shoal::ops {
 // How a ragged batch is divided into sequences and heads, and the options of its attention.
 struct AttentionShape {
   std::vector<int64_t> offsets;  // Each sequence's first token, then the token count.
-  int64_t head_dim = 0;
+  int64_t head_dim = 0;          // Of the queries and keys.
   float scale = 1;
   std::optional<int64_t> window;  // A query sees at most this many keys, its own included.
   at::Tensor
@@ -25,12 +25,21 @@ struct AttentionShape {
 
   // Unless this is 0, each scaled score s becomes softcap * tanh(s / softcap) before the bias and the mask.
   float softcap = 0;
+
+  // If defined, fp32 [query heads]: one more score in each softmax, whose weight goes to no value. It is
+  // neither scaled nor capped, and it gets a gradient.
+  at::Tensor sinks;
 };
 
 // Differentiable causal attention within each sequence. Tensors are [tokens, heads x head_dim]. Keys and
-// values may have fewer heads, each of which serves consecutive query heads.
+// values may have fewer heads, each of which serves consecutive query heads. The values' heads, and so the
+// result's, may have another size than the keys'.
 at::Tensor attention(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                      const AttentionShape& shape);
+
+// The softmax over the last dimension of `scores` [..., heads, queries, keys], with the heads' sinks if they
+// are defined.
+at::Tensor softmax_with_sinks(const at::Tensor& scores, const at::Tensor& sinks);
 
 // The CPU kernel behind attention(), without autograd, so that Python can wrap it too. Every tensor must be
 // contiguous.
@@ -45,7 +54,7 @@ struct CpuAttention {
 
   Result forward() const;
 
-  // The gradients of the queries, keys and values.
+  // The gradients of the queries, keys and values, and of the sinks if there are any.
   std::vector<at::Tensor> backward(const Result& result, const at::Tensor& gradient) const;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "shoal/backend/ops/flash_attention.h"
@@ -18,25 +19,26 @@ class DeviceChunks {
   // Returns nothing unless GPU kernels are in use.
   static std::optional<DeviceChunks> if_useful(std::span<const layout::PagedChunk> chunks);
 
-  at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                    KvCache& cache, const PagedAttention& attention) const;
+  void attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values, KvCache& cache,
+              const PagedAttention& attention, const at::Tensor& out) const;
 
  private:
   // The chunks that follow the single-token chunks at the start of the batch.
   struct Prompts {
     RaggedOffsets queries, keys;
-    at::Tensor blocks, slots;  // The cache block and slot of each key, including earlier ones.
+    at::Tensor blocks, slots;  // The cache block and slot of each key that they see, earlier ones included.
   };
 
   explicit DeviceChunks(std::span<const layout::PagedChunk> chunks);
-  static Prompts describe_prompts(std::span<const layout::PagedChunk> chunks);
+  const Prompts& prompts_for(const PagedAttention& attention) const;
   at::Tensor attend_prompts(const at::Tensor& queries, const KvCache& cache,
                             const PagedAttention& attention) const;
 
   at::Tensor positions_, table_starts_, tables_;  // See kernels::TokenPlaces.
   int64_t longest_ = 0;
   int64_t decodes_ = 0;
-  std::optional<Prompts> prompts_;
+  mutable std::map<std::optional<int64_t>, Prompts>
+      prompts_;  // By window. The first layer with each makes it.
 };
 
 }  // namespace shoal::ops

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-// ATen's variable-length flash attention, which only GPUs have. It cannot cap scores or add a bias to them.
+// ATen's variable-length flash attention, which only GPUs have. It has no cap, no bias and no sinks.
 namespace shoal::ops {
 
 // The cumulative sequence lengths (cu_seqlens) on the device, and the longest length.

@@ -14,6 +14,12 @@ inline kernels::Array array_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), accelerator::dtype_of(tensor)};
 }
 
+// The values of an optional fp32 tensor.
+inline float* floats_or_null(const at::Tensor& tensor) {
+  ensure(!tensor.defined() || tensor.is_contiguous(), "a kernel needs a contiguous tensor");
+  return tensor.defined() ? tensor.data_ptr<float>() : nullptr;
+}
+
 // The tensor must have contiguous rows or contiguous columns.
 inline kernels::Matrix matrix_of(const at::Tensor& tensor) {
   const int64_t row_stride = tensor.stride(0);
@@ -24,6 +30,10 @@ inline kernels::Matrix matrix_of(const at::Tensor& tensor) {
           tensor.size(1),
           row_stride,
           column_stride};
+}
+
+inline kernels::Matrix matrix_or_empty(const at::Tensor& tensor) {
+  return tensor.defined() ? matrix_of(tensor) : kernels::Matrix();
 }
 
 // The matrix itself if its rows are contiguous, or else a copy.

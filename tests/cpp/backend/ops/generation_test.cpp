@@ -228,9 +228,12 @@ struct Heads {
   std::optional<int64_t> window;
   bool biased = false;
   float softcap = 0;
+  bool has_sinks = false;
+  int64_t latent_dim = 0;
 };
 
-// One sequence, whose blocks are scattered over a cache that is full of NaN.
+// One sequence, whose blocks are scattered over a cache that is full of NaN. So is the block that stands
+// in the table for those behind the window.
 class Sequence {
  public:
   static constexpr float kScale = 0.3F;
@@ -240,8 +243,11 @@ class Sequence {
         dtype_(dtype),
         queries_(activations(length, heads.heads * heads.size)),
         keys_(activations(length, heads.num_kv_heads * heads.size)),
-        values_(activations(length, keys_.size(1))),
-        bias_(heads.biased ? at::randn({heads.heads, length}) : at::Tensor()) {}
+        values_(heads.latent_dim > 0 ? at::Tensor() : activations(length, keys_.size(1))),
+        bias_(heads.biased ? at::randn({heads.heads, length}) : at::Tensor()),
+        sinks_(heads.has_sinks ? 3 * at::randn({heads.heads}) : at::Tensor()),
+        table_(at::randperm(ceil_div(length, kBlockTokens), at::kInt)),
+        cache_({2, heads.num_kv_heads, heads.size, dtype, heads.latent_dim}, table_.numel() + 1) {}
 
   at::Tensor exact() const {
     const int64_t length = queries_.size(0);
@@ -259,47 +265,76 @@ class Sequence {
           exact_linear(queries_.narrow(1, head * heads_.size, heads_.size), cached(keys_)) * kScale;
       if (heads_.softcap > 0) scores = (scores / heads_.softcap).tanh() * heads_.softcap;
       if (bias_.defined()) scores += bias_[head];
-      results.push_back(scores.masked_fill(~visible, -1e300).softmax(1).mm(cached(values_)));
+      const at::Tensor powers = scores.exp() * visible;
+      const double sink = sinks_.defined() ? std::exp(sinks_[head].item<double>()) : 0;
+      const at::Tensor values =
+          values_.defined() ? cached(values_) : cached(keys_).narrow(1, 0, heads_.latent_dim);
+      results.push_back((powers / (powers.sum(1, true) + sink)).mm(values));
     }
     return at::cat(results, 1);
   }
 
   // Each pass has the sizes of its chunks.
-  at::Tensor attend(const std::vector<std::vector<int64_t>>& passes) const {
-    const int64_t blocks = ceil_div(queries_.size(0), kBlockTokens);
-    KvCache cache({2, heads_.num_kv_heads, heads_.size, dtype_}, blocks);
-    cache.storage().fill_(std::numeric_limits<float>::quiet_NaN());
-    const at::Tensor order = at::randperm(blocks, at::kInt);
-    const int32_t* table = order.const_data_ptr<int32_t>();
+  at::Tensor attend(const std::vector<std::vector<int64_t>>& passes) {
+    cache_.storage().fill_(std::numeric_limits<float>::quiet_NaN());
     std::vector<at::Tensor> results;
     int64_t end = 0;
     for (const std::vector<int64_t>& counts : passes) {
       const int64_t first = end;
       std::vector<PagedChunk> chunks;
       for (const int64_t count : counts) {
-        chunks.push_back({end, count, {table, table + ceil_div(end + count, kBlockTokens)}});
+        chunks.push_back(chunk(end, count));
         end += count;
       }
       results.push_back(paged_attention(queries_.slice(0, first, end), keys_.slice(0, first, end),
-                                        values_.slice(0, first, end), cache,
-                                        {1, chunks, kScale, heads_.window, bias_, nullptr, heads_.softcap}));
+                                        values_.defined() ? values_.slice(0, first, end) : values_, cache_,
+                                        arguments(chunks)));
     }
-    EXPECT_TRUE(cache.storage().select(1, 0).isnan().all().item<bool>()) << "another layer was written";
+    EXPECT_TRUE(cache_.storage().select(1, 0).isnan().all().item<bool>()) << "another layer was written";
     return at::cat(results);
   }
 
+  // Attends with some runs of tokens to the cache as attend() left it.
+  at::Tensor attend_again(const std::vector<layout::Range>& runs) {
+    std::vector<at::Tensor> queries;
+    std::vector<PagedChunk> chunks;
+    for (const layout::Range& run : runs) {
+      queries.push_back(queries_.slice(0, run.begin, run.end));
+      chunks.push_back(chunk(run.begin, run.size()));
+    }
+    return paged_attention(at::cat(queries), {}, {}, cache_, arguments(chunks));
+  }
+
  private:
+  PagedChunk chunk(int64_t cached, int64_t count) const {
+    const int32_t* table = table_.const_data_ptr<int32_t>();
+    PagedChunk result{cached, count, {table, table + ceil_div(cached + count, kBlockTokens)}};
+    const int64_t unseen = std::max<int64_t>(0, cached + 1 - heads_.window.value_or(cached + 1));
+    std::fill_n(result.blocks.begin(), unseen / kBlockTokens, table_.numel());
+    return result;
+  }
+
+  PagedAttention arguments(std::span<const PagedChunk> chunks) const {
+    return {1, chunks, kScale, heads_.window, bias_, nullptr, heads_.softcap, sinks_};
+  }
+
   Heads heads_;
   DType dtype_;
-  at::Tensor queries_, keys_, values_, bias_;
+  at::Tensor queries_, keys_, values_, bias_, sinks_, table_;
+  KvCache cache_;
 };
 
 TEST_P(Generation, AttentionMatchesItsFormula) {
-  for (const Heads& heads : {Heads{2, 2, 8}, Heads{6, 2, 10, 21, true}, Heads{1, 1, 64, 1}, Heads{2, 1, 80},
-                             Heads{1, 1, 128}, Heads{29, 1, 2}, Heads{2, 1, 256, 21, true, 1.7F}}) {
-    const Sequence sequence(heads, 53, dtype());
+  for (const Heads& heads :
+       {Heads{2, 2, 8}, Heads{6, 2, 10, 21, true}, Heads{1, 1, 64, 1}, Heads{2, 1, 80}, Heads{1, 1, 128},
+        Heads{29, 1, 2}, Heads{2, 1, 256, 21, true, 1.7F}, Heads{2, 1, 512, 9, false, 2.3F, true},
+        Heads{5, 1, 90, {}, false, 0, false, 83}}) {
+    Sequence sequence(heads, 53, dtype());
     in_both_forms([&] {
       EXPECT_LT(relative_error(sequence.attend({{19, 14}, {}, {1}, {19}}), sequence.exact()), kFp32Tolerance)
+          << heads.size;
+      EXPECT_LT(relative_error(sequence.attend_again({{40, 53}}), sequence.exact().slice(0, 40)),
+                kFp32Tolerance)
           << heads.size;
     });
   }
@@ -307,8 +342,9 @@ TEST_P(Generation, AttentionMatchesItsFormula) {
 
 TEST_P(Generation, AttentionDoesNotDependOnTheChunks) {
   for (const Heads& heads :
-       {Heads{3, 1, 10}, Heads{2, 2, 8, 270, true}, Heads{2, 1, 6, 3}, Heads{2, 1, 6, 37, false, 0.9F}}) {
-    const Sequence sequence(heads, 541, dtype());
+       {Heads{3, 1, 10}, Heads{2, 2, 8, 270, true}, Heads{2, 1, 6, 3}, Heads{2, 1, 6, 37, false, 0.9F, true},
+        Heads{3, 1, 22, {}, false, 0, false, 18}}) {
+    Sequence sequence(heads, 541, dtype());
     const at::Tensor whole = sequence.attend({{541}});
     EXPECT_LT(relative_error(whole, sequence.exact()), kFp32Tolerance);
     const auto in_chunks = [&] {
@@ -316,6 +352,8 @@ TEST_P(Generation, AttentionDoesNotDependOnTheChunks) {
     };
     EXPECT_TRUE(in_chunks().equal(whole));
     EXPECT_TRUE(on_threads(3, in_chunks).equal(whole));
+    EXPECT_TRUE(sequence.attend_again({{299, 300}, {500, 541}})
+                    .equal(at::cat({whole.slice(0, 299, 300), whole.slice(0, 500)})));
   }
 }
 

@@ -286,6 +286,7 @@ struct AttentionCase {
   int64_t window = kNoWindow;
   bool biased = false;
   float softcap = 0;
+  bool has_sinks = false;
   int64_t longest = std::ranges::max(lengths);
 };
 
@@ -306,6 +307,7 @@ class CachedSequences {
     cache_ = {array_of(storage_) + storage_.stride(1), storage_.stride(0), shape_.num_kv_heads,
               shape_.head_dim};
     if (shape_.biased) bias_ = at::randn({heads(), shape_.longest});
+    if (shape_.has_sinks) sinks_ = (3 * at::randn({heads()})).to(target.device);
     for (size_t sequence = 0; sequence < starts_.size(); ++sequence) add(sequence);
   }
 
@@ -318,7 +320,7 @@ class CachedSequences {
     const Tensor places = at::cat(places_, 1).narrow(1, first, count).contiguous().to(target_.device);
     Guarded out(at::full_like(queries, kNan), {3, 1}, target_);
     target_.kernels->attend_cached({device_queries, cache_, token_places(places), shape_.longest,
-                                    shape_.window, kScale, bias, shape_.softcap},
+                                    shape_.window, kScale, bias, shape_.softcap, floats_or_null(sinks_)},
                                    out);
     target_.wait();
     return out;
@@ -359,14 +361,16 @@ class CachedSequences {
     const Tensor age =
         (positions.narrow(0, -queries.size(0), queries.size(0)).unsqueeze(1) - positions).to(at::kLong);
     scores.masked_fill_(age.lt(0) | age.ge(shape_.window), -kInfinity);
-    return scores.softmax(2).bmm(by_head(values, shape_.queries_per_kv)).transpose(0, 1).flatten(1);
+    Tensor sums = scores.exp().sum(2, true);
+    if (shape_.has_sinks) sums += wide(sinks_.cpu()).exp().view({-1, 1, 1});
+    return (scores.exp() / sums).bmm(by_head(values, shape_.queries_per_kv)).transpose(0, 1).flatten(1);
   }
 
   AttentionCase shape_;
   Target target_;
   at::ScalarType type_;
   std::vector<int32_t> starts_;
-  Tensor tables_, storage_, bias_;
+  Tensor tables_, storage_, bias_, sinks_;
   kernels::KvLayer cache_{};
   std::vector<Tensor> queries_, places_, expected_;
 };
@@ -378,6 +382,8 @@ TEST_P(GpuKernels, AttendToTheCache) {
       {.num_kv_heads = 2, .queries_per_kv = 7, .head_dim = 2, .lengths = {300}, .biased = true},
       {.num_kv_heads = 2, .queries_per_kv = 11, .head_dim = 90, .lengths = {77, 258}},
       {.num_kv_heads = 1, .queries_per_kv = 8, .head_dim = 130, .lengths = {35}},
+      {.num_kv_heads = 1, .queries_per_kv = 5, .head_dim = 512, .lengths = {19}},
+      {.num_kv_heads = 2, .queries_per_kv = 2, .head_dim = 6, .lengths = {3, 260}, .has_sinks = true},
       {.num_kv_heads = 1,
        .queries_per_kv = 4,
        .head_dim = 10,
@@ -423,7 +429,7 @@ TEST_P(GpuKernels, AttendInSeveralRoundsWhenScratchMemoryIsShort) {
 }
 
 TEST_P(GpuKernels, RefuseHeadSizesThatAttentionCannotTake) {
-  for (const int64_t head_dim : {7, 258}) {
+  for (const int64_t head_dim : {7, 514}) {
     const CachedSequences sequences(
         {.num_kv_heads = 1, .queries_per_kv = 1, .head_dim = head_dim, .lengths = {1}}, type(), target);
     EXPECT_THROW(sequences.attend(0, 1), std::exception);

@@ -1,5 +1,6 @@
 // Each tuned operation against its plain form, or against ATen's own, forward and backward.
 #include <algorithm>
+#include <array>
 #include <deque>
 
 #include "shoal/backend/ops/activation.h"
@@ -144,6 +145,33 @@ TEST_P(Operation, CappedAttentionMatchesItsFormula) {
   for (const bool plain : {false, true}) {
     accelerator::force_plain_forms(plain);
     expect_close(run(ours, inputs), expected, 2);
+  }
+}
+
+// One sink is far above every score, and one far below.
+TEST_P(Operation, AttentionWithSinksAndNarrowValuesMatchesItsFormula) {
+  for (const auto& sizes : {std::array{531, 12, 7}, {37, 512, 512}}) {
+    const int64_t length = sizes[0], key_dim = sizes[1], value_dim = sizes[2];
+    const Tensors inputs = {random({length, 4 * key_dim}), random({length, 2 * key_dim}),
+                            random({length, 2 * value_dim}), at::tensor({1.3F, 120.0F, -120.0F, 4.1F})};
+    const float scale = 1 / std::sqrt(static_cast<float>(key_dim));
+    const auto ours = [&](const Tensors& x) {
+      return attention(x[0], x[1], x[2],
+                       {.offsets = {0, length}, .head_dim = key_dim, .scale = scale, .sinks = x[3]});
+    };
+    const auto formula = [&](const Tensors& x) {
+      const auto heads = [&](const at::Tensor& all, int64_t count) {
+        return all.to(at::kDouble).view({length, count, -1}).repeat_interleave(4 / count, 1).transpose(0, 1);
+      };
+      const at::Tensor powers = (heads(x[0], 4).bmm(heads(x[1], 2).mT()) * scale).exp().tril();
+      const at::Tensor sums = powers.sum(2, true) + x[3].to(at::kDouble).exp().view({4, 1, 1});
+      return (powers / sums).bmm(heads(x[2], 2)).transpose(0, 1).flatten(1).to(scalar_type());
+    };
+    const Tensors expected = run(formula, inputs);
+    for (const bool plain : {false, true}) {
+      accelerator::force_plain_forms(plain);
+      expect_close(run(ours, inputs), expected, 2);
+    }
   }
 }
 

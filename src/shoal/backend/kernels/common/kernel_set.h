@@ -71,7 +71,8 @@ struct CachedAttention {
   int64_t window;   // A query sees this many keys, its own included.
   float scale;
   Matrix key_bias;    // fp32 [heads, positions], added to the scaled scores; or empty.
-  float softcap = 0;  // As in ops::AttentionShape.
+  float softcap = 0;  // This and the next are as in ops::AttentionShape.
+  const float* sinks = nullptr;
 };
 
 // The additional kernels that a GPU needs for generation.

@@ -15,13 +15,17 @@ struct KvLayer {
   Array first_block;
   int64_t block_stride;
   int64_t num_kv_heads, head_dim;
+  int64_t latent_dim = 0;  // As in ops::KvShape. Unless it is 0, a head stores only its keys.
 
   SHOAL_HOST_DEVICE Array keys(int64_t block, int64_t head) const {
-    return first_block + (block * block_stride + 2 * head * head_dim * layout::kBlockTokens);
+    const int64_t parts = latent_dim > 0 ? 1 : 2;
+    return first_block + (block * block_stride + parts * head * head_dim * layout::kBlockTokens);
   }
   SHOAL_HOST_DEVICE Array values(int64_t block, int64_t head) const {
     return keys(block, head) + head_dim * layout::kBlockTokens;
   }
+
+  int64_t value_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
 };
 
 }  // namespace shoal::kernels

@@ -37,13 +37,19 @@ struct QueryBlock {
   Span tokens;
   const RandomKey* noise;  // Null without dropout.
 
-  // This block's part of a matrix shaped like the queries.
+  // This head's columns of a matrix that has columns for each query head.
+  Matrix of_head(const Matrix& all, Span rows) const {
+    const int64_t width = all.columns / (attention.queries.columns / attention.head_dim);
+    return all.block(rows.begin, head * width, rows.size(), width);
+  }
+
   Matrix own(const Matrix& all) const { return of_head(all, tokens); }
 
-  Matrix of_head(const Matrix& all, Span rows) const {
-    const int64_t heads_per_column = attention.queries.columns / all.columns;
-    return all.block(rows.begin, head / heads_per_column * attention.head_dim, rows.size(),
-                     attention.head_dim);
+  // The columns of the keys or values that serve this head.
+  Matrix of_kv_head(const Matrix& all, Span rows) const {
+    const int64_t width = all.columns / (attention.keys.columns / attention.head_dim);
+    return all.block(rows.begin, head / (attention.queries.columns / attention.keys.columns) * width,
+                     rows.size(), width);
   }
 
   int64_t first_key(int64_t token) const { return std::max(sequence_begin, token - attention.window + 1); }
@@ -56,7 +62,7 @@ struct QueryBlock {
 
   Matrix scores(Span keys, Scratch& scratch) const {
     const Matrix result = scratch.matrix(tokens.size(), keys.size());
-    gemm(own(attention.queries), of_head(attention.keys, keys).transposed(), result,
+    gemm(own(attention.queries), of_kv_head(attention.keys, keys).transposed(), result,
          product(false, attention.scale));
     return result;
   }
@@ -89,13 +95,16 @@ void multiply_by(const float* factors, float* values, int64_t count) {
 void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp) {
   thread_local Scratch score_scratch, output_scratch;
   const int64_t rows = block.tokens.size();
-  const int64_t head_dim = block.attention.head_dim;
-  const Matrix output = output_scratch.matrix(rows, head_dim);
-  std::fill_n(row_of(output, 0), rows * head_dim, 0.0F);
+  const Matrix own_out = block.own(out);
+  const Matrix output = output_scratch.matrix(rows, own_out.columns);
+  std::fill_n(row_of(output, 0), rows * output.columns, 0.0F);
   std::array<float, kQueryBlock> sums{};
   std::array<float, kQueryBlock> maxima{};
   std::array<float, kKeyBlock> factors{};
-  maxima.fill(std::numeric_limits<float>::lowest());
+  // A sink is a key that comes before all others and whose value is zero.
+  const float* sinks = block.attention.sinks;
+  maxima.fill(sinks == nullptr ? std::numeric_limits<float>::lowest() : sinks[block.head]);
+  sums.fill(sinks == nullptr ? 0 : 1);
 
   for (int64_t first = block.first_key(block.tokens.begin); first < block.tokens.end; first += kKeyBlock) {
     const Span keys = block.keys_from(first);
@@ -108,7 +117,7 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp)
       if (sums[row] != 0 && max != maxima[row]) {
         const float rescale = std::exp(maxima[row] - max);
         sums[row] *= rescale;
-        scale_into(output.at(row), rescale, output.at(row), head_dim);
+        scale_into(output.at(row), rescale, output.at(row), output.columns);
       }
       maxima[row] = max;
       sums[row] += exponentiate(scores, seen.size(), max);
@@ -116,10 +125,10 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp)
       block.draw_dropout(row, keys, factors.data());
       multiply_by(factors.data(), row_of(weights, row), keys.size());
     }
-    gemm(weights, block.of_head(block.attention.values, keys), output, block.product(true));
+    gemm(weights, block.of_kv_head(block.attention.values, keys), output, block.product(true));
   }
   for (int64_t row = 0; row < rows; ++row) {
-    scale_into(output.at(row), 1 / sums[row], block.own(out).at(row), head_dim);
+    scale_into(output.at(row), 1 / sums[row], own_out.at(row), output.columns);
     logsumexp[block.head * out.rows + block.tokens.begin + row] = maxima[row] + std::log(sums[row]);
   }
 }
@@ -148,33 +157,41 @@ void backward_block(const QueryBlock& block, const Matrix& out, const float* log
   std::array<float, kKeyBlock> factors{};
   std::array<float, kKeyBlock> cap_derivatives{};
   const bool capped = attention.softcap > 0;
-  logsumexp += block.head * out.rows + block.tokens.begin;
+  const int64_t first_row = block.head * out.rows + block.tokens.begin;
+  logsumexp += first_row;
+
+  const Matrix own_out = block.own(out);
+  std::array<float, kQueryBlock> means{};
+  for (int64_t row = 0; row < rows; ++row) {
+    means[row] = dot(out_gradient.at(row), own_out.at(row), own_out.columns);
+    if (attention.sinks == nullptr) continue;
+    gradients.sinks[first_row + row] = -std::exp(attention.sinks[block.head] - logsumexp[row]) * means[row];
+  }
 
   const int64_t first_key = block.first_key(block.tokens.begin);
   for (int64_t first = first_key; first < block.tokens.end; first += kKeyBlock) {
     const Span keys = block.keys_from(first);
     const Matrix weights = block.scores(keys, weight_scratch);
     const Matrix score_gradient = score_scratch.matrix(rows, keys.size());
-    gemm(out_gradient, block.of_head(attention.values, keys).transposed(), score_gradient,
+    gemm(out_gradient, block.of_kv_head(attention.values, keys).transposed(), score_gradient,
          block.product(false));
     for (int64_t row = 0; row < rows; ++row) {
       const Span seen = block.mask(row, keys, row_of(weights, row));
       float* scores = row_of(weights, row) + seen.begin;
       if (capped) soft_cap(scores, seen.size(), attention.softcap, cap_derivatives.data());
       exponentiate(scores, seen.size(), logsumexp[row]);
-      const float mean = dot(out_gradient.at(row), block.own(out).at(row), attention.head_dim);
       if (block.noise != nullptr) {
         block.draw_dropout(row, keys, factors.data());
         multiply_by(factors.data(), row_of(score_gradient, row), keys.size());
       }
-      softmax_backward(row_of(weights, row), mean, row_of(score_gradient, row), keys.size());
+      softmax_backward(row_of(weights, row), means[row], row_of(score_gradient, row), keys.size());
       if (capped) multiply_by(cap_derivatives.data(), row_of(score_gradient, row) + seen.begin, seen.size());
       if (block.noise != nullptr) multiply_by(factors.data(), row_of(weights, row), keys.size());
     }
     gemm(weights.transposed(), out_gradient, block.of_head(gradients.values, keys), block.product(true));
     gemm(score_gradient.transposed(), block.own(attention.queries), block.of_head(gradients.keys, keys),
          block.product(true, attention.scale));
-    gemm(score_gradient, block.of_head(attention.keys, keys), query_gradient,
+    gemm(score_gradient, block.of_kv_head(attention.keys, keys), query_gradient,
          block.product(first > first_key, attention.scale));
   }
   for (int64_t row = 0; row < rows; ++row) {

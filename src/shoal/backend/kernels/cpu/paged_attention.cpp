@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <vector>
 
 #include "shoal/backend/kernels/cpu/scratch.h"
@@ -41,9 +42,10 @@ struct Tile {
   int64_t kv_head;
   int64_t first_token;  // The index of its first token in the batch.
   Range positions;
-  int64_t group = attention->queries.columns / attention->keys.columns;
+  int64_t group = attention->queries.columns / (attention->cache.num_kv_heads * head_dim());
 
   int64_t head_dim() const { return attention->cache.head_dim; }
+  int64_t value_dim() const { return attention->cache.value_dim(); }
   int64_t rows() const { return positions.size() * group; }
   int64_t head(int64_t row) const { return kv_head * group + row % group; }
 
@@ -55,9 +57,9 @@ struct Tile {
 
   Range spans() const { return {seen_by({0, 1}).begin / kSpanKeys, ceil_div(positions.end, kSpanKeys)}; }
 
-  // A row's part of a matrix shaped like the queries.
-  float* own(const Matrix& all, int64_t row) const {
-    return row_of(all, first_token + row / group) + head(row) * head_dim();
+  // A row's part of a matrix whose query heads have this size.
+  float* own(const Matrix& all, int64_t size, int64_t row) const {
+    return row_of(all, first_token + row / group) + head(row) * size;
   }
 };
 
@@ -74,6 +76,7 @@ void store_tile(const Tile& tile) {
     for (int64_t k = 0; k < size; ++k) {
       store(hn::Set(Single(), key[k]), Single(), keys, k * kBlockTokens + slot);
     }
+    if (attention.values.rows == 0) continue;
     convert(attention.values.at(tile.first_token + i, tile.kv_head * size), values + slot * size, size);
   }
 }
@@ -91,7 +94,7 @@ class Partial {
   float& sum(int64_t row) const { return output(row + 1)[-1]; }
 
  private:
-  static int64_t stride(const Tile& tile) { return round_up(tile.head_dim(), kColumns) + 16; }
+  static int64_t stride(const Tile& tile) { return round_up(tile.value_dim(), kColumns) + 16; }
 
   float* memory_;
   int64_t stride_;
@@ -101,7 +104,9 @@ class Partial {
 // here down to attend_span(), keys are numbered from the start of the span.
 class Span {
  public:
-  Span(const Tile& tile, int64_t index) : origin_(index * kSpanKeys), head_dim_(tile.head_dim()) {
+  Span(const Tile& tile, int64_t index)
+      : origin_(index * kSpanKeys),
+        values_offset_(tile.attention->cache.latent_dim > 0 ? 0 : kBlockTokens * tile.head_dim()) {
     const int64_t last = (tile.positions.end - 1) / kBlockTokens;  // The table may end here.
     for (int64_t i = 0; i < std::ssize(blocks_); ++i) {
       const int32_t block = tile.chunk->blocks[std::min(origin_ / kBlockTokens + i, last)];
@@ -117,12 +122,12 @@ class Span {
   Array keys(DType dtype, size_t key) const {
     return Array{blocks_[key / kBlockTokens], dtype} + key % kBlockTokens;
   }
-  Array values(DType dtype, size_t key) const {
-    return Array{blocks_[key / kBlockTokens], dtype} + (kBlockTokens + key % kBlockTokens) * head_dim_;
-  }
+
+  // The start of a block's values. In a cache of latents that is the start of its keys.
+  Array values(DType dtype, size_t block) const { return Array{blocks_[block], dtype} + values_offset_; }
 
  private:
-  int64_t origin_, head_dim_;
+  int64_t origin_, values_offset_;
   std::array<void*, (kSpanKeys + kKeysAhead) / kBlockTokens> blocks_;
 };
 
@@ -130,7 +135,7 @@ class Span {
 struct Strip {
   const Tile& tile;
   const Span& span;
-  int64_t first_row;
+  int64_t first_row, rows;
   Range keys;
   float* scores;  // [rows, kSpanKeys]
 };
@@ -143,7 +148,7 @@ HWY_NOINLINE void score_strip(const Strip strip) {
   const float scale = strip.tile.attention->scale;
   const float* queries[kRows];
   for (int64_t row = 0; row < kRows; ++row) {
-    queries[row] = strip.tile.own(strip.tile.attention->queries, strip.first_row + row);
+    queries[row] = strip.tile.own(strip.tile.attention->queries, depth, strip.first_row + row);
   }
   for (int64_t key = strip.keys.begin / kColumns * kColumns; key < strip.keys.end; key += kColumns) {
     Array keys[kVectors];
@@ -162,7 +167,7 @@ HWY_NOINLINE void score_strip(const Strip strip) {
     for (; strip.first_row == 0 && k < depth; ++k) {
       for (int64_t at = key; at < key + kColumns; at += kBlockTokens) {
         __builtin_prefetch((strip.span.keys(kDType, at + kKeysAhead) + k * kBlockTokens).data, 0, 2);
-        __builtin_prefetch((strip.span.values(kDType, at) + k * kBlockTokens).data, 0, 2);
+        __builtin_prefetch((strip.span.values(kDType, at / kBlockTokens) + k * kBlockTokens).data, 0, 2);
       }
       add(k);
     }
@@ -193,42 +198,86 @@ void softmax_row(const Strip& strip, int64_t row, const Partial& partial) {
   std::fill(scores + seen.end, scores + strip.keys.end, 0.0F);
 }
 
-// Computes the weighted sums of the values. Whole vectors are loaded, so garbage past the end of a head can
-// reach only the padding of the output.
-template <DType kDType, int64_t kRows>
-HWY_NOINLINE void sum_values(const Strip strip, const Partial partial) {
-  const Wide d;
-  const int64_t size = strip.tile.head_dim();
-  for (int64_t first = 0; first < size; first += kColumns) {
-    MicroTile<kRows, kVectors> sums;
-    for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
-      Array values = strip.span.values(kDType, key) + first;
-      const int64_t end = std::min(strip.keys.end, (key | (kBlockTokens - 1)) + 1);
-      for (; key < end; ++key, values = values + size) {
-        sums.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
-                 [&](int64_t column) HWY_ATTR { return load(d, values, column); });
-      }
+// kColumns adjacent columns of a span's values. Garbage past the end of a head reaches only the padding of
+// the output.
+struct ValuePanel {
+  DType dtype;
+  int64_t first_column;
+  int64_t stride;  // From one key to the next within a block.
+  std::array<void*, kSpanKeys / kBlockTokens> blocks;
+};
+
+// Latents are cached only in the keys' layout, so their panels are transposed here, once for all of the
+// tile's rows. Such a panel is valid until this thread's next call.
+ValuePanel value_panel(const Tile& tile, const Span& span, int64_t column) {
+  const KvLayer& cache = tile.attention->cache;
+  const DType dtype = cache.first_block.dtype;
+  const bool is_latent = cache.latent_dim > 0;
+  ValuePanel panel{is_latent ? DType::Fp32 : dtype, column, is_latent ? kColumns : cache.head_dim};
+  const Range keys = span.part(tile.seen_by({0, tile.rows()}));
+  for (int64_t block = keys.begin / kBlockTokens; block * kBlockTokens < keys.end; ++block) {
+    if (!is_latent) {
+      panel.blocks[block] = (span.values(dtype, block) + column).data;
+      continue;
     }
-    sums.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
-      hn::Store(sum, d, partial.output(strip.first_row + row) + first + column);
-    });
+    thread_local Scratch scratch;
+    float* rows = scratch.floats(kSpanKeys * kColumns) + block * kBlockTokens * kColumns;
+    const int64_t width = std::min(kColumns, cache.latent_dim - column);
+    if (width < kColumns) std::fill_n(rows, kBlockTokens * kColumns, 0.0F);
+    transpose_into({span.values(dtype, block) + column * kBlockTokens, kBlockTokens, width, 1, kBlockTokens},
+                   rows, kColumns);
+    panel.blocks[block] = rows;
   }
+  return panel;
+}
+
+// Computes the weighted sums of a panel's values.
+template <DType kDType, int64_t kRows>
+HWY_NOINLINE void sum_values(const Strip strip, const ValuePanel& panel, const Partial partial) {
+  const Wide d;
+  const int64_t stride = panel.stride;
+  MicroTile<kRows, kVectors> sums;
+  for (int64_t key = strip.keys.begin; key < strip.keys.end;) {
+    Array values = Array{panel.blocks[key / kBlockTokens], kDType} + key % kBlockTokens * stride;
+    const int64_t end = std::min(strip.keys.end, (key | (kBlockTokens - 1)) + 1);
+    for (; key < end; ++key, values = values + stride) {
+      sums.add([&](int64_t row) { return strip.scores[row * kSpanKeys + key]; },
+               [&](int64_t column) HWY_ATTR { return load(d, values, column); });
+    }
+  }
+  sums.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
+    hn::Store(sum, d, partial.output(strip.first_row + row) + panel.first_column + column);
+  });
 }
 
 void attend_span(const Tile& tile, int64_t index, const Partial& partial) {
-  HWY_ALIGN float scores[kStripRows * kSpanKeys];
+  thread_local Scratch scratch;
+  thread_local std::vector<Strip> strips;
+  float* scores = scratch.floats(tile.rows() * kSpanKeys);
   const Span span(tile, index);
-  const Strips strips(tile.rows());
-  for (int64_t i = 0; i < strips.count(); ++i) {
-    const Range rows{strips.first_row(i), strips.first_row(i + 1)};
-    const Strip strip{tile, span, rows.begin, span.part(tile.seen_by(rows)), scores};
+  const Strips cuts(tile.rows());
+  strips.clear();
+  for (int64_t i = 0; i < cuts.count(); ++i) {
+    const Range rows{cuts.first_row(i), cuts.first_row(i + 1)};
+    strips.push_back({tile, span, rows.begin, rows.size(), span.part(tile.seen_by(rows)),
+                      scores + rows.begin * kSpanKeys});
+  }
+  for (const Strip& strip : strips) {
     with_dtype(tile.attention->cache.first_block.dtype, [&](auto dtype) HWY_ATTR {
-      with_height(rows.size(), [&](auto height) HWY_ATTR {
-        score_strip<decltype(dtype)::value, height()>(strip);
-        for (int64_t row = rows.begin; row < rows.end; ++row) softmax_row(strip, row, partial);
-        sum_values<decltype(dtype)::value, height()>(strip, partial);
-      });
+      with_height(strip.rows,
+                  [&](auto height) HWY_ATTR { score_strip<decltype(dtype)::value, height()>(strip); });
     });
+    for (int64_t row = 0; row < strip.rows; ++row) softmax_row(strip, strip.first_row + row, partial);
+  }
+  for (int64_t column = 0; column < tile.value_dim(); column += kColumns) {
+    const ValuePanel panel = value_panel(tile, span, column);
+    for (const Strip& strip : strips) {
+      with_dtype(panel.dtype, [&](auto dtype) HWY_ATTR {
+        with_height(strip.rows, [&](auto height) HWY_ATTR {
+          sum_values<decltype(dtype)::value, height()>(strip, panel, partial);
+        });
+      });
+    }
   }
 }
 
@@ -239,7 +288,7 @@ void merge(const Tile& tile, const Partial& next, const Partial& total) {
     const float new_scale = hn::GetLane(exponential(Single(), hn::Set(Single(), next.max(row) - max)));
     total.max(row) = max;
     total.sum(row) = total.sum(row) * old_scale + next.sum(row) * new_scale;
-    for_each_vector(tile.head_dim(), [&](auto d, int64_t i) HWY_ATTR {
+    for_each_vector(tile.value_dim(), [&](auto d, int64_t i) HWY_ATTR {
       const auto rescaled = hn::Mul(hn::LoadU(d, total.output(row) + i), hn::Set(d, old_scale));
       hn::StoreU(hn::MulAdd(hn::LoadU(d, next.output(row) + i), hn::Set(d, new_scale), rescaled), d,
                  total.output(row) + i);
@@ -249,7 +298,9 @@ void merge(const Tile& tile, const Partial& next, const Partial& total) {
 
 void finish(const Tile& tile, const Partial& total, const Matrix& out) {
   for (int64_t row = 0; row < tile.rows(); ++row) {
-    scale_into({total.output(row)}, 1 / total.sum(row), {tile.own(out, row)}, tile.head_dim());
+    float sum = total.sum(row);
+    if (const float* sinks = tile.attention->sinks) sum += std::exp(sinks[tile.head(row)] - total.max(row));
+    scale_into({total.output(row)}, 1 / sum, {tile.own(out, tile.value_dim(), row)}, tile.value_dim());
   }
 }
 
@@ -305,7 +356,7 @@ std::vector<Tile> cut_tiles(const PagedAttention& attention, int64_t tokens) {
 
 void attend_paged(const PagedAttention& attention, const Matrix& out) {
   const std::vector<Tile> blocks = cut_tiles(attention, kBlockTokens);
-  parallel_blocks(std::ssize(blocks), 8, [&](int64_t begin, int64_t end) {
+  parallel_blocks(attention.keys.rows > 0 ? std::ssize(blocks) : 0, 8, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) store_tile(blocks[i]);
   });
   const std::vector<Tile> tiles = cut_tiles(attention, ceil_div(kTileRows, blocks[0].group));

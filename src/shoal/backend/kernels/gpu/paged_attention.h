@@ -87,18 +87,23 @@ template <DType kDType, int kHeads>
 struct AttendSpan {
   static constexpr int kItems = kSpanKeys / 2;
   static constexpr int kDepth = kBlockTokens;  // The number of rows that a work-item loads at once.
-  static_assert(kMaxHeadDim == kSpanKeys);
+  static constexpr int kWidest =
+      4 * kMaxHeadDim / kHeads;  // The largest head that local memory has room for.
+  static_assert(kWidest >= kSpanKeys);
 
   using Pair = StoredPacket<kDType, 2>;
   using Sums = Packet<float, 2>[kHeads];
-  using HeadRows = Packet<float, kDepth>[kHeads][kSpanKeys / kDepth];
+  template <int kSteps>
+  using HeadRows = Packet<float, kDepth>[kHeads][kSteps];
 
   struct Local {
-    HeadRows vectors;  // First the zero-padded queries, later each split's weighted sum of values.
-    HeadRows weights;  // First the scores, later the softmax's weights.
+    // First the zero-padded queries, later each split's weighted sum of values.
+    HeadRows<kWidest / kDepth> vectors;
+    HeadRows<kSpanKeys / kDepth> weights;  // First the scores, later the softmax's weights.
   };
 
-  SHOAL_DEVICE static float& at(HeadRows& rows, int head, unsigned i) {
+  template <int kSteps>
+  SHOAL_DEVICE static float& at(HeadRows<kSteps>& rows, int head, unsigned i) {
     return rows[head][i / kDepth][i % kDepth];
   }
 
@@ -157,9 +162,9 @@ struct AttendSpan {
 
   // Adds kDepth rows of a pair of columns, times each head's factors. Rows outside [begin, end) may hold
   // garbage, so they are not read.
-  template <typename Group>
+  template <typename Group, int kSteps>
   SHOAL_DEVICE static void add_rows(const Pair* column, int stride, int begin, int end,
-                                    const HeadRows& factors, int step, Sums& sums) {
+                                    const HeadRows<kSteps>& factors, int step, Sums& sums) {
     Pair stored[kDepth];
     SHOAL_UNROLL
     for (int row = 0; row < kDepth; ++row) {
@@ -230,7 +235,7 @@ struct AttendSpan {
 
   // A small head needs only some of the work-items, so they are split into sets that take the blocks in turn.
   SHOAL_DEVICE int splits(const Span& span) const {
-    return std::min(kMaxHeadDim / head_dim(), span.end_block() - span.first_block());
+    return std::min(std::max(kSpanKeys / head_dim(), 1), span.end_block() - span.first_block());
   }
 
   template <typename Group>
@@ -283,6 +288,7 @@ struct MergeSpans {
       sum = Group::multiply_add(partials.sum(partial), rescale, sum);
       output = Group::multiply_add(partial[dimension], rescale, output);
     }
+    if (attention.sinks != nullptr) sum += std::exp(attention.sinks[column / partials.head_dim] - max);
     floats(out.at(token))[column] = output / sum;
   }
 
@@ -295,8 +301,10 @@ struct MergeSpans {
 template <DType kDType, typename Launcher>
 void attend_spans(const Queue<Launcher>& queue, const CachedAttention& attention, const Partials& partials) {
   const auto run = [&](const auto& kernel) { queue.run_groups(kernel.groups(), kernel); };
-  if (partials.heads <= 4 * attention.cache.num_kv_heads)
+  if (partials.heads <= 4 * attention.cache.num_kv_heads ||
+      partials.head_dim > AttendSpan<kDType, 8>::kWidest) {
     return run(AttendSpan<kDType, 4>{attention, partials});
+  }
   run(AttendSpan<kDType, 8>{attention, partials});
 }
 
@@ -312,6 +320,7 @@ void attend_cached(const Queue<Launcher>& queue, const CachedAttention& attentio
   if (out.rows == 0 || out.columns == 0) return;
   const int64_t head_dim = attention.cache.head_dim;
   ensure(takes_head_dim(head_dim), "the attention kernel cannot take a head size of ", head_dim);
+  ensure(attention.cache.latent_dim == 0, "the attention kernel cannot take a cache of latents");
   const int64_t window = std::min(attention.window, attention.longest);
   const int64_t spans = std::min(ceil_div(attention.longest, kSpanKeys), ceil_div(window - 1, kSpanKeys) + 1);
   Partials partials{nullptr, out.columns / head_dim, spans, head_dim};
