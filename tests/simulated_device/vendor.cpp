@@ -62,9 +62,11 @@ class Kernels final : public kernels::GpuKernelSet {
                            host(weight_gradient));
   }
 
-  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
-              const Matrix& out) const override {
-    launch("rotate").rotate(host(x), host(cos), host(sin), head_dim, reverse, host(out));
+  void rotate(const Matrix& x, const kernels::RotaryArguments& rotary, const Matrix& out) const override {
+    kernels::RotaryArguments on_host = rotary;
+    on_host.cos = host(rotary.cos);
+    on_host.sin = host(rotary.sin);
+    launch("rotate").rotate(host(x), on_host, host(out));
   }
 
   void gated_activation(kernels::Glu glu, int64_t size, Array gate, Array up, Array out) const override {

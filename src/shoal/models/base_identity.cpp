@@ -85,6 +85,8 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     if (rope == nullptr) return;
     const nn::Rope::Scaling& scaling = rope->scaling();
     add(scaling.attention_factor);
+    if (rope->interleaved()) add("interleaved");
+    if (const auto& scale = rope->query_scale()) add("query scale", scale->beta, scale->interval);
     for (int64_t pair = 0; pair < rope->pairs(); ++pair) {
       add(scaling.frequency(pair, 1));
       if (const auto length = scaling.changes_after) add(*length, scaling.frequency(pair, 2 * *length));
@@ -105,6 +107,11 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     add(attention.window.value_or(0), attention.scale);
     // Any further setting must add text only where it is used, so that existing fingerprints stay the same.
     if (attention.softcap > 0) add("softcap", attention.softcap);
+    if (attention.clip_qkv > 0) add("clip", attention.clip_qkv);
+    if (attention.kv_layer) add("kv layer", *attention.kv_layer);
+    // In GPT-NeoX, unlike Falcon, the norms' names do not show whether the sublayers are parallel.
+    if (config.model_type == "gpt_neox")
+      add(layer.sublayers.back().input == nn::SublayerSpec::Input::LayerInput);
     if (attention.rope == first.rope) continue;
     add("rope");
     add_rope(attention.rope.get());

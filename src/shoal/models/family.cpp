@@ -30,23 +30,26 @@ std::optional<int64_t> read_padding_id(const nn::Fields& config) {
   return id && *id < 0 ? *id + config.size("vocab_size") : id;
 }
 
-void read_windows(const nn::Fields& config, const SlidingWindow& window, std::vector<nn::LayerSpec>& layers) {
-  const auto types = config.find<std::vector<std::string>>("layer_types");
-  if (types && types->size() != layers.size()) {
-    config.refuse("layer_types", concat("the model has ", layers.size(), " layers"));
+int64_t read_layer_count(const nn::Fields& config) {
+  const int64_t count = config.size("num_hidden_layers");
+  if (count > kMaxLayers) {
+    config.refuse("num_hidden_layers", concat("a model may have at most ", kMaxLayers, " layers"));
   }
-  const bool enabled = window.enabled && config.has("sliding_window") && !config.is_null("sliding_window");
-  for (int64_t i = 0; i < std::ssize(layers); ++i) {
-    const bool sliding =
-        types ? (*types)[i] == "sliding_attention" : !window.by_default || window.by_default(i);
-    if (types && !sliding && (*types)[i] != "full_attention") {
-      config.refuse("layer_types", "only full_attention and sliding_attention are supported");
-    }
-    if (enabled && !sliding && !window.by_default) {
+  return count;
+}
+
+void read_windows(const nn::Fields& config, const SlidingWindow& window, std::vector<nn::LayerSpec>& layers) {
+  const std::vector<bool> slides = read_layer_types(
+      config, [&](int64_t layer) { return !window.by_default || window.by_default(layer); },
+      window.other_type);
+  if (!window.enabled || !config.has("sliding_window") || config.is_null("sliding_window")) return;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (slides[i]) {
+      layers[i].find<nn::AttentionSpec>()->window = config.size("sliding_window");
+    } else if (!window.by_default) {
       config.refuse("layer_types",
                     "transformers gives every layer of this family the window; remove the key");
     }
-    if (enabled && sliding) layers[i].find<nn::AttentionSpec>()->window = config.size("sliding_window");
   }
 }
 
@@ -77,10 +80,23 @@ nn::AttentionSpec read_attention(const nn::Fields& config) {
           .dropout = config.probability("attention_dropout", 0)};
 }
 
+std::shared_ptr<const nn::Rope> read_rope(const nn::Fields& config, int64_t head_dim,
+                                          const nn::RopeTraits& traits, const std::string& layer_type) {
+  return std::make_shared<const nn::Rope>(config, head_dim, read_max_positions(config), traits, layer_type);
+}
+
 nn::AttentionSpec read_rotary_attention(const nn::Fields& config, const nn::RopeTraits& traits) {
   nn::AttentionSpec attention = read_attention(config);
-  attention.rope =
-      std::make_shared<const nn::Rope>(config, attention.head_dim, read_max_positions(config), traits);
+  attention.rope = read_rope(config, attention.head_dim, traits);
+  return attention;
+}
+
+nn::AttentionSpec read_olmo_attention(const nn::Fields& config, const nn::NormSpec& norm) {
+  nn::AttentionSpec attention = read_attention(config);
+  attention.qkv_bias = attention.output_bias = config.get("attention_bias", false);
+  attention.query_norm = norm.named("q_norm");
+  attention.key_norm = norm.named("k_norm");
+  attention.norms_span_heads = true;
   return attention;
 }
 
@@ -114,17 +130,36 @@ nn::LayerSpec pre_norm_layer(const nn::NormSpec& norm, nn::ModuleSpec mixer, nn:
             .dropout = {"mlp_output", residual_dropout}}}};
 }
 
+nn::LayerSpec output_norm_layer(const nn::NormSpec& norm, nn::ModuleSpec mixer, nn::ModuleSpec feed_forward) {
+  return {{{.module = std::move(mixer), .output_norm = norm.named("post_attention_layernorm")},
+           {.module = std::move(feed_forward), .output_norm = norm.named("post_feedforward_layernorm")}}};
+}
+
 void share_input_norm(nn::LayerSpec& layer) {
   layer.feed_forward().input = nn::SublayerSpec::Input::MixerInput;
   layer.feed_forward().input_norm.reset();
 }
 
+std::vector<bool> read_layer_types(const nn::Fields& config,
+                                   const std::function<bool(int64_t layer)>& by_default,
+                                   const std::string& other) {
+  const int64_t count = read_layer_count(config);
+  const auto types = config.find<std::vector<std::string>>("layer_types");
+  if (types && std::ssize(*types) != count)
+    config.refuse("layer_types", concat("the model has ", count, " layers"));
+  std::vector<bool> is_other(count);
+  for (int64_t i = 0; i < count; ++i) {
+    is_other[i] = types ? (*types)[i] == other : by_default(i);
+    if (types && !is_other[i] && (*types)[i] != "full_attention") {
+      config.refuse("layer_types", concat("only full_attention and ", other, " are supported"));
+    }
+  }
+  return is_other;
+}
+
 nn::ModelConfig read_model(const nn::Fields& config, const nn::NormSpec& norm, const nn::LayerSpec& layer,
                            const SlidingWindow& window) {
-  const int64_t count = config.size("num_hidden_layers");
-  if (count > kMaxLayers) {
-    config.refuse("num_hidden_layers", concat("a model may have at most ", kMaxLayers, " layers"));
-  }
+  const int64_t count = read_layer_count(config);
   nn::ModelConfig model{.json = config.json(),
                         .model_type = config.get<std::string>("model_type"),
                         .vocabulary_size = config.size("vocab_size"),

@@ -24,8 +24,17 @@ nn::NormSpec layer_norm(float epsilon);
 // Head counts, the usual scale of the scores, and dropout. The result has no position encoding.
 nn::AttentionSpec read_attention(const nn::Fields& config);
 
-// The same with RoPE.
+// RoPE for heads of this size. In a family whose "rope_parameters" has an entry for each layer type, name
+// one.
+std::shared_ptr<const nn::Rope> read_rope(const nn::Fields& config, int64_t head_dim,
+                                          const nn::RopeTraits& traits = {},
+                                          const std::string& layer_type = "");
+
+// Attention with RoPE.
 nn::AttentionSpec read_rotary_attention(const nn::Fields& config, const nn::RopeTraits& traits = {});
+
+// OLMo's attention, whose query and key norms span all heads. The result has no position encoding.
+nn::AttentionSpec read_olmo_attention(const nn::Fields& config, const nn::NormSpec& norm);
 
 ops::Activation read_activation(const nn::Fields& config);
 
@@ -39,8 +48,17 @@ nn::MlpSpec read_plain_mlp(const nn::Fields& config, const std::string& up, cons
 nn::LayerSpec pre_norm_layer(const nn::NormSpec& norm, nn::ModuleSpec mixer, nn::ModuleSpec feed_forward,
                              double residual_dropout = 0);
 
+// OLMo 2's layer: each module reads the residual stream as it is, and its output is normalized.
+nn::LayerSpec output_norm_layer(const nn::NormSpec& norm, nn::ModuleSpec mixer, nn::ModuleSpec feed_forward);
+
 // Makes the feed-forward read the same normalized input as the mixer.
 void share_input_norm(nn::LayerSpec& layer);
+
+// Whether each layer is of the `other` type rather than "full_attention". `by_default` decides unless
+// "layer_types" lists them.
+std::vector<bool> read_layer_types(const nn::Fields& config,
+                                   const std::function<bool(int64_t layer)>& by_default,
+                                   const std::string& other = "sliding_attention");
 
 // Which attention layers get the "sliding_window".
 struct SlidingWindow {
@@ -48,6 +66,8 @@ struct SlidingWindow {
   // Which layers slide unless "layer_types" lists them. Leave it empty if transformers ignores that key in
   // this family and slides every layer.
   std::function<bool(int64_t layer)> by_default;
+  // What "layer_types" may list beside "full_attention". A family without windows may name another mixer.
+  std::string other_type = "sliding_attention";
 };
 
 // The embedding, the head and its norm, around "num_hidden_layers" copies of `layer`. The copies differ only

@@ -8,15 +8,14 @@ using layout::Fill;
 using layout::Role;
 
 Norm::Norm(ParameterTable& table, const std::string& prefix, const NormSpec& spec, int64_t width)
-    : weight_(table.add_vector({prefix + spec.name + ".weight",
-                                {width},
-                                Role::Vector,
-                                spec.zero_centered ? Fill::Zeros : Fill::Ones})),
-      bias_(spec.kind == NormSpec::Kind::LayerNorm
-                ? &table.add_vector({prefix + spec.name + ".bias", {width}, Role::Vector, Fill::Zeros})
-                : nullptr),
-      epsilon_(spec.epsilon),
-      zero_centered_(spec.zero_centered) {}
+    : group_(table.group()), spec_(spec), width_(width) {
+  if (!spec.has_weight) return;
+  const std::string module = prefix + spec.name;
+  weight_ = &table.add_vector(
+      {module + ".weight", {width}, Role::Vector, spec.zero_centered ? Fill::Zeros : Fill::Ones});
+  if (is_layer_norm() && spec.has_bias)
+    bias_ = &table.add_vector({module + ".bias", {width}, Role::Vector, Fill::Zeros});
+}
 
 std::optional<Norm> Norm::build(ParameterTable& table, const std::string& prefix,
                                 const std::optional<NormSpec>& spec, int64_t width) {
@@ -25,15 +24,28 @@ std::optional<Norm> Norm::build(ParameterTable& table, const std::string& prefix
 }
 
 at::Tensor Norm::operator()(const at::Tensor& x, const ForwardContext& context) const {
-  return bias_ == nullptr ? ops::rms_norm(x, weight_.get(context), epsilon_, zero_centered_)
-                          : ops::layer_norm(x, weight_.get(context), bias_->get(context), epsilon_);
+  if (weight_ == nullptr) return ops::rms_norm(x, width_, spec_.epsilon);
+  if (!is_layer_norm()) return ops::rms_norm(x, weight_->get(context), spec_.epsilon, spec_.zero_centered);
+  return ops::layer_norm(x, weight_->get(context), bias_ == nullptr ? nullptr : &bias_->get(context),
+                         spec_.epsilon);
+}
+
+at::Tensor Norm::across_ranks(const at::Tensor& x, layout::Range own, bool counts,
+                              const ForwardContext& context) const {
+  if (own.size() == width_) return (*this)(x, context);
+  ensure(!is_layer_norm() && weight_ != nullptr && !spec_.zero_centered, "only a plain RMSNorm can be split");
+  ops::Parameter& weight = weight_->get(context);
+  const at::Tensor wide = x.to(at::kFloat);
+  // A rank that does not count still stays in the graph, so that it joins the all-reduce in backward.
+  const at::Tensor squares = group_.sum(wide.square().sum(1, true) * (counts ? 1 : 0), weight.spec().name);
+  const at::Tensor normed = wide * at::rsqrt(squares / width_ + spec_.epsilon);
+  return (normed * weight.tracked_fp32().narrow(0, own.begin, own.size())).to(x.scalar_type());
 }
 
 // LayerNorm saves its input in fp32. On the CPU, backward recomputes RMSNorm's output instead of saving it.
 void Norm::describe(Description& description, double features, bool output_is_needed) const {
-  const bool is_layer_norm = bias_ != nullptr;
-  description.save((is_layer_norm ? kFp32Bytes : description.value_bytes()) * features);
-  if (output_is_needed && (description.on_gpu || is_layer_norm)) {
+  description.save((is_layer_norm() ? kFp32Bytes : description.value_bytes()) * features);
+  if (output_is_needed && (description.on_gpu || is_layer_norm())) {
     description.save(description.value_bytes() * features);
   }
 }

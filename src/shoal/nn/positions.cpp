@@ -21,23 +21,57 @@ struct Unscaled {
   double frequency(int64_t pair) const { return std::pow(theta, -2.0 * static_cast<double>(pair) / width); }
 };
 
-// Collects RoPE's keys, which transformers 4 and 5 keep in different places, into one object.
-Fields gather_parameters(const Fields& config) {
+bool has_entries_by_layer_type(const Json& parameters) {
+  return std::any_of(parameters.begin(), parameters.end(),
+                     [](const Json& value) { return value.is_object(); });
+}
+
+// The object under `key`, which is empty if the key is absent.
+Fields nested_fields(const Fields& config, const std::string& key) {
+  return {config.get<Json>(key, Json::object()), concat(config.source(), ": \"", key, "\"")};
+}
+
+void add_if_absent(Json& parameters, const Fields& config, const char* key) {
+  if (!parameters.contains(key) && config.has(key)) parameters[key] = config.get<Json>(key);
+}
+
+Json parameters_of_every_layer(const Fields& config) {
   const char* key = config.has("rope_scaling") && !config.get<Json>("rope_scaling").empty()
                         ? "rope_scaling"
                         : "rope_parameters";
-  Json merged =
-      Fields(config.get<Json>(key, Json::object()), concat(config.source(), ": \"", key, "\"")).json();
-  if (std::any_of(merged.begin(), merged.end(), [](const Json& value) { return value.is_object(); })) {
-    config.refuse(key, "RoPE settings that differ by layer type are not supported");
-  }
-  for (const char* shared : {"rope_theta", "partial_rotary_factor"}) {
-    if (!merged.contains(shared) && config.has(shared)) merged[shared] = config.get<Json>(shared);
-  }
+  Json merged = nested_fields(config, key).json();
+  if (has_entries_by_layer_type(merged))
+    config.refuse(key, "this family has the same RoPE in every type of layer");
+  add_if_absent(merged, config, "rope_theta");
   const char* original = "original_max_position_embeddings";
   if (config.has(original)) merged[original] = config.get<Json>(original);
-  return {merged, config.source() + " (RoPE)"};
+  return merged;
 }
+
+Json parameters_of_layer_type(const Fields& config, const std::string& layer_type) {
+  const Fields by_type = nested_fields(config, "rope_parameters");
+  if (!by_type.json().empty() && !has_entries_by_layer_type(by_type.json())) {
+    config.refuse("rope_parameters",
+                  concat("this family needs an entry for each layer type, such as \"", layer_type, "\""));
+  }
+  Json merged = nested_fields(by_type, layer_type).json();
+  if (layer_type == "full_attention") {
+    merged.update(nested_fields(config, "rope_scaling").json());
+    add_if_absent(merged, config, "rope_theta");
+  }
+  return merged;
+}
+
+// Collects RoPE's keys, which transformers 4 and 5 keep in different places, into one object.
+Fields gather_parameters(const Fields& config, const std::string& layer_type) {
+  Json merged =
+      layer_type.empty() ? parameters_of_every_layer(config) : parameters_of_layer_type(config, layer_type);
+  add_if_absent(merged, config, "partial_rotary_factor");
+  return {merged, concat(config.source(), " (RoPE", layer_type.empty() ? "" : " of " + layer_type, ")")};
+}
+
+const char* type_key(const Fields& rope) { return rope.has("rope_type") ? "rope_type" : "type"; }
+std::string type_of(const Fields& rope) { return rope.get<std::string>(type_key(rope), "default"); }
 
 double positive(const Fields& rope, const std::string& key, std::optional<double> fallback = std::nullopt) {
   const double value = fallback ? rope.get(key, *fallback) : rope.get<double>(key);
@@ -107,26 +141,37 @@ Rope::Scaling longrope(const Fields& rope, const Unscaled& base) {
       static_cast<int64_t>(base.original_length), /*restarts=*/true};
 }
 
-int64_t read_pairs(const Fields& config, int64_t head_dim, const RopeTraits& traits) {
-  const Fields rope = gather_parameters(config);
+double rotated_share(const Fields& rope, double fallback) {
+  const double share = positive(rope, "partial_rotary_factor", fallback);
+  if (share > 1) rope.refuse("partial_rotary_factor", "it must be at most 1");
+  return share;
+}
+
+// The pairs and frequencies are those of a whole head, but only the fastest pairs turn.
+Rope::Scaling proportional(const Fields& rope, const Unscaled& base) {
+  const auto turning = static_cast<int64_t>(rotated_share(rope, 1) * base.width / 2);
+  return {[=, factor = positive(rope, "factor", 1)](int64_t pair, int64_t /*length*/) {
+    return pair < turning ? base.frequency(pair) / factor : 0;
+  }};
+}
+
+int64_t read_pairs(const Fields& rope, int64_t head_dim, const RopeTraits& traits) {
   const char* key = "partial_rotary_factor";
-  const double share = positive(rope, key, traits.partial_rotary_factor.value_or(1));
+  const double share =
+      type_of(rope) == "proportional" ? 1 : rotated_share(rope, traits.partial_rotary_factor.value_or(1));
   if (share != 1 && !traits.partial_rotary_factor) rope.refuse(key, "this family rotates whole heads");
-  if (share > 1) rope.refuse(key, "it must be at most 1");
   const auto width = static_cast<int64_t>(static_cast<double>(head_dim) * share);
-  require(width > 0 && width % 2 == 0, config.source(), ": RoPE would turn ", width,
+  require(width > 0 && width % 2 == 0, rope.source(), ": RoPE would turn ", width,
           " values of each head, but needs an even number; set \"head_dim\" or \"", key, "\"");
   return width / 2;
 }
 
-Rope::Scaling read_scaling(const Fields& config, int64_t pairs, int64_t max_positions,
+Rope::Scaling read_scaling(const Fields& rope, int64_t pairs, int64_t max_positions,
                            const RopeTraits& traits) {
-  const Fields rope = gather_parameters(config);
   const auto max_length = static_cast<double>(max_positions);
   const Unscaled base{positive(rope, "rope_theta", traits.theta), 2 * static_cast<double>(pairs), max_length,
                       positive(rope, "original_max_position_embeddings", max_length)};
-  const char* key = rope.has("rope_type") ? "rope_type" : "type";
-  const auto type = rope.get<std::string>(key, "default");
+  const std::string type = type_of(rope);
   if (type == "default" || type == "linear") {
     const double factor = type == "linear" ? positive(rope, "factor") : 1;
     return {[=](int64_t pair, int64_t /*length*/) { return base.frequency(pair) / factor; }};
@@ -137,15 +182,27 @@ Rope::Scaling read_scaling(const Fields& config, int64_t pairs, int64_t max_posi
     return longrope(rope, base);
   }
   if (type == "yarn") return yarn(rope, base);
-  rope.refuse(key, "the supported types are default, linear, dynamic, llama3, yarn and longrope");
+  if (type == "proportional") return proportional(rope, base);
+  rope.refuse(type_key(rope),
+              "the supported types are default, linear, dynamic, llama3, yarn, longrope and proportional");
+}
+
+std::optional<Rope::QueryScale> read_query_scale(const Fields& rope, int64_t max_positions) {
+  const double beta = rope.get("llama_4_scaling_beta", 0.0);
+  if (beta == 0) return std::nullopt;
+  return Rope::QueryScale{beta, rope.size("original_max_position_embeddings", max_positions)};
 }
 
 }  // namespace
 
-Rope::Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits)
-    : head_dim_(head_dim),
-      pairs_(read_pairs(config, head_dim, traits)),
-      scaling_(read_scaling(config, pairs_, max_positions, traits)) {}
+Rope::Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits,
+           const std::string& layer_type)
+    : parameters_(gather_parameters(config, layer_type)),
+      head_dim_(head_dim),
+      pairs_(read_pairs(parameters_, head_dim, traits)),
+      scaling_(read_scaling(parameters_, pairs_, max_positions, traits)),
+      interleaved_(traits.interleaved),
+      query_scale_(traits.scales_queries ? read_query_scale(parameters_, max_positions) : std::nullopt) {}
 
 ops::Rotation Rope::rotation(std::span<const SequenceSpan> spans) const {
   std::vector<float> cosines, sines, frequencies(pairs_);
@@ -166,7 +223,7 @@ ops::Rotation Rope::rotation(std::span<const SequenceSpan> spans) const {
   const auto table = [&](const std::vector<float>& values) {
     return accelerator::upload(values).view({-1, pairs_});
   };
-  return {table(cosines), table(sines), head_dim_};
+  return {table(cosines), table(sines), head_dim_, interleaved_};
 }
 
 at::Tensor Positions::ids(int64_t offset) const {
@@ -180,6 +237,25 @@ at::Tensor Positions::ids(int64_t offset) const {
 const ops::Rotation& Positions::rotation(const Rope& rope) const {
   if (!rotations_.contains(&rope)) rotations_.emplace(&rope, rope.rotation(spans_));
   return rotations_.at(&rope);
+}
+
+const ops::Rotation& Positions::query_rotation(const Rope& rope) const {
+  if (!rope.query_scale()) return rotation(rope);
+  if (query_rotations_.contains(&rope)) return query_rotations_.at(&rope);
+  const auto [beta, interval] = *rope.query_scale();
+  std::vector<float> scales;
+  for (const SequenceSpan& span : spans_) {
+    for (int64_t position = span.positions.begin; position < span.positions.end; ++position) {
+      const int64_t intervals = position / interval;
+      scales.push_back(static_cast<float>(1 + beta * std::log1p(intervals)));
+    }
+  }
+  const at::Tensor column = accelerator::upload(scales).unsqueeze(1);
+  ops::Rotation scaled = rotation(rope);
+  ensure(2 * rope.pairs() == scaled.head_dim, "the scale of the queries needs RoPE on whole heads");
+  scaled.cos = scaled.cos * column;
+  scaled.sin = scaled.sin * column;
+  return query_rotations_[&rope] = scaled;
 }
 
 // The bias is each head's slope times the key's position. With n the largest power of two up to the head

@@ -24,6 +24,8 @@ struct RopeTraits {
   double theta = 1e4;
   std::optional<double> partial_rotary_factor;  // The default "partial_rotary_factor", if the family has one.
   bool old_longrope_names = false;              // "su" and "yarn" mean longrope.
+  bool interleaved = false;                     // It rotates adjacent pairs.
+  bool scales_queries = false;                  // "llama_4_scaling_beta" applies.
 };
 
 // Computes the cosines and sines of rotary position embedding, with any of transformers' scaling types.
@@ -36,19 +38,36 @@ class Rope {
     bool restarts = false;  // They change only once, and generation then recomputes the cached keys.
   };
 
-  // Reads config.json in the spelling of transformers 4 or 5.
-  Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits);
+  // The query at position t is also multiplied by 1 + beta * ln(1 + floor(t / interval)).
+  struct QueryScale {
+    double beta;
+    int64_t interval;
+  };
+
+  // Reads config.json in the spelling of transformers 4 or 5. A family whose RoPE differs by layer type names
+  // one, such as "full_attention". That is the only type which transformers 4's "rope_theta" and
+  // "rope_scaling" reach.
+  Rope(const Fields& config, int64_t head_dim, int64_t max_positions, const RopeTraits& traits,
+       const std::string& layer_type = "");
+
+  // RoPE's keys, wherever config.json has them.
+  const Fields& parameters() const { return parameters_; }
 
   int64_t pairs() const { return pairs_; }
   const Scaling& scaling() const { return scaling_; }
+  bool interleaved() const { return interleaved_; }
+  const std::optional<QueryScale>& query_scale() const { return query_scale_; }
 
   // A scaling that depends on length uses each sequence's own, so the rest of the batch does not affect it.
   ops::Rotation rotation(std::span<const SequenceSpan> spans) const;
 
  private:
+  Fields parameters_;
   int64_t head_dim_;
   int64_t pairs_;
   Scaling scaling_;
+  bool interleaved_;
+  std::optional<QueryScale> query_scale_;
 };
 
 // The positions of a batch's tokens, and the tables that position encodings derive from them. A table is
@@ -63,12 +82,15 @@ class Positions {
 
   const ops::Rotation& rotation(const Rope& rope) const;
 
+  // The same, with any QueryScale folded into the cosines and sines.
+  const ops::Rotation& query_rotation(const Rope& rope) const;
+
   // ALiBi's bias on the attention scores: fp32 [num_heads, key positions].
   const at::Tensor& alibi(int64_t num_heads, int64_t head_dim) const;
 
  private:
   std::vector<SequenceSpan> spans_;
-  mutable std::map<const Rope*, ops::Rotation> rotations_;
+  mutable std::map<const Rope*, ops::Rotation> rotations_, query_rotations_;
   mutable std::map<std::pair<int64_t, int64_t>, at::Tensor> biases_;
 };
 

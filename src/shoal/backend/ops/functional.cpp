@@ -22,46 +22,68 @@ at::Tensor norm_factors(const at::Tensor& weight, bool zero_centered) {
   return zero_centered ? weight.to(at::kFloat) + 1 : weight;
 }
 
-at::Tensor plain_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered) {
+// In these three functions, a null weight scales by 1.
+at::Tensor plain_norm(const at::Tensor& x, Parameter* weight, float epsilon, bool zero_centered) {
   const at::Tensor wide = x.to(at::kFloat);
-  const at::Tensor normed = wide * at::rsqrt(wide.square().mean(-1, true) + epsilon);
-  return (normed * norm_factors(weight.tracked_fp32(), zero_centered)).to(x.scalar_type());
+  at::Tensor normed = wide * at::rsqrt(wide.square().mean(-1, true) + epsilon);
+  if (weight != nullptr) normed = normed * norm_factors(weight->tracked_fp32(), zero_centered);
+  return normed.to(x.scalar_type());
 }
 
-at::Tensor tuned_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered) {
-  const auto forward = [=, &weight] {
-    const at::Tensor factors = norm_factors(weight.value(), zero_centered);
+at::Tensor tuned_norm(const at::Tensor& x, Parameter* weight, float epsilon, bool zero_centered) {
+  const auto get_factors = [=] {
+    return weight == nullptr ? at::ones({x.size(1)}, x.options())
+                             : norm_factors(weight->value(), zero_centered);
+  };
+  const auto forward = [=] {
+    const at::Tensor factors = get_factors();
     at::Tensor out = at::empty_like(x);
     accelerator::kernels_for(x)->rms_norm(matrix_of(x), array_of(factors), epsilon, matrix_of(out));
     return out;
   };
-  const auto backward = [=, &weight](const at::Tensor& gradient) -> Tensors {
-    const at::Tensor factors = norm_factors(weight.value(), zero_centered);
+  const auto backward = [=](const at::Tensor& gradient) -> Tensors {
+    const at::Tensor factors = get_factors();
     const at::Tensor x_gradient = at::empty_like(x);
     accelerator::kernels_for(x)->rms_norm_backward(
         matrix_of(x), array_of(factors), epsilon, matrix_of(gradient), matrix_of(x_gradient),
-        weight.trainable() ? weight.gradient_sink().data_ptr<float>() : nullptr);
+        weight != nullptr && weight->trainable() ? weight->gradient_sink().data_ptr<float>() : nullptr);
     return {x_gradient};
   };
-  return attach_backward(forward(), {x, weight.value()}, backward, forward);
+  return attach_backward(forward(), weight == nullptr ? Tensors{x} : Tensors{x, weight->value()}, backward,
+                         forward);
+}
+
+at::Tensor norm_runs(const at::Tensor& x, int64_t width, Parameter* weight, float epsilon,
+                     bool zero_centered) {
+  const at::Tensor rows = x.contiguous().view({-1, width});
+  const at::Tensor out = (accelerator::kernels_for(x) != nullptr ? tuned_norm : plain_norm)(
+      rows, weight, epsilon, zero_centered);
+  // keep_for_backward cannot see through a view, so there is none unless the shape needs it.
+  return out.sizes() == x.sizes() ? out : out.view_as(x);
 }
 
 at::Tensor plain_rotate(const at::Tensor& x, const Rotation& rotation) {
   const int64_t pairs = rotation.cos.size(1);
   const Tensors parts = x.to(at::kFloat)
                             .unflatten(1, {-1, rotation.head_dim})
-                            .split_with_sizes({pairs, pairs, rotation.head_dim - 2 * pairs}, 2);
+                            .split_with_sizes({2 * pairs, rotation.head_dim - 2 * pairs}, 2);
+  // The dimension along which a pair's two elements lie.
+  const int64_t across = rotation.interleaved ? 3 : 2;
+  const Tensors pair =
+      (rotation.interleaved ? parts[0].unflatten(2, {pairs, 2}) : parts[0].unflatten(2, {2, pairs}))
+          .unbind(across);
   const at::Tensor cos = rotation.cos.unsqueeze(1);
   const at::Tensor sin = rotation.sin.unsqueeze(1);
   const at::Tensor rotated =
-      at::cat({parts[0] * cos - parts[1] * sin, parts[1] * cos + parts[0] * sin, parts[2]}, 2);
-  return rotated.flatten(1).to(x.scalar_type());
+      at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, across);
+  return at::cat({rotated.flatten(2), parts[1]}, 2).flatten(1).to(x.scalar_type());
 }
 
 at::Tensor tuned_rotate(const at::Tensor& x, const Rotation& rotation, bool reverse) {
   at::Tensor out = at::empty(x.sizes(), x.options());
-  accelerator::kernels_for(x)->rotate(matrix_of(x), matrix_of(rotation.cos), matrix_of(rotation.sin),
-                                      rotation.head_dim, reverse, matrix_of(out));
+  const kernels::RotaryArguments rotary{matrix_of(rotation.cos), matrix_of(rotation.sin), rotation.head_dim,
+                                        rotation.interleaved, reverse};
+  accelerator::kernels_for(x)->rotate(matrix_of(x), rotary, matrix_of(out));
   return out;
 }
 
@@ -103,11 +125,20 @@ at::Tensor embedding(const at::Tensor& ids, Parameter& table, std::optional<int6
 }
 
 at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered) {
-  const at::Tensor rows = x.contiguous().view({-1, weight.spec().elements()});
-  const at::Tensor out = (accelerator::kernels_for(x) != nullptr ? tuned_norm : plain_norm)(
-      rows, weight, epsilon, zero_centered);
-  // keep_for_backward cannot see through a view, so there is none unless the shape needs it.
-  return out.sizes() == x.sizes() ? out : out.view_as(x);
+  return norm_runs(x, weight.spec().elements(), &weight, epsilon, zero_centered);
+}
+
+at::Tensor rms_norm(const at::Tensor& x, int64_t width, float epsilon) {
+  return norm_runs(x, width, nullptr, epsilon, /*zero_centered=*/false);
+}
+
+at::Tensor layer_norm(const at::Tensor& x, Parameter& weight, Parameter* bias, float epsilon) {
+  const int64_t width = weight.spec().elements();
+  const at::Tensor runs = x.to(at::kFloat).reshape({-1, width});
+  return at::layer_norm(runs, {width}, weight.tracked_fp32(),
+                        bias == nullptr ? at::Tensor() : bias->tracked_fp32(), epsilon)
+      .view(x.sizes())
+      .to(x.scalar_type());
 }
 
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation) {

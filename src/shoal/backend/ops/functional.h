@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/layer_norm.h>
 
 #include <optional>
 
@@ -22,21 +21,20 @@ at::Tensor embedding(const at::Tensor& ids, Parameter& table, std::optional<int6
 // it in backward, so the weight must be unsharded during that operation's backward too.
 at::Tensor rms_norm(const at::Tensor& x, Parameter& weight, float epsilon, bool zero_centered = false);
 
-// LayerNorm over each run of x that is as long as the weight: a whole row, or each head of it.
-inline at::Tensor layer_norm(const at::Tensor& x, Parameter& weight, Parameter& bias, float epsilon) {
-  const int64_t width = weight.spec().elements();
-  const at::Tensor runs = x.to(at::kFloat).reshape({-1, width});
-  return at::layer_norm(runs, {width}, weight.tracked_fp32(), bias.tracked_fp32(), epsilon)
-      .view(x.sizes())
-      .to(x.scalar_type());
-}
+// The same without a weight, over each run of `width` values.
+at::Tensor rms_norm(const at::Tensor& x, int64_t width, float epsilon);
+
+// LayerNorm over each run of x that is as long as the weight: a whole row, or each head of it. The bias may
+// be null.
+at::Tensor layer_norm(const at::Tensor& x, Parameter& weight, Parameter* bias, float epsilon);
 
 struct Rotation {
-  at::Tensor cos, sin;  // fp32 [tokens, pairs]
-  int64_t head_dim;     // At least 2 x pairs. The rest of each head is not rotated.
+  at::Tensor cos, sin;       // fp32 [tokens, pairs]
+  int64_t head_dim;          // At least 2 x pairs. The rest of each head is not rotated.
+  bool interleaved = false;  // Pair i is the elements 2i and 2i + 1 of a head, rather than i and i + pairs.
 };
 
-// RoPE on x [tokens, heads x head size], pairing element i of each head with element i + pairs.
+// RoPE on x [tokens, heads x head size].
 at::Tensor rotate(const at::Tensor& x, const Rotation& rotation);
 
 }  // namespace shoal::ops

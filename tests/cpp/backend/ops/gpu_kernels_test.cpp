@@ -228,15 +228,18 @@ TEST_P(GpuKernels, RotateBothWays) {
       SCOPED_TRACE(concat(pairs, " pairs in ", head_dim));
       const Tensor x = random({tokens, heads * head_dim}), angles = at::randn({tokens, pairs}) * 3;
       const Guarded device_x = put(x), cos = put(angles.cos()), sin = put(angles.sin());
-      const auto parts =
-          wide(x).view({tokens, heads, -1}).split_with_sizes({pairs, pairs, head_dim - 2 * pairs}, 2);
-      for (const bool reverse : {false, true}) {
+      for (const auto& [interleaved, reverse] :
+           {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
+        const Tensor firsts = at::arange(pairs) * (interleaved ? 2 : 1),
+                     seconds = firsts + (interleaved ? 1 : pairs);
         const Tensor c = wide(angles).cos().unsqueeze(1),
                      s = wide(reverse ? -angles : angles).sin().unsqueeze(1);
+        const Tensor expected = wide(x).clone().view({tokens, heads, -1});
+        const Tensor a = expected.index_select(2, firsts), b = expected.index_select(2, seconds);
+        expected.index_copy_(2, firsts, a * c - b * s).index_copy_(2, seconds, b * c + a * s);
         const Guarded out = room_for(x, margins);
-        gpu().rotate(device_x, cos, sin, head_dim, reverse, out);
-        expect_close(
-            out, at::cat({parts[0] * c - parts[1] * s, parts[1] * c + parts[0] * s, parts[2]}, 2).flatten(1));
+        gpu().rotate(device_x, {cos, sin, head_dim, interleaved, reverse}, out);
+        expect_close(out, expected.flatten(1));
       }
     }
   }
@@ -270,7 +273,7 @@ TEST_P(GpuKernels, DoNothingForNoTokens) {
   gpu().update(kernels::Descend{}, 1, {});
   gpu().rms_norm(none, weight, 1, none);
   gpu().rms_norm_backward(none, weight, 1, none, none, weight_gradient.floats());
-  gpu().rotate(none, angles, angles, 8, false, none);
+  gpu().rotate(none, {angles, angles, 8, false, false}, none);
   gpu().gated_activation(Activation::Silu, 0, {}, {}, {});
   gpu().gated_activation_backward(Activation::Silu, 0, {}, {}, {}, {}, {});
   gpu().store_in_cache(none, none, cache, {});

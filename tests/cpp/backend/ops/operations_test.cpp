@@ -98,11 +98,24 @@ TEST_P(Operation, ZeroCenteredRmsNormAddsItsOneInFp32) {
   EXPECT_LT(relative_error(ours(wide), at::rms_norm(wide[0], {45}, weight.tracked_fp32() + 1, 1e-2)), 1e-6);
 }
 
+TEST_P(Operation, RmsNormWithoutAWeight) {
+  const Tensors inputs = {random({31, 135})};
+  const auto ours = [](const Tensors& x) { return ops::rms_norm(x[0], 45, 1e-2F); };
+  const auto atens = [&](const Tensors& x) {
+    return at::rms_norm(x[0].to(at::kFloat).view({31, 3, 45}), {45}, {}, 1e-2).flatten(1).to(scalar_type());
+  };
+  expect_close(run(ours, inputs), run(atens, inputs));
+  expect_forms_agree(ours, inputs);
+}
+
 TEST_P(Operation, Rotary) {
   const at::Tensor angles = at::randn({37, 19});
   for (const int64_t head_dim : {38, 45}) {
-    expect_forms_agree([&](const Tensors& x) { return rotate(x[0], {angles.cos(), angles.sin(), head_dim}); },
-                       {random({37, 3 * head_dim})});
+    for (const bool interleaved : {false, true}) {
+      const Rotation rotation{angles.cos(), angles.sin(), head_dim, interleaved};
+      expect_forms_agree([&](const Tensors& x) { return rotate(x[0], rotation); },
+                         {random({37, 3 * head_dim})});
+    }
   }
 }
 

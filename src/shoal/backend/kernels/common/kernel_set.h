@@ -24,6 +24,14 @@ struct UpdateArrays {
   Array rounded;  // Unless this is null, it receives the new weights in its own dtype.
 };
 
+// RoPE rotates the first 2 x pairs elements of each head, and copies the rest.
+struct RotaryArguments {
+  Matrix cos, sin;  // fp32 [tokens, pairs]
+  int64_t head_dim;
+  bool interleaved;  // Pair i is the elements 2i and 2i + 1, rather than i and i + pairs.
+  bool reverse;      // The backward pass.
+};
+
 // The kernels that the CPU and every GPU implement. All pointers are to that device's memory, all matrices
 // have contiguous rows, and sizes may be zero. On a GPU, a call only queues work on the calling thread's
 // current stream.
@@ -41,10 +49,8 @@ class KernelSet {
   virtual void rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
                                  const Matrix& x_gradient, float* weight_gradient) const = 0;
 
-  // RoPE. x and out are [tokens, heads x head_dim], and cos and sin are [tokens, pairs]. Element i of a head
-  // is rotated with element i + pairs, and the rest of the head is copied. `reverse` is the backward pass.
-  virtual void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
-                      const Matrix& out) const = 0;
+  // RoPE. x and out are [tokens, heads x head_dim].
+  virtual void rotate(const Matrix& x, const RotaryArguments& rotary, const Matrix& out) const = 0;
 
   // The gated linear unit of gate and up, and its gradients.
   virtual void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const = 0;

@@ -16,8 +16,7 @@ class CpuKernels final : public KernelSet {
   void rms_norm(const Matrix& x, Array weight, float epsilon, const Matrix& out) const override;
   void rms_norm_backward(const Matrix& x, Array weight, float epsilon, const Matrix& out_gradient,
                          const Matrix& x_gradient, float* weight_gradient) const override;
-  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
-              const Matrix& out) const override;
+  void rotate(const Matrix& x, const RotaryArguments& rotary, const Matrix& out) const override;
   void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const override;
   void gated_activation_backward(Glu glu, int64_t count, Array gate, Array up, Array out_gradient,
                                  Array gate_gradient, Array up_gradient) const override;

@@ -35,9 +35,8 @@ class LaunchedKernels final : public GpuKernelSet {
     gpu::rms_norm_backward(queue_, x, weight, epsilon, out_gradient, x_gradient, weight_gradient);
   }
 
-  void rotate(const Matrix& x, const Matrix& cos, const Matrix& sin, int64_t head_dim, bool reverse,
-              const Matrix& out) const override {
-    gpu::rotate(queue_, x, cos, sin, head_dim, reverse, out);
+  void rotate(const Matrix& x, const RotaryArguments& rotary, const Matrix& out) const override {
+    gpu::rotate(queue_, x, rotary, out);
   }
 
   void gated_activation(Glu glu, int64_t count, Array gate, Array up, Array out) const override {
