@@ -13,8 +13,8 @@ from pathlib import Path
 
 from conftest import BUILD, ROOT
 from tiny_models import FAMILIES as MODELS
+from tiny_models import tiny_config
 from tiny_tokenizers import FAMILIES as TOKENIZERS
-from transformers import AutoConfig
 
 HERE = Path(__file__).parent
 CHECKPOINT = HERE / "checkpoint_v1" / "checkpoints" / "step-2"
@@ -102,7 +102,7 @@ SEEDS = {
     "tokenizer": lambda: [small(make()) for make in TOKENIZERS.values()],
     "jinja": lambda: [*HERE.glob("io/templates/*"), LANGUAGE.encode()],
     "ds_config": ds_configs,
-    "model_config": lambda: [AutoConfig.for_model(**keys).to_dict() for keys in MODELS.values()],
+    "model_config": lambda: [tiny_config(family).to_dict() for family in MODELS],
     "hostfile": lambda: [b"# Two\r\na slots=2\nb.c slots = 4 max_slots=8|a@b.c:0,2"],
     "manifest": lambda: [
         {

@@ -176,8 +176,9 @@ def _built_once(build):
     return folder_for
 
 
-def _config_of(entry, overrides):
-    keys = copy.deepcopy({key: value for key, value in entry.items() if key != "adjust"})
+def tiny_config(family, **overrides):
+    """The config of one of FAMILIES; `overrides` are keys of its decoder."""
+    keys = copy.deepcopy({key: value for key, value in FAMILIES[family].items() if key != "adjust"})
     decoder = {
         "vocab_size": VOCABULARY,
         "num_hidden_layers": 2,
@@ -212,9 +213,7 @@ def stored_buffers(model):
 
 @_built_once
 def tiny_model(folder, family, dtype=torch.float32, max_shard_size="1GB", **overrides):
-    """A model of one of FAMILIES; `overrides` are keys of its decoder's config."""
-    entry = FAMILIES[family]
-    config = _config_of(entry, overrides)
+    config = tiny_config(family, **overrides)
     model = model_class(config).from_config(config)
     # transformers starts with unit norms, zero biases and uniform attention, which would hide mistakes.
     for name, tensor in (dict(model.named_parameters()) | stored_buffers(model)).items():
@@ -224,9 +223,9 @@ def tiny_model(folder, family, dtype=torch.float32, max_shard_size="1GB", **over
             torch.nn.init.normal_(tensor, std=tensor.shape[-1] ** -0.5)
         else:
             torch.nn.init.normal_(tensor, mean=0.0 if name.endswith("bias") else 1.0, std=0.3)
-    if "adjust" in entry:
+    if "adjust" in FAMILIES[family]:
         with torch.no_grad():
-            entry["adjust"](model)
+            FAMILIES[family]["adjust"](model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
 
 

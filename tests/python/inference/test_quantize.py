@@ -1,11 +1,10 @@
 """`shoal generate --quantize` on tiny models. tests/cpp/backend/ops checks the codes and products exactly."""
 
-import statistics
 
 import pytest
 from generations import random_ids, run
-from runs import ON_A_DEVICE, cases
-from tiny_models import FAMILIES, copy_with_config, read_weights, sizes, tiny_model
+from runs import ON_A_DEVICE
+from tiny_models import copy_with_config, read_weights, sizes, tiny_model
 
 from bench.generation import generate
 
@@ -14,19 +13,6 @@ PROMPTS = [random_ids(length, seed=length) for length in range(1, 22)]
 
 def first_logprobs(model, *flags):
     return [reply.logprobs[0] for reply in generate(model, PROMPTS, 1, *flags).replies]
-
-
-def gap(ours, theirs):
-    """The median, since rounding may send a token to other experts."""
-    return statistics.median(abs(our - their) for our, their in zip(ours, theirs, strict=True))
-
-
-@pytest.mark.parametrize("family", cases(FAMILIES, ["gpt2", "granitemoe"]))
-def test_more_bits_come_nearer_to_the_unquantized_model(family):
-    model = tiny_model(family)
-    exact = first_logprobs(model)
-    int8, int4 = (gap(first_logprobs(model, "--quantize", kind), exact) for kind in ("int8", "int4"))
-    assert 0 < int8 < 0.03 and int8 < int4 < 0.3
 
 
 def test_the_batch_and_the_threads_change_no_bit():

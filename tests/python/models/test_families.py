@@ -1,4 +1,4 @@
-"""Every family trains and generates as transformers does."""
+"""What is particular to some families: their configs, their files and their experts."""
 
 import itertools
 import random
@@ -7,17 +7,15 @@ import pytest
 import reference
 import torch
 from reference import Job
-from runs import ONE_PROCESS, SHARDED, Layout, assert_generates_as, assert_matches, cases, shoal, train
+from runs import ONE_PROCESS, Layout, assert_matches, cases, train
 from safetensors.torch import save_file
+from tiny_families import dense
 from tiny_models import (
-    FAMILIES,
     MIXTURES,
-    OTHER_DENSE,
     VOCABULARY,
     copy_with_config,
     ragged_rows,
     read_weights,
-    tiny_adapter,
     tiny_model,
 )
 
@@ -46,11 +44,6 @@ def check_training(scratch, job, layout, *flags, **options):
     return run
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_generation_matches(family):
-    assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
-
-
 @pytest.mark.parametrize(
     ("family", "dtype"),
     cases(
@@ -60,26 +53,6 @@ def test_generation_matches(family):
 )
 def test_generation_matches_in_16_bits(family, dtype):
     assert not compare(tiny_model(family), PROMPTS, 20, dtype).faults
-
-
-@pytest.mark.parametrize("family", ["qwen2_moe", "phi3", "falcon_alibi", "gemma2"])
-def test_the_plain_forms_generate_the_same(family, monkeypatch):
-    monkeypatch.setenv("SHOAL_KERNELS", "Plain")
-    assert not compare(tiny_model(family), PROMPTS, 20, "fp32", *CHUNKED).faults
-
-
-@pytest.mark.parametrize(
-    "family",
-    cases(
-        ["qwen3", *MIXTURES, *OTHER_DENSE],
-        usual=["qwen3", "qwen2_moe", "phi", "opt", "falcon_alibi", "gemma2"],
-    ),
-)
-def test_a_reply_has_the_same_bits_alone_and_in_any_batch(family):
-    model, half = tiny_model(family), ("--dtype", "fp16")
-    together = generate(model, PROMPTS, 20, *half, *CHUNKED, "--threads", 2)
-    alone = generate(model, PROMPTS[2:3], 20, *half, "--threads", 1)
-    assert together.replies[2] == alone.replies[0]
 
 
 def test_phi3_starts_again_when_a_sequence_outgrows_its_short_rope():
@@ -98,25 +71,6 @@ def test_phi3_starts_again_when_a_sequence_outgrows_its_short_rope():
                 wanted = model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(0)
             assert (token, logprob) == (wanted.argmax(), pytest.approx(wanted.max().item(), abs=1e-4))
             ids.append(token)
-
-
-@pytest.mark.parametrize("family", most_of([*MIXTURES, *OTHER_DENSE]))
-def test_training_matches(tmp_path, family):
-    check_training(tmp_path, short_job(tiny_model(family)), SHARDED)
-
-
-@pytest.mark.parametrize(
-    ("family", "layout", "flags", "env"),
-    [
-        ("gemma2", ONE_PROCESS, [], PLAIN),
-        ("gemma2", Layout(3, 3), ["--activation-checkpointing"], {}),
-        ("smollm3", Layout(2, 3), ["--activation-checkpointing"], {}),
-    ],
-    ids=["gemma2-plain", "gemma2-recomputing", "smollm3-recomputing"],
-)
-def test_models_whose_layers_differ_train_and_open_in_transformers(tmp_path, family, layout, flags, env):
-    run = check_training(tmp_path, short_job(tiny_model(family)), layout, *flags, env=env)
-    assert_generates_as(reference.load(run.output), run.output, PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -140,36 +94,6 @@ def test_idle_experts_are_still_updated_and_stall_nothing(tmp_path):
     run = check_training(tmp_path, job, Layout(3, 3))
     start = reference.train(job).start
     assert all(not torch.equal(run.weights[name], start[name]) for name in start if ".experts." in name)
-
-
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [("qwen2_moe", ONE_PROCESS), ("granitemoe", SHARDED), ("gpt2", ONE_PROCESS)],
-    ids=str,
-)
-def test_muon_sees_each_stored_matrix(tmp_path, family, layout):
-    check_training(tmp_path, short_job(tiny_model(family), optimizer=reference.MUON), layout)
-
-
-@pytest.mark.parametrize(
-    ("family", "targets"),
-    [
-        ("gpt2", "all-linear"),
-        ("phi3", "all-linear"),
-        ("gemma2", "all-linear"),
-        pytest.param("smollm3", "all-linear", marks=pytest.mark.exhaustive),
-        ("qwen2_moe", ["q_proj", "o_proj", "shared_expert_gate"]),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_lora_trains_merges_and_generates(tmp_path, family, targets):
-    base = tiny_model(family)
-    job = short_job(base, adapter=tiny_adapter(base, target_modules=targets))
-    run = check_training(tmp_path, job, SHARDED if family == "gpt2" else ONE_PROCESS)
-    shoal("export", run.output, tmp_path / "merged")
-    merged = reference.saved_weights(reference.load(base, run.output).merge_and_unload())
-    torch.testing.assert_close(read_weights(tmp_path / "merged"), merged)
-    assert_generates_as(reference.load(base, run.output), run.output, PROMPTS)
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "mixtral"])
@@ -208,7 +132,10 @@ def test_rows_are_cut_where_learned_positions_end(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", most_of([*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon", "gemma2", "smollm3", *RECOMBINED])
+    "family",
+    most_of(
+        [*MIXTURES, "phi3", "phi", "gpt2", "opt", "falcon", "gemma2", "smollm3", *RECOMBINED, *dense.FAMILIES]
+    ),
 )
 def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
     optional = [
@@ -237,9 +164,14 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
         "final_logit_softcapping",
         "no_rope_layers",
         "no_rope_layer_interval",
+        "use_parallel_residual",
+        "logit_scale",
+        "sliding_window_pattern",
     ]
     optional += ["tie_word_embeddings"] * (family != "granitemoe")
-    overrides = {"phi3": {"hidden_size": 48}, "smollm3": {"num_hidden_layers": 5}}.get(family, {})
+    optional += ["attention_bias"] * (family in ("glm4", "gpt_neox", "cohere2"))
+    deep = {"num_hidden_layers": 5, "layer_types": None}  # The default pattern of layers repeats every four.
+    overrides = {"phi3": {"hidden_size": 48}, "smollm3": deep, "olmo3": deep, "cohere2": deep}.get(family, {})
     if family == "smollm3":
         overrides |= {"use_sliding_window": False, "sliding_window": None}
     model = copy_with_config(tiny_model(family, **overrides), tmp_path / "model", without=optional)
@@ -268,8 +200,44 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
             ["rope_parameters"],
             {"rope_theta": 70.0, "rope_scaling": None, "use_sliding_window": False},
         ),
+        # Both keys reach only the full layers.
+        (
+            "olmo3",
+            ["rope_parameters"],
+            {"rope_theta": 70.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        ),
+        (
+            "gpt_neox",
+            ["rope_parameters"],
+            {"rotary_pct": 0.5, "rotary_emb_base": 70, "use_parallel_residual": False},
+        ),
+        ("cohere2", ["layer_types"], {"sliding_window_pattern": 2}),
+        (
+            "ministral3",
+            [],
+            {
+                "sliding_window": 5,
+                "rope_parameters": {
+                    "rope_type": "proportional",
+                    "partial_rotary_factor": 0.6,
+                    "factor": 2.0,
+                    "llama_4_scaling_beta": 0.3,
+                    "original_max_position_embeddings": 9,
+                },
+            },
+        ),
     ],
-    ids=["gemma2-old", "gemma2-uncapped", "smollm3-listed", "smollm3-no-window", "smollm3-old"],
+    ids=[
+        "gemma2-old",
+        "gemma2-uncapped",
+        "smollm3-listed",
+        "smollm3-no-window",
+        "smollm3-old",
+        "olmo3-old",
+        "gpt_neox-old",
+        "cohere2-old",
+        "ministral3-proportional",
+    ],
 )
 def test_other_forms_of_a_config(tmp_path, family, without, changes):
     model = copy_with_config(tiny_model(family), tmp_path / "model", without=without, **changes)
@@ -313,6 +281,9 @@ def test_another_familys_key_does_nothing(tmp_path):
         ("gemma2", {"hidden_activation": "mish"}),
         ("gemma2", {"final_logit_softcapping": 0}),
         ("smollm3", {"no_rope_layers": [1, 0]}),
+        ("olmo3", {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}),
+        ("olmo2", {"rope_parameters": {"full_attention": {"rope_type": "default"}}}),
+        ("cohere2", {"logit_scale": 0}),
         ("starcoder2", {"layer_types": ["full_attention", "sliding_attention"]}),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else value,

@@ -18,7 +18,6 @@ from runs import (
     train,
 )
 from tiny_models import (
-    FAMILIES,
     VOCABULARY,
     copy_with_config,
     ragged_rows,
@@ -96,26 +95,6 @@ def test_training_matches(tmp_path, name, rule, tensor, data, stage):
     assert run.metrics[-1]["eval_loss"] == pytest.approx(expected.eval_losses[-1], rel=1e-4)
     assert run.column("tokens") == [sum(len(row["input_ids"]) for row in b) for b in reference.batches(job)]
     assert f"{sum(weight.numel() for weight in expected.weights.values())} parameters" in run.stderr
-
-
-@pytest.mark.parametrize(
-    ("family", "rule", "tensor"),
-    cases(
-        [(family, rule, 2 if family == "mistral" else 3) for family in FAMILIES for rule in RULES],
-        usual=[
-            ("granitemoe", "muon", 3),
-            ("phi3", "adamw", 3),
-            ("gemma2", "adamw", 3),
-            ("phi", "adamw", 3),
-            ("gpt2", "muon", 3),
-            ("falcon", "adamw", 3),
-            ("falcon_alibi", "adamw", 3),
-        ],
-    ),
-)
-def test_every_family_trains(tmp_path, family, rule, tensor):
-    job = job_for(family, optimizer=RULES[rule])
-    assert_matches(train(tmp_path, job, split(tensor)), reference.train(job))
 
 
 @pytest.mark.parametrize(
@@ -226,19 +205,12 @@ EIGHT_HEADS = {
 @pytest.mark.parametrize(
     ("name", "ranks"),
     cases(
-        [*itertools.product(EIGHT_HEADS, [2, 3, 8]), *((f, 2) for f in FAMILIES if f not in EIGHT_HEADS)],
-        usual=[
-            ("14-and-2", 3),
-            ("qwen2_moe", 2),
-            ("granitemoe", 8),
-            ("gpt2", 2),
-            ("falcon", 2),
-            ("gemma2", 2),
-        ],
+        itertools.product(EIGHT_HEADS, [2, 3, 8]),
+        usual=[("14-and-2", 3), ("qwen2_moe", 2), ("granitemoe", 8)],
     ),
 )
 def test_generation_matches_one_process(name, ranks):
-    model, flags = EIGHT_HEADS.get(name, model_named)(name), ["--dtype", "fp32", "--max-batch-tokens", 13]
+    model, flags = EIGHT_HEADS[name](name), ["--dtype", "fp32", "--max-batch-tokens", 13]
     expected = generate(model, PROMPTS, 12, *flags).replies
     replies = generate(model, PROMPTS, 12, *flags, "--tensor-parallel", ranks).replies
     for reply, wanted in zip(replies, expected, strict=True):
