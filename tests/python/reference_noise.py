@@ -50,13 +50,16 @@ class Draws:
         self.key, self.blocks, self.attention = key, blocks, attention
         self.block, self.outputs = None, iter(["embedding"])
         self.undecided = iter(blocks)
+        self.adapted = None  # The weight whose adapter's dropout comes next.
 
     def enter(self, block):
         self.block, self.outputs = block, iter([f"{block}.attention_output", f"{block}.mlp_output"])
 
     def dropout(self, x, p=0.5, training=True, inplace=False):
         assert training
-        if x.ndim == 4:
+        if self.adapted:
+            draws, self.adapted = self.key.derive(self.adapted).uniform_like(x), None
+        elif x.ndim == 4:
             _, heads, queries, keys = x.shape
             key = self.key.derive(f"{self.block}.{self.attention}.weights")
             key = key.derive(np.arange(heads)[:, None, None], np.arange(queries)[:, None])
@@ -90,6 +93,14 @@ def training_mode(model, job, step):
                 stack.enter_context(
                     modules[name].register_forward_pre_hook(lambda *_, name=name: draws.enter(name))
                 )
+            for name, module in modules.items():
+                if adapted := re.fullmatch(r"base_model\.model\.(.*)\.lora_dropout\.default", name):
+                    weight = f"{adapted[1]}.weight"
+                    stack.enter_context(
+                        module.register_forward_pre_hook(
+                            lambda *_, weight=weight: setattr(draws, "adapted", weight)
+                        )
+                    )
             stack.enter_context(mock.patch("torch.nn.functional.dropout", draws.dropout))
             stack.enter_context(mock.patch("torch.rand", draws.layer_drop))
             stack.enter_context(

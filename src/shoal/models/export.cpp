@@ -7,7 +7,6 @@
 #include "shoal/io/checkpoint/disk_space.h"
 #include "shoal/io/checkpoint/staging.h"
 #include "shoal/io/checkpoint/tensor_file.h"
-#include "shoal/models/adapted_tensor.h"
 #include "shoal/models/model_writer.h"
 #include "shoal/models/pretrained_model.h"
 
@@ -81,6 +80,7 @@ void write_merged_weights(const PretrainedModel& source, const fs::path& folder,
       hub::plan_weight_files(merged_tensors(source, dtype), max_file_bytes);
   std::map<std::string, layout::TensorSpec> specs;  // By their names in the files.
   for (const layout::TensorSpec& spec : model.parameters().specs()) specs[model.saved_name(spec.name)] = spec;
+  AdapterReader adapter = model.adapter_reader();
   RoundingCost cost;
   for (const hub::PlannedFile& file : plan) {
     checkpoint::TensorFileWriter writer(folder, file, metadata);
@@ -91,11 +91,10 @@ void write_merged_weights(const PretrainedModel& source, const fs::path& folder,
         continue;
       }
       const layout::TensorSpec& spec = specs.at(stored.name);
-      const AdaptedTensor tensor(model, spec);
-      const bool is_changed = tensor.needs_merging() || model.parameters().in_adapter(spec.name);
+      const bool is_changed = adapter.changes(spec) || model.parameters().in_adapter(spec.name);
       for (const layout::Range rows : nn::row_chunks(spec, {0, nn::stored_rows(spec)})) {
         throw_if_stopped();
-        const at::Tensor values = tensor.merged_rows(rows);
+        const at::Tensor values = adapter.merged_rows(spec, rows);
         writer.append(values, stored.dtype);
         if (is_changed) cost.add(model.read_base_rows(spec, rows), values);
       }

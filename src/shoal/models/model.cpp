@@ -118,26 +118,20 @@ Model::Model(const ModelOptions& options, Tuning tuning)
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
+  if (options.trainers && parameters().lora()) parameters().adapter()->check_training();
   if (base_) copied_tensors_ = check(*base_, folder_);
   if (options.trainers || (options.adapter && BaseIdentity::recorded_in(*tuning.adapter_files))) {
     base_identity_ =
         identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
   }
-  if (options.adapter) open_adapter(*options.adapter, std::move(*tuning.adapter_files));
+  if (options.adapter) {
+    nn::warn_of_unknown_keys(*parameters().lora());
+    overlay(*options.adapter, std::move(tuning.adapter_files));
+    overlay_auxiliary_files(auxiliary_files_, *options.adapter);
+  }
   if (!parameters().packed_base()) return;
   require(parameters().lora().has_value(), "a packed base model cannot be trained itself; use LoRA");
   decoder_.parameters().pack_frozen_base(packing_from_files(*parameters().packed_base()));
-}
-
-void Model::open_adapter(const fs::path& folder, hub::WeightFiles files) {
-  if (base_config_.tied && !config_.tied &&
-      parameters().has_lora(config_.names.embedding_weight(), nn::kTokenRows)) {
-    parameters().lora()->saved->file().refuse(
-        "trainable_token_indices",
-        "the adapter also changes the tied head on its own, which is not supported; merge it with PEFT");
-  }
-  overlay(folder, std::move(files));
-  overlay_auxiliary_files(auxiliary_files_, folder);
 }
 
 BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& ranks) const {
@@ -153,25 +147,18 @@ BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& r
 }
 
 std::optional<nn::AdapterConfig> Model::adapter_config() const {
-  if (!parameters().lora()) return std::nullopt;
-  nn::Lora lora = *parameters().lora();
-  // PEFT would apply "all-linear" and short names to routers and routed experts too. Shoal does not adapt
-  // those, so the targets are listed in full.
-  if (config_.find<nn::MoeSpec>() != nullptr && !lora.saved) {
-    lora.targets.clear();
-    for (const layout::TensorSpec& spec : parameters().specs()) {
-      if (spec.name.ends_with(nn::kLoraUp))
-        lora.targets.push_back(spec.name.substr(0, spec.name.rfind(nn::kLoraUp)));
-    }
-  }
-  lora.modules_to_save.assign(parameters().saved_modules().begin(), parameters().saved_modules().end());
-  return nn::AdapterConfig{lora, base_identity_ ? base_identity_->name : "",
-                           config_.tied && parameters().in_adapter(config_.names.embedding_weight())};
+  const nn::Adapter* adapter = parameters().adapter();
+  if (adapter == nullptr) return std::nullopt;
+  // PEFT would apply "all-linear" and short names to other towers too, and in its own way to routers and
+  // experts.
+  const bool lists_targets =
+      config_.storage.is_wrapped || (config_.find<nn::MoeSpec>() != nullptr && !adapter->names().is_saved());
+  return adapter->config(base_identity_ ? base_identity_->name : "", lists_targets);
 }
 
 void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened) {
-  const std::optional<nn::AdapterConfig> adapter = adapter_config();
-  require(nn::is_adapter(saved) == adapter.has_value(), saved, " was trained ", adapter ? "without" : "with",
+  const bool adapter = parameters().adapter() != nullptr;
+  require(nn::is_adapter(saved) == adapter, saved, " was trained ", adapter ? "without" : "with",
           " LoRA; pass the LoRA flags of that run");
   const std::optional<BaseIdentity> ancestor =
       base_ && !adapter ? BaseIdentity::recorded_in(*base_) : std::nullopt;
@@ -186,10 +173,8 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
     }
     base_identity_->require_same(*recorded, saved);
   }
-  require(!adapter || !config_.tied || !unties({.lora = nn::read_adapter_config(saved).lora}, config_.names),
-          saved, " trains a tied embedding or head apart from its twin; pass the --adapter of that run");
-  if (adapter && adapter->lora.saved && !options_.trainers)
-    expert_lora_.emplace(files, adapter->lora, config_);
+  require(!adapter || !config_.tied || !unties({.lora = nn::read_adapter_config(saved).lora}, config_), saved,
+          " trains a tied embedding or head apart from its twin; pass the --adapter of that run");
   check(files, saved);
 }
 
@@ -210,14 +195,11 @@ Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
 
 Model::Stored Model::locate(const layout::TensorSpec& spec) const {
   if (!adapter_ || !parameters().in_adapter(spec.name)) return locate_in_base(spec);
-  const std::string module = nn::module_of(spec.name);
-  const std::string kind = spec.name.substr(module.size());
-  for (const std::string& name :
-       {spec.name, concat(module, nn::kBaseLayer, kind), concat(module, nn::kTokenBaseLayer, kind),
-        config_.tied ? tied_name(spec.name) : ""}) {
+  const std::vector<std::string> names = parameters().adapter()->accepted_names(spec.name);
+  for (const std::string& name : names) {
     if (adapter_->find(nn::kAdapterPrefix + name) != nullptr) return {&*adapter_, nn::kAdapterPrefix + name};
   }
-  return {&*adapter_, nn::kAdapterPrefix + spec.name};
+  return {&*adapter_, nn::kAdapterPrefix + names.front()};
 }
 
 std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::path& folder) const {
@@ -236,34 +218,41 @@ std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::p
             join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
     unused.erase(stored.name);
   }
-  std::vector<std::string> copied;
-  if (&files != (adapter_ ? &*adapter_ : nullptr)) {
-    std::ranges::copy_if(unused, std::back_inserter(copied),
-                         [&](const std::string& name) { return spelling_.is_copied(name, config_); });
-    for (const std::string& name : copied) unused.erase(name);
+  if (adapter_ && &files == &*adapter_) {
+    check_unused_in_adapter(unused, folder);
+    return {};
   }
-  // Files may hold a second copy of a tied embedding, and of its LoRA tensors, under the head's name.
-  const std::string embedding = config_.names.embedding_weight();
-  const bool ties_lora = config_.tied && (parameters().has_lora(embedding, nn::kEmbeddingUp) ||
-                                          parameters().has_lora(embedding, nn::kTokenRows));
+  std::vector<std::string> copied;
+  std::ranges::copy_if(unused, std::back_inserter(copied),
+                       [&](const std::string& name) { return spelling_.is_copied(name, config_); });
+  for (const std::string& name : copied) unused.erase(name);
+  // Files may hold a second copy of a tied embedding under the head's name.
   std::erase_if(unused, [&](const std::string& name) {
-    const std::string replaced = replaced_name(name);
-    const bool is_repeated =
-        parameters().in_adapter(replaced) ||
-        (config_.tied && (name.ends_with(nn::kHeadName) || replaced == nn::kHeadName)) ||
-        (ties_lora && name.starts_with(concat(nn::kAdapterPrefix, nn::kHeadModule, ".")));
-    return is_repeated || is_buffer(name) || (expert_lora_ && expert_lora_->uses(name));
+    return is_buffer(name) || (config_.tied && name.ends_with(nn::kHeadName));
   });
   if (unused.empty()) return copied;
-  require(
-      &files != (adapter_ ? &*adapter_ : nullptr), folder, " holds ", *unused.begin(),
-      options_.trainers && config_.find<nn::MoeSpec>() != nullptr
-          ? ", which this run has no place for. LoRA on routers or routed experts cannot be trained further; "
-            "merge it with `shoal export`, and train the result"
-          : ", which these LoRA settings have no place for; use those that it was trained with");
   log_warning(folder, " holds ", unused.size(), " tensors that the model does not use, such as ",
               *unused.begin());
   return copied;
+}
+
+void Model::check_unused_in_adapter(const std::set<std::string>& unused, const fs::path& folder) const {
+  const nn::Adapter& adapter = *parameters().adapter();
+  const std::string head = nn::module_of(adapter.names().of(nn::kHeadName));
+  std::vector<std::string> of_towers;
+  for (const std::string& stored : unused) {
+    const std::string name = without_adapter_prefix(stored);
+    if (adapter.is_repeated(name) || is_buffer(name)) continue;
+    require(config_.storage.is_wrapped && name != stored && !name.starts_with(config_.names.root) &&
+                !name.starts_with(head),
+            folder, " holds ", stored,
+            ", which these LoRA settings have no place for; use those that it was trained with");
+    of_towers.push_back(name);
+  }
+  if (of_towers.empty()) return;
+  log_warning(folder, " holds ", of_towers.size(),
+              " tensors for other parts than the language model, such as ", of_towers.front(),
+              ". They do not affect text, and are left out of whatever is saved or exported");
 }
 
 // A hidden matrix decides, because those make up most of a model and an adapter seldom replaces them.
@@ -277,9 +266,14 @@ at::Tensor Model::read(const layout::TensorSpec& spec, layout::Range range) cons
   const std::vector<layout::Range> runs = layout::whole_runs(spec, range);
   const Stored stored = locate(spec);
   if (stored.files != nullptr) return checkpoint::read_runs(*stored.files, stored.name, runs);
+  const bool of_adapter = nn::is_lora_tensor(spec.name);
+  const at::Tensor derived = of_adapter ? adapter_reader().initial_value(spec.name) : at::Tensor();
+  const double deviation =
+      of_adapter ? parameters().adapter()->deviation_of(spec.name) : config_.initializer_range;
   ops::Tensors parts;
   for (const layout::Range run : runs) {
-    parts.push_back(fill(spec, run, fill_key_.with(spec.name), config_.initializer_range));
+    parts.push_back(derived.defined() ? derived.slice(0, run.begin, run.end)
+                                      : fill(spec, run, fill_key_.with(spec.name), deviation));
   }
   return at::cat(parts);
 }

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
+#include "shoal/models/adapter_reader.h"
 #include "shoal/models/base_identity.h"
-#include "shoal/models/expert_lora.h"
 #include "shoal/models/folder.h"
 #include "shoal/models/metadata.h"
 #include "shoal/models/spelling.h"
@@ -67,10 +68,8 @@ class Model {
   // The same, ignoring the adapter. Undefined if the adapter has resized the tensor.
   at::Tensor read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const;
 
-  // Null unless the adapter changes this router or routed expert.
-  const ExpertLora* expert_lora(const layout::TensorSpec& spec) const {
-    return expert_lora_ && expert_lora_->changes(spec.name) ? &*expert_lora_ : nullptr;
-  }
+  // Reads the adapter's changes from the same files. The model must outlive it.
+  AdapterReader adapter_reader() const;
 
   // Opens one more LoRA adapter over the same base, for generation. It takes effect when the model is next
   // packed. Every adapter of the model must then change linear layers only. Collective.
@@ -81,7 +80,7 @@ class Model {
   bool has_adapters() const { return parameters().lora() || !other_adapters_.empty(); }
 
   // Builds the copy of the weights that generation reads, from the model's files. Any earlier copy is
-  // dropped first, and the parameters are left as they are.
+  // dropped first, and the parameters are left as they are. Collective.
   void pack(const nn::PackedFormat& format);
 
   // The same, from the present values of the parameters. `with_unit` must call `work` while that unit's
@@ -108,15 +107,16 @@ class Model {
   };
 
   Model(const ModelOptions& options, Tuning tuning);
-  void open_adapter(const fs::path& folder, hub::WeightFiles files);
   void overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened);
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
   Stored locate_in_base(const layout::TensorSpec& spec) const;
   // Returns the names of the tensors that are to be copied.
   std::vector<std::string> check(const hub::WeightFiles& files, const fs::path& folder) const;
+  void check_unused_in_adapter(const std::set<std::string>& unused, const fs::path& folder) const;
   std::string tied_name(const std::string& name) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
+  nn::Packing packing_from(const nn::PackedFormat& format, const AdapterReader::RowReader& read_own) const;
   nn::Packing packing_from_files(const nn::PackedFormat& format) const;
   void pack(const nn::Packing& packing, const UnitRunner& with_unit);
 
@@ -130,7 +130,6 @@ class Model {
   Spelling spelling_;  // That of `resumed_`, if there is one.
   std::vector<std::string> copied_tensors_;
   nn::ModelConfig config_;  // As the adapter changes it.
-  std::optional<ExpertLora> expert_lora_;
   nn::Decoder decoder_;
   AuxiliaryFiles auxiliary_files_;
   RandomKey fill_key_;

@@ -7,8 +7,7 @@
 namespace shoal::models {
 namespace {
 
-// The names in multimodal models from before transformers 4.52, which later releases still write.
-constexpr const char* kOlderRoot = "language_model.model.";
+// The head that goes with kOlderRoot.
 constexpr const char* kOlderHead = "language_model.lm_head";
 
 }  // namespace
@@ -21,7 +20,7 @@ Spelling Spelling::in(const hub::WeightFiles* files, const nn::ModelConfig& conf
     const auto next = std::ranges::lower_bound(stored, module + ".");
     return next != stored.end() && next->starts_with(module + ".");
   };
-  for (const char* root : {kWrappedRoot, kOlderRoot, "model."}) {
+  for (const char* root : kRoots) {
     if (!has_module(spelling.root + config.names.layers) && has_module(root + config.names.layers)) {
       spelling.root = root;
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "shoal/io/hub/weights.h"
@@ -9,6 +10,12 @@ namespace shoal::models {
 
 // The prefix of a multimodal model's decoder in transformers' memory.
 inline constexpr const char* kWrappedRoot = "model.language_model.";
+
+// Its prefix before transformers 4.52, which later releases still write.
+inline constexpr const char* kOlderRoot = "language_model.model.";
+
+// The prefixes that stand for each other.
+inline constexpr std::array kRoots = {kWrappedRoot, kOlderRoot, "model."};
 
 // The prefixes under which one set of files keeps the decoder and its head. They vary with the class and the
 // release of transformers that saved the model.

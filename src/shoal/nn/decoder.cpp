@@ -43,11 +43,10 @@ at::Tensor scaled(const at::Tensor& x, double factor) { return factor == 1 ? x :
 
 Decoder::Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel tensor_parallel)
     : config_(config),
-      table_(std::move(tuning), std::move(tensor_parallel), "the embedding and head"),
+      table_(std::move(tuning), std::move(tensor_parallel), "the embedding and head", config.model_type),
       embedding_(table_, config.names.embedding_weight(), config.vocabulary_size, config.embedding_size,
                  config.tied ? kHeadName : "") {
   const std::string& root = config.names.root;
-  table_.add_token_rows(config.names.embedding_weight(), /*is_input_embedding=*/true);
   if (const auto& learned = config.learned_positions) {
     positions_.emplace(table_, root + learned->name + ".weight", config.max_positions + learned->offset,
                        config.hidden_size);
@@ -63,10 +62,7 @@ Decoder::Decoder(const ModelConfig& config, TuningOptions tuning, TensorParallel
         Linear(table_, {{root + "project_out", config.embedding_size}}, {config.hidden_size}));
   }
   if (config.final_norm) final_norm_.emplace(table_, root, *config.final_norm, config.hidden_size);
-  if (!config.tied) {
-    head_.emplace(table_, kHeadName, config.vocabulary_size, config.embedding_size);
-    table_.add_token_rows(kHeadName, /*is_input_embedding=*/false);
-  }
+  if (!config.tied) head_.emplace(table_, kHeadName, config.vocabulary_size, config.embedding_size);
   if (config.head_bias) (head_ ? *head_ : embedding_).add_head_bias(table_, concat(kHeadModule, ".bias"));
   for (int64_t i = 0; i < std::ssize(config.layers); ++i) {
     table_.begin_unit(config.names.layer(i));
@@ -100,7 +96,7 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
   if (final_norm_) hidden = (*final_norm_)(hidden, *context);
   if (project_out_) hidden = (*project_out_)(hidden, *context)[0];
   if (!batch.is_generation()) hidden = hidden.index_select(0, batch.wanted);
-  return {scaled(hidden, config_.logit_scale), context->balance};
+  return {scaled(hidden, config_.logit_scale), context->balance, head().dropout_mask(*context)};
 }
 
 // The block's outputs are the residual stream, and whichever shared tensors the layer added or replaced.
@@ -134,7 +130,8 @@ at::Tensor Decoder::embed(const at::Tensor& ids, const ForwardContext& context) 
 
 ops::HeadLoss Decoder::loss(const Forward& forward, const at::Tensor& targets,
                             std::optional<float> gradient_scale) const {
-  ops::HeadLoss loss = head().loss(forward.states, targets, config_.logit_softcap, gradient_scale);
+  ops::HeadLoss loss =
+      head().loss(forward.states, forward.head_dropout, targets, config_.logit_softcap, gradient_scale);
   if (forward.balance) {
     // Every tensor-parallel rank computes this loss, and the routers' gradients are summed over them.
     loss.sum += forward.balance->finish(gradient_scale.value_or(0) /

@@ -29,6 +29,7 @@ class Decoder {
   struct Forward {
     at::Tensor states;  // The head's input: [wanted tokens, embedding_size].
     std::shared_ptr<LoadBalancingLoss> balance;
+    at::Tensor head_dropout;  // See Embedding::dropout_mask.
   };
 
   // The config must outlive the decoder.

@@ -2,16 +2,30 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/core/error.h"
+#include "shoal/nn/dropout.h"
 
 namespace shoal::nn {
+namespace {
+
+const Weight& add_table(ParameterTable& table, layout::TensorSpec spec, const std::string& alias) {
+  ops::Parameter& matrix = table.add(std::move(spec), alias);
+  const layout::Split& split = matrix.spec().split;
+  require(!split.cuts() || split.axis == 0, "the tensor-parallel plan cuts the columns of ",
+          matrix.spec().name, "; cut its rows instead");
+  if (Adapter* adapter = table.adapter()) adapter->add_table(matrix.spec());
+  return table.add_weight({{&matrix}});
+}
+
+}  // namespace
 
 Embedding::Embedding(ParameterTable& table, const std::string& name, int64_t ids, int64_t width,
                      const std::string& alias)
-    : group_(table.group()),
-      weight_(table.add_weight({{&table.add({name, {ids, width}, layout::Role::Embedding}, alias)}})) {
-  require(!spec().split.cuts() || spec().split.axis == 0, "the tensor-parallel plan cuts the columns of ",
-          name, "; cut its rows instead");
-  table.add_embedding_lora(name);
+    : table_(table),
+      group_(table.group()),
+      weight_(add_table(table, {name, {ids, width}, layout::Role::Embedding}, alias)) {
+  if (const Adapter* adapter = table.adapter()) token_rows_ = adapter->token_rows_of(name);
+  const LoraFactors* lora = weight_.lora();
+  if (lora != nullptr && lora->bias != nullptr) lora_bias_ = &table.add_vector(std::vector{lora->bias});
 }
 
 void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
@@ -20,11 +34,11 @@ void Embedding::add_head_bias(ParameterTable& table, const std::string& name) {
 
 at::Tensor Embedding::rows(const at::Tensor& ids, const ForwardContext& context,
                            std::optional<int64_t> padding_id) const {
-  if (!spec().split.cuts()) return weight_.rows(ids, context, padding_id);
+  if (!spec().split.cuts()) return own_rows(ids, context, padding_id);
   const layout::Range own = spec().split.own().front();
   if (padding_id) *padding_id -= own.begin;
   const at::Tensor indices = (ids - own.begin).clamp(0, own.size() - 1);
-  const at::Tensor found = weight_.rows(indices, context, padding_id);
+  const at::Tensor found = own_rows(indices, context, padding_id);
   return group_.sum(found.masked_fill((indices + own.begin != ids).unsqueeze(1), 0), spec().name);
 }
 
@@ -35,20 +49,57 @@ double Embedding::round_like(const at::Tensor& rows, double factor, const Forwar
   return at::scalar_tensor(factor, type).item<double>();
 }
 
+at::Tensor Embedding::own_rows(const at::Tensor& indices, const ForwardContext& context,
+                               std::optional<int64_t> padding_index) const {
+  at::Tensor found = weight_.rows(indices, context, padding_index);
+  if (context.is_generation()) return found;
+  const bool has_padding = padding_index >= 0 && padding_index < spec().shape[0];
+  if (token_rows_ != nullptr) {
+    found = token_rows_->replace_rows(found, indices + first_id(),
+                                      has_padding ? *padding_index + first_id() : -1);
+  }
+  const LoraFactors* lora = weight_.lora();
+  if (lora == nullptr) return found;
+  return lora->apply_to_rows(found, indices, has_padding ? *padding_index : -1,
+                             lora->norms(weight_.parameter(), group_));
+}
+
 at::Tensor Embedding::logits(const at::Tensor& hidden) const {
   const at::Tensor own = ops::linear(hidden, weight_.packed().front(),
                                      bias_ == nullptr ? at::Tensor() : bias_->packed().value());
+  if (lora_bias_ != nullptr) own.add_(lora_bias_->packed().value() * weight_.lora()->scale);
   return spec().split.cuts() ? group_.gather(own, spec().split, "logits") : own;
 }
 
-ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& targets, float softcap,
+at::Tensor Embedding::dropout_mask(const ForwardContext& context) const {
+  if (weight_.lora() == nullptr) return {};
+  const Dropout dropout{kHeadName, table_.lora()->dropout};
+  if (!dropout.is_active(context)) return {};
+  const at::Tensor ones = context.ids.new_ones({context.ids.size(0), spec().shape[1]}, at::kFloat);
+  return dropout(ones, context).index_select(0, context.wanted);
+}
+
+ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const at::Tensor& dropout_mask,
+                              const at::Tensor& targets, float softcap,
                               std::optional<float> gradient_scale) const {
   ops::OutputLayer layer{weight_.parameter(), bias_ == nullptr ? nullptr : &bias_->parameter()};
   if (weight_.is_packed_only()) layer.packed = &weight_.packed().front();
   layer.softcap = softcap;
+  const LoraFactors* lora = weight_.lora();
+  const at::Tensor norms = lora == nullptr ? at::Tensor() : lora->norms(weight_.parameter(), group_);
+  if (lora != nullptr || token_rows_ != nullptr) {
+    layer.adapt = [&](const at::Tensor& inputs, at::Tensor products, int64_t first) {
+      if (token_rows_ != nullptr) products = token_rows_->replace_logits(products, inputs, first_id());
+      if (lora == nullptr) return products;
+      const bool has_dropout = dropout_mask.defined();
+      return lora->apply(weight_.parameter(), products,
+                         has_dropout ? inputs * dropout_mask.narrow(0, first, inputs.size(0)) : inputs,
+                         has_dropout, norms);
+    };
+  }
   comm::Communicator& ranks = group_.ranks();
   if (spec().split.cuts()) {
-    layer.first_id = spec().split.own().front().begin;
+    layer.first_id = first_id();
     layer.sum_parts = [&](const at::Tensor& part) {
       ranks.all_reduce(part, comm::Reduction::Sum, "softmax");
     };

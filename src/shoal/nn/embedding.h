@@ -28,17 +28,27 @@ class Embedding {
   // Returns fp32 [tokens, all ids]. For generation only.
   at::Tensor logits(const at::Tensor& hidden) const;
 
+  // The fp32 factors by which LoRA's dropout multiplies the head's input for the wanted tokens, or an
+  // undefined tensor if there is no such dropout.
+  at::Tensor dropout_mask(const ForwardContext& context) const;
+
   // See ops::head_loss. Every tensor-parallel rank gets the full loss, and gradients that sum to the true
   // ones.
-  ops::HeadLoss loss(const at::Tensor& hidden, const at::Tensor& targets, float softcap,
-                     std::optional<float> gradient_scale) const;
+  ops::HeadLoss loss(const at::Tensor& hidden, const at::Tensor& dropout_mask, const at::Tensor& targets,
+                     float softcap, std::optional<float> gradient_scale) const;
 
  private:
   const layout::TensorSpec& spec() const { return weight_.spec(); }
+  int64_t first_id() const { return spec().split.cuts() ? spec().split.own().front().begin : 0; }
+  at::Tensor own_rows(const at::Tensor& indices, const ForwardContext& context,
+                      std::optional<int64_t> padding_index) const;
 
+  const ParameterTable& table_;
   const TensorGroup& group_;
   const Weight& weight_;
+  const TokenRows* token_rows_ = nullptr;
   const Vector* bias_ = nullptr;
+  const Vector* lora_bias_ = nullptr;  // Generation merges the rest of the adapter into the weight.
 };
 
 }  // namespace shoal::nn

@@ -22,6 +22,7 @@ Experts::Experts(const Scope& scope, const ExpertNames& names, const ExpertsSpec
       gate_up[i].push_back(add(names.each.up[i], {up_width, scope.hidden_size}, layout::Use::Other));
     down.push_back(add(names.each.down, {scope.hidden_size, spec.intermediate_size}, layout::Use::Down));
   }
+  if (Adapter* adapter = scope.table.adapter()) adapter->add_experts(gate_up, down, spec.count);
   gate_up_ = &scope.table.add_weight(std::move(gate_up), spec.count);
   down_ = &scope.table.add_weight({down}, spec.count);
   if (!spec.bias) return;
@@ -35,7 +36,10 @@ Experts::Experts(const Scope& scope, const ExpertNames& names, const ExpertsSpec
 
 at::Tensor Experts::operator()(const at::Tensor& x, const ops::Routing& routing,
                                const ForwardContext& context) const {
-  const at::Tensor term = context.is_generation() ? mix_packed(x, routing) : mix_grouped(x, routing, context);
+  // The fused kernels know no adapter, which changes nothing if no token is left.
+  const bool is_adapted = (gate_up_->has_packed_lora() || down_->has_packed_lora()) && x.size(0) > 0;
+  const bool is_fused = context.is_generation() && !is_adapted;
+  const at::Tensor term = is_fused ? mix_packed(x, routing) : mix_grouped(x, routing, context);
   return down_->spec().split.cuts() ? group_.sum(term, down_->spec().name) : term;
 }
 
@@ -49,18 +53,17 @@ at::Tensor Experts::mix_packed(const at::Tensor& x, const ops::Routing& routing)
 at::Tensor Experts::mix_grouped(const at::Tensor& x, const ops::Routing& routing,
                                 const ForwardContext& context) const {
   const ops::ExpertGroups groups(routing, spec_.count);
-  const at::Tensor inputs = groups.spread(x);
-  ops::Tensors gate_up;
-  for (size_t i = 0; i < gate_up_->widths().size(); ++i)
-    gate_up.push_back(gate_up_->grouped_linear(groups, inputs, i));
+  ops::Tensors gate_up = gate_up_->grouped_linear(groups, groups.spread(x), context);
   if (spec_.bias) gate_up[0] = groups.add_bias(gate_up[0], gate_up_bias_->get(context).tracked_fp32());
   if (gate_up.size() == 1) gate_up = ops::split_gate_up(gate_up[0], spec_.interleaved);
-  const at::Tensor outputs =
-      down_->grouped_linear(groups, ops::gated_activation(gate_up[0], gate_up[1], spec_.activation), 0);
-  if (!spec_.bias) return groups.combine(outputs);
-  // The other ranks add zeros, so that every rank gives the bias a gradient.
-  const at::Tensor bias = down_bias_->get(context).tracked_fp32();
-  return groups.combine(groups.add_bias(outputs, adds_down_bias() ? bias : bias * 0));
+  at::Tensor outputs = down_->grouped_linear(
+      groups, ops::gated_activation(gate_up[0], gate_up[1], spec_.activation), context)[0];
+  if (spec_.bias) {
+    // The other ranks add zeros, so that every rank gives the bias a gradient.
+    const at::Tensor bias = down_bias_->get(context).tracked_fp32();
+    outputs = groups.add_bias(outputs, adds_down_bias() ? bias : bias * 0);
+  }
+  return context.is_generation() ? groups.combine_in_order(outputs) : groups.combine(outputs);
 }
 
 void Experts::describe(Description& description, int64_t top_k) const {
@@ -81,6 +84,17 @@ void Experts::describe(Description& description, int64_t top_k) const {
   description.inactive_weights += 3 * (spec_.count - top_k) * width * hidden;
   // Each visit saves the expert's input, its output, three intermediate tensors and the routing's indices.
   description.save(top_k * (value * (2 * hidden + 3 * width) + 5 * kIndexBytes));
+  for (const Weight* weight : {gate_up_, down_}) {
+    for (size_t part = 0; part < weight->parts().size(); ++part) {
+      const LoraFactors* lora = weight->lora(part);
+      if (lora == nullptr) continue;
+      // LoRA saves its input in fp32 and that of its second factor, and a copy of that factor.
+      const layout::TensorSpec& down = lora->down->spec();
+      const int64_t rank = down.shape[0] / lora->experts;
+      description.save(top_k * kFp32Bytes * ((value < kFp32Bytes ? down.shape[1] : 0) + rank));
+      description.current().saved.fixed += kFp32Bytes * spec_.count * rank * weight->widths()[part];
+    }
+  }
   // The outputs are weighted and summed in fp32.
   description.need_scratch(top_k *
                            std::max((value < kFp32Bytes ? 3 : 2) * kFp32Bytes * hidden, 2 * value * width));

@@ -24,8 +24,11 @@ Linear::Linear(ParameterTable& table, const std::vector<Part>& parts, const Opti
                                     .transposed = options.transposed,
                                     .use = options.use,
                                     .keeps_fp32 = options.keeps_fp32})});
+    if (Adapter* adapter = table.adapter()) {
+      const layout::TensorSpec& weight = matrices.back().front()->spec();
+      options.is_router ? adapter->add_router(weight) : adapter->add_linear(weight);
+    }
     if (options.bias) biases.push_back(&table.add({module + ".bias", {outputs}, Role::Vector, Fill::Zeros}));
-    loras_.push_back(options.adaptable ? table.add_lora(module, options.inputs, outputs) : std::nullopt);
   }
   weight_ = &table.add_weight(std::move(matrices));
   if (options.bias) bias_ = &table.add_vector(std::move(biases));
@@ -48,9 +51,9 @@ ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& conte
   ops::Tensors outputs;
   if (context.is_generation()) {
     const at::Tensor fused = generation_product(input, context);
-    outputs = loras_.size() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(weight_->widths(), 1);
+    outputs = parts() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(weight_->widths(), 1);
   } else {
-    for (size_t i = 0; i < loras_.size(); ++i) outputs.push_back(training_product(i, input, context));
+    for (size_t i = 0; i < parts(); ++i) outputs.push_back(training_product(i, input, context));
   }
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = combine_ranks(i, outputs[i], context);
   return outputs;
@@ -62,25 +65,38 @@ at::Tensor Linear::gated(const at::Tensor& x, ops::Activation activation,
     return split(part).style == Style::Whole || split(part).style == Style::Column;
   };
   const bool can_fuse = context.is_generation() && bias_ == nullptr && !weight_->has_packed_lora() &&
-                        is_local(0) && is_local(loras_.size() - 1);
+                        is_local(0) && is_local(parts() - 1);
   return can_fuse ? ops::gated_linear(x, weight_->packed().front(), activation)
                   : gate((*this)(x, context), activation);
 }
 
 at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const {
-  const bool adds_bias = bias_ != nullptr && !is_row_parallel();
-  at::Tensor base = weight_->linear(x, part, adds_bias ? &bias_->get(context, part) : nullptr);
+  ops::Parameter* bias = bias_ == nullptr || is_row_parallel() ? nullptr : &bias_->get(context, part);
+  const LoraFactors* lora = weight_->lora(part);
+  if (lora == nullptr || lora->magnitude == nullptr || bias == nullptr) {
+    return adapted_product(part, x, weight_->linear(x, part, bias), context);
+  }
+  // The bias comes last, because DoRA's gains must not scale it.
+  const at::Tensor product = adapted_product(part, x, weight_->linear(x, part, nullptr), context);
+  return (product + bias->tracked_fp32()).to(x.scalar_type());
+}
+
+at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::Tensor& base,
+                                   const ForwardContext& context) const {
   const std::vector<AdapterMap::Run> runs = context.adapters.runs(x.size(0));
   for (const AdapterMap::Run& run : runs) {
     ensure(run.adapter <= kOwnAdapter, "only a model's own adapter can be trained");
-    if (run.adapter == kNoAdapter) table_.require_separable_adapter();
+    if (run.adapter == kNoAdapter && table_.adapter() != nullptr) table_.adapter()->require_separable();
   }
-  if (!loras_[part] || (runs.size() == 1 && runs[0].adapter == kNoAdapter)) return base;
+  const LoraFactors* lora = weight_->lora(part);
+  if (lora == nullptr || (runs.size() == 1 && runs[0].adapter == kNoAdapter)) return base;
 
-  const auto& [down, up, scale] = *loras_[part];
-  const at::Tensor input = Dropout{weight_->spec(part).name, table_.lora()->dropout}(
-      x, context, down->spec().whole_shape()[1], is_row_parallel() ? split().own().front().begin : 0);
-  at::Tensor adapted = base.add(ops::linear(ops::linear(input, *down), *up), scale);
+  const Dropout dropout{weight_->spec(part).name, table_.lora()->dropout};
+  const at::Tensor input = dropout(x, context, lora->down->spec().whole_shape()[1],
+                                   is_row_parallel() ? split().own().front().begin : 0);
+  ops::Parameter& weight = weight_->parameter(part);
+  at::Tensor adapted =
+      lora->apply(weight, base, input, dropout.is_active(context), lora->norms(weight, table_.group()));
   if (runs.size() == 1) return adapted;
   ops::Tensors chosen;
   for (const auto& [adapter, rows] : runs)
@@ -116,10 +132,13 @@ void Linear::join(tensor_parallel::Region& region,
 
 bool Linear::describe(Description& description) const {
   bool needs_input = false;
-  for (size_t i = 0; i < loras_.size(); ++i) {
+  for (size_t i = 0; i < parts(); ++i) {
     needs_input |= weight_->spec(i).trainable;
-    if (!loras_[i]) continue;
-    const layout::TensorSpec& down = loras_[i]->down->spec();
+    const LoraFactors* lora = weight_->lora(i);
+    if (lora == nullptr) continue;
+    const layout::TensorSpec& down = lora->down->spec();
+    // The gradient of DoRA's magnitudes needs the output that they scale.
+    if (lora->magnitude != nullptr) description.save(description.value_bytes() * weight_->widths()[i]);
     description.save(description.value_bytes() * down.shape[0]);
     if (table_.lora()->dropout > 0) {
       description.save((description.value_bytes() + 1) * inputs_.size());  // Dropout's output and mask.

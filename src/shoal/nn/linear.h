@@ -27,7 +27,7 @@ class Linear {
     bool bias = false;
     bool transposed = false;  // The matrices are stored as [inputs, outputs].
     layout::Use use = layout::Use::Other;
-    bool adaptable = true;    // Whether LoRA may target it.
+    bool is_router = false;   // LoRA has rules of its own for routers.
     bool keeps_fp32 = false;  // The matrices stay in fp32 whatever the model's dtype.
   };
 
@@ -51,17 +51,20 @@ class Linear {
  private:
   const layout::Split& split(size_t part = 0) const { return weight_->spec(part).split; }
 
+  size_t parts() const { return weight_->parts().size(); }
+
   // Whether the ranks' products are partial sums. The bias is then added after the all-reduce.
   bool is_row_parallel(size_t part = 0) const;
 
   at::Tensor training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor adapted_product(size_t part, const at::Tensor& x, const at::Tensor& base,
+                             const ForwardContext& context) const;
   at::Tensor generation_product(const at::Tensor& x, const ForwardContext& context) const;
   at::Tensor combine_ranks(size_t part, const at::Tensor& output, const ForwardContext& context) const;
 
   const ParameterTable& table_;
   const Weight* weight_;
   const Vector* bias_ = nullptr;
-  std::vector<std::optional<LoraFactors>> loras_;  // The trainable adapter of each part.
   layout::Range inputs_;
 };
 

@@ -20,8 +20,8 @@ inline constexpr const char* kAdapterPrefix = "base_model.model.";  // Before ea
 inline constexpr const char* kLoraDown = ".lora_A.weight";
 inline constexpr const char* kLoraUp = ".lora_B.weight";
 inline constexpr const char* kLoraBias = ".lora_B.bias";
-inline constexpr const char* kEmbeddingDown = ".lora_embedding_A";
-inline constexpr const char* kEmbeddingUp = ".lora_embedding_B";
+inline constexpr const char* kEmbeddingA = ".lora_embedding_A";
+inline constexpr const char* kEmbeddingB = ".lora_embedding_B";
 inline constexpr const char* kDoraMagnitude = ".lora_magnitude_vector";
 inline constexpr const char* kTokenRows = ".token_adapter.trainable_tokens_delta";
 

@@ -75,8 +75,9 @@ struct Packing {
   // Returns the format's dtype, or fp32 if that dtype would round away an adapter's change to the tensor.
   std::function<DType(const layout::TensorSpec&)> dtype_of;
 
-  // Returns an adapter's update to a linear layer, if it has one. read_rows does not include such updates.
-  std::function<std::optional<LoraUpdate>(const layout::TensorSpec&, AdapterId)> read_update;
+  // Returns an adapter's update to a linear layer, if it has one. The index chooses a matrix of a stack.
+  // read_rows includes no such update, except in an embedding or head.
+  std::function<std::optional<LoraUpdate>(const layout::TensorSpec&, int64_t index, AdapterId)> read_update;
   int64_t adapters;  // The ids run from 0 to this, exclusive.
 
   // Copies a matrix, or matrix number `index` of a stack, to the rows of `packed` from `first` on.

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shoal/nn/lora.h"
+#include "shoal/nn/adapter.h"
 #include "shoal/nn/tensor_group.h"
 #include "shoal/nn/unit_spec.h"
 #include "shoal/nn/weight.h"
@@ -19,20 +19,11 @@ namespace shoal::nn {
 struct TuningOptions {
   std::vector<std::string> freeze;  // Globs on parameter names.
   std::optional<Lora> lora;         // Freezes the base model, except for modules that it trains in full.
-
-  // The names and shapes of the base model's tensors that a saved adapter replaces with its own copies.
-  std::map<std::string, std::vector<int64_t>> replaced;
+  AdapterShapes saved_adapter;      // The tensors of the adapter that `lora` was saved with, if any.
 
   // With LoRA, holds the frozen matrices only in this format, as QLoRA does. ZeRO then never sees them. The
   // dtype must be that of training.
   std::optional<PackedFormat> packed_base;
-};
-
-// The two matrices that LoRA adds to a linear layer, and the factor that scales their product.
-struct LoraFactors {
-  ops::Parameter* down;
-  ops::Parameter* up;
-  double scale;
 };
 
 // The ranks that split the layers, and how they split each tensor.
@@ -47,13 +38,11 @@ struct TensorParallel {
 // read the parameters, and so can pack the entire model.
 class ParameterTable {
  public:
-  ParameterTable(TuningOptions tuning, TensorParallel tensor_parallel, std::string first_unit)
-      : tuning_(std::move(tuning)),
-        group_(std::move(tensor_parallel.group)),
-        plan_(std::move(tensor_parallel.plan)),
-        rank_(tensor_parallel.rank) {
-    begin_unit(std::move(first_unit));
-  }
+  // Some of PEFT's rules depend on the `model_type`.
+  ParameterTable(TuningOptions tuning, TensorParallel tensor_parallel, std::string first_unit,
+                 std::string model_type = "");
+  ParameterTable(const ParameterTable&) = delete;
+  ParameterTable& operator=(const ParameterTable&) = delete;
 
   // Parameters that are added from now on belong to a new unit.
   void begin_unit(std::string name);
@@ -62,7 +51,8 @@ class ParameterTable {
   // other name of a tied parameter, which freezing and LoRA's module lists also match.
   ops::Parameter& add(layout::TensorSpec spec, const std::string& alias = "");
 
-  // Modules read parameters through these, which live as long as the table.
+  // Modules read parameters through these, which live as long as the table. A weight takes along what the
+  // adapter has for it by then.
   const Weight& add_weight(std::vector<Weight::Part> parts, int64_t experts = 1);
   const Vector& add_vector(std::vector<ops::Parameter*> parts);
   const Vector& add_vector(layout::TensorSpec spec) { return add_vector(std::vector{&add(std::move(spec))}); }
@@ -73,14 +63,6 @@ class ParameterTable {
     spec.trainable = false;
     return add_vector(std::move(spec));
   }
-
-  // Adds LoRA's tensors for a linear layer with these unsplit widths, if LoRA targets it.
-  std::optional<LoraFactors> add_lora(const std::string& module, int64_t inputs, int64_t outputs);
-
-  // The same for an embedding or output head that has been added, and for its trainable tokens. Only saved
-  // adapters have such tensors. They are merged into the matrix when it is packed, and cannot be trained.
-  void add_embedding_lora(const std::string& weight);
-  void add_token_rows(const std::string& weight, bool is_input_embedding);
 
   // Call this after adding every parameter. It refuses a glob or module name that matched nothing, and a
   // model with nothing to train.
@@ -94,9 +76,9 @@ class ParameterTable {
   void pack_unit(size_t unit, const Packing& packing);
   void drop_packed();
 
-  // Throws if the adapter changes more than linear layers. Such changes hold for all rows, so no row could
-  // use the bare base or another adapter.
-  void require_separable_adapter() const;
+  // Null without LoRA. A module offers it each weight that it adds.
+  Adapter* adapter() { return adapter_ ? &*adapter_ : nullptr; }
+  const Adapter* adapter() const { return adapter_ ? &*adapter_ : nullptr; }
 
   const std::optional<PackedFormat>& packed_base() const { return tuning_.packed_base; }
   const std::optional<Lora>& lora() const { return tuning_.lora; }
@@ -109,16 +91,8 @@ class ParameterTable {
   const layout::TensorSpec* find(const std::string& name) const;
   const ops::Parameter& at(const std::string& name) const { return *by_name_.at(name); }
 
-  // Whether the module of this parameter has the LoRA tensor with that suffix, such as kLoraUp.
-  bool has_lora(const std::string& name, const char* suffix) const {
-    return by_name_.contains(module_of(name) + suffix);
-  }
-
   // Whether the parameter belongs in the adapter rather than the base model.
-  bool in_adapter(const std::string& name) const { return adapter_names_.contains(name); }
-
-  // The modules that LoRA trains in full, named so that every PEFT release matches the same ones.
-  const std::set<std::string>& saved_modules() const { return saved_modules_; }
+  bool in_adapter(const std::string& name) const { return adapter_ && adapter_->holds(name); }
 
  private:
   struct UnitWeights {
@@ -126,9 +100,8 @@ class ParameterTable {
     std::deque<Vector> vectors;
   };
 
-  bool adapts(const std::string& module, bool is_embedding_or_head);
-  LoraFactors add_factors(const std::string& module, int64_t inputs, int64_t outputs, bool of_embedding);
-  bool is_module_to_save(const std::string& name);
+  ops::Parameter& declare(layout::TensorSpec spec);
+  bool may_be_packed_only(const ops::Parameter* matrix) const;
   bool is_frozen(const std::string& name);
 
   TuningOptions tuning_;
@@ -139,9 +112,8 @@ class ParameterTable {
   std::map<std::string, const ops::Parameter*> by_name_;
   std::vector<UnitSpec> units_;
   std::deque<UnitWeights> unit_weights_;
-  std::string shared_change_;  // A tensor that the adapter changes for all rows, or empty.
-  std::set<std::string> adapter_names_, saved_modules_;
-  std::set<std::string> used_globs_, used_targets_, used_modules_to_save_;
+  std::optional<Adapter> adapter_;
+  std::set<std::string> used_globs_;
 };
 
 }  // namespace shoal::nn

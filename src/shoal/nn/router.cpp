@@ -15,7 +15,7 @@ Router::Router(const Scope& scope, const std::string& name, int64_t num_experts,
               {.inputs = scope.hidden_size,
                .bias = spec.bias,
                .use = layout::Use::Router,
-               .adaptable = false,
+               .is_router = true,
                .keeps_fp32 = spec.scoring == RouterSpec::Scoring::Sigmoid}) {
   using layout::Fill, layout::Role;
   if (spec.scoring == RouterSpec::Scoring::Sigmoid) {

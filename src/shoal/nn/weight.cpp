@@ -7,9 +7,21 @@
 
 namespace shoal::nn {
 
-Weight::Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only)
+Weight::Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only,
+               const Adapter* adapter)
     : parts_(std::move(parts)), experts_(experts), packed_only_(packed_only) {
-  for (const Part& part : parts_) widths_.push_back(output_width(part.front()->spec()));
+  for (const Part& part : parts_) {
+    widths_.push_back(output_width(part.front()->spec()));
+    std::vector<const LoraFactors*>& factors = factors_.emplace_back();
+    for (const ops::Parameter* matrix : part) {
+      factors.push_back(adapter == nullptr ? nullptr : adapter->factors_of(matrix->spec().name));
+    }
+  }
+}
+
+std::pair<const layout::TensorSpec&, int64_t> Weight::locate(size_t part, int64_t expert) const {
+  const bool stacked = parts_[part].size() == 1;
+  return {parts_[part][stacked ? 0 : expert]->spec(), stacked ? expert : 0};
 }
 
 layout::Range Weight::outputs_of(size_t part) const {
@@ -23,13 +35,34 @@ at::Tensor Weight::linear(const at::Tensor& x, size_t part, ops::Parameter* bias
   return (bias == nullptr ? product : product + bias->tracked_fp32()).to(x.scalar_type());
 }
 
-at::Tensor Weight::grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const {
+at::Tensor Weight::grouped_base(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const {
   if (!packed_only_) return groups.linear(x, parts_[part]);
   ops::Tensors rows = groups.split(x);
   for (int64_t i = 0; i < experts_; ++i) {
     rows[i] = ops::differentiable_linear(rows[i], packed()[i], outputs_of(part));
   }
   return at::cat(rows).to(x.scalar_type());
+}
+
+ops::Tensors Weight::grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x,
+                                    const ForwardContext& context) const {
+  if (context.is_generation()) {
+    ops::Tensors products;
+    const ops::Tensors rows = groups.split(x);
+    for (int64_t expert = 0; expert < experts_; ++expert) {
+      if (rows[expert].size(0) == 0) continue;
+      products.push_back(ops::linear(rows[expert], packed()[expert]));
+      if (const PackedLora* own = packed_lora(kOwnAdapter, expert)) own->apply(rows[expert], products.back());
+    }
+    return at::cat(products).split_with_sizes(widths_, 1);
+  }
+  ops::Tensors products;
+  for (size_t part = 0; part < parts_.size(); ++part) {
+    at::Tensor& product = products.emplace_back(grouped_base(groups, x, part));
+    if (std::ranges::count(factors_[part], nullptr) == std::ssize(factors_[part])) continue;
+    product = (product + expert_updates(groups, x, factors_[part], widths_[part])).to(x.scalar_type());
+  }
+  return products;
 }
 
 at::Tensor Weight::rows(const at::Tensor& ids, const ForwardContext& context,
@@ -44,8 +77,8 @@ std::span<const ops::PackedWeight> Weight::packed() const {
   return packed_;
 }
 
-const PackedLora* Weight::packed_lora(AdapterId adapter) const {
-  const auto found = loras_.find(adapter);
+const PackedLora* Weight::packed_lora(AdapterId adapter, int64_t expert) const {
+  const auto found = loras_.find({adapter, expert});
   return found == loras_.end() ? nullptr : &found->second;
 }
 
@@ -63,9 +96,8 @@ void Weight::pack_base(const Packing& packing) {
       ops::PackedWeight::stack(experts_, outputs_of(parts_.size() - 1).end, input_width(spec()), format);
   for (int64_t expert = 0; expert < experts_; ++expert) {
     for (size_t i = 0; i < parts_.size(); ++i) {
-      const bool stacked = parts_[i].size() == 1;
-      packing.fill(packed[expert], outputs_of(i).begin, parts_[i][stacked ? 0 : expert]->spec(),
-                   stacked ? expert : 0);
+      const auto [matrix, index] = locate(i, expert);
+      packing.fill(packed[expert], outputs_of(i).begin, matrix, index);
     }
   }
   packed_ = std::move(packed);
@@ -74,12 +106,15 @@ void Weight::pack_base(const Packing& packing) {
 
 void Weight::pack_adapters(const Packing& packing) {
   for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
-    std::vector<PackedLora::Part> updates;
-    updates.reserve(parts_.size());
-    for (size_t i = 0; i < parts_.size(); ++i)
-      updates.emplace_back(widths_[i], packing.read_update(spec(i), adapter));
-    if (std::ranges::any_of(updates, [](const auto& update) { return update.second.has_value(); }))
-      loras_.emplace(adapter, updates);
+    for (int64_t expert = 0; expert < experts_; ++expert) {
+      std::vector<PackedLora::Part> updates;
+      for (size_t i = 0; i < parts_.size(); ++i) {
+        const auto [matrix, index] = locate(i, expert);
+        updates.emplace_back(widths_[i], packing.read_update(matrix, index, adapter));
+      }
+      if (std::ranges::any_of(updates, [](const auto& update) { return update.second.has_value(); }))
+        loras_.emplace(std::pair(adapter, expert), updates);
+    }
   }
 }
 

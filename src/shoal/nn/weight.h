@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shoal/backend/ops/expert_groups.h"
+#include "shoal/nn/adapter.h"
 #include "shoal/nn/forward_context.h"
 #include "shoal/nn/packing.h"
 
@@ -26,7 +27,8 @@ class Weight {
   using Part = std::vector<ops::Parameter*>;
 
   // With `packed_only`, the parameters are never bound. It gives the dtype of training's activations.
-  Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only);
+  // `adapter` is null without LoRA.
+  Weight(std::vector<Part> parts, int64_t experts, std::optional<DType> packed_only, const Adapter* adapter);
 
   const std::vector<Part>& parts() const { return parts_; }
   ops::Parameter& parameter(size_t part = 0) const { return *parts_[part].front(); }
@@ -34,12 +36,17 @@ class Weight {
   const std::vector<int64_t>& widths() const { return widths_; }  // Each part's outputs on this rank.
   bool is_packed_only() const { return packed_only_.has_value(); }
 
+  // The factors that the model's own adapter has for a part, or null. `matrix` chooses among its parameters.
+  const LoraFactors* lora(size_t part = 0, size_t matrix = 0) const { return factors_[part][matrix]; }
+
   // Training's product of x [tokens, inputs] with one part, plus the bias unless it is null. It is
   // differentiable in x whichever form it reads.
   at::Tensor linear(const at::Tensor& x, size_t part, ops::Parameter* bias) const;
 
-  // The same for experts. The rows of x are sorted by expert, as ExpertGroups::spread returns them.
-  at::Tensor grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const;
+  // The products with all the parts of experts, including the adapter's update, in training or generation.
+  // The rows of x are sorted by expert, as ExpertGroups::spread returns them.
+  ops::Tensors grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x,
+                              const ForwardContext& context) const;
 
   // Looks up rows in training or generation. As in PyTorch, the padding id's row gets no gradient from the
   // lookup.
@@ -51,7 +58,7 @@ class Weight {
   DType packed_dtype() const { return packed_dtype_; }  // The PackedFormat's, even for a quantized weight.
 
   // The packed update of an adapter, or null if that adapter leaves this weight alone.
-  const PackedLora* packed_lora(AdapterId adapter) const;
+  const PackedLora* packed_lora(AdapterId adapter, int64_t expert = 0) const;
   bool has_packed_lora() const { return !loras_.empty(); }
 
   // pack_base does nothing if the base is packed already. drop_packed keeps a base that has no dense form.
@@ -61,14 +68,19 @@ class Weight {
 
  private:
   layout::Range outputs_of(size_t part) const;
+  at::Tensor grouped_base(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part) const;
+
+  // The parameter that holds an expert's matrix, and the matrix's index in that parameter.
+  std::pair<const layout::TensorSpec&, int64_t> locate(size_t part, int64_t expert) const;
 
   std::vector<Part> parts_;
+  std::vector<std::vector<const LoraFactors*>> factors_;  // One for each parameter of `parts_`.
   int64_t experts_;
   std::optional<DType> packed_only_;
   std::vector<int64_t> widths_;
   std::vector<ops::PackedWeight> packed_;
   DType packed_dtype_ = DType::Fp32;
-  std::map<AdapterId, PackedLora> loras_;
+  std::map<std::pair<AdapterId, int64_t>, PackedLora> loras_;  // By adapter and expert.
 };
 
 // A small tensor of any shape, such as a norm's weight or a bias. Generation reads an fp32 copy, so that ZeRO

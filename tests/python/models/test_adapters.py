@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import subprocess
+from dataclasses import replace
 
 import peft
 import pytest
@@ -13,9 +14,17 @@ import torch
 from conftest import SHOAL
 from mock_hub import NAME, MockHub
 from reference import Job
-from runs import MOST_RANKS, ONE_PROCESS, SHARDED, assert_generates_as, assert_matches, shoal, train
+from runs import MOST_RANKS, ONE_PROCESS, SHARDED, assert_generates_as, shoal, train
 from safetensors.torch import save_file
-from tiny_models import VOCABULARY, copy_with_config, read_weights, tiny_adapter, tiny_model, write_rows
+from tiny_models import (
+    VOCABULARY,
+    copy_with_config,
+    ragged_rows,
+    read_weights,
+    tiny_adapter,
+    tiny_model,
+    write_rows,
+)
 
 PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (3, 41)]
 SPLIT = ("--tensor-parallel", min(2, MOST_RANKS))
@@ -49,6 +58,10 @@ VARIANTS = {
     "biases": ("llama_biased", {"target_modules": ["q_proj", "o_proj"], "bias": "all", "lora_bias": True}),
     "own_biases": ("llama_biased", {"target_modules": ["v_proj", "down_proj"], "bias": "lora_only"}),
     "tokens": ("llama_tied", {"trainable_token_indices": [PROMPTS[0][1], PROMPTS[1][7], 96]}),
+    "other_tokens_in_the_head": (
+        "llama_tied",
+        {"trainable_token_indices": {"embed_tokens": [PROMPTS[1][7]], "lm_head": [2, 96]}},
+    ),
     "final_norm_in_full": ("qwen3", {"modules_to_save": ["norm"]}),
     "resized": ("phi", {"vocabulary": 103}),
     "resized_in_full": ("llama_tied", {"vocabulary": 103, "modules_to_save": ["embed_tokens", "lm_head"]}),
@@ -86,14 +99,6 @@ def test_a_peft_adapter_generates_and_exports_as_peft_computes(tmp_path, variant
     assert_generates_as(oracle, adapter, PROMPTS, *SPLIT)
     shoal("export", adapter, tmp_path)
     torch.testing.assert_close(logits_of(reference.load(tmp_path)), logits_of(oracle), rtol=1e-5, atol=1e-4)
-
-
-def test_training_goes_on_with_each_modules_own_rank_and_alpha(tmp_path):
-    family, options = VARIANTS["patterns"]
-    job = Job(tiny_model(family), adapter=tiny_adapter(tiny_model(family), **options), steps=3)
-    run = train(tmp_path, job, SHARDED)
-    assert_matches(run, reference.train(job))
-    assert_generates_as(reference.load(job.model, run.output), run.output, PROMPTS)
 
 
 def test_an_adapter_with_a_larger_vocabulary_trains_on_its_new_tokens(tmp_path):
@@ -140,19 +145,13 @@ def test_an_adapter_with_factors_for_each_expert_as_under_transformers_4(tmp_pat
     shoal("export", adapter, tmp_path / "merged")
     torch.testing.assert_close(read_weights(tmp_path / "merged"), merged)
     assert_generates_as(reference.load(tmp_path / "merged"), adapter, PROMPTS, *SPLIT)
-    prompts = write_rows(tmp_path / "prompts.jsonl", [{"input_ids": [1]}])
-    words = ["generate", "--model", adapter, "--prompts", prompts, "--json", "--quantize", "int8"]
-    assert "--quantize would round away" in shoal(*words, exit_code=2)
-    assert "routed experts" in train(tmp_path, Job(base, adapter=adapter), ONE_PROCESS, exit_code=2).stderr
 
-
-@pytest.mark.parametrize(
-    ("variant", "key"), [("dora", "use_dora"), ("tables", "embed_tokens"), ("experts", "target_parameters")]
-)
-def test_a_variant_that_cannot_be_trained_is_refused_by_name(tmp_path, variant, key):
-    family, options = VARIANTS[variant]
-    job = Job(tiny_model(family), adapter=tiny_adapter(tiny_model(family), **options))
-    assert key in train(tmp_path, job, ONE_PROCESS, exit_code=2).stderr
+    # They go on training in that form, which PEFT converts when it loads them.
+    job = Job(base, adapter=adapter, steps=2, eval_rows=ragged_rows(3, seed=1))
+    run = train(tmp_path, job, replace(SHARDED, tensor=SHARDED.ranks))
+    assert not any(torch.equal(run.weights[name], start) for name, start in factors.items())
+    loss = reference.mean_loss(reference.load(base, run.output), job.eval_rows).item()
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora-train-full", "lm_head,norm"]], ids=["lora", "and_full"])
@@ -173,10 +172,18 @@ def test_an_update_below_the_last_bit_of_bf16_is_kept(tmp_path, flags):
     assert lost(prompt_scores(tmp_path, adapter), scores_of(after), scores_of(before)) < 0.01
 
 
-def test_an_adapter_is_not_quantized_with_its_base(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama_tied", {}),
+        ("granitemoe", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+    ids=["dense", "experts"],
+)
+def test_an_adapter_is_not_quantized_with_its_base(tmp_path, monkeypatch, family, options):
     monkeypatch.setenv("SHOAL_KERNELS", "plain")  # The tuned kernels round activations, which adds noise.
-    base = tiny_model("llama_tied", hidden_size=96, intermediate_size=128)
-    adapter = tiny_adapter(base, lora_alpha=0.02)
+    base = tiny_model(family, hidden_size=96, intermediate_size=128)
+    adapter = tiny_adapter(base, lora_alpha=0.02, **options)
     effect = scores_of(logits_of(reference.load(base, adapter))) - scores_of(logits_of(reference.load(base)))
     plain, adapted = (prompt_scores(tmp_path, folder, "--quantize", "int4") for folder in (base, adapter))
     assert torch.cosine_similarity(adapted - plain, effect, dim=0) > 0.8

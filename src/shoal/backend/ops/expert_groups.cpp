@@ -84,6 +84,14 @@ at::Tensor ExpertGroups::combine(const at::Tensor& rows) const {
   return (pairs.unflatten(0, weights_.sizes()) * weights_.unsqueeze(2)).sum(1).to(rows.scalar_type());
 }
 
+at::Tensor ExpertGroups::combine_in_order(const at::Tensor& rows) const {
+  const at::Tensor terms =
+      rows.index_select(0, rows_of_pairs_).unflatten(0, weights_.sizes()) * weights_.unsqueeze(2);
+  at::Tensor sum = terms.select(1, 0).clone(at::MemoryFormat::Contiguous);
+  for (int64_t i = 1; i < terms.size(1); ++i) sum.add_(terms.select(1, i));
+  return sum;
+}
+
 Tensors ExpertGroups::split(const at::Tensor& rows) const {
   if (host_sizes_->empty()) {
     const at::Tensor sizes = sizes_.cpu();

@@ -28,6 +28,9 @@ class ExpertGroups {
   at::Tensor spread(const at::Tensor& x) const;
   at::Tensor combine(const at::Tensor& rows) const;
 
+  // Generation's form of combine, for fp32 rows. A token's sum does not depend on the other tokens.
+  at::Tensor combine_in_order(const at::Tensor& rows) const;
+
   // Returns each group's rows. The first call synchronizes with the device.
   Tensors split(const at::Tensor& rows) const;
 

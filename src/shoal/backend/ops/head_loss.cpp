@@ -4,6 +4,7 @@
 
 #include "shoal/backend/kernels/cpu/logits.h"
 #include "shoal/backend/ops/activation.h"
+#include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
 #include "shoal/core/parallel.h"
@@ -40,6 +41,19 @@ at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tens
   return sums[0].log() - sums[1];
 }
 
+// One chunk's pass through OutputLayer::adapt, with a graph of its own.
+struct AdaptedChunk {
+  AdaptedChunk(const OutputLayer& layer, const at::Tensor& hidden, const at::Tensor& logits, int64_t first,
+               bool trains)
+      : inputs(hidden.to(at::kFloat).variable_data().requires_grad_()),
+        products(logits.clone().requires_grad_()) {
+    const at::AutoGradMode with_graph(trains);
+    adapted = layer.adapt(inputs, products, first);
+  }
+
+  at::Tensor inputs, products, adapted;
+};
+
 }  // namespace
 
 HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at::Tensor& targets,
@@ -64,6 +78,9 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     } else {
       matmul_into(logits, inputs, weight.value().t());
     }
+    std::optional<AdaptedChunk> adapter;
+    if (layer.adapt)
+      logits.copy_(adapter.emplace(layer, inputs, logits, first, gradient_scale.has_value()).adapted);
     if (layer.bias != nullptr) logits.add_(layer.bias->value());
     const bool capped = layer.softcap > 0;
     const at::Tensor tangents =
@@ -76,16 +93,21 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
                       .sum(at::kDouble);
     if (!gradient_scale) continue;
     if (capped) at::tanh_backward_out(logits, logits, tangents);
+    if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
+    if (adapter) {
+      run_backward({adapter->adapted}, {logits});
+      logits.copy_(adapter->products.grad());
+    }
     const at::Tensor input_gradient = result.hidden_gradient.narrow(0, first, count);
     if (layer.packed != nullptr) {
       input_gradient.copy_(layer.packed->multiply_transposed(logits, ids));
     } else {
       matmul_into(input_gradient, logits, weight.value(), {.may_round = true});
     }
+    if (adapter) input_gradient.add_(adapter->inputs.grad());
     if (weight.trainable()) {
       matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});
     }
-    if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
   }
   return result;
 }

@@ -27,6 +27,10 @@ struct OutputLayer {
 
   // If set, a frozen weight is read from here, and its parameter needs no value.
   const PackedWeight* packed = nullptr;
+
+  // If set, this differentiable function applies an adapter to a chunk of tokens, which begins at `first`. It
+  // takes their inputs and those inputs' products with the weight, both in fp32, and returns new products.
+  std::function<at::Tensor(const at::Tensor& inputs, const at::Tensor& products, int64_t first)> adapt;
 };
 
 struct HeadLoss {

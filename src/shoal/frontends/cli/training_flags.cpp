@@ -8,11 +8,12 @@
 namespace shoal::cli {
 
 std::optional<nn::Lora> LoraFlags::resolve() const {
+  if (config) return nn::read_new_lora(*config);
   if (!rank) return std::nullopt;
   nn::Lora lora = rest;
   lora.rank = *rank;
   lora.alpha = alpha.value_or(lora.rank);
-  if (lora.targets == std::vector<std::string>{"all-linear"}) lora.targets.clear();
+  if (lora.targets == std::vector<std::string>{nn::kAllLinear}) lora.targets.clear();
   require(lora.alpha > 0 && std::isfinite(lora.alpha), "--lora-alpha is ", lora.alpha,
           ", but it must be above 0");
   require(lora.dropout >= 0 && lora.dropout < 1, "--lora-dropout is ", lora.dropout,
@@ -53,11 +54,21 @@ void add_tuning_flags(CLI::App& group, trainer::TrainOptions& options, LoraFlags
       .add_option("--lora-targets", lora.rest.targets, "Modules such as q_proj,v_proj; by default all-linear")
       ->delimiter(',')
       ->needs(rank);
+  group
+      .add_option("--lora-target-parameters", lora.rest.target_parameters,
+                  "Also these, such as experts.gate_up_proj,experts.down_proj")
+      ->delimiter(',')
+      ->needs(rank);
+  group.add_flag("--lora-dora", lora.rest.uses_dora, "Train each output's magnitude too (DoRA)")->needs(rank);
+  group.add_flag("--lora-rslora", lora.rest.rank_stabilized, "Scale by alpha / sqrt(rank)")->needs(rank);
   group.add_option("--lora-train-full", lora.rest.modules_to_save, "Modules to train whole, such as lm_head")
       ->delimiter(',')
       ->needs(rank);
+  CLI::Option* config = add_path(group, "--lora-config", lora.config,
+                                 "Train a new adapter with the settings of this adapter_config.json")
+                            ->excludes(rank);
   add_path(group, "--adapter", model.adapter, "Go on training this PEFT adapter, with its own settings")
-      ->excludes(rank);
+      ->excludes(rank, config);
   group.add_flag("--random-init", model.random_weights, "Start from random weights; needs only config.json");
   group.add_flag("--activation-checkpointing", options.activation_checkpointing,
                  "Recompute each block in backward, to save memory");

@@ -11,6 +11,7 @@ struct LoraFlags {
   std::optional<int64_t> rank;
   std::optional<double> alpha;
   nn::Lora rest;
+  std::optional<fs::path> config;
 
   // Validates the parsed flags. The result is empty without LoRA.
   std::optional<nn::Lora> resolve() const;

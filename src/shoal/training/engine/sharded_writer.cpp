@@ -66,8 +66,10 @@ at::Tensor gather_round(const zero::ShardedModel& model, const std::vector<std::
 std::vector<hub::StoredTensor> TensorSet::headers() const {
   std::vector<hub::StoredTensor> stored;
   stored.reserve(tensors.size());
-  for (const SavedTensor& tensor : tensors)
+  for (const SavedTensor& tensor : tensors) {
     stored.push_back({tensor.name, tensor.shard->spec().whole_shape(), tensor.dtype});
+    if (tensor.transposes) std::ranges::reverse(stored.back().shape);
+  }
   for (const std::string& name : copied) stored.push_back(source->unquantized(name));
   return stored;
 }
@@ -98,9 +100,18 @@ std::vector<checkpoint::FileRecord> write_tensors(const zero::ShardedModel& mode
     if (!writers[file]) writers[file].emplace(folder, files[file].plan, files[file].set->metadata);
     return *writers[file];
   };
+  std::vector<at::Tensor> held;  // The chunks so far of a matrix that is to be transposed.
   for (size_t round = 0; round < rounds; ++round) {
-    const at::Tensor values = gather_round(model, queues, round);
-    if (round < mine.size()) writer_of(mine[round].file).append(values, mine[round].tensor->dtype);
+    at::Tensor values = gather_round(model, queues, round);
+    if (round >= mine.size()) continue;
+    const auto& [file, tensor, range] = mine[round];
+    if (tensor->transposes) {
+      const layout::TensorSpec& spec = tensor->shard->spec();
+      held.push_back(values);
+      if (range.end < spec.whole_elements()) continue;
+      values = at::cat(std::exchange(held, {})).view(spec.whole_shape()).t().flatten();
+    }
+    writer_of(file).append(values, tensor->dtype);
   }
 
   std::vector<int64_t> findings(2 * files.size());  // Each file's size and checksum, from its one writer.

@@ -16,6 +16,7 @@ struct SavedTensor {
   const zero::ParamShard* shard;
   zero::ModelState field;
   DType dtype;
+  bool transposes = false;  // The file gets the transpose of this matrix, which must be small enough to hold.
 };
 
 // Tensors to be saved as STEM.safetensors, or as numbered files of at most `max_file_bytes` with an index.

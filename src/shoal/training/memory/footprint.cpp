@@ -125,11 +125,11 @@ class FootprintCalculator {
       if (unit.has_backward) kept += job_.activation_checkpointing ? input : own;
     }
     // The loss holds the logits of one chunk of tokens. A GPU also takes their softmax out of place, and
-    // later rounds them to 16 bits to compute the head's gradient. Soft-capping holds a second chunk.
+    // later rounds them to 16 bits to compute the head's gradient.
     const double most = policy_.on_gpu ? ops::kLibraryChunkTokens : ops::kChunkTokens;
     const double logits = kFp32Bytes * (tokens_ / std::max(1.0, std::ceil(tokens_ / most))) * model_.head_ids;
     const double beside = policy_.on_gpu ? std::max(logits, logits / 2 + root.scratch.fixed) : 0;
-    peak.raise_to({kept, root_buffers + (model_.caps_logits ? 2 : 1) * logits + beside});
+    peak.raise_to({kept, root_buffers + model_.logit_chunks * logits + beside});
     return peak;
   }
 

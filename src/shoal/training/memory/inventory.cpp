@@ -46,7 +46,11 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
   const nn::Description description = decoder.describe(settings.dtype, on_gpu);
   const TensorSpec& head = *decoder.parameters().find(model.config.head_weight());
   head_ids = head.shape[0];
-  caps_logits = model.config.logit_softcap > 0;
+  if (model.config.logit_softcap > 0) logit_chunks += 1;
+  // An adapter's graph holds the logits before and after it, and backward adds their two gradients.
+  if (const nn::Adapter* adapter = decoder.parameters().adapter();
+      adapter != nullptr && adapter->changes_table(head.name))
+    logit_chunks += 4;
   multiplies_per_token = -description.inactive_weights;
 
   bool gradients_flow = decoder.trains_embeddings();

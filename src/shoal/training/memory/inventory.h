@@ -31,8 +31,8 @@ struct Inventory {
   bool on_gpu;
   std::vector<Unit> units;  // The root unit, then the layers.
   double hidden_size;
-  double head_ids = 0;  // The part of the vocabulary whose logits this rank computes.
-  bool caps_logits = false;
+  double head_ids = 0;      // The part of the vocabulary whose logits this rank computes.
+  double logit_chunks = 1;  // How many chunks of logits the loss holds at once.
   double multiplies_per_token = 0;
 
   // These are totals over all tensor-parallel ranks.

@@ -129,21 +129,26 @@ void check_memory(const TrainOptions& options, const config::TrainSettings& sett
 void check_end_tokens(const models::Model& model, const data::Dataset& data, comm::Communicator& world) {
   if (const auto fault = data.never_ending_replies()) reject(*fault);
   const layout::TensorSpec head = whole_head(model);
-  if (head.trainable) return;
+  const nn::Adapter* adapter = model.parameters().adapter();
+  if (head.trainable || (adapter != nullptr && adapter->factors_of(head.name) != nullptr)) return;
+  const nn::TokenRows* trained = adapter == nullptr ? nullptr : adapter->token_rows_of(head.name);
+  const auto stays_untrained = [&](int64_t token) {
+    return (trained == nullptr || std::ranges::count(trained->ids, token) == 0) &&
+           looks_untrained(model, head, token, world);
+  };
   const std::string cause =
       concat(", which looks untrained in this model, and ", head.name,
              " is frozen, so the result may never stop generating; ",
              model.parameters().lora() ? "add --lora-train-full lm_head" : "narrow --freeze",
              ", or start from an instruction-tuned model");
   for (const int32_t token : data.end_tokens()) {
-    if (!looks_untrained(model, head, token, world)) continue;
+    if (!stays_untrained(token)) continue;
     const std::string fault = concat("rows end with the token ", data.describe_token(token), cause);
     require(is_new_padding(model, head, token), fault);
     log_warning(fault);
   }
   const std::optional<int32_t> last = data.usual_last_id();
-  if (last && looks_untrained(model, head, *last, world))
-    log_warning("the rows end with token ", *last, cause);
+  if (last && stays_untrained(*last)) log_warning("the rows end with token ", *last, cause);
 }
 
 }  // namespace shoal::trainer

@@ -30,27 +30,28 @@ constexpr int64_t kMostCountedSteps = 100'000;
 // weights and the master weights; frozen parameters have only weights.
 engine::TensorSet weight_tensors(const models::Model& model, const zero::ShardedModel& sharded,
                                  zero::ModelState field) {
-  const std::optional<nn::AdapterConfig> adapter = model.adapter_config();
+  const nn::Adapter* adapter = model.parameters().adapter();
+  const bool is_adapter = adapter != nullptr;
   field.latest = true;
   // PEFT reads no sharded adapters.
   engine::TensorSet set{
-      .stem = adapter ? nn::kAdapterStem : "model",
-      .max_file_bytes = adapter ? std::numeric_limits<int64_t>::max() : models::kMaxWeightFileBytes};
+      .stem = is_adapter ? nn::kAdapterStem : "model",
+      .max_file_bytes = is_adapter ? std::numeric_limits<int64_t>::max() : models::kMaxWeightFileBytes};
   // A finished full model no longer depends on its base.
-  if (model.base_identity() && (adapter || field.kind == zero::ModelState::Kind::Master))
+  if (model.base_identity() && (is_adapter || field.kind == zero::ModelState::Kind::Master))
     set.metadata = model.base_identity()->as_metadata();
   for (const zero::ParamShard& shard : sharded.param_shards()) {
     const std::string& name = shard.spec().name;
-    if (adapter && !model.parameters().in_adapter(name)) continue;
     const zero::ModelState own = shard.spec().trainable ? field : zero::kWeight;
-    set.tensors.push_back(
-        {adapter ? nn::kAdapterPrefix + name : model.saved_name(name), &shard, own, shard.dtype(own)});
-    // PEFT looks for a tied pair under both names.
-    if (adapter && adapter->keeps_tie && name == model.config().names.embedding_weight()) {
-      set.tensors.push_back({concat(nn::kAdapterPrefix, nn::kHeadName), &shard, own, shard.dtype(own)});
+    if (!is_adapter) {
+      set.tensors.push_back({model.saved_name(name), &shard, own, shard.dtype(own)});
+    } else if (adapter->holds(name)) {
+      for (const auto& [saved, transposed] : adapter->saved_names(name)) {
+        set.tensors.push_back({nn::kAdapterPrefix + saved, &shard, own, shard.dtype(own), transposed});
+      }
     }
   }
-  if (!adapter) {
+  if (!is_adapter) {
     set.copied = model.copied_tensors();
     set.source = model.base_files();
   }

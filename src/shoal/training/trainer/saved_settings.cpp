@@ -23,7 +23,8 @@ constexpr std::pair<const char*, const char*> kSettingOfFlag[] = {
     {"--weight-decay", "weight_decay"}, {"--max-grad-norm", "gradient_clipping"},
     {"--schedule", "schedule"},         {"--warmup-steps", "warmup_num_steps"},
     {"--warmup-ratio", "warmup_ratio"}, {"--lora-alpha", "lora_scale"},
-    {"--lora-dropout", "lora_dropout"}, {"--no-shuffle", "shuffle"}};
+    {"--lora-dropout", "lora_dropout"}, {"--lora-rslora", "lora_scale"},
+    {"--no-shuffle", "shuffle"}};
 
 constexpr const char* kBatchFlags[] = {"--micro-batch", "--grad-accum"};
 
@@ -76,11 +77,14 @@ Json describe(const config::ZenFlowSettings& zenflow) {
 }
 
 Json describe(const nn::Lora& lora) {
-  return {{"lora_rank", lora.rank},
-          {"lora_scale", lora.scale()},
-          {"lora_dropout", lora.dropout},
-          {"lora_targets", lora.targets},
-          {"lora_train_full", lora.modules_to_save}};
+  Json described = {{"lora_rank", lora.rank},
+                    {"lora_scale", lora.scale()},
+                    {"lora_dropout", lora.dropout},
+                    {"lora_targets", lora.targets},
+                    {"lora_train_full", lora.modules_to_save}};
+  if (lora.config)
+    described["lora_alpha_pattern"] = lora.config->file().get<Json>("alpha_pattern", Json::object());
+  return described;
 }
 
 Json flags_of_settings(const TrainOptions& options) {
