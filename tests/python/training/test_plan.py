@@ -26,12 +26,33 @@ def shape(model_type, hidden=512, layers=8, heads=8, vocabulary=8000, **keys):
 
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 1408}
 EXPERTS = {"num_key_value_heads": 2, "num_experts_per_tok": 4, "output_router_logits": True}
+GEMMA4 = {"num_key_value_heads": 2, "intermediate_size": 768, "head_dim": 128, "global_head_dim": 256}
 GPT2 = {"n_embd": 512, "n_layer": 8, "n_head": 8, "n_positions": 2048, "vocab_size": 8000}
 # About 30 million parameters each, so that the program's own memory is the lesser part.
 MODELS = {
     "llama": shape("llama", **GROUPED),
     "qwen3": shape("qwen3", **GROUPED, head_dim=128, tie_word_embeddings=True, vocabulary=32000),
     "gemma2": shape("gemma2", **GROUPED, head_dim=128, vocabulary=32000),
+    "gemma3": shape("gemma3_text", **GROUPED, head_dim=128, vocabulary=32000, sliding_window=256),
+    "gemma4": shape(
+        "gemma4_text",
+        layers=12,
+        **GEMMA4,
+        num_kv_shared_layers=6,
+        vocab_size_per_layer_input=8000,
+        hidden_size_per_layer_input=256,
+    ),
+    "gemma4_moe": shape(
+        "gemma4_text",
+        layers=4,
+        **GEMMA4,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        enable_moe_block=True,
+        num_experts=12,
+        top_k_experts=4,
+        moe_intermediate_size=192,
+    ),
     "smollm3": shape("smollm3", **GROUPED, pad_token_id=0),
     "phi3": shape("phi3", **GROUPED, pad_token_id=0),
     "phi": shape("phi", intermediate_size=2048, qk_layernorm=True),
@@ -112,6 +133,10 @@ GRID = [
     Case(0, 1, flags="--optimizer muon"),
     Case(3, 4, 256, flags="--tensor-parallel 2"),
     Case(2, 2, 256, flags="--micro-batch 3 --grad-accum 2 --dtype fp16"),
+    Case(3, 2, 2048, "", "gemma4", "--activation-checkpointing"),
+    Case(3, 2, 512, "", "gemma4", "--tensor-parallel 2"),
+    Case(3, 2, 1024, "", "gemma4", "--lora-rank 16"),
+    Case(2, 1, 1024, "cpu", "gemma4", gpu=True),
     Case(3, 2, 2048, flags="--activation-checkpointing"),
     Case(3, 2, 1024, "nvme-all", flags="--lora-rank 16 --lora-dropout 0.1"),
     Case(2, 1, 1024, flags="--freeze *embed* --freeze *.layers.[0-4].*"),
