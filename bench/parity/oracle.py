@@ -38,6 +38,27 @@ def widen_while_running(module: torch.nn.Module, rounding: torch.dtype) -> None:
     module.register_forward_hook(restore)
 
 
+def gaps_below_the_best(scores: torch.Tensor, count: int) -> torch.Tensor:
+    """For each row, how far the next score is below the `count` best."""
+    best = torch.nn.functional.pad(scores, (0, 1), value=-math.inf).topk(count + 1).values
+    return best[:, -2] - best[:, -1]
+
+
+def routing_gaps(router: torch.nn.Module, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For each token, the change in a logit that would send it to another expert."""
+    logits, top_k = outputs[0], outputs[-1].shape[-1]
+    if hasattr(router, "per_expert_scale"):  # Gemma 4's router returns probabilities.
+        logits = logits.log()
+    if not hasattr(router, "e_score_correction_bias"):
+        return gaps_below_the_best(logits, top_k)
+    groups = (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (router.num_group, -1))
+    group_scores = groups.topk(2).values.sum(-1)
+    dropped = group_scores < group_scores.topk(router.topk_group).values[:, -1:]
+    scores = groups.masked_fill(dropped.unsqueeze(2), -math.inf).flatten(1)
+    gaps = gaps_below_the_best(scores, top_k).minimum(gaps_below_the_best(group_scores, router.topk_group))
+    return 4 * gaps  # The sigmoid's slope is at most a quarter.
+
+
 class Oracle:
     def __init__(self, folder: Path, dtype: str) -> None:
         is_wrapped = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
@@ -54,13 +75,13 @@ class Oracle:
             embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale).to(DTYPES[dtype])
         self._routing_gaps: list[torch.Tensor] = []  # Of the latest pass: [tokens] for each sparse layer.
         for module in self._model.modules():
-            widen_while_running(module, DTYPES[dtype])
-            if type(module).__name__.endswith("TopKRouter") and module.top_k < module.num_experts:
+            is_sigmoid_router = hasattr(module, "e_score_correction_bias")  # Its weight is never rounded.
+            widen_while_running(module, torch.float32 if is_sigmoid_router else DTYPES[dtype])
+            if type(module).__name__.lower().endswith(("topkrouter", "textrouter")):
                 module.register_forward_hook(self._note_routing)
 
     def _note_routing(self, router: torch.nn.Module, _: object, outputs: Sequence[torch.Tensor]) -> None:
-        best = outputs[0].topk(router.top_k + 1).values
-        self._routing_gaps.append(best[:, -2] - best[:, -1])
+        self._routing_gaps.append(routing_gaps(router, outputs))
 
     def opinions(self, prompt: Sequence[int], reply: Sequence[int]) -> list[Opinion]:
         """On each token of `reply`, given the prompt and the tokens before it. It takes one pass."""

@@ -97,26 +97,42 @@ def mean_loss(model, rows, noise=lambda row: contextlib.nullcontext()):
     return total / count
 
 
+def is_matrix(name, weight):
+    """gpt-oss stacks its experts' biases, which are vectors all the same."""
+    return weight.ndim > 1 and not name.endswith("_bias")
+
+
+def is_transposed(name, config):
+    """Whether a matrix is stored as [inputs, outputs]."""
+    stored_so = {"gpt2": "*.h.*", "gpt_oss": "*.experts.*_proj"}
+    return fnmatch.fnmatchcase(name, stored_so.get(config.model_type, ""))
+
+
 def muon_and_adamw(groups, params, config):
     def block_rows(group):
-        """Each matrix of the files is orthogonalised alone. Only Granite's fuse an expert's gate and up."""
+        """Each matrix of the files is orthogonalised alone. Granite's and gpt-oss's fuse gate and up."""
         name, weight = group["name"], group["params"][0]
         if params.get("per_head_muon") and fnmatch.fnmatchcase(name, "*.[qkv]_proj.weight"):
             return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if is_transposed(name, config):
+            return weight.shape[-1]
         if name.endswith("experts.gate_up_proj") and config.model_type != "granitemoe":
             return weight.shape[1] // 2
-        return weight.shape[-1 if transposed else -2]
+        return weight.shape[-2]
 
     def is_hidden_matrix(group):
         is_table = any(word in group["name"] for word in ("embed", "lm_head", "wte", "wpe"))
-        return group["params"][0].ndim > 1 and not is_table
+        return is_matrix(group["name"], group["params"][0]) and not is_table
 
-    transposed = config.model_type == "gpt2"
-    hidden = [group | {"block_rows": block_rows(group)} for group in groups if is_hidden_matrix(group)]
+    hidden = [
+        group | {"block_rows": block_rows(group), "transposed": is_transposed(group["name"], config)}
+        for group in groups
+        if is_hidden_matrix(group)
+    ]
     others = [group for group in groups if not is_hidden_matrix(group)]
     rules = []
     if hidden:
-        rules.append(Muon(hidden, lr=params["muon_lr"], momentum=params["momentum"], transposed=transposed))
+        rules.append(Muon(hidden, lr=params["muon_lr"], momentum=params["momentum"]))
     if others:
         rules.append(torch.optim.AdamW(others, params["adam_lr"], params["betas"], params["eps"]))
     return rules
@@ -138,13 +154,13 @@ def update_rules(job, model):
     """The job's optimizers, with one group per trained tensor."""
     kind, params = job.optimizer["type"], job.optimizer["params"]
 
-    def decay(weight):
+    def decay(name, weight):
         if job.matrix_decay is None:
             return params.get("weight_decay", 0.0)
-        return job.matrix_decay if weight.ndim > 1 else 0.0
+        return job.matrix_decay if is_matrix(name, weight) else 0.0
 
     groups = [
-        {"name": name, "params": [weight], "weight_decay": decay(weight)}
+        {"name": name, "params": [weight], "weight_decay": decay(name, weight)}
         for name, weight in model.named_parameters()
         if weight.requires_grad
     ]
@@ -152,10 +168,8 @@ def update_rules(job, model):
         return muon_and_adamw(groups, params, model.config.get_text_config())
     if job.zenflow is not None:
         steps_per_epoch = -(-len(job.rows) // job.batch)
-        is_gpt2 = model.config.model_type == "gpt2"
-        return [
-            ZenFlow(groups, job.zenflow, steps_per_epoch, lambda name: is_gpt2 and ".h." in name, **params)
-        ]
+        transposed = functools.partial(is_transposed, config=model.config)
+        return [ZenFlow(groups, job.zenflow, steps_per_epoch, transposed, **params)]
     return [RULES[kind](groups, **params)]
 
 

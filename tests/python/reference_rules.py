@@ -57,7 +57,7 @@ class Muon(Rule):
         state["mean"] = momentum * state["mean"] + (1 - momentum) * gradient
         nesterov = momentum * state["mean"] + (1 - momentum) * gradient
         if transposed:
-            weight, nesterov = weight.T, nesterov.T
+            weight, nesterov = weight.mT, nesterov.mT
         blocks = nesterov.flatten(0, -2).split(block_rows)
         direction = torch.cat([orthogonalised(block) for block in blocks]).view(weight.shape)
         scale = max(1, block_rows / weight.shape[-1]) ** 0.5

@@ -80,7 +80,7 @@ def test_tensor_parallel_lora_matches(tmp_path, counts):
 
 def check_bf16_against_the_cpu(tmp_path, family):
     # Every token takes every expert, so that no rounding reverses a choice.
-    experts = {"qwen2_moe": 7, "granitemoe": 6}.get(family)
+    experts = {"qwen2_moe": 7, "granitemoe": 6, "gpt_oss": 5}.get(family)
     model = aligned(family, num_experts_per_tok=experts) if experts else aligned(family)
     job = Job(model, optimizer("SGD", lr=0.5), steps=2)
     on_cpu = train(tmp_path, job, SHARDED, config=BF16, env={"SHOAL_ACCELERATOR": "cpu"})
@@ -91,7 +91,7 @@ def check_bf16_against_the_cpu(tmp_path, family):
 
 
 @pytest.mark.skipif("SHOAL_TEST_RANKS" not in os.environ, reason="needs a GPU")
-@pytest.mark.parametrize("family", ["mistral", "qwen2_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["mistral", "qwen2_moe", "granitemoe", "gpt_oss"])
 def test_the_chosen_gpus_own_fast_forms(tmp_path, family):
     check_bf16_against_the_cpu(tmp_path, family)
     assert not compare(aligned(family), PROMPTS, 20, "bf16", "--max-batch-tokens", 29).faults

@@ -62,6 +62,15 @@ MODELS = {
     "falcon_alibi": shape("falcon", alibi=True, multi_query=False, parallel_attn=False, bias=True),
     "mixtral": shape("mixtral", layers=4, **EXPERTS, intermediate_size=384, num_local_experts=8),
     "granitemoe": shape("granitemoe", layers=4, **EXPERTS, intermediate_size=256, num_local_experts=16),
+    "gpt_oss": shape("gpt_oss", layers=4, **EXPERTS, head_dim=64, intermediate_size=384, num_local_experts=8),
+    "glm4_moe": shape(
+        "glm4_moe",
+        layers=4,
+        **EXPERTS,
+        intermediate_size=1408,
+        n_routed_experts=16,
+        moe_intermediate_size=256,
+    ),
     "qwen2_moe": shape(
         "qwen2_moe",
         layers=4,
