@@ -19,7 +19,11 @@ uint64_t pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; 
 
 Bpe::Bpe(const Definition& definition) : fuse_unknown_(definition.fuse_unknown) {
   entries_.reserve(definition.vocabulary.size());
-  for (const auto& [token, id] : definition.vocabulary) entries_[token] = {id, definition.ignore_merges};
+  for (const auto& [token, id] : definition.vocabulary) {
+    Entry& entry = entries_[token];
+    entry.id = id;
+    entry.is_own_encoding.store(definition.ignore_merges, std::memory_order_relaxed);
+  }
   merges_.reserve(definition.merges.size());
   for (uint32_t rank = 0; const auto& [left, right] : definition.merges) add_merge(left, right, rank++);
   if (definition.unknown_token) {
@@ -30,7 +34,6 @@ Bpe::Bpe(const Definition& definition) : fuse_unknown_(definition.fuse_unknown) 
   if (definition.byte_fallback) {
     for (size_t byte = 0; byte < byte_ids_.size(); ++byte) byte_ids_[byte] = find(fallback_token(byte));
   }
-  if (!definition.ignore_merges) mark_own_encodings();
 }
 
 void Bpe::add_merge(const std::string& left, const std::string& right, uint32_t rank) {
@@ -44,16 +47,6 @@ void Bpe::add_merge(const std::string& left, const std::string& right, uint32_t 
   merges_[pair] = {rank, id_of(left + right)};
 }
 
-// Precomputes the fast path. Unlike a cache of recent words, it needs no lock and does not grow.
-void Bpe::mark_own_encodings() {
-  Workspace workspace;
-  std::vector<Piece> tokens;
-  for (auto& [token, entry] : entries_) {
-    encode(token, workspace, tokens);
-    entry.is_own_encoding = tokens.size() == 1 && tokens[0].id == entry.id;
-  }
-}
-
 std::optional<int32_t> Bpe::find(std::string_view token) const {
   const auto found = entries_.find(token);
   return found == entries_.end() ? std::nullopt : std::optional(found->second.id);
@@ -61,7 +54,8 @@ std::optional<int32_t> Bpe::find(std::string_view token) const {
 
 void Bpe::encode(std::string_view word, Workspace& workspace, std::vector<Piece>& tokens) const {
   tokens.clear();
-  if (const auto whole = entries_.find(word); whole != entries_.end() && whole->second.is_own_encoding) {
+  const auto whole = entries_.find(word);
+  if (whole != entries_.end() && whole->second.is_own_encoding.load(std::memory_order_relaxed)) {
     tokens.push_back({Range(0, word.size()), whole->second.id});
     return;
   }
@@ -74,6 +68,9 @@ void Bpe::encode(std::string_view word, Workspace& workspace, std::vector<Piece>
   merge(workspace);
   tokens.clear();
   for (int32_t i = 0; i != kNoSymbol; i = symbols[i].next) tokens.push_back(symbols[i].piece);
+  if (whole != entries_.end() && tokens.size() == 1 && tokens[0].id == whole->second.id) {
+    whole->second.is_own_encoding.store(true, std::memory_order_relaxed);
+  }
 }
 
 bool Bpe::can_spell_as_bytes(std::string_view character) const {

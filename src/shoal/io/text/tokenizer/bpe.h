@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -48,7 +49,9 @@ class Bpe {
  private:
   struct Entry {
     int32_t id;
-    bool is_own_encoding;  // Its text encodes to just this token. Most words do, and so skip the merges.
+    // Its text is known to encode to just this token. Most words do, and skip the merges from their second
+    // use on. Unlike a cache of recent words, this needs no lock and does not grow.
+    mutable std::atomic<bool> is_own_encoding;
   };
   struct Merge {
     uint32_t rank;
@@ -59,7 +62,6 @@ class Bpe {
   };
 
   void add_merge(const std::string& left, const std::string& right, uint32_t rank);
-  void mark_own_encodings();
   bool can_spell_as_bytes(std::string_view character) const;
   void spell(std::string_view word, std::vector<Piece>& tokens) const;
   void queue_merge(int32_t left, Workspace& workspace) const;
