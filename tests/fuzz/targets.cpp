@@ -126,7 +126,7 @@ void request(std::string_view bytes, const fs::path& folder) {
   static const inference::ModelInfo facts{.vocabulary_size = encoder.tokenizer().size(),
                                           .max_positions = 4096};
   static const inference::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
-  static const serve::ServedModel model{"model", 0, encoder, engine, serve::ToolCallFormat::Tagged, 4096, 8};
+  static const serve::ServedModel model{"model", 0, encoder, engine, 4096, 8};
   const serve::ParsedRequest order = kRead(serve::Body(bytes), model);
   for (int64_t sequence = 0; sequence < std::ssize(order.sequences); ++sequence) {
     const inference::Request& asked = order.sequences[sequence];

@@ -11,6 +11,21 @@ QWEN_WORDS = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+QWEN35_WORDS = QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+
+
+def words_by_case(suffix, digits):
+    """gpt-oss, Mistral and Cohere also end a word where a capital follows a small letter."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{word}{suffix}" for word in (f"{upper}*{lower}+", f"{upper}+{lower}*")]
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
+
+
+O200K_WORDS = words_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
+DEEPSEEK_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 ADDED = [
     AddedToken("<s>", special=True),
@@ -92,9 +107,9 @@ def byte_level(*steps, **options):
     )
 
 
-def split_by(pattern, **options):
+def split_by(*patterns, **options):
     to_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-    return byte_level(pre.Split(Regex(pattern), "isolated"), to_bytes, **options)
+    return byte_level(*(pre.Split(Regex(pattern), "isolated") for pattern in patterns), to_bytes, **options)
 
 
 def sentencepiece(pre_tokenizer, normalizer=None, byte_count=256, fuse_unk=True):
@@ -136,7 +151,13 @@ def shuffled_merges():
 
 FAMILIES = {
     "qwen": lambda: split_by(QWEN_WORDS, normalizer=normalizers.NFC()),
+    "qwen3_5": lambda: split_by(QWEN35_WORDS, normalizer=normalizers.NFC()),
     "llama3": llama3,
+    "gpt_oss": lambda: split_by(O200K_WORDS, ignore_merges=True),
+    "deepseek": lambda: split_by(
+        r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", DEEPSEEK_WORDS, normalizer=normalizers.Sequence([])
+    ),
+    "cohere": lambda: split_by(r"\d{1,3}(?=(?:\d{3})*\b)", O200K_WORDS, template="<s> $A"),
     "gpt2": gpt2_as_old_files_spell_it,
     "opt": lambda: byte_level(pre.ByteLevel(add_prefix_space=True), template="</s> $A </s> <s>"),
     "llama2": lambda: sentencepiece(

@@ -30,7 +30,8 @@ Engine::Engine(ModelRunner& runner, const Limits& limits, std::optional<text::To
                const std::optional<fs::path>& generation_config)
     : runner_(runner),
       context_{.model = runner.info(),
-               .defaults = read_model_defaults(runner.info().settings_folder, generation_config),
+               .defaults = read_model_defaults(runner.info().settings_folder, generation_config,
+                                               tokenizer ? tokenizer->end_token() : std::nullopt),
                .tokenizer = std::move(tokenizer),
                .cache_tokens = limits.cache.blocks * kBlockTokens},
       cache_size_(limits.cache),

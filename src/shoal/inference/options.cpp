@@ -83,6 +83,12 @@ void check_items(const nn::Fields& fields, const char* key, bool (*is_item)(cons
   if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_item)) fields.refuse(key, why);
 }
 
+void add_end_token(Json& settings, int32_t token) {
+  Json& ends = settings["eos_token_id"];
+  if (ends.is_number()) ends = Json::array({ends});
+  if (ends.is_null() || ends.is_array()) ends.push_back(token);
+}
+
 }  // namespace
 
 GenerationOptions overlay(GenerationOptions preferred, const GenerationOptions& fallback) {
@@ -169,11 +175,14 @@ GenerationOptions read_options(const Json& object, const std::string& source) {
   return options;
 }
 
-GenerationOptions read_model_defaults(const fs::path& folder, const std::optional<fs::path>& overrides) {
+GenerationOptions read_model_defaults(const fs::path& folder, const std::optional<fs::path>& overrides,
+                                      std::optional<int32_t> end_token) {
   fs::path path = folder / "generation_config.json";
   if (!fs::exists(path)) path = folder / "config.json";
   const nn::Fields file(text::with_text_config(read_json_file(path)), concat(path));
   Json kept = file.json();
+  // Small Qwen3.5 models have only a config.json, which lists the token that ends a document and not a turn.
+  if (kept.contains("text_config") && end_token) add_end_token(kept, *end_token);
   GenerationOptions preferred;
   if (overrides) {
     const nn::Fields given(*overrides);

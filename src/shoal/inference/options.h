@@ -77,8 +77,9 @@ const char* find_lacking_setting(const Json& object);
 GenerationOptions read_options(const Json& object, const std::string& source);
 
 // From the folder's generation_config.json, or else its config.json. Each key of the file `overrides` takes
-// the place of the model's, so null there turns a setting off.
-GenerationOptions read_model_defaults(const fs::path& folder, const std::optional<fs::path>& overrides);
+// the place of the model's, so null there turns a setting off. `end_token` is the tokenizer's.
+GenerationOptions read_model_defaults(const fs::path& folder, const std::optional<fs::path>& overrides,
+                                      std::optional<int32_t> end_token);
 
 // DeepSpeed-MII's generation parameters.
 struct MiiParameters {

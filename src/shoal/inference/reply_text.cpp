@@ -4,10 +4,10 @@
 
 namespace shoal::inference {
 
-std::string without_special(std::string_view text, const std::vector<bool>& special, size_t offset) {
+std::string without_special(std::string_view text, const std::vector<bool>& special) {
   std::string plain;
   for (size_t at = 0; at < text.size(); ++at) {
-    if (!special[offset + at]) plain += text[at];
+    if (!special[at]) plain += text[at];
   }
   return plain;
 }

@@ -7,8 +7,8 @@
 
 namespace shoal::inference {
 
-// `text` without the bytes that came from special tokens. `special` says that of each byte, from `offset` on.
-std::string without_special(std::string_view text, const std::vector<bool>& special, size_t offset = 0);
+// `text` without the bytes that came from special tokens. `special` says that of each byte.
+std::string without_special(std::string_view text, const std::vector<bool>& special);
 
 // Turns a reply's tokens into text for streaming, in chunks of complete characters. The text ends before the
 // first stop string, so anything that could begin one is held back until later tokens decide.

@@ -56,13 +56,15 @@ def tokenizer_of(folder):
     return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def talking_model(folder, family="qwen"):
+def talking_model(folder, family="qwen", pieces=PIECES, special=()):
     """It has more rows than there are ids, and no end token."""
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(TOKENIZERS[family]()))
-    tokenizer.add_tokens([tokenizers.AddedToken(piece, normalized=False) for piece in PIECES])
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(piece, normalized=False, special=piece in special) for piece in pieces]
+    )
     with_defaults(tiny_model("llama_biased", vocab_size=1501, max_position_embeddings=999), folder)
     weights = read_weights(folder)
-    weights["lm_head.weight"][[tokenizer.token_to_id(piece) for piece in PIECES]] = 0
+    weights["lm_head.weight"][[tokenizer.token_to_id(piece) for piece in pieces]] = 0
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(template_with(QWEN_CALL))

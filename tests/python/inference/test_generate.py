@@ -213,6 +213,19 @@ def test_defaults_come_from_the_model_and_yield_to_flags(tmp_path, model, oracle
     )
 
 
+def test_a_wrapper_without_generation_settings_stops_at_its_tokenizers_end_token(tmp_path):
+    folder = shutil.copytree(tiny_model("mistral3"), tmp_path / "m")
+    (folder / "generation_config.json").unlink()
+    vocabulary = {chr(0x4E00 + id): id for id in range(VOCABULARY)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": chr(0x4E00 + 9)}))
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["eos_token_id"] = 7
+    (folder / "config.json").write_text(json.dumps(config))
+    rows = [{"input_ids": [3], "max_new_tokens": 2, "sequence_bias": [[[id], 99]]} for id in (7, 8, 9)]
+    assert [reply["token_ids"] for reply in generate(folder, rows)] == [[7], [8, 8], [9]]
+
+
 def test_the_models_bans_and_biases_match_transformers(tmp_path, model, oracle):
     ids = random_ids(9, seed=3)
     plain = greedy_tokens(oracle, ids, max_new_tokens=40, eos_token_id=None)

@@ -190,6 +190,15 @@ LAYOUTS = {
         + PROMPT,
         "<user>q</s>\n<assistant>«a</s>»\n<user>r</s>\n<assistant>«b</s>»\n",
     ),
+    "copies of the messages, and text that moves": (
+        "{% set ns = namespace(all=[]) %}"
+        "{% for m in messages %}{% set ns.all = ns.all + [dict(m)] %}{% endfor %}"
+        "{% for m in ns.all %}{{ '(tools)' if m.role == 'user' and loop.revindex < 3 }}"
+        + TURN
+        + "</s>{% endfor %}"
+        + PROMPT,
+        "<user>q</s><assistant>«a</s>»(tools)<user>r</s><assistant>«b</s>»",
+    ),
     "generation blocks": (
         looping(
             "{% if m.role == 'user' %}é{% else %}"
@@ -269,6 +278,8 @@ def test_where_the_template_comes_from(tmp_path):
     assert rendered() is None
     model_with(tmp_path, None)
     assert rendered() is None
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert rendered() == "the processor's"
     model_with(tmp_path, 7)
     assert "must be a string, or a list" in rendered()
     named = [{"name": "tool_use", "template": "listed for tools"}, {"name": "default", "template": "listed"}]

@@ -75,7 +75,7 @@ def assert_matches(folder, texts, has_exact_offsets=lambda text: True):
 def test_family(family, tmp_path):
     # `tokenizers` maps a composed character to its first part alone, and Shoal to all of them.
     def has_exact_offsets(text):
-        return family != "qwen" or unicodedata.is_normalized("NFC", text)
+        return not family.startswith("qwen") or unicodedata.is_normalized("NFC", text)
 
     assert_matches(save(FAMILIES[family](), tmp_path), HARD_TEXTS + random_texts(1, 400), has_exact_offsets)
 
@@ -86,6 +86,9 @@ def test_family(family, tmp_path):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
         ("openai-community/gpt2", 50256),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", 0),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", 128012, marks=pytest.mark.heavy),
+        pytest.param("allenai/OLMo-2-0425-1B-Instruct", 100257, marks=pytest.mark.heavy),
+        pytest.param("EleutherAI/pythia-160m", 0, marks=pytest.mark.heavy),
     ],
 )
 def test_published_tokenizer(name, end_token):

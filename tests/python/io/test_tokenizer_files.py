@@ -1,5 +1,6 @@
 """The files beside tokenizer.json: Shoal and AutoTokenizer give the same ids for what it reads and writes."""
 
+import copy
 import functools
 import json
 import shutil
@@ -81,3 +82,19 @@ def test_results_give_the_ids_of_training(tmp_path, architecture, family, tokeni
         assert ids_in_transformers(result, HARD_TEXTS) == trained
         assert ask_shoal(result, HARD_TEXTS)["plain"] == trained
         assert AutoTokenizer.from_pretrained(result).eos_token_id == end
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("version", "is_fixed"), [("4.50.0", True), ("5.0.0", False)])
+def test_mistrals_pattern_is_fixed_where_transformers_fixes_it(tmp_path, version, is_fixed):
+    file = copy.deepcopy(tokenizer_file("llama3"))
+    vocabulary = file["model"]["vocab"]
+    vocabulary |= {f"unused{id}": id for id in range(len(vocabulary), 100_001)}
+    file["added_tokens"] = []
+    config = {"model_type": "mistral3", "transformers_version": version}
+    unfixed = ask_shoal(write_tokenizer(tmp_path, "llama3", tokenizer=file), HARD_TEXTS)["plain"]
+    settings = GENERIC | {"fix_mistral_regex": True}
+    write_tokenizer(tmp_path, "llama3", tokenizer=file, tokenizer_config=settings, config=config)
+    ids = ask_shoal(tmp_path, HARD_TEXTS)["plain"]
+    assert ids == ids_in_transformers(tmp_path, HARD_TEXTS)
+    assert (ids != unfixed) == is_fixed

@@ -3,14 +3,16 @@
 #include "shoal/core/strings.h"
 #include "shoal/frontends/serve/openai.h"
 #include "shoal/io/data/fields.h"
+#include "shoal/io/text/chat/message_parser.h"
 
 namespace shoal::serve {
 namespace {
 
 using data::find_field;
+using text::MessageParser;
 
 // Forcing a call or a schema needs constrained decoding, which the engine lacks.
-Json read_tools(const Body& body, const ServedModel& model) {
+Json read_tools(const Body& body) {
   const Json* choice = body.find("tool_choice");
   if (choice != nullptr && *choice != "auto" && *choice != "none") {
     body.refuse("tool_choice", R"(forcing a call is not supported; use "auto" or "none")");
@@ -28,13 +30,31 @@ Json read_tools(const Body& body, const ServedModel& model) {
       body.refuse("tools", R"("strict" schemas are not supported; leave that out)");
     }
   }
-  if (!model.tool_call_format) {
+  return *tools;
+}
+
+void require_tool_support(const text::Conversation& conversation, const text::Conventions& conventions) {
+  if (conventions.calls == nullptr) {
     throw ApiError(400,
-                   "tools are not supported for this model, whose chat template writes calls in neither "
-                   "Qwen's nor Llama 3's form",
+                   "tools are not supported for this model, whose chat template writes calls in no form that "
+                   "Shoal reads; docs/serving.md lists them",
                    "tools");
   }
-  return *tools;
+  if (!conventions.prints_tools && !data::system_prompt_lists_tools(conversation)) {
+    throw ApiError(400,
+                   "this model's chat template does not show it the tools; describe each by name in a system "
+                   "message, or start the server with a --chat-template that prints them",
+                   "tools");
+  }
+}
+
+// Not every model's files list the token with which it waits for results, and it would then make them up.
+void stop_after_calls(const text::ToolCallFormat& format, const Body& body, const ServedModel& model,
+                      inference::GenerationOptions& options) {
+  const std::optional<int32_t> stop = model.encoder.tokenizer().find(format.stop);
+  if (!stop || *stop >= model.engine.model.vocabulary_size || body.flag("ignore_eos")) return;
+  if (!options.eos_token_id) options.eos_token_id = own_end_tokens(model);
+  options.eos_token_id->push_back(*stop);
 }
 
 // The arguments are parsed before the template sees them, so the body's limits must apply to them too.
@@ -80,6 +100,7 @@ Json read_messages(const Body& body) {
 }
 
 // As in vLLM, the template gets reasoning_effort, and also enable_thinking, which most templates use instead.
+// DeepSeek's call that switch `thinking`.
 Json read_template_variables(const Body& body) {
   constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium",
                                                         "high", "xhigh",   "max"};
@@ -91,7 +112,9 @@ Json read_template_variables(const Body& body) {
       body.refuse("reasoning_effort", concat("it must be one of ", join(kEfforts)));
     }
     variables["reasoning_effort"] = *effort;
-    variables.emplace("enable_thinking", *effort != "none");
+    const Json thinks =
+        variables.value("enable_thinking", variables.value("thinking", Json(*effort != "none")));
+    for (const char* name : {"enable_thinking", "thinking"}) variables.emplace(name, Json(thinks));
   }
   return variables;
 }
@@ -109,18 +132,22 @@ text::Conversation read_conversation(const Body& body, const Json& tools) {
 
 class ChatFormat final : public OpenAiFormat {
  public:
-  ChatFormat(const Body& body, const ServedModel& model, const MessageParser& parser, int64_t samples)
+  ChatFormat(const Body& body, const ServedModel& model, const MessageParser& parser, int64_t samples,
+             std::string prompt)
       : OpenAiFormat({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, body, model),
         has_logprobs_(body.flag("logprobs")),
         allows_several_calls_(body.flag("parallel_tool_calls", true)),
         shows_reasoning_(body.flag("include_reasoning", true)),
+        taken_ids_(std::move(prompt)),
         choices_(samples, {parser}) {}
 
   Json chunk(int64_t sequence, const inference::Output& output) override {
     count_output();
     Choice& choice = choices_[sequence];
     const std::vector<bool> hidden = skips_special_tokens() ? output.special : std::vector<bool>();
-    Json delta = delta_of(choice, choice.parser.push(output.text, output.finish.has_value(), hidden));
+    using enum MessageParser::Ending;
+    const auto ending = !output.finish ? NotYet : output.finish == inference::Finish::Stop ? Stop : Length;
+    Json delta = delta_of(choice, choice.parser.push(output.text, ending, hidden));
     if (delta.empty() && !output.finish && !has_logprobs_) return nullptr;
     Json finish;
     if (output.finish) {
@@ -153,7 +180,16 @@ class ChatFormat final : public OpenAiFormat {
     int64_t calls = 0;
   };
 
-  Json delta_of(Choice& choice, const MessageParts& parts) const {
+  // Mistral's models write their own ids. One that is new is kept, so that the next prompt repeats the reply.
+  std::string id_of(const text::ToolCall& call) {
+    if (call.id.size() != text::kShortIdSize || taken_ids_.find(call.id) != std::string::npos) {
+      return new_id("call_");
+    }
+    taken_ids_ += call.id;
+    return call.id;
+  }
+
+  Json delta_of(Choice& choice, const text::MessageParts& parts) {
     Json delta = Json::object();
     if (!std::exchange(choice.has_begun, true)) delta = {{"role", "assistant"}, {"content", ""}};
     if (!parts.content.empty()) delta["content"] = parts.content;
@@ -161,10 +197,10 @@ class ChatFormat final : public OpenAiFormat {
       // Clients read one name or the other.
       for (const char* name : {"reasoning", "reasoning_content"}) delta[name] = parts.reasoning;
     }
-    for (const ToolCall& call : parts.calls) {
+    for (const text::ToolCall& call : parts.calls) {
       if (choice.calls > 0 && !allows_several_calls_) break;
       delta["tool_calls"].push_back({{"index", choice.calls++},
-                                     {"id", new_id("call_")},
+                                     {"id", id_of(call)},
                                      {"type", "function"},
                                      {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
     }
@@ -188,6 +224,7 @@ class ChatFormat final : public OpenAiFormat {
   bool has_logprobs_;
   bool allows_several_calls_;
   bool shows_reasoning_;
+  std::string taken_ids_;  // A text in which every id of the conversation occurs.
   std::vector<Choice> choices_;
 };
 
@@ -204,14 +241,21 @@ ParsedRequest read_chat(const Body& body, const ServedModel& model) {
   const std::optional<int64_t> asked = read_max_tokens(body, 1);
   const int64_t samples = read_sample_count(body, model, 1);
 
-  const Json tools = read_tools(body, model);
-  request.prompt =
-      model.encoder.encode_prompt(read_conversation(body, tools), body.flag("add_special_tokens"));
+  const text::Conversation conversation = read_conversation(body, read_tools(body));
+  const text::Conventions& conventions = model.encoder.chat_template().conventions(conversation);
+  const bool has_tools = !conversation.tools.is_null();
+  if (has_tools) {
+    require_tool_support(conversation, conventions);
+    if (!conventions.calls->stop.empty()) stop_after_calls(*conventions.calls, body, model, options);
+  }
+  request.prompt = model.encoder.encode_prompt(conversation, body.flag("add_special_tokens"));
   options.max_new_tokens = resolve_max_new_tokens(model, std::ssize(request.prompt), asked, std::nullopt);
 
-  const MessageParser parser(model.encoder.tokenizer().decode(request.prompt),
-                             tools.is_null() ? std::nullopt : model.tool_call_format);
-  auto format = std::make_unique<ChatFormat>(body, model, parser, samples);
+  std::string prompt = model.encoder.tokenizer().decode(request.prompt);
+  const MessageParser parser(prompt, *conventions.reply, has_tools ? conventions.calls : nullptr,
+                             conversation.tools);
+  auto format =
+      std::make_unique<ChatFormat>(body, model, parser, samples, has_tools ? std::move(prompt) : "");
   format->count_prompt(std::ssize(request.prompt));
   ParsedRequest parsed{.streams = body.flag("stream"), .format = std::move(format)};
   parsed.add_samples(std::move(request), samples);

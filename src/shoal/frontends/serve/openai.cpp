@@ -43,8 +43,7 @@ void read_end_tokens(const Body& body, const ServedModel& model, inference::Gene
   const std::vector<int32_t> given = data::integers_field(body.json(), "stop_token_ids");
   if (given.size() > kMaxIds) body.refuse("stop_token_ids", concat("it takes at most ", kMaxIds, " ids"));
   std::vector<int64_t> ends;
-  if (!*options.ignore_eos) ends = model.engine.defaults.eos_token_id.value_or(ends);
-  std::erase_if(ends, [&](int64_t id) { return id < 0 || id >= model.engine.model.vocabulary_size; });
+  if (!*options.ignore_eos) ends = own_end_tokens(model);
   ends.insert(ends.end(), given.begin(), given.end());
   options.eos_token_id = std::move(ends);
   options.ignore_eos = false;
@@ -104,6 +103,12 @@ inference::Request read_openai_request(const Body& body, const ServedModel& mode
   return {.options = read_options(body, model),
           .cache_salt = body.text("cache_salt", kMaxSaltBytes).value_or(""),
           .min_tokens_delay_stops = true};
+}
+
+std::vector<int64_t> own_end_tokens(const ServedModel& model) {
+  std::vector<int64_t> ends = model.engine.defaults.eos_token_id.value_or(std::vector<int64_t>());
+  std::erase_if(ends, [&](int64_t id) { return id < 0 || id >= model.engine.model.vocabulary_size; });
+  return ends;
 }
 
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts) {

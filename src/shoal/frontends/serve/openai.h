@@ -18,6 +18,9 @@ void refuse_unsupported_fields(const Body& body);
 // Does the same for the fields that need a chat template, which /v1/completions does not use.
 void refuse_chat_fields(const Body& body);
 
+// Returns the end tokens that the model's files list, without any that are outside its vocabulary.
+std::vector<int64_t> own_end_tokens(const ServedModel& model);
+
 // Reads `n`, the number of replies to each of the prompts.
 int64_t read_sample_count(const Body& body, const ServedModel& model, int64_t prompts);
 

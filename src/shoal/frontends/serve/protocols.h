@@ -6,7 +6,6 @@
 
 #include "shoal/frontends/serve/body.h"
 #include "shoal/frontends/serve/job.h"
-#include "shoal/frontends/serve/message_parser.h"
 #include "shoal/inference/reply.h"
 #include "shoal/io/data/encoder.h"
 
@@ -18,7 +17,6 @@ struct ServedModel {
   std::time_t created;
   const data::Encoder& encoder;
   const inference::ReplyContext& engine;
-  std::optional<ToolCallFormat> tool_call_format;
   int64_t max_length;     // The most tokens in a prompt and its reply together.
   int64_t max_sequences;  // The queue's capacity, which also limits one request.
 };

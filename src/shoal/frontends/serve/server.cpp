@@ -18,12 +18,11 @@ std::optional<text::Tokenizer> find_tokenizer(const data::Encoder& encoder, cons
   return std::nullopt;
 }
 
-std::optional<ToolCallFormat> find_tool_call_format(const data::Encoder& encoder) {
+void warn_without_chat_template(const data::Encoder& encoder) {
   try {
-    return detect_tool_call_format(encoder.chat_template());
+    encoder.chat_template();
   } catch (const InputError& error) {
     log_warning("chat requests will be refused: ", error.what());
-    return std::nullopt;
   }
 }
 
@@ -50,11 +49,11 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
   const fs::path& text_folder = runner.info().text_folder;
   const data::Encoder encoder(text_folder, options.chat_template);
   inference::Engine engine(runner, limits, find_tokenizer(encoder, text_folder), options.generation_config);
+  warn_without_chat_template(encoder);
   const ServedModel model{.name = options.model_name,
                           .created = std::time(nullptr),
                           .encoder = encoder,
                           .engine = engine.context(),
-                          .tool_call_format = find_tool_call_format(encoder),
                           .max_length = resolve_max_length(options.max_length, engine.context()),
                           .max_sequences = options.max_queue};
   Metrics metrics(engine.context().cache_tokens);

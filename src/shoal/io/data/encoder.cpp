@@ -45,6 +45,15 @@ std::optional<int32_t> end_token_of(std::span<const int32_t> turn, const text::T
   return own && std::ranges::count(turn, *own) > 0 ? own : std::nullopt;
 }
 
+// gpt-oss ends an answer with <|return|>, which its template turns into <|end|> once more messages follow.
+// The model reads the latter, but must learn to write the former, since <|end|> does not stop it.
+void teach_last_end(std::span<int32_t> labels, const text::Channels& channels,
+                    const text::Tokenizer& tokenizer) {
+  if (!labels.empty() && labels.back() == tokenizer.find(channels.body.end)) {
+    labels.back() = tokenizer.find(channels.last_end).value_or(labels.back());
+  }
+}
+
 }  // namespace
 
 Encoder::Encoder(fs::path model_folder, const std::optional<fs::path>& template_file)
@@ -94,11 +103,13 @@ const text::ChatTemplate& Encoder::chat_template() const {
 }
 
 std::vector<Token> Encoder::tokenize(const text::Conversation& conversation, const std::string& text,
-                                     bool has_generation_prompt, bool add_special_tokens) const {
+                                     bool has_generation_prompt, bool add_special_tokens,
+                                     size_t added_bytes) const {
   const auto render = [&](const text::Conversation& other) {
     return chat_template().render(other, has_generation_prompt);
   };
-  const std::vector<size_t> quoted = find_quoted_bytes(conversation, text, render, tokenizer());
+  const std::vector<size_t> quoted =
+      find_quoted_bytes(conversation, text.substr(0, text.size() - added_bytes), render, tokenizer());
   return without_doubles(tokenizer().encode_with_offsets(text, add_special_tokens, quoted));
 }
 
@@ -123,19 +134,20 @@ Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
   const text::Conversation& conversation = chat.conversation();
   if (conversation.messages.empty()) return {};
   const std::vector<bool> trained = chat.trained_turns(train_on);
-  const auto [text, spans] = chat_template().render_marked(conversation);
+  const auto [text, spans, tool_results, added_bytes] = chat_template().render_marked(conversation);
   // A template's generation blocks need not match the turns one to one, unless some turns are masked.
   const bool every_turn = std::ranges::count(trained, false) == 0;
   require(every_turn || spans.size() == trained.size(), "only some of the ", trained.size(),
           " assistant turns are to be trained, but the chat template has ", spans.size(),
           " generation blocks for them; give it one for each turn");
-  Encoded encoded{.lacks_earlier_reasoning =
-                      check_dropped_fields(chat_template(), conversation, text, trained)};
+  Encoded encoded{.lacks_earlier_reasoning = check_dropped_fields(
+                      chat_template(), conversation, text.substr(0, text.size() - added_bytes), trained)};
 
-  const std::vector<Token> tokens =
-      tokenize(conversation, text, /*has_generation_prompt=*/false, /*add_special_tokens=*/false);
+  const std::vector<Token> tokens = tokenize(conversation, text, /*has_generation_prompt=*/false,
+                                             /*add_special_tokens=*/false, added_bytes);
   Sample& sample = encoded.sample;
   for (const Token& token : tokens) append(sample, token.id, train_on == TrainOn::All);
+  const std::optional<text::Channels>& channels = chat_template().conventions(conversation).reply->channels;
   size_t end = 0;
   for (size_t turn = 0; turn < spans.size(); ++turn) {
     size_t first = end;
@@ -149,8 +161,17 @@ Encoded Encoder::encode(const Chat& chat, TrainOn train_on) const {
 
     const bool train = every_turn || trained[turn];
     for (size_t at = first; at < end; ++at) sample.labels[at] = train ? sample.ids[at] : kIgnoredLabel;
-    if (train) encoded.end_token = end_token_of(ids(), tokenizer());
-    if (train) encoded.never_ends = !encoded.end_token;
+    if (!train) continue;
+    const std::span<int32_t> labels = std::span(sample.labels).subspan(first, end - first);
+    if (channels) teach_last_end(labels, *channels, tokenizer());
+    encoded.end_token = end_token_of(labels, tokenizer());
+    encoded.never_ends = !encoded.end_token;
+  }
+  for (const auto& [results_begin, results_end] : tool_results) {
+    auto token = std::ranges::lower_bound(tokens, results_begin, {}, &Token::begin);
+    for (; token != tokens.end() && token->begin < results_end; ++token) {
+      sample.labels[token - tokens.begin()] = train_on == TrainOn::All ? token->id : kIgnoredLabel;
+    }
   }
   return encoded;
 }

@@ -43,10 +43,11 @@ class Encoder {
   const text::ChatTemplate& chat_template() const;
 
  private:
-  // Tokenizes `text`, the rendered conversation. Both prompts and training rows go through here.
+  // Tokenizes `text`, the rendered conversation, whose last `added_bytes` the template did not print. Both
+  // prompts and training rows go through here.
   std::vector<text::Tokenizer::Token> tokenize(const text::Conversation& conversation,
                                                const std::string& text, bool has_generation_prompt,
-                                               bool add_special_tokens) const;
+                                               bool add_special_tokens, size_t added_bytes = 0) const;
   Encoded encode(const PlainText& plain, TrainOn train_on) const;
   Encoded encode(const Chat& chat, TrainOn train_on) const;
 

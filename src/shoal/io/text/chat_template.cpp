@@ -1,6 +1,10 @@
 #include "shoal/io/text/chat_template.h"
 
+#include <mutex>
+
 #include "shoal/io/text/chat/assistant_spans.h"
+#include "shoal/io/text/chat/conventions.h"
+#include "shoal/io/text/chat/fitting.h"
 #include "shoal/io/text/chat/input.h"
 #include "shoal/io/text/jinja/syntax.h"
 #include "shoal/io/text/jinja/unicode.h"
@@ -49,7 +53,11 @@ Sources sources_in_config(const fs::path& file) {
 Sources sources_of_model(const fs::path& folder) {
   const fs::path plain = folder / "chat_template.jinja";
   const fs::path for_tools = folder / "additional_chat_templates" / "tool_use.jinja";
-  if (!fs::exists(plain)) return sources_in_config(folder / "tokenizer_config.json");
+  if (!fs::exists(plain)) {
+    // Some multimodal models have their template only in the processor's file.
+    Sources sources = sources_in_config(folder / "tokenizer_config.json");
+    return sources.plain ? std::move(sources) : sources_in_config(folder / "chat_template.json");
+  }
   return {read_source(plain), fs::exists(for_tools) ? std::optional(read_source(for_tools)) : std::nullopt};
 }
 
@@ -57,6 +65,27 @@ jinja::Program compile(const Source& source) {
   require(!jinja::trim(source.text).empty(), source.origin,
           " is empty; give a template with --chat-template");
   return jinja::parse(source.text, source.origin);
+}
+
+// One of a model's templates. Its conventions take a dozen renderings to learn, so they wait for a
+// conversation that needs them.
+struct Compiled {
+  explicit Compiled(const Source& given)
+      : source(given.text),
+        program(compile(given)),
+        conventions_of_text{.reply = &find_reply_format(source)} {}
+
+  const std::string source;
+  const jinja::Program program;
+  const Conventions conventions_of_text;
+  mutable std::once_flag learning;
+  mutable std::optional<Conventions> conventions;
+};
+
+Items fitted_messages(const Conversation& conversation, const Conventions& conventions) {
+  Items messages = chat::prepare_messages(conversation.messages, conventions.arguments_are_text);
+  chat::fit_messages(messages, conventions);
+  return messages;
 }
 
 // Many templates fail on a tool call without content. It is added only on failure, since others test for it.
@@ -81,16 +110,29 @@ jinja::Rendering render_leniently(const chat::Renderer& render, Items& messages,
 
 struct ChatTemplate::Loaded {
   Loaded(const Sources& sources, const fs::path& model_folder)
-      : plain(compile(*sources.plain)),
-        for_tools(sources.for_tools ? std::optional(compile(*sources.for_tools)) : std::nullopt),
-        special_tokens(read_special_tokens(model_folder)) {}
+      : plain(*sources.plain), special_tokens(read_special_tokens(model_folder)) {
+    if (sources.for_tools) for_tools.emplace(*sources.for_tools);
+  }
 
-  const jinja::Program& program_for(const Conversation& conversation) const {
+  const Compiled& template_for(const Conversation& conversation) const {
     return for_tools && !conversation.tools.is_null() ? *for_tools : plain;
   }
 
+  const Conventions& conventions_for(const Conversation& conversation) const {
+    const Compiled& chosen = template_for(conversation);
+    if (!chat::depends_on_conventions(conversation)) return chosen.conventions_of_text;
+    std::call_once(chosen.learning, [&] {
+      const auto render = [&](const Conversation& sample, const Conventions& conventions) {
+        Items messages = fitted_messages(sample, conventions);
+        return render_leniently(renderer_for(chosen.program, sample, conventions), messages, false).text;
+      };
+      chosen.conventions = chat::learn_conventions(chosen.source, render);
+    });
+    return *chosen.conventions;
+  }
+
   // If two variables share a name the first wins, so an extra variable can override a special token.
-  jinja::Entries variables_of(const Conversation& conversation) const {
+  jinja::Entries variables_of(const Conversation& conversation, const Conventions& conventions) const {
     const Json& extras = conversation.extras;
     require(conversation.tools.is_null() || conversation.tools.is_array(), "\"tools\" must be a list");
     require(extras.is_null() || extras.is_object(), "a chat template's extra variables must be an object");
@@ -99,7 +141,7 @@ struct ChatTemplate::Loaded {
     }
     jinja::Entries variables;
     if (extras.is_object()) variables = chat::value_of(extras).mapping()->entries;
-    variables.emplace_back("tools", chat::value_of(conversation.tools));
+    variables.emplace_back("tools", chat::fit_tools(chat::value_of(conversation.tools), conventions));
     variables.emplace_back("documents", Value::None{});
     for (const auto& [name, token] : special_tokens) {
       variables.emplace_back(Value::borrow(name), Value::borrow(token));
@@ -107,12 +149,13 @@ struct ChatTemplate::Loaded {
     return variables;
   }
 
-  chat::Renderer renderer_for(const Conversation& conversation) const {
+  chat::Renderer renderer_for(const jinja::Program& program, const Conversation& conversation,
+                              const Conventions& conventions) const {
     const std::time_t seconds = conversation.time.value_or(load_time);
     std::tm now{};
     localtime_r(&seconds, &now);
-    return [now, &program = program_for(conversation), shared = variables_of(conversation)](
-               const Items& messages, bool add_generation_prompt) {
+    return [now, &program, shared = variables_of(conversation, conventions)](const Items& messages,
+                                                                             bool add_generation_prompt) {
       jinja::Entries variables = shared;
       variables.emplace_back("messages", messages);
       variables.emplace_back("add_generation_prompt", add_generation_prompt);
@@ -125,8 +168,8 @@ struct ChatTemplate::Loaded {
     return found == special_tokens.end() ? std::string_view() : found->second;
   }
 
-  const jinja::Program plain;
-  const std::optional<jinja::Program> for_tools;
+  const Compiled plain;
+  std::optional<Compiled> for_tools;
   const std::map<std::string, std::string> special_tokens;
   const std::time_t load_time = std::time(nullptr);  // Fixed, so that a row renders the same all run.
 };
@@ -142,19 +185,31 @@ ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& model
 }
 
 std::string ChatTemplate::render(const Conversation& conversation, bool add_generation_prompt) const {
-  Items messages = chat::prepare_messages(conversation.messages);
-  return render_leniently(loaded_->renderer_for(conversation), messages, add_generation_prompt).text;
+  const Conventions& conventions = loaded_->conventions_for(conversation);
+  const chat::Renderer render =
+      loaded_->renderer_for(loaded_->template_for(conversation).program, conversation, conventions);
+  Items messages = fitted_messages(conversation, conventions);
+  // Only a prompt is split, since training marks and weights a row's turns as they are written.
+  if (add_generation_prompt) messages = chat::split_messages(std::move(messages), conventions);
+  return render_leniently(render, messages, add_generation_prompt).text;
+}
+
+const Conventions& ChatTemplate::conventions(const Conversation& conversation) const {
+  return loaded_->conventions_for(conversation);
 }
 
 ChatTemplate::Marked ChatTemplate::render_marked(const Conversation& conversation) const {
-  const jinja::Program& program = loaded_->program_for(conversation);
-  const chat::Renderer render = loaded_->renderer_for(conversation);
-  Items messages = chat::prepare_messages(conversation.messages);
+  const jinja::Program& program = loaded_->template_for(conversation).program;
+  const Conventions& conventions = loaded_->conventions_for(conversation);
+  const chat::Renderer render = loaded_->renderer_for(program, conversation, conventions);
+  Items messages = fitted_messages(conversation, conventions);
   jinja::Rendering rendering = render_leniently(render, messages, false);
   try {
-    auto spans = program.marks_generation
-                     ? chat::find_marked_spans(messages, rendering, render)
-                     : chat::find_assistant_spans(messages, rendering, render, loaded_->eos_token());
+    if (!program.marks_generation) {
+      return chat::find_assistant_spans(messages, std::move(rendering), render, loaded_->eos_token(),
+                                        conventions.calls);
+    }
+    std::vector<jinja::Span> spans = chat::find_marked_spans(messages, rendering, render);
     return {std::move(rendering.text), std::move(spans)};
   } catch (const InputError& error) {
     reject("cannot tell which text is the assistant's with ", program.origin, ": ", error.what(),

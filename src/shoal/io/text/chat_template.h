@@ -9,6 +9,7 @@
 
 #include "shoal/core/file.h"
 #include "shoal/core/json.h"
+#include "shoal/io/text/chat/formats.h"
 
 namespace shoal::text {
 
@@ -26,9 +27,11 @@ class ChatTemplate {
   struct Marked {
     std::string text;
     std::vector<std::pair<size_t, size_t>> assistant_spans;  // Byte ranges [begin, end), one for each turn.
+    std::vector<std::pair<size_t, size_t>> tool_results;     // Those that stand inside a span, in order.
+    size_t added_bytes = 0;  // Of an end-of-turn token that follows what the template has printed.
   };
 
-  // From chat_template.jinja, else from tokenizer_config.json. Empty if the model has no template.
+  // From chat_template.jinja, tokenizer_config.json or chat_template.json. Empty if the model has none.
   static std::optional<ChatTemplate> of_model(const fs::path& model_folder);
 
   // The template in `file`, with the model's special tokens.
@@ -39,8 +42,12 @@ class ChatTemplate {
 
   // render(conversation, false), and what the model would generate in each assistant turn: from after the
   // role header up to and including the end-of-turn token. A template with {% generation %} blocks gets
-  // those as its spans, less any role header.
+  // those as its spans, less any role header. Where the next role's token ends a turn, as in GLM's template,
+  // that token is added after the last turn.
   Marked render_marked(const Conversation& conversation) const;
+
+  // Those of the template that renders this conversation. What concerns tools is known only if it has some.
+  const Conventions& conventions(const Conversation& conversation) const;
 
  private:
   struct Loaded;

@@ -7,6 +7,7 @@
 
 #include "shoal/core/json.h"
 #include "shoal/core/log.h"
+#include "shoal/io/text/text_config.h"
 #include "shoal/io/text/tokenizer/byte_spelling.h"
 #include "shoal/io/text/tokenizer/definition.h"
 #include "shoal/io/text/tokenizer/unicode.h"
@@ -49,6 +50,7 @@ struct Tokenizer::Pipeline : TokenizerSteps {
 
 Tokenizer::Pipeline::Pipeline(const TokenizerDefinition& definition)
     : TokenizerSteps(definition), model(definition.model) {
+  spellings.reserve(definition.model.vocabulary.size() + definition.additions.size());
   for (const auto& [token, id] : definition.model.vocabulary) spellings[id] = token;
   add_tokens(definition);
   for (const auto& [id, token] : spellings) size = std::max(size, int64_t{id} + 1);
@@ -109,7 +111,7 @@ std::optional<int32_t> Tokenizer::Pipeline::read_end_token(const fs::path& model
   }
   const fs::path path = model_folder / "config.json";
   if (!fs::exists(path)) return std::nullopt;
-  const Json config = read_json_file(path);
+  const Json config = with_text_config(read_json_file(path));
   if (!config.contains("eos_token_id") || config["eos_token_id"].empty()) return std::nullopt;
   const Json& id = config["eos_token_id"].is_array() ? config["eos_token_id"][0] : config["eos_token_id"];
   require(id.is_number_unsigned() && id.get<uint64_t>() < static_cast<uint64_t>(size), path,
@@ -152,7 +154,11 @@ Tokenizer::Tokenizer(const fs::path& model_folder) {
           " has no tokenizer.json. To make one from its other tokenizer files, run in Python: "
           "transformers.AutoTokenizer.from_pretrained(",
           model_folder, ").save_pretrained(", model_folder, ")");
-  const auto file = read_json_file<LargeJson>(path);
+  auto file = read_json_file<LargeJson>(path);
+  const Json settings = read_tokenizer_settings(model_folder / "tokenizer_config.json");
+  if (settings.contains("fix_mistral_regex")) {
+    fix_mistral_regex(file, settings, read_tokenizer_settings(model_folder / "config.json"));
+  }
   std::shared_ptr<Pipeline> pipeline;
   try {
     TokenizerDefinition definition = parse_tokenizer_definition(file);
@@ -204,6 +210,10 @@ bool Tokenizer::is_stable(std::span<const int32_t> ids) const {
 }
 
 bool Tokenizer::has_token(int32_t id) const { return pipeline_->spellings.contains(id); }
+
+std::optional<int32_t> Tokenizer::find(std::string_view token) const {
+  return pipeline_->find(std::string(token));
+}
 
 std::optional<int32_t> Tokenizer::end_token() const { return pipeline_->end_token; }
 

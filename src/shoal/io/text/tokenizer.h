@@ -47,6 +47,9 @@ class Tokenizer {
 
   bool has_token(int32_t id) const;
 
+  // The id of an added token, or of an entry of the vocabulary as the file spells it.
+  std::optional<int32_t> find(std::string_view token) const;
+
   // The eos_token of tokenizer_config.json or special_tokens_map.json, else the eos_token_id of config.json.
   std::optional<int32_t> end_token() const;
 

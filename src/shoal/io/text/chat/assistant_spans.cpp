@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <map>
+#include <utility>
 
 #include "shoal/io/text/chat/input.h"
 #include "shoal/io/text/chat/turn_markers.h"
@@ -36,8 +37,8 @@ Value with_placeholders(const Value& value, const Value& replacement) {
     return items;
   }
   if (!value.mapping()) return value;
-  constexpr std::string_view kTextFields[] = {"content", "text", "reasoning_content", "reasoning",
-                                              "thinking"};
+  constexpr std::string_view kTextFields[] = {"content",   "text",     "reasoning_content",
+                                              "reasoning", "thinking", "tool_plan"};
   Entries entries = value.mapping()->entries;
   for (auto& [key, item] : entries) {
     if (std::ranges::count(kTextFields, key.as_string()) > 0) item = with_placeholders(item, replacement);
@@ -53,28 +54,59 @@ std::string_view text_in(const Rendering& rendering, Span span) {
   return std::string_view(rendering.text).substr(span.first, span.second - span.first);
 }
 
+std::string_view text_after(const Rendering& rendering, Span span) {
+  return std::string_view(rendering.text).substr(span.second);
+}
+
+bool has_calls(const Value& message) { return field_of(message, "tool_calls").truthy(); }
+
+// The output of each pass of a loop that is inside no other. A pass is recorded after those inside it.
+std::vector<Span> outermost_passes(const Rendering& rendering) {
+  std::vector<Span> passes;
+  for (const auto& [item, span] : rendering.iterations) {
+    while (!passes.empty() && passes.back().first >= span.first) passes.pop_back();
+    passes.push_back(span);
+  }
+  return passes;
+}
+
 // An assistant message and a part of the output that belongs to it.
 struct Turn {
   size_t index;
   Span span;
+  Span results;  // Tools' results within the span. Most turns have none, and then it is empty.
 };
 
 // The text that the template prints after an answer.
 struct Ending {
   std::string closer;                   // Up to and including the end-of-turn token; empty if there is none.
   std::array<std::string, 2> suffixes;  // The text after the closer, in a middle turn and in the last one.
+  bool is_next_tag = false;             // There is no closer, and the tag that opens the next turn serves.
 };
 
 class SpanFinder {
  public:
-  SpanFinder(const Items& messages, const Renderer& render, std::string_view eos_token)
-      : messages_(messages), render_(render), ending_(learn_ending(eos_token)) {}
+  SpanFinder(const Items& messages, const Renderer& render, std::string_view eos_token,
+             const ToolCallFormat* calls)
+      : messages_(messages), render_(render), calls_(calls), ending_(learn_ending(eos_token)) {}
 
-  std::vector<Span> run(const Rendering& rendering) {
-    std::vector<Span> spans;
-    for (const Turn& turn : generated_parts(messages_, rendering)) spans.push_back(turn.span);
+  ChatTemplate::Marked run(Rendering rendering) {
+    ChatTemplate::Marked marked;
+    std::vector<Turn> turns = generated_parts(messages_, rendering);
     check_with_placeholders();
-    return spans;
+    if (ending_.is_next_tag && is_assistant(messages_.back()) &&
+        trim(text_after(rendering, whole_turns(messages_, rendering).back().span)).empty()) {
+      const std::string tag = next_turns_tag();
+      rendering.text += tag;
+      marked.added_bytes = tag.size();
+      if (!tag.empty()) turns.back().span.second = rendering.text.size();
+    }
+    for (const Turn& turn : turns) {
+      marked.assistant_spans.push_back(turn.span);
+      if (turn.results != Span()) marked.tool_results.push_back(turn.results);
+    }
+    marked.text = std::move(rendering.text);
+    return marked;
   }
 
  private:
@@ -86,29 +118,36 @@ class SpanFinder {
         iterations.emplace(iteration.item, iteration.span);
     }
     std::vector<Turn> turns;
+    std::vector<Span> passes;
     for (size_t index = 0; index < messages.size(); ++index) {
       if (!is_assistant(messages[index])) continue;
       const jinja::Mapping* message = messages[index].mapping();
-      const bool is_traced = iterations.count(message) == 1;
-      turns.push_back(
-          {index, is_traced ? iterations.find(message)->second : by_prefixes(messages, index, rendering)});
+      std::optional<Span> span = iterations.count(message) == 1 ? iterations.find(message)->second
+                                                                : by_prefixes(messages, index, rendering);
+      if (!span) {
+        // Mistral's templates loop over copies of the messages, and move the tools to the last question. They
+        // may add or drop a system message, so the passes are counted from the end.
+        if (passes.empty()) passes = outermost_passes(rendering);
+        require(
+            messages.size() - index <= passes.size(), "it does not print messages[", index,
+            "] in one pass of a loop over the messages, and later messages change the text of earlier ones");
+        span = passes[passes.size() - (messages.size() - index)];
+      }
+      turns.push_back({index, *span});
     }
     return turns;
   }
 
   // Compares renderings of ever more messages. For templates that do not print one message per iteration.
-  Span by_prefixes(const Items& messages, size_t index, const Rendering& rendering) const {
-    const auto size_of_first = [&](size_t count) -> size_t {
-      if (count == 0) return 0;
-      const std::string text = render_(Items(messages.begin(), messages.begin() + count), false).text;
-      require(
-          rendering.text.starts_with(text), "it does not print messages[", index,
-          "] in one pass of a loop over the messages, and later messages change the text of earlier ones");
-      return text.size();
+  // Returns nothing if later messages change the text of earlier ones.
+  std::optional<Span> by_prefixes(const Items& messages, size_t index, const Rendering& rendering) const {
+    const auto text_of_first = [&](size_t count) {
+      return count == 0 ? "" : render_(Items(messages.begin(), messages.begin() + count), false).text;
     };
-    const Span span{size_of_first(index), size_of_first(index + 1)};
-    require(span.first < span.second, "it prints nothing for messages[", index, "]");
-    return span;
+    const std::string before = text_of_first(index), through = text_of_first(index + 1);
+    if (!rendering.text.starts_with(before) || !rendering.text.starts_with(through)) return std::nullopt;
+    require(before.size() < through.size(), "it prints nothing for messages[", index, "]");
+    return Span(before.size(), through.size());
   }
 
   // Renders a short made-up conversation to see how the template ends an answer.
@@ -137,7 +176,17 @@ class SpanFinder {
           !closer.empty() && tail.starts_with(closer) ? closer.size() : closer_size(tail, eos_token);
       return std::string(trim_right(tail.substr(size)));
     };
-    return {std::string(closer), {suffix(middle), suffix(last)}};
+    const bool is_next_tag =
+        closer.empty() && trim(middle).empty() && !leading_tag(text_after(rendering, turns[0].span)).empty();
+    return {std::string(closer), {suffix(middle), suffix(last)}, is_next_tag};
+  }
+
+  // The tag that would follow the last message: that of a tool's result after a call, and else the user's.
+  std::string next_turns_tag() const {
+    Items longer = messages_;
+    longer.push_back(plain_message(has_calls(messages_.back()) ? "tool" : "user", longer.size()));
+    const Rendering rendering = render_(longer, false);
+    return std::string(leading_tag(text_after(rendering, whole_turns(longer, rendering).back().span)));
   }
 
   // The generation prompt for the message whose text is `turn`. It may depend on who spoke last.
@@ -162,7 +211,7 @@ class SpanFinder {
     return opens_turn ? std::move(trailer) : std::move(added);
   }
 
-  size_t end_of_turn(const Rendering& rendering, Span span) const {
+  size_t end_of_turn(const Rendering& rendering, Span span, const Value& message) const {
     const std::string_view whole = text_in(rendering, span);
     std::string_view text = trim_right(whole);
     for (const std::string& suffix : ending_.suffixes) {
@@ -170,24 +219,45 @@ class SpanFinder {
         return span.first + trim_right(text.substr(0, text.size() - suffix.size())).size();
       }
     }
-    const std::string_view closer = trim(ending_.closer);
-    const std::string_view following = jinja::trim_left(std::string_view(rendering.text).substr(span.second));
+    // The token that ends this turn may be the first that the next one prints.
+    const std::string_view following = jinja::trim_left(text_after(rendering, span));
+    std::string_view closer = ending_.is_next_tag ? leading_tag(following) : trim(ending_.closer);
+    if (calls_ != nullptr && !calls_->stop.empty() && has_calls(message) &&
+        following.starts_with(calls_->stop)) {
+      closer = calls_->stop;
+    }
     if (!closer.empty() && !text.ends_with(closer) && following.starts_with(closer)) {
       return rendering.text.size() - following.size() + closer.size();
     }
     return span.first + text.size();
   }
 
+  // Gemma 4 prints the results of calls within the turn, and then any content. The marker before the first
+  // result is the model's, since it stops there.
+  void leave_out_results(const Rendering& rendering, Turn& turn) const {
+    if (calls_ == nullptr || calls_->result.begin.empty()) return;
+    const auto [opener, closer] = calls_->result;
+    const std::string_view text = text_in(rendering, turn.span);
+    const size_t first = text.find(opener), last = text.rfind(closer);
+    if (last == std::string::npos || first > last) return;
+    turn.results = {turn.span.first + first + opener.size(), turn.span.first + last + closer.size()};
+    const std::string_view rest = trim(text.substr(last + closer.size()));
+    if (rest.empty() || rest == trim(ending_.closer))
+      turn.span.second = std::exchange(turn.results, {}).first;
+  }
+
   std::vector<Turn> generated_parts(const Items& messages, const Rendering& rendering) {
     std::vector<Turn> turns = whole_turns(messages, rendering);
     size_t previous_end = 0;
-    for (auto& [index, span] : turns) {
-      const std::string_view turn = text_in(rendering, span);
-      const std::string& prompt = prompt_before(index, turn);
-      const std::optional<size_t> header = skip_header(turn, text_in(rendering, {0, span.first}), prompt);
+    for (Turn& turn : turns) {
+      auto& [index, span, results] = turn;
+      const std::string_view text = text_in(rendering, span);
+      const std::string& prompt = prompt_before(index, text);
+      const std::optional<size_t> header = skip_header(text, text_in(rendering, {0, span.first}), prompt);
       require(header.has_value(), "its text for messages[", index, "] lacks the generation prompt");
       span.first += *header;
-      span.second = end_of_turn(rendering, span);
+      span.second = end_of_turn(rendering, span, messages[index]);
+      leave_out_results(rendering, turn);
       require(span.first >= previous_end, "it prints messages[", index, "] out of order");
       previous_end = span.second;
     }
@@ -202,7 +272,7 @@ class SpanFinder {
     }
     const Rendering rendering = render_(replaced, false);
     const std::vector<Turn> turns = generated_parts(replaced, rendering);
-    for (const auto& [index, span] : turns) {
+    for (const auto& [index, span, results] : turns) {
       const std::string_view answer = text_in(rendering, span);
       require(!trim(prompt_before(index, answer)).empty() || !opens_with_role(answer),
               "it has a role header but no generation prompt");
@@ -220,7 +290,8 @@ class SpanFinder {
         continue;
       }
       const auto turn = std::ranges::upper_bound(turns, at, {}, [](const Turn& t) { return t.span.second; });
-      if (turn != turns.end() && turn->span.first <= at) {
+      if (turn != turns.end() && turn->span.first <= at &&
+          (at < turn->results.first || at >= turn->results.second)) {
         require(turn->index == owner, "it prints messages[", owner, "] inside the turn of messages[",
                 turn->index, "]");
       } else {
@@ -231,6 +302,7 @@ class SpanFinder {
 
   const Items& messages_;
   const Renderer& render_;
+  const ToolCallFormat* calls_;
   const Ending ending_;
   std::map<std::string, std::string> prompts_;  // By the role of the message before.
 };
@@ -249,10 +321,10 @@ std::string first_generation_prompt(const Items& messages, const Renderer& rende
 
 }  // namespace
 
-std::vector<Span> find_assistant_spans(const Items& messages, const Rendering& rendering,
-                                       const Renderer& render, std::string_view eos_token) {
-  if (std::ranges::none_of(messages, is_assistant)) return {};
-  return SpanFinder(messages, render, eos_token).run(rendering);
+ChatTemplate::Marked find_assistant_spans(const Items& messages, Rendering rendering, const Renderer& render,
+                                          std::string_view eos_token, const ToolCallFormat* calls) {
+  if (std::ranges::none_of(messages, is_assistant)) return {.text = std::move(rendering.text)};
+  return SpanFinder(messages, render, eos_token, calls).run(std::move(rendering));
 }
 
 std::vector<Span> find_marked_spans(const Items& messages, const Rendering& rendering,

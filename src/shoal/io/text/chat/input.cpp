@@ -1,6 +1,7 @@
 #include "shoal/io/text/chat/input.h"
 
 #include "shoal/io/text/jinja/numbers.h"
+#include "shoal/io/text/jinja/print.h"
 #include "shoal/io/text/jinja/unicode.h"
 
 namespace shoal::text::chat {
@@ -45,17 +46,23 @@ Value convert(const Json& json, Strings strings) {
   return entries;
 }
 
-Value with_parsed_arguments(const Value& call, size_t message_index) {
+Value with_arguments_converted(const Value& call, size_t message_index, bool to_text) {
   const Value function = function_of(call);
-  const Value arguments = field_of(function, "arguments");
-  if (!arguments.string()) return call;
-  // Some APIs write no arguments as an empty string.
-  const Json json =
-      jinja::trim(*arguments.string()).empty()
-          ? Json::object()
-          : parse_json(*arguments.string(), concat("\"arguments\" in messages[", message_index, "]"));
-  const Value parsed = with_field(function, "arguments", convert(json, Strings::Copy));
-  return function.mapping() == call.mapping() ? parsed : with_field(call, "function", parsed);
+  Value arguments = field_of(function, "arguments");
+  if (const std::string* text = arguments.string()) {
+    // Some APIs write no arguments as an empty string.
+    const bool is_blank = jinja::trim(*text).empty();
+    const Json json = is_blank ? Json::object()
+                               : parse_json(*text, concat("\"arguments\" in messages[", message_index, "]"));
+    if (to_text && !is_blank) return call;
+    arguments = convert(json, Strings::Copy);
+  } else if (!to_text || arguments.is<Value::Undefined>()) {
+    return call;
+  }
+  jinja::Budget budget;
+  const Value converted =
+      with_field(function, "arguments", to_text ? to_json(arguments, {}, budget) : arguments);
+  return function.mapping() == call.mapping() ? converted : with_field(call, "function", converted);
 }
 
 Value with_reasoning_aliases(const Value& message) {
@@ -69,7 +76,7 @@ Value with_reasoning_aliases(const Value& message) {
   return message;
 }
 
-Value prepare_message(const Json& json, size_t index) {
+Value prepare_message(const Json& json, size_t index, bool arguments_are_text) {
   require(json.is_object() && json.contains("role") && json["role"].is_string(), "messages[", index,
           "] must be an object with a string \"role\"");
   Entries entries;
@@ -80,19 +87,21 @@ Value prepare_message(const Json& json, size_t index) {
   const Value calls = field_of(message, "tool_calls");
   if (calls.is<Value::Undefined>()) return message;
   require(calls.sequence() != nullptr, "\"tool_calls\" in messages[", index, "] must be a list");
-  Items parsed;
-  for (const Value& call : calls.sequence()->items) parsed.push_back(with_parsed_arguments(call, index));
-  return with_field(message, "tool_calls", std::move(parsed));
+  Items converted = calls.sequence()->items;
+  for (Value& call : converted) call = with_arguments_converted(call, index, arguments_are_text);
+  return with_field(message, "tool_calls", std::move(converted));
 }
 
 }  // namespace
 
 Value value_of(const Json& json) { return convert(json, Strings::Borrow); }
 
-Items prepare_messages(const Json& messages) {
+Items prepare_messages(const Json& messages, bool arguments_are_text) {
   require(messages.is_array() && !messages.empty(), "\"messages\" must be a list of at least one message");
   Items prepared;
-  for (const Json& message : messages) prepared.push_back(prepare_message(message, prepared.size()));
+  for (const Json& message : messages) {
+    prepared.push_back(prepare_message(message, prepared.size(), arguments_are_text));
+  }
   return prepared;
 }
 

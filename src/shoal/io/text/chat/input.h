@@ -10,8 +10,8 @@ namespace shoal::text::chat {
 jinja::Value value_of(const Json& json);
 
 // As in transformers, null fields are dropped and reasoning is offered under each of its names. Tool-call
-// arguments in a JSON string are parsed.
-jinja::Items prepare_messages(const Json& messages);
+// arguments become mappings, or strings of JSON if `arguments_are_text`.
+jinja::Items prepare_messages(const Json& messages, bool arguments_are_text);
 
 // Undefined if the value is not a mapping or lacks the field.
 jinja::Value field_of(const jinja::Value& object, std::string_view name);

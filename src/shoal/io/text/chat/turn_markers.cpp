@@ -74,6 +74,11 @@ std::optional<size_t> skip_header(std::string_view turn, std::string_view before
   return end + common_prefix(turn.substr(end), prompt.substr(header.size()));
 }
 
+std::string_view leading_tag(std::string_view text) {
+  const std::string_view piece = first_piece(trim_left(text));
+  return is_tag(piece) ? piece : "";
+}
+
 bool opens_with_role(std::string_view text) {
   while (!text.empty()) {
     const std::string_view piece = first_piece(text);

@@ -14,6 +14,9 @@ size_t common_prefix(std::string_view a, std::string_view b);
 // the turn, where some templates put the header. Empty if the turn lacks the header.
 std::optional<size_t> skip_header(std::string_view turn, std::string_view before, std::string_view prompt);
 
+// The tag with which the text starts, after any white space. Empty if it starts with something else.
+std::string_view leading_tag(std::string_view text);
+
 // Whether the text opens with something like "<|assistant|>" or "Assistant:".
 bool opens_with_role(std::string_view text);
 

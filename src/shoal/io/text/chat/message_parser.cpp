@@ -1,0 +1,237 @@
+#include "shoal/io/text/chat/message_parser.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "shoal/core/strings.h"
+
+namespace shoal::text {
+namespace {
+
+constexpr size_t kNowhere = std::string_view::npos;
+constexpr std::string_view kBlanks = " \t\r\n";
+
+// Returns the name that follows `marker` in a message's header, if any does.
+std::string_view name_after(std::string_view header, std::string_view marker) {
+  const size_t at = header.find(marker);
+  return at == kNowhere ? "" : leading_name(trimmed(header.substr(at + marker.size())));
+}
+
+// Returns the length of the longest ending of `text` that more text could make into one of the markers.
+size_t unfinished_marker_size(std::string_view text, std::span<const std::string_view> markers) {
+  size_t longest = 0;
+  for (const std::string_view marker : markers) {
+    size_t size = std::min(text.size(), marker.size());
+    while (!text.ends_with(marker.substr(0, size))) --size;
+    longest = std::max(longest, size);
+  }
+  return longest;
+}
+
+}  // namespace
+
+MessageParser::MessageParser(std::string_view prompt, const ReplyFormat& reply, const ToolCallFormat* calls,
+                             Json tools)
+    : reply_(&reply), calls_(calls), tools_(std::make_shared<const Json>(std::move(tools))) {
+  if (reply.channels) {
+    state_ = State::Header;
+  } else if (trimmed(prompt).ends_with(reply.reasoning.begin)) {
+    enter(State::Reasoning, 0);
+  }
+}
+
+MessageParts MessageParser::push(std::string_view chunk, Ending ending, const std::vector<bool>& hidden) {
+  buffer_ += chunk;
+  hidden_.insert(hidden_.end(), hidden.begin(), hidden.end());
+  hidden_.resize(hidden_.size() + chunk.size() - hidden.size());
+  ending_ = ending;
+  MessageParts parts;
+  while (advance(parts)) {
+  }
+  return parts;
+}
+
+bool MessageParser::advance(MessageParts& parts) {
+  if (skips_space_) {
+    buffer_.erase(0, buffer_.find_first_not_of(kBlanks));
+    skips_space_ = buffer_.empty();
+  }
+  switch (state_) {
+    case State::Opening:
+      return open();
+    case State::Header:
+      return read_header(parts);
+    case State::Reasoning:
+      return read_reasoning(parts);
+    case State::Deciding:
+      return decide();
+    case State::Content:
+      return read_content(parts);
+    case State::Calls:
+      return read_calls(parts);
+  }
+  return false;
+}
+
+void MessageParser::take(size_t count, std::string& taken) {
+  const size_t first = hidden_.size() - buffer_.size();
+  for (size_t at = 0; at < count; ++at) {
+    if (!hidden_[first + at]) taken += buffer_[at];
+  }
+  buffer_.erase(0, count);
+}
+
+// Drops a block's marker or a call, and with it the white space that follows.
+void MessageParser::enter(State state, size_t consumed) {
+  state_ = state;
+  buffer_.erase(0, consumed);
+  skips_space_ = true;
+}
+
+// The block's opening stays in the buffer, since a malformed block is content from its start.
+void MessageParser::begin_calls(size_t inside) {
+  state_ = State::Calls;
+  inside_ = searched_ = inside;
+}
+
+bool MessageParser::starts_with(std::string_view marker) const {
+  return trimmed(buffer_).starts_with(marker);
+}
+
+// Returns whether more text is needed to tell if the buffer starts with `marker`.
+bool MessageParser::may_start_with(std::string_view marker) const {
+  const std::string_view text =
+      std::string_view(buffer_).substr(std::min(buffer_.find_first_not_of(kBlanks), buffer_.size()));
+  return !has_ended() && text.size() < marker.size() && marker.starts_with(text);
+}
+
+MessageParser::Found MessageParser::find_first(std::span<const std::string_view> markers, size_t from) const {
+  Found first{.at = buffer_.size()};
+  for (const std::string_view marker : markers) {
+    const size_t at = marker.empty() ? kNowhere : buffer_.find(marker, from);
+    if (at < first.at) first = {at, marker};
+  }
+  return first;
+}
+
+// Moves to `taken` the text that certainly precedes all the markers, holding back the white space just before
+// them. Returns the first marker, if one has arrived.
+MessageParser::Found MessageParser::take_before(std::span<const std::string_view> markers,
+                                                std::string& taken) {
+  Found found = find_first(markers, 0);
+  size_t end = found.at;
+  const bool expects_marker =
+      !has_ended() && !std::ranges::all_of(markers, [](std::string_view marker) { return marker.empty(); });
+  if (found.marker.empty() && expects_marker) end -= unfinished_marker_size(buffer_, markers);
+  if (!found.marker.empty() || expects_marker) {
+    end = std::string_view(buffer_).substr(0, end).find_last_not_of(kBlanks) + 1;
+  }
+  take(end, taken);
+  found.at -= end;
+  return found;
+}
+
+bool MessageParser::open() {
+  const std::string_view marker = reply_->reasoning.begin;
+  if (may_start_with(marker)) return false;
+  if (starts_with(marker)) {
+    enter(State::Reasoning, buffer_.find(marker) + marker.size());
+  } else {
+    state_ = State::Deciding;
+  }
+  return true;
+}
+
+bool MessageParser::read_header(MessageParts& parts) {
+  const Channels& channels = *reply_->channels;
+  const std::array openers = {channels.start, channels.channel, channels.recipient};
+  if (std::ranges::any_of(openers, [&](auto marker) { return may_start_with(marker); })) return false;
+  const bool is_header = std::ranges::any_of(openers, [&](auto marker) { return starts_with(marker); });
+  const size_t end = is_header ? buffer_.find(channels.body.begin) : kNowhere;
+  if (end == kNowhere) {
+    // A header that the length limit cuts short says nothing. If the model stopped there, it was an answer.
+    if (is_header && ending_ != Ending::Stop) return false;
+    state_ = State::Content;
+    return true;
+  }
+  const std::string_view header = std::string_view(buffer_).substr(0, end);
+  recipient_ = calls_ != nullptr ? name_after(header, calls_->block.begin) : "";
+  const bool is_reasoning = name_after(header, channels.channel) == channels.reasoning;
+  enter(is_reasoning ? State::Reasoning : State::Content, end + channels.body.begin.size());
+  if (!recipient_.empty()) {
+    begin_calls(0);
+  } else if (std::exchange(is_reasoning ? has_reasoning_ : has_content_, true)) {
+    (is_reasoning ? parts.reasoning : parts.content) += '\n';
+  }
+  return true;
+}
+
+bool MessageParser::read_reasoning(MessageParts& parts) {
+  const Found found = take_before(std::array{reply_->reasoning.end, message_end()}, parts.reasoning);
+  if (found.marker.empty()) return false;
+  enter(reply_->channels ? State::Header : State::Deciding, found.end());
+  return true;
+}
+
+bool MessageParser::decide() {
+  state_ = State::Content;
+  if (calls_ == nullptr || !calls_->is_whole_reply) return true;
+  const std::string_view marker = calls_->block.begin;
+  if (may_start_with(marker)) {
+    state_ = State::Deciding;
+    return false;
+  }
+  if (starts_with(marker)) begin_calls(buffer_.find(marker) + marker.size());
+  if (starts_with("{")) begin_calls(0);
+  return true;
+}
+
+bool MessageParser::read_content(MessageParts& parts) {
+  const bool may_call = calls_ != nullptr && !calls_->is_whole_reply && !reply_->channels;
+  const std::string_view call = may_call ? calls_->block.begin : "";
+  const Found found =
+      take_before(std::array{call, message_end(), reply_->answer.begin, reply_->answer.end}, parts.content);
+  if (found.marker.empty()) return false;
+  if (found.marker == call) {
+    begin_calls(found.end());
+  } else {
+    enter(reply_->channels ? State::Header : State::Content, found.end());
+  }
+  return true;
+}
+
+// The block is parsed only when something that may end it has arrived, so a long call costs linear time.
+bool MessageParser::read_calls(MessageParts& parts) {
+  const Markers& block = calls_->block;
+  const bool ends_at_next = block.end.empty() && !calls_->is_whole_reply;
+  const std::array ends = {ends_at_next ? block.begin : block.end, message_end()};
+  const Found found = find_first(ends, searched_);
+  if (found.marker.empty() && !has_ended()) {
+    searched_ = std::max(searched_, buffer_.size() - unfinished_marker_size(buffer_, ends));
+    return false;
+  }
+  ToolCallBlock read = read_tool_calls(*calls_, std::string_view(buffer_).substr(inside_, found.at - inside_),
+                                       *tools_, recipient_);
+  if (read.ends_in_value && !found.marker.empty()) {
+    searched_ = found.end();
+    return true;
+  }
+  // Models often stop without the closing marker, but it may be all that shows a call to be complete.
+  if (found.marker.empty() && ending_ == Ending::Length && calls_->is_open_ended()) read.calls.clear();
+
+  const size_t end = ends_at_next ? found.at : found.end();
+  if (read.calls.empty() && !reply_->channels) {
+    take(end, parts.content);
+    state_ = State::Content;
+  } else if (read.calls.empty()) {
+    take(found.at, parts.content);
+    enter(State::Header, found.marker.size());
+  } else {
+    std::ranges::move(read.calls, std::back_inserter(parts.calls));
+    enter(reply_->channels ? State::Header : State::Content, end);
+  }
+  return true;
+}
+
+}  // namespace shoal::text
