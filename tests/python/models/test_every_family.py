@@ -130,8 +130,11 @@ def test_another_layout_resumes_and_exports(tmp_path, family):
 
 
 def adapter_for(base):
-    """It adapts each linear layer of the language model, apart from routers and the head."""
+    """It adapts each linear layer of the language model, apart from the head and from most routers."""
     model = reference.load(base)
+    # PEFT saves a long list of targets as suffixes, and on loading extends "down_proj" to the routed experts.
+    if any(name.endswith(".shared_experts") for name, _ in model.named_modules()):
+        return tiny_adapter(base)
     inside = set(model.get_decoder().modules())
     targets = [
         name

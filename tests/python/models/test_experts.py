@@ -53,8 +53,8 @@ def test_quantized_experts_with_biases_are_the_same_on_a_gpu(monkeypatch, kind):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
-# 2880 is gpt-oss's own width. Like 720, it gives these ranks equal shares that are no multiple of 16.
-@pytest.mark.parametrize(("width", "ranks"), cases([(720, 2), (2880, 8)], [(720, 2)]))
+# 2880 is gpt-oss's own width. Like 272, it gives these ranks equal shares that are no multiple of 16.
+@pytest.mark.parametrize(("width", "ranks"), cases([(272, 2), (2880, 8)], [(272, 2)]))
 def test_int4_has_the_same_codes_on_any_number_of_ranks(monkeypatch, width, ranks):
     shape = sizes(width, 8, 8, width) | {"head_dim": 64, "num_hidden_layers": 1}
     model = tiny_model("gpt_oss", **shape, num_local_experts=2, num_experts_per_tok=2)
