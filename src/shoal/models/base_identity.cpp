@@ -6,6 +6,7 @@
 #include "shoal/core/parallel.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/nn/attention.h"
+#include "shoal/nn/latent_attention.h"
 #include "shoal/nn/moe.h"
 
 // Saved adapters and checkpoints hold these fingerprints, so neither formula may ever change.
@@ -117,6 +118,10 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     add_rope(attention.rope.get());
   }
   add_rope(first.rope.get());
+  if (const auto* latent = config.find<nn::LatentAttentionSpec>()) {
+    add("latent attention", latent->num_heads, latent->scale);
+    add_rope(latent->rope.get());
+  }
   const nn::MoeSpec moe = or_default(config.find<nn::MoeSpec>());
   const ops::Glu& glu = moe.experts.activation;
   if (moe.router.scoring == nn::RouterSpec::Scoring::Sigmoid)

@@ -1,9 +1,9 @@
 #include "shoal/nn/attention.h"
 
-#include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/attention.h"
 #include "shoal/core/parallel.h"
+#include "shoal/nn/attention_steps.h"
 
 namespace shoal::nn {
 namespace {
@@ -28,16 +28,6 @@ std::optional<Norm> norm_of_heads(const Scope& scope, const AttentionSpec& spec,
                                   const std::optional<NormSpec>& norm, int64_t heads) {
   return Norm::build(scope.table, scope.prefix + spec.prefix, norm,
                      (spec.norms_span_heads ? heads : 1) * spec.head_dim);
-}
-
-void round_rows_without_adapter(const at::Tensor& x, const ForwardContext& context) {
-  const DType dtype = context.attention_metadata->base_dtype;
-  if (dtype == DType::Fp32) return;
-  for (const auto& [adapter, rows] : context.adapters.runs(x.size(0))) {
-    if (adapter != kNoAdapter) continue;
-    const at::Tensor own = x.slice(0, rows.begin, rows.end);
-    own.copy_(own.to(accelerator::scalar_type(dtype)));
-  }
 }
 
 }  // namespace
@@ -127,13 +117,7 @@ at::Tensor Attention::attend(Projected heads, const ForwardContext& context) con
   ops::AttentionShape shape{context.offsets, spec_.head_dim, spec_.scale, spec_.window, key_bias(context)};
   shape.softcap = spec_.softcap;
   shape.sinks = sinks(context);
-  if (dropout_.is_active(context)) {
-    shape.dropout = dropout_.rate;
-    for (const RandomKey& key : dropout_.keys(context)) {
-      for (int64_t head = local_heads_.begin; head < local_heads_.end; ++head)
-        shape.noise.push_back(key.with(head));
-    }
-  }
+  add_dropout(shape, dropout_, local_heads_, context);
   return ops::attention(heads.queries, heads.keys, heads.values, shape);
 }
 
@@ -183,11 +167,7 @@ bool Attention::describe(Description& description) const {
   } else {
     description.cache.kv[layer_] = {local_kv_heads_, spec_.head_dim, spec_.window};
   }
-  // The layers that share a Rope share its cosines and sines, which are counted with the root unit.
-  if (spec_.rope && description.ropes.insert(spec_.rope.get()).second) {
-    description.activations.front().saved.per_token +=
-        kFp32Bytes * spec_.head_dim * (spec_.rope->query_scale() ? 2 : 1);
-  }
+  if (spec_.rope) describe_rope(description, *spec_.rope, spec_.head_dim);
   describe_projections(description);
   describe_memory(description);
   return qkv_.describe(description);
@@ -219,33 +199,16 @@ void Attention::describe_memory(Description& description) const {
     description.save((output_is_needed && description.on_gpu ? 2 : 1) * value * queries);
     output_is_needed = true;
   }
-  const bool has_dropout = spec_.dropout > 0;
-  const bool has_cap = spec_.softcap > 0;
-  const bool is_eager = has_cap || sinks_ != nullptr;  // ATen's fused forms have neither.
-  if (!spec_.alibi && (!description.on_gpu || (value < kFp32Bytes && !has_dropout && !is_eager))) {
-    // The fused kernels save the queries, keys, values and output, and each head's log-sum-exp.
-    description.save(2 * value * (queries + keys) + kFp32Bytes * heads);
-    description.need_scratch((2 * value + 2 * kFp32Bytes) * queries);
-    return;
-  }
-  // ATen's attention takes fp32 copies, with the KV heads repeated for each query head, and saves any mask.
-  description.save((4 * kFp32Bytes + (output_is_needed ? value : 0)) * queries);
-  description.need_scratch(4 * kFp32Bytes * queries);
-  Activations& memory = description.current();
-  if (has_cap) memory.saved.per_pair += kFp32Bytes * heads;  // The hyperbolic tangents of the scores.
-  if (has_dropout) {
-    // It saves the probabilities before and after dropout, and the mask. Drawing that takes three int64
-    // tensors.
-    memory.saved.per_pair += (2 * kFp32Bytes + 1) * heads;
-    memory.scratch.per_pair = 3 * kIndexBytes * heads;
-  } else if (is_eager) {
-    // It saves the probabilities. Forward has two more tensors of their size: the scores with and without the
-    // mask.
-    memory.saved.per_pair += kFp32Bytes * heads;
-    memory.scratch.per_pair = 2 * kFp32Bytes * heads;
-  } else if (spec_.alibi || spec_.window) {
-    memory.saved.per_pair += kFp32Bytes * (spec_.alibi ? heads : 1);
-  }
+  describe_attention(description,
+                     {.heads = heads,
+                      .queries = queries,
+                      .keys = keys,
+                      .has_dropout = spec_.dropout > 0,
+                      .has_cap = spec_.softcap > 0,
+                      .has_sinks = sinks_ != nullptr,
+                      .has_alibi = spec_.alibi,
+                      .has_window = spec_.window.has_value()},
+                     output_is_needed);
 }
 
 }  // namespace shoal::nn

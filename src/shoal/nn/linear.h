@@ -29,6 +29,7 @@ class Linear {
     layout::Use use = layout::Use::Other;
     bool is_router = false;   // LoRA has rules of its own for routers.
     bool keeps_fp32 = false;  // The matrices stay in fp32 whatever the model's dtype.
+    std::optional<AbsorbedWeight::HeadSizes> absorbed;  // If set, generation uses only absorbed().
   };
 
   Linear(ParameterTable& table, const std::vector<Part>& parts, const Options& options);
@@ -41,6 +42,8 @@ class Linear {
 
   // activation(gate) * up, where gate and up are the two parts, or the halves of a single part.
   at::Tensor gated(const at::Tensor& x, ops::Activation activation, const ForwardContext& context) const;
+
+  const AbsorbedWeight& absorbed() const { return weight_->absorbed(); }
 
   // Adds the parts to a tensor-parallel region, with one kind for each.
   void join(tensor_parallel::Region& region, const std::vector<tensor_parallel::LayerKind>& kinds) const;

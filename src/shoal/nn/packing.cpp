@@ -5,12 +5,6 @@
 namespace shoal::nn {
 namespace {
 
-ops::PackedWeight pack_in_fp32(const at::Tensor& matrix) {
-  ops::PackedWeight packed(matrix.size(0), matrix.size(1), DType::Fp32);
-  packed.set_rows(0, matrix);
-  return packed;
-}
-
 // Concatenates one vector of every layer, filling in `neutral` for layers that lack it.
 at::Tensor join_vectors(std::span<const PackedLora::Part> parts, at::Tensor LoraUpdate::* vector,
                         float neutral) {
@@ -25,6 +19,12 @@ at::Tensor join_vectors(std::span<const PackedLora::Part> parts, at::Tensor Lora
 }
 
 }  // namespace
+
+ops::PackedWeight pack_in_fp32(const at::Tensor& matrix) {
+  ops::PackedWeight packed(matrix.size(0), matrix.size(1), DType::Fp32);
+  packed.set_rows(0, matrix);
+  return packed;
+}
 
 PackedLora::PackedLora(std::span<const Part> parts)
     : gains_(join_vectors(parts, &LoraUpdate::gains, 1)), bias_(join_vectors(parts, &LoraUpdate::bias, 0)) {

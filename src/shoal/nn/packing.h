@@ -39,6 +39,8 @@ struct PackedFormat {
 ops::WeightFormat format_for(const layout::TensorSpec& spec, const PackedFormat& format);
 int64_t packed_bytes(const layout::TensorSpec& spec, const PackedFormat& format);
 
+ops::PackedWeight pack_in_fp32(const at::Tensor& matrix);
+
 // An adapter's change to this rank's shard of a linear layer. The layer's output x Wᵀ becomes
 // gains * (x Wᵀ + x downᵀ upᵀ) + bias. All the tensors are fp32 and on the host.
 struct LoraUpdate {

@@ -48,7 +48,7 @@ bool ParameterTable::may_be_packed_only(const ops::Parameter* matrix) const {
          (factors == nullptr || factors->magnitude == nullptr);
 }
 
-const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t experts) {
+Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t experts) {
   const auto is_base = [&](const Weight::Part& part) {
     return std::ranges::all_of(part, std::bind_front(&ParameterTable::may_be_packed_only, this));
   };

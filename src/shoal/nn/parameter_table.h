@@ -53,7 +53,7 @@ class ParameterTable {
 
   // Modules read parameters through these, which live as long as the table. A weight takes along what the
   // adapter has for it by then.
-  const Weight& add_weight(std::vector<Weight::Part> parts, int64_t experts = 1);
+  Weight& add_weight(std::vector<Weight::Part> parts, int64_t experts = 1);
   const Vector& add_vector(std::vector<ops::Parameter*> parts);
   const Vector& add_vector(layout::TensorSpec spec) { return add_vector(std::vector{&add(std::move(spec))}); }
 

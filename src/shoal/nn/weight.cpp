@@ -92,6 +92,8 @@ void Weight::pack_base(const Packing& packing) {
         format.dtype = DType::Fp32;
     }
   }
+  if (absorbed_) absorbed_->pack_base(spec(), format, packing);
+  if (absorbed_ && !packed_only_) return;
   std::vector<ops::PackedWeight> packed =
       ops::PackedWeight::stack(experts_, outputs_of(parts_.size() - 1).end, input_width(spec()), format);
   for (int64_t expert = 0; expert < experts_; ++expert) {
@@ -105,6 +107,7 @@ void Weight::pack_base(const Packing& packing) {
 }
 
 void Weight::pack_adapters(const Packing& packing) {
+  if (absorbed_) return absorbed_->pack_adapters(spec(), packing);
   for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
     for (int64_t expert = 0; expert < experts_; ++expert) {
       std::vector<PackedLora::Part> updates;
@@ -121,6 +124,8 @@ void Weight::pack_adapters(const Packing& packing) {
 void Weight::drop_packed() {
   if (!packed_only_) packed_.clear();
   loras_.clear();
+  if (absorbed_ && !packed_only_) absorbed_->drop_base();
+  if (absorbed_) absorbed_->drop_adapters();
 }
 
 ops::Parameter& Vector::packed() const {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shoal/backend/ops/expert_groups.h"
+#include "shoal/nn/absorbed_weight.h"
 #include "shoal/nn/adapter.h"
 #include "shoal/nn/forward_context.h"
 #include "shoal/nn/packing.h"
@@ -61,6 +62,10 @@ class Weight {
   const PackedLora* packed_lora(AdapterId adapter, int64_t expert = 0) const;
   bool has_packed_lora() const { return !loras_.empty(); }
 
+  // Makes generation read an AbsorbedWeight in place of the packed matrix and its packed updates.
+  void absorb(AbsorbedWeight::HeadSizes sizes) { absorbed_.emplace(sizes); }
+  const AbsorbedWeight& absorbed() const { return absorbed_.value(); }
+
   // pack_base does nothing if the base is packed already. drop_packed keeps a base that has no dense form.
   void pack_base(const Packing& packing);
   void pack_adapters(const Packing& packing);
@@ -79,6 +84,7 @@ class Weight {
   std::optional<DType> packed_only_;
   std::vector<int64_t> widths_;
   std::vector<ops::PackedWeight> packed_;
+  std::optional<AbsorbedWeight> absorbed_;
   DType packed_dtype_ = DType::Fp32;
   std::map<std::pair<AdapterId, int64_t>, PackedLora> loras_;  // By adapter and expert.
 };

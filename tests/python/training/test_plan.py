@@ -71,6 +71,18 @@ MODELS = {
         n_routed_experts=16,
         moe_intermediate_size=256,
     ),
+    "deepseek_v3": shape(
+        "deepseek_v3",
+        intermediate_size=1408,
+        q_lora_rank=256,
+        kv_lora_rank=128,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
+        first_k_dense_replace=6,
+        n_routed_experts=16,
+        moe_intermediate_size=128,
+    ),
     "qwen2_moe": shape(
         "qwen2_moe",
         layers=4,

@@ -65,7 +65,7 @@ const std::pair<std::optional<Style>, NameList> kTransformersStyles[] = {
     {Style::Row, {"rowwise", "unit_rowwise", "packed_rowwise", "local_rowwise", "local_packed_rowwise"}},
     {Style::SlicingRow, {"rowwise_rep", "rowwise_split_input"}},
     {Style::Vocabulary, {"embedding_rowwise"}},
-    {Style::Whole, {"replicate", "replicated", "replicated_with_grad_allreduce"}},
+    {Style::Whole, {"replicate", "replicated", "replicated_with_grad_allreduce", "mla_kv_a_proj"}},
     {std::nullopt, {"all_reduce", "moe_tp_experts", "gather", "local"}},
 };
 
