@@ -9,11 +9,11 @@
 #include "shoal/io/checkpoint/manifest.h"
 #include "shoal/io/config/resolve.h"
 #include "shoal/io/data/row_file.h"
+#include "shoal/io/hub/quantized/dequantize.h"
 #include "shoal/io/hub/safetensors.h"
+#include "shoal/io/hub/torch/tensors.h"
 #include "shoal/io/hub/weights.h"
 #include "shoal/models/metadata.h"
-#include "shoal/training/deepspeed/pickle.h"
-#include "shoal/training/deepspeed/zip.h"
 
 namespace shoal::fuzz {
 namespace {
@@ -37,6 +37,46 @@ void safetensors(std::string_view bytes, const fs::path& folder) {
     std::vector<std::byte> values(reader.find(name)->bytes());
     reader.read(name, 0, values);
   }
+}
+
+// Reads a tensor's start and then its end, since it may be far larger than its file.
+void read_ends(const hub::TensorSources& tensors) {
+  for (const auto& [name, source] : tensors) {
+    const int64_t elements = source.tensor.elements(), count = std::min<int64_t>(elements, 300);
+    std::vector<std::byte> values(count * source.tensor.element_bytes());
+    for (const int64_t first : {int64_t{0}, elements - count}) source.read(first, values);
+  }
+}
+
+void state_dict(std::string_view bytes, const fs::path& folder) {
+  read_ends(hub::open_state_dict(put(folder / "pytorch_model.bin", bytes)));
+}
+
+// The input is {"quantization_config": ..., "tensors": {NAME: [DTYPE, SHAPE, the first bytes]}}, since a
+// mutated file would seldom pass the checks of safetensors.
+void quantized(std::string_view bytes, const fs::path& folder) {
+  const nn::Fields input(parse_json(bytes, "the input"), "the input");
+  using Entry = std::tuple<std::string, std::vector<int64_t>, std::string>;
+  hub::TensorSources tensors;
+  for (const auto& [name, fields] : input.get<std::map<std::string, Json>>("tensors")) {
+    require(fields.is_array() && fields.size() == 3, name, " needs three fields");
+    const auto [dtype, shape, start] = nn::Fields(Json{{"entry", fields}}, name).get<Entry>("entry");
+    const auto tensor = hub::StoredTensor::of(name, shape, dtype);
+    require(std::ranges::all_of(shape, [](int64_t size) { return size >= 0 && size <= 4096; }), name,
+            " has no valid shape");
+    require(shape.size() <= 4 && tensor.element_bytes() > 0 && tensor.bytes() < 1 << 20, name,
+            " is too large");
+    std::string data = start;
+    data.resize(tensor.bytes());
+    tensors[name] = {tensor, folder, [=](int64_t first, std::span<std::byte> into) {
+                       tensor.check_range(first, into.size());
+                       std::copy_n(
+                           reinterpret_cast<const std::byte*>(data.data()) + first * tensor.element_bytes(),
+                           into.size(), into.data());
+                     }};
+  }
+  hub::dequantize(tensors, input.json(), input.source());
+  read_ends(tensors);
 }
 
 void index(std::string_view bytes, const fs::path& folder) {
@@ -103,11 +143,11 @@ void manifest(std::string_view bytes, const fs::path& folder) {
 }
 
 void pickle(std::string_view bytes, const fs::path& /*folder*/) {
-  const deepspeed::Pickle read(std::string(bytes), "the pickle");
+  const hub::Pickle read(std::string(bytes), "the pickle");
 }
 
 void zip(std::string_view bytes, const fs::path& folder) {
-  for (const auto& [name, member] : deepspeed::list_zip(put(folder / "archive.pt", bytes))) {
+  for (const auto& [name, member] : hub::list_zip(put(folder / "archive.pt", bytes))) {
     member->read();
   }
 }
@@ -149,6 +189,8 @@ Target target_named(std::string_view name) {
                                                              {"manifest", manifest},
                                                              {"pickle", pickle},
                                                              {"zip", zip},
+                                                             {"state_dict", state_dict},
+                                                             {"quantized", quantized},
                                                              {"rows", rows},
                                                              {"completion", request<serve::read_completion>},
                                                              {"chat", request<serve::read_chat>},

@@ -1,5 +1,6 @@
 """./run fuzz SECONDS [TARGET...]: runs libFuzzer on each target of tests/fuzz, starting from valid inputs."""
 
+import io
 import json
 import os
 import pickle
@@ -11,7 +12,9 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from conftest import BUILD, ROOT
+from quantized_formats import FORMATS
 from tiny_models import FAMILIES as MODELS
 from tiny_models import tiny_config
 from tiny_tokenizers import FAMILIES as TOKENIZERS
@@ -88,6 +91,33 @@ def archives():
         yield file.read()
 
 
+def state_dicts():
+    values = torch.arange(24.0)
+    tensors = {"a": values.view(2, 3, 4).permute(2, 0, 1), "b": values[3::2], "c": torch.tensor(1)}
+    for is_zip in (True, False):
+        file = io.BytesIO()
+        torch.save(tensors, file, _use_new_zipfile_serialization=is_zip)
+        yield file.getvalue()
+
+
+def quantized_matrices():
+    names = {
+        torch.float32: "F32",
+        torch.float16: "F16",
+        torch.bfloat16: "BF16",
+        torch.float8_e4m3fn: "F8_E4M3",
+    }
+    names |= {torch.uint8: "U8", torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
+
+    def start(name, tensor):
+        return tensor.numpy().tobytes().decode() if "quant_state" in name or name.endswith("shape") else ""
+
+    for config, quantize in FORMATS.values():
+        parts, _ = quantize("m", 8, 32)
+        tensors = {name: [names[part.dtype], part.shape, start(name, part)] for name, part in parts.items()}
+        yield {"quantization_config": config, "tensors": tensors}
+
+
 # Each gives files, bytes, or values to write as JSON.
 SEEDS = {
     "safetensors": lambda: [
@@ -113,6 +143,8 @@ SEEDS = {
     ],
     "pickle": pickles,
     "zip": archives,
+    "state_dict": state_dicts,
+    "quantized": quantized_matrices,
     "rows": lambda: [
         {"messages": MESSAGES, "tools": TOOLS},
         [{"text": "a"}, {"prompt": "b", "completion": "c"}, {"input_ids": [1, 2], "labels": [-100, 2]}],

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "shoal/core/strings.h"
+#include "shoal/io/hub/quantized/dequantize.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/models/family.h"
 
@@ -24,13 +25,6 @@ FamilyReader find_family(const nn::Fields& file) {
 }
 
 void refuse_unsupported_features(const nn::Fields& file) {
-  if (file.has("quantization_config")) {
-    const Json method = file.get<Json>("quantization_config");
-    const bool is_named = method.is_object() && method.value("quant_method", Json()).is_string();
-    reject(file.source(), " has a \"quantization_config\", and weights quantized",
-           is_named ? " with " + method.at("quant_method").dump() : "",
-           " cannot be read; name the original model, to which generating can apply --quantize int8 or int4");
-  }
   // transformers applies these keys in every family, so ignoring them would change the result.
   if (!file.get("is_causal", true)) file.refuse("is_causal", "only causal attention is supported");
   if (file.has("attention_chunk_size"))
@@ -48,6 +42,7 @@ nn::ModelConfig read_model_config(const fs::path& folder) {
           " has no config.json; name a Hugging Face model folder");
   nn::Fields file(folder / "config.json");
   nn::ModelConfig model = read_family(file);
+  hub::check_quantization(file.json(), file.source());
   for (const std::string& name : file.get<std::vector<std::string>>("architectures", {})) {
     if (!name.ends_with("ForCausalLM") && !name.ends_with("LMHeadModel") &&
         !(model.storage.is_wrapped && name.ends_with("ForConditionalGeneration"))) {
@@ -69,6 +64,7 @@ void write_model_config(const nn::ModelConfig& model, const fs::path& folder, DT
   const auto update = [&](Json& settings) {
     if (settings.contains("torch_dtype")) settings["torch_dtype"] = name;
     settings["dtype"] = name;
+    settings.erase("quantization_config");  // Saved weights are never quantized.
     settings["tie_word_embeddings"] = model.tied;
   };
   update(config);

@@ -55,7 +55,7 @@ def test_a_bad_flag_is_named_once_and_nothing_is_written(tmp_path, flags, messag
     "change",
     [
         {"hidden_act": "gelu"},
-        {"quantization_config": {"quant_method": "awq"}},
+        {"quantization_config": {"quant_method": "hqq"}},
         {"partial_rotary_factor": 0.5},
         {"rope_scaling": {"rope_type": "spiral"}},
         {"layer_types": ["chunked_attention"] * 2},

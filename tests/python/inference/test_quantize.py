@@ -1,6 +1,5 @@
 """`shoal generate --quantize` on tiny models. tests/cpp/backend/ops checks the codes and products exactly."""
 
-
 import pytest
 from generations import random_ids, run
 from runs import ON_A_DEVICE
@@ -57,8 +56,8 @@ def test_the_reported_size_is_that_of_the_codes():
     assert generate(model, PROMPTS[:1], 1, "--quantize", "int4").stats["weight_bytes"] == expected
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])
-def test_a_model_that_is_already_quantized_is_refused_by_name(tmp_path, method):
+@pytest.mark.parametrize("method", ["hqq", "torchao"])
+def test_a_model_in_another_quantized_format_is_refused_by_name(tmp_path, method):
     config = {"bits": 4, "ignored_layers": ["x"] * 99, "quant_method": method}
     model = copy_with_config(tiny_model("llama_tied"), tmp_path / "model", quantization_config=config)
     _, stderr = run(model, "--prompt", "a", exit_code=2)

@@ -127,6 +127,19 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, user):
     assert (len(hub.seen), user.errors) == (1, "")
 
 
+def test_pickled_weights_are_fetched_where_there_are_no_safetensors(hub, user):
+    index = json.dumps({"weight_map": {"a": "1.bin", "b": "2.bin"}}).encode()
+    revisions = {
+        "single": METADATA | {"pytorch_model.bin": b"pickle", "preprocessor_config.json": b"images"},
+        "sharded": METADATA | {"pytorch_model.bin.index.json": index, "1.bin": b"1", "2.bin": b"2"},
+        "lora": {"adapter_config.json": b"{}", "adapter_model.bin": b"lora"},
+    }
+    for revision, files in revisions.items():
+        hub.push(files | {"training_args.bin": b"", "tf_model.h5": b""}, revision)
+        assert contents(user.resolve(f"{NAME}@{revision}")) == files
+        assert contents(user.resolve(f"{NAME}@{revision}", HF_HUB_OFFLINE="1")) == files
+
+
 def test_shards_and_adapters(hub, user):
     index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).encode()
     sharded = METADATA | {"model.safetensors.index.json": index, "1.safetensors": b"1", "2.safetensors": b"2"}
@@ -428,7 +441,7 @@ def test_a_read_only_cache_that_transformers_filled_serves_online(hub, user):
 def test_refusals_give_the_remedy(hub, user):
     assert "check the spelling" in user.refusal("owner/modle")
     assert "has no revision v2" in user.refusal(f"{NAME}@v2")
-    hub.push({"config.json": b"{}", "pytorch_model.bin": b""}, "old")
+    hub.push({"config.json": b"{}", "tf_model.h5": b""}, "old")
     assert "save_pretrained" in user.refusal(f"{NAME}@old")
     hub.push({"README.md": b""}, "empty")
     assert "has no config.json" in user.refusal(f"{NAME}@empty")

@@ -10,7 +10,7 @@ import transformers
 from reference import Job
 from runs import ONE_PROCESS, Layout, assert_generates_as, assert_same_bits, shoal, train
 from safetensors.torch import save_file
-from tiny_models import copy_with_config, read_weights, tiny_model
+from tiny_models import FAMILIES, copy_with_config, read_weights, tiny_model
 
 PROMPTS = [[5, 9, 33, 2, 71]]
 PROCESSOR = '{"image_processor_type": "PixtralImageProcessor", "patch_size": 2}'
@@ -89,6 +89,36 @@ def test_a_resumed_run_and_its_checkpoints_open_as_the_multimodal_class(tmp_path
     shutil.move(output / "checkpoints" / "step-1", tmp_path / "step-1")
     shoal("export", tmp_path / "step-1", output, "--overwrite")
     assert_keeps_the_rest(output, original)
+
+
+def test_peft_opens_an_adapter_of_a_tied_model_and_merging_keeps_the_rest(tmp_path):
+    source = tiny_model("mistral3", **FAMILIES["ministral3"])
+    model = respelled(source, tmp_path / "model", "language_model.model.", "", tie_word_embeddings=True)
+    weights = read_weights(model)
+    del weights["weight"]  # The head.
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    assert_generates_as(reference.load(model), model, PROMPTS)
+
+    # The tower has a q_proj too, which the adapter must not name.
+    flags = ["--lora-rank", 3, "--lora-targets", "q_proj"]
+    adapter = train(tmp_path, Job(model, steps=3), ONE_PROCESS, *flags).output
+    adapted = reference.load(model, adapter)
+    assert reference.saved_weights(adapted).keys() == read_weights(adapter).keys()
+    assert_generates_as(adapted, adapter, PROMPTS)
+    shoal("export", adapter, tmp_path / "merged")
+    assert_keeps_the_rest(tmp_path / "merged", model)
+    assert_generates_as(adapted, tmp_path / "merged", PROMPTS)
+
+
+@pytest.mark.parametrize(("family", "is_copied"), [("glm4_moe", True), ("qwen2", False)])
+def test_a_layer_after_the_last_is_copied_where_it_is_mtp(tmp_path, family, is_copied):
+    source = tiny_model(family)
+    model = copy_with_config(source, tmp_path / "model", without=["layer_types"], num_hidden_layers=2)
+    assert ("does not use" not in shoal("export", model, tmp_path / "out")) == is_copied
+    weights = read_weights(source)
+    assert any(".layers.2." in name for name in weights)
+    kept = {name: weights[name] for name in weights if is_copied or ".layers.2." not in name}
+    assert_same_bits(read_weights(tmp_path / "out"), kept)
 
 
 def test_another_language_model_is_refused_by_name(tmp_path):

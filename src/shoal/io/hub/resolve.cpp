@@ -27,8 +27,7 @@ using Names = std::vector<std::string>;
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kAdapterConfig = "adapter_config.json";
-constexpr const char* kModelWeights = "model.safetensors";
-constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+constexpr std::array kStems = {"adapter_model", "model"};
 
 constexpr std::array kCompanions = {"generation_config.json",  "tokenizer.json",    "tokenizer_config.json",
                                     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"};
@@ -56,27 +55,39 @@ Names metadata_among(const Names& files) {
   return chosen;
 }
 
-bool is_sharded(const Names& files) {
-  return !is_among(files, kModelWeights) && is_among(files, weight_index_name());
+// The single file or the index of a model's weights, and of an adapter's. Pickled files count only if there
+// are no safetensors.
+Names weight_entries_among(const Names& files) {
+  Names chosen;
+  for (const size_t forms : {kSafetensorsForms, weight_file_names().size()}) {
+    for (const char* stem : kStems) {
+      const auto every = weight_file_names(stem);
+      const auto names = std::span(every).first(forms);
+      if (const auto name = std::ranges::find_first_of(names, files); name != names.end())
+        chosen.push_back(*name);
+    }
+    if (!chosen.empty()) break;
+  }
+  return chosen;
 }
 
 // A sharded model's index must be in the snapshot already.
 Names weights_among(const Names& files, const fs::path& snapshot) {
   Names chosen;
-  for (const char* single : {kAdapterWeights, kModelWeights}) {
-    if (is_among(files, single)) chosen.emplace_back(single);
-  }
-  if (is_sharded(files)) {
-    for (const auto& [shard, tensors] : read_weight_map(snapshot / weight_index_name())) {
-      chosen.push_back(shard);
+  for (const std::string& entry : weight_entries_among(files)) {
+    if (!is_weight_index(entry)) {
+      chosen.push_back(entry);
+      continue;
     }
+    for (const auto& [shard, tensors] : read_weight_map(snapshot / entry)) chosen.push_back(shard);
   }
   return chosen;
 }
 
 bool is_complete(const fs::path& snapshot, RequiredFiles required) {
   const auto is_present = [&](const std::string& name) { return fs::exists(snapshot / name); };
-  Names files = {kConfig, kAdapterConfig, kModelWeights, kAdapterWeights, weight_index_name()};
+  Names files = {kConfig, kAdapterConfig};
+  for (const char* stem : kStems) std::ranges::copy(weight_file_names(stem), std::back_inserter(files));
   std::erase_if(files, std::not_fn(is_present));
   if (!has_config(files)) return false;
   if (required == RequiredFiles::Metadata) return true;
@@ -87,9 +98,7 @@ bool is_complete(const fs::path& snapshot, RequiredFiles required) {
 // Rejects an unusable repository before downloading anything. One without weights is accepted, as a local
 // folder without weights is.
 void check_usable(const std::string& repository, const Names& files, RequiredFiles required) {
-  const bool readable =
-      is_among(files, kModelWeights) || is_among(files, kAdapterWeights) || is_sharded(files);
-  if (required == RequiredFiles::Weights && !readable &&
+  if (required == RequiredFiles::Weights && weight_entries_among(files).empty() &&
       std::any_of(files.begin(), files.end(), holds_weights)) {
     reject_missing_weights(repository, is_among(files, kAdapterConfig) ? "adapter_model" : "model", files);
   }
@@ -120,7 +129,9 @@ void fetch_files(Remote& remote, const ModelCache& cache, const Listing& listing
     if (!is_among(files, file)) cache.record_absence(commit, file);
   }
   if (required == RequiredFiles::Metadata) return;
-  if (is_sharded(files)) cache.fetch(remote, commit, weight_index_name());
+  for (const std::string& entry : weight_entries_among(files)) {
+    if (is_weight_index(entry)) cache.fetch(remote, commit, entry);
+  }
   for (const std::string& file : weights_among(files, cache.snapshot(commit)))
     cache.fetch(remote, commit, file);
 }
@@ -190,7 +201,8 @@ void refuse_endless_files(const fs::path& folder) {
     std::error_code error;
     for (const fs::directory_entry& entry : fs::directory_iterator(within, error)) {
       const fs::path extension = entry.path().extension();
-      const bool may_be_read = extension == ".json" || extension == ".jinja" || extension == ".safetensors";
+      const bool may_be_read =
+          extension == ".json" || extension == ".jinja" || extension == ".safetensors" || extension == ".bin";
       require(!may_be_read || !entry.is_other(error), entry.path(),
               " is a pipe or a device; replace it with a file");
     }

@@ -6,6 +6,9 @@
 
 #include "shoal/core/error.h"
 #include "shoal/core/json.h"
+#include "shoal/core/log.h"
+#include "shoal/io/hub/quantized/dequantize.h"
+#include "shoal/io/hub/torch/tensors.h"
 
 namespace shoal::hub {
 namespace {
@@ -28,19 +31,30 @@ std::string shard_name(const std::string& stem, size_t number, size_t count) {
 
 }  // namespace
 
+std::array<std::string, 4> weight_file_names(const std::string& stem) {
+  const std::string pickled = (stem == "model" ? "pytorch_model" : stem) + ".bin";
+  return {shard_name(stem, 1, 1), weight_index_name(stem), pickled, pickled + ".index.json"};
+}
+
 WeightFiles::WeightFiles(const fs::path& folder, const std::string& stem) : folder_(folder) {
   const std::vector<std::string> files = files_in(folder);
-  const auto has = [&](const std::string& name) { return std::ranges::binary_search(files, name); };
-  if (const std::string single = shard_name(stem, 1, 1); has(single)) {
-    sources_ = open_file(folder / single);
-  } else if (has(weight_index_name(stem))) {
-    add_shards(folder / weight_index_name(stem));
+  const std::array<std::string, 4> names = weight_file_names(stem);
+  const auto name = std::ranges::find_first_of(names, files);
+  if (name == names.end()) reject_missing_weights(concat(folder), stem, files);
+  if (is_weight_index(*name)) {
+    add_shards(folder / *name);
   } else {
-    reject_missing_weights(concat(folder), stem, files);
+    sources_ = open_file(folder / *name);
+  }
+  const fs::path config = folder / "config.json";
+  if (stem != "model" || !fs::exists(config)) return;
+  if (const auto format = dequantize(sources_, read_json_file(config), concat(config))) {
+    log_info("The weights are quantized with ", *format, ", and are dequantized as they are read");
   }
 }
 
 TensorSources WeightFiles::open_file(const fs::path& file) {
+  if (file.extension() == ".bin") return open_state_dict(file);
   const auto reader = std::make_shared<const SafetensorsReader>(file);
   if (sources_.empty()) metadata_ = reader->metadata();
   TensorSources sources;
@@ -102,7 +116,7 @@ StoredTensor WeightFiles::unquantized(const std::string& name) const {
 
 bool has_weights(const fs::path& folder) {
   return std::ranges::any_of(files_in(folder), [](const std::string& name) {
-    return holds_weights(name) || name == weight_index_name();
+    return holds_weights(name) || std::ranges::count(weight_file_names(), name) > 0;
   });
 }
 
@@ -176,11 +190,11 @@ void reject_missing_weights(const std::string& source, const std::string& stem,
   require(other != files.end(), problem, "; name a model that has weights");
   require(stem == "adapter_model" || !other->starts_with("adapter_model."), problem, ", but has the adapter ",
           *other, "; name the model that it adapts");
-  require(!other->ends_with(".safetensors"), problem, ", but has ", *other,
-          "; add the index that lists it, or rename it if it is the whole model");
+  require(!other->ends_with(".safetensors") && !other->starts_with("pytorch_model"), problem, ", but has ",
+          *other, "; add the index that lists it, or rename it if it is the whole model");
   require(!other->ends_with(".gguf"), problem, ", but has ", *other, ", in ", kGgufRemedy);
   reject(problem, ", but has ", *other,
-         "; only safetensors can be read, so load the model in transformers and call save_pretrained");
+         ", which cannot be read; load the model in transformers and call save_pretrained");
 }
 
 }  // namespace shoal::hub

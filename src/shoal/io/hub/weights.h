@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <string_view>
@@ -9,8 +10,15 @@
 
 namespace shoal::hub {
 
-// Reads the tensors of a model folder, from STEM.safetensors or from the shards in
-// STEM.safetensors.index.json. The constructor validates every file. See SafetensorsReader for the methods.
+// The files from which the weights of that stem are read: one file, or the index of its shards. The earlier
+// ones are preferred, and the first kSafetensorsForms are safetensors.
+std::array<std::string, 4> weight_file_names(const std::string& stem = "model");
+inline constexpr size_t kSafetensorsForms = 2;
+
+inline bool is_weight_index(const std::string& name) { return name.ends_with(".index.json"); }
+
+// Reads the tensors of a model folder from the first of its weight_file_names. A quantized model shows the
+// tensors of the plain one. The constructor validates every file. See SafetensorsReader for the methods.
 class WeightFiles {
  public:
   explicit WeightFiles(const fs::path& folder, const std::string& stem = "model");
@@ -58,13 +66,13 @@ inline constexpr std::string_view kGgufRemedy =
 // Whether an untrusted relative path stays inside the folder that it is joined to.
 bool stays_inside(std::string_view relative_path);
 
-// Reads a safetensors index: each shard's file name, which is validated, and its tensor names.
+// Reads an index: each shard's file name, which is validated, and its tensor names.
 std::map<std::string, std::vector<std::string>> read_weight_map(const fs::path& index);
 
 // Whether the name is that of a weights file, in any format.
 bool holds_weights(const fs::path& file);
 
-// Explains why `source`, which has these `files`, lacks both STEM.safetensors and an index.
+// Explains why `source`, which has these `files`, has none of the weight_file_names.
 [[noreturn]] void reject_missing_weights(const std::string& source, const std::string& stem,
                                          const std::vector<std::string>& files);
 

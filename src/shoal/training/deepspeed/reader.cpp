@@ -51,7 +51,7 @@ int64_t read_updates(const TorchFile& file, const Value& state) {
   step.expect(extent.range.size() == 1, "one number");
   extent.member->verify();
   const double updates = extent.read().item<double>();
-  step.expect(updates >= 0 && updates <= kMaxCount, "a count");
+  step.expect(updates >= 0 && updates <= hub::kMaxCount, "a count");
   return static_cast<int64_t>(updates);
 }
 
@@ -123,7 +123,7 @@ void add_trainable(const TagFolder& folder, const Value& group_shapes, const Tor
     int64_t offset = 0;
     size_t place = 0;
     for (const auto& [name, sizes] : group_shapes.item(index).entries()) {
-      const Shape shape = read_shape(sizes);
+      const Shape shape = hub::read_shape(sizes);
       const layout::Range range{offset,
                                 offset + (stage_3 ? ceil_div(shape.elements, ranks) : shape.elements)};
       const auto cut = [&](const Extents& buffer) {
@@ -144,7 +144,8 @@ void add_trainable(const TagFolder& folder, const Value& group_shapes, const Tor
 void add_frozen_fragments(const TagFolder& folder, const Value& shapes, int64_t ranks,
                           std::vector<Parameter>& parameters) {
   const size_t first = parameters.size();
-  for (const auto& [name, sizes] : shapes.entries()) parameters.push_back({name, read_shape(sizes), false});
+  for (const auto& [name, sizes] : shapes.entries())
+    parameters.push_back({name, hub::read_shape(sizes), false});
   const std::span<Parameter> frozen = std::span(parameters).subspan(first);
   for (int64_t rank = 0; rank < ranks && !frozen.empty(); ++rank) {
     const TorchFile file(folder.model_file(rank));

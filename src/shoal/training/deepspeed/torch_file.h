@@ -4,10 +4,14 @@
 
 #include "shoal/core/dtype.h"
 #include "shoal/core/layout/range.h"
-#include "shoal/training/deepspeed/value.h"
-#include "shoal/training/deepspeed/zip.h"
+#include "shoal/io/hub/torch/tensors.h"
 
 namespace shoal::deepspeed {
+
+using hub::Node;
+using hub::Shape;
+using hub::Value;
+using hub::ZipMember;
 
 // Consecutive elements in a file. It keeps no file open, since a checkpoint may have thousands.
 struct Extent {
@@ -20,14 +24,6 @@ struct Extent {
 
   at::Tensor read() const;
 };
-
-struct Shape {
-  std::vector<int64_t> sizes;
-  int64_t elements = 1;
-};
-
-// Reads a torch.Size or a tuple.
-Shape read_shape(const Value& value);
 
 // A file that torch.save wrote. Opening it reads the pickle, and none of the tensors.
 class TorchFile {
@@ -45,10 +41,8 @@ class TorchFile {
   Tensor tensor(const Value& value) const;
 
  private:
-  Extent storage(const Value& reference) const;
-
-  ZipMembers members_;
-  Pickle pickle_;
+  hub::ZipMembers members_;
+  hub::Pickle pickle_;
   Value root_;
 };
 

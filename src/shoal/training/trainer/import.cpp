@@ -33,6 +33,9 @@ struct Copies {
 };
 
 void check_against_model(const ZeroCheckpoint& found, const nn::ModelConfig& config) {
+  require(
+      !config.storage.is_wrapped, found.folder,
+      " cannot be imported for a multimodal model; save its weights with zero_to_fp32, and train from those");
   const nn::Decoder decoder(config, {});
   std::map<std::string, std::vector<int64_t>> wanted;
   for (const layout::TensorSpec& spec : decoder.parameters().specs()) wanted[spec.name] = spec.shape;

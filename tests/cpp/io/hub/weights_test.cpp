@@ -59,7 +59,8 @@ TEST_F(Weights, GivesTheRemedyForOtherFormats) {
   write("training_args.bin", "");
   EXPECT_FALSE(has_weights(path()));
   expect_rejected("name a model that has weights");
-  for (const auto& [file, remedy] : {std::pair{"pytorch_model.bin", "save_pretrained"},
+  for (const auto& [file, remedy] : {std::pair{"tf_model.h5", "save_pretrained"},
+                                     {"pytorch_model-00001-of-00002.bin", "add the index"},
                                      {"q4.gguf", "GGUF"},
                                      {"adapter_model.safetensors", "the model that it adapts"},
                                      {"model-00001-of-00002.safetensors", "add the index"}}) {

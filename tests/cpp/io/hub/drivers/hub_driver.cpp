@@ -5,20 +5,27 @@
 #include <iostream>
 
 #include "shoal/core/error.h"
+#include "shoal/core/parallel.h"
 #include "shoal/io/hub/resolve.h"
 #include "shoal/io/hub/weights.h"
 
 namespace shoal::hub {
 namespace {
 
-// In pieces of an awkward size, so that reads start inside tensors.
+// Pieces of an awkward size start inside rows and blocks. In either order they must equal one whole read.
 void copy_tensor(const WeightFiles& from, const StoredTensor& tensor, File& to) {
   constexpr int64_t kPiece = 1021;
-  for (int64_t first = 0; first < tensor.elements(); first += kPiece) {
-    std::vector<std::byte> piece(std::min(kPiece, tensor.elements() - first) * bytes_of(tensor.dtype));
+  std::vector<std::byte> whole(tensor.bytes());
+  from.read(tensor.name, 0, whole);
+  const int64_t width = tensor.element_bytes(), pieces = ceil_div(tensor.elements(), kPiece);
+  for (int64_t turn = 0; turn < 2 * pieces; ++turn) {
+    const int64_t first = kPiece * (turn < pieces ? turn : 2 * pieces - 1 - turn);
+    std::vector<std::byte> piece(std::min(kPiece, tensor.elements() - first) * width);
     from.read(tensor.name, first, piece);
-    to.write(piece);
+    ensure(std::ranges::equal(piece, std::span(whole).subspan(first * width, piece.size())), tensor.name,
+           " differs when it is read from element ", first);
   }
+  to.write(whole);
 }
 
 void copy_weights(const fs::path& from, const fs::path& to, int64_t max_bytes) {

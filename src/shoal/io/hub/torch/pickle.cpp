@@ -1,11 +1,11 @@
-#include "shoal/training/deepspeed/pickle.h"
+#include "shoal/io/hub/torch/pickle.h"
 
 #include <bit>
 #include <map>
 
-#include "shoal/training/deepspeed/bytes.h"
+#include "shoal/io/hub/torch/bytes.h"
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 namespace {
 
 using Kind = Node::Kind;
@@ -28,6 +28,8 @@ enum class Opcode : uint8_t {
   None = 'N',
   PersistentId = 'Q',
   Reduce = 'R',
+  OldText4 = 'T',  // These two are Python 2's.
+  OldText1 = 'U',
   Text4 = 'X',
   EmptyList = ']',
   Append = 'a',
@@ -66,7 +68,7 @@ enum class Opcode : uint8_t {
 class Machine {
  public:
   Machine(std::string_view bytes, const std::string& source, std::deque<Node>& nodes)
-      : complaint_(source + " holds a damaged pickle; import another checkpoint"),
+      : complaint_(source + " holds a damaged pickle; copy or save it again"),
         source_(source),
         input_(bytes, complaint_),
         nodes_(nodes) {}
@@ -77,11 +79,13 @@ class Machine {
       if (opcode == Opcode::Stop) return pop();
       require(push_scalar(opcode) || build_container(opcode) || record_call(opcode) || keep_books(opcode),
               source_, " uses the pickle opcode ", static_cast<int>(opcode),
-              ", which torch.save does not write; import another checkpoint");
+              ", which torch.save does not write; copy or save it again");
     }
     reject(source_, " holds a pickle of over ", kMaxInstructions,
-           " instructions; save it with less client state");
+           " instructions; save it with fewer objects besides its tensors");
   }
+
+  size_t bytes_left() const { return input_.size(); }
 
  private:
   // Each of the next four methods returns whether it handled the opcode.
@@ -115,10 +119,12 @@ class Machine {
         push_real(__builtin_bswap64(input_.number(8)));
         break;
       case Opcode::Text1:
+      case Opcode::OldText1:
       case Opcode::Bytes1:
         push_text(input_.take(input_.number(1)));
         break;
       case Opcode::Text4:
+      case Opcode::OldText4:
       case Opcode::Bytes4:
         push_text(input_.take(input_.number(4)));
         break;
@@ -299,7 +305,10 @@ class Machine {
 
 }  // namespace
 
-Pickle::Pickle(std::string bytes, const std::string& source)
-    : bytes_(std::move(bytes)), root_(Machine(bytes_, source, nodes_).run()) {}
+Pickle::Pickle(std::string bytes, const std::string& source) : bytes_(std::move(bytes)) {
+  Machine machine(bytes_, source, nodes_);
+  root_ = machine.run();
+  length_ = static_cast<int64_t>(bytes_.size() - machine.bytes_left());
+}
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

@@ -3,15 +3,17 @@
 #include <optional>
 #include <utility>
 
-#include "shoal/training/deepspeed/pickle.h"
+#include "shoal/io/hub/torch/pickle.h"
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 
 // A pickle's node together with its path, so that asking for the wrong type throws an InputError that names
 // the place. The pickle must outlive it.
 class Value {
  public:
-  Value(const Node& node, std::string place) : node_(&node), place_(std::move(place)) {}
+  // `remedy` ends every such error.
+  Value(const Node& node, std::string place, const char* remedy)
+      : node_(&node), place_(std::move(place)), remedy_(remedy) {}
 
   bool is(Node::Kind kind) const { return node_->kind == kind; }
 
@@ -25,6 +27,7 @@ class Value {
 
   std::vector<Value> items() const;
   Value item(size_t index) const;
+  size_t size() const { return node_->items.size(); }
 
   int64_t integer() const;
   int64_t count() const;  // Not negative, and small enough that sums of counts cannot overflow.
@@ -46,8 +49,9 @@ class Value {
 
   const Node* node_;
   std::string place_;
+  const char* remedy_;
 };
 
 inline constexpr int64_t kMaxCount = int64_t{1} << 40;
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

@@ -1,8 +1,8 @@
-#include "shoal/training/deepspeed/value.h"
+#include "shoal/io/hub/torch/value.h"
 
 #include "shoal/core/error.h"
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 namespace {
 
 using Kind = Node::Kind;
@@ -88,17 +88,16 @@ std::string Value::name() const {
 
 Value Value::arguments() const {
   expect(node_->arguments != nullptr, "an object");
-  return {*node_->arguments, place_};
+  return {*node_->arguments, place_, remedy_};
 }
 
 void Value::expect(bool condition, std::string_view wanted) const {
   if (condition) return;
-  reject(place_, " should be ", wanted, name().empty() ? "" : ", not " + name(),
-         "; this is not a ZeRO checkpoint that Shoal can import");
+  reject(place_, " should be ", wanted, name().empty() ? "" : ", not " + name(), "; ", remedy_);
 }
 
 Value Value::child(const Node& node, std::string_view key) const {
-  return {node, place_ + "[" + std::string(key) + "]"};
+  return {node, place_ + "[" + std::string(key) + "]", remedy_};
 }
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

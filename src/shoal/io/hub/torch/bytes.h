@@ -6,7 +6,7 @@
 
 #include "shoal/core/error.h"
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 
 // Reads fields in order from bytes that must outlive it. Reading past the end throws an InputError with
 // `complaint`.
@@ -16,6 +16,7 @@ class ByteReader {
       : rest_(bytes), complaint_(std::move(complaint)) {}
 
   bool empty() const { return rest_.empty(); }
+  size_t size() const { return rest_.size(); }
 
   std::string_view take(uint64_t count) {
     require(count <= rest_.size(), complaint_);
@@ -44,4 +45,4 @@ class ByteReader {
   std::string complaint_;
 };
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

@@ -7,7 +7,7 @@
 #include "shoal/core/file.h"
 
 // Reads the zip archives of torch.save, whose members are uncompressed and so can be read in place.
-namespace shoal::deepspeed {
+namespace shoal::hub {
 
 struct ZipMember {
   fs::path archive;
@@ -24,7 +24,9 @@ struct ZipMember {
 // Keyed by name, without the top folder that all members share.
 using ZipMembers = std::map<std::string, std::shared_ptr<const ZipMember>>;
 
+bool is_zip(const File& file);
+
 // Also checks that every member lies inside the file.
 ZipMembers list_zip(const fs::path& archive);
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

@@ -1,12 +1,12 @@
-#include "shoal/training/deepspeed/zip.h"
+#include "shoal/io/hub/torch/zip.h"
 
 #include <algorithm>
 #include <array>
 #include <vector>
 
-#include "shoal/training/deepspeed/bytes.h"
+#include "shoal/io/hub/torch/bytes.h"
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 namespace {
 
 constexpr std::string_view kMemberMark = "PK\3\4", kEntryMark = "PK\1\2", kEndMark = "PK\5\6",
@@ -39,7 +39,7 @@ uint32_t extend_crc(uint32_t crc, std::span<const uint8_t> bytes) {
 }
 
 std::string damaged(const fs::path& archive) {
-  return concat(archive, " is cut short or damaged; copy it again, or import another checkpoint");
+  return concat(archive, " is cut short or damaged; download or copy it again");
 }
 
 void require_inside(const File& file, uint64_t offset, uint64_t count) {
@@ -94,7 +94,7 @@ void add_entry(const File& file, ByteReader& directory, ZipMembers& members) {
   const std::string_view entry = directory.take(46);
   require(entry.starts_with(kEntryMark), complaint);
   require(number_at(entry, 10, 2) == 0, file.path(),
-          " has been compressed since torch.save wrote it; import the original");
+          " has been compressed since torch.save wrote it; use the original");
   const std::string_view name = directory.take(number_at(entry, 28, 2));
   ByteReader wide(zip64_fields({directory.take(number_at(entry, 30, 2)), complaint}), complaint);
   directory.take(number_at(entry, 32, 2));
@@ -128,8 +128,7 @@ void ZipMember::verify() const {
     file.read_at(offset + done, std::as_writable_bytes(part));
     found = extend_crc(found, part);
   }
-  require(~found == crc, archive,
-          " does not match its checksum; copy it again, or import another checkpoint");
+  require(~found == crc, archive, " does not match its checksum; download or copy it again");
 }
 
 std::string ZipMember::read() const {
@@ -137,9 +136,11 @@ std::string ZipMember::read() const {
   return read_part(File(archive, File::Mode::Read), offset, bytes);
 }
 
+bool is_zip(const File& file) { return read_part(file, 0, kMemberMark.size()) == kMemberMark; }
+
 ZipMembers list_zip(const fs::path& archive) {
   const File file(archive, File::Mode::Read);
-  require(read_part(file, 0, kMemberMark.size()) == kMemberMark, archive,
+  require(is_zip(file), archive,
           " is not a zip archive, as torch.save has written since torch 1.6; load it and save it again");
   const std::string entries = read_directory(file);
   ZipMembers members;
@@ -149,4 +150,4 @@ ZipMembers list_zip(const fs::path& archive) {
   return members;
 }
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub

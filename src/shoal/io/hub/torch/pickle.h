@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace shoal::deepspeed {
+namespace shoal::hub {
 
 // One value of a pickle. Nodes may share parts, and may form cycles.
 struct Node {
@@ -44,10 +44,14 @@ class Pickle {
 
   const Node& root() const { return *root_; }
 
+  // How many of the bytes the pickle takes. Any others are ignored.
+  int64_t length() const { return length_; }
+
  private:
   std::string bytes_;
   std::deque<Node> nodes_;
   const Node* root_;
+  int64_t length_;
 };
 
-}  // namespace shoal::deepspeed
+}  // namespace shoal::hub
