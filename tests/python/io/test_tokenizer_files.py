@@ -67,6 +67,10 @@ def test_tokens_that_tokenizer_json_lacks_are_added(tmp_path, family, spelling):
         ("gpt2", "falcon", None),
         ("qwen2", "falcon", "PreTrainedTokenizerFast"),
         ("qwen2", "qwen", "Qwen2Tokenizer"),
+        pytest.param("gemma3_text", "gemma", "GemmaTokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("cohere2", "cohere", "CohereTokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("gpt_oss", "gpt_oss", "PreTrainedTokenizerFast", marks=pytest.mark.exhaustive),
+        pytest.param("olmoe", "opt", "GPTNeoXTokenizer", marks=pytest.mark.exhaustive),
     ],
 )
 def test_results_give_the_ids_of_training(tmp_path, architecture, family, tokenizer_class):
