@@ -122,7 +122,7 @@ def muon_and_adamw(groups, params, config):
 
     def is_hidden_matrix(group):
         is_table = any(word in group["name"] for word in ("embed", "lm_head", "wte", "wpe"))
-        return is_matrix(group["name"], group["params"][0]) and not is_table
+        return is_matrix(group["name"], group["params"][0]) and not is_table and "conv1d" not in group["name"]
 
     hidden = [
         group | {"block_rows": block_rows(group), "transposed": is_transposed(group["name"], config)}

@@ -6,6 +6,7 @@
 #include "shoal/core/parallel.h"
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/nn/attention.h"
+#include "shoal/nn/gated_delta_net.h"
 #include "shoal/nn/latent_attention.h"
 #include "shoal/nn/moe.h"
 
@@ -128,6 +129,7 @@ std::string fingerprint_settings(const nn::ModelConfig& config) {
     add("sigmoid router", moe.router.groups, moe.router.top_groups, moe.router.scale);
   if (glu.is_clamped() || glu.activation != ops::Activation::Silu)
     add("experts", static_cast<int>(glu.activation), glu.limit, glu.alpha);
+  if (const auto* linear = config.find<nn::GatedDeltaNetSpec>()) add("delta rule", linear->heads.key_heads);
   if (config.logit_softcap > 0) add("logit softcap", config.logit_softcap);
   return checkpoint::hexadecimal(checksum_of(text.str()));
 }

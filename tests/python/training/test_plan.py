@@ -27,6 +27,12 @@ def shape(model_type, hidden=512, layers=8, heads=8, vocabulary=8000, **keys):
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 1408}
 EXPERTS = {"num_key_value_heads": 2, "num_experts_per_tok": 4, "output_router_logits": True}
 GEMMA4 = {"num_key_value_heads": 2, "intermediate_size": 768, "head_dim": 128, "global_head_dim": 256}
+LINEAR_HEADS = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 GPT2 = {"n_embd": 512, "n_layer": 8, "n_head": 8, "n_positions": 2048, "vocab_size": 8000}
 # About 30 million parameters each, so that the program's own memory is the lesser part.
 MODELS = {
@@ -92,6 +98,7 @@ MODELS = {
         moe_intermediate_size=192,
         shared_expert_intermediate_size=768,
     ),
+    "qwen3_5": shape("qwen3_5_text", **GROUPED, **LINEAR_HEADS, head_dim=64),
 }
 LLAMA_70B = shape("llama", 8192, 80, 64, 128256, num_key_value_heads=8, intermediate_size=28672)
 PARAMETERS_70B = 70_553_706_496
@@ -166,6 +173,7 @@ GRID = [
     *(Case(2, 1, 1024, "cpu", model, gpu=True) for model in ("qwen3", "gpt2", "mixtral", "gemma2")),
     Case(3, 2, 1024, flags="--lora-rank 16 --activation-checkpointing", gpu=True),
     Case(3, 2, flags="--optimizer muon", gpu=True),
+    Case(2, 1, 1024, "cpu", "qwen3_5", gpu=True),
 ]
 
 

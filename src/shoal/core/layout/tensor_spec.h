@@ -12,9 +12,10 @@ namespace shoal::layout {
 
 // What kind of tensor a parameter is. Weight decay, Muon and quantization choose by it.
 enum class Role {
-  Embedding,  // A row for each token: the input table or the output head.
-  Matrix,     // A hidden [outputs, inputs] matrix, or a stack of them: [experts, outputs, inputs].
-  Vector,     // A norm's weight or a bias.
+  Embedding,    // A row for each token: the input table or the output head.
+  Matrix,       // A hidden [outputs, inputs] matrix, or a stack of them: [experts, outputs, inputs].
+  Vector,       // A norm's weight or a bias.
+  Convolution,  // A depthwise convolution's taps: decayed like a matrix, but otherwise treated as a vector.
 };
 
 // The hidden matrices that quantization treats specially.
@@ -23,6 +24,7 @@ enum class Use {
   QueryKeyValue,
   Down,    // An MLP's or expert's second matrix.
   Router,  // An MoE layer's gate.
+  Decay,   // It sets how fast a recurrent state forgets and learns.
 };
 
 // How a parameter is initialized when no file holds it.

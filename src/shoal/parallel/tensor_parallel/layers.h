@@ -26,6 +26,7 @@ struct Layer {
   int64_t inputs = 0;
   LayerKind kind = LayerKind::Replicated;
   const Region* region = nullptr;
+  std::span<const HeadRows> fused;
   bool in_expert = false;
   bool tied = false;  // An output head that shares the embedding's weight.
 

@@ -40,6 +40,7 @@ std::vector<Layer> find_layers(std::span<const layout::TensorSpec> tensors, std:
       Layer& layer = layers[indices.at(member.weight)];
       layer.kind = member.kind;
       layer.region = &region;
+      layer.fused = member.fused;
       layer.in_expert = member.in_expert;
     }
   }
@@ -113,27 +114,30 @@ std::vector<Heads> partition_heads(const HeadLayout& geometry, int ranks) {
 }
 
 // The outputs of a fused query, key and value matrix that belong to these heads.
-Share fused_share(const HeadLayout& geometry, const Heads& heads) {
+Share fused_share(const HeadLayout& geometry, std::span<const HeadRows> parts, const Heads& heads) {
+  const HeadRows usual[] = {{LayerKind::Query, geometry.head_dim},
+                            {LayerKind::KeyOrValue, geometry.head_dim},
+                            {LayerKind::KeyOrValue, geometry.head_dim}};
+  if (parts.empty()) parts = usual;
+  const int64_t groups = geometry.interleaved_qkv ? geometry.num_kv_heads : 1;
   Share share;
-  const auto add = [&](int64_t first_head, Range range) {
-    const Range rows{(first_head + range.begin) * geometry.head_dim,
-                     (first_head + range.end) * geometry.head_dim};
-    if (!share.empty() && share.back().end == rows.begin) {
-      share.back().end = rows.end;
-    } else {
-      share.push_back(rows);
+  int64_t first_row = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    for (const auto& [kind, width] : parts) {
+      const bool by_kv_heads = kind == LayerKind::KeyOrValue;
+      const int64_t count = (by_kv_heads ? geometry.num_kv_heads : geometry.num_heads) / groups;
+      const Range present{group * count, (group + 1) * count};
+      const Range own = present.overlap(by_kv_heads ? heads.key : heads.query);
+      const Range rows{first_row + (own.begin - present.begin) * width,
+                       first_row + (own.end - present.begin) * width};
+      first_row += count * width;
+      if (rows.empty()) continue;
+      if (!share.empty() && share.back().end == rows.begin) {
+        share.back().end = rows.end;
+      } else {
+        share.push_back(rows);
+      }
     }
-  };
-  if (!geometry.interleaved_qkv) {
-    add(0, heads.query);
-    add(geometry.num_heads, heads.key);
-    add(geometry.num_heads + geometry.num_kv_heads, heads.key);
-    return share;
-  }
-  const int64_t group = geometry.num_heads / geometry.num_kv_heads;
-  for (int64_t key = heads.key.begin; key < heads.key.end; ++key) {
-    add(2 * key, heads.query.overlap({key * group, (key + 1) * group}));
-    add((key + 1) * group + 2 * key, {0, 2});
   }
   return share;
 }
@@ -149,7 +153,7 @@ Split attention_split(const Layer& layer, const HeadLayout& geometry, int ranks)
   for (const Heads& heads : partition_heads(geometry, ranks)) {
     const Range own = by_kv_heads ? heads.key : heads.query;
     split.shares.push_back(layer.kind == LayerKind::FusedQkv
-                               ? fused_share(geometry, heads)
+                               ? fused_share(geometry, layer.fused, heads)
                                : Share{{own.begin * head_width, own.end * head_width}});
   }
   return split;

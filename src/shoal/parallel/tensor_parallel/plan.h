@@ -36,6 +36,12 @@ struct HeadLayout {
   bool interleaved_qkv = false;
 };
 
+// One of the parts of a fused matrix.
+struct HeadRows {
+  LayerKind kind;  // Query if it has rows for each query head, and KeyOrValue for each KV head.
+  int64_t width;   // The rows of one head.
+};
+
 // Matrices that are split together, as in Megatron-LM: the first ones by their outputs and the last by its
 // inputs, so that the activations between them stay split and the region costs one all-reduce.
 struct Region {
@@ -49,6 +55,8 @@ struct Region {
     std::string weight;  // The tensor's name.
     LayerKind kind;
     bool in_expert = false;  // Routed and shared experts are split whatever the user's rules say.
+    // The parts of a FusedQkv matrix, unless they are a query, a key and a value of head_dim rows each.
+    std::vector<HeadRows> fused;
   };
 
   Axis axis = Axis::None;

@@ -150,6 +150,24 @@ TEST(Plan, FollowsDescribedRegionsWhateverTheirNames) {
   EXPECT_FALSE(plan.apply(sketch.tensors[2], 0).split.cuts());
 }
 
+TEST(Plan, SplitsFusedPartsOfDifferentWidths) {
+  // Two key heads of 3 rows, each with two value heads of 5. The last two ranks share the second key head.
+  Sketch sketch;
+  sketch.add("mixer.in.weight", {26, kHidden}).add("mixer.out.weight", {kHidden, 20});
+  const auto shares = [&](bool interleaved) {
+    const std::vector<HeadRows> parts = {{LayerKind::KeyOrValue, 3}, {LayerKind::Query, 5}};
+    const std::vector<Region> regions = {
+        {Region::Axis::Heads,
+         {{.weight = "mixer.in.weight", .kind = LayerKind::FusedQkv, .fused = parts},
+          {"mixer.out.weight", LayerKind::Output}},
+         {4, 2, 3, interleaved}}};
+    return Plan(sketch.tensors, regions, {.ranks = 3}).apply(sketch.tensors[0], 0).split.shares;
+  };
+  EXPECT_THAT(shares(false),
+              ElementsAre(Share{{0, 3}, {6, 16}}, Share{{3, 6}, {16, 21}}, Share{{3, 6}, {21, 26}}));
+  EXPECT_THAT(shares(true), ElementsAre(Share{{0, 13}}, Share{{13, 21}}, Share{{13, 16}, {21, 26}}));
+}
+
 TEST(Plan, BiasesAndLoraFactorsFollowTheirLayer) {
   const Plan plan = llama(3).plan();
   const auto expect = [&](const std::string& name, std::vector<int64_t> whole, Style style,

@@ -15,11 +15,6 @@ namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
 template <typename D>
-HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
-  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
-}
-
-template <typename D>
 HWY_INLINE hn::Vec<D> normal_density(D d, hn::Vec<D> x) {
   return hn::Mul(exponential(d, hn::Mul(hn::Mul(x, x), hn::Set(d, -0.5F))), hn::Set(d, kNormalDensityAtZero));
 }

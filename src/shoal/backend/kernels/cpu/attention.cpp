@@ -86,12 +86,6 @@ struct QueryBlock {
   }
 };
 
-void multiply_by(const float* factors, float* values, int64_t count) {
-  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
-    hn::StoreU(hn::Mul(hn::LoadU(d, factors + i), hn::LoadU(d, values + i)), d, values + i);
-  });
-}
-
 void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp) {
   thread_local Scratch score_scratch, output_scratch;
   const int64_t rows = block.tokens.size();
@@ -131,11 +125,6 @@ void forward_block(const QueryBlock& block, const Matrix& out, float* logsumexp)
     scale_into(output.at(row), 1 / sums[row], own_out.at(row), output.columns);
     logsumexp[block.head * out.rows + block.tokens.begin + row] = maxima[row] + std::log(sums[row]);
   }
-}
-
-float dot(Array left, Array right, int64_t count) {
-  return sum_over(count,
-                  [&](auto d, int64_t i) HWY_ATTR { return hn::Mul(load(d, left, i), load(d, right, i)); });
 }
 
 // Turns the gradients of a softmax's outputs into those of its scores. `mean` is the sum of output x

@@ -133,6 +133,11 @@ HWY_INLINE float sum_over(int64_t count, const Term& term) {
   return sum;
 }
 
+inline float dot(Array left, Array right, int64_t count) {
+  return sum_over(count,
+                  [&](auto d, int64_t i) HWY_ATTR { return hn::Mul(load(d, left, i), load(d, right, i)); });
+}
+
 HWY_INLINE float max_of(const float* values, int64_t count) {
   Vector best = hn::Set(Wide(), std::numeric_limits<float>::lowest());
   int64_t index = 0;
@@ -140,6 +145,14 @@ HWY_INLINE float max_of(const float* values, int64_t count) {
   float result = hn::GetLane(hn::MaxOfLanes(Wide(), best));
   for (; index < count; ++index) result = HWY_MAX(result, values[index]);
   return result;
+}
+
+// Fetches values into the L2 cache. The hardware does not foresee short runs that lie far apart.
+HWY_INLINE void prefetch_values(Array values, int64_t count) {
+  constexpr int64_t kLineBytes = 64;
+  for (int64_t at = 0; at < count * bytes_of(values.dtype); at += kLineBytes) {
+    __builtin_prefetch(static_cast<const std::byte*>(values.data) + at, 0, 2);
+  }
 }
 
 HWY_INLINE void convert(Array from, Array to, int64_t count) {
@@ -164,6 +177,11 @@ HWY_INLINE hn::Vec<D> exponential(D d, hn::Vec<D> x) {
   }
   const auto scale = hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(di, biased)));
   return hn::IfThenZeroElse(hn::Lt(x, hn::Set(d, -60.0F)), hn::Mul(series, scale));
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> sigmoid(D d, hn::Vec<D> x) {
+  return hn::Div(hn::Set(d, 1.0F), hn::Add(hn::Set(d, 1.0F), exponential(d, hn::Neg(x))));
 }
 
 // Near zero, 1 - e^(-2|x|) would cancel and lose digits, so the Taylor series is used there.
@@ -195,6 +213,12 @@ HWY_INLINE float exponentiate(float* values, int64_t count, float shift) {
     const auto power = exponential(d, hn::Sub(hn::LoadU(d, values + i), hn::Set(d, shift)));
     hn::StoreU(power, d, values + i);
     return power;
+  });
+}
+
+inline void multiply_by(const float* factors, float* values, int64_t count) {
+  for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+    hn::StoreU(hn::Mul(hn::LoadU(d, factors + i), hn::LoadU(d, values + i)), d, values + i);
   });
 }
 

@@ -1,0 +1,40 @@
+#include "shoal/models/family.h"
+#include "shoal/nn/gated_delta_net.h"
+
+// Most layers are linear attention, and the others are Qwen3's attention with a gate on its output.
+shoal::nn::ModelConfig shoal::models::families::qwen3_5_text(nn::Fields& config) {
+  config.set_defaults({{"vocab_size", 248320},
+                       {"hidden_size", 4096},
+                       {"intermediate_size", 12288},
+                       {"num_hidden_layers", 32},
+                       {"num_attention_heads", 16},
+                       {"num_key_value_heads", 4},
+                       {"head_dim", 256},
+                       {"max_position_embeddings", 32768}});
+  nn::NormSpec norm = read_rms_norm(config);
+  const nn::GatedDeltaNetSpec linear{.heads = {.key_heads = config.size("linear_num_key_heads", 16),
+                                               .value_heads = config.size("linear_num_value_heads", 32),
+                                               .key_dim = config.size("linear_key_head_dim", 128),
+                                               .value_dim = config.size("linear_value_head_dim", 128)},
+                                     .conv_taps = config.size("linear_conv_kernel_dim", 4),
+                                     .norm = norm.named("norm")};
+  require(linear.heads.value_heads % linear.heads.key_heads == 0, config.source(),
+          ": \"linear_num_key_heads\" (", linear.heads.key_heads,
+          ") must divide \"linear_num_value_heads\" (", linear.heads.value_heads, ")");
+  norm.zero_centered = true;  // In all the other norms.
+
+  nn::AttentionSpec attention = read_rotary_attention(config, {.partial_rotary_factor = 0.25});
+  attention.qkv_bias = attention.output_bias = config.get("attention_bias", false);
+  attention.query_norm = norm.named("q_norm");
+  attention.key_norm = norm.named("k_norm");
+  attention.output_gate = true;
+  nn::ModelConfig model = read_model(config, norm, pre_norm_layer(norm, attention, read_gated_mlp(config)),
+                                     {.other_type = "linear_attention"});
+  const std::vector<bool> is_linear = read_layer_types(
+      config, [&](int64_t layer) { return (layer + 1) % config.size("full_attention_interval", 4) != 0; },
+      "linear_attention");
+  for (size_t i = 0; i < is_linear.size(); ++i) {
+    if (is_linear[i]) model.layers[i].mixer().module = linear;
+  }
+  return model;
+}
