@@ -78,9 +78,13 @@ class Draws:
 def training_mode(model, job, step):
     """For `reference.mean_loss`."""
     modules = dict(model.named_modules())
-    blocks = [name for name in modules if re.fullmatch(r".*\.(layers|h)\.\d+", name)]
+    in_decoder = set(model.get_decoder().modules())
+    blocks = [
+        name for name in modules if re.fullmatch(r".*\.(layers|h)\.\d+", name) and modules[name] in in_decoder
+    ]
+    children = (name for block in blocks for name, _ in modules[block].named_children())
     attention = next(
-        name for name, _ in modules[blocks[0]].named_children() if name.endswith(("attn", "attention"))
+        name for name in children if name.endswith(("attn", "attention")) and name != "linear_attn"
     )
     step_key = Key(splitmix64(np.uint64(0))).derive("dropout", step)
 

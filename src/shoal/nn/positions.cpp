@@ -59,6 +59,10 @@ Json parameters_of_layer_type(const Fields& config, const std::string& layer_typ
     merged.update(nested_fields(config, "rope_scaling").json());
     add_if_absent(merged, config, "rope_theta");
   }
+  if (merged.value("truncate", Json()) == false) {
+    config.refuse(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters",
+                  "transformers ignores \"truncate\" in this family; remove it");
+  }
   return merged;
 }
 

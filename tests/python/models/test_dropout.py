@@ -30,7 +30,7 @@ def check(scratch, model, layout, *flags, rows=None, **options):
 
 @pytest.mark.parametrize("family", cases(FAMILIES, USUAL))
 def test_each_family_drops_what_transformers_drops(tmp_path, family):
-    check(tmp_path, copy_with_config(tiny_model(family), tmp_path / "model", **RATES), ONE_PROCESS)
+    check(tmp_path, tiny_model(family, **RATES), ONE_PROCESS)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from reference import Job
-from runs import ONE_PROCESS, Layout, assert_matches, cases, train
+from runs import ONE_PROCESS, Layout, assert_matches, cases, shoal, train
 from safetensors.torch import save_file
 from tiny_families import dense
 from tiny_models import (
@@ -259,6 +259,26 @@ def test_a_new_gemma_starts_with_norms_that_scale_by_one(tmp_path):
     assert max(weight.abs().max() for name, weight in weights.items() if "norm" in name) < 1e-9
 
 
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt_neox", {"use_parallel_residual": False}),
+        (
+            "ministral3",
+            {
+                "rope_parameters": dense.FAMILIES["ministral3"]["rope_parameters"]
+                | {"llama_4_scaling_beta": 0.5}
+            },
+        ),
+    ],
+    ids=["parallel", "query-scale"],
+)
+def test_an_adapter_notices_a_setting_that_changes_no_shape(tmp_path, family, change):
+    adapter = train(tmp_path, Job(tiny_model(family), steps=0), ONE_PROCESS, "--lora-rank", 2).output
+    changed = copy_with_config(tiny_model(family), tmp_path / "model", **change)
+    assert "the settings" in shoal("export", adapter, tmp_path / "merged", "--base", changed, exit_code=2)
+
+
 def test_another_familys_key_does_nothing(tmp_path):
     model = copy_with_config(tiny_model("opt"), tmp_path / "model", rms_norm_eps=0.5)
     assert not compare(model, PROMPTS[2:], 4, "fp32").faults
@@ -283,6 +303,7 @@ def test_another_familys_key_does_nothing(tmp_path):
         ("smollm3", {"no_rope_layers": [1, 0]}),
         ("olmo3", {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}),
         ("olmo2", {"rope_parameters": {"full_attention": {"rope_type": "default"}}}),
+        ("olmo3", {"rope_parameters": {"full_attention": dense.YARN | {"truncate": False}}}),
         ("cohere2", {"logit_scale": 0}),
         ("starcoder2", {"layer_types": ["full_attention", "sliding_attention"]}),
     ],

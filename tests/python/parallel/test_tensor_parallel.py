@@ -194,6 +194,19 @@ def test_an_impossible_split_is_refused_before_anything_is_written(tmp_path):
     assert not run.output.exists()
 
 
+def test_layers_that_share_keys_must_be_split_alike(tmp_path):
+    model = tiny_model("gemma4_text")
+    specs = [
+        {"patterns": [r".*\.layers\.[01]\.self_attn\..*"], "partition_type": "skip"},
+        {"patterns": [r".*\.[qkv]_proj\.weight$"], "partition_type": "column"},
+        {"patterns": [r".*\.o_proj\.weight$"], "partition_type": "row"},
+    ]
+    config = parallel(2, partition_config={"layer_specs": specs})
+    assert (
+        "give both the same rules" in train(tmp_path, Job(model), split(2), config=config, exit_code=2).stderr
+    )
+
+
 PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (1, 7, 33)]
 EIGHT_HEADS = {
     "14-and-2": model_named,

@@ -7,10 +7,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import reference
 import torch
 import transformers
 from conftest import ROOT, hub_model
 from tiny_models import tiny_model
+from transformers import AutoTokenizer
 
 from bench.parity import qwen_moe
 from bench.parity.compare import compare
@@ -91,6 +93,30 @@ def test_small_real_models_match_transformers(name):
 )
 def test_real_models_match_transformers(name, dtype):
     assert not compare(hub_model(name), [PROMPT], 128, dtype).faults
+
+
+@heavy
+def test_olmo2_matches_transformers():
+    assert not compare(hub_model("allenai/OLMo-2-0425-1B-Instruct"), [PROMPT], 128, "fp16").faults
+
+
+@heavy
+def test_pythia_is_as_near_to_fp64_as_transformers_is():
+    # Its attention scores exceed 100,000, so fp32's rounding alone breaks the usual rule.
+    folder = hub_model("EleutherAI/pythia-160m")
+    result = compare(folder, [PROMPT], 128, "fp32")
+    assert not result.differences
+    reply = result.generated.replies[0]
+    ids = torch.tensor([[*AutoTokenizer.from_pretrained(folder).encode(PROMPT), *reply.token_ids[:-1]]])
+
+    @torch.no_grad()
+    def logprobs(dtype):
+        logits = reference.load(folder).to(dtype)(ids).logits[0, -128:]
+        return logits.double().log_softmax(-1)[range(128), reply.token_ids]
+
+    exact = logprobs(torch.float64)
+    ours, theirs = ((side - exact).abs() for side in (torch.tensor(reply.logprobs), logprobs(torch.float32)))
+    assert ours.mean() < 2 * theirs.mean()
 
 
 def compare_whole_and_on_8_ranks(folder):
