@@ -105,7 +105,7 @@ def loss_of(model):
         [(name, layout) for name in SETTINGS for layout in LAYOUTS],
         [("dora", SPLIT), ("tokens_and_biases", SPLIT), ("tied_tokens", Layout(3, 3)), ("experts", SPLIT)],
     ),
-    ids=str,
+    ids=lambda value: f"{value}-tensor{value.tensor}" if isinstance(value, Layout) else value,
 )
 def test_a_saved_adapter_goes_on_training_as_in_peft(tmp_path, name, layout):
     job = job_of(name)
