@@ -193,9 +193,18 @@ Model::Stored Model::locate_in_base(const layout::TensorSpec& spec) const {
   return {files, files->find(name) == nullptr && files->find(tied) != nullptr ? tied : name};
 }
 
+// Returns the adapter's parameter that has this one's value, or an empty name. In PEFT, a frozen copy of a
+// tied embedding or head replaces the values of both, even if the adapter then changes only one.
+std::string Model::name_in_adapter(const std::string& parameter) const {
+  if (parameters().in_adapter(parameter)) return parameter;
+  const std::string twin = tied_name(parameter);
+  return parameters().in_adapter(twin) && !parameters().adapter()->trains_in_full(twin) ? twin : "";
+}
+
 Model::Stored Model::locate(const layout::TensorSpec& spec) const {
-  if (!adapter_ || !parameters().in_adapter(spec.name)) return locate_in_base(spec);
-  const std::vector<std::string> names = parameters().adapter()->accepted_names(spec.name);
+  const std::string parameter = adapter_ ? name_in_adapter(spec.name) : "";
+  if (parameter.empty()) return locate_in_base(spec);
+  const std::vector<std::string> names = parameters().adapter()->accepted_names(parameter);
   for (const std::string& name : names) {
     if (adapter_->find(nn::kAdapterPrefix + name) != nullptr) return {&*adapter_, nn::kAdapterPrefix + name};
   }
@@ -213,7 +222,7 @@ std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::p
             "; its weights do not fit the model's config");
     // A resized embedding or head is read from the adapter, and its shape is checked there.
     const bool may_be_resized = config_.vocabulary_size != base_config_.vocabulary_size &&
-                                &files == base_files() && parameters().in_adapter(spec.name);
+                                &files == base_files() && !name_in_adapter(spec.name).empty();
     require(may_be_resized || tensor->shape == spec.whole_shape(), folder, ": ", stored.name, " has shape [",
             join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
     unused.erase(stored.name);

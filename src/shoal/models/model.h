@@ -114,6 +114,7 @@ class Model {
   // Returns the names of the tensors that are to be copied.
   std::vector<std::string> check(const hub::WeightFiles& files, const fs::path& folder) const;
   void check_unused_in_adapter(const std::set<std::string>& unused, const fs::path& folder) const;
+  std::string name_in_adapter(const std::string& parameter) const;
   std::string tied_name(const std::string& name) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
   nn::Packing packing_from(const nn::PackedFormat& format, const AdapterReader::RowReader& read_own) const;

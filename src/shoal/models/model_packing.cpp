@@ -29,7 +29,7 @@ DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
   if (parameters().adapter() != nullptr && parameters().adapter()->changes_table(spec.name))
     return DType::Fp32;
   const bool is_stored_otherwise =
-      adapter_ && parameters().in_adapter(spec.name) && adapter_->find(locate(spec).name)->dtype != dtype;
+      adapter_ && !name_in_adapter(spec.name).empty() && adapter_->find(locate(spec).name)->dtype != dtype;
   return is_stored_otherwise ? DType::Fp32 : dtype;
 }
 

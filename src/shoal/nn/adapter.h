@@ -63,6 +63,8 @@ class Adapter {
     return own_.contains(parameter) || copies_.contains(parameter);
   }
 
+  bool trains_in_full(const std::string& parameter) const { return trained_in_full_.contains(parameter); }
+
   // The tensors that PEFT expects for such a parameter, without kAdapterPrefix. A tied one is saved twice.
   struct SavedName {
     std::string name;

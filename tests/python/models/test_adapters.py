@@ -14,7 +14,7 @@ import torch
 from conftest import SHOAL
 from mock_hub import NAME, MockHub
 from reference import Job
-from runs import MOST_RANKS, ONE_PROCESS, SHARDED, assert_generates_as, shoal, train
+from runs import MOST_RANKS, ONE_PROCESS, SHARDED, assert_generates_as, cases, shoal, train
 from safetensors.torch import save_file
 from tiny_models import (
     VOCABULARY,
@@ -64,6 +64,7 @@ VARIANTS = {
     ),
     "final_norm_in_full": ("qwen3", {"modules_to_save": ["norm"]}),
     "resized": ("phi", {"vocabulary": 103}),
+    "resized_target": ("llama_tied", {"vocabulary": 103, "target_modules": ["k_proj", "embed_tokens"]}),
     "resized_in_full": ("llama_tied", {"vocabulary": 103, "modules_to_save": ["embed_tokens", "lm_head"]}),
     "resized_tokens": ("llama_tied", {"vocabulary": 103, "trainable_token_indices": [PROMPTS[1][7], 101]}),
     "experts": ("mixtral", {}),
@@ -101,8 +102,11 @@ def test_a_peft_adapter_generates_and_exports_as_peft_computes(tmp_path, variant
     torch.testing.assert_close(logits_of(reference.load(tmp_path)), logits_of(oracle), rtol=1e-5, atol=1e-4)
 
 
-def test_an_adapter_with_a_larger_vocabulary_trains_on_its_new_tokens(tmp_path):
-    family, options = VARIANTS["resized_in_full"]
+@pytest.mark.parametrize(
+    "variant", cases(["resized_in_full", "resized_target", "resized_tokens"], ["resized_in_full"])
+)
+def test_an_adapter_with_a_larger_vocabulary_trains_on_its_new_tokens(tmp_path, variant):
+    family, options = VARIANTS[variant]
     adapter = tiny_adapter(tiny_model(family), **options)
     ids = [3, 102, 99, 7, 100]
     run = train(

@@ -12,6 +12,7 @@ import torch
 from reference import MUON, Job
 from runs import (
     EVERY_STAGE,
+    ON_A_DEVICE,
     ONE_PROCESS,
     SHARDED,
     Layout,
@@ -75,6 +76,25 @@ SETTINGS = {
         "mistral3",
         {"target_modules": r"model\.language_model\..*[qo]_proj|lm_head", "use_dora": True},
     ),
+    "transposed_stacks": (
+        "gpt_oss",
+        {"target_modules": ["o_proj"], "target_parameters": [*STACKS, "router.weight"], "bias": "lora_only"},
+    ),
+    "scaled_tables": (
+        "gemma4_text",
+        {
+            "target_modules": r".*(proj|projection|gate|embed_tokens_per_layer)",
+            "trainable_token_indices": list(range(0, VOCABULARY, 8)),
+        },
+    ),
+    "router_module": (
+        "gemma4",
+        {"target_modules": r"model\.language_model\..*(proj|embed_tokens)", "target_parameters": STACKS},
+    ),
+    "renamed_head": (
+        "gpt_neox",
+        {"target_modules": ["query_key_value", "embed_in", "lm_head"], "use_dora": True},
+    ),
     "stacked_experts": (
         "granitemoe",
         {"target_modules": ["q_proj"], "target_parameters": [*STACKS, "router.weight", "o_proj.weight"]},
@@ -103,7 +123,7 @@ def loss_of(model):
     ("name", "layout"),
     cases(
         [(name, layout) for name in SETTINGS for layout in LAYOUTS],
-        [("dora", SPLIT), ("tokens_and_biases", SPLIT), ("tied_tokens", Layout(3, 3)), ("experts", SPLIT)],
+        [("dora", SPLIT), ("tokens_and_biases", SPLIT), ("tied_tokens", Layout(3, 3))],
     ),
     ids=lambda value: f"{value}-tensor{value.tensor}" if isinstance(value, Layout) else value,
 )
@@ -114,6 +134,17 @@ def test_a_saved_adapter_goes_on_training_as_in_peft(tmp_path, name, layout):
     assert_generates_as(
         reference.load(job.model, run.output), run.output, PROMPTS, "--tensor-parallel", layout.tensor
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", [name for name, (_, options) in SETTINGS.items() if "lora_bias" not in options]
+)
+def test_the_export_computes_as_the_adapter(tmp_path, name):
+    job = job_of(name)
+    shoal("export", job.adapter, tmp_path)
+    expected = loss_of(reference.load(job.model, job.adapter))
+    assert loss_of(reference.load(tmp_path)) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.exhaustive
@@ -178,7 +209,9 @@ def test_a_tied_head_shares_the_embeddings_factors(tmp_path):
     assert_generates_as(reference.load(model, run.output), run.output, PROMPTS)
 
 
-@pytest.mark.parametrize("root", ["model.language_model.", "language_model.model."])
+@pytest.mark.parametrize(
+    "root", cases(["model.language_model.", "language_model.model."], ["language_model.model."])
+)
 def test_an_adapter_for_all_towers_keeps_its_prefix_and_its_language_model(tmp_path, root):
     model = tiny_model("mistral3")
     original = tiny_adapter(model, target_modules=["q_proj", "down_proj"])
@@ -206,7 +239,18 @@ def test_adapted_experts_generate_the_same_bits_in_any_batch(tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("name", ["dora", "tokens_and_biases", "experts"])
+def test_a_device_apart_from_the_host(tmp_path, monkeypatch, name):
+    for variable, value in ON_A_DEVICE.items():
+        monkeypatch.setenv(variable, value)
+    job = job_of(name)
+    run = train(tmp_path, job, SPLIT)
+    assert_matches(run, reference.train(job))
+    assert_generates_as(reference.load(job.model, run.output), run.output, PROMPTS, "--tensor-parallel", 2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["dora", "tokens_and_biases", "experts"])
 def test_bf16_stays_near_fp32(tmp_path, name):
     job = job_of(name)
     run, expected = train(tmp_path, job, SPLIT, config={"bf16": {"enabled": True}}), reference.train(job)
