@@ -195,6 +195,11 @@ def test_the_fast_forms_generate_and_wait_once_a_pass(counts):
     assert extra_waits <= result.generated.stats["passes"] - one_pass
 
 
+def test_flash_attention_takes_prompts_whose_first_blocks_were_freed(counts):
+    assert not compare(aligned("mistral"), PROMPTS[:1], 3, "fp16", "--max-batch-tokens", 19).faults
+    assert counts()["aten::_flash_attention_forward"] > 0
+
+
 def test_decoding_waits_for_no_expert_without_grouped_products(counts):
     waits = []
     for new_tokens in (1, 9):

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from tiny_models import copy_with_config, read_weights, tiny_adapter, tiny_model
 
 from bench.generation import generate
+from bench.parity.compare import compare
 
 PROMPTS = [random_ids(length, seed=length) for length in (2, 41)]
 SPLIT = ("--tensor-parallel", min(3, MOST_RANKS))
@@ -86,6 +87,32 @@ def test_a_gpu_generates_the_same(monkeypatch):
         monkeypatch.setenv(name, value)
     model = tiny_model("deepseek_v3", rope_interleave=False)
     assert_generates_as(reference.load(model), model, PROMPTS, "--max-batch-tokens", 13)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_published_head_sizes_past_one_span_of_keys(dtype):
+    sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    assert not compare(
+        tiny_model("deepseek_v3", max_position_embeddings=512, **sizes), [random_ids(290, seed=0)], 6, dtype
+    ).faults
+
+
+@pytest.mark.exhaustive
+def test_generation_refuses_a_plan_that_cuts_through_heads(tmp_path):
+    plan = {"layers.*.self_attn.kv_b_proj": "colwise"}
+    model = copy_with_config(tiny_model("deepseek_v3"), tmp_path / "model", base_model_tp_plan=plan)
+    _, stderr = run(
+        model,
+        "--prompts",
+        "/dev/stdin",
+        "--json",
+        "--tensor-parallel",
+        2,
+        stdin=b'{"input_ids": [1]}',
+        exit_code=2,
+    )
+    assert "kv_b_proj.weight whole or split by heads" in stderr
 
 
 @pytest.mark.parametrize("change", [{"num_key_value_heads": 1}, {"qk_rope_head_dim": 5}], ids=str)

@@ -41,7 +41,7 @@ nn::LatentAttentionSpec read_latent_attention(const nn::Fields& config) {
 }  // namespace
 
 nn::ModelConfig deepseek_v3(nn::Fields& config) {
-  config.set_defaults({{"max_position_embeddings", 4096}});
+  config.set_defaults({{"max_position_embeddings", 4096}, {"num_experts_per_tok", 8}});
   const nn::NormSpec norm = read_rms_norm(config);
   nn::ModelConfig model =
       read_model(config, norm, pre_norm_layer(norm, read_latent_attention(config), read_gated_mlp(config)));

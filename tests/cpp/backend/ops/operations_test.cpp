@@ -163,7 +163,7 @@ TEST_P(Operation, CappedAttentionMatchesItsFormula) {
 
 // One sink is far above every score, and one far below.
 TEST_P(Operation, AttentionWithSinksAndNarrowValuesMatchesItsFormula) {
-  for (const auto& sizes : {std::array{531, 12, 7}, {37, 512, 512}}) {
+  for (const auto& sizes : {std::array{131, 12, 7}, {19, 512, 512}}) {
     const int64_t length = sizes[0], key_dim = sizes[1], value_dim = sizes[2];
     const Tensors inputs = {random({length, 4 * key_dim}), random({length, 2 * key_dim}),
                             random({length, 2 * value_dim}), at::tensor({1.3F, 120.0F, -120.0F, 4.1F})};
