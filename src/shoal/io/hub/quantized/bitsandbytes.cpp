@@ -21,15 +21,15 @@ QuantizationConfig read_quant_state(const TensorSource& stored) {
 // With double quantization the scales are codes themselves.
 TensorSource read_absmax(QuantizedFiles& files, const std::string& name, const QuantizationConfig& state) {
   if (state.value("nested_blocksize").is_null()) return files.take(name + ".absmax", {"F32", "F16", "BF16"});
-  const TensorSource codes = files.take(name + ".absmax", {"U8"});
+  const Grid codes{files.take(name + ".absmax", {"U8"}),
+                   stored_code_book(files.take(name + ".nested_quant_map"), 8)};
   const Json offset = state.value("nested_offset");
   if (!offset.is_number()) state.refuse("nested_offset", "it must be a number");
-  return dequantized(name + ".absmax",
-                     {.shape = {1, codes.tensor.elements()},
-                      .codes = {codes, stored_code_book(files.take(name + ".nested_quant_map"), 8)},
-                      .block = {1, state.extent("nested_blocksize")},
-                      .scales = Grid::of_numbers(files.take(name + ".nested_absmax")),
-                      .offset = offset.get<float>()});
+  return dequantized(name + ".absmax", {.shape = {1, codes.stored.tensor.elements()},
+                                        .codes = codes,
+                                        .block = {1, state.extent("nested_blocksize")},
+                                        .scales = Grid::of_numbers(files.take(name + ".nested_absmax")),
+                                        .offset = offset.get<float>()});
 }
 
 // Blocks run on from one row into the next, so the matrix is decoded as a single row. The codes' dtype may be
@@ -44,13 +44,13 @@ void add_4bit_matrix(QuantizedFiles& files, const std::string& name, const Quant
         return shape.back() > 0 && !__builtin_mul_overflow(elements, shape.back(), &elements);
       });
   if (!is_valid) state.refuse("shape", "it must list positive whole numbers");
-  TensorSource matrix =
-      dequantized(name, {.shape = {1, elements},
-                         .codes = {.stored = files.take(name),
-                                   .values = stored_code_book(files.take(name + ".quant_map"), 4),
-                                   .slots = {1, 0, 3, 2, 5, 4, 7, 6}},
-                         .block = {1, state.extent("blocksize")},
-                         .scales = Grid::of_numbers(read_absmax(files, name, state))});
+  const Grid codes{.stored = files.take(name),
+                   .values = stored_code_book(files.take(name + ".quant_map"), 4),
+                   .slots = {1, 0, 3, 2, 5, 4, 7, 6}};
+  TensorSource matrix = dequantized(name, {.shape = {1, elements},
+                                           .codes = codes,
+                                           .block = {1, state.extent("blocksize")},
+                                           .scales = Grid::of_numbers(read_absmax(files, name, state))});
   matrix.tensor.shape = shape;
   files.add(std::move(matrix));
 }

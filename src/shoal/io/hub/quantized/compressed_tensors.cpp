@@ -64,7 +64,8 @@ void find_codes(QuantizedFiles& files, const std::string& name, const Scheme& sc
 }
 
 TensorSource read_compressed_matrix(QuantizedFiles& files, const std::string& name, const Scheme& scheme) {
-  QuantizedMatrix matrix{.block = scheme.block, .scales = Grid::of_numbers(files.take(name + "_scale"))};
+  QuantizedMatrix matrix{.block = scheme.block};
+  matrix.scales = Grid::of_numbers(files.take(name + "_scale"));
   find_codes(files, name, scheme, matrix);
   if (!scheme.is_symmetric || files.has(name + "_zero_point")) {
     const TensorSource zeros = files.take(name + "_zero_point", {"I32", "I8", "F8_E4M3"});

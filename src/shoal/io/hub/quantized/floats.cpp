@@ -29,13 +29,13 @@ Dequantizer read_mxfp4(const QuantizationConfig& /*config*/) {
   return [](QuantizedFiles& files) {
     constexpr int64_t kGroup = 32;
     for (const std::string& name : files.stems("_blocks")) {
-      TensorSource codes = files.take(name + "_blocks", {"U8"}, 4);
-      const std::vector<int64_t> stored = codes.tensor.shape;
-      if (stored[3] != kGroup / 2) reject_quantized(codes, "must have blocks of 16 bytes");
-      codes.tensor.shape = {stored[0], stored[1], stored[2] * stored[3]};
+      Grid codes{files.take(name + "_blocks", {"U8"}, 4), fp4_codes(), /*transposed=*/true};
+      const std::vector<int64_t> stored = codes.stored.tensor.shape;
+      if (stored[3] != kGroup / 2) reject_quantized(codes.stored, "must have blocks of 16 bytes");
+      codes.stored.tensor.shape = {stored[0], stored[1], stored[2] * stored[3]};
       const TensorSource scales = files.take(name + "_scales", {"U8", "F8_E8M0"});
       files.add(dequantized(name, {.shape = {stored[0], stored[2] * kGroup, stored[1]},
-                                   .codes = {codes, fp4_codes(), /*transposed=*/true},
+                                   .codes = codes,
                                    .block = {kGroup, 1},
                                    .scales = Grid::of_numbers(scales, /*transposed=*/true)}));
     }

@@ -59,14 +59,13 @@ void add_gptq_matrix(QuantizedFiles& files, const std::string& module, GptqSetti
   const int64_t inputs =
       groups ? groups->tensor.elements() : parts.codes.tensor.shape[0] * kWordBits / settings.bits;
   if (settings.varies) settings.group = ceil_div(inputs, parts.scales.tensor.shape[0]);
-  files.add(dequantized(
-      module + ".weight",
-      {.shape = {parts.outputs, inputs},
-       .codes = {.stored = parts.codes, .values = integer_codes(settings.bits), .packed_down = true},
-       .block = {1, settings.group},
-       .scales = Grid::of_numbers(parts.scales, /*transposed=*/true),
-       .zeros = gptq_zero_points(parts.zeros, settings),
-       .block_of_column = groups}));
+  const Grid codes{.stored = parts.codes, .values = integer_codes(settings.bits), .packed_down = true};
+  files.add(dequantized(module + ".weight", {.shape = {parts.outputs, inputs},
+                                             .codes = codes,
+                                             .block = {1, settings.group},
+                                             .scales = Grid::of_numbers(parts.scales, /*transposed=*/true),
+                                             .zeros = gptq_zero_points(parts.zeros, settings),
+                                             .block_of_column = groups}));
 }
 
 }  // namespace

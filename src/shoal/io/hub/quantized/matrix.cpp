@@ -63,33 +63,25 @@ class GridReader {
     const Range words{codes.begin * bits_ / word_bits_, ceil_div(codes.end * bits_, word_bits_)};
     const int64_t line_stride = grid_.packed_down ? 1 : words_, word_stride = grid_.packed_down ? lines_ : 1;
     const int64_t line_bytes = words.size() * word_bits_ / 8;
-    std::vector<std::byte> bytes(lines.size() * line_bytes + sizeof(uint32_t));  // Each load takes four.
+    // Eight codes are loaded at once, and some of them may lie before or after the words that are needed.
+    std::vector<std::byte> buffer(lines.size() * line_bytes + 2 * sizeof(uint64_t));
+    std::byte* bytes = buffer.data() + sizeof(uint64_t);
     gather(grid_.stored,
            {matrix * lines_ * words_ + lines.begin * line_stride + words.begin * word_stride,
             {lines.size(), words.size()},
             {line_stride, word_stride}},
-           bytes.data());
+           bytes);
 
-    const float* values = grid_.values ? grid_.values->data() : nullptr;
-    const auto mask = static_cast<uint32_t>((uint64_t{1} << bits_) - 1);
-    const auto decode = [&, slots = grid_.slots, bits = bits_, skipped = words.begin * word_bits_](
-                            int64_t line, int64_t code) {
-      const int64_t bit = ((code & ~7) + slots[code & 7]) * bits - skipped;
-      uint32_t loaded = 0;
-      std::memcpy(&loaded, &bytes[line * line_bytes + (bit >> 3)], sizeof(loaded));
-      return values == nullptr ? std::bit_cast<float>(loaded) : values[(loaded >> (bit & 7)) & mask];
-    };
-    if (!grid_.transposed) {
-      for (int64_t line = 0; line < lines.size(); ++line) {
-        for (int64_t i = 0; i < codes.size(); ++i) out[line * stride + i] = decode(line, codes.begin + i);
-      }
-      return;
-    }
-    // Each pass fills whole cache lines of the output.
-    for (int64_t first = 0; first < lines.size(); first += kFloatsInALine) {
-      const int64_t end = std::min(first + kFloatsInALine, lines.size());
-      for (int64_t i = 0; i < codes.size(); ++i) {
-        for (int64_t line = first; line < end; ++line) out[i * stride + line] = decode(line, codes.begin + i);
+    // For a transposed grid, each pass fills whole cache lines of the output.
+    const int64_t lines_a_pass = grid_.transposed ? kFloatsInALine : 1;
+    const int64_t line_step = grid_.transposed ? 1 : stride, code_step = grid_.transposed ? stride : 1;
+    for (int64_t first = 0; first < lines.size(); first += lines_a_pass) {
+      const Unpacking pass{bytes + first * line_bytes, line_bytes,
+                           std::min(lines_a_pass, lines.size() - first), out + first * line_step, code_step};
+      if (bits_ > 8) {
+        widen(pass, codes.size());
+      } else {
+        unpack(pass, codes, words.begin * word_bits_ / 8);
       }
     }
   }
@@ -101,6 +93,46 @@ class GridReader {
   }
 
  private:
+  // Code i of line n goes to out[n + i * step].
+  struct Unpacking {
+    const std::byte* bytes;
+    int64_t line_bytes, lines;
+    float* out;
+    int64_t step;
+  };
+
+  // For numbers of 16 or 32 bits, each of which is a word.
+  void widen(Unpacking pass, int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t line = 0; line < pass.lines; ++line) {
+        uint32_t word = 0;
+        std::memcpy(&word, pass.bytes + line * pass.line_bytes + i * bits_ / 8, sizeof(word));
+        pass.out[line + i * pass.step] =
+            grid_.values ? (*grid_.values)[word & UINT16_MAX] : std::bit_cast<float>(word);
+      }
+    }
+  }
+
+  // Eight codes take `bits_` bytes. The pass lacks the first `skipped` bytes of each line.
+  void unpack(Unpacking pass, Range codes, int64_t skipped) const {
+    const float* values = grid_.values->data();
+    const uint64_t mask = grid_.values->size() - 1;
+    std::array<int64_t, 8> shifts{};
+    for (size_t i = 0; i < shifts.size(); ++i) shifts[i] = grid_.slots[i] * bits_;
+    for (int64_t first = codes.begin / 8 * 8; first < codes.end; first += 8) {
+      const int64_t begin = std::max<int64_t>(codes.begin - first, 0),
+                    end = std::min<int64_t>(codes.end - first, 8);
+      const std::byte* eight = pass.bytes + (first / 8 * bits_ - skipped);
+      for (int64_t line = 0; line < pass.lines; ++line) {
+        uint64_t loaded = 0;
+        std::memcpy(&loaded, eight + line * pass.line_bytes, sizeof(loaded));
+        int64_t at = line + (first + begin - codes.begin) * pass.step;
+        for (int64_t i = begin; i < end; ++i, at += pass.step)
+          pass.out[at] = values[(loaded >> shifts[i]) & mask];
+      }
+    }
+  }
+
   Grid grid_;
   int64_t bits_, word_bits_;
   int64_t lines_, words_;  // In one matrix, and in one line.

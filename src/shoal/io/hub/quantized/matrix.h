@@ -33,6 +33,8 @@ struct Grid {
   std::array<uint8_t, 8> slots = {0, 1, 2, 3, 4, 5, 6, 7};
 };
 
+// Do not nest braces for a Grid in its initializer: if a later member throws, GCC 12 destroys that Grid
+// twice.
 struct QuantizedMatrix {
   std::vector<int64_t> shape;  // [rows, columns], or with leading axes for a stack.
   Grid codes;
