@@ -262,6 +262,19 @@ def test_what_cannot_be_imported_is_refused_by_name(tmp_path, tag, words):
     assert words in refusal(tag, tmp_path).replace(str(tmp_path), "")
 
 
+def test_a_buffer_is_imported_if_the_model_has_it(tmp_path, tag):
+    values = torch.rand_like(read_weights(MODEL)[FROZEN])
+
+    def as_buffers(contents):
+        contents["module"] |= {FROZEN: values, "ids": torch.arange(3)}
+        contents["buffer_names"] = [FROZEN, "ids"]
+
+    edit(tag / MODEL_FILE, as_buffers)
+    weights = read_weights(imported(tag, tmp_path / "out"))
+    assert torch.equal(weights[FROZEN], values)
+    assert "ids" not in weights
+
+
 def test_without_its_config_a_checkpoint_must_not_hold_transposed_views(tmp_path, tag):
     name = "model.layers.0.self_attn.o_proj.weight"
 

@@ -174,6 +174,18 @@ void add_frozen_from_module(const TorchFile& model, std::vector<Parameter>& para
   }
 }
 
+// The state dict has whole buffers at every stage.
+void add_buffers(const TorchFile& model, const std::set<std::string>& wanted,
+                 std::vector<Parameter>& parameters) {
+  for (const Value& buffer : model.root()["buffer_names"].items()) {
+    if (!wanted.contains(buffer.text())) continue;
+    const auto [shape, extent] = model.tensor(model.root()["module"][buffer.text()]);
+    Parameter parameter{buffer.text(), shape, false, {extent}};
+    parameter.is_buffer = true;
+    parameters.push_back(std::move(parameter));
+  }
+}
+
 // Returns the trainable and frozen parameters, without buffers or the aliases of tied parameters. The two
 // files are rank 0's.
 std::vector<Parameter> locate_parameters(const TagFolder& folder, const TorchFile& model,
@@ -279,7 +291,8 @@ int64_t read_micro_batch(const Value& model, int64_t rows_per_rank) {
 
 }  // namespace
 
-ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::string>& tag) {
+ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::string>& tag,
+                               const std::set<std::string>& wanted) {
   const TagFolder folder(source, tag);
   const TorchFile model_file(folder.model_file(0));
   const Value& model = model_file.root();
@@ -298,6 +311,7 @@ ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::
           " was saved before any update; train from the model itself");
   model["global_samples"].expect(found.samples >= found.steps, "at least global_steps");
   refuse_transposed_views(found, model_file);
+  if (!wanted.empty()) add_buffers(model_file, wanted, found.parameters);
   // Stage 3 empties the tensors of the state dict, but they keep their dtype.
   found.dtype = model_file.tensor(model["module"][found.parameters.front().name]).extent.dtype;
   found.micro_batch = read_micro_batch(model, found.samples / found.steps / found.ranks);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 
 #include "shoal/training/deepspeed/folder.h"
 #include "shoal/training/deepspeed/torch_file.h"
@@ -20,6 +21,7 @@ struct Parameter {
   Extents values;                // The master weights, if it is trainable.
   std::vector<Extents> moments;  // As in kMomentNames. None before the first update.
   int64_t updates = 0;
+  bool is_buffer = false;
 };
 
 struct GroupSettings {
@@ -47,7 +49,9 @@ struct ZeroCheckpoint {
 };
 
 // Reads the pickles but no tensors. Throws an InputError that names any feature which cannot be imported.
-ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::string>& tag);
+// Buffers are left out unless they are among the `wanted` names.
+ZeroCheckpoint read_checkpoint(const fs::path& source, const std::optional<std::string>& tag,
+                               const std::set<std::string>& wanted = {});
 
 // Checks every byte of the parameters' values and moments against the archives' checksums.
 void verify(const ZeroCheckpoint& checkpoint);

@@ -32,13 +32,19 @@ struct Copies {
   }
 };
 
-void check_against_model(const ZeroCheckpoint& found, const nn::ModelConfig& config) {
+// Reads the checkpoint with those of its buffers that the model has, and checks every name and shape.
+ZeroCheckpoint read_for_model(const ImportOptions& options, const nn::ModelConfig& config) {
   require(
-      !config.storage.is_wrapped, found.folder,
+      !config.storage.is_wrapped, options.source,
       " cannot be imported for a multimodal model; save its weights with zero_to_fp32, and train from those");
   const nn::Decoder decoder(config, {});
+  std::set<std::string> names;
   std::map<std::string, std::vector<int64_t>> wanted;
-  for (const layout::TensorSpec& spec : decoder.parameters().specs()) wanted[spec.name] = spec.shape;
+  for (const layout::TensorSpec& spec : decoder.parameters().specs()) {
+    names.insert(spec.name);
+    wanted[spec.name] = spec.shape;
+  }
+  ZeroCheckpoint found = deepspeed::read_checkpoint(options.source, options.tag, names);
   constexpr const char* kRemedy = "; give the model that it was trained from as --model";
   for (const Parameter& parameter : found.parameters) {
     const auto place = wanted.extract(parameter.name);
@@ -48,7 +54,7 @@ void check_against_model(const ZeroCheckpoint& found, const nn::ModelConfig& con
             join(parameter.shape.sizes), "], but the model's config calls for [", join(place.mapped()), "]",
             kRemedy);
   }
-  if (wanted.empty()) return;
+  if (wanted.empty()) return found;
   reject(found.folder, " has no tensor ", wanted.begin()->first, kRemedy,
          ", and save without exclude_frozen_parameters");
 }
@@ -102,7 +108,8 @@ void write_copies(const Copies& copies, const fs::path& folder, const std::strin
 void plan_copies(const ZeroCheckpoint& found, Copies& weights, Copies& moments) {
   for (const Parameter& parameter : found.parameters) {
     const std::vector<int64_t>& shape = parameter.shape.sizes;
-    weights.add({parameter.name, shape, parameter.trainable ? DType::Fp32 : found.dtype}, parameter.values);
+    const DType untrained = parameter.is_buffer ? parameter.values.front().dtype : found.dtype;
+    weights.add({parameter.name, shape, parameter.trainable ? DType::Fp32 : untrained}, parameter.values);
     for (size_t i = 0; i < parameter.moments.size(); ++i) {
       moments.add({engine::state_tensor_name(parameter.name, deepspeed::kMomentNames[i]), shape, DType::Fp32},
                   parameter.moments[i]);
@@ -132,7 +139,7 @@ void report_settings(const ZeroCheckpoint& found) {
   }
   std::vector<std::string> frozen;
   for (const Parameter& parameter : found.parameters) {
-    if (!parameter.trainable) frozen.push_back(parameter.name);
+    if (!parameter.trainable && !parameter.is_buffer) frozen.push_back(parameter.name);
   }
   if (!frozen.empty()) {
     log_info("Frozen tensors: ", frozen.size(), ", such as ", frozen.front(), "; --freeze keeps them so");
@@ -143,10 +150,9 @@ void report_settings(const ZeroCheckpoint& found) {
 
 void import_deepspeed(const ImportOptions& options, const std::function<void()>& throw_if_stopped) {
   require_empty(options.output);
-  const ZeroCheckpoint found = deepspeed::read_checkpoint(options.source, options.tag);
   const fs::path model_folder = hub::resolve_model(options.model, hub::RequiredFiles::Metadata);
   const nn::ModelConfig config = models::read_model_config(model_folder);
-  check_against_model(found, config);
+  const ZeroCheckpoint found = read_for_model(options, config);
   log_info("Importing ", found.folder, ": step ", found.steps, ", from ", found.ranks, " ranks");
   deepspeed::verify(found);
 
