@@ -2,6 +2,7 @@
 
 #include <ATen/core/grad_mode.h>
 
+#include "shoal/backend/accelerator/pair_multiplier.h"
 #include "shoal/backend/kernels/cpu/logits.h"
 #include "shoal/backend/ops/activation.h"
 #include "shoal/backend/ops/autograd.h"
@@ -12,11 +13,24 @@
 namespace shoal::ops {
 namespace {
 
-// Returns each row's loss, and replaces the logits with the gradient of scale x that loss.
-at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale) {
+// Where the gradient of the logits goes: usually over the logits themselves. If only products that round it
+// to bf16 will read it, it takes the first half of each row in that format, which halves what they must load.
+at::Tensor gradient_place(const at::Tensor& logits, const at::Tensor& hidden, const OutputLayer& layer) {
+  const bool only_multiplied = layer.softcap == 0 && layer.bias == nullptr && layer.packed == nullptr &&
+                               !layer.sum_parts && !layer.adapt;
+  const bool rounded = only_multiplied && accelerator::has_cpu_kernels(logits) &&
+                       accelerator::pair_multiplier() != nullptr && hidden.scalar_type() == at::kBFloat16 &&
+                       layer.weight.value().scalar_type() == at::kBFloat16;
+  return rounded ? logits.view(at::kBFloat16).narrow(1, 0, logits.size(1)) : logits;
+}
+
+// Returns each row's loss, and writes the gradient of scale x that loss to its gradient_place.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, float scale,
+                         const at::Tensor& gradient) {
   at::Tensor losses = at::empty({logits.size(0)}, logits.options());
   if (accelerator::has_cpu_kernels(logits)) {
-    kernels::cross_entropy(matrix_of(logits), targets.data_ptr<int64_t>(), scale, losses.data_ptr<float>());
+    kernels::cross_entropy(matrix_of(logits), targets.data_ptr<int64_t>(), scale, losses.data_ptr<float>(),
+                           matrix_of(gradient));
     return losses;
   }
   const at::Tensor columns = targets.unsqueeze(1);
@@ -88,8 +102,9 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     if (capped) logits.copy_(tangents).mul_(layer.softcap);
     const at::Tensor wanted = targets.narrow(0, first, count);
     const float scale = gradient_scale.value_or(0);
+    const at::Tensor gradient = gradient_place(logits, hidden, layer);
     result.sum += (layer.sum_parts ? vocab_parallel_cross_entropy(logits, wanted, scale, layer)
-                                   : cross_entropy(logits, wanted, scale))
+                                   : cross_entropy(logits, wanted, scale, gradient))
                       .sum(at::kDouble);
     if (!gradient_scale) continue;
     if (capped) at::tanh_backward_out(logits, logits, tangents);
@@ -102,11 +117,11 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     if (layer.packed != nullptr) {
       input_gradient.copy_(layer.packed->multiply_transposed(logits, ids));
     } else {
-      matmul_into(input_gradient, logits, weight.value(), {.may_round = true});
+      matmul_into(input_gradient, gradient, weight.value(), {.may_round = true});
     }
     if (adapter) input_gradient.add_(adapter->inputs.grad());
     if (weight.trainable()) {
-      matmul_into(weight.gradient_sink(), logits.t(), inputs, {.accumulate = true, .may_round = true});
+      matmul_into(weight.gradient_sink(), gradient.t(), inputs, {.accumulate = true, .may_round = true});
     }
   }
   return result;

@@ -34,13 +34,13 @@ double softmax_weights(const float* logits, int64_t count, float largest, float 
   return total;
 }
 
-float cross_entropy_row(float* logits, int64_t count, int64_t target, float scale) {
+float cross_entropy_row(float* logits, int64_t count, int64_t target, float scale, Array gradient) {
   const float largest = max_of(logits, count);
   const float below_largest = largest - logits[target];
   const double total = softmax_weights(logits, count, largest, 1, logits);
-  const double target_gradient = (logits[target] / total - 1) * scale;
-  scale_into({logits}, static_cast<float>(scale / total), {logits}, count);
-  logits[target] = static_cast<float>(target_gradient);
+  auto target_gradient = static_cast<float>((logits[target] / total - 1) * scale);
+  scale_into({logits}, static_cast<float>(scale / total), gradient, count);
+  convert({&target_gradient}, gradient + target, 1);
   return static_cast<float>(std::log(total) + below_largest);
 }
 
@@ -65,10 +65,11 @@ double softmax_weights(std::span<const float> logits, float largest, float tempe
                                                weights.data());
 }
 
-void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses) {
+void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses,
+                   const Matrix& gradient) {
   parallel_for(logits.rows, [&](int64_t row) {
-    losses[row] =
-        HWY_DYNAMIC_DISPATCH(cross_entropy_row)(row_of(logits, row), logits.columns, targets[row], scale);
+    losses[row] = HWY_DYNAMIC_DISPATCH(cross_entropy_row)(row_of(logits, row), logits.columns, targets[row],
+                                                          scale, gradient.at(row));
   });
 }
 

@@ -15,7 +15,9 @@ float largest_of(std::span<const float> logits);
 double softmax_weights(std::span<const float> logits, float largest, float temperature,
                        std::span<float> weights);
 
-// Writes each row's loss, and replaces the fp32 logits with the gradient of `scale` times that loss.
-void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses);
+// Writes each row's loss, and the gradient of `scale` times that loss. The fp32 logits are overwritten. The
+// gradient may have any dtype, and each of its rows may start where that row of the logits does.
+void cross_entropy(const Matrix& logits, const int64_t* targets, float scale, float* losses,
+                   const Matrix& gradient);
 
 }  // namespace shoal::kernels
