@@ -73,6 +73,10 @@ void DecoderLayer::describe(Description& description) const {
     if (sublayer.output_norm) sublayer.output_norm->describe(description, hidden, /*output_is_needed=*/false);
     // In a post-norm model every module reads some sum norm's output, which is counted with its own.
     if (sublayer.sum_norm) sublayer.sum_norm->describe(description, hidden, input_is_needed);
+    // A module that reads the residual stream itself, as in OLMo 2, keeps it alive.
+    if (input_is_needed && sublayer.input == Input::Residual && !sublayer.input_norm && !sublayer.sum_norm) {
+      description.save(description.value_bytes() * hidden);
+    }
     // In fp32 no norm converts its input, so two norms of the layer's input save the same tensor.
     if (sublayer.input == Input::LayerInput && sublayer.input_norm && description.dtype == DType::Fp32) {
       description.save(-kFp32Bytes * hidden);

@@ -62,7 +62,7 @@ bool MoE::describe(Description& description) const {
     if (norms->output) norms->output->describe(description, hidden, /*output_is_needed=*/false);
   }
   if (routed_norms_.input && shared_norms_.input) description.save(-activation);  // Both save one tensor.
-  return router_needs_input || shared_needs_input;
+  return !routed_norms_.input && (router_needs_input || shared_needs_input);      // A norm has counted it.
 }
 
 }  // namespace shoal::nn

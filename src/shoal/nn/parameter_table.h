@@ -61,8 +61,10 @@ class ParameterTable {
   // As in PEFT, an adapter holds a copy of it if it belongs to one of the `modules_to_save`.
   const Vector& add_buffer(layout::TensorSpec spec) {
     spec.trainable = false;
+    buffers_.insert(spec.name);
     return add_vector(std::move(spec));
   }
+  bool is_buffer(const std::string& name) const { return buffers_.contains(name); }
 
   // Call this after adding every parameter. It refuses a glob or module name that matched nothing, and a
   // model with nothing to train.
@@ -113,7 +115,7 @@ class ParameterTable {
   std::vector<UnitSpec> units_;
   std::deque<UnitWeights> unit_weights_;
   std::optional<Adapter> adapter_;
-  std::set<std::string> used_globs_;
+  std::set<std::string> buffers_, used_globs_;
 };
 
 }  // namespace shoal::nn

@@ -77,9 +77,7 @@ bool PerLayerInput::describe(Description& description) const {
   // The gate is saved. On the CPU, backward recomputes the product from it.
   const bool saves_product = projection_.describe(description) && description.on_gpu;
   description.save((saves_product ? 2 : 1) * description.value_bytes() * spec_.width);
-  // No norm comes before this module, so nothing else counts its input.
-  if (gate_.describe(description)) description.save(description.value_bytes() * gate_.inputs().size());
-  return false;
+  return gate_.describe(description);
 }
 
 }  // namespace shoal::nn

@@ -61,7 +61,7 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
     for (const ops::Parameter* parameter : members.parameters) {
       const TensorSpec& spec = parameter->spec();
       add_tensor(unit, spec);
-      parameters += spec.whole_elements();
+      if (!decoder.parameters().is_buffer(spec.name)) parameters += spec.whole_elements();
       if (spec.role != layout::Role::Embedding || &spec == &head) multiplies_per_token += spec.elements();
       if (spec.trainable) unsplit_trainable += spec.whole_elements();
       // With 16-bit values, a GPU writes a weight's gradient to an fp32 temporary before it accumulates it.

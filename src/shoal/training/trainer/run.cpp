@@ -45,6 +45,7 @@ void log_plan(const tensor_parallel::Plan& plan, bool in_full) {
 std::string describe(const models::Model& model) {
   int64_t all = 0, trainable = 0;
   for (const layout::TensorSpec& spec : model.parameters().specs()) {
+    if (model.parameters().is_buffer(spec.name)) continue;
     all += spec.whole_elements();
     if (spec.trainable) trainable += spec.whole_elements();
   }
