@@ -22,6 +22,14 @@ def lossless_dtype(folder: Path) -> torch.dtype:
     return torch.bfloat16 if stored == {"BF16"} else torch.float16 if stored == {"F16"} else torch.float32
 
 
+def round_gemma_scales(module: torch.nn.Module, rounding: torch.dtype) -> None:
+    """Gemma holds the scales of its embeddings and layers in the weights' dtype."""
+    if hasattr(module, "scalar_embed_scale"):
+        module.embed_scale = torch.tensor(module.scalar_embed_scale).to(rounding)
+    if hasattr(module, "layer_scalar"):
+        module.layer_scalar = module.get_buffer("layer_scalar").to(rounding)
+
+
 def widen_while_running(module: torch.nn.Module, rounding: torch.dtype) -> None:
     """The module's own weights are fp32 only during its forward pass, which halves a large model's memory."""
     stored = [(weight, weight.data) for weight in module.parameters(recurse=False)]
@@ -69,12 +77,9 @@ class Oracle:
         ).eval()
         if getattr(self._model.config.get_text_config(), "attn_logit_softcapping", None):
             self._model.set_attn_implementation("eager")  # The default form ignores the cap.
-        # Gemma rounds the scale of its embeddings to the weights' dtype, so it is rounded as they are.
-        embedding = self._model.get_input_embeddings()
-        if hasattr(embedding, "scalar_embed_scale"):
-            embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale).to(DTYPES[dtype])
         self._routing_gaps: list[torch.Tensor] = []  # Of the latest pass: [tokens] for each sparse layer.
         for module in self._model.modules():
+            round_gemma_scales(module, DTYPES[dtype])
             is_sigmoid_router = hasattr(module, "e_score_correction_bias")  # Its weight is never rounded.
             widen_while_running(module, torch.float32 if is_sigmoid_router else DTYPES[dtype])
             if type(module).__name__.lower().endswith(("topkrouter", "textrouter")):

@@ -110,13 +110,13 @@ def is_transposed(name, config):
 
 def muon_and_adamw(groups, params, config):
     def block_rows(group):
-        """Each matrix of the files is orthogonalised alone. Granite's and gpt-oss's fuse gate and up."""
+        """Each matrix of the files is orthogonalised alone. Some families' files fuse gate and up."""
         name, weight = group["name"], group["params"][0]
         if params.get("per_head_muon") and fnmatch.fnmatchcase(name, "*.[qkv]_proj.weight"):
             return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if is_transposed(name, config):
             return weight.shape[-1]
-        if name.endswith("experts.gate_up_proj") and config.model_type != "granitemoe":
+        if name.endswith("experts.gate_up_proj") and config.model_type not in ("granitemoe", "gemma4_text"):
             return weight.shape[1] // 2
         return weight.shape[-2]
 

@@ -54,7 +54,8 @@ class RunningMean final : public Module {
   Linear in_, out_;
 };
 
-// No two neighbouring layers have the same mixer, head sizes or norms, and one has three sublayers.
+// No two neighbouring layers have the same mixer, head sizes or norms, and one has three sublayers. The last
+// two read the keys and values of earlier ones.
 ModelConfig mixed_model() {
   const NormSpec norm{.epsilon = 1e-5F};
   const auto rope = std::make_shared<const Rope>(Fields(Json::object(), "the test"), 8, 64, RopeTraits());
@@ -69,10 +70,21 @@ ModelConfig mixed_model() {
   const SublayerSpec mlp{.module = MlpSpec{.intermediate_size = 40}, .input_norm = norm.named("c")};
   const SublayerSpec parallel_mlp{.module = MlpSpec{.prefix = "side.", .intermediate_size = 18},
                                   .input = SublayerSpec::Input::LayerInput};
+  const auto sharing = [](SublayerSpec sublayer, std::optional<int64_t> kv_layer) {
+    AttentionSpec& attention = *sublayer.module.get_if<AttentionSpec>();
+    attention.shares_kv = !kv_layer;
+    attention.kv_layer = kv_layer;
+    return sublayer;
+  };
   return {.vocabulary_size = kVocabulary,
           .hidden_size = kHidden,
           .embedding_size = kHidden,
-          .layers = {{{narrow, mlp}}, {{wide, mlp}}, {{mean}}, {{narrow, mlp, parallel_mlp}}},
+          .layers = {{{sharing(narrow, {}), mlp}},
+                     {{sharing(wide, {}), mlp}},
+                     {{mean}},
+                     {{narrow, mlp, parallel_mlp}},
+                     {{sharing(wide, 1), mlp}},
+                     {{sharing(narrow, 0)}}},
           .final_norm = norm.named("norm"),
           .tied = true};
 }
@@ -102,15 +114,23 @@ TEST(Decoder, GeneratesFromUnlikeLayersWhatItComputesInTraining) {
           .states.mm(table.at(config.head_weight()).value().t());
 
   Cache cache(decoder.describe().cache, DType::Fp32, {.blocks = 3, .sliding_blocks = 3});
-  for (const layout::Range part : {layout::Range{0, 13}, {13, 20}, {20, kTokens}}) {
-    const std::array chunks = {layout::PagedChunk{part.begin, part.size(), {2, 0}}};
-    const AttentionMetadata metadata{cache, chunks, {&kTokens, 1}};
-    const at::Tensor logits = decoder.logits({.ids = ids.slice(0, part.begin, part.end),
-                                              .offsets = {0, part.size()},
-                                              .wanted = at::tensor({part.size() - 1}),
+  // Each pass has two chunks of the sequence. No token is wanted, then several runs of them, then all.
+  const auto run_pass = [&](int64_t begin, int64_t middle, int64_t end, const std::vector<int64_t>& wanted) {
+    const std::array chunks = {layout::PagedChunk{begin, middle - begin, {2, 0}},
+                               layout::PagedChunk{middle, end - middle, {2, 0}}};
+    const std::array lengths = {kTokens, kTokens};
+    const AttentionMetadata metadata{cache, chunks, lengths};
+    const at::Tensor positions = at::tensor(wanted, at::kLong);
+    const at::Tensor logits = decoder.logits({.ids = ids.slice(0, begin, end),
+                                              .offsets = {0, middle - begin, end - begin},
+                                              .wanted = positions - begin,
                                               .attention_metadata = &metadata});
-    EXPECT_LT((logits[0] - expected[part.end - 1]).abs().max().item<float>(), 1e-4) << part.end;
-  }
+    ASSERT_EQ(logits.size(0), std::ssize(wanted));
+    EXPECT_TRUE(logits.allclose(expected.index_select(0, positions), 0, 1e-4)) << begin;
+  };
+  run_pass(0, 2, 5, {});
+  run_pass(5, 13, 19, {6, 7, 12, 13, 14, 18});
+  run_pass(19, 20, kTokens, {19, 20});
 }
 
 TEST(Decoder, SplitsAndCachesEachLayerByItsOwnHeads) {

@@ -36,10 +36,10 @@ GEMMA4 = {
 }
 
 
-def soften_attention(model):
-    """Gemma 4 does not scale its scores, so norms near 1 would give nearly all the weight to one key."""
+def soften(model):
+    """With norms near 1, unscaled scores and three branches a layer would magnify every rounding error."""
     for name, parameter in model.named_parameters():
-        if name.endswith("q_norm.weight"):
+        if name.endswith("q_norm.weight") or ".post_" in name:
             parameter.mul_(0.3)
 
 
@@ -60,7 +60,7 @@ FAMILIES = {
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 11,
         "vocab_size_per_layer_input": 101,
-        "adjust": soften_attention,
+        "adjust": soften,
     },
     # Like 26B-A4B: experts, and full layers whose values are their keys.
     "gemma4": {
@@ -87,6 +87,6 @@ FAMILIES = {
             "use_clipped_linears": True,
         },
         "audio_config": {**TOWER, "subsampling_conv_channels": [8, 4], "output_proj_dims": 12},
-        "adjust": soften_attention,
+        "adjust": soften,
     },
 }
