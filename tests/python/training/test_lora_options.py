@@ -91,6 +91,10 @@ SETTINGS = {
         "gemma4",
         {"target_modules": r"model\.language_model\..*(proj|embed_tokens)", "target_parameters": STACKS},
     ),
+    "latent_dora": (
+        "deepseek_v3",
+        {"target_modules": ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"], "use_dora": True},
+    ),
     "renamed_head": (
         "gpt_neox",
         {"target_modules": ["query_key_value", "embed_in", "lm_head"], "use_dora": True},
@@ -227,6 +231,17 @@ def test_an_adapter_for_all_towers_keeps_its_prefix_and_its_language_model(tmp_p
     assert loss_of(reference.load(tmp_path / "merged")) == pytest.approx(
         loss_of(reference.load(model, original)), rel=1e-5
     )
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_may_name_the_head_as_transformers_4_did(tmp_path):
+    job = job_of("renamed_head")
+    adapter = shutil.copytree(job.adapter, tmp_path / "adapter")
+    tensors = {name.replace("lm_head", "embed_out"): tensor for name, tensor in read_weights(adapter).items()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace("lm_head", "embed_out"))
+    assert_generates_as(reference.load(job.model, job.adapter), adapter, PROMPTS)
 
 
 def test_adapted_experts_generate_the_same_bits_in_any_batch(tmp_path):
