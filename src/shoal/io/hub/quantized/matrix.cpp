@@ -117,6 +117,7 @@ class GridReader {
   void unpack(Unpacking pass, Range codes, int64_t skipped) const {
     const float* values = grid_.values->data();
     const uint64_t mask = grid_.values->size() - 1;
+    std::array<uint64_t, kFloatsInALine> loaded{};
     std::array<int64_t, 8> shifts{};
     for (size_t i = 0; i < shifts.size(); ++i) shifts[i] = grid_.slots[i] * bits_;
     for (int64_t first = codes.begin / 8 * 8; first < codes.end; first += 8) {
@@ -124,11 +125,14 @@ class GridReader {
                     end = std::min<int64_t>(codes.end - first, 8);
       const std::byte* eight = pass.bytes + (first / 8 * bits_ - skipped);
       for (int64_t line = 0; line < pass.lines; ++line) {
-        uint64_t loaded = 0;
-        std::memcpy(&loaded, eight + line * pass.line_bytes, sizeof(loaded));
-        int64_t at = line + (first + begin - codes.begin) * pass.step;
-        for (int64_t i = begin; i < end; ++i, at += pass.step)
-          pass.out[at] = values[(loaded >> shifts[i]) & mask];
+        std::memcpy(&loaded[line], eight + line * pass.line_bytes, sizeof(uint64_t));
+      }
+      // Rows of the output often fall in the same cache set, so each is finished before the next.
+      for (int64_t i = begin; i < end; ++i) {
+        float* out = pass.out + (first + i - codes.begin) * pass.step;
+        out[0] = values[(loaded[0] >> shifts[i]) & mask];
+        for (int64_t line = 1; line < pass.lines; ++line)
+          out[line] = values[(loaded[line] >> shifts[i]) & mask];
       }
     }
   }
