@@ -133,7 +133,8 @@ def adapter_for(base):
     """It adapts each linear layer of the language model, apart from the head and from most routers."""
     model = reference.load(base)
     # PEFT saves a long list of targets as suffixes, and on loading extends "down_proj" to the routed experts.
-    if any(name.endswith(".shared_experts") for name, _ in model.named_modules()):
+    has_shared_experts = any(name.endswith(".shared_experts") for name, _ in model.named_modules())
+    if has_shared_experts or model.config.model_type == "qwen3_next":
         return tiny_adapter(base)
     inside = set(model.get_decoder().modules())
     targets = [

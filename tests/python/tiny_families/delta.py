@@ -13,7 +13,7 @@ def linear_attention(key_heads, value_heads, key_dim, value_dim):
         "linear_value_head_dim": value_dim,
         # A first token's output is its value times q·k. Where that is near 0, a norm with the usual epsilon
         # magnifies rounding errors a thousandfold, in transformers too.
-        "rms_norm_eps": 1e-3,
+        "rms_norm_eps": 3e-2,
     }
 
 
@@ -22,6 +22,8 @@ def adjust(model):
         if name.endswith("A_log"):
             # With the usual values a state is forgotten within a few tokens, and losing it would not show.
             torch.nn.init.uniform_(parameter, -5.0, -2.5)
+        elif any(last in name for last in ("out_proj", "o_proj", "down_proj")):
+            parameter.data.mul_(0.3)  # Three layers of gated branches at full strength magnify any rounding.
         elif name.endswith("norm.weight") and "linear_attn" not in name:
             torch.nn.init.normal_(parameter, std=0.3)  # These norms scale by 1 + weight.
 

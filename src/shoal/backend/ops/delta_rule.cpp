@@ -46,6 +46,7 @@ class PlainDeltaRule {
   // For sequences of one token.
   at::Tensor run_step(std::span<const SequenceState> sequences, const at::Tensor& before) {
     std::vector<int64_t> tokens;
+    tokens.reserve(sequences.size());
     for (const SequenceState& sequence : sequences) tokens.push_back(sequence.begin);
     const at::Tensor indices = accelerator::upload(tokens);
     const auto row = [&](const at::Tensor& x) { return x.index_select(0, indices).unsqueeze(2); };
@@ -141,6 +142,7 @@ at::Tensor plain_delta_rule(const DeltaRule& rule, const RecurrentStates& states
        {std::span(order.begin(), decoding), std::span(decoding, order.end())}) {
     if (listed.empty()) continue;
     std::vector<SequenceState> sequences;
+    sequences.reserve(listed.size());
     for (const int64_t i : listed) sequences.push_back(all[i]);
     const at::Tensor before =
         states.read(listed).unflatten(1, {heads.value_heads, heads.key_dim, heads.value_dim});

@@ -8,6 +8,7 @@ namespace {
 at::Tensor slot_numbers(std::span<const layout::PagedChunk> chunks, std::span<const int64_t> listed,
                         int32_t layout::PagedChunk::* slot) {
   std::vector<int64_t> numbers;
+  numbers.reserve(listed.size());
   for (const int64_t chunk : listed) numbers.push_back(chunks[chunk].*slot);
   return accelerator::upload(numbers);
 }

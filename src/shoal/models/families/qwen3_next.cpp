@@ -16,8 +16,8 @@ shoal::nn::ModelConfig shoal::models::families::qwen3_next(nn::Fields& config) {
     if (auto* linear = layer.find<nn::GatedDeltaNetSpec>()) linear->interleaved = true;
   }
   const nn::MoeSpec::SharedExpert shared{{.prefix = "mlp.shared_expert."}, "mlp.shared_expert_gate"};
-  read_experts(config, "moe_intermediate_size",
-               {.router = {.renormalize = config.get("norm_topk_prob", true)}, .shared = shared}, model,
-               qwen_expert_layers(config));
+  const bool renormalize = config.get("norm_topk_prob", true);
+  read_experts(config, "moe_intermediate_size", {.router = {.renormalize = renormalize}, .shared = shared},
+               model, qwen_expert_layers(config));
   return model;
 }
