@@ -8,15 +8,13 @@
 namespace shoal::models {
 namespace {
 
-// A new adapter has the prefix of the class that AutoModelForCausalLM builds, which for Qwen3.5 has no
-// towers.
 std::string adapter_root(const nn::ModelConfig& config, const nn::PeftNames& saved) {
   if (std::ranges::count(kRoots, config.names.root) == 0) return config.names.root;
   for (const std::string root : kRoots) {
     if (saved.has_module(root + config.names.layers) || saved.has_module(root + config.names.embedding))
       return root;
   }
-  return config.model_type.starts_with("qwen3_5") ? "model." : config.names.root;
+  return config.names.root;
 }
 
 // The token ids whose rows the adapter replaces in the embedding and in the head.

@@ -9,6 +9,7 @@ import peft
 import pytest
 import reference
 import torch
+import transformers
 from reference import MUON, Job
 from runs import (
     EVERY_STAGE,
@@ -242,6 +243,21 @@ def test_an_adapter_may_name_the_head_as_transformers_4_did(tmp_path):
     config = adapter / "adapter_config.json"
     config.write_text(config.read_text().replace("lm_head", "embed_out"))
     assert_generates_as(reference.load(job.model, job.adapter), adapter, PROMPTS)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_for_the_text_only_class_keeps_its_prefix(tmp_path):
+    model = tiny_model("qwen3_5")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(
+        tmp_path / "start"
+    )
+    run = train(tmp_path, Job(model, adapter=tmp_path / "start", steps=2), ONE_PROCESS)
+    assert not any("language_model" in name for name in run.weights)
+    trained = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(model), run.output
+    )
+    assert_generates_as(trained, run.output, PROMPTS)
 
 
 def test_adapted_experts_generate_the_same_bits_in_any_batch(tmp_path):
