@@ -44,7 +44,7 @@ def multiplying(kind, key):
         ("model_config", {"pad_token_id": 1e30}, "whole number"),
         (
             "model_config",
-            {"model_type": "mixtral", "num_experts": 2, "num_experts_per_tok": 1, "mlp_only_layers": [0.5]},
+            {"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 1, "mlp_only_layers": [0.5]},
             "whole number",
         ),
         ("model_config", {"num_hidden_layers": 2**24}, "at most 4096 layers"),
