@@ -1,5 +1,6 @@
 """The files beside tokenizer.json: Shoal and AutoTokenizer give the same ids for what it reads and writes."""
 
+import base64
 import copy
 import functools
 import json
@@ -68,6 +69,11 @@ def test_tokens_that_tokenizer_json_lacks_are_added(tmp_path, family, spelling):
         ("qwen2", "falcon", "PreTrainedTokenizerFast"),
         ("qwen2", "qwen", "Qwen2Tokenizer"),
         pytest.param("gemma3_text", "gemma", "GemmaTokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("gemma4", "gemma", "GemmaTokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5", "qwen3_5", "Qwen2Tokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5", "qwen", "Qwen2Tokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_text", "qwen3_5", "Qwen2Tokenizer", marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_moe_text", "falcon", "PreTrainedTokenizerFast", marks=pytest.mark.exhaustive),
         pytest.param("cohere2", "cohere", "CohereTokenizer", marks=pytest.mark.exhaustive),
         pytest.param("gpt_oss", "gpt_oss", "PreTrainedTokenizerFast", marks=pytest.mark.exhaustive),
         pytest.param("olmoe", "opt", "GPTNeoXTokenizer", marks=pytest.mark.exhaustive),
@@ -102,3 +108,22 @@ def test_mistrals_pattern_is_fixed_where_transformers_fixes_it(tmp_path, version
     ids = ask_shoal(tmp_path, HARD_TEXTS)["plain"]
     assert ids == ids_in_transformers(tmp_path, HARD_TEXTS)
     assert (ids != unfixed) == is_fixed
+
+
+def test_the_remedy_for_a_lone_tekken_json_works(tmp_path):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"he", b"the"]
+    special = ["<unk>", "<s>", "</s>", "<pad>"]
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "version": "v7", "default_num_special_tokens": len(special)},
+        "vocab": [
+            {"rank": at, "token_bytes": base64.b64encode(one).decode()} for at, one in enumerate(tokens)
+        ],
+        "special_tokens": [
+            {"rank": at, "token_str": one, "is_control": True} for at, one in enumerate(special)
+        ],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    with pytest.raises(AssertionError) as refusal:
+        ask_shoal(tmp_path)
+    exec(str(refusal.value).partition("run in Python: ")[2].splitlines()[0])
+    assert ask_shoal(tmp_path, ["the"])["plain"] == [[len(special) + tokens.index(b"the")]]

@@ -150,6 +150,13 @@ void Tokenizer::Pipeline::encode(std::string_view text, bool add_special_tokens,
 
 Tokenizer::Tokenizer(const fs::path& model_folder) {
   const fs::path path = model_folder / "tokenizer.json";
+  if (const fs::path tekken = model_folder / "tekken.json"; !fs::exists(path) && fs::exists(tekken)) {
+    reject(model_folder,
+           " has no tokenizer.json. To make one, and a chat template, install mistral-common and "
+           "run in Python: from transformers.integrations.mistral import convert_tekken_tokenizer; "
+           "convert_tekken_tokenizer(",
+           tekken, ").save_pretrained(", model_folder, ")");
+  }
   require(fs::exists(path), model_folder,
           " has no tokenizer.json. To make one from its other tokenizer files, run in Python: "
           "transformers.AutoTokenizer.from_pretrained(",
