@@ -13,6 +13,7 @@
 #include "shoal/io/hub/safetensors.h"
 #include "shoal/io/hub/torch/tensors.h"
 #include "shoal/io/hub/weights.h"
+#include "shoal/io/text/chat/message_parser.h"
 #include "shoal/models/metadata.h"
 
 namespace shoal::fuzz {
@@ -115,6 +116,36 @@ void jinja(std::string_view bytes, const fs::path& folder) {
   }
 }
 
+// The input is a JSON string. Its first line has the markers that choose the formats, and the rest is a
+// reply.
+void reply(std::string_view bytes, const fs::path& /*folder*/) {
+  static const Json tools = Json::parse(R"([{"function": {"name": "f", "parameters":
+      {"properties": {"s": {"type": "string"}, "list": {"type": "array"}}}}}])");
+  const Json input = parse_json(bytes, "the input");
+  require(input.is_string(), "the input must be a string");
+  const std::string_view all = input.get_ref<const std::string&>(), markers = all.substr(0, all.find('\n'));
+  using enum text::MessageParser::Ending;
+  const auto parse = [&](size_t step, text::MessageParser::Ending ending) {
+    text::MessageParser parser("", text::find_reply_format(markers), text::find_tool_call_format(markers),
+                               tools);
+    std::array<std::string, 3> whole;
+    for (size_t at = markers.size() + 1; at < all.size(); at += step) {
+      const auto [reasoning, content, calls] =
+          parser.push(all.substr(at, step), at + step < all.size() ? NotYet : ending);
+      whole[0] += reasoning;
+      whole[1] += content;
+      for (const text::ToolCall& call : calls) {
+        ensure(call.arguments.starts_with('{'), "a call's arguments are not an object");
+        whole[2] += Json{call.name, call.arguments, call.id}.dump();
+      }
+    }
+    return Json(whole).dump();  // This throws if a part is not UTF-8.
+  };
+  for (const auto ending : {Stop, Cut}) {
+    ensure(parse(1, ending) == parse(all.size(), ending), "the message depends on how its text is split");
+  }
+}
+
 void ds_config(std::string_view bytes, const fs::path& folder) {
   config::resolve_settings({.config = put(folder / "ds_config.json", bytes)}, 2);
 }
@@ -183,6 +214,7 @@ Target target_named(std::string_view name) {
                                                              {"index", index},
                                                              {"tokenizer", tokenizer},
                                                              {"jinja", jinja},
+                                                             {"reply", reply},
                                                              {"ds_config", ds_config},
                                                              {"model_config", model_config},
                                                              {"hostfile", hostfile},

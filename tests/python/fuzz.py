@@ -44,6 +44,22 @@ LANGUAGE = """{% macro m(a, b=2) %}{{ a * b }}{% endmacro %}{% set n = namespace
 {% generation %}{{ m.content|trim|default('') }}{% endgeneration %}{% endfor %}"""
 
 
+# The first line of each has the markers that choose its formats.
+REPLIES = [
+    '<tool_call>\n<think>é</think>a<tool_call>{"name": "f", "arguments": {"s": "\\""}}</tool_call>',
+    "<tool_call><function=\n<think>a<tool_call>\n<function=f>\n<parameter=list>\n['é', 1]\n</parameter>\n"
+    "<parameter=s>\n1\n</function>\n</tool_call>",
+    "<tool_call><arg_key>\n<tool_call>f<arg_key>s</arg_key><arg_value>é</arg_value></tool_call>",
+    "<|assistant|>called_7\nf\n{}<|assistant|>f\n{}",
+    '<|tool_call><|channel>thought\n<|channel>thought a<channel|><|tool_call>call:f{s:<|"|>é<|"|>,n:[1]}',
+    "to=functions.<|call|><|channel|>\n<|channel|>analysis<|message|>é<|end|><|start|>assistant "
+    "to=functions.f<|channel|>commentary<|message|>{}<|call|>",
+    "[TOOL_CALLS][ARGS][THINK]\n[THINK]a[/THINK][TOOL_CALLS]f[CALL_ID]é[ARGS]{}[TOOL_CALLS]f[ARGS]{}",
+    "<function_calls>called_7(\n<function_calls>f(s='\\u00e9', n={'a': [None]})</function_calls>",
+    '"called_7", "parameters"\n<|python_tag|>{"name": "f", "parameters": {}}; {"name": "é"}',
+]
+
+
 def small(tokenizer):
     """With the merges and their tokens cut down, so that it loads quickly."""
     model = tokenizer["model"]
@@ -131,6 +147,7 @@ SEEDS = {
     "index": lambda: [{"metadata": {}, "weight_map": {"a": "one.safetensors", "b": "x/two.safetensors"}}],
     "tokenizer": lambda: [small(make()) for make in TOKENIZERS.values()],
     "jinja": lambda: [*HERE.glob("io/templates/*"), LANGUAGE.encode()],
+    "reply": lambda: REPLIES,
     "ds_config": ds_configs,
     "model_config": lambda: [tiny_config(family).to_dict() for family in MODELS],
     "hostfile": lambda: [b"# Two\r\na slots=2\nb.c slots = 4 max_slots=8|a@b.c:0,2"],

@@ -188,9 +188,9 @@ Output Reply::next(std::span<const float> logits, std::span<const int32_t> histo
   Output output{.token = token,
                 .score = score_token(logits, token, top_logprobs_),
                 .prompt_scores = std::exchange(prompt_scores_, {})};
-  const bool is_end = std::ranges::find(end_tokens_, token) != end_tokens_.end();
-  if (text_ && !is_end) output.text = text_->push(token, tokenizer_->is_special(token));
-  if (is_end || (text_ && text_->has_stopped())) {
+  output.is_end_token = std::ranges::find(end_tokens_, token) != end_tokens_.end();
+  if (text_ && !output.is_end_token) output.text = text_->push(token, tokenizer_->is_special(token));
+  if (output.is_end_token || (text_ && text_->has_stopped())) {
     output.finish = Finish::Stop;
   } else if (generated_ == max_tokens_) {
     output.finish = Finish::Length;

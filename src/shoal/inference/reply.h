@@ -36,6 +36,7 @@ struct Output {
   std::string text;           // May be empty, or come from earlier tokens. An end token has none.
   std::vector<bool> special;  // For each byte of the text, whether it came from a special token.
   std::optional<Finish> finish;
+  bool is_end_token = false;         // A stop string also gives Finish::Stop.
   std::vector<Score> prompt_scores;  // On request, in the first output: for all prompt tokens but the first.
 
   std::string shown_text(bool skip_special_tokens) const {

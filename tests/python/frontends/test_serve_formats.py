@@ -1,6 +1,7 @@
 """Reasoning and tool calls whose markers are special tokens, through the server."""
 
 import functools
+import re
 
 import openai
 import pytest
@@ -18,7 +19,8 @@ HARMONY = [
     "<|call|>",
 ]
 MISTRAL = ["[THINK]", "Well.", "[/THINK]", "[TOOL_CALLS]", "tide", "[CALL_ID]", "abcdefghi", "[ARGS]", "{ }"]
-PIECES = [*HARMONY, *MISTRAL, "Made up."]
+GLM = ["<tool_call>", "tides", "\n<arg_key>"]
+PIECES = [*HARMONY, *MISTRAL, *GLM, "Made up."]
 
 CALLS = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}"
 
@@ -54,15 +56,39 @@ def test_harmony_stops_at_a_call_although_the_model_lists_no_end_token(tmp_path,
                 chat(server, reasoning_effort=asked)
 
 
-def test_mistrals_own_id_is_kept_and_unseen_tools_are_refused(tmp_path, model):
+def test_mistrals_own_id_is_kept(tmp_path, model):
     call = "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]"
     with served(model, tmp_path, "[THINK]?[/THINK]" + CALLS.replace("CALL", call)) as server:
         ask = functools.partial(chat, server, tools=TOOLS, **saying(model, MISTRAL))
-        with pytest.raises(openai.BadRequestError, match="does not show it the tools"):
-            ask()
-        messages = [{"role": "system", "content": "You may call weather."}, *HELLO]
-        reply = ask(messages)
+        reply = ask(HELLO)
         assert parts_of(reply) == ("Well.", "", [("tide", {})], "length")
         message = reply.choices[0].message
         assert message.tool_calls[0].id == "abcdefghi"
-        assert ask([*messages, message]).choices[0].message.tool_calls[0].id.startswith("call_")
+        assert ask([*HELLO, message]).choices[0].message.tool_calls[0].id.startswith("call_")
+
+
+def test_a_stop_string_does_not_complete_a_call(tmp_path, model):
+    with served(model, tmp_path, CALLS.replace("CALL", "<tool_call><arg_key>")) as server:
+        options = saying(model, GLM) | {"tools": TOOLS}
+        assert parts_of(chat(server, stop="\n", **options))[1:] == ("tides", [], "stop")
+        end = {"stop_token_ids": [tokenizer_of(model).token_to_id(GLM[-1])]}
+        assert parts_of(chat(server, extra_body=end, **options))[2:] == ([("tides", {})], "tool_calls")
+
+
+def test_tools_are_described_if_the_template_leaves_them_out(tmp_path, model):
+    call = "<\uff5ctool▁calls▁begin\uff5c>{{ c.function.name }}<\uff5ctool▁sep\uff5c>"
+    show = "{{ raise_exception(messages[0].content[:60]) if messages[-1].content == 'Show' }}"
+    tokenizer = tokenizer_of(model)
+    with served(model, tmp_path, show + CALLS.replace("CALL", call)) as server:
+        for first, start in [([], "## Tools"), ([{"role": "system", "content": "So."}], r"So.\s+## Tools")]:
+            with pytest.raises(openai.BadRequestError) as refusal:
+                chat(server, [*first, {"role": "user", "content": "Show"}], tools=TOOLS)
+            assert re.search(rf"(?s): {start}.*### weather", refusal.value.body["message"])
+
+        def count_prompt(description):
+            tools = [{"type": "function", "function": {"name": "f", "description": description}}]
+            return chat(server, tools=tools, max_tokens=1).usage.prompt_tokens
+
+        # A description is not to be trusted, so it cannot spell a special token.
+        assert len(tokenizer.encode("<|call|>", add_special_tokens=False).ids) == 1
+        assert count_prompt("<|call|>" * 20) > count_prompt("") + 40

@@ -276,6 +276,26 @@ def test_a_call_is_trained_through_the_token_that_awaits_its_result(tmp_path):
     )
 
 
+def test_calls_are_metadata_and_results_are_observations_for_glm_4_0414(tmp_path):
+    template = (
+        "{% for m in messages if m.role != 'tool' %}<|{{ m.role }}|>{{ m.metadata }}\n{{ m.content }}"
+        "{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    request = {"model": model_with(tmp_path, template), "tools": TOOLS}
+    messages = [
+        say("user", "?"),
+        say("assistant", None, tool_calls=[call('{"days":1}')]),
+        result("4"),
+        say("assistant", "More.", tool_calls=[call({}), call({"days": 2})]),
+    ]
+    assert bracketed(ask(**request, messages=messages)) == (
+        '<|user|>\n?<|assistant|>«tide\n{"days": 1}<|observation|>»\n4<|assistant|>'
+        '«\nMore.<|assistant|>tide\n{}<|assistant|>tide\n{"days": 2}<|observation|>»'
+    )
+    parsed = ask(**request, messages=messages[:1], reply='tide\n{"days": 1}')
+    assert parsed["calls"] == [{"name": "tide", "arguments": '{"days": 1}'}]
+
+
 def trained_row(folder, name, special, messages):
     """The runs of labels, the whole row and its end tokens, all as text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

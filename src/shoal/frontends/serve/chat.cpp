@@ -33,21 +33,6 @@ Json read_tools(const Body& body) {
   return *tools;
 }
 
-void require_tool_support(const text::Conversation& conversation, const text::Conventions& conventions) {
-  if (conventions.calls == nullptr) {
-    throw ApiError(400,
-                   "tools are not supported for this model, whose chat template writes calls in no form that "
-                   "Shoal reads; docs/serving.md lists them",
-                   "tools");
-  }
-  if (!conventions.prints_tools && !data::system_prompt_lists_tools(conversation)) {
-    throw ApiError(400,
-                   "this model's chat template does not show it the tools; describe each by name in a system "
-                   "message, or start the server with a --chat-template that prints them",
-                   "tools");
-  }
-}
-
 // Not every model's files list the token with which it waits for results, and it would then make them up.
 void stop_after_calls(const text::ToolCallFormat& format, const Body& body, const ServedModel& model,
                       inference::GenerationOptions& options) {
@@ -127,6 +112,7 @@ text::Conversation read_conversation(const Body& body, const Json& tools) {
   chat.add_messages(row, "messages", /*train=*/false);
   text::Conversation conversation = chat.conversation();
   conversation.time = std::time(nullptr);
+  conversation.describes_tools = true;
   return conversation;
 }
 
@@ -146,7 +132,7 @@ class ChatFormat final : public OpenAiFormat {
     Choice& choice = choices_[sequence];
     const std::vector<bool> hidden = skips_special_tokens() ? output.special : std::vector<bool>();
     using enum MessageParser::Ending;
-    const auto ending = !output.finish ? NotYet : output.finish == inference::Finish::Stop ? Stop : Length;
+    const auto ending = !output.finish ? NotYet : output.is_end_token ? Stop : Cut;
     Json delta = delta_of(choice, choice.parser.push(output.text, ending, hidden));
     if (delta.empty() && !output.finish && !has_logprobs_) return nullptr;
     Json finish;
@@ -245,7 +231,13 @@ ParsedRequest read_chat(const Body& body, const ServedModel& model) {
   const text::Conventions& conventions = model.encoder.chat_template().conventions(conversation);
   const bool has_tools = !conversation.tools.is_null();
   if (has_tools) {
-    require_tool_support(conversation, conventions);
+    if (conventions.calls == nullptr) {
+      throw ApiError(
+          400,
+          "tools are not supported for this model, whose chat template writes calls in no form that "
+          "Shoal reads; docs/serving.md lists them",
+          "tools");
+    }
     if (!conventions.calls->stop.empty()) stop_after_calls(*conventions.calls, body, model, options);
   }
   request.prompt = model.encoder.encode_prompt(conversation, body.flag("add_special_tokens"));

@@ -51,9 +51,6 @@ class Chat {
 // Whether the row has a system prompt or tools, and so needs the chat template.
 bool has_chat_fields(const Json& row);
 
-// Whether the first message is a system prompt that names every tool, so that a template need not print them.
-bool system_prompt_lists_tools(const text::Conversation& conversation);
-
 // Chat templates silently drop fields that they do not know, and such rows must be kept out of training.
 // Rejects a conversation, rendered as `text`, if the template drops its tools, part of a trained turn, or a
 // message before one. `trained` has an entry for each assistant turn.

@@ -148,6 +148,16 @@ class Probe {
          ", so the row would not be trained as written; ", kOtherTemplate, part.remedy);
 }
 
+// Some data sets repeat in "tools" what their system prompt spells out.
+bool system_prompt_lists_tools(const text::Conversation& conversation) {
+  const Json& first = conversation.messages.front();
+  return first["role"] == "system" && std::ranges::all_of(conversation.tools, [&](const Json& tool) {
+           const Json* function = find_field(tool, "function");
+           const Json* name = find_field(function != nullptr ? *function : tool, "name");
+           return name != nullptr && occurs_in(*name, first["content"]);
+         });
+}
+
 bool ignores_tools(const text::ChatTemplate& chat_template, text::Conversation conversation,
                    const std::string& text) {
   conversation.tools = nullptr;
@@ -159,15 +169,6 @@ bool ignores_tools(const text::ChatTemplate& chat_template, text::Conversation c
 }
 
 }  // namespace
-
-bool system_prompt_lists_tools(const text::Conversation& conversation) {
-  const Json& first = conversation.messages.front();
-  return first["role"] == "system" && std::ranges::all_of(conversation.tools, [&](const Json& tool) {
-           const Json* function = find_field(tool, "function");
-           const Json* name = find_field(function != nullptr ? *function : tool, "name");
-           return name != nullptr && occurs_in(*name, first["content"]);
-         });
-}
 
 bool check_dropped_fields(const text::ChatTemplate& chat_template, const text::Conversation& conversation,
                           const std::string& text, const std::vector<bool>& trained) {

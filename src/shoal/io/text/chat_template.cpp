@@ -189,6 +189,10 @@ std::string ChatTemplate::render(const Conversation& conversation, bool add_gene
   const chat::Renderer render =
       loaded_->renderer_for(loaded_->template_for(conversation).program, conversation, conventions);
   Items messages = fitted_messages(conversation, conventions);
+  if (conversation.describes_tools && conversation.tools.is_array() && conventions.calls != nullptr &&
+      !conventions.prints_tools) {
+    chat::describe_tools(messages, chat::value_of(conversation.tools), *conventions.calls);
+  }
   // Only a prompt is split, since training marks and weights a row's turns as they are written.
   if (add_generation_prompt) messages = chat::split_messages(std::move(messages), conventions);
   return render_leniently(render, messages, add_generation_prompt).text;
@@ -207,7 +211,7 @@ ChatTemplate::Marked ChatTemplate::render_marked(const Conversation& conversatio
   try {
     if (!program.marks_generation) {
       return chat::find_assistant_spans(messages, std::move(rendering), render, loaded_->eos_token(),
-                                        conventions.calls);
+                                        conventions);
     }
     std::vector<jinja::Span> spans = chat::find_marked_spans(messages, rendering, render);
     return {std::move(rendering.text), std::move(spans)};

@@ -17,7 +17,8 @@ struct Formats {
 };
 
 constexpr Formats kNoTools{}, kHermes{"<tool_call>"}, kLlama{R"("called_7", "parameters")"};
-constexpr Formats kXml{"<tool_call><function="}, kGlm{"<tool_call><arg_key>"};
+constexpr Formats kXml{"<tool_call><function="}, kGlm{"<tool_call><arg_key>"},
+    kGlm0414{"<|assistant|>called_7"};
 constexpr Formats kGemma{"<|tool_call>", "<|channel>thought"}, kFunctionGemma{"<start_function_call>"};
 constexpr Formats kHarmony{"to=functions.<|call|>", "<|channel|>"};
 constexpr Formats kDeepSeek{"<｜tool▁calls▁begin｜>function<｜tool▁sep｜>called_7"};
@@ -30,9 +31,9 @@ MessageParser parser_for(Formats formats, std::string_view prompt) {
       "$defs": {"Text": {"type": "string"}, "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"$ref": "#/$defs/Loop"}]}},
       "properties": {"s": {"type": "string"}, "n": {"type": "integer"}, "maybe": {"type": ["string", "null"]},
                      "either": {"anyOf": [{"type": "string"}, {"type": "integer"}]}, "choice": {"enum": ["1", "2"]},
-                     "named": {"$ref": "#/$defs/Text"}, "loop": {"$ref": "#/$defs/Loop"}}}}}])");
-  return {prompt, find_reply_format(formats.reply), find_tool_call_format(formats.calls),
-          formats.calls.starts_with("<tool_call><") ? tools : Json()};
+                     "named": {"$ref": "#/$defs/Text"}, "loop": {"$ref": "#/$defs/Loop"},
+                     "list": {"type": "array"}, "python": {"type": "str, optional"}}}}}])");
+  return {prompt, find_reply_format(formats.reply), find_tool_call_format(formats.calls), tools};
 }
 
 // As in "reasoning|content|name(arguments)id...", for the text cut into pieces of at most `longest` bytes.
@@ -67,7 +68,7 @@ void expect_all_content(const std::string& text, Formats formats, Ending ending 
 
 constexpr Formats kAllFormats[] = {kNoTools, kHermes,        kLlama,   kXml,      kGlm,
                                    kGemma,   kFunctionGemma, kHarmony, kDeepSeek, kDeepSeek31,
-                                   kMistral, kMistralList,   kOlmo,    kCohere};
+                                   kMistral, kMistralList,   kOlmo,    kCohere,   kGlm0414};
 
 TEST(MessageParser, LeavesOtherTextAsItIs) {
   for (const Formats form : kAllFormats) {
@@ -84,6 +85,7 @@ TEST(MessageParser, SeparatesReasoning) {
   expect_parts("<think>\n\n</think>\n\nc", kNoTools, "|c|");
   expect_parts("<think>cut short </th", kNoTools, "cut short </th||");
   expect_parts("a\n</think>b", kNoTools, "a|b|", "assistant\n<think>\n");
+  expect_parts("<think>\na</think>b", kNoTools, "a|b|", "assistant\n<think>\n");
   expect_parts("a</think>b", kNoTools, "|a</think>b|", "assistant\n<think>\n\n</think>\n\n");
 }
 
@@ -152,6 +154,50 @@ TEST(MessageParser, ReadsQwensXml) {
   expect_all_content("<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n", kXml);
 }
 
+TEST(MessageParser, KeepsCallsThatAValueQuotes) {
+  const auto call_with = [](const std::string& value) { return concat("||f(", Json{{"s", value}}, ")"); };
+  const std::string quoted = xml_call("n", "1") + xml_call("n", "2");
+  expect_parts(xml_call("s", quoted), kXml, call_with(quoted));
+  expect_all_content("<tool_call><function=f><parameter=s>" + quoted, kXml, Ending::Cut);
+  expect_parts(xml_call("s", "Write <parameter=s>."), kXml, call_with("Write <parameter=s>."));
+
+  const auto glm_call = [](const std::string& value) {
+    return "<tool_call>f<arg_key>s</arg_key><arg_value>" + value + "</arg_value></tool_call>";
+  };
+  const std::string two = glm_call("a") + glm_call("b");
+  expect_parts(glm_call(two), kGlm, call_with(two));
+}
+
+TEST(MessageParser, EndsAValueThatQwenLeavesOpen) {
+  expect_parts(xml_call("s", "a\n<parameter=n>\n2"), kXml, R"(||f({"s":"a","n":2}))");
+  expect_parts("<tool_call>\n<function=f>\n<parameter=s>\na\n</function>\n</tool_call>" + xml_call("n", "2"),
+               kXml, R"(||f({"s":"a"})f({"n":2}))");
+  expect_all_content("<tool_call>\n<function=f>\n<parameter=s>\na", kXml);
+}
+
+TEST(MessageParser, FindsACallInReasoningThatIsNeverClosed) {
+  const std::string call = xml_call("n", "1");
+  expect_parts("a\n" + call + call, kXml, R"(a||f({"n":1})f({"n":1}))", "<think>");
+  expect_parts("a\n" + call + " b", kXml, "a\n" + call + " b||", "<think>", Ending::Cut);
+  expect_parts("a <tool_call> b", kXml, "a <tool_call> b||", "<think>");
+  expect_parts("<|channel>thought\na<|tool_call>call:f{}<tool_call|>", kGemma, "a||f({})");
+}
+
+// Each would take minutes if the parser went over all the text that it holds at every token.
+TEST(MessageParser, KeepsUpWithAModelThatRepeatsItself) {
+  const std::array<const char*, 2> cases[] = {{"a", "\n\n\n\n"},
+                                              {"<think><tool_call><function=f><parameter=s>", "</tool_call>"},
+                                              {"<tool_call><function=f><parameter=s>", "</tool_call>"}};
+  for (const auto& [start, token] : cases) {
+    MessageParser parser = parser_for(kXml, "");
+    parser.push(start, Ending::NotYet);
+    std::string repeated;
+    for (int count = 0; count < 50'000; ++count, repeated += token) parser.push(token, Ending::NotYet);
+    const MessageParts parts = parser.push("", Ending::Stop);
+    EXPECT_TRUE((parts.reasoning + parts.content).ends_with(repeated)) << start;
+  }
+}
+
 TEST(MessageParser, TypesBareValuesByTheSchema) {
   const std::array<const char*, 3> cases[] = {{"s", "75001", R"("75001")"},
                                               {"s", "null", R"("null")"},
@@ -167,6 +213,10 @@ TEST(MessageParser, TypesBareValuesByTheSchema) {
                                               {"choice", "1", R"("1")"},
                                               {"named", "1", R"("1")"},
                                               {"loop", "1", "1"},
+                                              {"python", "1", R"("1")"},
+                                              {"list", "['a', {'b': None}]", R"(["a",{"b":null}])"},
+                                              {"list", "[a]", R"("[a]")"},
+                                              {"list", "['a'] b", R"("['a'] b")"},
                                               {"unknown", "True", "true"},
                                               {"unknown", R"({"a": [1]})", R"({"a":[1]})"}};
   for (const auto& [key, text, json] : cases) {
@@ -180,11 +230,21 @@ TEST(MessageParser, ReadsGlmsCalls) {
   expect_parts("\n<think>a</think>\nb\n<tool_call>f\n" + pairs + "\n</tool_call><tool_call>g</tool_call>",
                kGlm, R"(a|b|f({"s":" 1\n","n":1})g({}))");
   expect_parts("<tool_call>f" + pairs, kGlm, R"(||f({"s":" 1\n","n":1}))");
-  expect_all_content("<tool_call>f" + pairs, kGlm, Ending::Length);
+  expect_all_content("<tool_call>f" + pairs, kGlm, Ending::Cut);
   expect_all_content("<tool_call>not a call</tool_call>", kGlm);
 }
 
+TEST(MessageParser, ReadsCallsThatStartWithTheToolsName) {
+  expect_parts("f\n{\"n\": 1}<|assistant|>g\n{}", kGlm0414, R"(||f({"n": 1})g({}))");
+  expect_parts("\nb<|assistant|>f\n{}", kGlm0414, "|\nb|f({})");
+  expect_parts("a</think>\nf\n{}", kGlm0414, "a||f({})", "<think>");
+  for (const char* text : {"f", "f is a tool", "f\n{", "g\n{}"}) expect_all_content(text, kGlm0414);
+}
+
 TEST(MessageParser, ReadsGemmasCalls) {
+  expect_parts("a<|channel>thought\nb<channel|>c", kGemma, "b|ac|");
+  expect_parts("<|tool_call>call:f{s:New York,n:1}<tool_call|>", kGemma, R"(||f({"s":"New York","n":1}))");
+  expect_all_content(R"(<|tool_call>call:f{s:a<|"|>}<tool_call|>)", kGemma);
   expect_parts(
       "<|channel>thought\na\n<channel|><|tool_call>call:my:f{a b:[1.5,true,null,{c:-2}],"
       R"(s:<|"|>"}, \n<tool_call|><|"|>}<tool_call|><|tool_call>call:g{}<tool_call|>)",
@@ -211,7 +271,7 @@ TEST(MessageParser, ReadsHarmonysChannels) {
   expect_parts("<|channel|>commentary to=functions.f<|message|>{oops}<|call|>", kHarmony, "|{oops}|");
   expect_parts("<|channel|>commentary to=functions.f<|message|>{}", {.reply = kHarmony.reply}, "|{}|");
   expect_parts("<|channel|>analysis to=python code<|message|>1 + 1", kHarmony, "1 + 1||");
-  expect_parts(analysis + "<|channel|>fin", kHarmony, "a||", "", Ending::Length);
+  expect_parts(analysis + "<|channel|>fin", kHarmony, "a||", "", Ending::Cut);
   expect_all_content("<|channel|>final, with no body", kHarmony);
 }
 
@@ -231,7 +291,7 @@ TEST(MessageParser, ReadsMistralsCalls) {
       R"([THINK]a[/THINK]b[TOOL_CALLS]f[ARGS]{"s":"[TOOL_CALLS]"}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{})",
       kMistral, R"(a|b|f({"s":"[TOOL_CALLS]"})g({})abcdefghi)");
   expect_parts("[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g[ARGS]{", kMistral, "|[TOOL_CALLS]g[ARGS]{|f({})", "",
-               Ending::Length);
+               Ending::Cut);
   expect_parts(R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}, {"name": "g"}])",
                kMistralList, R"(||f({"n":1})abcdefghig({}))");
   expect_all_content(R"([TOOL_CALLS][{"name": "f"})", kMistralList);
@@ -294,7 +354,7 @@ TEST(MessageParser, GivesTheSameMessageHoweverAnyTextIsSplit) {
     for (int trial = 0; trial < 60; ++trial) {
       std::string text;
       for (size_t count = random() % 12; count > 0; --count) text += pieces[random() % pieces.size()];
-      const Ending ending = trial % 2 == 0 ? Ending::Stop : Ending::Length;
+      const Ending ending = trial % 2 == 0 ? Ending::Stop : Ending::Cut;
       expect_parts(text, formats, parse(text, formats, "", ending, 1 << 30), "", ending);
     }
   }

@@ -87,8 +87,12 @@ struct Ending {
 class SpanFinder {
  public:
   SpanFinder(const Items& messages, const Renderer& render, std::string_view eos_token,
-             const ToolCallFormat* calls)
-      : messages_(messages), render_(render), calls_(calls), ending_(learn_ending(eos_token)) {}
+             const Conventions& conventions)
+      : messages_(messages),
+        render_(render),
+        calls_(conventions.calls),
+        result_role_(conventions.result_role()),
+        ending_(learn_ending(eos_token)) {}
 
   ChatTemplate::Marked run(Rendering rendering) {
     ChatTemplate::Marked marked;
@@ -184,7 +188,7 @@ class SpanFinder {
   // The tag that would follow the last message: that of a tool's result after a call, and else the user's.
   std::string next_turns_tag() const {
     Items longer = messages_;
-    longer.push_back(plain_message(has_calls(messages_.back()) ? "tool" : "user", longer.size()));
+    longer.push_back(plain_message(has_calls(messages_.back()) ? result_role_ : "user", longer.size()));
     const Rendering rendering = render_(longer, false);
     return std::string(leading_tag(text_after(rendering, whole_turns(longer, rendering).back().span)));
   }
@@ -302,7 +306,8 @@ class SpanFinder {
 
   const Items& messages_;
   const Renderer& render_;
-  const ToolCallFormat* calls_;
+  const ToolCallFormat* calls_;  // Null if the format is unknown.
+  const char* result_role_;
   const Ending ending_;
   std::map<std::string, std::string> prompts_;  // By the role of the message before.
 };
@@ -322,9 +327,9 @@ std::string first_generation_prompt(const Items& messages, const Renderer& rende
 }  // namespace
 
 ChatTemplate::Marked find_assistant_spans(const Items& messages, Rendering rendering, const Renderer& render,
-                                          std::string_view eos_token, const ToolCallFormat* calls) {
+                                          std::string_view eos_token, const Conventions& conventions) {
   if (std::ranges::none_of(messages, is_assistant)) return {.text = std::move(rendering.text)};
-  return SpanFinder(messages, render, eos_token, calls).run(std::move(rendering));
+  return SpanFinder(messages, render, eos_token, conventions).run(std::move(rendering));
 }
 
 std::vector<Span> find_marked_spans(const Items& messages, const Rendering& rendering,

@@ -13,10 +13,10 @@ using Renderer = std::function<jinja::Rendering(const jinja::Items& messages, bo
 
 // For a template without {% generation %} blocks. Returns the bytes that the model would generate in each
 // assistant turn of `rendering`, which is render(messages, false). If they cannot be determined, an
-// InputError gives the reason. `calls` may be null. docs/chat-templates.md describes the method.
+// InputError gives the reason. docs/chat-templates.md describes the method.
 ChatTemplate::Marked find_assistant_spans(const jinja::Items& messages, jinja::Rendering rendering,
                                           const Renderer& render, std::string_view eos_token,
-                                          const ToolCallFormat* calls);
+                                          const Conventions& conventions);
 
 // For a template with {% generation %} blocks. Returns those blocks without any text that the generation
 // prompt supplies, since the model never generates that.

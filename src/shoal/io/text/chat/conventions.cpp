@@ -62,6 +62,7 @@ class Learner {
   void learn_calls() {
     const Conversation call = sample_with({{"tool_calls", calls_}});
     adopt_if_needed(known_.arguments_are_text, true, call, "called_7");
+    adopt_if_needed(known_.calls_are_metadata, true, call, concat(kGlmHeader, "called_7"));
     const std::string text = text_of(call);
     known_.calls = find_tool_call_format(text);
     known_.prints_tools = has_part(text, "offered_7");

@@ -48,13 +48,34 @@ Value with_short_id(const Value& object, std::string_view field) {
   return with_field(object, field, std::move(digits));
 }
 
+Value arguments_of(const Value& call) {
+  const Value arguments = field_of(function_of(call), "arguments");
+  return arguments.mapping() != nullptr ? arguments : Value(Entries());
+}
+
+// The template prints one call for a message. Any that follow a text or another call are written into the
+// content with their own headers, so that the message stays one turn.
+Value with_calls_as_metadata(Value message) {
+  std::string content = text_field(message, "content");
+  jinja::Budget budget;
+  for (const Value& call : calls_of(message)) {
+    const std::string name = text_field(function_of(call), "name");
+    if (content.empty()) {
+      message = with_field(message, "metadata", name);
+    } else {
+      content += concat(kGlmHeader, name, '\n');
+    }
+    content += to_json(arguments_of(call), {}, budget);
+  }
+  return with_field(message, "content", std::move(content));
+}
+
 Value with_calls_in_content(const Value& message, const ToolCallFormat& format) {
   std::string content = text_field(message, "content");
   jinja::Budget budget;
   for (const Value& call : calls_of(message)) {
-    const Value function = function_of(call), arguments = field_of(function, "arguments");
-    const Entries object = {{format.name_key, field_of(function, "name")},
-                            {format.arguments_key, arguments.mapping() ? arguments : Value(Entries())}};
+    const Entries object = {{format.name_key, field_of(function_of(call), "name")},
+                            {format.arguments_key, arguments_of(call)}};
     content += concat(content.empty() ? "" : "\n", format.block.begin, '\n', to_json(object, {}, budget),
                       '\n', format.block.end);
   }
@@ -138,6 +159,7 @@ void fit_messages(Items& messages, const Conventions& conventions) {
       const auto name = names.find(text_field(message, "tool_call_id"));
       if (name != names.end()) message = with_field(message, "name", name->second);
     }
+    if (role_of(message) == "tool") message = with_field(message, "role", conventions.result_role());
     if (!is_assistant(message)) continue;
     if (Items calls = calls_of(message); !calls.empty()) {
       for (Value& call : calls) {
@@ -146,6 +168,7 @@ void fit_messages(Items& messages, const Conventions& conventions) {
       }
       message = with_field(message, "tool_calls", std::move(calls));
       if (conventions.calls_are_content) message = with_calls_in_content(message, *conventions.calls);
+      if (conventions.calls_are_metadata) message = with_calls_as_metadata(message);
     }
     message = with_reasoning_in_place(message, conventions);
   }
@@ -161,6 +184,25 @@ Value fit_tools(const Value& tools, const Conventions& conventions) {
     }
   }
   return fitted;
+}
+
+// The headings are those that DeepSeek documents for its models.
+void describe_tools(Items& messages, const Value& tools, const ToolCallFormat& format) {
+  if (role_of(messages[0]) != "system") messages.insert(messages.begin(), Entries{{"role", "system"}});
+  std::string text = text_field(messages[0], "content");
+  text += concat(text.empty() ? "" : "\n\n", "## Tools\nYou can call these tools.");
+  jinja::Budget budget;
+  for (const Value& tool : tools.sequence()->items) {
+    const Value function = function_of(tool), parameters = field_of(function, "parameters");
+    text += concat("\n\n### ", text_field(function, "name"),
+                   "\nDescription: ", text_field(function, "description"),
+                   "\n\nParameters: ", parameters.truthy() ? to_json(parameters, {}, budget) : "{}");
+  }
+  if (!format.example.empty()) {
+    text += concat("\n\nWrite a call in exactly this form, with the tool's NAME and its ARGUMENTS as JSON:\n",
+                   format.example);
+  }
+  messages[0] = with_field(messages[0], "content", std::move(text));
 }
 
 Items split_messages(Items messages, const Conventions& conventions) {

@@ -12,6 +12,9 @@ void fit_messages(jinja::Items& messages, const Conventions& conventions);
 
 jinja::Value fit_tools(const jinja::Value& tools, const Conventions& conventions);
 
+// Adds the list of tools to the system message, which is made if there is none.
+void describe_tools(jinja::Items& messages, const jinja::Value& tools, const ToolCallFormat& format);
+
 // Splits each message that the template cannot print whole and in order.
 jinja::Items split_messages(jinja::Items messages, const Conventions& conventions);
 

@@ -6,9 +6,9 @@ namespace {
 constexpr ReplyFormat kThinkFormat{.reasoning = kThinkTags};
 
 constexpr ReplyFormat kOtherReplyFormats[] = {
-    {.reasoning = {"[THINK]", "[/THINK]"}},                    // Mistral
-    {.reasoning = {"<|channel>thought", "<channel|>"}},        // Gemma 4
-    {.reasoning = {"<|START_THINKING|>", "<|END_THINKING|>"},  // Cohere
+    {.reasoning = {"[THINK]", "[/THINK]"}},                                        // Mistral
+    {.reasoning = {"<|channel>thought", "<channel|>"}, .reasons_anywhere = true},  // Gemma 4
+    {.reasoning = {"<|START_THINKING|>", "<|END_THINKING|>"},                      // Cohere
      .answer = {"<|START_RESPONSE|>", "<|END_RESPONSE|>"}},
     // <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.<|return|>
     {.channels = Channels{.start = "<|start|>",
@@ -38,6 +38,11 @@ constexpr ToolCallFormat kToolCallFormats[] = {
      .arguments = ArgumentSyntax::Tags,
      .key = {"<arg_key>", "</arg_key>"},
      .value = {"<arg_value>", "</arg_value>"}},
+    // <|assistant|>f\n{"x": 1}
+    {.name = "glm_0414",
+     .signature = "<|assistant|>called_7",
+     .block = {kGlmHeader, ""},
+     .opens_with_name = true},
     // <tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>
     {.name = "hermes",
      .block = {"<tool_call>", "</tool_call>"},
@@ -63,11 +68,15 @@ constexpr ToolCallFormat kToolCallFormats[] = {
     {.name = "harmony", .signature = "<|call|>", .block = {"to=functions.", "<|call|>"}, .stop = "<|call|>"},
     {.name = "deepseek_v3",
      .signature = "function<｜tool▁sep｜>called_7",
+     .example = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
+                "```json\nARGUMENTS\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
      .block = {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"},
      .call = {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "```<｜tool▁call▁end｜>"},
      .before_arguments = "```json"},
     {.name = "deepseek_v31",
      .signature = "called_7<｜tool▁sep｜>",
+     .example = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>"
+                "ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
      .block = {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"},
      .call = {"<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"},
      .before_arguments = "<｜tool▁sep｜>"},

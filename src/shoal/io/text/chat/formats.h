@@ -24,8 +24,9 @@ struct Channels {
 
 // How a reply sets its reasoning apart from its answer.
 struct ReplyFormat {
-  Markers reasoning;  // Only at the start of a reply.
-  Markers answer;     // Most formats have none.
+  Markers reasoning;
+  bool reasons_anywhere = false;  // Otherwise the markers count only at the start of a reply.
+  Markers answer;                 // Most formats have none.
   std::optional<Channels> channels;
 };
 
@@ -43,9 +44,11 @@ enum class ArgumentSyntax {
 struct ToolCallFormat {
   std::string_view name;
   std::string_view signature;  // Part of a template's text for the call called_7(x=1).
+  std::string_view example;    // Shown to a model whose template leaves out the tools.
 
-  Markers block;                // With no end, it runs to the next block or to the end of the reply.
-  bool is_whole_reply = false;  // The reply has nothing else, and may leave out `block.begin`.
+  Markers block;                 // With no end, it runs to the next block or to the end of the reply.
+  bool is_whole_reply = false;   // The reply has nothing else, and may leave out `block.begin`.
+  bool opens_with_name = false;  // The prompt ends with `block.begin`, so a tool's name may start a call.
   Markers list;
   std::string_view separator;
 
@@ -80,18 +83,24 @@ struct Conventions {
 
   Reasoning reasoning = Reasoning::Field;
   bool arguments_are_text = false;
-  bool calls_are_content = false;  // The template asks for calls, but does not print "tool_calls".
-  bool has_short_ids = false;      // An id has kShortIdSize characters.
+  bool calls_are_content = false;   // The template asks for calls, but does not print "tool_calls".
+  bool calls_are_metadata = false;  // A message's "metadata" names a tool, and its content is the arguments.
+  bool has_short_ids = false;       // An id has kShortIdSize characters.
   bool needs_result_names = false;
   bool needs_descriptions = false;
   bool has_one_text_beside_calls = false;  // Reasoning or content, but not both.
   bool has_one_call_per_message = false;
   bool prints_content_last = false;  // It would follow the calls' results, unless it is a message of its own.
+
+  const char* result_role() const { return calls_are_metadata ? "observation" : "tool"; }
 };
 
 inline constexpr size_t kShortIdSize = 9;
 
 inline constexpr Markers kThinkTags{"<think>", "</think>"};
+
+// GLM-4-0414 writes each call as a message of its own, which starts with this.
+inline constexpr std::string_view kGlmHeader = "<|assistant|>";
 
 // Returns the format whose markers the source of a chat template spells, or else that of <think> tags.
 const ReplyFormat& find_reply_format(std::string_view template_source);

@@ -12,6 +12,9 @@ namespace {
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kBlanks = " \t\r\n";
 
+// A block is parsed again at each marker that may end it. This limit keeps the time linear.
+constexpr size_t kMostQuotedMarkers = 256;
+
 // Returns the name that follows `marker` in a message's header, if any does.
 std::string_view name_after(std::string_view header, std::string_view marker) {
   const size_t at = header.find(marker);
@@ -33,19 +36,21 @@ size_t unfinished_marker_size(std::string_view text, std::span<const std::string
 
 MessageParser::MessageParser(std::string_view prompt, const ReplyFormat& reply, const ToolCallFormat* calls,
                              Json tools)
-    : reply_(&reply), calls_(calls), tools_(std::make_shared<const Json>(std::move(tools))) {
-  if (reply.channels) {
-    state_ = State::Header;
-  } else if (trimmed(prompt).ends_with(reply.reasoning.begin)) {
-    enter(State::Reasoning, 0);
-  }
-}
+    : reply_(&reply),
+      calls_(calls),
+      tools_(std::make_shared<const Json>(std::move(tools))),
+      state_(reply.channels ? State::Header : State::Opening),
+      prompt_opens_reasoning_(trimmed(prompt).ends_with(reply.reasoning.begin)) {}
 
 MessageParts MessageParser::push(std::string_view chunk, Ending ending, const std::vector<bool>& hidden) {
+  // More of the white space that is held back decides nothing, and a model may write it without end.
+  const bool adds_space =
+      !buffer_.empty() && kBlanks.find(buffer_.back()) != kNowhere && trimmed(chunk).empty();
   buffer_ += chunk;
   hidden_.insert(hidden_.end(), hidden.begin(), hidden.end());
   hidden_.resize(hidden_.size() + chunk.size() - hidden.size());
   ending_ = ending;
+  if (adds_space && !has_ended()) return {};
   MessageParts parts;
   while (advance(parts)) {
   }
@@ -64,6 +69,8 @@ bool MessageParser::advance(MessageParts& parts) {
       return read_header(parts);
     case State::Reasoning:
       return read_reasoning(parts);
+    case State::CallInReasoning:
+      return read_call_in_reasoning(parts);
     case State::Deciding:
       return decide();
     case State::Content:
@@ -93,6 +100,12 @@ void MessageParser::enter(State state, size_t consumed) {
 void MessageParser::begin_calls(size_t inside) {
   state_ = State::Calls;
   inside_ = searched_ = inside;
+  quoted_markers_ = 0;
+}
+
+// Returns the marker with which a call may start in the middle of a text, if the format has one.
+std::string_view MessageParser::call_marker() const {
+  return calls_ != nullptr && !calls_->is_whole_reply && !reply_->channels ? calls_->block.begin : "";
 }
 
 bool MessageParser::starts_with(std::string_view marker) const {
@@ -113,6 +126,14 @@ MessageParser::Found MessageParser::find_first(std::span<const std::string_view>
     if (at < first.at) first = {at, marker};
   }
   return first;
+}
+
+// Searches on from `searched_`. Returns nothing until a marker has arrived or the reply has ended.
+std::optional<MessageParser::Found> MessageParser::wait_for(std::span<const std::string_view> markers) {
+  const Found found = find_first(markers, searched_);
+  if (!found.marker.empty() || has_ended()) return found;
+  searched_ = std::max(searched_, buffer_.size() - unfinished_marker_size(buffer_, markers));
+  return std::nullopt;
 }
 
 // Moves to `taken` the text that certainly precedes all the markers, holding back the white space just before
@@ -137,6 +158,8 @@ bool MessageParser::open() {
   if (may_start_with(marker)) return false;
   if (starts_with(marker)) {
     enter(State::Reasoning, buffer_.find(marker) + marker.size());
+  } else if (prompt_opens_reasoning_) {
+    enter(State::Reasoning, 0);
   } else {
     state_ = State::Deciding;
   }
@@ -150,7 +173,7 @@ bool MessageParser::read_header(MessageParts& parts) {
   const bool is_header = std::ranges::any_of(openers, [&](auto marker) { return starts_with(marker); });
   const size_t end = is_header ? buffer_.find(channels.body.begin) : kNowhere;
   if (end == kNowhere) {
-    // A header that the length limit cuts short says nothing. If the model stopped there, it was an answer.
+    // A header that is cut off says nothing. If the model stopped there, it was an answer.
     if (is_header && ending_ != Ending::Stop) return false;
     state_ = State::Content;
     return true;
@@ -168,57 +191,90 @@ bool MessageParser::read_header(MessageParts& parts) {
 }
 
 bool MessageParser::read_reasoning(MessageParts& parts) {
-  const Found found = take_before(std::array{reply_->reasoning.end, message_end()}, parts.reasoning);
+  const Found found =
+      take_before(std::array{reply_->reasoning.end, message_end(), call_marker()}, parts.reasoning);
   if (found.marker.empty()) return false;
-  enter(reply_->channels ? State::Header : State::Deciding, found.end());
+  if (found.marker == call_marker()) {
+    state_ = State::CallInReasoning;
+    searched_ = found.end();
+  } else {
+    enter(reply_->channels ? State::Header : State::Deciding, found.end());
+  }
   return true;
 }
 
-bool MessageParser::decide() {
-  state_ = State::Content;
-  if (calls_ == nullptr || !calls_->is_whole_reply) return true;
-  const std::string_view marker = calls_->block.begin;
-  if (may_start_with(marker)) {
-    state_ = State::Deciding;
-    return false;
+// A model may only think about a call, or may make it without closing its reasoning. It has done the latter
+// if it stops before the reasoning's end marker.
+bool MessageParser::read_call_in_reasoning(MessageParts& parts) {
+  const std::array ends = {reply_->reasoning.end};
+  const std::optional<Found> awaited = wait_for(ends);
+  if (!awaited) return false;
+  if (awaited->marker.empty() && ending_ == Ending::Stop) {
+    MessageParser trial = *this;
+    trial.state_ = State::Content;
+    if (!trial.push("", ending_).calls.empty()) {
+      state_ = State::Content;
+      return true;
+    }
   }
-  if (starts_with(marker)) begin_calls(buffer_.find(marker) + marker.size());
-  if (starts_with("{")) begin_calls(0);
+  const Found found = take_before(ends, parts.reasoning);
+  enter(State::Deciding, found.end());
+  return true;
+}
+
+// In some formats, a call at the start of the answer has no marker.
+bool MessageParser::decide() {
+  std::vector<std::string_view> openers;
+  if (calls_ != nullptr && calls_->is_whole_reply) openers = {calls_->block.begin, "{"};
+  if (calls_ != nullptr && calls_->opens_with_name) openers = tool_names(*tools_);
+  if (std::ranges::any_of(openers, [&](auto opener) { return may_start_with(opener); })) return false;
+  state_ = State::Content;
+  if (std::ranges::any_of(openers, [&](auto opener) { return starts_with(opener); })) {
+    const std::string_view marker = calls_->block.begin;
+    begin_calls(starts_with(marker) ? buffer_.find(marker) + marker.size() : 0);
+  }
   return true;
 }
 
 bool MessageParser::read_content(MessageParts& parts) {
-  const bool may_call = calls_ != nullptr && !calls_->is_whole_reply && !reply_->channels;
-  const std::string_view call = may_call ? calls_->block.begin : "";
-  const Found found =
-      take_before(std::array{call, message_end(), reply_->answer.begin, reply_->answer.end}, parts.content);
+  const std::string_view reasoning = reply_->reasons_anywhere ? reply_->reasoning.begin : "";
+  const Found found = take_before(
+      std::array{call_marker(), reasoning, message_end(), reply_->answer.begin, reply_->answer.end},
+      parts.content);
   if (found.marker.empty()) return false;
-  if (found.marker == call) {
+  if (found.marker == call_marker()) {
     begin_calls(found.end());
+  } else if (found.marker == reasoning) {
+    enter(State::Reasoning, found.end());
   } else {
     enter(reply_->channels ? State::Header : State::Content, found.end());
   }
   return true;
 }
 
-// The block is parsed only when something that may end it has arrived, so a long call costs linear time.
 bool MessageParser::read_calls(MessageParts& parts) {
   const Markers& block = calls_->block;
   const bool ends_at_next = block.end.empty() && !calls_->is_whole_reply;
-  const std::array ends = {ends_at_next ? block.begin : block.end, message_end()};
-  const Found found = find_first(ends, searched_);
-  if (found.marker.empty() && !has_ended()) {
-    searched_ = std::max(searched_, buffer_.size() - unfinished_marker_size(buffer_, ends));
-    return false;
-  }
+  const std::optional<Found> awaited =
+      wait_for(std::array{ends_at_next ? block.begin : block.end, message_end()});
+  if (!awaited) return false;
+  const Found found = *awaited;
   ToolCallBlock read = read_tool_calls(*calls_, std::string_view(buffer_).substr(inside_, found.at - inside_),
-                                       *tools_, recipient_);
-  if (read.ends_in_value && !found.marker.empty()) {
-    searched_ = found.end();
-    return true;
+                                       *tools_, recipient_, value_end_);
+  if (read.ends_in_value && value_end_ == ValueEnd::Paired) {
+    if (!found.marker.empty()) {
+      searched_ = ++quoted_markers_ <= kMostQuotedMarkers ? found.end() : kNowhere;
+      return true;
+    }
+    // The model has stopped, so the markers were never going to pair up. The block is read again.
+    if (ending_ == Ending::Stop && calls_->arguments == ArgumentSyntax::Tags) {
+      value_end_ = ValueEnd::Nearest;
+      searched_ = inside_;
+      return true;
+    }
   }
   // Models often stop without the closing marker, but it may be all that shows a call to be complete.
-  if (found.marker.empty() && ending_ == Ending::Length && calls_->is_open_ended()) read.calls.clear();
+  if (found.marker.empty() && ending_ == Ending::Cut && calls_->is_open_ended()) read.calls.clear();
 
   const size_t end = ends_at_next ? found.at : found.end();
   if (read.calls.empty() && !reply_->channels) {

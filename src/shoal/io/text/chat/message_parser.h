@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,7 +21,8 @@ struct MessageParts {
 // on chunk boundaries. White space around a block or call is dropped, and a malformed call becomes content.
 class MessageParser {
  public:
-  enum class Ending { NotYet, Stop, Length };
+  // The model may stop by itself, or be cut off by the length limit or a stop string.
+  enum class Ending { NotYet, Stop, Cut };
 
   // Some templates open the reasoning at the end of `prompt`. Without a format for `calls`, they count as
   // content. The schemas of the `tools` give the types of arguments.
@@ -31,7 +33,7 @@ class MessageParser {
   MessageParts push(std::string_view chunk, Ending ending, const std::vector<bool>& hidden = {});
 
  private:
-  enum class State { Opening, Header, Reasoning, Deciding, Content, Calls };
+  enum class State { Opening, Header, Reasoning, CallInReasoning, Deciding, Content, Calls };
 
   // The first of some markers in `buffer_`. If there is none, the marker is empty and stands at the end.
   struct Found {
@@ -45,6 +47,7 @@ class MessageParser {
   bool open();
   bool read_header(MessageParts& parts);
   bool read_reasoning(MessageParts& parts);
+  bool read_call_in_reasoning(MessageParts& parts);
   bool decide();
   bool read_content(MessageParts& parts);
   bool read_calls(MessageParts& parts);
@@ -53,7 +56,9 @@ class MessageParser {
   bool starts_with(std::string_view marker) const;
   bool may_start_with(std::string_view marker) const;
   std::string_view message_end() const { return reply_->channels ? reply_->channels->body.end : ""; }
+  std::string_view call_marker() const;
   Found find_first(std::span<const std::string_view> markers, size_t from) const;
+  std::optional<Found> wait_for(std::span<const std::string_view> markers);
   Found take_before(std::span<const std::string_view> markers, std::string& taken);
   void take(size_t count, std::string& taken);
   void enter(State state, size_t consumed);
@@ -62,14 +67,17 @@ class MessageParser {
   const ReplyFormat* reply_;
   const ToolCallFormat* calls_;
   std::shared_ptr<const Json> tools_;  // Shared by the copies that parse a request's samples.
-  State state_ = State::Opening;
+  State state_;
   Ending ending_ = Ending::NotYet;
   std::string buffer_;
   std::vector<bool> hidden_;  // One flag for each byte ever pushed, ending with those of `buffer_`.
   bool skips_space_ = false;
+  bool prompt_opens_reasoning_;
+  ValueEnd value_end_ = ValueEnd::Paired;
 
-  // Within a block of calls: where its inside starts in `buffer_`, and where its end is yet to be looked for.
-  size_t inside_ = 0, searched_ = 0;
+  // Within a block of calls: where its inside starts in `buffer_`, where its end is yet to be looked for, and
+  // how many end markers have proved to be inside its values.
+  size_t inside_ = 0, searched_ = 0, quoted_markers_ = 0;
 
   // With channels: the tool that the last header named, and the kinds of message that there have been.
   std::string recipient_;

@@ -28,7 +28,9 @@ std::set<std::string> types_of(const Json& parameters, std::string_view name) {
   for (size_t next = 0; next < std::min(schemas.size(), kMostSchemas); ++next) {
     const Json& schema = *schemas[next];
     for (const Json& type : member(schema, "type")) {  // A loop over a lone value yields that value.
-      if (type.is_string()) types.insert(type == "integer" ? "number" : type.get<std::string>());
+      if (!type.is_string()) continue;
+      const std::string spelling = type;  // Many data sets write Python's "str".
+      types.insert(spelling == "integer" ? "number" : spelling.starts_with("str") ? "string" : spelling);
     }
     for (const Json& value : member(schema, "enum")) types.insert(schema_type_of(value));
     if (schema.contains("const")) types.insert(schema_type_of(schema["const"]));
@@ -68,20 +70,11 @@ std::optional<Json> parse_bare_value(std::string_view text) {
   }
 }
 
-// Text that could be a string or something else is a string, unless the schema allows the other type or
-// has no place for a string.
-Json typed_value(std::string_view text, const std::set<std::string>& types) {
-  std::optional<Json> value = parse_bare_value(text);
-  const bool is_other =
-      value && !value->is_string() && (!types.contains("string") || types.contains(schema_type_of(*value)));
-  return is_other ? std::move(*value) : Json(text);
-}
-
 // A recursive-descent parser. Malformed text is an InputError.
 class CallReader {
  public:
-  CallReader(const ToolCallFormat& format, std::string_view text, const Json& tools)
-      : format_(format), tools_(tools), rest_(text) {}
+  CallReader(const ToolCallFormat& format, std::string_view text, const Json& tools, ValueEnd value_end)
+      : format_(format), tools_(tools), value_end_(value_end), rest_(text) {}
 
   std::vector<ToolCall> read_block(std::string_view name) {
     // After an open-ended call, any word would pass for the name of another.
@@ -206,17 +199,56 @@ class CallReader {
     return arguments;
   }
 
-  // Nothing in a value is escaped, so its end marker counts only before another key or the call's end.
+  // Text that could be a string or something else is a string, unless the schema allows the other type or
+  // has no place for a string.
+  Json typed_value(std::string_view text, const std::set<std::string>& types) const {
+    std::optional<Json> value = parse_bare_value(text);
+    if (!value && (types.contains("array") || types.contains("object"))) value = parse_python_value(text);
+    const bool is_other =
+        value && !value->is_string() && (!types.contains("string") || types.contains(schema_type_of(*value)));
+    return is_other ? std::move(*value) : Json(text);
+  }
+
+  std::optional<Json> parse_python_value(std::string_view text) const {
+    CallReader reader(format_, text, tools_, value_end_);
+    try {
+      Json value = reader.read_literal(1);
+      return reader.is_at("") ? std::optional(std::move(value)) : std::nullopt;
+    } catch (const InputError&) {
+      return std::nullopt;
+    }
+  }
+
+  // An end marker counts only before another key or the call's end.
+  size_t find_end_marker() const {
+    const std::string_view opener = format_.value.begin.empty() ? format_.key.begin : format_.value.begin;
+    const std::string_view closer = format_.value.end;
+    size_t opening = value_end_ == ValueEnd::Paired ? rest_.find(opener) : std::string_view::npos;
+    size_t end = rest_.find(closer);
+    for (size_t depth = 0; end != std::string_view::npos; end = rest_.find(closer, end + 1)) {
+      for (; opening < end; opening = rest_.find(opener, opening + 1)) ++depth;
+      const std::string_view after = rest_.substr(end + closer.size());
+      if (depth > 0) {
+        --depth;
+      } else if (opens_with(after, format_.key.begin) || opens_with(after, format_.call.end)) {
+        break;
+      }
+    }
+    return end;
+  }
+
   std::string_view take_tagged_value() {
-    const std::string_view marker = format_.value.end, padding = format_.padding;
-    size_t end = rest_.find(marker);
-    for (; end != std::string_view::npos; end = rest_.find(marker, end + 1)) {
-      const std::string_view after = rest_.substr(end + marker.size());
-      if (opens_with(after, format_.key.begin) || opens_with(after, format_.call.end)) break;
+    const std::string_view padding = format_.padding;
+    size_t end = find_end_marker();
+    if (value_end_ == ValueEnd::Nearest && !padding.empty()) {
+      // Qwen's models sometimes go on to the next key, or to the call's end, without ending the value.
+      size_t next = rest_.find(concat(padding, format_.key.begin));
+      if (next == std::string_view::npos) next = rest_.rfind(concat(padding, format_.call.end));
+      if (next < end) end = next + padding.size();
     }
     require_closed(end != std::string_view::npos);
     std::string_view value = take(end);
-    take(marker.size());
+    accept(format_.value.end);
     if (value.starts_with(padding)) value.remove_prefix(padding.size());
     if (value.ends_with(padding)) value.remove_suffix(padding.size());
     return value;
@@ -247,9 +279,13 @@ class CallReader {
       }
       return list;
     }
-    std::optional<Json> value = parse_bare_value(take(rest_.find_first_of(",)]}")));
-    require(value.has_value(), "a value is malformed");
-    return std::move(*value);
+    const std::string_view text = trimmed(take(rest_.find_first_of(",)]}")));
+    if (std::optional<Json> value = parse_bare_value(text)) return std::move(*value);
+    // Gemma sometimes leaves out both of a string's quotes.
+    require(format_.arguments == ArgumentSyntax::Literal && !text.empty() &&
+                text.find(format_.value.end) == std::string_view::npos,
+            "a value is malformed");
+    return Json(text);
   }
 
   // Reads a string in the format's own quotes, or in Python's. Returns nothing if no string starts here.
@@ -278,6 +314,7 @@ class CallReader {
 
   const ToolCallFormat& format_;
   const Json& tools_;
+  ValueEnd value_end_;
   std::string_view rest_;
   bool ends_in_value_ = false;
 };
@@ -285,13 +322,22 @@ class CallReader {
 }  // namespace
 
 ToolCallBlock read_tool_calls(const ToolCallFormat& format, std::string_view text, const Json& tools,
-                              std::string_view name) {
-  CallReader reader(format, text, tools);
+                              std::string_view name, ValueEnd value_end) {
+  CallReader reader(format, text, tools, value_end);
   try {
     return {.calls = reader.read_block(name)};
   } catch (const InputError&) {
     return {.ends_in_value = reader.ends_in_value()};
   }
+}
+
+std::vector<std::string_view> tool_names(const Json& tools) {
+  std::vector<std::string_view> names;
+  for (const Json& tool : tools) {
+    const Json& name = member(member(tool, "function"), "name");
+    if (name.is_string()) names.emplace_back(name.get_ref<const std::string&>());
+  }
+  return names;
 }
 
 std::string_view leading_name(std::string_view text) {
