@@ -23,7 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", metavar="MODEL", help="a folder or hub name")
     parser.add_argument("--prompt", default="DeepSpeed is", metavar="TEXT", help="the text to continue")
     parser.add_argument("--max-new-tokens", type=int, default=128, metavar="N", help="end tokens do not stop")
-    parser.add_argument("--dtype", choices=DTYPES, default="fp16", help="of Shoal's weights and cache")
+    parser.add_argument("--dtype", choices=DTYPES, default="fp16", help="passed to shoal generate")
     parser.add_argument("--tensor-parallel", type=int, default=1, metavar="N", help="Shoal's ranks")
     arguments = parser.parse_args()
     if min(arguments.max_new_tokens, arguments.tensor_parallel) < 1:
@@ -43,6 +43,10 @@ def show(comparison: Comparison) -> None:
     errors = [step.error for step in comparison.steps]
     print(f"Largest rank: {generated.stats['weight_bytes'] / 2**20:,.0f} MiB of weights, ", end="")
     print(f"{generated.peak_memory_bytes / 2**20:,.0f} MiB in all")
+    if comparison.oracle_error:
+        print(
+            f"Judged against fp64, from which transformers' fp32 is up to {comparison.oracle_error:.1e} away"
+        )
     print(
         f"Error of the log-probabilities: median {statistics.median(errors):.1e}, largest {max(errors):.1e}"
     )

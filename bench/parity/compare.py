@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer
 
 from bench.generation import Generated, Prompt, generate
 from bench.parity.oracle import Oracle
-from bench.parity.verdict import Step, faults_of, steps_of
+from bench.parity.verdict import Step, error_of_the_oracle, faults_of, steps_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Comparison:
     generated: Generated
     steps: Sequence[Step]  # Of all prompts.
     faults: Sequence[str]  # Empty if Shoal agrees with transformers.
+    # Set if transformers' fp32 is itself too far from its fp64 to judge. The steps are then judged in fp64.
+    oracle_error: float | None
 
     @property
     def differences(self) -> list[Step]:
@@ -28,12 +31,11 @@ def compare(
 ) -> Comparison:
     """The prompts share one run of `shoal generate`, which also gets `flags`."""
     generated = generate(folder, prompts, new_tokens, "--dtype", dtype, *flags)
-    oracle = Oracle(folder, dtype)  # Only now, so that the weights are in memory once.
     has_text = any(isinstance(prompt, str) for prompt in prompts)
     tokenizer = (
         AutoTokenizer.from_pretrained(folder, clean_up_tokenization_spaces=False) if has_text else None
     )
-    steps, faults = [], []
+    prompt_ids, faults = [], []
     for index, (prompt, reply) in enumerate(zip(prompts, generated.replies, strict=True)):
         if len(reply.token_ids) != new_tokens:
             faults.append(f"prompt {index}: Shoal gives {len(reply.token_ids)} tokens, not {new_tokens}")
@@ -46,5 +48,18 @@ def compare(
                 faults.append(f"prompt {index}: Shoal decodes {reply.text!r}, and transformers {text!r}")
         else:
             ids = prompt
-        steps += steps_of(index, reply, oracle.opinions(ids, reply.token_ids))
-    return Comparison(generated, steps, [*faults, *faults_of(steps, dtype)])
+        prompt_ids.append(ids)
+
+    def judge(precision: torch.dtype) -> list[Step]:
+        oracle = Oracle(folder, dtype, precision)  # Only now, so that the weights are in memory once.
+        steps = []
+        for index, (ids, reply) in enumerate(zip(prompt_ids, generated.replies, strict=True)):
+            steps += steps_of(index, reply, oracle.opinions(ids, reply.token_ids))
+        return steps
+
+    steps, oracle_error = judge(torch.float32), None
+    if dtype == "fp32" and any(faults_of(steps, dtype)):
+        in_fp64 = judge(torch.float64)
+        if oracle_error := error_of_the_oracle(steps, in_fp64):
+            steps = in_fp64
+    return Comparison(generated, steps, [*faults, *faults_of(steps, dtype, oracle_error)], oracle_error)

@@ -1,4 +1,4 @@
-"""transformers in fp32 on the rounded weights, fed tokens that someone else chose."""
+"""transformers in fp32 or fp64 on the rounded weights, fed tokens that someone else chose."""
 
 import math
 from collections.abc import Sequence
@@ -30,13 +30,13 @@ def round_gemma_scales(module: torch.nn.Module, rounding: torch.dtype) -> None:
         module.layer_scalar = module.get_buffer("layer_scalar").to(rounding)
 
 
-def widen_while_running(module: torch.nn.Module, rounding: torch.dtype) -> None:
-    """The module's own weights are fp32 only during its forward pass, which halves a large model's memory."""
+def widen_while_running(module: torch.nn.Module, rounding: torch.dtype, wide: torch.dtype) -> None:
+    """The module's own weights are wide only during its forward pass, which halves a large model's memory."""
     stored = [(weight, weight.data) for weight in module.parameters(recurse=False)]
 
     def widen(*_: object) -> None:
         for weight, values in stored:
-            weight.data = values.to(rounding).float()
+            weight.data = values.to(rounding).to(wide)
 
     def restore(*_: object) -> None:
         for weight, values in stored:
@@ -68,7 +68,7 @@ def routing_gaps(router: torch.nn.Module, outputs: Sequence[torch.Tensor]) -> to
 
 
 class Oracle:
-    def __init__(self, folder: Path, dtype: str) -> None:
+    def __init__(self, folder: Path, dtype: str, precision: torch.dtype = torch.float32) -> None:
         is_wrapped = "text_config" in AutoConfig.from_pretrained(folder).sub_configs
         model_class = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
         # The grouped form of the experts refuses widths that are no multiple of 16 bytes.
@@ -81,7 +81,7 @@ class Oracle:
         for module in self._model.modules():
             round_gemma_scales(module, DTYPES[dtype])
             is_sigmoid_router = hasattr(module, "e_score_correction_bias")  # Its weight is never rounded.
-            widen_while_running(module, torch.float32 if is_sigmoid_router else DTYPES[dtype])
+            widen_while_running(module, torch.float32 if is_sigmoid_router else DTYPES[dtype], precision)
             if type(module).__name__.lower().endswith(("topkrouter", "textrouter")):
                 module.register_forward_hook(self._note_routing)
 

@@ -68,9 +68,19 @@ def steps_of(prompt: int, reply: Reply, opinions: Sequence[Opinion]) -> list[Ste
     return [Step(prompt, place, token, logprob, opinion) for place, (token, logprob, opinion) in places]
 
 
-def faults_of(steps: Sequence[Step], dtype: str) -> Iterator[str]:
+def error_of_the_oracle(in_fp32: Sequence[Step], in_fp64: Sequence[Step]) -> float | None:
+    """The largest error of transformers' fp32 against its own fp64, if that breaks the rule for fp32."""
+    pairs = zip(in_fp32, in_fp64, strict=True)
+    error = max(abs(rounded.oracle.logprob - exact.oracle.logprob) for rounded, exact in pairs)
+    return error if error > FP32_TOLERANCE else None
+
+
+def faults_of(steps: Sequence[Step], dtype: str, oracle_error: float | None = None) -> Iterator[str]:
+    """With an `oracle_error`, the steps hold the opinions of fp64."""
     if dtype == "fp32":
-        yield from (str(step) for step in steps if step.differs or not step.error <= FP32_TOLERANCE)
+        # Sums in another order have other rounding errors of the same size, so either side's may be larger.
+        tolerance = 2 * oracle_error if oracle_error else FP32_TOLERANCE
+        yield from (str(step) for step in steps if step.differs or not step.error <= tolerance)
         return
     tie = NEAR_TIES[dtype]
     yield from (str(step) for step in steps if step.differs and not step.is_within(tie))

@@ -73,11 +73,11 @@ std::vector<layout::PagedChunk> chunks_in_sliding_pool(const ModelInput& input) 
 }
 
 // With adapters the cache is fp32, because rounding it to bf16 can change a lightly trained adapter's effect
-// by a tenth. That is not done on a GPU, whose attention kernels need 16 bits, nor with quantized weights,
-// whose error is larger anyway.
+// by a tenth. That is not done with quantized weights, whose error is larger anyway. A GPU's attention
+// kernels always need 16 bits.
 DType choose_cache_dtype(const models::Model& model, const nn::PackedFormat& format) {
-  const bool in_fp32 = model.has_adapters() && !format.quantization && accelerator::device().is_cpu();
-  return in_fp32 ? DType::Fp32 : format.dtype;
+  const bool in_fp32 = model.config().needs_fp32_cache || (model.has_adapters() && !format.quantization);
+  return in_fp32 && accelerator::device().is_cpu() ? DType::Fp32 : format.dtype;
 }
 
 ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format) {
@@ -144,9 +144,10 @@ class ModelRunner::State {
     ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
+    const bool is_widened_for_adapters = cache_dtype != format.dtype && !model.config().needs_fp32_cache;
     nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,
                                              on_device ? &*on_device : nullptr,
-                                             cache_dtype == format.dtype ? DType::Fp32 : format.dtype};
+                                             is_widened_for_adapters ? format.dtype : DType::Fp32};
     const std::vector<layout::PagedChunk> sliding_chunks = chunks_in_sliding_pool(input);
     std::optional<ops::DeviceChunks> sliding_on_device;
     if (!sliding_chunks.empty()) {

@@ -12,12 +12,10 @@ constexpr int64_t kMaxLayers = 4096;
 
 std::optional<ops::Activation> find_activation(const nn::Fields& config) {
   using enum ops::Activation;
-  const std::map<std::string, ops::Activation> known = {{"silu", Silu},
-                                                        {"swish", Silu},
-                                                        {"gelu", Gelu},
-                                                        {"gelu_new", GeluTanh},
-                                                        {"gelu_pytorch_tanh", GeluTanh},
-                                                        {"relu", Relu}};
+  const std::map<std::string, ops::Activation> known = {
+      {"silu", Silu},         {"swish", Silu},         {"gelu", Gelu},
+      {"gelu_new", GeluTanh}, {"gelu_fast", GeluTanh}, {"gelu_pytorch_tanh", GeluTanh},
+      {"relu", Relu}};
   const auto found = known.find(config.get<std::string>("hidden_act", "silu"));
   return found == known.end() ? std::nullopt : std::optional(found->second);
 }
@@ -102,7 +100,10 @@ nn::AttentionSpec read_olmo_attention(const nn::Fields& config, const nn::NormSp
 
 ops::Activation read_activation(const nn::Fields& config) {
   const std::optional<ops::Activation> activation = find_activation(config);
-  if (!activation) config.refuse("hidden_act", "only silu, gelu, gelu_new and relu are supported");
+  if (!activation) {
+    config.refuse("hidden_act",
+                  "only silu, gelu, gelu_new, gelu_fast, gelu_pytorch_tanh and relu are supported");
+  }
   return *activation;
 }
 

@@ -36,12 +36,10 @@ struct AttentionSpec {
   std::string sinks;
 
   // The options below need separate matrices for the queries, keys and values.
-  bool output_gate =
-      false;  // Each head's query is followed by as many gates, whose sigmoids scale its output.
+  bool output_gate = false;       // Each head's query is followed by gates, whose sigmoids scale its output.
   bool values_from_keys = false;  // The values have no matrix, and start as the keys before their norm.
   bool shares_kv = false;         // Later layers read this layer's keys and values.
-  std::optional<int64_t>
-      kv_layer;  // The earlier layer whose keys and values this one reads. It then has none of its own.
+  std::optional<int64_t> kv_layer;  // The earlier layer whose keys and values it reads in place of its own.
 };
 
 // Causal multi-head, grouped-query or multi-query attention. Under tensor parallelism a rank has whole heads.

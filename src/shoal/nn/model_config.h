@@ -54,6 +54,7 @@ struct ModelConfig {
   std::optional<PerLayerEmbeddingSpec> per_layer_embedding;
 
   std::vector<LayerSpec> layers;
+  bool needs_fp32_cache = false;  // Rounding its keys to 16 bits would visibly change what it generates.
 
   std::optional<NormSpec> final_norm;
   bool tied;  // The output head shares the embedding's weight.

@@ -1,29 +1,22 @@
 """What is particular to some families: their configs, their files and their experts."""
 
 import itertools
-import random
 
 import pytest
 import reference
 import torch
+from generations import random_ids
 from reference import Job
 from runs import ONE_PROCESS, Layout, assert_matches, cases, shoal, train
 from safetensors.torch import save_file
 from tiny_families import dense
-from tiny_models import (
-    MIXTURES,
-    VOCABULARY,
-    copy_with_config,
-    ragged_rows,
-    read_weights,
-    tiny_model,
-)
+from tiny_models import MIXTURES, copy_with_config, ragged_rows, read_weights, tiny_model
 
 from bench.generation import generate
 from bench.parity.compare import compare
 
 # Shorter and longer than a cache block and than every window.
-PROMPTS = [random.Random(length).choices(range(VOCABULARY), k=length) for length in (1, 7, 33, 70)]
+PROMPTS = [random_ids(length, seed=length) for length in (1, 7, 33, 70)]
 CHUNKED = ("--max-batch-tokens", 13)
 PLAIN = {"SHOAL_KERNELS": "plain"}
 # These only combine options that other families have.
@@ -211,6 +204,7 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
             ["rope_parameters"],
             {"rotary_pct": 0.5, "rotary_emb_base": 70, "use_parallel_residual": False},
         ),
+        ("gpt_neox", [], {"hidden_act": "gelu_fast"}),
         ("cohere2", ["layer_types"], {"sliding_window_pattern": 2}),
         (
             "ministral3",
@@ -235,6 +229,7 @@ def test_a_key_that_the_config_lacks_has_transformers_default(tmp_path, family):
         "smollm3-old",
         "olmo3-old",
         "gpt_neox-old",
+        "gpt_neox-20b",
         "cohere2-old",
         "ministral3-proportional",
     ],
@@ -251,6 +246,10 @@ def test_gemma_rounds_its_embedding_scale_to_the_weights_dtype(tmp_path):
     silenced = {name: -torch.ones_like(weight) for name, weight in weights.items() if ".post_" in name}
     save_file(weights | silenced, model / "model.safetensors", {"format": "pt"})
     assert max(step.error for step in compare(model, PROMPTS, 2, "bf16").steps) < 1e-5
+
+
+def test_gpt_neox_keeps_its_cache_in_fp32():
+    assert max(step.error for step in compare(tiny_model("gpt_neox"), PROMPTS, 4, "bf16").steps) < 1e-4
 
 
 def test_a_new_gemma_starts_with_norms_that_scale_by_one(tmp_path):

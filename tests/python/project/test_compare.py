@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,11 @@ import torch
 import transformers
 from conftest import ROOT, hub_model
 from tiny_models import tiny_model
-from transformers import AutoTokenizer
 
 from bench.parity import qwen_moe
 from bench.parity.compare import compare
 from bench.parity.oracle import Oracle
-from bench.parity.verdict import Opinion, Step, faults_of
+from bench.parity.verdict import Opinion, Step, error_of_the_oracle, faults_of
 
 PROMPT = "DeepSpeed is"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -47,6 +47,28 @@ def step(error=0.0, shortfall=0.0, routing_gap=math.inf):
 )
 def test_only_near_ties_are_excused(dtype, steps, passes):
     assert (not list(faults_of(steps, dtype))) == passes
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "passes"),
+    [
+        (9e-5, step(error=1.5e-4), False),
+        (1e-3, step(error=1.9e-3), True),
+        (1e-3, step(error=2.1e-3), False),
+        (1e-3, step(shortfall=1e-6), False),
+        (math.nan, step(error=1.5e-4), False),
+    ],
+)
+def test_fp32_may_be_inexact_only_where_transformers_is(theirs, ours, passes):
+    rounded = replace(ours, oracle=replace(ours.oracle, logprob=ours.oracle.logprob + theirs))
+    assert (not list(faults_of([ours], "fp32", error_of_the_oracle([rounded], [ours])))) == passes
+
+
+def test_the_oracle_can_compute_in_fp64():
+    folder, ids = tiny_model("gpt_neox"), [3, 1, 4, 15]
+    exact = reference.load(folder).double()(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    [opinion] = Oracle(folder, "fp32", torch.float64).opinions(ids, [9])
+    assert opinion.logprob == pytest.approx(exact[9].item(), abs=1e-12)
 
 
 def test_the_oracle_is_transformers_in_fp32_on_the_rounded_weights():
@@ -88,6 +110,7 @@ def test_small_real_models_match_transformers(name):
         "distilbert/distilgpt2",
         "openai-community/gpt2",
         "microsoft/phi-1_5",
+        "EleutherAI/pythia-160m",
         GRANITE,
     ],
 )
@@ -98,25 +121,6 @@ def test_real_models_match_transformers(name, dtype):
 @heavy
 def test_olmo2_matches_transformers():
     assert not compare(hub_model("allenai/OLMo-2-0425-1B-Instruct"), [PROMPT], 128, "fp16").faults
-
-
-@heavy
-def test_pythia_is_as_near_to_fp64_as_transformers_is():
-    # Its attention scores exceed 100,000, so fp32's rounding alone breaks the usual rule.
-    folder = hub_model("EleutherAI/pythia-160m")
-    result = compare(folder, [PROMPT], 128, "fp32")
-    assert not result.differences
-    reply = result.generated.replies[0]
-    ids = torch.tensor([[*AutoTokenizer.from_pretrained(folder).encode(PROMPT), *reply.token_ids[:-1]]])
-
-    @torch.no_grad()
-    def logprobs(dtype):
-        logits = reference.load(folder).to(dtype)(ids).logits[0, -128:]
-        return logits.double().log_softmax(-1)[range(128), reply.token_ids]
-
-    exact = logprobs(torch.float64)
-    ours, theirs = ((side - exact).abs() for side in (torch.tensor(reply.logprobs), logprobs(torch.float32)))
-    assert ours.mean() < 2 * theirs.mean()
 
 
 def compare_whole_and_on_8_ranks(folder):

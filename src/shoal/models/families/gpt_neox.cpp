@@ -25,5 +25,6 @@ shoal::nn::ModelConfig shoal::models::families::gpt_neox(nn::Fields& config) {
   model.storage.head = "embed_out";
   model.embedding_dropout = dropout;
   model.final_norm = norm.named("final_layer_norm");
+  model.needs_fp32_cache = true;  // Pythia's attention scores exceed 100,000.
   return model;
 }
