@@ -1,6 +1,7 @@
 #include "shoal/inference/block_allocator.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shoal/core/error.h"
 
@@ -51,8 +52,15 @@ void BlockAllocator::release(int32_t block) {
 Prefix BlockAllocator::publish(int32_t block, Prefix before, BlockTokens tokens, std::string_view salt) {
   const auto [entry, is_first] =
       published_.try_emplace(key_of(before, tokens, salt), Shared{block, ++last_prefix_});
-  // If another block with these contents is published already, this one is not shared.
-  if (is_first) blocks_[block].entry = entry;
+  if (!is_first) {
+    // Another block has these contents already, and stays the shared one while it is in use. A spare gives
+    // way, because it would be evicted before the later blocks of this sequence, which are found through it.
+    Block& other = blocks_[entry->second.block];
+    if (other.users > 0) return entry->second.prefix;
+    spares_.erase(other.place);
+    empty_.push_back(std::exchange(entry->second.block, block));
+  }
+  blocks_[block].entry = entry;
   return entry->second.prefix;
 }
 

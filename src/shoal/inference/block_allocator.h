@@ -36,6 +36,7 @@ class BlockAllocator {
 
   int64_t in_use() const { return in_use_; }
   int64_t available() const { return capacity_ - in_use_; }
+  double usage() const { return capacity_ == 0 ? 0 : static_cast<double>(in_use_) / capacity_; }
 
   // One must be available.
   int32_t take();

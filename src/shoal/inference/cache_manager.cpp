@@ -34,7 +34,8 @@ bool extend_table(std::vector<int32_t>& table, int64_t tokens, BlockAllocator& p
   return true;
 }
 
-// `branch` is the length that the prompt has in common with an earlier one.
+// The lengths at which to save the state. `branch` is the length that the prompt has in common with an
+// earlier one.
 std::vector<int64_t> plan_snapshots(const CachedSequence& sequence, int64_t branch) {
   const int64_t prompt_end = (sequence.length() - kGenerationPromptTokens) / kBlockTokens * kBlockTokens;
   std::vector<int64_t> lengths;
@@ -91,6 +92,7 @@ std::vector<CacheManager::Hit> CacheManager::look_up(const CachedSequence& seque
   return hits;
 }
 
+// The longest prefix after which a sequence can go on: one that has its whole last window and a saved state.
 int64_t CacheManager::usable_blocks(const std::vector<Hit>& hits) const {
   int64_t usable = 0;
   int64_t last_gap = 0;  // The sliding pool has every block from this one on.

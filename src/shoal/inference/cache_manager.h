@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
@@ -59,6 +60,9 @@ class CacheManager {
 
   layout::CacheSize in_use() const { return {blocks_.in_use(), sliding_.in_use(), states_.in_use()}; }
 
+  // The share in use of the fuller pool of blocks, from 0 to 1.
+  double usage() const { return std::max(blocks_.usage(), sliding_.usage()); }
+
  private:
   // What the prefix cache has for one block of a sequence.
   struct Hit {
@@ -77,8 +81,8 @@ class CacheManager {
 
   Limits limits_;
   BlockAllocator blocks_, sliding_, states_;
-  std::vector<int32_t> read_snapshots_;  // These two concern the scheduled batch.
-  std::set<int32_t> written_snapshots_;
+  std::vector<int32_t> read_snapshots_;  // The scheduled batch reads these, so they are held until it ends.
+  std::set<int32_t> written_snapshots_;  // It writes these, so no other chunk of it may read them.
 };
 
 }  // namespace shoal::inference

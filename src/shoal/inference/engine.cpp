@@ -59,7 +59,7 @@ void Engine::check(const Request& request) const {
 }
 
 Occupancy Engine::occupancy() const {
-  return {scheduler_.running(), scheduler_.waiting(), scheduler_.cache_in_use().blocks * kBlockTokens};
+  return {scheduler_.running(), scheduler_.waiting(), scheduler_.cache_usage()};
 }
 
 void Engine::cancel(RequestId request) {

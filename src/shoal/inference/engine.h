@@ -32,7 +32,7 @@ struct Statistics {
 struct Occupancy {
   int64_t running = 0;
   int64_t waiting = 0;
-  int64_t cache_tokens = 0;  // Of the blocks in use.
+  double cache_usage = 0;  // See CacheManager::usage.
 };
 
 // Generates for many requests at once. They may be added and cancelled between any two steps, and each gets

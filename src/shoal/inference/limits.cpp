@@ -58,44 +58,51 @@ void fit_states(const ModelInfo& model, int64_t budget_bytes, Limits& limits) {
   limits.cache.states = limits.sequences + limits.spare.states;
 }
 
-// The blocks with which the layers that have a window never run short: a window for each sequence, the
-// tokens of a batch, and the spares.
-int64_t ample_sliding_blocks(const Limits& limits) {
-  if (!limits.window) return 0;
-  return limits.sequences * (blocks_in_window(*limits.window) + 1) +
-         ceil_div(limits.prompt_budget, kBlockTokens) + limits.spare.sliding_blocks;
+// A block also costs an entry in the prefix cache's index, even if no layer stores anything in it.
+int64_t block_cost(int64_t bytes) { return std::max<int64_t>(bytes, 4096); }
+
+// The sliding blocks that one sequence of any length needs to run at full speed: a window and a batch.
+int64_t sliding_blocks_for_one(const Limits& limits) {
+  return blocks_in_window(*limits.window) + ceil_div(limits.prompt_budget, kBlockTokens) + 1;
 }
 
-// Divides the memory between the two pools of blocks. They get equal numbers until the sliding pool is ample.
-// If the model's whole context would not fit then, the main pool takes up to half of the memory for it.
+// The sliding blocks that never run short: enough for every sequence, and the spares.
+int64_t ample_sliding_blocks(const Limits& limits) {
+  if (!limits.window) return 0;
+  return sliding_blocks_for_one(limits) + (limits.sequences - 1) * (blocks_in_window(*limits.window) + 1) +
+         limits.spare.sliding_blocks;
+}
+
+// Divides the memory between the two pools of blocks. Short sequences need equally many of each, so that is
+// the starting point. The sliding pool then gives up the blocks that it can never use. It gives up more to
+// let the main pool hold the model's whole context, but keeps half of the memory and enough for one sequence.
 void fit_blocks(const ModelInfo& model, int64_t budget_bytes, Limits& limits) {
   constexpr int64_t kLeast = 4096 / kBlockTokens;
-  const int64_t main_bytes = std::max<int64_t>(model.cache_bytes.blocks, 1);
+  const int64_t main_bytes = block_cost(model.cache_bytes.blocks);
   const int64_t sliding_bytes = model.cache_bytes.sliding_blocks;
   const int64_t context = std::max(ceil_div(model.max_positions, kBlockTokens), kLeast);
-  const int64_t ample = ample_sliding_blocks(limits);
-  const int64_t blocks = std::max({budget_bytes / (main_bytes + sliding_bytes),
-                                   (budget_bytes - ample * sliding_bytes) / main_bytes,
-                                   std::min(context, budget_bytes / 2 / main_bytes)});
-  limits.cache.blocks = std::clamp(blocks, kLeast, limits.sequences * context);
-  if (!limits.window) return;
-  const int64_t rest = (budget_bytes - limits.cache.blocks * main_bytes) / sliding_bytes;
-  limits.cache.sliding_blocks = std::min({std::max(rest, kLeast), ample, limits.cache.blocks});
-  // A sequence that is longer than the sliding pool can run only if the pool holds a whole window.
-  if (limits.cache.sliding_blocks < blocks_in_window(*limits.window)) {
-    limits.cache.blocks = limits.cache.sliding_blocks;
+  const int64_t equal = std::max(budget_bytes / (main_bytes + sliding_bytes), kLeast);
+  int64_t blocks = equal, sliding = 0;
+  if (limits.window) {
+    const int64_t share_bytes = std::max(budget_bytes - context * main_bytes, budget_bytes / 2);
+    const int64_t kept = std::max(share_bytes / sliding_bytes, sliding_blocks_for_one(limits));
+    sliding = std::min({equal, ample_sliding_blocks(limits), kept});
+    if (sliding >= sliding_blocks_for_one(limits)) {
+      blocks = std::max(equal, (budget_bytes - sliding * sliding_bytes) / main_bytes);
+    }
   }
+  limits.cache.blocks = std::min(blocks, limits.sequences * context);
+  limits.cache.sliding_blocks = std::min(sliding, limits.cache.blocks);
 }
 
 layout::CacheSize choose_spares(const ModelInfo& model) {
-  // A block also costs an entry in the index, even if no layer stores anything in it.
-  constexpr int64_t kLeastBlockBytes = 4096;
-  layout::CacheSize spare{.blocks = kSpareBytes / std::max(model.cache_bytes.blocks, kLeastBlockBytes)};
-  // A prefix is usable only with its whole last window, so there is room for two more of those. Very wide
-  // windows get less, since they would keep gigabytes.
-  if (model.window) {
-    spare.sliding_blocks = kSpareBytes / std::max(model.cache_bytes.sliding_blocks, kLeastBlockBytes) +
-                           2 * blocks_in_window(std::min(*model.window, kWidestSpareWindow));
+  layout::CacheSize spare{.blocks = kSpareBytes / block_cost(model.cache_bytes.blocks)};
+  if (!model.window) return spare;
+  spare.sliding_blocks = kSpareBytes / block_cost(model.cache_bytes.sliding_blocks);
+  // A chat's next turn may leave out the last reply's reasoning, and then needs the window from before that
+  // reply. Two more windows of spares keep it. Very wide windows get less, since they would keep gigabytes.
+  if (*model.window < model.max_positions) {
+    spare.sliding_blocks += 2 * blocks_in_window(std::min(*model.window, kWidestSpareWindow));
   }
   return spare;
 }

@@ -58,6 +58,7 @@ class Scheduler {
   int64_t running() const { return std::ssize(running_); }
   int64_t waiting() const { return std::ssize(waiting_); }
   layout::CacheSize cache_in_use() const { return cache_.in_use(); }
+  double cache_usage() const { return cache_.usage(); }
 
  private:
   struct Sequence : CachedSequence {

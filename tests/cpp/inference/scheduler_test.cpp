@@ -347,6 +347,16 @@ TEST(Scheduler, FreesBlocksBehindTheWindowAndStillSharesAConversation) {
   EXPECT_EQ(run_prompt(scheduler, joined(Tokens(300, 1), 30, 2)), 0);
 }
 
+TEST(Scheduler, ReportsTheUsageOfTheFullerPool) {
+  Limits limits = kRoomy;
+  limits.window = 20;
+  limits.cache.sliding_blocks = 4;
+  Scheduler scheduler(limits);
+  scheduler.add(Tokens(3 * kBlockTokens, 1));
+  scheduler.next_batch();
+  EXPECT_EQ(scheduler.cache_usage(), 0.75);
+}
+
 TEST(Scheduler, SamplesOfOnePromptWaitForItsSnapshot) {
   Limits limits = kRoomy;
   limits.cache.states = 9;
@@ -369,7 +379,21 @@ TEST(Scheduler, SavesAStateWherePromptsBranch) {
   EXPECT_EQ(run_prompt(scheduler, joined(joined(system, 55, 2), 40, 5)), 112);
 }
 
-constexpr int64_t kGiB = int64_t{1} << 30;
+TEST(Scheduler, EvictsARecomputedPrefixFromItsEnd) {
+  Limits limits = kRoomy;
+  limits.cache.states = 9;
+  limits.spare.blocks = 7;
+  Scheduler scheduler(limits);
+  const Tokens system(70, 1);
+  run_prompt(scheduler, joined(system, 60, 2));
+  run_prompt(scheduler,
+             joined(system, 60, 3));  // It finds the blocks but no state, so it computes them again.
+  run_prompt(scheduler, Tokens(160, 9));
+  EXPECT_EQ(run_prompt(scheduler, joined(system, 60, 4)), 64);
+}
+
+constexpr int64_t kMiB = 1 << 20;
+constexpr int64_t kGiB = 1 << 30;
 
 inference::ModelInfo facts_of(int64_t weights, int64_t multiplies) {
   return {.dtype = DType::Fp16,
@@ -398,18 +422,64 @@ TEST(Limits, FollowFromTheModelAndTheMachine) {
   EXPECT_EQ(experts.budget, 7 * 16);
 }
 
-TEST(Limits, FitEveryPoolInTheMemory) {
+// The sizes are in KiB: of one token in the layers without and with a window, and of one state.
+inference::ModelInfo model_with_cache(layout::CacheSize kib, std::optional<int64_t> window, int64_t context) {
   inference::ModelInfo model = facts_of(kGiB, kGiB);
-  model.cache_bytes = {.blocks = 1 << 20, .sliding_blocks = 5 << 20, .states = 70 << 20};
-  model.window = 1024;
-  for (const int64_t gib : {8, 16, 200}) {
-    const Limits limits = choose_limits(model, {}, {.threads = 2, .memory_bytes = gib * kGiB});
-    EXPECT_LE(model.bytes_of(limits.cache), (gib - 2) * kGiB * 8 / 10);
-    EXPECT_GT(limits.cache.states, limits.sequences);
-    EXPECT_GE(limits.cache.sliding_blocks, blocks_in_window(1024));
-    // Without freeing, the whole context would take 12 GiB.
-    if (gib >= 16) EXPECT_GE(limits.cache.blocks * kBlockTokens, model.max_positions);
+  model.cache_bytes = {kBlockTokens * kib.blocks << 10, kBlockTokens * kib.sliding_blocks << 10,
+                       kib.states << 10};
+  model.window = window;
+  model.max_positions = context;
+  return model;
+}
+
+const std::map<std::string, inference::ModelInfo> kRealModels = {
+    {"Mistral-7B", model_with_cache({0, 128}, 4096, 32768)},
+    {"Phi-3-mini-4k", model_with_cache({0, 384}, 2047, 4096)},
+    {"Phi-3-mini-128k", model_with_cache({0, 384}, 262144, 131072)},
+    {"OLMo-3-7B", model_with_cache({128, 384}, 4096, 65536)},
+    {"gpt-oss-20b", model_with_cache({24, 24}, 128, 131072)},
+    {"Gemma-3-27B", model_with_cache({80, 416}, 1024, 131072)},
+    {"Qwen3-Next", model_with_cache({24, 0, 77184}, std::nullopt, 262144)}};
+
+// The limits on a machine that leaves `bytes` for the cache.
+Limits limits_within(const inference::ModelInfo& model, int64_t bytes) {
+  const int64_t memory = model.weight_bytes + 300 * kMiB + bytes / 4 * 5;
+  return choose_limits(model, {}, {.threads = 2, .memory_bytes = memory});
+}
+
+void check_pools(const inference::ModelInfo& model, int64_t bytes) {
+  const Limits limits = limits_within(model, bytes);
+  const auto [blocks, sliding_blocks, states] = limits.cache;
+  // Only the smallest cache, of 4,096 tokens, may exceed the memory.
+  EXPECT_LE(model.bytes_of(limits.cache), std::max(bytes, model.bytes_of({256, 256, states})));
+  // Freeing behind the window must never leave a sequence less room than it would have had without.
+  const int64_t without_freeing = (bytes - model.bytes_of({.states = states})) / model.bytes_of({1, 1});
+  EXPECT_GE(blocks, std::min(without_freeing * 99 / 100, model.max_positions / kBlockTokens));
+  if (model.cache_bytes.states > 0) EXPECT_GT(states, limits.sequences);
+  if (model.window && sliding_blocks < blocks) {
+    EXPECT_GE(sliding_blocks, blocks_in_window(*model.window) + limits.prompt_budget / kBlockTokens);
   }
+}
+
+TEST(Limits, FitEveryPoolOfRealModelsInTheMemory) {
+  for (const auto& [name, model] : kRealModels) {
+    for (int64_t mib = 0; mib < 300'000 && !HasFailure(); mib += 10 + mib / 100) {
+      SCOPED_TRACE(name + " in " + std::to_string(mib) + " MiB");
+      check_pools(model, mib * kMiB);
+    }
+  }
+}
+
+TEST(Limits, HoldAWholeContextThatWouldNotFitWithoutFreeing) {
+  for (const auto& [name, gib] : {std::pair{"Mistral-7B", 1}, {"Gemma-3-27B", 21}, {"gpt-oss-20b", 4}}) {
+    const inference::ModelInfo& model = kRealModels.at(name);
+    EXPECT_GE(limits_within(model, gib * kGiB).cache.blocks * kBlockTokens, model.max_positions) << name;
+  }
+}
+
+TEST(Limits, KeepNoMoreSparesForAWindowThatNoSequenceOutgrows) {
+  const inference::ModelInfo& model = kRealModels.at("Phi-3-mini-128k");
+  EXPECT_LE(model.bytes_of(limits_within(model, 20 * kGiB).spare), 32 * kMiB);
 }
 
 TEST(Limits, KeepWhatTheUserChose) {

@@ -73,11 +73,10 @@ std::string Metrics::Histogram::samples(std::string_view name) const {
 std::string Metrics::text(int64_t queued) const {
   const std::scoped_lock lock(mutex_);
   const int64_t waiting = std::max<int64_t>(queued - occupancy_.running, 0);
-  const double usage = static_cast<double>(occupancy_.cache_tokens) / cache_tokens_;
   std::string text =
       single("num_requests_running", occupancy_.running, "Sequences that hold cache") +
       single("num_requests_waiting", waiting, "Sequences that wait to start, or to go on") +
-      single("kv_cache_usage_perc", usage, "The share of the KV cache in use, from 0 to 1") +
+      single("kv_cache_usage_perc", occupancy_.cache_usage, "The share of the KV cache in use, from 0 to 1") +
       single("kv_cache_capacity_tokens", cache_tokens_, "The size of the KV cache") +
       single("prompt_tokens_total", prompt_tokens_, "In the prompts of accepted sequences") +
       single("prefix_cache_hits_total", statistics_.shared_tokens, "Prompt tokens found in the cache") +
