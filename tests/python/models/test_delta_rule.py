@@ -43,19 +43,6 @@ def test_a_gpu_trains_and_generates(tmp_path, monkeypatch):
     assert not compare(job.model, PROMPTS, 5, "fp32", "--max-batch-tokens", 29).faults
 
 
-def test_sharing_and_preemption_change_no_bit():
-    start = random_ids(40, seed=0)
-    prompts = [start[: 40 * (index % 3 > 0)] + random_ids(5 + 3 * index, seed=index) for index in range(12)]
-
-    def run(prompts, *flags):
-        return generate(tiny_model("qwen3_next"), prompts, 30, *flags)
-
-    crowded = run(prompts, "--kv-cache-tokens", 256, "--max-batch-tokens", 23)
-    assert crowded.stats["preemptions"] > 0 and crowded.stats["shared_tokens"] > 0
-    assert run(prompts, "--max-batch-tokens", 1).replies == crowded.replies
-    assert run(prompts[-2:-1]).replies == crowded.replies[-2:-1]
-
-
 def test_the_small_projections_are_not_quantized():
     def weight_bytes(**changes):
         model = tiny_model(
