@@ -30,17 +30,26 @@ def round_gemma_scales(module: torch.nn.Module, rounding: torch.dtype) -> None:
         module.layer_scalar = module.get_buffer("layer_scalar").to(rounding)
 
 
+def stays_in_fp32(module: torch.nn.Module, name: str) -> bool:
+    """Shoal never rounds a sigmoid router, nor the decay rates and the norm of the gated delta rule."""
+    is_gated_norm = type(module).__name__.endswith("RMSNormGated")
+    return hasattr(module, "e_score_correction_bias") or is_gated_norm or name == "A_log"
+
+
 def widen_while_running(module: torch.nn.Module, rounding: torch.dtype, wide: torch.dtype) -> None:
     """The module's own weights are wide only during its forward pass, which halves a large model's memory."""
-    stored = [(weight, weight.data) for weight in module.parameters(recurse=False)]
+    weights = dict(module.named_parameters(recurse=False))
+    if hasattr(module, "conv1d"):  # The gated delta rule reads this weight without calling its module.
+        weights["conv1d"] = module.get_parameter("conv1d.weight")
+    stored = {name: weight.data for name, weight in weights.items()}
 
     def widen(*_: object) -> None:
-        for weight, values in stored:
-            weight.data = values.to(rounding).to(wide)
+        for name, weight in weights.items():
+            weight.data = stored[name].to(torch.float32 if stays_in_fp32(module, name) else rounding).to(wide)
 
     def restore(*_: object) -> None:
-        for weight, values in stored:
-            weight.data = values
+        for name, weight in weights.items():
+            weight.data = stored[name]
 
     module.register_forward_pre_hook(widen)
     module.register_forward_hook(restore)
@@ -80,8 +89,7 @@ class Oracle:
         self._routing_gaps: list[torch.Tensor] = []  # Of the latest pass: [tokens] for each sparse layer.
         for module in self._model.modules():
             round_gemma_scales(module, DTYPES[dtype])
-            is_sigmoid_router = hasattr(module, "e_score_correction_bias")  # Its weight is never rounded.
-            widen_while_running(module, torch.float32 if is_sigmoid_router else DTYPES[dtype], precision)
+            widen_while_running(module, DTYPES[dtype], precision)
             if type(module).__name__.lower().endswith(("topkrouter", "textrouter")):
                 module.register_forward_hook(self._note_routing)
 

@@ -28,8 +28,8 @@ struct SublayerSpec {
 struct LayerSpec {
   std::vector<SublayerSpec> sublayers;
   double layer_drop = 0;  // The probability that a sequence skips the layer in training.
-  std::string
-      scale_buffer;  // Unless it is empty, the name of a stored number that multiplies the layer's output.
+  // Unless it is empty, the name of a stored number that multiplies the layer's output.
+  std::string scale_buffer;
 
   SublayerSpec& mixer() { return sublayers.at(0); }
   SublayerSpec& feed_forward() { return sublayers.at(1); }

@@ -11,8 +11,11 @@ Norm::Norm(ParameterTable& table, const std::string& prefix, const NormSpec& spe
     : group_(table.group()), spec_(spec), width_(width) {
   if (!spec.has_weight) return;
   const std::string module = prefix + spec.name;
-  weight_ = &table.add_vector(
-      {module + ".weight", {width}, Role::Vector, spec.zero_centered ? Fill::Zeros : Fill::Ones});
+  weight_ = &table.add_vector({.name = module + ".weight",
+                               .shape = {width},
+                               .role = Role::Vector,
+                               .fill = spec.zero_centered ? Fill::Zeros : Fill::Ones,
+                               .keeps_fp32 = spec.keeps_fp32});
   if (is_layer_norm() && spec.has_bias)
     bias_ = &table.add_vector({module + ".bias", {width}, Role::Vector, Fill::Zeros});
 }

@@ -16,6 +16,7 @@ struct NormSpec {
   bool zero_centered = false;  // An RMSNorm that scales by 1 + weight, and so starts from weights of 0.
   bool has_weight = true;      // Only an RMSNorm may lack it, and then needs no name.
   bool has_bias = true;        // Only LayerNorm can have one.
+  bool keeps_fp32 = false;     // The weight stays in fp32 whatever the model's dtype.
 
   NormSpec named(std::string other) const {
     NormSpec copy = *this;

@@ -4,10 +4,22 @@ from dataclasses import replace
 
 import pytest
 import reference
+import torch
 from generations import random_ids
 from reference import Job, optimizer
-from runs import ON_A_DEVICE, ONE_PROCESS, Layout, assert_matches, cases, train
-from tiny_models import copy_with_config, tiny_model
+from runs import (
+    ON_A_DEVICE,
+    ONE_PROCESS,
+    Layout,
+    assert_matches,
+    assert_same_bits,
+    assert_same_metrics,
+    cases,
+    shoal,
+    train,
+)
+from safetensors.torch import save_file
+from tiny_models import copy_with_config, read_weights, tiny_model
 
 from bench.generation import generate
 from bench.parity.compare import compare
@@ -43,6 +55,34 @@ def test_a_gpu_trains_and_generates(tmp_path, monkeypatch):
     assert not compare(job.model, PROMPTS, 5, "fp32", "--max-batch-tokens", 29).faults
 
 
+def as_published(folder):
+    """Qwen3.5's files are bf16, apart from two vectors in each linear layer."""
+    model = copy_with_config(tiny_model("qwen3_5_text"), folder)
+    weights = {
+        name: weight if name.endswith(("A_log", "linear_attn.norm.weight")) else weight.bfloat16()
+        for name, weight in read_weights(model).items()
+    }
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    return model
+
+
+def test_the_published_fp32_vectors_are_never_rounded(tmp_path):
+    model = as_published(tmp_path / "model")
+    shoal("export", model, tmp_path / "exported")
+    assert_same_bits(read_weights(tmp_path / "exported"), read_weights(model))
+    job = Job(model, steps=2, freeze=("*layers.0.*",))
+    run = train(tmp_path, job, Layout(3, 4, tensor=2), config={"bf16": {"enabled": True}})
+    assert_same_metrics(run, reference.train(job), tolerance=5e-2)
+    for name in ("A_log", "norm.weight"):
+        name = f"model.layers.0.linear_attn.{name}"
+        assert torch.equal(run.weights[name], read_weights(model)[name])
+
+
+def test_bf16_files_match_in_fp32():
+    # transformers reads the convolution's weight without calling its module, and computes in its dtype.
+    assert not compare(tiny_model("qwen3_next", torch.bfloat16), PROMPTS[1:2], 5, "fp32").faults
+
+
 def test_the_small_projections_are_not_quantized():
     def weight_bytes(**changes):
         model = tiny_model(
@@ -76,7 +116,12 @@ def test_absent_keys_have_transformers_defaults(tmp_path, family):
 
 @pytest.mark.parametrize(
     "change",
-    [{"linear_num_key_heads": 2}, {"hidden_act": "gelu"}, {"layer_types": ["sliding_attention"] * 3}],
+    [
+        {"linear_num_key_heads": 2},
+        {"hidden_act": "gelu"},
+        {"layer_types": ["sliding_attention"] * 3},
+        {"output_gate_type": "sigmoid"},
+    ],
     ids=lambda change: next(iter(change)),
 )
 def test_what_the_layers_cannot_do_is_refused_by_name(tmp_path, change):

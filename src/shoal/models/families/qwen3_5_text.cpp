@@ -1,8 +1,29 @@
 #include "shoal/models/family.h"
 #include "shoal/nn/gated_delta_net.h"
 
+namespace shoal::models::families {
+namespace {
+
+nn::GatedDeltaNetSpec read_gated_delta_net(const nn::Fields& config) {
+  const ops::DeltaHeads heads{.key_heads = config.size("linear_num_key_heads", 16),
+                              .value_heads = config.size("linear_num_value_heads", 32),
+                              .key_dim = config.size("linear_key_head_dim", 128),
+                              .value_dim = config.size("linear_value_head_dim", 128)};
+  require(heads.value_heads % heads.key_heads == 0, config.source(), ": \"linear_num_key_heads\" (",
+          heads.key_heads, ") must divide \"linear_num_value_heads\" (", heads.value_heads, ")");
+  // transformers ignores this key, so it would compute another model than was meant.
+  const auto gate = config.get<std::string>("output_gate_type", "silu");
+  if (gate != "silu" && gate != "swish") config.refuse("output_gate_type", "only silu is supported");
+  // Unlike the family's other norms, it scales by the plain weight. Qwen3.5's files hold that in fp32.
+  nn::NormSpec norm = read_rms_norm(config).named("norm");
+  norm.keeps_fp32 = true;
+  return {.heads = heads, .conv_taps = config.size("linear_conv_kernel_dim", 4), .norm = norm};
+}
+
+}  // namespace
+
 // Most layers are linear attention, and the others are Qwen3's attention with a gate on its output.
-shoal::nn::ModelConfig shoal::models::families::qwen3_5_text(nn::Fields& config) {
+nn::ModelConfig qwen3_5_text(nn::Fields& config) {
   config.set_defaults({{"vocab_size", 248320},
                        {"hidden_size", 4096},
                        {"intermediate_size", 12288},
@@ -11,18 +32,9 @@ shoal::nn::ModelConfig shoal::models::families::qwen3_5_text(nn::Fields& config)
                        {"num_key_value_heads", 4},
                        {"head_dim", 256},
                        {"max_position_embeddings", 32768}});
+  const nn::GatedDeltaNetSpec linear = read_gated_delta_net(config);
   nn::NormSpec norm = read_rms_norm(config);
-  const nn::GatedDeltaNetSpec linear{.heads = {.key_heads = config.size("linear_num_key_heads", 16),
-                                               .value_heads = config.size("linear_num_value_heads", 32),
-                                               .key_dim = config.size("linear_key_head_dim", 128),
-                                               .value_dim = config.size("linear_value_head_dim", 128)},
-                                     .conv_taps = config.size("linear_conv_kernel_dim", 4),
-                                     .norm = norm.named("norm")};
-  require(linear.heads.value_heads % linear.heads.key_heads == 0, config.source(),
-          ": \"linear_num_key_heads\" (", linear.heads.key_heads,
-          ") must divide \"linear_num_value_heads\" (", linear.heads.value_heads, ")");
-  norm.zero_centered = true;  // In all the other norms.
-
+  norm.zero_centered = true;
   nn::AttentionSpec attention = read_rotary_attention(config, {.partial_rotary_factor = 0.25});
   attention.qkv_bias = attention.output_bias = config.get("attention_bias", false);
   attention.query_norm = norm.named("q_norm");
@@ -38,3 +50,5 @@ shoal::nn::ModelConfig shoal::models::families::qwen3_5_text(nn::Fields& config)
   }
   return model;
 }
+
+}  // namespace shoal::models::families
