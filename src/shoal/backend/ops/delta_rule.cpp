@@ -76,8 +76,10 @@ class PlainDeltaRule {
       return x.index_select(0, indices).unflatten(0, {-1, kPlainDeltaChunk}).transpose(1, 2).contiguous();
     };
     const at::Tensor queries = in_chunks(queries_), keys = in_chunks(keys_), beta = in_chunks(beta_);
-    const at::Tensor sums = in_chunks(log_decay_).cumsum(2), total = sums.narrow(2, -1, 1);
-    const at::Tensor decays = (sums - sums.mT()).tril().exp().tril();  // The first mask prevents an overflow.
+    const at::Tensor logs = in_chunks(log_decay_), start_decays = logs.cumsum(2).exp();
+    // Column j sums only the tokens after j. A difference of running sums would lose a small log decay that
+    // follows large ones.
+    const at::Tensor decays = logs.expand({-1, -1, -1, kPlainDeltaChunk}).tril(-1).cumsum(2).exp().tril();
     const at::Tensor system = beta * keys.matmul(keys.mT()) * decays;
     const auto by_step = [&](const at::Tensor& x) { return x.split_with_sizes(running); };
     const auto solved = [&](const at::Tensor& x) {
@@ -85,9 +87,11 @@ class PlainDeltaRule {
                                                  /*unitriangular=*/true));
     };
     // The updates are U = from_values − from_state S.
-    const Tensors from_values = solved(in_chunks(values_)), from_state = solved(keys * sums.exp());
-    const Tensors readers = by_step(queries * sums.exp()), writers = by_step(keys * (total - sums).exp());
-    const Tensors scores = by_step(queries.matmul(keys.mT()) * decays), chunk_decays = by_step(total.exp());
+    const Tensors from_values = solved(in_chunks(values_)), from_state = solved(keys * start_decays);
+    const Tensors readers = by_step(queries * start_decays);
+    const Tensors writers = by_step(keys * decays.narrow(2, -1, 1).mT());
+    const Tensors scores = by_step(queries.matmul(keys.mT()) * decays);
+    const Tensors chunk_decays = by_step(start_decays.narrow(2, -1, 1));
 
     Tensors outputs, final_states;
     for (size_t step = 0; step < running.size(); ++step) {

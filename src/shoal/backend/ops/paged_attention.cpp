@@ -16,6 +16,10 @@ namespace {
 
 using layout::kBlockTokens;
 
+// The plain form takes a chunk's queries in parts with at most this many scores. GPUs run it for latent
+// attention, where 128 heads, 2,048 queries and 32,768 keys would otherwise take 32 GiB for each tensor.
+constexpr int64_t kMostPlainScores = 1 << 25;
+
 void check_chunks(const PagedAttention& attention, int64_t tokens, int64_t blocks) {
   for (const layout::PagedChunk& chunk : attention.chunks) {
     const int64_t end = chunk.cached + chunk.count;
@@ -103,10 +107,16 @@ void plain_paged(const at::Tensor& queries, const at::Tensor& keys, const at::Te
   if (keys.defined()) store_chunks(keys, cache.keys(attention.layer), attention.chunks);
   if (values.defined()) store_chunks(values, cache.values(attention.layer), attention.chunks);
   int64_t first = 0;
-  for (const layout::PagedChunk& chunk : attention.chunks) {
-    out.narrow(0, first, chunk.count)
-        .copy_(attend_chunk(queries.narrow(0, first, chunk.count), cache, chunk, attention));
-    first += chunk.count;
+  const int64_t heads = queries.size(1) / cache.shape().head_dim;
+  for (layout::PagedChunk part : attention.chunks) {
+    const int64_t end = part.cached + part.count;
+    const int64_t step =
+        std::max<int64_t>(kMostPlainScores / (heads * (end - attention.first_seen(part))), 1);
+    for (; part.cached < end; part.cached += part.count, first += part.count) {
+      part.count = std::min(step, end - part.cached);
+      out.narrow(0, first, part.count)
+          .copy_(attend_chunk(queries.narrow(0, first, part.count), cache, part, attention));
+    }
   }
 }
 

@@ -99,8 +99,7 @@ class Recurrence : public testing::EveryKernel {
     for (size_t i = 0; i < expected.size(); ++i) {
       EXPECT_LT(relative_error(tuned[i], expected[i]), tolerance()) << "result " << i;
       EXPECT_TRUE(tuned[i].equal(threaded[i])) << "result " << i;
-      // It subtracts sums of log decays that reach several hundred, as transformers does.
-      EXPECT_LT(relative_error(plain[i], expected[i]), std::max(tolerance(), 1e-4)) << "plain result " << i;
+      EXPECT_LT(relative_error(plain[i], expected[i]), tolerance()) << "plain result " << i;
     }
   }
 
@@ -139,7 +138,7 @@ class Recurrence : public testing::EveryKernel {
     EXPECT_LT(relative_error(whole, expected), testing::kFp32Tolerance);
     EXPECT_TRUE(run(3, {1, 1, 67, 2}).equal(whole));
     accelerator::force_plain_forms(true);
-    EXPECT_LT(relative_error(run(1, {1, 1, 67, 23}), expected), 1e-4);
+    EXPECT_LT(relative_error(run(1, {1, 1, 67, 23}), expected), testing::kFp32Tolerance);
     accelerator::force_plain_forms(false);
   }
 };
@@ -164,6 +163,16 @@ TEST_P(Recurrence, ChunkedDeltaRuleIsTheRecurrence) {
                      [&](const Tensors& in) { return gated_delta_rule(rule_of(heads, in), offsets); },
                      delta_inputs(heads, offsets.back()));
   }
+}
+
+TEST_P(Recurrence, AHeadMayForgetEverythingAtSomeTokensAndNothingAtOthers) {
+  const DeltaHeads heads{1, 2, 9, 5};
+  const Offsets offsets = {0, 90};
+  Tensors inputs = delta_inputs(heads, offsets.back());
+  inputs[1] = inputs[1] * 16 - 8;  // The log decays reach several thousand.
+  inputs[3] = at::tensor({4.5F, 3.0F});
+  expect_trains_as([&](const Tensors& in) { return defined_delta_rule(rule_of(heads, in), offsets); },
+                   [&](const Tensors& in) { return gated_delta_rule(rule_of(heads, in), offsets); }, inputs);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Recurrence, Recurrence::cases(), Recurrence::case_name);

@@ -340,6 +340,14 @@ TEST_P(Generation, AttentionMatchesItsFormula) {
   }
 }
 
+TEST(PlainAttention, TakesALongChunkInParts) {
+  Sequence sequence(Heads{128, 1, 3, {}, false, 0, false, 2}, 530, DType::Fp32);
+  const at::Tensor tuned = sequence.attend({{530}});
+  accelerator::force_plain_forms(true);
+  EXPECT_LT(relative_error(sequence.attend({{7, 523}}), tuned), kFp32Tolerance);
+  accelerator::force_plain_forms(false);
+}
+
 TEST_P(Generation, AttentionDoesNotDependOnTheChunks) {
   for (const Heads& heads :
        {Heads{3, 1, 10}, Heads{2, 2, 8, 270, true}, Heads{2, 1, 6, 3}, Heads{2, 1, 6, 37, false, 0.9F, true},

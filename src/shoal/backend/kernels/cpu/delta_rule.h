@@ -14,6 +14,9 @@ namespace shoal::kernels {
 // Added to the squared lengths of queries and keys.
 inline constexpr float kUnitLengthEpsilon = 1e-6F;
 
+// A smaller decay becomes 0, which keeps slow subnormal numbers out of the products.
+inline constexpr float kSmallestDecay = 1e-20F;
+
 // The layout of a token's row: all the queries, then all the keys, then all the values. A key head has one
 // query and one key, and serves consecutive value heads.
 struct DeltaHeads {
@@ -60,8 +63,8 @@ void chunked_delta_rule_backward(const ChunkedDeltaRule& rule, const DeltaRuleGr
 // batch.
 struct RecurrentDeltaRule {
   DeltaHeads heads;
-  std::span<const SequenceState>
-      sequences;  // A state has state_size values, in an order of the kernel's own.
+  // A state has state_size values, in an order of the kernel's own.
+  std::span<const SequenceState> sequences;
   Matrix qkv;
   Matrix a, b;  // [tokens, value_heads]
   const float* a_log;

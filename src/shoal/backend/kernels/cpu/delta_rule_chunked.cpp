@@ -32,9 +32,6 @@ constexpr int64_t kChunk = 32;
 constexpr int64_t kSavedEvery = ChunkedDeltaRule::kSavedEvery;
 constexpr int64_t kChunksPerSave = kSavedEvery / kChunk;
 
-// A smaller decay becomes 0, which keeps slow subnormal numbers out of the products.
-constexpr float kSmallestDecay = 1e-20F;
-
 // out = diag(row_factors) a b + scale * addend. Either pointer may be null. The addend has out's stride.
 struct Terms {
   const float* row_factors = nullptr;

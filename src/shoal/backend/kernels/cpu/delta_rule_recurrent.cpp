@@ -38,13 +38,14 @@ Token read_token(const RecurrentDeltaRule& rule, int64_t head, int64_t index, co
   const float* row = row_of(rule.qkv, index);
   const float step = row_of(rule.a, index)[head] + rule.dt_bias[head];
   const float softplus = std::max(step, 0.0F) + std::log1p(std::exp(-std::abs(step)));
+  const float decay = std::exp(-std::exp(rule.a_log[head]) * softplus);
   return {.query = row + heads.query_of(head),
           .key = row + heads.key_of(head),
           .value = row + heads.value_of(head),
           .out = row_of(out, index) + head * heads.value_dim,
           .query_factor = 1 / std::sqrt(squared_length(heads.query_of(head)) * heads.key_dim),
           .key_factor = 1 / std::sqrt(squared_length(heads.key_of(head))),
-          .decay = std::exp(-std::exp(rule.a_log[head]) * softplus),
+          .decay = decay < kSmallestDecay ? 0 : decay,
           .beta = 1 / (1 + std::exp(-row_of(rule.b, index)[head]))};
 }
 

@@ -87,8 +87,8 @@ template <DType kDType, int kHeads>
 struct AttendSpan {
   static constexpr int kItems = kSpanKeys / 2;
   static constexpr int kDepth = kBlockTokens;  // The number of rows that a work-item loads at once.
-  static constexpr int kWidest =
-      4 * kMaxHeadDim / kHeads;  // The largest head that local memory has room for.
+  // The largest head that local memory has room for.
+  static constexpr int kWidest = 4 * kMaxHeadDim / kHeads;
   static_assert(kWidest >= kSpanKeys);
 
   using Pair = StoredPacket<kDType, 2>;
