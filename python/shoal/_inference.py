@@ -69,7 +69,7 @@ def init_inference(
     else:
         for parameter in model.parameters():
             _autotp.set_value(parameter, read(parameter))
-    _fill_buffers(model, stored)
+    _fill_buffers(model, stored, dtype)
     move_buffers(model, dtype)
     _kernels.install(model.to(_world.device()))
     return InferenceEngine(model)
@@ -136,24 +136,43 @@ def _read(sources: dict[nn.Parameter, Any], dtype: torch.dtype, parameter: nn.Pa
     return value.to(dtype) if value.is_floating_point() else value
 
 
-def _fill_buffers(model: nn.Module, stored: _stored_weights.Readers) -> None:
+def _fill_buffers(model: nn.Module, stored: _stored_weights.Readers, dtype: torch.dtype) -> None:
     for prefix, module in model.named_modules():
-        computed = []
-        for name, buffer in module.named_buffers(prefix, recurse=False):
-            key = name.rpartition(".")[2]
-            if name in stored:
-                setattr(module, key, stored[name]().to(buffer.dtype))
-            elif buffer.is_meta:
-                setattr(module, key, torch.full(buffer.shape, torch.nan))
-                computed.append(key)
-        # transformers can compute tables such as RoPE's again, but would also reset any parameter.
-        if computed and hasattr(model, "_init_weights") and not list(module.parameters()):
-            model._init_weights(module)
+        buffers = {name.rpartition(".")[2]: name for name, _ in module.named_buffers(prefix, recurse=False)}
+        computed = [
+            key for key, name in buffers.items() if name not in stored and getattr(module, key).is_meta
+        ]
+        for key in computed:
+            setattr(module, key, torch.full(getattr(module, key).shape, torch.nan))
+        # A buffer that belongs in the files must come from them.
+        if (
+            computed
+            and set(computed) <= module._non_persistent_buffers_set
+            and hasattr(model, "_init_weights")
+        ):
+            _compute_buffers(model, module)
         if missing := [key for key in computed if getattr(module, key).isnan().any()]:
             raise _native.InputError(
                 f"the buffer {prefix}.{missing[0]} is on the meta device and not in the checkpoint; build "
                 "the model inside OnDevice, which leaves computed buffers real"
             )
+        for key, name in buffers.items():
+            if name in stored:
+                own = getattr(module, key).dtype  # If it has 16 bits, it was made in the parameters' dtype.
+                setattr(module, key, stored[name]().to(dtype if own in (torch.half, torch.bfloat16) else own))
+
+
+def _compute_buffers(model: nn.Module, module: nn.Module) -> None:
+    """transformers computes buffers such as RoPE's while it resets a module, so the parameters are hidden."""
+    shown = {part: part._parameters for part in module.modules()}
+    try:
+        for part, own in shown.items():
+            part._parameters = {name: one if one is None else one.to("meta") for name, one in own.items()}
+        with torch.no_grad():
+            model._init_weights(module)
+    finally:
+        for part, own in shown.items():
+            part._parameters = own
 
 
 def _share_seed(group: _native.Communicator) -> None:

@@ -24,6 +24,9 @@ class OnDevice(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        if self.enabled and func is torch.cat and args and any(part.is_meta for part in args[0]):
+            # Gemma 4's RoPE joins computed values to torch.zeros. `init_inference` computes it again.
+            args = [part.to("meta") for part in args[0]], *args[1:]
         if not self.enabled or func not in _CONSTRUCTORS:
             return func(*args, **kwargs)
         device = kwargs.get("device")

@@ -47,6 +47,13 @@ LIVE_MODELS = {
     "mixtral": lambda: tiny_model("mixtral", output_router_logits=False, intermediate_size=56),
     "phi3": lambda: tiny_model("phi3"),
     "gpt2": lambda: tiny_model("gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0),
+    "gemma3": lambda: tiny_model("gemma3_text"),
+    "gemma4": lambda: tiny_model("gemma4_text"),
+    "qwen3_5": lambda: tiny_model("qwen3_5_text"),
+    "qwen3_next": lambda: tiny_model(
+        "qwen3_next", output_router_logits=False, hidden_size=48, moe_intermediate_size=24
+    ),
+    "deepseek_v3": lambda: tiny_model("deepseek_v3", moe_intermediate_size=24),
 }
 
 
@@ -56,6 +63,7 @@ LIVE_MODELS = {
         (2, 2, "llama qwen2 qwen3"),
         pytest.param(3, 3, "llama qwen2 qwen3 mixtral phi3 gpt2", marks=exhaustive),
         pytest.param(4, 2, "llama qwen3", marks=exhaustive),
+        pytest.param(2, 2, "llama gemma3 gemma4 qwen3_5 qwen3_next deepseek_v3", marks=exhaustive),
     ],
 )
 def test_live_models_match_unsharded_runs(tmp_path, ranks, size, names):

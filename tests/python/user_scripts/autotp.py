@@ -137,12 +137,9 @@ def main():
     for turn, folder in enumerate(sys.argv[2:]):
         config = AutoConfig.from_pretrained(folder)
         sources = [one for one in SOURCES if one != "model" or config.base_model_tp_plan]
-        # Only from_pretrained knows how the names in Mixtral's files become the model's.
-        meta = (
-            []
-            if config.model_type == "mixtral"
-            else [deepspeed.OnDevice(torch.float16), torch.device("meta")]
-        )
+        meta = [deepspeed.OnDevice(torch.float16), torch.device("meta")]
+        if hasattr(config, "num_experts_per_tok"):
+            meta = []  # Only from_pretrained knows how the stored experts become the model's stacks.
         for index, source in enumerate(sources):
             for construction in (None, *meta):
                 check_inference(folder, source, construction)
