@@ -58,13 +58,19 @@ def mxfp4(module, outputs, inputs, parameter="weight"):
     return named(module, {f"{parameter}_blocks": blocks, f"{parameter}_scales": powers}), plain.mT
 
 
-def gptq(module, outputs, inputs, bits=4, group=48, shuffled=False, shift=1):
+# What GPTQModel subtracts from the packed zero points, word by word. At 3 bits it stopped with release 7.
+GPTQMODEL_WORDS = {2: [0x55555555], 3: [0o4444444444, 0o22222222222, 0o11111111111], 4: [0x11111111]}
+
+
+def gptq(module, outputs, inputs, bits=4, group=48, shuffled=False, shift=1, by_words=False):
     count = -(-inputs // group)
     groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // group
     codes, zeros = torch.randint(2**bits, (outputs, inputs)), torch.randint(2**bits, (count, outputs))
     scales = random_scales((count, outputs), 2**bits, torch.float16)
-    shifts = torch.full_like(zeros, shift)
-    stored_zeros = pack(zeros - shifts, bits) if bits == 3 else pack(zeros, bits) - pack(shifts, bits)
+    stored_zeros = pack(zeros if by_words else zeros - shift, bits)
+    if by_words:
+        words = stored_zeros.shape[1]
+        stored_zeros -= torch.tensor(GPTQMODEL_WORDS[bits] * words)[:words].int()
     parts = {"qweight": pack(codes, bits).T, "qzeros": stored_zeros, "scales": scales}
     if group != WHOLE:  # The oldest files have no index.
         parts["g_idx"] = groups.int()
@@ -143,6 +149,11 @@ def method(name, write, settings=None, **options):
     return {"quant_method": name} | (settings or {}), functools.partial(write, **options)
 
 
+def gptqmodel(quantizer, bits, by_words=True):
+    settings = {"bits": bits, "group_size": 48, "meta": {"quantizer": quantizer}}
+    return method("gptq", gptq, settings, bits=bits, by_words=by_words)
+
+
 def compressed(form, schemes, write, **options):
     groups = {f"group_{i}": {"targets": ["Linear"], "weights": weights} for i, weights in enumerate(schemes)}
     settings = {"format": form, "config_groups": groups, "sparsity_config": {}, "transform_config": {}}
@@ -165,6 +176,10 @@ FORMATS = {
         f"gptq{bits}": method("gptq", gptq, {"bits": bits, "group_size": 48}, bits=bits)
         for bits in (2, 3, 4, 8)
     },
+    "gptqmodel_2bit": gptqmodel("gptqmodel:0.9.9", bits=2),
+    "gptqmodel_4bit": gptqmodel(["gptqmodel:7.7.0"], bits=4),
+    "gptqmodel6_3bit": gptqmodel(["optimum:1.24.0", "gptqmodel:6.0.3"], bits=3),
+    "gptqmodel7_3bit": gptqmodel(["gptqmodel:7.0.0"], bits=3, by_words=False),
     "gptq_act_order": method("gptq", gptq, {"bits": 4, "group_size": 48, "desc_act": True}, shuffled=True),
     "gptq_v2": method("gptq", gptq, {"group_size": -1, "checkpoint_format": "gptq_v2"}, group=WHOLE, shift=0),
     "gptq_dynamic": method("gptq", gptq, {"bits": 4, "dynamic": {"+:.*": {"bits": 8}}}, bits=8),

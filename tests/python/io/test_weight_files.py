@@ -99,6 +99,7 @@ def test_a_part_that_is_too_short_is_refused(tmp_path, form):
         ("gptq4", {"bits": 5}, '"bits" is 5'),
         ("gptq4", {"bits": 8}, "m.qweight has shape [12, 40]"),
         ("gptq4", {"checkpoint_format": "marlin"}, '"checkpoint_format" is "marlin"'),
+        ("gptq3", {"meta": {"quantizer": ["gptqmodel:main"]}}, "GPTQModel's version"),
         ("gptq_v2", {"desc_act": True}, "m.g_idx is missing"),
         ("awq", {"version": "gemv"}, '"version" is "gemv"'),
         ("awq", {"backend": "llm-awq"}, '"backend" is "llm-awq"'),

@@ -1,6 +1,7 @@
 // The formats that pack integers into transposed int32 matrices: GPTQ and AWQ.
 #include "shoal/core/error.h"
 #include "shoal/core/parallel.h"
+#include "shoal/core/strings.h"
 #include "shoal/io/hub/quantized/formats.h"
 
 namespace shoal::hub {
@@ -26,22 +27,44 @@ struct GptqSettings {
   bool varies;      // Some modules have other bits or groups, which their tensors' shapes then show.
   bool is_ordered;  // A group's inputs are adjacent.
   bool is_first_version;
+  std::optional<int> gptqmodel_release;  // The major version, if that library wrote the files.
 };
 
-// The first version stores each zero point less one. GPTQModel subtracts from whole words, so a zero point of
-// 0 borrows from the next one, except at 3 bits, where codes straddle words and each wraps around alone.
+// "quantizer" is a text such as "gptqmodel:2.2.0", or a list of those.
+std::optional<int> find_gptqmodel_release(const QuantizationConfig& config) {
+  constexpr std::string_view kName = "gptqmodel:";
+  if (!config.value("meta").is_object()) return std::nullopt;
+  const QuantizationConfig meta = config.within("meta");
+  for (const Json& quantizer : meta.value("quantizer")) {
+    const std::string text = quantizer.is_string() ? to_lower(quantizer.get<std::string>()) : "";
+    if (!text.starts_with(kName)) continue;
+    const auto release = parse_number<int>(text.substr(kName.size(), text.find('.') - kName.size()));
+    if (!release) meta.refuse("quantizer", "the zero points cannot be read without GPTQModel's version");
+    return release;
+  }
+  return std::nullopt;
+}
+
+// The format's first version stores each zero point less one, and 0 wraps around. GPTQModel subtracts a
+// constant from each word instead, so a zero point of 0 borrows from the next one. It did that at 3 bits only
+// before release 7, and with constants that miss the lowest bit of most codes.
 Grid gptq_zero_points(TensorSource stored, const GptqSettings& settings) {
-  const int64_t codes = int64_t{1} << settings.bits;
-  CodeBook values = integer_codes(settings.bits);
-  if (settings.is_first_version && kWordBits % settings.bits != 0) {
-    values = code_book(settings.bits, [&](int64_t code) { return static_cast<float>((code + 1) % codes); });
+  const int bits = settings.bits;
+  const int64_t codes = int64_t{1} << bits;
+  CodeBook values = integer_codes(bits);
+  const bool by_words = settings.gptqmodel_release && (bits != 3 || *settings.gptqmodel_release < 7);
+  if (settings.is_first_version && !by_words) {
+    values = code_book(bits, [&](int64_t code) { return static_cast<float>((code + 1) % codes); });
   } else if (settings.is_first_version) {
-    const auto ones = static_cast<uint32_t>(UINT32_MAX / (codes - 1));  // Each code's lowest bit.
-    stored.read = [ones, read = stored.read](int64_t first, std::span<std::byte> into) {
+    // The words of a row take these in turn.
+    std::vector<uint32_t> constants = {static_cast<uint32_t>(UINT32_MAX / (codes - 1))};
+    if (bits == 3) constants = {0x24924924, 0x92492492, 0x49249249};
+    stored.read = [constants, row = stored.tensor.shape[1], read = stored.read](int64_t first,
+                                                                                std::span<std::byte> into) {
       read(first, into);
       for (uint32_t& word :
            std::span(reinterpret_cast<uint32_t*>(into.data()), into.size() / sizeof(uint32_t)))
-        word += ones;
+        word += constants[first++ % row % std::ssize(constants)];
     };
   }
   return {std::move(stored), values, /*transposed=*/true};
@@ -77,7 +100,8 @@ Dequantizer read_gptq(const QuantizationConfig& config) {
                               .group = config.extent("group_size", 128),
                               .varies = !config.value("dynamic").empty(),
                               .is_ordered = config.choice("desc_act", {false, true}) == false,
-                              .is_first_version = config.choice(format_key, {"gptq", "gptq_v2"}) == "gptq"};
+                              .is_first_version = config.choice(format_key, {"gptq", "gptq_v2"}) == "gptq",
+                              .gptqmodel_release = find_gptqmodel_release(config)};
   return [settings](QuantizedFiles& files) {
     for (const std::string& module : files.stems(".qweight")) add_gptq_matrix(files, module, settings);
   };
