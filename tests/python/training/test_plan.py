@@ -160,6 +160,13 @@ GRID = [
     *(Case(2, 1, 1024, "", model) for model in MODELS if model != "llama"),
     *(Case(2, 1, 1024, "", model, "--dtype fp32") for model in ("phi", "mixtral")),
     *(Case(2, 1, 1024, "", model, "--lora-rank 16") for model in ("gpt2", "qwen2_moe")),
+    Case(2, 1, 1024, flags="--lora-rank 16 --lora-dora"),
+    Case(2, 1, 1024, flags="--lora-rank 16 --lora-dora --lora-dropout 0.1"),
+    Case(2, 1, 1024, "", "qwen3", "--lora-rank 16 --lora-dora --lora-targets q_proj,embed_tokens,lm_head"),
+    *(
+        Case(2, 1, 1024, "", model, "--lora-rank 16 --lora-target-parameters gate_up_proj,down_proj")
+        for model in ("qwen2_moe", "gpt_oss")
+    ),
     *(Case(3, 2, 512, "", model, "--tensor-parallel 2") for model in ("llama", "mixtral", "olmo2")),
     *(Case(3, 2, flags=f"--optimizer {rule}") for rule in ("muon", "lion")),
     Case(0, 1, flags="--optimizer muon"),
