@@ -9,6 +9,7 @@
 #include "shoal/io/checkpoint/tensor_file.h"
 #include "shoal/models/model_writer.h"
 #include "shoal/models/pretrained_model.h"
+#include "shoal/models/tower_merge.h"
 
 namespace shoal::models {
 namespace {
@@ -65,8 +66,11 @@ std::vector<hub::StoredTensor> merged_tensors(const PretrainedModel& source, DTy
             " has \"lora_bias\", but the base model's ", module,
             " has no bias to merge that into; generate from the adapter itself");
   }
-  for (const std::string& name : model.copied_tensors())
+  const TowerMerge towers(model, source.folder);
+  for (const std::string& name : model.copied_tensors()) {
     stored.push_back(model.base_files()->unquantized(name));
+    if (towers.changes(name)) stored.back().dtype = dtype;
+  }
   return stored;
 }
 
@@ -81,13 +85,18 @@ void write_merged_weights(const PretrainedModel& source, const fs::path& folder,
   std::map<std::string, layout::TensorSpec> specs;  // By their names in the files.
   for (const layout::TensorSpec& spec : model.parameters().specs()) specs[model.saved_name(spec.name)] = spec;
   AdapterReader adapter = model.adapter_reader();
+  const TowerMerge towers(model, source.folder);
   RoundingCost cost;
   for (const hub::PlannedFile& file : plan) {
     checkpoint::TensorFileWriter writer(folder, file, metadata);
     for (const hub::StoredTensor& stored : file.tensors) {
       if (!specs.contains(stored.name)) {
         throw_if_stopped();
-        writer.copy(*model.base_files(), stored.name);
+        if (towers.changes(stored.name)) {
+          writer.append(towers.merged(stored.name), stored.dtype);
+        } else {
+          writer.copy(*model.base_files(), stored.name);
+        }
         continue;
       }
       const layout::TensorSpec& spec = specs.at(stored.name);

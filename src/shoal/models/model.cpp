@@ -149,11 +149,24 @@ BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& r
 std::optional<nn::AdapterConfig> Model::adapter_config() const {
   const nn::Adapter* adapter = parameters().adapter();
   if (adapter == nullptr) return std::nullopt;
-  // PEFT would apply "all-linear" and short names to other towers too, and in its own way to routers and
-  // experts.
-  const bool lists_targets =
-      config_.storage.is_wrapped || (config_.find<nn::MoeSpec>() != nullptr && !adapter->names().is_saved());
-  return adapter->config(base_identity_ ? base_identity_->name : "", lists_targets);
+  using Selection = nn::Adapter::Selection;
+  const std::string base = base_identity_ ? base_identity_->name : "";
+  const bool is_new = !adapter->names().is_saved();
+  if (!config_.storage.is_wrapped) {
+    // PEFT would apply "all-linear" and short names in its own way to routers and experts.
+    const bool lists_targets = is_new && config_.find<nn::MoeSpec>() != nullptr;
+    return adapter->config(base, lists_targets ? Selection::Targets : Selection::AsGiven);
+  }
+  // A saved adapter's own settings also select whatever it has in the other towers.
+  if (!is_new) return nn::AdapterConfig{adapter->lora(), base};
+  nn::AdapterConfig config = adapter->config(base, Selection::Everything);
+  // For the task CAUSAL_LM, PEFT's auto classes would build a text-only class with other names, or none.
+  const Json classes = config_.json.value("architectures", Json());
+  if (!classes.empty() && classes[0].get<std::string>().ends_with("ForConditionalGeneration")) {
+    config.changes["task_type"] = nullptr;
+    config.changes["auto_mapping"] = {{"base_model_class", classes[0]}, {"parent_library", "transformers"}};
+  }
+  return config;
 }
 
 void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened) {
@@ -175,7 +188,8 @@ void Model::overlay(const fs::path& saved, std::optional<hub::WeightFiles> opene
   }
   require(!adapter || !config_.tied || !unties({.lora = nn::read_adapter_config(saved).lora}, config_), saved,
           " trains a tied embedding or head apart from its twin; pass the --adapter of that run");
-  check(files, saved);
+  std::vector<std::string> copied = check(files, saved);
+  if (adapter) tower_tensors_ = std::move(copied);
 }
 
 // For a tied embedding or head, returns the other's name, which files may use instead. Otherwise empty.
@@ -227,10 +241,7 @@ std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::p
             join(tensor->shape), "], but the model's config calls for [", join(spec.whole_shape()), "]");
     unused.erase(stored.name);
   }
-  if (adapter_ && &files == &*adapter_) {
-    check_unused_in_adapter(unused, folder);
-    return {};
-  }
+  if (&files == adapter_files()) return find_tower_tensors(unused, folder);
   std::vector<std::string> copied;
   std::ranges::copy_if(unused, std::back_inserter(copied),
                        [&](const std::string& name) { return spelling_.is_copied(name, config_); });
@@ -245,23 +256,25 @@ std::vector<std::string> Model::check(const hub::WeightFiles& files, const fs::p
   return copied;
 }
 
-void Model::check_unused_in_adapter(const std::set<std::string>& unused, const fs::path& folder) const {
+// Any other tensor of the adapter that no parameter reads is an error.
+std::vector<std::string> Model::find_tower_tensors(const std::set<std::string>& unused,
+                                                   const fs::path& folder) const {
   const nn::Adapter& adapter = *parameters().adapter();
-  const std::string head = nn::module_of(adapter.names().of(nn::kHeadName));
+  const Spelling spelling{config_.names.root, nn::module_of(adapter.names().of(nn::kHeadName))};
+  const std::string layers = spelling.root + config_.names.layers;
   std::vector<std::string> of_towers;
   for (const std::string& stored : unused) {
     const std::string name = without_adapter_prefix(stored);
     if (adapter.is_repeated(name) || is_buffer(name)) continue;
-    require(config_.storage.is_wrapped && name != stored && !name.starts_with(config_.names.root) &&
-                !name.starts_with(head),
-            folder, " holds ", stored,
+    const bool may_be_copied = !name.starts_with(spelling.root) || name.starts_with(layers);
+    require(name != stored && may_be_copied && spelling.is_copied(name, config_), folder, " holds ", stored,
             ", which these LoRA settings have no place for; use those that it was trained with");
-    of_towers.push_back(name);
+    of_towers.push_back(stored);
   }
-  if (of_towers.empty()) return;
-  log_warning(folder, " holds ", of_towers.size(),
-              " tensors for other parts than the language model, such as ", of_towers.front(),
-              ". They do not affect text, and are left out of whatever is saved or exported");
+  if (of_towers.empty()) return {};
+  log_info(folder, " holds ", of_towers.size(), " tensors that the language model does not read, such as ",
+           of_towers.front(), ". They are kept, but not trained");
+  return of_towers;
 }
 
 // A hidden matrix decides, because those make up most of a model and an adapter seldom replaces them.

@@ -46,6 +46,11 @@ class Model {
   const hub::WeightFiles* base_files() const { return base_ ? &*base_ : nullptr; }
   const std::vector<std::string>& copied_tensors() const { return copied_tensors_; }
 
+  // A saved adapter's files or null, and those of their tensors that adapt the copied_tensors, such as a
+  // vision tower. They are not trained. A saved adapter copies them, and an export merges them.
+  const hub::WeightFiles* adapter_files() const { return adapter_ ? &*adapter_ : nullptr; }
+  const std::vector<std::string>& tower_tensors() const { return tower_tensors_; }
+
   // The dtype of the hidden matrices in the files, or before they were quantized.
   DType stored_dtype() const;
 
@@ -113,7 +118,8 @@ class Model {
   Stored locate_in_base(const layout::TensorSpec& spec) const;
   // Returns the names of the tensors that are to be copied.
   std::vector<std::string> check(const hub::WeightFiles& files, const fs::path& folder) const;
-  void check_unused_in_adapter(const std::set<std::string>& unused, const fs::path& folder) const;
+  std::vector<std::string> find_tower_tensors(const std::set<std::string>& unused,
+                                              const fs::path& folder) const;
   std::string name_in_adapter(const std::string& parameter) const;
   std::string tied_name(const std::string& name) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
@@ -129,7 +135,7 @@ class Model {
   nn::ModelConfig base_config_;
   Spelling base_spelling_;
   Spelling spelling_;  // That of `resumed_`, if there is one.
-  std::vector<std::string> copied_tensors_;
+  std::vector<std::string> copied_tensors_, tower_tensors_;
   nn::ModelConfig config_;  // As the adapter changes it.
   nn::Decoder decoder_;
   AuxiliaryFiles auxiliary_files_;

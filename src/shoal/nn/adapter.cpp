@@ -65,7 +65,7 @@ bool Adapter::is_module_to_save(const std::string& name, bool has_copy) {
     // Only older PEFT releases match a partial name, as the flags do. Saved tensors show whether this one
     // did.
     if (!module || (lora_.config && *module != selector && !has_copy)) return false;
-    saved_modules_.insert(*module);
+    saved_modules_[name.substr(0, name.find(selector + ".") + selector.size())] = *module;
     return true;
   });
 }

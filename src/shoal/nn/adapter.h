@@ -81,18 +81,23 @@ class Adapter {
   // The standard deviation of one of the adapter's own tensors that starts as Fill::Normal.
   double deviation_of(const std::string& parameter) const { return own_.at(parameter).deviation; }
 
-  // The settings to save. With `lists_targets`, they name in full each module and parameter that is adapted.
-  AdapterConfig config(std::string base_model, bool lists_targets) const;
+  // How the saved settings select what the adapter changes.
+  enum class Selection {
+    AsGiven,     // As in the settings that the adapter started from.
+    Targets,     // They name in full each module and parameter that LoRA adapts.
+    Everything,  // So do "modules_to_save", whose short names may recur in other towers.
+  };
+  AdapterConfig config(std::string base_model, Selection selection) const;
 
  private:
   // How PEFT attaches one pair of factors.
   struct Target {
-    std::string
-        name;  // A module or a parameter, which "rank_pattern" and "alpha_pattern" are matched against.
+    // A module or a parameter, which "rank_pattern" and "alpha_pattern" are matched against.
+    std::string name;
     std::string module;  // The factors are saved under this name.
     bool is_parameter = false;
-    int64_t fused =
-        1;  // The number of modules that it stands for, which multiplies the default rank and alpha.
+    // The number of modules that it stands for, which multiplies the default rank and alpha.
+    int64_t fused = 1;
     int64_t experts = 1;
   };
 
@@ -126,9 +131,10 @@ class Adapter {
   std::string input_embedding_;
   std::string tied_embedding_;  // Empty unless the head is tied to it.
   std::vector<Target> targets_;
-  std::string plain_only_;               // A target that takes neither dropout, DoRA nor a bias, or empty.
-  std::string shared_change_;            // A tensor that the adapter changes for all rows, or empty.
-  std::set<std::string> saved_modules_;  // Named so that every PEFT release matches the same ones.
+  std::string plain_only_;     // A target that takes neither dropout, DoRA nor a bias, or empty.
+  std::string shared_change_;  // A tensor that the adapter changes for all rows, or empty.
+  // From the full name of each module that is trained in full to a short one that every PEFT release matches.
+  std::map<std::string, std::string> saved_modules_;
   std::set<std::string> used_targets_, used_parameters_, used_modules_to_save_;
 };
 

@@ -35,6 +35,8 @@ void Adapter::check_selection() const {
 }
 
 void Adapter::check_training() const {
+  require(!own_.empty() || !trained_in_full_.empty(),
+          "the adapter has nothing to train in the language model; start a new one with --lora-rank");
   const bool has_bias = lora_.config && lora_.config->has_lora_bias();
   require(plain_only_.empty() || !(lora_.dropout > 0 || lora_.uses_dora || has_bias), "LoRA on ", plain_only_,
           " cannot be trained with ",
@@ -100,14 +102,17 @@ bool Adapter::is_repeated(const std::string& name) const {
   return bare == head || (changes_table(tied_embedding_) && name.starts_with(module_of(head) + "."));
 }
 
-AdapterConfig Adapter::config(std::string base_model, bool lists_targets) const {
+AdapterConfig Adapter::config(std::string base_model, Selection selection) const {
   AdapterConfig config{lora_, std::move(base_model)};
   Json& changes = config.changes;
-  changes["modules_to_save"] = saved_modules_.empty() ? Json() : Json(saved_modules_);
+  std::set<std::string> modules;
+  for (const auto& [full, brief] : saved_modules_)
+    modules.insert(selection == Selection::Everything ? full : brief);
+  changes["modules_to_save"] = modules.empty() ? Json() : Json(modules);
   // Older PEFT releases lack this key.
   if (copies_.contains(tied_embedding_)) changes["ensure_weight_tying"] = true;
   // PEFT takes "all-linear" only on its own.
-  if (!lists_targets && std::ranges::count(lora_.targets, kAllLinear) == 0) return config;
+  if (selection == Selection::AsGiven && std::ranges::count(lora_.targets, kAllLinear) == 0) return config;
 
   changes["target_modules"] = Json::array();
   if (lora_.config) {

@@ -107,8 +107,8 @@ std::optional<Value> first_match(const std::vector<std::pair<Matcher, Value>>& p
 
 std::string read_base_model(const fs::path& folder, const Fields& file) {
   // As in transformers, a model in the adapter's own folder takes precedence.
-  const bool has_weights =
-      fs::exists(folder / "model.safetensors") || fs::exists(folder / hub::weight_index_name());
+  const bool has_weights = std::ranges::any_of(hub::weight_file_names(),
+                                               [&](const auto& name) { return fs::exists(folder / name); });
   if (has_weights && fs::exists(folder / "config.json")) return folder;
   const auto name = file.get<std::string>("base_model_name_or_path", "");
   const bool is_pinned = file.has("revision") && hub::parse_model_name(name) && !fs::is_directory(name);

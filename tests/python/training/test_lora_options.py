@@ -8,6 +8,7 @@ from dataclasses import replace
 import peft
 import pytest
 import reference
+import tokenizers
 import torch
 import transformers
 from reference import MUON, Job
@@ -20,11 +21,13 @@ from runs import (
     assert_generates_as,
     assert_identical,
     assert_matches,
+    assert_same_bits,
     cases,
     shoal,
     train,
 )
 from safetensors.torch import save_file
+from servers import NAME, serving
 from tiny_models import VOCABULARY, ragged_rows, read_weights, tiny_adapter, tiny_model
 
 from bench.generation import generate
@@ -214,32 +217,113 @@ def test_a_tied_head_shares_the_embeddings_factors(tmp_path):
     assert_generates_as(reference.load(model, run.output), run.output, PROMPTS)
 
 
-@pytest.mark.parametrize(
-    "root", cases(["model.language_model.", "language_model.model."], ["language_model.model."])
-)
-def test_an_adapter_for_all_towers_keeps_its_prefix_and_its_language_model(tmp_path, root):
-    model = tiny_model("mistral3")
-    original = tiny_adapter(model, target_modules=["q_proj", "down_proj"])
-    adapter = shutil.copytree(original, tmp_path / "adapter")
-    tensors = {
-        name.replace("model.language_model.", root): tensor for name, tensor in read_weights(original).items()
-    }
-    save_file(tensors, adapter / "adapter_model.safetensors")
-    run = train(tmp_path, Job(model, adapter=adapter, steps=0), ONE_PROCESS)
-    assert "vision_tower" in run.stderr
-    assert run.weights.keys() == {name for name in tensors if root in name}
-    shoal("export", run.output, tmp_path / "merged")
-    assert loss_of(reference.load(tmp_path / "merged")) == pytest.approx(
-        loss_of(reference.load(model, original)), rel=1e-5
+ALL_TOWERS = {
+    "mistral3": {
+        "target_modules": ["q_proj", "down_proj", "patch_conv"],
+        "use_dora": True,
+        "rank_pattern": {"attention.q_proj": 2},
+        "modules_to_save": ["multi_modal_projector"],
+    },
+    "gemma3": {"target_modules": ["q_proj", "fc1"], "bias": "lora_only"},
+    "qwen3_5": {"use_rslora": True},
+}
+
+
+@pytest.mark.parametrize("family", cases(ALL_TOWERS, ["mistral3"]))
+def test_an_adapters_other_towers_outlast_training_and_are_merged(tmp_path, family):
+    model = tiny_model(family)
+    job = Job(model, adapter=tiny_adapter(model, **ALL_TOWERS[family]), steps=2)
+    output = train(tmp_path, replace(job, steps=1), Layout(3, 2), "--save-every", 1).output
+    run = train(tmp_path, job, ONE_PROCESS, "--resume", "--save-every", 1, "--keep-last", 1, output=output)
+    towers = {name: tensor for name, tensor in read_weights(job.adapter).items() if "language" not in name}
+    assert towers
+    adapted = reference.load(model, output)
+    for weights in (run.weights, reference.saved_weights(adapted)):
+        assert_same_bits({name: weights[name] for name in weights if "language" not in name}, towers)
+
+    shoal("export", output, tmp_path / "merged")
+    merged = reference.load(tmp_path / "merged")
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict())
+
+
+def edited_adapter(original, folder, edit):
+    shutil.copytree(original, folder)
+    save_file(
+        dict(edit(*item) for item in read_weights(original).items()), folder / "adapter_model.safetensors"
     )
+    return folder
+
+
+def test_an_adapter_keeps_the_prefixes_of_transformers_4(tmp_path):
+    def rename(name, tensor):
+        name = name.replace("model.language_model.", "language_model.model.")
+        return name.replace("model.model.vision_tower.", "model.vision_tower."), tensor
+
+    model = tiny_model("mistral3")
+    original = tiny_adapter(model, **ALL_TOWERS["mistral3"])
+    adapter = edited_adapter(original, tmp_path / "adapter", rename)
+    run = train(tmp_path, Job(model, adapter=adapter, steps=0), ONE_PROCESS)
+    assert_same_bits(run.weights, read_weights(adapter))
+    shoal("export", run.output, tmp_path / "merged")
+    expected = reference.load(model, original).merge_and_unload()
+    torch.testing.assert_close(reference.load(tmp_path / "merged").state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [
+        (lambda name, tensor: (name.replace("patch_conv", "other"), tensor), "the base model has no"),
+        (lambda name, tensor: (name.replace("lora_A.weight", "lora_embedding_A"), tensor), "only linear"),
+        (lambda name, tensor: (name, tensor[:-1]), "do not fit"),
+    ],
+)
+def test_a_tower_that_cannot_be_merged_stops_the_export(tmp_path, edit, complaint):
+    original = tiny_adapter(tiny_model("mistral3"), **ALL_TOWERS["mistral3"])
+    adapter = edited_adapter(
+        original, tmp_path / "adapter", lambda *item: edit(*item) if "patch_conv" in item[0] else item
+    )
+    assert complaint in shoal("export", adapter, tmp_path / "merged", exit_code=2)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_may_have_factors_for_the_keys_that_gemma_4_shares(tmp_path):
+    model = tiny_model("gemma4_text")
+    original = tiny_adapter(model, target_modules=["k_proj"])
+    adapter, tensors = shutil.copytree(original, tmp_path / "adapter"), read_weights(original)
+    # The first releases of transformers with Gemma 4 built k_proj in the last layers too, and never ran it.
+    last = f".layers.{transformers.AutoConfig.from_pretrained(model).num_hidden_layers - 1}."
+    unread = {name.replace(".layers.0.", last): tensors[name].clone() for name in tensors if ".0." in name}
+    assert unread and not unread.keys() & tensors.keys()
+    save_file(tensors | unread, adapter / "adapter_model.safetensors")
+    assert_generates_as(reference.load(model, original), adapter, PROMPTS)
+
+
+def test_an_adapter_for_other_towers_alone_is_not_trained(tmp_path):
+    model = tiny_model("mistral3")
+    job = Job(model, adapter=tiny_adapter(model, target_modules=["patch_conv"]))
+    assert "nothing to train" in train(tmp_path, job, ONE_PROCESS, exit_code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "family", cases(["qwen3_5", "qwen3_5_moe", "mistral3", "gemma3", "gemma4"], ["qwen3_5"])
+)
+def test_pefts_auto_class_opens_a_new_adapter_of_a_multimodal_model(tmp_path, family):
+    # The towers have modules that are called "norm" too.
+    flags = ["--lora-rank", 3, "--lora-train-full", "norm,embed_tokens"]
+    run = train(tmp_path, Job(tiny_model(family), steps=2), ONE_PROCESS, *flags)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run.output, experts_implementation="eager")
+    assert_generates_as(adapted, run.output, PROMPTS)
+    if family.startswith("qwen3_5"):
+        with pytest.raises(ValueError, match="not found in the base model"):
+            transformers.AutoModelForCausalLM.from_pretrained(run.output)
 
 
 @pytest.mark.exhaustive
 def test_an_adapter_may_name_the_head_as_transformers_4_did(tmp_path):
     job = job_of("renamed_head")
-    adapter = shutil.copytree(job.adapter, tmp_path / "adapter")
-    tensors = {name.replace("lm_head", "embed_out"): tensor for name, tensor in read_weights(adapter).items()}
-    save_file(tensors, adapter / "adapter_model.safetensors")
+    adapter = edited_adapter(
+        job.adapter, tmp_path / "adapter", lambda name, tensor: (name.replace("lm_head", "embed_out"), tensor)
+    )
     config = adapter / "adapter_config.json"
     config.write_text(config.read_text().replace("lm_head", "embed_out"))
     assert_generates_as(reference.load(job.model, job.adapter), adapter, PROMPTS)
@@ -260,6 +344,17 @@ def test_an_adapter_for_the_text_only_class_keeps_its_prefix(tmp_path):
     assert_generates_as(trained, run.output, PROMPTS)
 
 
+def test_a_pickled_model_in_an_adapters_folder_is_its_base(tmp_path):
+    model = tiny_model("llama_biased")
+    adapter = shutil.copytree(job_of("dora").adapter, tmp_path / "adapter")
+    shutil.copy(model / "config.json", adapter)
+    weights = read_weights(model)
+    weights["model.norm.weight"] *= 2
+    torch.save(weights, adapter / "pytorch_model.bin")
+    shoal("export", adapter, tmp_path / "merged")
+    assert torch.equal(read_weights(tmp_path / "merged")["model.norm.weight"], weights["model.norm.weight"])
+
+
 def test_adapted_experts_generate_the_same_bits_in_any_batch(tmp_path):
     job = Job(tiny_model("qwen3_moe"), steps=2)
     flags = ["--lora-rank", 3, "--lora-target-parameters", ",".join([*STACKS, "gate.weight"])]
@@ -267,6 +362,26 @@ def test_adapted_experts_generate_the_same_bits_in_any_batch(tmp_path):
     assert_generates_as(reference.load(job.model, adapter), adapter, PROMPTS)
     together = generate(adapter, PROMPTS, 5).replies
     assert generate(adapter, PROMPTS, 5, "--max-batch-tokens", 7).replies == together
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["dora", "experts"])
+def test_the_server_answers_as_peft(tmp_path, name):
+    job = job_of(name)
+    adapter = shutil.copytree(job.adapter, tmp_path / "adapter")
+    words = tokenizers.models.BPE({chr(0x4E00 + token): token for token in range(VOCABULARY)}, [])
+    tokenizers.Tokenizer(words).save(str(adapter / "tokenizer.json"))
+    with serving(adapter) as server:
+        options = {"max_tokens": 5, "temperature": 0, "logprobs": 0}
+        choices = server.client.completions.create(model=NAME, prompt=PROMPTS, **options).choices
+    oracle = reference.load(job.model, adapter)
+    for prompt, choice in zip(PROMPTS, choices, strict=True):
+        ids = list(prompt)
+        for logprob in choice.logprobs.token_logprobs:
+            best = oracle(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(-1)
+            assert logprob == pytest.approx(best.values.item(), abs=1e-4)
+            ids.append(best.indices.item())
+        assert len(ids) > len(prompt)
 
 
 @pytest.mark.exhaustive

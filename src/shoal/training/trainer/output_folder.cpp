@@ -51,10 +51,8 @@ engine::TensorSet weight_tensors(const models::Model& model, const zero::Sharded
       }
     }
   }
-  if (!is_adapter) {
-    set.copied = model.copied_tensors();
-    set.source = model.base_files();
-  }
+  set.copied = is_adapter ? model.tower_tensors() : model.copied_tensors();
+  set.source = is_adapter ? model.adapter_files() : model.base_files();
   return set;
 }
 
