@@ -20,7 +20,7 @@ class Printable {
  public:
   template <typename Value>
   explicit Printable(const Value& value)
-      : value_(std::addressof(value)),
+      : value_(static_cast<const void*>(std::addressof(value))),
         print_([](std::ostream& out, const void* held) { out << *static_cast<const Value*>(held); }) {}
   explicit Printable(const char* text)
       : value_(text),

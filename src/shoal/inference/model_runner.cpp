@@ -1,5 +1,6 @@
 #include "shoal/inference/model_runner.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/grad_mode.h>
 
 #include <array>
@@ -143,6 +144,9 @@ class ModelRunner::State {
            "add a model's first adapter before making its runner");
     ensure(model.packed_format() == format, "the model is no longer packed in this runner's format");
     const at::NoGradGuard no_graph;
+    // This also skips autograd's bookkeeping of views, as InferenceMode would. Unlike that mode, it leaves
+    // tensors that a layer keeps, such as RoPE's tables, usable in training.
+    const at::AutoDispatchBelowADInplaceOrView no_view_tracking;
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
     const bool is_widened_for_adapters = cache_dtype != format.dtype && !model.config().needs_fp32_cache;
     nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,

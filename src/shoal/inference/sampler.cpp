@@ -204,7 +204,7 @@ int32_t choose_token(std::span<const float> logits, const Sampling& sampling, co
   std::vector<float>& scores = scratch;
   penalize(logits, sampling, draw, scores);
   const float best = kernels::largest_of(scores);
-  const auto token = static_cast<int32_t>(std::ranges::find(scores, best) - scores.begin());
+  const auto token = static_cast<int32_t>(kernels::find_value(scores, best));
   ensure(best != kImpossible || !std::isfinite(kernels::largest_of(logits)),
          "the settings rule out every token; loosen no_repeat_ngram_size, bad_words_ids or suppress_tokens");
   ensure(token < std::ssize(scores) && std::isfinite(best), kNotFinite);

@@ -88,7 +88,7 @@ GatedDeltaNet::Projections GatedDeltaNet::project(const at::Tensor& x, const For
 
 at::Tensor GatedDeltaNet::local_conv_weight(const ForwardContext& context) const {
   const ops::DeltaHeads& all = spec_.heads;
-  const at::Tensor whole = conv_weight_.get(context).tracked_fp32().squeeze(1);
+  at::Tensor whole = conv_weight_.get(context).tracked_fp32().squeeze(1);
   if (heads_.value_heads == all.value_heads) return whole;
   return at::cat({whole.narrow(0, all.query_of(first_value_head_), heads_.key_width()),
                   whole.narrow(0, all.key_of(first_value_head_), heads_.key_width()),

@@ -11,11 +11,12 @@ Norm::Norm(ParameterTable& table, const std::string& prefix, const NormSpec& spe
     : group_(table.group()), spec_(spec), width_(width) {
   if (!spec.has_weight) return;
   const std::string module = prefix + spec.name;
-  weight_ = &table.add_vector({.name = module + ".weight",
-                               .shape = {width},
-                               .role = Role::Vector,
-                               .fill = spec.zero_centered ? Fill::Zeros : Fill::Ones,
-                               .keeps_fp32 = spec.keeps_fp32});
+  ops::Parameter& weight = table.add({.name = module + ".weight",
+                                      .shape = {width},
+                                      .role = Role::Vector,
+                                      .fill = spec.zero_centered ? Fill::Zeros : Fill::Ones,
+                                      .keeps_fp32 = spec.keeps_fp32});
+  weight_ = &table.add_vector({&weight}, spec.zero_centered ? 1 : 0);
   if (is_layer_norm() && spec.has_bias)
     bias_ = &table.add_vector({module + ".bias", {width}, Role::Vector, Fill::Zeros});
 }
@@ -28,7 +29,11 @@ std::optional<Norm> Norm::build(ParameterTable& table, const std::string& prefix
 
 at::Tensor Norm::operator()(const at::Tensor& x, const ForwardContext& context) const {
   if (weight_ == nullptr) return ops::rms_norm(x, width_, spec_.epsilon);
-  if (!is_layer_norm()) return ops::rms_norm(x, weight_->get(context), spec_.epsilon, spec_.zero_centered);
+  if (!is_layer_norm()) {
+    // The copy for generation already includes a zero-centered weight's 1.
+    return ops::rms_norm(x, weight_->get(context), spec_.epsilon,
+                         spec_.zero_centered && !context.is_generation());
+  }
   return ops::layer_norm(x, weight_->get(context), bias_ == nullptr ? nullptr : &bias_->get(context),
                          spec_.epsilon);
 }

@@ -62,8 +62,8 @@ Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t expe
   return unit_weights_.back().weights.emplace_back(std::move(parts), experts, packed_only, adapter());
 }
 
-const Vector& ParameterTable::add_vector(std::vector<ops::Parameter*> parts) {
-  return unit_weights_.back().vectors.emplace_back(std::move(parts));
+const Vector& ParameterTable::add_vector(std::vector<ops::Parameter*> parts, float packed_offset) {
+  return unit_weights_.back().vectors.emplace_back(std::move(parts), packed_offset);
 }
 
 void ParameterTable::pack_frozen_base(const Packing& packing) {

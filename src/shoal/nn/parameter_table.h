@@ -54,7 +54,7 @@ class ParameterTable {
   // Modules read parameters through these, which live as long as the table. A weight takes along what the
   // adapter has for it by then.
   Weight& add_weight(std::vector<Weight::Part> parts, int64_t experts = 1);
-  const Vector& add_vector(std::vector<ops::Parameter*> parts);
+  const Vector& add_vector(std::vector<ops::Parameter*> parts, float packed_offset = 0);
   const Vector& add_vector(layout::TensorSpec spec) { return add_vector(std::vector{&add(std::move(spec))}); }
 
   // Adds what PyTorch calls a buffer: a stored tensor that is loaded, saved and exported, but never trained.

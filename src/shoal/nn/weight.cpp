@@ -142,6 +142,7 @@ void Vector::pack(const Packing& packing) {
     parts.push_back(rounded.view(spec.shape).to(accelerator::options(DType::Fp32)));
   }
   const at::Tensor values = at::cat(parts);
+  if (packed_offset_ != 0) values.add_(packed_offset_);
   packed_ = std::make_unique<ops::Parameter>(
       layout::TensorSpec{.name = parameter().spec().name, .shape = values.sizes().vec(), .trainable = false});
   packed_->bind(values, {});

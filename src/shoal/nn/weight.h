@@ -94,7 +94,9 @@ class Weight {
 class Vector {
  public:
   // Several parts, such as the biases of fused matrices, are concatenated in the copy.
-  explicit Vector(std::vector<ops::Parameter*> parts) : parts_(std::move(parts)) {}
+  // `packed_offset` is added to the copy in fp32, so that generation need not add it in every pass.
+  explicit Vector(std::vector<ops::Parameter*> parts, float packed_offset = 0)
+      : parts_(std::move(parts)), packed_offset_(packed_offset) {}
 
   // In training, the parameter of one part. In generation, the copy of all parts.
   ops::Parameter& get(const ForwardContext& context, size_t part = 0) const {
@@ -108,6 +110,7 @@ class Vector {
 
  private:
   std::vector<ops::Parameter*> parts_;
+  float packed_offset_;
   std::unique_ptr<ops::Parameter> packed_;
 };
 

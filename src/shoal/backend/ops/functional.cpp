@@ -55,7 +55,8 @@ at::Tensor tuned_norm(const at::Tensor& x, Parameter* weight, float epsilon, boo
 
 at::Tensor norm_runs(const at::Tensor& x, int64_t width, Parameter* weight, float epsilon,
                      bool zero_centered) {
-  const at::Tensor rows = x.contiguous().view({-1, width});
+  const at::Tensor rows =
+      x.dim() == 2 && x.size(1) == width ? x.contiguous() : x.contiguous().view({-1, width});
   const at::Tensor out = (accelerator::kernels_for(x) != nullptr ? tuned_norm : plain_norm)(
       rows, weight, epsilon, zero_centered);
   // keep_for_backward cannot see through a view, so there is none unless the shape needs it.

@@ -91,7 +91,8 @@ at::Tensor attend_chunk(const at::Tensor& queries, const KvCache& cache, const l
 }
 
 // `cached` is [blocks, kBlockTokens, KV heads, head size].
-void store_chunks(const at::Tensor& rows, at::Tensor cached, std::span<const layout::PagedChunk> chunks) {
+void store_chunks(const at::Tensor& rows, const at::Tensor& cached,
+                  std::span<const layout::PagedChunk> chunks) {
   int64_t first = 0;
   for (const layout::PagedChunk& chunk : chunks) {
     const at::Tensor positions =

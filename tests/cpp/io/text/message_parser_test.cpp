@@ -326,7 +326,7 @@ TEST(MessageParser, StreamsTextAsSoonAsItIsCertain) {
 }
 
 TEST(MessageParser, GivesTheSameMessageHoweverAnyTextIsSplit) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   for (const Formats formats : kAllFormats) {
     const ReplyFormat& reply = find_reply_format(formats.reply);
     const ToolCallFormat* known = find_tool_call_format(formats.calls);

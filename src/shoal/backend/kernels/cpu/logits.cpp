@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/logits.cpp"
 #include <hwy/foreach_target.h>
 #include "shoal/backend/kernels/cpu/simd-inl.h"
+#include <hwy/contrib/algo/find-inl.h>
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -18,6 +19,10 @@ namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
 float largest_of(const float* logits, int64_t count) { return max_of(logits, count); }
+
+int64_t find_value(const float* logits, int64_t count, float value) {
+  return static_cast<int64_t>(hn::Find(Wide(), value, logits, static_cast<size_t>(count)));
+}
 
 double softmax_weights(const float* logits, int64_t count, float largest, float temperature, float* weights) {
   // The blocks' sums are added in fp64, since one fp32 sum over a vocabulary would lose its many small terms.
@@ -52,11 +57,16 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::kernels {
 
 HWY_EXPORT(largest_of);
+HWY_EXPORT(find_value);
 HWY_EXPORT(softmax_weights);
 HWY_EXPORT(cross_entropy_row);
 
 float largest_of(std::span<const float> logits) {
   return HWY_DYNAMIC_DISPATCH(largest_of)(logits.data(), std::ssize(logits));
+}
+
+int64_t find_value(std::span<const float> logits, float value) {
+  return HWY_DYNAMIC_DISPATCH(find_value)(logits.data(), std::ssize(logits), value);
 }
 
 double softmax_weights(std::span<const float> logits, float largest, float temperature,

@@ -10,6 +10,9 @@ namespace shoal::kernels {
 // The largest logit, but at least the lowest finite float. It runs on the calling thread.
 float largest_of(std::span<const float> logits);
 
+// The index of the first logit that equals `value`, or the count if none does. It runs on the calling thread.
+int64_t find_value(std::span<const float> logits, float value);
+
 // Writes e^((logit - largest) / temperature) and returns the sum, on the calling thread. `weights` may be
 // `logits` itself.
 double softmax_weights(std::span<const float> logits, float largest, float temperature,
