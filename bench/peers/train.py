@@ -36,32 +36,11 @@ def deepspeed_step(package: str, model: torch.nn.Module, config: dict[str, Any])
     return step
 
 
-def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-    precision = MixedPrecisionPolicy(torch.bfloat16 if config["bf16"]["enabled"] else None)
-    for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=precision)
+def torch_step(model: torch.nn.Module, config: dict[str, Any], autocast: bool = False) -> Step:
     optimizer = fused_adamw(model, config)
 
     def step(row: torch.Tensor) -> torch.Tensor:
-        loss = model(input_ids=row, labels=row, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"])
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return step
-
-
-def transformers_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
-    """One process, with the Trainer's mixed precision."""
-    optimizer = fused_adamw(model, config)
-
-    def step(row: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=config["bf16"]["enabled"]):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = model(input_ids=row, labels=row, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"])
@@ -70,6 +49,21 @@ def transformers_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
         return loss
 
     return step
+
+
+def fsdp2_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(torch.bfloat16 if config["bf16"]["enabled"] else None)
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh, mp_policy=precision)
+    return torch_step(model, config)
+
+
+def transformers_step(model: torch.nn.Module, config: dict[str, Any]) -> Step:
+    """One process, with the Trainer's mixed precision."""
+    return torch_step(model, config, autocast=config["bf16"]["enabled"])
 
 
 ENGINES: dict[str, Callable[[torch.nn.Module, dict[str, Any]], Step]] = {

@@ -33,8 +33,9 @@ def test_eight_ranks_hold_the_weights_of_one_when_experts_are_cut_like_qwens(mon
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_a_gpu_gives_what_the_plain_form_does(monkeypatch, kind):
-    arguments = [tiny_model("qwen2_moe"), PROMPTS[-2:], 4, "--quantize", kind]
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+def test_a_gpu_gives_what_the_plain_form_does(monkeypatch, family, kind):
+    arguments = [tiny_model(family), PROMPTS[-2:], 4, "--quantize", kind]
     with monkeypatch.context() as context:
         context.setenv("SHOAL_KERNELS", "plain")
         context.setenv("SHOAL_ACCELERATOR", "cpu")

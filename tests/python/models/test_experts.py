@@ -39,20 +39,6 @@ def test_a_gpu_multiplies_transposed_stacks_in_groups(tmp_path):
         assert (weights[name] - expected.weights[name]).norm() < 0.15 * change.norm(), name
 
 
-@pytest.mark.parametrize("kind", cases(["int8", "int4"], ["int4"]))
-def test_quantized_experts_with_biases_are_the_same_on_a_gpu(monkeypatch, kind):
-    arguments = [tiny_model("gpt_oss"), PROMPTS, 4, "--quantize", kind]
-    with monkeypatch.context() as context:
-        context.setenv("SHOAL_KERNELS", "plain")
-        context.setenv("SHOAL_ACCELERATOR", "cpu")
-        expected = generate(*arguments).replies
-    for name, value in ON_A_DEVICE.items():
-        monkeypatch.setenv(name, value)
-    for ours, theirs in zip(generate(*arguments).replies, expected, strict=True):
-        assert ours.token_ids == theirs.token_ids
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
-
-
 # 2880 is gpt-oss's own width. Like 272, it gives these ranks equal shares that are no multiple of 16.
 @pytest.mark.parametrize(("width", "ranks"), cases([(272, 2), (2880, 8)], [(272, 2)]))
 def test_int4_has_the_same_codes_on_any_number_of_ranks(monkeypatch, width, ranks):
