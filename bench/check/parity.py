@@ -25,7 +25,8 @@ SUITES = {
         "(family_matches and stage3) or plain_kernels or sliding_window",
     ),
     "16-bit training": ("training/test_zero_parity.py", "bf16_follows or evaluation_loss"),
-    "experts and other families": ("models/test_families.py", "training_matches or auxiliary_loss"),
+    "training each family": ("models/test_every_family.py", "training_matches"),
+    "the experts' loss": ("models/test_families.py", "auxiliary_loss"),
     "flash attention and grouped products": ("backend/test_accelerator.py", "own_fast_forms"),
     "optimizers": (
         "training/test_optimizers.py",
@@ -39,8 +40,8 @@ SUITES = {
         "parallel/test_tensor_parallel.py",
         "every_family_trains and muon and (moe or gpt2 or phi3)",
     ),
-    "generation": ("models/test_families.py", "generation_matches and not 16_bits"),
-    "16-bit generation": ("models/test_families.py", "generation_matches_in_16_bits or plain_forms"),
+    "generation": ("models/test_every_family.py", "generation_matches or plain_forms_generate"),
+    "16-bit generation": ("models/test_families.py", "generation_matches_in_16_bits"),
     "quantized weights": ("inference/test_quantize.py", "more_bits or a_gpu_gives"),
     "the Python engine": ("python_api/test_engine.py", "1-all"),
 }
@@ -49,7 +50,7 @@ SMALL_SUITES = {
         "training/test_zero_parity.py",
         "tied_llama_matches_in_every_layout and stage3 and accumulating",
     ),
-    "generation": ("models/test_families.py", "generation_matches and qwen2_moe"),
+    "generation": ("models/test_every_family.py", "generation_matches and qwen2_moe"),
     "flash attention and grouped products": ("backend/test_accelerator.py", "own_fast_forms and mistral"),
 }
 ORACLES = ["pytest", "peft", "safetensors", "tokenizers", "transformers.core_model_loading"]

@@ -134,7 +134,7 @@ def adapter_for(base):
     model = reference.load(base)
     # PEFT saves a long list of targets as suffixes, and on loading extends "down_proj" to the routed experts.
     has_shared_experts = any(name.endswith(".shared_experts") for name, _ in model.named_modules())
-    if has_shared_experts or model.config.model_type == "qwen3_next":
+    if has_shared_experts or model.config.model_type in ("qwen2_moe", "qwen3_next"):
         return tiny_adapter(base)
     inside = set(model.get_decoder().modules())
     targets = [
