@@ -43,6 +43,11 @@ def soften(model):
             parameter.mul_(0.3)
 
 
+def shrink_logits(model):
+    """Without a cap, Gemma 3's logits and their rounding errors would be several times other models'."""
+    model.get_decoder().norm.weight.add_(1).mul_(0.3).sub_(1)
+
+
 FAMILIES = {
     "gemma3_text": GEMMA3,
     "gemma3": {
@@ -50,6 +55,7 @@ FAMILIES = {
         "text_config": GEMMA3,
         "vision_config": {**TOWER, "intermediate_size": 24, "image_size": 8, "patch_size": 4},
         "mm_tokens_per_image": 4,
+        "adjust": shrink_logits,
     },
     # Like E2B. Layer 0 keeps its keys to itself, two layers read those of layer 1, and one those of layer 2.
     "gemma4_text": {
