@@ -36,10 +36,7 @@ SUITES = {
     "checkpoints": ("training/test_checkpoints.py", "version_1 or resuming_changes and (adamw or bf16)"),
     "offload": ("training/test_offload.py", "every_mode and device and 3-1-bf16 or lone_rank"),
     "ZenFlow": ("training/test_zenflow.py", "its_description or whole_matrix or selecting_everything"),
-    "tensor parallelism": (
-        "parallel/test_tensor_parallel.py",
-        "every_family_trains and muon and (moe or gpt2 or phi3)",
-    ),
+    "tensor parallelism": ("models/test_every_family.py", "tensor_parallel_muon"),
     "generation": ("models/test_every_family.py", "generation_matches or plain_forms_generate"),
     "16-bit generation": ("models/test_families.py", "generation_matches_in_16_bits"),
     "quantized weights": ("inference/test_quantize.py", "more_bits or a_gpu_gives"),

@@ -253,14 +253,16 @@ class Head {
       from_start = from_start * decay < kSmallestDecay ? 0 : from_start * decay;
       start_decays_[i] = from_start;
       start_decays_[kChunk + i] = -from_start;
-      for_each_vector(kChunk, [&](auto d, int64_t j) HWY_ATTR {
+      static_assert(kChunk % kLanes == 0);
+      const Wide d;
+      for (int64_t j = 0; j < kChunk; j += kLanes) {
         auto decayed = hn::Mul(hn::LoadU(d, &row[j]), hn::Set(d, decay));
         decayed = hn::IfThenZeroElse(hn::Lt(decayed, hn::Set(d, kSmallestDecay)), decayed);
         hn::StoreU(hn::Neg(decayed), d, row_of(decays_, kChunk + i) + j);
         decayed = hn::IfThenElse(hn::Eq(hn::Iota(d, j), hn::Set(d, i)), hn::Set(d, 1.0F), decayed);
         hn::StoreU(decayed, d, &row[j]);
         hn::StoreU(decayed, d, row_of(decays_, i) + j);
-      });
+      }
     }
   }
 
