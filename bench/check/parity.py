@@ -39,7 +39,8 @@ SUITES = {
     "tensor parallelism": ("models/test_every_family.py", "tensor_parallel_muon"),
     "generation": ("models/test_every_family.py", "generation_matches or plain_forms_generate"),
     "16-bit generation": ("models/test_families.py", "generation_matches_in_16_bits"),
-    "quantized weights": ("inference/test_quantize.py", "more_bits or a_gpu_gives"),
+    "quantized weights": ("inference/test_quantize.py", "a_gpu_gives"),
+    "quantized families": ("models/test_every_family.py", "more_bits"),
     "the Python engine": ("python_api/test_engine.py", "1-all"),
 }
 SMALL_SUITES = {
