@@ -27,7 +27,7 @@ void run_stoppable(const fs::path& folder, const Job& job) {
   bool is_catching = false;
   const std::function<void()> throw_if_stopped = [&] {
     if (!std::exchange(is_catching, true)) launch::catch_stop_signals();
-    if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
+    exit_if_stopped();
   };
   std::error_code ignored;
   const bool is_new = !fs::exists(fs::symlink_status(folder, ignored));

@@ -96,7 +96,7 @@ void run(EvalCommand& command, const std::vector<std::string>& arguments) {
                  [&](inference::ModelRunner& runner, const inference::Resources& rank) {
                    evaluate(command, runner, rank);
                  });
-  if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
+  exit_if_stopped();
 }
 
 }  // namespace

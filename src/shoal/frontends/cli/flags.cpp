@@ -7,6 +7,7 @@
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/launch/local.h"
+#include "shoal/frontends/launch/signals.h"
 #include "shoal/io/config/lenient_json.h"
 
 namespace shoal::cli {
@@ -115,6 +116,10 @@ RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
           ", but the launcher's WORLD_SIZE is ", rank.world_size, "; drop ", flag);
   mute_log(rank.rank != 0);
   return rank;
+}
+
+void exit_if_stopped() {
+  if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
 }
 
 }  // namespace shoal::cli

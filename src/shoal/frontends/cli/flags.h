@@ -50,4 +50,7 @@ void add_data_flags(CLI::App& command, std::vector<fs::path>& files, trainer::Ro
 RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,
                              const std::vector<std::string>& arguments);
 
+// If a stop signal has been caught, ends the command with that signal's exit code.
+void exit_if_stopped();
+
 }  // namespace shoal::cli

@@ -306,7 +306,7 @@ void run(const GenerateCommand& command, const std::vector<std::string>& argumen
                    }
                    run_generation(command, runner, rank);
                  });
-  if (launch::stop_requested()) throw CLI::RuntimeError(launch::exit_code_for(launch::stop_signal()));
+  exit_if_stopped();
 }
 
 }  // namespace

@@ -47,12 +47,11 @@ std::vector<Gemma4Heads> read_gemma4_heads(const nn::Fields& config, const std::
 }
 
 // Gives the layers of one type their heads, their RoPE and their window.
-void read_gemma4_layer_type(const nn::Fields& config, const std::vector<bool>& sliding, bool slides,
-                            nn::ModelConfig& model) {
+void read_gemma4_layer_type(const nn::Fields& config, const std::vector<bool>& sliding,
+                            const std::vector<Gemma4Heads>& heads, bool slides, nn::ModelConfig& model) {
   const size_t first = std::ranges::find(sliding, slides) - sliding.begin();
   if (first == sliding.size()) return;
   const char* type = slides ? "sliding_attention" : "full_attention";
-  const std::vector<Gemma4Heads> heads = read_gemma4_heads(config, sliding);
   nn::AttentionSpec attention = *model.layers[first].find<nn::AttentionSpec>();
   attention.head_dim = heads[first].head_dim;
   attention.num_kv_heads = heads[first].num_kv_heads;
@@ -150,7 +149,8 @@ nn::ModelConfig gemma4_text(nn::Fields& config) {
   for (nn::LayerSpec& layer : model.layers) layer.scale_buffer = "layer_scalar";
   std::vector<bool> sliding = read_layer_types(config, [](int64_t layer) { return (layer + 1) % 6 != 0; });
   sliding.back() = false;  // As in transformers, whatever "layer_types" says.
-  for (const bool slides : {true, false}) read_gemma4_layer_type(config, sliding, slides, model);
+  const std::vector<Gemma4Heads> heads = read_gemma4_heads(config, sliding);
+  for (const bool slides : {true, false}) read_gemma4_layer_type(config, sliding, heads, slides, model);
   if (config.get("enable_moe_block", false)) read_gemma4_experts(config, norm, model);
   read_gemma4_sharing(config, sliding, model);
   read_gemma4_per_layer_inputs(config, norm, model);
