@@ -75,15 +75,6 @@ std::vector<hub::StoredTensor> merged_tensors(const PretrainedModel& source, DTy
   return stored;
 }
 
-// Returns `read_rows`, changed to give the values that a quantized base held in training.
-nn::RowReader as_trained(const PretrainedModel& source, const nn::RowReader& read_rows) {
-  return [&source, read_rows](const layout::TensorSpec& spec, layout::Range rows) {
-    const ops::WeightFormat format = nn::format_for(
-        spec, source.model.parameters().format_of(spec.name, {DType::Fp32, source.quantization}));
-    return format.quant_config ? nn::read_rounded_rows(spec, rows, format, read_rows) : read_rows(spec, rows);
-  };
-}
-
 // Works in chunks, so its memory does not grow with the model. With an adapter, it logs the error that
 // rounding to 16 bits causes.
 void write_merged_weights(const PretrainedModel& source, const fs::path& folder, DType dtype,
@@ -94,7 +85,7 @@ void write_merged_weights(const PretrainedModel& source, const fs::path& folder,
       hub::plan_weight_files(merged_tensors(source, dtype), max_file_bytes);
   std::map<std::string, layout::TensorSpec> specs;  // By their names in the files.
   for (const layout::TensorSpec& spec : model.parameters().specs()) specs[model.saved_name(spec.name)] = spec;
-  const nn::RowReader read_rows = as_trained(source, std::bind_front(&Model::read_rows, &model));
+  const nn::RowReader read_rows = model.rounding_reader(source.quantization);
   AdapterReader adapter(model.parameters(), read_rows);
   const TowerMerge towers(model, source.folder);
   RoundingCost cost;

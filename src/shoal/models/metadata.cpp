@@ -85,8 +85,6 @@ ModelMetadata::ModelMetadata(const ModelOptions& options, const QuantizationChoi
   require(tuning.lora.has_value(),
           "--quantize holds a frozen base, which cannot be trained itself; add --lora-rank or --adapter, or "
           "drop --quantize");
-  require(!tuning.lora->uses_dora,
-          "DoRA reads the base's dense weights in every pass; train without --quantize, or without DoRA");
   tuning.packed_base = {dtype, kind};
 }
 

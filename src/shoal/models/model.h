@@ -74,6 +74,10 @@ class Model {
   // The same, ignoring the adapter. Undefined if the adapter has resized the tensor.
   at::Tensor read_base_rows(const layout::TensorSpec& spec, layout::Range rows) const;
 
+  // Returns read_rows, changed to give the values that a frozen base of this kind holds. A quantized kind
+  // needs the specs of whole tensors. The model must outlive it.
+  nn::RowReader rounding_reader(std::optional<Quantization> kind) const;
+
   // Reads the adapter's changes from the same files. The model must outlive it.
   AdapterReader adapter_reader() const;
 

@@ -47,18 +47,34 @@ int64_t Model::packed_bytes(const nn::PackedFormat& format) const {
   return bytes;
 }
 
+nn::RowReader Model::rounding_reader(std::optional<Quantization> kind) const {
+  return [this, kind](const layout::TensorSpec& spec, layout::Range rows) {
+    const nn::RowReader as_stored = std::bind_front(&Model::read_rows, this);
+    const ops::WeightFormat format =
+        nn::format_for(spec, parameters().format_of(spec.name, {DType::Fp32, kind}));
+    return format.quant_config ? nn::read_rounded_rows(spec, rows, format, as_stored) : as_stored(spec, rows);
+  };
+}
+
 AdapterReader Model::adapter_reader() const {
-  return {parameters(), std::bind_front(&Model::read_rows, this)};
+  return {parameters(), rounding_reader(parameters().base_quantization())};
 }
 
 // An adapter's update to a linear layer or to experts is computed separately. That to an embedding or head is
 // merged into its rows.
 nn::Packing Model::packing_from(const nn::PackedFormat& format,
                                 const AdapterReader::RowReader& read_own) const {
-  const auto readers = std::make_shared<std::vector<AdapterReader>>();
-  readers->emplace_back(parameters(), read_own);
-  for (const auto& other : other_adapters_) readers->push_back(other->adapter_reader());
   const auto is_table = [](const layout::TensorSpec& spec) { return spec.role == layout::Role::Embedding; };
+  // DoRA's norms are those of the base that the adapter learned with. A weight is packed before its update.
+  const bool learned_packed =
+      parameters().packed_base() || (parameters().saved_quantization() && format.quantization);
+  const auto readers = std::make_shared<std::vector<AdapterReader>>();
+  readers->emplace_back(parameters(), [=, this](const layout::TensorSpec& spec, layout::Range rows) {
+    const at::Tensor packed =
+        learned_packed && !is_table(spec) ? parameters().packed_rows(spec.name, rows) : at::Tensor();
+    return packed.defined() ? packed : read_own(spec, rows);
+  });
+  for (const auto& other : other_adapters_) readers->push_back(other->adapter_reader());
   return {.format = format,
           .read_rows =
               [=](const layout::TensorSpec& spec, layout::Range rows) {

@@ -1,6 +1,7 @@
 #include "shoal/nn/embedding.h"
 
 #include "shoal/backend/accelerator/device.h"
+#include "shoal/backend/ops/functional.h"
 #include "shoal/core/error.h"
 #include "shoal/nn/dropout.h"
 
@@ -64,7 +65,7 @@ at::Tensor Embedding::own_rows(const at::Tensor& indices, const ForwardContext& 
   const LoraFactors* lora = weight_.lora();
   if (lora == nullptr) return found;
   return lora->apply_to_rows(found, indices, has_padding ? *padding_index : -1,
-                             lora->norms(weight_.parameter(), group_));
+                             weight_.lora_norms(0, group_));
 }
 
 at::Tensor Embedding::logits(const at::Tensor& hidden) const {
@@ -97,13 +98,14 @@ ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const Pass& pass, const 
   layer.rounds_as_generation = pass.rounds_as_generation;
   layer.softcap = softcap;
   const LoraFactors* lora = pass.uses_adapter ? weight_.lora() : nullptr;
-  const at::Tensor norms = lora == nullptr ? at::Tensor() : lora->norms(weight_.parameter(), group_);
+  const at::Tensor norms = lora == nullptr ? at::Tensor() : weight_.lora_norms(0, group_);
   if (lora != nullptr || (pass.uses_adapter && token_rows_ != nullptr)) {
     layer.adapt = [&](const at::Tensor& inputs, at::Tensor products, int64_t first) {
       if (token_rows_ != nullptr) products = token_rows_->replace_logits(products, inputs, first_id());
       if (lora == nullptr) return products;
       const bool has_dropout = pass.dropout_mask.defined();
-      return lora->apply(weight_.parameter(), products,
+      const auto multiply = [this](const at::Tensor& rows) { return ops::linear(rows, weight_.parameter()); };
+      return lora->apply(multiply, products,
                          has_dropout ? inputs * pass.dropout_mask.narrow(0, first, inputs.size(0)) : inputs,
                          has_dropout, norms);
     };

@@ -96,9 +96,9 @@ at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::T
   const Dropout dropout{weight_->spec(part).name, table_.lora()->dropout};
   const at::Tensor input = dropout(x, context, lora->down->spec().whole_shape()[1],
                                    is_row_parallel() ? split().own().front().begin : 0);
-  ops::Parameter& weight = weight_->parameter(part);
-  at::Tensor adapted =
-      lora->apply(weight, base, input, dropout.is_active(context), lora->norms(weight, table_.group()));
+  const auto multiply = [&](const at::Tensor& rows) { return weight_->linear(rows, part, nullptr, context); };
+  at::Tensor adapted = lora->apply(multiply, base, input, dropout.is_active(context),
+                                   weight_->lora_norms(part, table_.group()));
   if (runs.size() == 1) return adapted;
   ops::Tensors chosen;
   for (const auto& [adapter, rows] : runs)

@@ -19,20 +19,21 @@ at::Tensor LoraFactors::stacked_up(const at::Tensor& values, int64_t outputs) co
   return own.unflatten(1, {-1, experts}).permute({2, 0, 1});
 }
 
-at::Tensor LoraFactors::norms(const ops::Parameter& weight, const TensorGroup& group) const {
+at::Tensor LoraFactors::norms(const layout::TensorSpec& weight,
+                              const std::function<at::Tensor(layout::Range)>& read_rows,
+                              const TensorGroup& group) const {
   if (magnitude == nullptr) return {};
   const at::NoGradGuard no_graph;  // DoRA treats the norms as constants.
   const auto matrix = [&](const ops::Parameter* factor) {
     const at::Tensor values = factor->value().detach().to(at::kFloat);
     return of_embedding() ? values.t() : values;
   };
-  const auto read_rows = [&](layout::Range rows) { return weight.value().slice(0, rows.begin, rows.end); };
-  return StoredUpdate(weight.spec(), *this, matrix(down), matrix(up) * scale)
-      .norms(weight.spec(), read_rows, group);
+  return StoredUpdate(weight, *this, matrix(down), matrix(up) * scale).norms(weight, read_rows, group);
 }
 
-at::Tensor LoraFactors::apply(ops::Parameter& weight, const at::Tensor& base, const at::Tensor& input,
-                              bool has_dropout, const at::Tensor& norms) const {
+at::Tensor LoraFactors::apply(const std::function<at::Tensor(const at::Tensor&)>& multiply,
+                              const at::Tensor& base, const at::Tensor& input, bool has_dropout,
+                              const at::Tensor& norms) const {
   const at::Tensor update = ops::linear(ops::linear(input, *down), *up, nullptr, static_cast<float>(scale));
   // The terms are added in PackedLora's order.
   const auto updated = [&](const at::Tensor& product) {
@@ -44,7 +45,7 @@ at::Tensor LoraFactors::apply(ops::Parameter& weight, const at::Tensor& base, co
   const at::Tensor gains = magnitude->tracked_fp32() / norms;
   if (!has_dropout) return (gains * updated(base)).to(base.scalar_type());
   // Dropout applies to all that DoRA changes, and the base layer's own product stays whole.
-  const at::Tensor product = ops::linear(input, weight);
+  const at::Tensor product = multiply(input);
   return (gains * updated(product) - product + base).to(base.scalar_type());
 }
 

@@ -35,13 +35,15 @@ struct LoraFactors {
   at::Tensor stacked_down(const at::Tensor& values) const;
   at::Tensor stacked_up(const at::Tensor& values, int64_t outputs) const;
 
-  // DoRA's norms of the updated `weight`, from the present values. Undefined without DoRA. Collective.
-  at::Tensor norms(const ops::Parameter& weight, const TensorGroup& group) const;
+  // DoRA's norms of the updated `weight`, whose stored rows `read_rows` returns, from the factors' present
+  // values. Undefined without DoRA. Collective.
+  at::Tensor norms(const layout::TensorSpec& weight,
+                   const std::function<at::Tensor(layout::Range)>& read_rows, const TensorGroup& group) const;
 
-  // Returns the adapted form of `base`, the product of some x with `weight`. `input` is x after any dropout.
+  // Returns the adapted form of `base`, which is multiply(x) for some x. `input` is x after any dropout.
   // With DoRA, `base` must not include a bias.
-  at::Tensor apply(ops::Parameter& weight, const at::Tensor& base, const at::Tensor& input, bool has_dropout,
-                   const at::Tensor& norms) const;
+  at::Tensor apply(const std::function<at::Tensor(const at::Tensor&)>& multiply, const at::Tensor& base,
+                   const at::Tensor& input, bool has_dropout, const at::Tensor& norms) const;
 
   // The same for `base`, the rows of an embedding that `ids` name. The padding id, or -1, gets no gradient.
   at::Tensor apply_to_rows(const at::Tensor& base, const at::Tensor& ids, int64_t padding_id,

@@ -39,13 +39,11 @@ ops::Parameter& ParameterTable::declare(layout::TensorSpec spec) {
   return parameter;
 }
 
-// The adapter's tensors stay dense, because they are trained or at least saved. So do the weights whose
-// values DoRA reads, and the tables into which generation merges the adapter.
+// The adapter's tensors stay dense, because they are trained or at least saved. So do the tables into which
+// generation merges the adapter.
 bool ParameterTable::may_be_packed_only(const ops::Parameter* matrix) const {
   const std::string& name = matrix->spec().name;
-  const LoraFactors* factors = adapter_->factors_of(name);
-  return !in_adapter(name) && !adapter_->changes_table(name) &&
-         (factors == nullptr || factors->magnitude == nullptr);
+  return !in_adapter(name) && !adapter_->changes_table(name);
 }
 
 const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t experts,
@@ -53,21 +51,28 @@ const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_
   const auto is_base = [&](const Weight::Part& part) {
     return std::ranges::all_of(part, std::bind_front(&ParameterTable::may_be_packed_only, this));
   };
-  std::optional<DType> packed_only;
   // Generation multiplies by an absorbed weight's transpose, so it could not share training's codes.
-  if (lora() && !absorbed && std::ranges::all_of(parts, is_base)) {
-    if (packed_base()) packed_only = packed_base()->dtype;
-    for (const Weight::Part& part : parts) {
-      for (ops::Parameter* matrix : part) {
-        frozen_base_.insert(matrix->spec().name);
-        if (packed_only) std::erase(units_.back().parameters, matrix);
-      }
-    }
-  }
+  const bool is_frozen_base = lora() && !absorbed && std::ranges::all_of(parts, is_base);
+  std::optional<DType> packed_only;
+  if (is_frozen_base && packed_base()) packed_only = packed_base()->dtype;
   Weight& weight =
       unit_weights_.back().weights.emplace_back(std::move(parts), experts, packed_only, adapter());
   if (absorbed) weight.absorb(*absorbed);
+  if (!is_frozen_base) return weight;
+  for (size_t part = 0; part < weight.parts().size(); ++part) {
+    for (ops::Parameter* matrix : weight.parts()[part]) {
+      frozen_base_[matrix->spec().name] = {&weight, part};
+      if (packed_only) std::erase(units_.back().parameters, matrix);
+    }
+  }
   return weight;
+}
+
+at::Tensor ParameterTable::packed_rows(const std::string& name, layout::Range rows) const {
+  const auto found = frozen_base_.find(name);
+  if (found == frozen_base_.end()) return {};
+  const auto [weight, part] = found->second;
+  return weight->packed_rows(part, rows);
 }
 
 PackedFormat ParameterTable::format_of(const std::string& name, const PackedFormat& format) const {

@@ -83,6 +83,9 @@ class ParameterTable {
   // Whether the parameter has no dense form, and so is in no unit.
   bool is_packed_only(const std::string& name) const { return packed_base() && frozen_base_.contains(name); }
 
+  // Some stored_rows of a frozen matrix, read from its packed form. Undefined for any other parameter.
+  at::Tensor packed_rows(const std::string& name, layout::Range rows) const;
+
   // The format of one parameter in a model of this format. What QLoRA holds dense in training is never
   // quantized, so that generation uses the values that the adapter learned with.
   PackedFormat format_of(const std::string& name, const PackedFormat& format) const;
@@ -129,7 +132,8 @@ class ParameterTable {
   std::deque<UnitWeights> unit_weights_;
   std::optional<Adapter> adapter_;
   std::set<std::string> buffers_, used_globs_;
-  std::set<std::string> frozen_base_;  // With LoRA, the matrices that need no dense form.
+  // With LoRA, the matrices that need no dense form, each with its weight and its part of that.
+  std::map<std::string, std::pair<const Weight*, size_t>> frozen_base_;
 };
 
 }  // namespace shoal::nn

@@ -29,6 +29,24 @@ layout::Range Weight::outputs_of(size_t part) const {
   return {first, first + widths_[part]};
 }
 
+at::Tensor Weight::lora_norms(size_t part, const TensorGroup& group) const {
+  const auto read_rows = [&](layout::Range rows) {
+    return packed_only_ ? packed_rows(part, rows) : parameter(part).value().slice(0, rows.begin, rows.end);
+  };
+  return lora(part)->norms(spec(part), read_rows, group);
+}
+
+at::Tensor Weight::packed_rows(size_t part, layout::Range rows) const {
+  const bool transposed = spec(part).transposed;
+  const layout::Range outputs = transposed ? layout::Range{0, widths_[part]} : rows;
+  const layout::Range inputs = transposed ? rows : layout::Range{0, input_width(spec(part))};
+  const int64_t first = outputs_of(part).begin;
+  const at::Tensor ids = at::arange(first + outputs.begin, first + outputs.end,
+                                    accelerator::options(DType::Fp32).dtype(at::kLong));
+  const at::Tensor values = packed().front().rows(ids).narrow(1, first_input_ + inputs.begin, inputs.size());
+  return (transposed ? values.t() : values).contiguous();
+}
+
 at::Tensor Weight::linear(const at::Tensor& x, size_t part, ops::Parameter* bias,
                           const ForwardContext& context) const {
   if (!packed_only_) return ops::linear(x, parameter(part), bias);
@@ -103,6 +121,7 @@ void Weight::pack_base(const Packing& packing) {
     return packing.reads_any_shard ? in_whole_groups(matrix, format) : matrix;
   };
   const layout::TensorSpec held = stored(spec());
+  first_input_ = 0;
   std::vector<ops::PackedWeight> packed =
       ops::PackedWeight::stack(experts_, outputs_of(parts_.size() - 1).end, input_width(held), format);
   for (int64_t expert = 0; expert < experts_; ++expert) {
@@ -111,8 +130,8 @@ void Weight::pack_base(const Packing& packing) {
       packing.fill(packed[expert], outputs_of(i).begin, stored(matrix), index);
     }
     if (input_width(held) != input_width(spec())) {
-      const int64_t first = spec().split.own().front().begin - held.split.own().front().begin;
-      packed[expert].use_inputs({first, first + input_width(spec())});
+      first_input_ = spec().split.own().front().begin - held.split.own().front().begin;
+      packed[expert].use_inputs({first_input_, first_input_ + input_width(spec())});
     }
     if (packing.compresses && !packed_only_) packed[expert].compress();
   }

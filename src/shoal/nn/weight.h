@@ -40,6 +40,12 @@ class Weight {
   // The factors that the model's own adapter has for a part, or null. `matrix` chooses among its parameters.
   const LoraFactors* lora(size_t part = 0, size_t matrix = 0) const { return factors_[part][matrix]; }
 
+  // DoRA's norms for a part that has factors; see LoraFactors::norms.
+  at::Tensor lora_norms(size_t part, const TensorGroup& group) const;
+
+  // Some stored_rows of a part that is one matrix, in fp32 and as the packed form holds them.
+  at::Tensor packed_rows(size_t part, layout::Range rows) const;
+
   // Training's product of x [tokens, inputs] with one part, plus the bias unless it is null. It is
   // differentiable in x whichever form it reads.
   at::Tensor linear(const at::Tensor& x, size_t part, ops::Parameter* bias,
@@ -87,6 +93,7 @@ class Weight {
   std::optional<DType> packed_only_;
   std::vector<int64_t> widths_;
   std::vector<ops::PackedWeight> packed_;
+  int64_t first_input_ = 0;  // Where this rank's inputs begin in the packed form, which holds whole groups.
   std::optional<AbsorbedWeight> absorbed_;
   DType packed_dtype_ = DType::Fp32;
   std::map<std::pair<AdapterId, int64_t>, PackedLora> loras_;  // By adapter and expert.

@@ -130,9 +130,9 @@ def test_training_gives_the_bits_of_generation(results):
 
 @pytest.mark.parametrize("formats", [["bf16"], ["int4"], ["bf16", "int4"]], ids="-".join)
 def test_so_it_does_with_narrower_weights(results, formats):
-    names = ["lora", "transposed", "experts", "saved_head"]
+    names = ["lora", "transposed", "experts", "saved_head", "dora"]
     if "int4" not in formats:
-        names += ["dora", *(name for name in FAMILIES if not has_another_form(name))]
+        names += [name for name in FAMILIES if not has_another_form(name)]
     options = dict.fromkeys(formats, True)
     rounded = run(names, as_sampled=True, **options)
     assert [name for name, result in rounded.items() if result["shared"] != result["generated"]] == []

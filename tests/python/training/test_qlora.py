@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import pytest
@@ -26,7 +27,9 @@ from runs import (
     shoal,
     train,
 )
+from servers import NAME, serving
 from tiny_models import FAMILIES, ragged_rows, read_weights, sizes, tiny_model, write_rows
+from user_jobs import model_with_tokenizer, run_job
 
 from bench.generation import generate
 
@@ -122,6 +125,18 @@ def test_what_the_adapter_changes_is_served_and_exported_as_trained(case_of, tmp
     assert_generates_as(reference.load(case.for_peft.model, run.output), tmp_path / "merged", PROMPTS)
 
 
+@pytest.mark.parametrize("family", cases(["llama_biased", "gpt2", "deepseek_v3"], ["llama_biased"]))
+def test_dora_takes_its_norms_from_the_codes(case_of, tmp_path, family):
+    case = case_of(family, (*INT4, "--lora-dora", "--lora-dropout", 0.2))
+    case = replace(case, for_peft=replace(case.for_peft, model=case_of(family).for_peft.model, noisy=True))
+    start = reference.load(case.for_peft.model, case.for_peft.adapter)
+    assert_generates_as(start, case.for_peft.model, PROMPTS)  # A new adapter changes nothing.
+    run = case.check(tmp_path, SPLIT)
+    case.check_serving(run, "--tensor-parallel", 2)
+    shoal("export", run.output, tmp_path / "merged")
+    assert_generates_as(reference.load(case.for_peft.model, run.output), tmp_path / "merged", PROMPTS)
+
+
 @pytest.mark.parametrize("family", cases(["llama_biased", "qwen2_moe", "gpt_oss"], ["llama_biased"]))
 def test_a_gpu_trains_with_everything_offloaded(case_of, tmp_path, family):
     disk = {"device": "nvme", "nvme_path": str(tmp_path / "swap")}
@@ -176,13 +191,42 @@ def test_an_adapter_remembers_its_base_unless_told_otherwise(case_of, tmp_path):
     assert_same_bits(read_weights(tmp_path / "merged"), read_weights(base))
 
 
-@pytest.mark.parametrize(
-    ("flags", "remedy"), [((), "add --lora-rank"), ((*LORA, "--lora-dora"), "without DoRA")]
-)
-def test_what_needs_a_dense_base_is_refused(tmp_path, flags, remedy):
-    job = Job(tiny_model("llama_biased"))
-    run = train(tmp_path, job, ONE_PROCESS, "--quantize", "int8", *flags, exit_code=2)
-    assert remedy in run.stderr and not run.output.exists()
+@pytest.fixture(scope="module")
+def over_text(tmp_path_factory):
+    """A base with a tokenizer, and a new adapter over it in int4."""
+    job = Job(model_with_tokenizer(), steps=0)
+    return job.model, train(tmp_path_factory.mktemp("text"), job, ONE_PROCESS, *INT4).output
+
+
+def test_the_server_holds_the_base_as_the_adapter_remembers(over_text):
+    base, adapter = over_text
+    asked = {"prompt": PROMPTS[1], "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    with serving(adapter) as server:
+        served = server.client.completions.create(model=NAME, **asked).choices[0].logprobs.token_logprobs
+    rounded, dense = (
+        generate(base, PROMPTS[1:], 4, "--quantize", kind).replies[0] for kind in ("int4", "none")
+    )
+    assert served == pytest.approx(rounded.logprobs, abs=1e-6)
+    assert served != pytest.approx(dense.logprobs, abs=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_so_does_pythons_pipeline(over_text, tmp_path):
+    script = """if True:
+        import sys, mii
+        base, adapter = sys.argv[1:]
+        def reply(model, **options):
+            pipe = mii.pipeline(model, dtype="fp32", **options)
+            return str(pipe("A shoal of", max_new_tokens=24, do_sample=False, ignore_eos=True)[0])
+        assert reply(adapter) == reply(base, quantize="int4") != reply(base)
+        assert reply(adapter, quantize="none") == reply(base)
+    """
+    run_job(tmp_path, sys.executable, "-c", script, *over_text)
+
+
+def test_a_quantized_base_without_an_adapter_is_refused(tmp_path):
+    run = train(tmp_path, Job(tiny_model("llama_biased")), ONE_PROCESS, "--quantize", "int8", exit_code=2)
+    assert "add --lora-rank" in run.stderr and not run.output.exists()
 
 
 def test_the_plan_counts_the_codes_on_every_rank():
