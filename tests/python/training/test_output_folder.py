@@ -236,12 +236,12 @@ def test_a_stopped_export_or_import_leaves_nothing_behind(tmp_path, out, nfs):
 
 @pytest.mark.parametrize(("stop", "ranks"), [(signal.SIGINT, 1), (signal.SIGHUP, 1), (signal.SIGTERM, 2)])
 def test_a_run_that_is_stopped_while_it_loads_leaves_no_lock(tmp_path, out, stop, ranks):
-    before, template = contents(out), tmp_path / "template"
-    os.mkfifo(template)
-    words = arguments(out, 8, "--overwrite", "--ranks", ranks, "--chat-template", template)
+    before, rows = contents(out), tmp_path / "rows"
+    os.mkfifo(rows)
+    words = arguments(out, 8, "--overwrite", "--ranks", ranks, data=rows)
     with subprocess.Popen([SHOAL, *map(str, words)]) as process:
         try:
-            with template.open("w"):  # Returns once the run is waiting for its template.
+            with rows.open("w"):  # Returns once the run is waiting for its rows.
                 assert (out / ".shoal-lock").exists()
                 process.send_signal(stop)
                 assert process.wait(timeout=60) in (-stop, 128 + stop)
@@ -249,6 +249,18 @@ def test_a_run_that_is_stopped_while_it_loads_leaves_no_lock(tmp_path, out, stop
             process.kill()
     assert not (out / ".shoal-lock").exists()
     assert contents(out) == before
+
+
+def test_files_of_settings_may_be_pipes_on_several_ranks(tmp_path):
+    script = """
+        "$@" --config <(echo '{"train_batch_size": 6}') --chat-template <(printf '{{ messages }}') \\
+            --lora_config=<(echo '{"r": 3, "target_modules": "all-linear"}')
+    """
+    words = arguments(tmp_path, 1, "--ranks", 2)
+    subprocess.run(["bash", "-c", script, "bash", SHOAL, *words], check=True, timeout=60)
+    assert "global_batch: `6`" in (tmp_path / "README.md").read_text()
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 3
+    assert (tmp_path / "chat_template.jinja").read_text() == "{{ messages }}"
 
 
 @pytest.mark.unsanitized

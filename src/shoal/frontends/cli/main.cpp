@@ -1,9 +1,11 @@
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 #include <iostream>
 
+#include "shoal/core/file.h"
 #include "shoal/core/strings.h"
 #include "shoal/frontends/cli/commands.h"
 #include "shoal/frontends/launch/report.h"
@@ -37,6 +39,39 @@ class Help final : public CLI::Formatter {
   }
 };
 
+// A flag's name is defined with dashes, and may be given with underscores.
+std::string with_dashes(std::string word) {
+  if (word.starts_with("--")) std::replace(word.begin(), std::ranges::find(word, '='), '_', '-');
+  return word;
+}
+
+// Returns the path of a copy in memory, which lasts as long as this process and which its ranks inherit.
+std::string copy_in_memory(const fs::path& pipe) {
+  const int copy = ::memfd_create("shoal", 0);
+  if (copy < 0) fail("cannot copy ", pipe, ": ", errno_text());
+  std::string path = concat("/proc/self/fd/", copy);
+  File(path, File::Mode::Replace).write(read_file(pipe));
+  return path;
+}
+
+// Every rank reads the files of these flags, some of them twice, but a pipe can be read only once.
+std::vector<std::string> with_pipes_copied(std::vector<std::string> arguments) {
+  constexpr std::array<std::string_view, 5> kFlags = {"--config", "--deepspeed-config", "--lora-config",
+                                                      "--chat-template", "--generation-config"};
+  if (arguments.size() > 1 && arguments[1] == "launch") return arguments;  // They are its program's.
+  for (size_t i = 1; i < arguments.size(); ++i) {
+    const size_t sign = arguments[i].find('=');
+    if (std::ranges::count(kFlags, with_dashes(arguments[i].substr(0, sign))) == 0) continue;
+    const bool is_joined = sign != std::string::npos;
+    if (!is_joined && ++i == arguments.size()) break;
+    const size_t start = is_joined ? sign + 1 : 0;
+    const fs::path path = arguments[i].substr(start);
+    std::error_code missing;  // The flag's reader reports that.
+    if (fs::is_fifo(path, missing)) arguments[i] = arguments[i].substr(0, start) + copy_in_memory(path);
+  }
+  return arguments;
+}
+
 struct CommandLine {
   std::vector<std::string> own;      // Reversed, as CLI11 expects.
   std::vector<std::string> program;  // The command that `launch` starts, unmodified.
@@ -47,7 +82,6 @@ bool takes_value(const CLI::App& command, const std::string& flag) {
   return option != nullptr && option->get_items_expected_min() > 0;
 }
 
-// Flags are defined with dashes, and accept underscores too.
 CommandLine prepare(const CLI::App& app, const std::vector<std::string>& arguments) {
   const std::vector<const CLI::App*> named = app.get_subcommands(
       [&](const CLI::App* command) { return arguments.size() > 1 && command->check_name(arguments[1]); });
@@ -58,10 +92,7 @@ CommandLine prepare(const CLI::App& app, const std::vector<std::string>& argumen
       line.program.assign(*next == "--" ? next + 1 : next, arguments.end());
       break;
     }
-    std::string& word = line.own.emplace_back(*next);
-    if (word.starts_with("--")) {
-      std::replace(word.begin(), std::find(word.begin(), word.end(), '='), '_', '-');
-    }
+    const std::string& word = line.own.emplace_back(with_dashes(*next));
     if (word.starts_with('-') && takes_value(command, word) && next + 1 != arguments.end()) {
       line.own.push_back(*++next);
     }
@@ -126,7 +157,7 @@ int run(const std::vector<std::string>& arguments) {
 int main(int argc, char** argv) {
   shoal::cli::restore_cpus();
   try {
-    return shoal::cli::run({argv, argv + argc});
+    return shoal::cli::run(shoal::cli::with_pipes_copied({argv, argv + argc}));
   } catch (const std::exception& error) {
     return shoal::launch::report_failure(error);
   }
