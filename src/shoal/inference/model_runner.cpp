@@ -154,10 +154,10 @@ class ModelRunner::State {
     copy_blocks(input.block_copies, /*in_sliding_pool=*/false);
     copy_blocks(input.sliding_block_copies, /*in_sliding_pool=*/true);
     const std::optional<ops::DeviceChunks> on_device = ops::DeviceChunks::if_useful(input.chunks);
-    const bool is_widened_for_adapters = cache_dtype != format.dtype && !model.config().needs_fp32_cache;
+    const DType base_dtype = model.decoder().cache_dtype(format, /*has_adapters=*/false);
     nn::AttentionMetadata attention_metadata{*cache, input.chunks, input.lengths,
                                              on_device ? &*on_device : nullptr,
-                                             is_widened_for_adapters ? format.dtype : DType::Fp32};
+                                             base_dtype == cache_dtype ? DType::Fp32 : base_dtype};
     const std::vector<layout::PagedChunk> sliding_chunks = chunks_in_sliding_pool(input);
     std::optional<ops::DeviceChunks> sliding_on_device;
     if (!sliding_chunks.empty()) {

@@ -125,16 +125,8 @@ Route choose_route(const LaunchOptions& options, const Job& job, bool is_here) {
 }
 
 std::string shell_line(const std::vector<std::string>& words) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || std::string_view("_-./:=,@").find(letter) != std::string_view::npos;
-  };
-  Words quoted = words;
-  for (std::string& word : quoted) {
-    if (!word.empty() && std::all_of(word.begin(), word.end(), is_plain)) continue;
-    std::string inside;
-    for (const char letter : word) inside += letter == '\'' ? std::string(R"('\'')") : std::string(1, letter);
-    word = concat("'", inside, "'");
-  }
+  Words quoted(words.size());
+  std::ranges::transform(words, quoted.begin(), shell_word);
   return join(quoted, " ");
 }
 

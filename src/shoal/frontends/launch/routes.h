@@ -15,7 +15,7 @@ inline constexpr const char* kJobVariable = "SHOAL_AGENT_JOB";
 // `is_here` says that the job's first host is this one.
 Route choose_route(const LaunchOptions& options, const Job& job, bool is_here);
 
-// Quotes the words for a shell. It is the inverse of shell_words().
+// Quotes each word for a shell, with shell_word().
 std::string shell_line(const std::vector<std::string>& words);
 
 // Returns the arguments between "ssh" and the host.

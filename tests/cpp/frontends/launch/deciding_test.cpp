@@ -264,8 +264,10 @@ TEST(Routes, BuildTheirCommandLines) {
 }
 
 TEST(ShellWords, SurviveQuoting) {
-  const Words words = {"a b", "", "it's", "\"", "$x\\", "-n"};
+  const Words words = {"a b", "", "it's", "\"", "$x\\", "-n", "c++", "a\nb", "\u00e9"};
   EXPECT_EQ(shell_words(shell_line(words), "--flag"), words);
+  // Only a real shell can read a control character back, since it comes from printf.
+  EXPECT_EQ(shell_line({"a\033"}), R"sh('a'"$(printf '\33')"'')sh");
   EXPECT_EQ(shell_words(R"(  a\ b "c 'd'"e )", "--flag"), (Words{"a b", "c 'd'e"}));
   EXPECT_EQ(shell_words("\"a\\n\\$\" \\\n b\\n", "--flag"), (Words{"a\\n$", "bn"}));
   EXPECT_THAT([] { shell_words("a 'b", "--flag"); }, is_rejected_with("never closed"));
