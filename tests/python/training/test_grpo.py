@@ -8,6 +8,7 @@ import shutil
 import signal
 import statistics
 import string
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -29,6 +30,7 @@ from runs import (
     shoal,
 )
 from small_runs import ENDLESS, training
+from test_completions import has_another_form
 from tiny_models import FAMILIES, open_model, read_weights, tiny_adapter, tiny_model, write_rows
 from tokenizers import Tokenizer, decoders, models
 
@@ -63,7 +65,14 @@ def model_of(family):
 
 
 def arguments(
-    folder, *flags, family="llama_tied", layout=ONE_PROCESS, steps=STEPS, dies_after=(), config=None
+    folder,
+    *flags,
+    family="llama_tied",
+    layout=ONE_PROCESS,
+    steps=STEPS,
+    dies_after=(),
+    config=None,
+    rows=ROWS,
 ):
     """A step takes PROMPTS prompts, or one for each data-parallel rank if that is more."""
     folder.mkdir(exist_ok=True)
@@ -79,7 +88,7 @@ def arguments(
         *dies_after,
     ]
     words = ["train", "--objective", "grpo", "--model", model_of(family), "--output", folder / "out"]
-    words += ["--data", write_rows(folder / "rows.jsonl", ROWS), "--config", folder / "ds_config.json"]
+    words += ["--data", write_rows(folder / "rows.jsonl", rows), "--config", folder / "ds_config.json"]
     words += ["--generations", GENERATIONS, "--max-new-tokens", MAX_NEW_TOKENS, "--temperature", TEMPERATURE]
     words += ["--reward", shlex.join(map(str, program)), "--ranks", layout.ranks, "--steps", steps]
     return [str(word) for word in (*words, "--no-shuffle", *flags)]
@@ -193,6 +202,16 @@ def test_samples_end_at_any_end_token_and_are_not_filtered(plain):
     assert plain.column("constant_reward_share")[2] == 1
 
 
+def test_each_seed_step_and_row_draws_anew_and_constant_rewards_are_reported(tmp_path, plain):
+    """With a weight of 0 the model never changes, so only the random numbers set the groups apart."""
+    batch = {"train_batch_size": 33, "train_micro_batch_size_per_gpu": 33}
+    run = train(tmp_path, "--seed", 1, rows=[ROWS[0] | {"weight": 0}] * 33, config=batch, steps=2)
+    samples = [sample["completion_ids"] for sample in samples_of(run) + samples_of(plain)[:GENERATIONS]]
+    assert len(set(map(str, in_batches(samples, GENERATIONS)))) == 2 * 33 + 1
+    assert "66 prompts, all samples got the same reward" in run.stderr
+    assert "the same reward" not in plain.stderr
+
+
 LAYOUTS = [
     Layout(0, 1, True),
     Layout(1, 2),
@@ -225,7 +244,8 @@ def test_a_rank_may_get_no_prompt(tmp_path, tuning):
 @pytest.mark.parametrize("family", cases(FAMILIES, []))
 def test_the_sampler_agrees_with_the_trainer(tmp_path, family):
     run = train(tmp_path, family=family, steps=2)
-    assert max(run.column("logprob_gap")) < 1e-4 and min(run.column("grad_norm")) > 0
+    assert max(run.column("logprob_gap")) <= (1e-4 if has_another_form(family) else 0)
+    assert min(run.column("grad_norm")) > 0
 
 
 @pytest.mark.exhaustive
@@ -306,6 +326,7 @@ def test_the_report_leads_with_the_reward_and_shows_samples(evaluated, open_page
         (["--reward-regex", "a", "--temperature", 0], "above 0"),
         (["--reward-regex", "a", "--beta", -1], "0 or more"),
         (["--reward-regex", "a", "--batch-tokens", 100], "--micro-batch"),
+        (["--reward-regex", "a", "--reward-timeout", 5], "the program of --reward"),
         (["--reward-exact", "answer", "--max-new-tokens", 5], "line 1"),
     ],
 )
@@ -315,9 +336,10 @@ def test_bad_input_is_refused(tmp_path, flags, message):
     assert message in stderr
 
 
-def test_from_python_a_reward_is_a_function(tmp_path):
+def test_from_python_a_reward_is_a_function(tmp_path, monkeypatch):
     import shoal as package
 
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # It needs no file.
     rewards = []
 
     def reward(sample):
@@ -330,8 +352,24 @@ def test_from_python_a_reward_is_a_function(tmp_path):
     job |= {"objective": "grpo", "generations": GENERATIONS, "max_new_tokens": 5, "no_shuffle": True}
     with pytest.raises(KeyError, match="no more"):
         package.train(reward=reward, output=tmp_path / "out", **job)
-    package.train(reward=lambda sample: 7, output=tmp_path / "out", resume=True, **job)
+    package.train(reward=lambda sample: 7, output=tmp_path / "out", resume=True, overwrite=False, **job)
     means = [statistics.mean(step) for step in in_batches(rewards, GENERATIONS)]
     assert Run(tmp_path / "out", "").column("reward") == pytest.approx([*means, 7])
     with pytest.raises(ValueError, match="status 2"):
         package.train(reward=reward, output=tmp_path / "other", temperature=0, **job)
+    with pytest.raises(ValueError, match="no flag --shuffle"):
+        package.train(reward=reward, output=tmp_path / "other", shuffle=False, **job)
+    with pytest.raises(ValueError, match="reward returned nan"):
+        package.train(reward=lambda sample: float("nan"), output=tmp_path / "other", **job)
+
+
+@pytest.mark.exhaustive
+def test_a_run_saves_and_ends_when_its_script_is_killed(tmp_path):
+    flags = {"model": str(model_of("llama_tied")), "data": str(write_rows(tmp_path / "rows.jsonl", ROWS))}
+    flags |= {"objective": "grpo", "reward_regex": "a", "max_new_tokens": 5, "steps": ENDLESS}
+    code = f"import shoal; shoal.train(output={str(tmp_path / 'out')!r}, **{flags!r})"
+    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as script:
+        assert any(line.startswith("step ") for line in script.stderr)
+        script.kill()
+        script.communicate(timeout=60)  # The run holds the pipe open for as long as it lives.
+    assert list((tmp_path / "out" / "checkpoints").glob("step-*"))

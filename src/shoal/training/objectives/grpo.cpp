@@ -6,6 +6,7 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/numbers.h"
+#include "shoal/core/log.h"
 #include "shoal/nn/moe.h"
 #include "shoal/training/objectives/completions.h"
 #include "shoal/training/objectives/grpo_loss.h"
@@ -14,6 +15,7 @@ namespace shoal::objectives {
 namespace {
 
 constexpr size_t kGroupsShown = 3;
+constexpr int64_t kConstantGroupsUntilWarning = 64;
 
 // The samples of one prompt that need a backward pass.
 struct TrainedGroup {
@@ -195,6 +197,7 @@ void Grpo::tally(std::span<const ScoredGroup> groups) {
     }
   }
   if (!totals_.is_training) return;
+  warn_of_constant_rewards(groups);
   // The report shows the best and the worst sample of the first few prompts.
   for (const ScoredGroup& group : groups.first(std::min(groups.size(), kGroupsShown))) {
     const auto [worst, best] = std::ranges::minmax_element(group.rewards);
@@ -206,6 +209,18 @@ void Grpo::tally(std::span<const ScoredGroup> groups) {
     totals_.samples.push_back(
         {{"prompt", sampler_.text_of(group.prompt)}, {"completions", std::move(completions)}});
   }
+}
+
+// A reward that no sample earns looks like a healthy run, whose loss is near 0 too.
+void Grpo::warn_of_constant_rewards(std::span<const ScoredGroup> groups) {
+  for (const ScoredGroup& group : groups) {
+    constant_groups_in_a_row_ = is_constant(group.rewards) ? constant_groups_in_a_row_ + 1 : 0;
+  }
+  if (constant_groups_in_a_row_ < kConstantGroupsUntilWarning || std::exchange(has_warned_, true)) return;
+  log_warning(
+      "for each of the last ", constant_groups_in_a_row_,
+      " prompts, all samples got the same reward, so they taught nothing. Check the reward against "
+      "the samples in report.html; a higher --max-new-tokens, --generations or --temperature may help");
 }
 
 engine::MicroBatches Grpo::make_batches(std::vector<ScoredGroup> groups) {

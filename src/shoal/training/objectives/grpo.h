@@ -36,6 +36,7 @@ class Grpo : public engine::Objective {
   };
 
   void tally(std::span<const ScoredGroup> groups);
+  void warn_of_constant_rewards(std::span<const ScoredGroup> groups);
   engine::MicroBatches make_batches(std::vector<ScoredGroup> groups);
   bool is_first_data_rank() const;
 
@@ -44,6 +45,8 @@ class Grpo : public engine::Objective {
   double beta_;
   bool reports_times_;
   Totals totals_;
+  int64_t constant_groups_in_a_row_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace shoal::objectives

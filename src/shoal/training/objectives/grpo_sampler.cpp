@@ -14,11 +14,6 @@
 namespace shoal::objectives {
 namespace {
 
-std::optional<text::Tokenizer> open_tokenizer(const models::Model& model) {
-  const fs::path& folder = model.folder_of("tokenizer.json");
-  return models::has_tokenizer(folder) ? std::optional<text::Tokenizer>(folder) : std::nullopt;
-}
-
 // Half of the free memory is left for training and for the packed weights.
 inference::Resources resources_for_sampling(comm::Communicator& world) {
   const int neighbours = rank_from_environment().value_or(RankInfo()).local_size;
@@ -42,14 +37,13 @@ GrpoSampler::GrpoSampler(models::Model& model, engine::TrainEngine& engine, cons
       reward_(reward),
       options_(std::move(options)),
       reference_(std::move(reference)),
-      tokenizer_(open_tokenizer(model)),
-      rollout_options_{
-          .max_new_tokens = options_.max_new_tokens,
-          .temperature = options_.temperature,
-          .end_tokens = inference::read_end_tokens(model.folder_of("generation_config.json"),
-                                                   tokenizer_ ? tokenizer_->end_token() : std::nullopt),
-          .resources = resources_for_sampling(engine.model().world()),
-          .stop_requested = options_.stop_requested} {}
+      tokenizer_(model.folder_of("tokenizer.json")),
+      rollout_options_{.max_new_tokens = options_.max_new_tokens,
+                       .temperature = options_.temperature,
+                       .end_tokens = inference::read_end_tokens(model.folder_of("generation_config.json"),
+                                                                tokenizer_.end_token()),
+                       .resources = resources_for_sampling(engine.model().world()),
+                       .stop_requested = options_.stop_requested} {}
 
 std::vector<ScoredGroup> GrpoSampler::sample(std::span<const int64_t> rows, bool training) {
   // Every evaluation draws the same random numbers, so that only the weights set two of them apart.
@@ -80,9 +74,8 @@ bool GrpoSampler::is_truncated(const inference::Rollout& rollout) const {
 }
 
 std::string GrpoSampler::text_of(std::vector<int32_t> tokens) const {
-  if (!tokenizer_) return "";
-  std::erase_if(tokens, [&](int32_t id) { return tokenizer_->is_special(id); });
-  return tokenizer_->decode(tokens);
+  std::erase_if(tokens, [&](int32_t id) { return tokenizer_.is_special(id); });
+  return tokenizer_.decode(tokens);
 }
 
 // A packed base stays as it is, so with LoRA this packs little more than the adapter.

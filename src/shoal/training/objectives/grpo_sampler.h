@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "shoal/inference/rollouts.h"
 #include "shoal/io/data/dataset.h"
@@ -54,7 +53,7 @@ class GrpoSampler {
   bool has_reference() const { return reference_ != nullptr; }
   bool is_truncated(const inference::Rollout& rollout) const;
 
-  // Without special tokens. It is empty if the model has no tokenizer.
+  // Without special tokens.
   std::string text_of(std::vector<int32_t> tokens) const;
 
  private:
@@ -70,7 +69,7 @@ class GrpoSampler {
   const rewards::Reward& reward_;
   SamplingOptions options_;
   std::unique_ptr<const models::Model> reference_;
-  std::optional<text::Tokenizer> tokenizer_;
+  text::Tokenizer tokenizer_;
   inference::RolloutOptions rollout_options_;
   Seconds seconds_;
 };

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <memory>
@@ -20,6 +21,7 @@ namespace {
 
 constexpr size_t kLongestAnswer = 4096;
 constexpr int kPollMilliseconds = 50;
+constexpr double kLongestPollSeconds = 0.5;
 constexpr double kSecondsUntilWarning = 10;
 constexpr double kSecondsAfterStopRequest = 1;
 constexpr const char* kFlushAdvice =
@@ -61,7 +63,8 @@ class Program {
       // Once it has ended, all that it wrote is in the pipe.
       const bool has_ended = process_.wait({}).has_value();
       const bool has_read = exchange(has_ended ? 0 : kPollMilliseconds);
-      const double seconds = watch.lap();
+      // A longer time means that the run was suspended, and perhaps the program with it.
+      const double seconds = std::min(watch.lap(), kLongestPollSeconds);
       silent_seconds += seconds;
       if (stop_requested_ && stop_requested_()) stopping_seconds += seconds;
       while (rewards.size() < samples.size()) {

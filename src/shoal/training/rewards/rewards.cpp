@@ -81,8 +81,6 @@ void check_row(const RewardOptions& options, const Json& row) {
 }
 
 Reward make_reward(const RewardOptions& options, const std::function<bool()>& stop_requested) {
-  require(!options.empty(), "--objective grpo needs a reward: give --reward COMMAND, --reward-exact COLUMN, ",
-          "--reward-number COLUMN or --reward-regex PATTERN");
   require(options.timeout_seconds > 0, "--reward-timeout is ", options.timeout_seconds,
           ", but must be above 0");
   std::vector<Reward> rewards;

@@ -44,8 +44,8 @@ struct RewardOptions {
 // Throws an InputError if a built-in reward could not score the row, as when it lacks the column.
 void check_row(const RewardOptions& options, const Json& row);
 
-// Starts the programs, which run until the last copy of the result is destroyed or this process ends. No
-// reward at all, a bad pattern or a program that cannot start is an InputError.
+// Starts the programs, which run until the last copy of the result is destroyed or this process ends. A
+// bad pattern or a program that cannot start is an InputError.
 //
 // The result gives finite numbers or throws a RewardError, and one thread may call it at a time. It also
 // throws one soon after `stop_requested` turns true, if a program keeps it waiting.

@@ -45,6 +45,8 @@ void apply_grpo(TrainOptions& options) {
   require(!options.flags.batch_tokens,
           "--batch-tokens cannot count samples that are yet to be drawn; in GRPO, give a step's prompts as "
           "--micro-batch and --grad-accum");
+  require(!options.is_given("--reward-timeout") || !objective.rewards.commands.empty(),
+          "--reward-timeout is for the program of --reward; leave it out");
   options.rows.max_new_tokens = objective.max_new_tokens;
 }
 

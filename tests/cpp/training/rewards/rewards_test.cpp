@@ -86,7 +86,6 @@ TEST(BuiltInRewards, SearchesAsPythonDoesAndAddsUp) {
 }
 
 TEST(Rewards, RefuseBadOptionsAndRowsBeforeTheRun) {
-  EXPECT_THAT([] { make_reward({}); }, is_rejected_with("needs a reward"));
   EXPECT_THAT([] { make_reward({.patterns = {"(a"}}); }, is_rejected_with("is not valid"));
   EXPECT_THAT([] { make_reward({.commands = {" "}}); }, is_rejected_with("--reward is empty"));
   EXPECT_THAT([] { make_reward({.commands = {"sh 'a"}}); }, is_rejected_with("--reward has a quote"));
