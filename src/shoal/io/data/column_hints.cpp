@@ -52,6 +52,10 @@ bool holds_messages(const Json& value) {
          (value.front().contains("role") || value.front().contains("from"));
 }
 
+bool is_text_or_messages(const Json& value) {
+  return value.is_string() || holds_messages(value) || value.contains("role") || value.contains("from");
+}
+
 bool holds_token_ids(const Json& value) {
   return value.is_array() && !value.empty() && value.front().is_number_integer();
 }
@@ -161,8 +165,7 @@ std::string columns_flag(const ColumnMapping& mapping) {
 
 // Returns the mappings that may fit another objective than SFT, likeliest first.
 std::vector<ColumnMapping> guess_prompted_mappings(HintColumns columns, ObjectiveKind objective) {
-  HintColumns texts =
-      columns_where(columns, [](const Json& value) { return value.is_string() || value.is_structured(); });
+  HintColumns texts = columns_where(columns, is_text_or_messages);
   ColumnMapping mapping = {{"prompt", take_named(texts, kPromptNames)}};
   if (objective == ObjectiveKind::Dpo) {
     mapping.emplace_back("chosen", take_named(texts, kChosenNames));
@@ -231,6 +234,15 @@ std::optional<std::string> suggest_prompted_columns(const Json& row, ObjectiveKi
   const std::vector<HintColumn> all = hint_columns(row);
   const std::vector<ColumnMapping> mappings = guess_prompted_mappings(pointers_to(all), objective);
   return mappings.empty() ? std::nullopt : std::optional(advise(mappings));
+}
+
+std::optional<std::string> find_unseen_prompt(const Json& row, const Json& shown) {
+  const std::vector<HintColumn> all = hint_columns(row);
+  HintColumns texts = columns_where(pointers_to(all), is_text_or_messages);
+  while (const HintColumn* column = take_named(texts, kPromptNames)) {
+    if (!occurs_in(*column->value, shown)) return column->name;
+  }
+  return std::nullopt;
 }
 
 }  // namespace shoal::data

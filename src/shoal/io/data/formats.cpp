@@ -158,8 +158,16 @@ bool fits(const Json& row, const Format& format) {
 // Says what to do about a row that fits none of the objective's formats.
 std::string advice_for(const Json& row, ObjectiveKind objective) {
   if (objective == ObjectiveKind::Sft) return suggest_columns(row);
+  const auto has_key = [&](std::string_view field) { return row.contains(field); };
+  for (const Format& format : formats_of(objective)) {
+    if (std::ranges::all_of(format.fields, has_key))
+      return "Fill in what is empty or null, or remove the row";
+  }
   if (auto columns = suggest_prompted_columns(row, objective)) return *columns;
-  if (std::ranges::none_of(kFormats, [&](const Format& format) { return fits(row, format); })) {
+  // SFT would refuse a row with a rejected reply, too.
+  bool fits_sft = std::ranges::any_of(kFormats, [&](const Format& format) { return fits(row, format); });
+  for (const auto& [name, value] : row.items()) fits_sft &= !is_preference_field(name);
+  if (!fits_sft) {
     return "If the fields have other names, map them with --columns FIELD=NAME";
   }
   return objective == ObjectiveKind::Dpo && find_kto_label(row) != nullptr

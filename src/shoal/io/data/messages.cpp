@@ -1,5 +1,6 @@
 #include "shoal/io/data/messages.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -140,6 +141,20 @@ bool is_excluded(const Json& message) {
   }
   const Json* label = find_field(message, "label");  // A label that is not a boolean is only metadata.
   return excluded || (label != nullptr && *label == false);
+}
+
+bool looks_like_messages(std::string_view text) {
+  std::string start(text.substr(0, 64));
+  std::erase_if(start,
+                [](char letter) { return std::string_view(" \n\"'").find(letter) != std::string::npos; });
+  if (start.starts_with("[{content:")) return text.find("role") != std::string::npos;
+  if (start.starts_with('[')) start.erase(0, 1);
+  // The speaker tells a message from other JSON, such as {"from": "Oslo", "to": "Bergen"}.
+  return std::ranges::any_of(std::array{"{role:system", "{role:developer", "{role:user", "{role:assistant",
+                                        "{from:system", "{from:human", "{from:gpt", "{from:function_call"},
+                             [&](const std::string& form) {
+                               return start.starts_with(form + ',') || start.starts_with(form + '}');
+                             });
 }
 
 Json parse_if_string(const Json& value, std::string_view name) {

@@ -21,6 +21,9 @@ Json read_message(const Json& given, std::string_view part_separator);
 // Whether a field of the message, such as "weight", keeps it out of the loss.
 bool is_excluded(const Json& message);
 
+// Whether the text starts as a message or a list of them does, written as JSON or as Python prints it.
+bool looks_like_messages(std::string_view text);
+
 // Parses the value if it is JSON inside a string, as tools and calls often are. `name` is for errors.
 Json parse_if_string(const Json& value, std::string_view name);
 

@@ -4,8 +4,11 @@
 #include <utility>
 
 #include "shoal/core/error.h"
+#include "shoal/core/shell.h"
 #include "shoal/core/strings.h"
+#include "shoal/io/data/column_hints.h"
 #include "shoal/io/data/fields.h"
+#include "shoal/io/data/messages.h"
 
 namespace shoal::data {
 namespace {
@@ -13,6 +16,18 @@ namespace {
 bool is_plain_text(const Json& row, std::string_view source, std::string_view reply) {
   return (source == "prompt" || source == "chosen") && !row.at(source).is_structured() &&
          !required_field(row, reply).is_structured() && !has_chat_fields(row);
+}
+
+// Messages that were saved as a string, as a CSV cell must be, would be trained with their brackets and
+// quotes.
+void refuse_messages_as_text(const Json& row, std::initializer_list<std::string_view> fields) {
+  for (const std::string_view field : fields) {
+    const Json& value = row.at(field);
+    if (!value.is_string() || field == "instruction") continue;
+    require(!looks_like_messages(value.get_ref<const std::string&>()), '"', field,
+            "\" looks like a message or a list of them, but is a string, and would be read as text. Save it ",
+            "as a list, in JSON Lines or Parquet; if the text is meant, make it a message's \"content\"");
+  }
 }
 
 // Has the row's system prompt and tools, and no other message.
@@ -76,20 +91,24 @@ size_t implicit_prompt_messages(const Chat& chosen, const Chat& rejected) {
   return count;
 }
 
-[[noreturn]] void refuse_without_prompt(const Json& row) {
+// Two replies may start alike by chance, and must not be trained without their question for that.
+void refuse_unmapped_prompt(const Json& row) {
+  const std::optional<std::string> name = find_unseen_prompt(row, row.at("chosen"));
+  if (!name) return;
+  reject(R"(the row has no "prompt", and the model would not see its )", excerpt(*name),
+         ". This would probably work:\n  --columns ", shell_word("prompt=" + *name),
+         "\nor, to put each pair into the model's chat template:\n  --columns ",
+         shell_word("instruction=" + *name), "\nIf both replies start with the prompt, add --ignore-fields ",
+         shell_word(*name));
+}
+
+[[noreturn]] void refuse_without_prompt(const Json& row, std::string_view source) {
+  require(source == "chosen", R"("chosen" repeats ")", source,
+          R"(", but "rejected" does not; write the prompt into both replies, or into neither)");
+  refuse_unmapped_prompt(row);
   reject(R"(the row has no "prompt", and "chosen" and "rejected" do not start with the same one. It has )",
          field_names(row), "; name the prompt with --columns prompt=NAME, or with instruction=NAME to put ",
          "it into the model's chat template");
-}
-
-// Two replies may start alike by chance, and must not be trained without their question for that.
-void refuse_unmapped_prompt(const Json& row) {
-  for (const char* name : {"question", "query", "problem", "input"}) {
-    require(!has_content(row, name) || occurs_in(row[name], required_field(row, "chosen")),
-            R"(the row has no "prompt", and the model would not see its ")", name,
-            "\". This would probably work:\n  --columns prompt=", name,
-            "\nor, to put each pair into the model's chat template:\n  --columns instruction=", name);
-  }
 }
 
 Prompted read_implicit_text_pair(const Json& row) {
@@ -100,7 +119,8 @@ Prompted read_implicit_text_pair(const Json& row) {
   }
   const std::string &chosen = string_field(row, "chosen"), &rejected = string_field(row, "rejected");
   const size_t bytes = implicit_prompt_bytes(chosen, rejected);
-  if (bytes == 0) refuse_without_prompt(row);
+  if (bytes == 0) refuse_without_prompt(row, "chosen");
+  refuse_unmapped_prompt(row);
   return {PlainText{chosen.substr(0, bytes)}, {PlainText{chosen, bytes}, PlainText{rejected, bytes}}};
 }
 
@@ -108,7 +128,7 @@ Prompted read_implicit_chat_pair(const Json& row, std::string_view source) {
   const Chat empty = empty_chat(row, source);
   Chat chosen = with_reply(empty, row, "chosen"), rejected = with_reply(empty, row, "rejected");
   const size_t messages = implicit_prompt_messages(chosen, rejected);
-  if (messages <= empty.size()) refuse_without_prompt(row);
+  if (messages <= empty.size()) refuse_without_prompt(row, source);
   Prompted prompted{chosen.first(messages)};
   add_sequence(prompted, std::move(chosen), messages, "chosen");
   add_sequence(prompted, std::move(rejected), messages, "rejected");
@@ -127,6 +147,9 @@ Prompted read_explicit(const Json& row, std::string_view source,
     return prompted;
   }
   const Chat prompt = prompt_chat(row, source);
+  // Such a conversation most likely holds one of the replies, which the model would then see in its prompt.
+  require(source == "prompt" || !prompt.ends_with_reply(), '"', source,
+          "\" ends with the assistant's reply, so it is not a prompt; remove that message");
   Prompted prompted{prompt};
   for (const std::string_view reply : replies) {
     add_sequence(prompted, with_reply(prompt, row, reply), prompt.size(), reply);
@@ -159,6 +182,8 @@ bool read_label(const Json& row) {
     desirable = label;
   }
   if (!desirable) {
+    require(!row.contains("label") && !row.contains("kto_tag"),
+            "the row's label is empty or null; fill it in, or remove the row");
     reject("the row has ", field_names(row), R"(, but --objective kto also needs "label" or "kto_tag", )",
            "true for a desirable reply and false for another. Name that column with --columns label=NAME; ",
            "if every reply is desirable, drop --objective");
@@ -175,16 +200,17 @@ bool holds_unreadable_text(const Json& value) {
 
 Prompted read_pair(const Json& row, std::string_view source) {
   required_field(row, "chosen");
+  refuse_messages_as_text(row, {source, "chosen", "rejected"});
   if (source != "chosen") {
     return repeats_prompt(row, source, "chosen") ? read_implicit_chat_pair(row, source)
                                                  : read_explicit(row, source, {"chosen", "rejected"});
   }
-  refuse_unmapped_prompt(row);
   return is_plain_text(row, source, "rejected") ? read_implicit_text_pair(row)
                                                 : read_implicit_chat_pair(row, source);
 }
 
 Prompted read_labelled(const Json& row, std::string_view source, std::string_view reply) {
+  refuse_messages_as_text(row, {source, reply});
   const bool desirable = read_label(row);
   Prompted prompted;
   if (reply == source || repeats_prompt(row, source, reply)) {
@@ -204,6 +230,7 @@ Prompted read_labelled(const Json& row, std::string_view source, std::string_vie
 }
 
 Prompted read_prompt(const Json& row, std::string_view source) {
+  refuse_messages_as_text(row, {source});
   if (is_plain_text(row, source, source)) return {PlainText{string_field(row, source)}};
   Chat chat = prompt_chat(row, source);
   require(source == "prompt" || !chat.ends_with_reply(), '"', source,

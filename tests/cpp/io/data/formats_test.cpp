@@ -92,6 +92,13 @@ TEST(RowFormats, ReadsALabelInAnyCommonSpelling) {
   }
 }
 
+TEST(RowFormats, ReadsAReplyOfOtherJsonAsText) {
+  const Prompted pair =
+      read_for(ObjectiveKind::Dpo,
+               R"({"prompt": "p", "chosen": "[{'from': 'Oslo'}]", "rejected": "[{'role': 'users'}]"})");
+  EXPECT_EQ(std::get<PlainText>(pair.sequences[0]).text, "p[{'from': 'Oslo'}]");
+}
+
 TEST(RowFormats, KeepsTheFilesOwnFieldsForTheRewards) {
   const Prompted row = read_for(
       ObjectiveKind::Grpo, R"({"q": "p", "note": 1, "context": "c", "n": 123456789012345678901234567890})",
@@ -114,6 +121,20 @@ TEST(RowFormats, SaysWhatIsWrongWithARowOfAnotherObjective) {
            {Dpo, R"("q": "p", "better": "a", "worse": "b")",
             "--columns prompt=q,chosen=better,rejected=worse"},
            {Dpo, R"("question": "why", )" + replies, "--columns prompt=question"},
+           {Dpo, R"("User Name": "u", "Prompt": "why", )" + replies, "--columns prompt=Prompt"},
+           {Dpo, R"("user": "why", "chosen": [)" + say + R"(], "rejected": "b")", "--columns prompt=user"},
+           {Dpo, concat(R"("prompt": "q", "rejected": "b", "chosen": [)", ask, ",", say, "]"),
+            R"("chosen" repeats "prompt", but "rejected" does not)"},
+           {Dpo, concat(R"("messages": [)", ask, ",", say, "], ", replies), "so it is not a prompt"},
+           {Dpo, concat(R"("messages": [)", ask, ",", say, R"(], "rejected_response": "b")"), "FIELD=NAME"},
+           {Dpo, R"("input": {"messages": []}, "better": "a", "worse": "b")", "FIELD=NAME"},
+           {Dpo, R"("prompt": "p", "chosen": "a", "rejected": )" + Json("[" + say + "]").dump(),
+            R"("rejected" looks like a message)"},
+           {Kto, R"("prompt": "p", "label": 1, "completion": "{'from': 'gpt', 'value': 'a'}")",
+            R"("completion" looks like a message)"},
+           {Grpo, R"("prompt": )" + Json("[" + ask + "]").dump(), R"("prompt" looks like a message)"},
+           {Kto, R"("prompt": "p", "completion": null, "label": 1)", "Fill in what is empty"},
+           {Kto, R"("prompt": "p", "completion": "c", "label": null)", "label is empty"},
            {Dpo, R"("prompt": null, )" + replies, R"("prompt" is empty or null)"},
            {Dpo, R"("chosen": "a", "rejected": "b")", "do not start with the same one"},
            {Dpo, R"("system": "s", )" + replies, "do not start with the same one"},

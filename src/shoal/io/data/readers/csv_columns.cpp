@@ -1,9 +1,9 @@
 #include "shoal/io/data/readers/csv_columns.h"
 
 #include <algorithm>
-#include <array>
 
 #include "shoal/core/strings.h"
+#include "shoal/io/data/messages.h"
 #include "shoal/io/text/jinja/unicode.h"
 
 namespace shoal::data {
@@ -18,26 +18,6 @@ std::string standard_heading(std::string_view heading) {
   std::string name = to_lower(text::jinja::trim(heading));
   std::ranges::replace_if(name, [](char letter) { return letter == ' ' || letter == '\n'; }, '_');
   return name;
-}
-
-// The start of the cell, without spaces and quotes.
-std::string bare_start(std::string_view cell) {
-  std::string start(cell.substr(0, 64));
-  std::erase_if(start, [](char letter) { return is_one_of({&letter, 1}, {" ", "\n", "\"", "'"}); });
-  return start;
-}
-
-// Whether the cell starts as a list of messages does, in JSON or in Python.
-bool looks_like_messages(std::string_view cell) {
-  const std::string start = bare_start(cell);
-  return start.starts_with("[{role:") || (start.starts_with("[{content:") && cell.find("role") != cell.npos);
-}
-
-// Whether the cell starts as one message does, or as a list of them in ShareGPT's form.
-bool looks_like_reply(std::string_view cell) {
-  const std::string start = bare_start(cell);
-  return std::ranges::any_of(std::array{"{role:assistant,", "{from:gpt,", "{from:function_call,", "[{from:"},
-                             [&](const char* form) { return start.starts_with(form); });
 }
 
 }  // namespace
@@ -61,8 +41,6 @@ CsvColumn::CsvColumn(std::string_view heading, const ReadOptions& options)
     kind_ = Kind::Skipped;
   } else if (is_one_of(field, {"prompt", "completion"})) {
     kind_ = Kind::TextOrMessages;
-  } else if (is_one_of(field, {"chosen", "rejected"})) {
-    kind_ = Kind::Reply;
   } else if (is_one_of(field, {"messages", "conversations", "tools", "functions", "chat_template_kwargs",
                                "input_ids", "attention_mask", "completion_mask", "assistant_masks",
                                "assistant_mask", "response_mask", "loss_mask"})) {
@@ -82,11 +60,7 @@ Json CsvColumn::value_of(const std::string& cell) const {
            " looks like a list of messages, but would be read as text; put the conversation in a ",
            "\"messages\" column, or save the data as JSON Lines or Parquet");
   }
-  if (kind_ == Kind::Reply && (looks_like_messages(cell) || looks_like_reply(cell))) {
-    reject(excerpt(name_), " looks like a message or a list of them, but would be read as text; write only ",
-           "the reply's text there, or save the data as JSON Lines or Parquet");
-  }
-  if (kind_ == Kind::Text || kind_ == Kind::TextOrMessages || kind_ == Kind::Reply) return cell;
+  if (kind_ == Kind::Text || kind_ == Kind::TextOrMessages) return cell;
   const std::string_view value = trimmed(cell);
   if (value.empty()) return nullptr;
   if (kind_ == Kind::Setting && !value.starts_with('[')) {

@@ -30,7 +30,6 @@ class CsvColumn {
     Skipped,
     Text,
     TextOrMessages,  // JSON Lines could hold either, and a cell cannot say which it is.
-    Reply,           // The same for a reply of a preference pair, which could also be one message.
     List,            // A list or an object, which must be written as JSON.
     Setting,         // JSON if it parses, and otherwise text.
   };
