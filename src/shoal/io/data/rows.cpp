@@ -18,31 +18,7 @@ namespace {
 
 using namespace std::string_view_literals;
 
-enum class FileFormat : uint8_t { Unknown, Json, Csv, PlainText, Markdown, Parquet, ArrowFile, ArrowStream };
-
 constexpr size_t kSniffedFileBytes = 512;
-
-// The format that a name suggests, such as CSV for "a.csv.gz".
-FileFormat format_by_name(const fs::path& path) {
-  using enum FileFormat;
-  constexpr std::array<std::pair<std::string_view, FileFormat>, 11> kExtensions = {{{".jsonl", Json},
-                                                                                    {".json", Json},
-                                                                                    {".ndjson", Json},
-                                                                                    {".csv", Csv},
-                                                                                    {".tsv", Csv},
-                                                                                    {".txt", PlainText},
-                                                                                    {".md", Markdown},
-                                                                                    {".markdown", Markdown},
-                                                                                    {".parquet", Parquet},
-                                                                                    {".arrow", ArrowStream},
-                                                                                    {".feather", ArrowFile}}};
-  fs::path name = to_lower(path.filename().string());
-  if (name.extension() == ".gz" || name.extension() == ".zst") name = name.stem();
-  for (const auto& [extension, format] : kExtensions) {
-    if (name.extension() == extension) return format;
-  }
-  return Unknown;
-}
 
 // The first bytes decide where they can, since pipes have no name and files are sometimes misnamed.
 FileFormat format_of(const fs::path& path, std::string_view start) {
@@ -140,6 +116,25 @@ std::unique_ptr<RowSource> open_rows(const fs::path& path, const ReadOptions& op
   return table;
 }
 
-bool has_data_extension(const fs::path& path) { return format_by_name(path) != FileFormat::Unknown; }
+FileFormat format_by_name(const fs::path& path) {
+  using enum FileFormat;
+  constexpr std::array<std::pair<std::string_view, FileFormat>, 11> kExtensions = {{{".jsonl", Json},
+                                                                                    {".json", Json},
+                                                                                    {".ndjson", Json},
+                                                                                    {".csv", Csv},
+                                                                                    {".tsv", Csv},
+                                                                                    {".txt", PlainText},
+                                                                                    {".md", Markdown},
+                                                                                    {".markdown", Markdown},
+                                                                                    {".parquet", Parquet},
+                                                                                    {".arrow", ArrowStream},
+                                                                                    {".feather", ArrowFile}}};
+  fs::path name = to_lower(path.filename().string());
+  if (name.extension() == ".gz" || name.extension() == ".zst") name = name.stem();
+  for (const auto& [extension, format] : kExtensions) {
+    if (name.extension() == extension) return format;
+  }
+  return Unknown;
+}
 
 }  // namespace shoal::data

@@ -91,8 +91,12 @@ struct ReadOptions {
 // Opens a file, a pipe, or standard input for "-". Its first bytes and its name decide the format.
 std::unique_ptr<RowSource> open_rows(const fs::path& path, const ReadOptions& options = {});
 
-// Whether the name ends as the files that open_rows reads do, such as ".parquet" or ".jsonl.gz".
-bool has_data_extension(const fs::path& path);
+enum class FileFormat : uint8_t { Unknown, Json, Csv, PlainText, Markdown, Parquet, ArrowFile, ArrowStream };
+
+// The format that a name suggests, such as CSV for "a.csv.gz".
+FileFormat format_by_name(const fs::path& path);
+
+inline bool has_data_extension(const fs::path& path) { return format_by_name(path) != FileFormat::Unknown; }
 
 // Calls use(row) for each row of a file in turn.
 template <typename Use>

@@ -60,15 +60,24 @@ void keep_saved_shards(Names& files, const hub::FetchFile& fetch, Skipped& skipp
 }  // namespace
 
 Kind kind_of(std::string_view name) {
-  constexpr std::pair<std::string_view, Kind> kKinds[] = {
-      {".parquet", Kind::Parquet}, {".arrow", Kind::Arrow},      {".feather", Kind::Arrow},
-      {".csv", Kind::Csv},         {".tsv", Kind::Csv},          {".txt", Kind::Text},
-      {".md", Kind::Markdown},     {".markdown", Kind::Markdown}};
-  std::string plain = to_lower(name);
-  if (plain.ends_with(".gz") || plain.ends_with(".zst")) plain.erase(plain.rfind('.'));
-  const auto* found =
-      std::ranges::find_if(kKinds, [&](const auto& kind) { return plain.ends_with(kind.first); });
-  return found == std::end(kKinds) ? Kind::Json : found->second;
+  using enum data::FileFormat;
+  switch (data::format_by_name(name)) {
+    case Parquet:
+      return Kind::Parquet;
+    case ArrowFile:
+    case ArrowStream:
+      return Kind::Arrow;
+    case Csv:
+      return Kind::Csv;
+    case PlainText:
+      return Kind::Text;
+    case Markdown:
+      return Kind::Markdown;
+    case Json:
+    case Unknown:
+      break;
+  }
+  return Kind::Json;
 }
 
 bool is_about_the_data(std::string_view name) {
