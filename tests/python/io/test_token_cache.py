@@ -60,6 +60,18 @@ def test_whatever_changes_the_tokens_gives_a_new_entry(model, cache, tmp_path):
     assert is_new()
 
 
+def test_an_entry_repeats_what_the_readers_said_under_the_new_names(model, cache, tmp_path):
+    for name in ("first", "second"):
+        table, blank = tmp_path / f"{name}.csv", tmp_path / f"{name}.txt"
+        table.write_text("Harbour notes\n\ntext,source\nThe tide is out.,log\n")
+        blank.write_text("\n")
+        words = [*dump(model.folder, table), blank]
+        said = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+        assert said.count(f'"{table}": the header is on line 3') == 1
+        assert said.count(f'warning: "{blank}" is empty') == 1
+        assert len(list(cache.iterdir())) == 1
+
+
 def test_a_file_that_changes_while_it_is_read_is_not_cached(cache, tmp_path):
     data = tmp_path / "rows.jsonl"
     original = '{"input_ids": [1, 2]}\n' * 5000

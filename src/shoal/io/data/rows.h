@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "shoal/core/error.h"
 #include "shoal/core/file.h"
 #include "shoal/core/json.h"
+#include "shoal/core/log.h"
 
 // Reads the rows of a data file in order, whatever its format.
 namespace shoal::data {
@@ -67,6 +69,15 @@ class RowBatch {
   fs::path file_;
 };
 
+// Says what a reader has left out of a file. The file's name is not in the text, since the token cache
+// repeats the notice for a copy that has another.
+struct ReaderNotice {
+  void log(const fs::path& file) const { log_info(is_warning ? "warning: " : "", name_of(file), text); }
+
+  bool is_warning = false;
+  std::string text;
+};
+
 // One pass over a file, in bounded memory. Only one thread may use it at a time.
 class RowSource {
  public:
@@ -77,6 +88,15 @@ class RowSource {
 
   // About how much of the file, as it is stored, lies behind the batches so far.
   virtual int64_t bytes_read() const = 0;
+
+  // What the source has logged, if anything.
+  const std::optional<ReaderNotice>& notice() const { return notice_; }
+
+ protected:
+  void notify(const fs::path& file, ReaderNotice notice) { notice_.emplace(std::move(notice)).log(file); }
+
+ private:
+  std::optional<ReaderNotice> notice_;
 };
 
 // What a table's reader must know to find its header and to skip columns. RowFormats still applies both.

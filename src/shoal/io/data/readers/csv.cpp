@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/data/readers/arrow.h"
 #include "shoal/io/data/readers/csv_columns.h"
@@ -123,7 +122,8 @@ class CsvSource final : public RowSource {
     require(header.filled > 0 || !trimmed(stream_.peek(kBatchBytes)).empty(), stream_.name(), " has no rows");
     line_ += std::ranges::count(stream_.read(header.offset), '\n');
     if (!header.is_first && header.known > 0) {
-      log_info(stream_.name(), ": the header is on line ", line_, ", and the lines above it are skipped");
+      notify(stream_.file(),
+             {.text = concat(": the header is on line ", line_, ", and the lines above it are skipped")});
     }
     delimiter_ = header.delimiter;
     header_ = next_record().value_or(CsvRow());

@@ -1,7 +1,6 @@
 #include "shoal/io/data/readers/text.h"
 
 #include "shoal/core/encoding.h"
-#include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 
 namespace shoal::data {
@@ -35,7 +34,7 @@ class DocumentSource final : public RowSource {
       }
     }
     if (!trimmed(text).empty()) return std::make_unique<DocumentBatch>(stream_.file(), std::move(text));
-    log_warning(stream_.name(), " is empty, and is left out");
+    notify(stream_.file(), {.is_warning = true, .text = " is empty, and is left out"});
     return nullptr;
   }
 

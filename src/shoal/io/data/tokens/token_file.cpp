@@ -115,10 +115,16 @@ void TokenWriter::add(int64_t data_file, TokenBlock block) {
   rows_ += std::ssize(block.index);
 }
 
-void TokenWriter::finish(uint64_t key, std::optional<uint64_t> files_checksum) {
+void TokenWriter::finish(uint64_t key, std::optional<uint64_t> files_checksum, const ReaderNotices& notices) {
   read_in_pieces(File(index_.path(), File::Mode::Read), [&](std::span<std::byte> piece) { write(piece); });
   write(std::as_bytes(std::span(starts_)));
-  const TokenFooter footer{key, files_checksum.value_or(checksum_.value()), rows_, std::ssize(starts_)};
+  // Checkpoints hold the checksum of a pipe's tokens, which therefore ends here.
+  const uint64_t checksum = files_checksum.value_or(checksum_.value());
+  Json list = Json::array();
+  for (const auto& [file, notice] : notices) list.push_back({file, notice.is_warning, notice.text});
+  const std::string text = list.dump();
+  write(std::as_bytes(std::span(text)));
+  const TokenFooter footer{key, checksum, rows_, std::ssize(starts_), std::ssize(text)};
   write(bytes_of_value(footer).first(offsetof(TokenFooter, checksum)));
   file_.write(bytes_of_value(checksum_.value()));
 }
@@ -144,7 +150,7 @@ TokenFile::TokenFile(File file)
   mapping_.reset(static_cast<std::byte*>(address), [bytes](std::byte* start) { ::munmap(start, bytes); });
 
   const auto starts = std::as_writable_bytes(std::span(starts_));
-  const int64_t starts_offset = bytes - static_cast<int64_t>(sizeof(footer_) + starts.size());
+  const int64_t starts_offset = notices_offset() - std::ssize(starts);
   file_.read_at(starts_offset, starts);
   index_offset_ = starts_offset - static_cast<int64_t>(rows() * sizeof(RowEntry));
 }
@@ -182,6 +188,20 @@ std::string_view TokenFile::fields(int64_t row) const {
 int64_t TokenFile::attachment_offset(int64_t row) const {
   const RowEntry where = entry(row);
   return where.offset + static_cast<int64_t>(sizeof(RowFacts) + where.tokens * sizeof(uint32_t));
+}
+
+int64_t TokenFile::notices_offset() const {
+  return file_.size() - static_cast<int64_t>(sizeof(footer_)) - footer_.notice_bytes;
+}
+
+ReaderNotices TokenFile::notices() const {
+  std::string text(footer_.notice_bytes, '\0');
+  file_.read_at(notices_offset(), std::as_writable_bytes(std::span(text)));
+  ReaderNotices notices;
+  for (const Json& entry : Json::parse(text)) {
+    notices[entry[0].get<int64_t>()] = {entry[1].get<bool>(), entry[2].get<std::string>()};
+  }
+  return notices;
 }
 
 // Otherwise an epoch would make the whole file resident.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -14,6 +15,7 @@
 #include "shoal/core/file.h"
 #include "shoal/io/data/long_rows.h"
 #include "shoal/io/data/objective.h"
+#include "shoal/io/data/rows.h"
 #include "shoal/io/data/sample.h"
 
 // The file that holds a data set's rows as tokens, whole and in order. Its parts are:
@@ -21,6 +23,7 @@
 //   records   for each row, a RowFacts, its ids and any attachment; the sign bit of an id masks its label
 //   index     a RowEntry for each row
 //   starts    for each data file, the number of rows before it
+//   notices   what the readers logged, as a list in JSON
 //   footer    a TokenFooter
 //
 // Only the build of Shoal that wrote a file ever reads it, so the layout has no version and may change.
@@ -58,8 +61,11 @@ struct TokenFooter {
   uint64_t files_checksum;
   int64_t rows;
   int64_t files;
+  int64_t notice_bytes;
   uint64_t checksum;  // Of all bytes before it.
 };
+
+using ReaderNotices = std::map<int64_t, ReaderNotice>;  // By the number of the data file.
 
 // Consecutive rows, which one thread prepares for a TokenWriter.
 struct TokenBlock {
@@ -102,7 +108,7 @@ class TokenWriter {
   void add(int64_t data_file, TokenBlock block);
 
   // Without a `files_checksum`, as for a pipe, the checksum of the tokens takes its place.
-  void finish(uint64_t key, std::optional<uint64_t> files_checksum);
+  void finish(uint64_t key, std::optional<uint64_t> files_checksum, const ReaderNotices& notices = {});
 
  private:
   void write(std::span<const std::byte> bytes);
@@ -143,6 +149,8 @@ class TokenFile {
   // The number of the data file that the row came from.
   int64_t data_file_of(int64_t row) const;
 
+  ReaderNotices notices() const;
+
   // Takes the pages of rows [begin, end) out of this process's resident memory. They stay in the page cache.
   void release(int64_t begin, int64_t end) const;
 
@@ -155,6 +163,7 @@ class TokenFile {
   }
 
   int64_t attachment_offset(int64_t row) const;
+  int64_t notices_offset() const;
 
   // Counts a read of a record, and releases the records if enough of them may be resident.
   void note_read(int64_t bytes) const;

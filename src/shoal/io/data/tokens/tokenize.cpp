@@ -64,12 +64,15 @@ class RoundReader {
     return round;
   }
 
+  const ReaderNotices& notices() const { return notices_; }
+
  private:
   std::unique_ptr<RowBatch> next_batch() {
     for (; data_file_ < std::ssize(options_.files); ++data_file_) {
       if (!source_)
         source_ = open_rows(options_.files[data_file_], {options_.columns, options_.ignored_fields});
       if (std::unique_ptr<RowBatch> batch = source_->next()) return batch;
+      if (const auto& notice = source_->notice()) notices_[data_file_] = *notice;
       earlier_bytes_ += std::exchange(source_, nullptr)->bytes_read();
     }
     return nullptr;
@@ -80,6 +83,7 @@ class RoundReader {
   int64_t data_file_ = 0;
   int64_t earlier_bytes_ = 0;
   std::unique_ptr<RowSource> source_;
+  ReaderNotices notices_;
 };
 
 // A document has no prompt, so it can be split anywhere for training.
@@ -110,8 +114,7 @@ class RowTokenizer {
   RowTokenizer(const DataOptions& options, const Encoder& encoder) : options_(options), encoder_(encoder) {}
 
   // While the threads tokenize one round, one of them reads the next and another writes the one before.
-  void run(TokenWriter& writer, Progress& progress) const {
-    RoundReader reader(options_);
+  void run(RoundReader& reader, TokenWriter& writer, Progress& progress) const {
     uint32_t used_columns = 0;
     Round finished;
     Round current = reader.next();
@@ -212,15 +215,19 @@ std::shared_ptr<const TokenFile> find_or_tokenize(const DataOptions& options, co
   const RowTokenizer tokenizer(options, encoder);
   const int64_t bytes = total_bytes(options.files);
   std::optional<CacheKey> key = cache_key(options, encoder, started);
-  if (auto found = key ? cache.find(key->value) : nullptr) return found;
+  if (auto found = key ? cache.find(key->value) : nullptr) {
+    for (const auto& [file, notice] : found->notices()) notice.log(options.files.at(file));
+    return found;
+  }
 
   UnnamedFile file = cache.create();
+  RoundReader reader(options);
   TokenWriter writer(file);
   {
     const size_t count = options.files.size();
     Progress progress(concat("tokenizing ", count == 1 ? name_of(options.files[0]) : concat(count, " files")),
                       0, bytes);
-    tokenizer.run(writer, progress);
+    tokenizer.run(reader, writer, progress);
   }
   // The tokens are cached only if nothing that the key covers has changed meanwhile.
   const std::optional<CacheKey> later = key ? cache_key(options, encoder, std::time(nullptr)) : std::nullopt;
@@ -230,7 +237,7 @@ std::shared_ptr<const TokenFile> find_or_tokenize(const DataOptions& options, co
     log_warning("the data changed while it was read, so this run may have old rows and new ones");
   }
   writer.finish(later && later == key ? key->value : 0,
-                same_files ? std::optional(key->files_checksum) : std::nullopt);
+                same_files ? std::optional(key->files_checksum) : std::nullopt, reader.notices());
   return cache.add(file);
 }
 

@@ -12,7 +12,6 @@
 #include <cstring>
 #include <set>
 
-#include "shoal/core/log.h"
 #include "shoal/core/strings.h"
 #include "shoal/io/data/readers/module/columns.h"
 
@@ -138,7 +137,9 @@ class TableSource : public RowSource {
     next_row_ = 0;
     const std::shared_ptr<arrow::RecordBatch> batch = next_record_batch();
     // Spark and Dask write a whole file for a partition that has no rows.
-    if (batch == nullptr && first_row == 0) log_warning(name_of(file_), " has no rows, and is left out");
+    if (batch == nullptr && first_row == 0) {
+      notify(file_, {.is_warning = true, .text = " has no rows, and is left out"});
+    }
     if (batch == nullptr) return false;
     // The readers trust a file's offsets and indices, and this checks them.
     check(batch->ValidateFull(), file_);
