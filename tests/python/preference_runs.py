@@ -75,6 +75,7 @@ class Job:
     steps: int = 5
     seq_len: int = 64
     more_eval_rows: tuple = ()  # Of KTO: each a prompt and a desirable completion.
+    evaluates_pairs: bool = False  # Whether KTO is evaluated on rows of DPO.
 
     @property
     def model(self):
@@ -91,6 +92,8 @@ class Job:
 
     @property
     def eval_rows(self):
+        if self.evaluates_pairs:
+            return rows_for("dpo", BATCH // 2, seed=1)
         more = [{"prompt": prompt, "completion": text, "label": True} for prompt, text in self.more_eval_rows]
         return rows_for(self.objective, 5 - len(more), seed=1) + more
 

@@ -73,10 +73,20 @@ def test_a_device_with_offload_matches_trl(tmp_path, objective):
 
 
 @pytest.mark.exhaustive
-def test_a_mismatched_pair_is_cut_as_in_trl(tmp_path):
+def test_a_mismatched_pair_is_cut_as_in_trl_even_after_a_longer_limit(tmp_path):
     # Both rows fit, but the second one's prompt with the first one's completion does not.
-    rows = (("1", "abcde" * 4), ("12345" * 4, "a"))
-    assert_matches_trl(tmp_path, Job("kto", seq_len=24, more_eval_rows=rows), ONE_PROCESS)
+    job = Job("kto", seq_len=24, more_eval_rows=(("1", "abcde" * 4), ("12345" * 4, "a")))
+    whole, rows = assert_matches_trl(tmp_path / "whole", job, ONE_PROCESS), trl_answer(job).rows
+    flags = ["--no-shuffle", "--save-every", 1]
+    train(tmp_path / "parts", replace(job, seq_len=64), ONE_PROCESS, *flags, rows=rows, steps=1)
+    resumed = train(tmp_path / "parts", job, ONE_PROCESS, *flags, "--resume", rows=rows)
+    assert resumed.column("eval_kl")[1:] == pytest.approx(whole.column("eval_kl")[1:], abs=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_the_baseline_of_evaluated_pairs_takes_replies_to_other_prompts(tmp_path):
+    run = assert_matches_trl(tmp_path, Job("kto", evaluates_pairs=True), ONE_PROCESS)
+    assert max(run.column("eval_kl")) > 0.01
 
 
 @pytest.mark.parametrize("objective", cases(OBJECTIVES, ["dpo"]))

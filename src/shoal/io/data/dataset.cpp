@@ -201,8 +201,9 @@ PreferencePair Dataset::pair(int64_t row) const {
 LabelledCompletion Dataset::labelled(int64_t row) const {
   const int64_t stored_row = part_->place_of(row).stored_row;
   auto parts = state_->parts(stored_row, ObjectiveKind::Kto);
-  return {std::move(parts[0]), std::move(parts[1]),
-          state_->tokens->facts(stored_row).has(RowFacts::IsDesirable)};
+  const RowFacts facts = state_->tokens->facts(stored_row);
+  return {std::move(parts[0]), std::move(parts[1]), facts.has(RowFacts::IsDesirable),
+          facts.has(RowFacts::IsHalfOfPair)};
 }
 
 PromptRow Dataset::prompt(int64_t row) const {
@@ -241,8 +242,9 @@ std::string Dataset::preview(int64_t row, bool colour) const {
                   show(joined(ids, rejected)));
   }
   if (objective() == ObjectiveKind::Kto) {
-    const auto [ids, completion, desirable] = labelled(row);
-    return concat(heading, desirable ? ", desirable" : ", undesirable", show(joined(ids, completion)));
+    const LabelledCompletion shown = labelled(row);
+    return concat(heading, shown.desirable ? ", desirable" : ", undesirable",
+                  show(joined(shown.prompt, shown.completion)));
   }
   return heading + show(sample(row));
 }

@@ -38,6 +38,7 @@ struct PreferencePair {
 struct LabelledCompletion {
   std::vector<int32_t> prompt, completion;
   bool desirable = false;
+  bool is_half_of_pair = false;  // It was made from a row of DPO, whose other reply is the row beside it.
 };
 
 // A row of GRPO. The prompt leaves room in seq_len for DataOptions::max_new_tokens more.

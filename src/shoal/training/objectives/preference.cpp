@@ -16,6 +16,14 @@ Pairings matched(std::span<const int64_t> rows) {
   return pairings;
 }
 
+// An evaluation goes around all of its rows, since its batches depend on the layout. They are not shuffled,
+// so the row just before half of a pair may have the same prompt. TRL avoids that by putting all chosen
+// replies before all rejected ones, and this is the row before in that order.
+int64_t row_before(const data::Dataset& data, int64_t row) {
+  const int64_t distance = data.labelled(row).is_half_of_pair ? 2 : 1;
+  return row >= distance ? row - distance : data.size() - 1 - row;
+}
+
 int64_t count_pairings(const std::vector<Pairings>& lists) {
   int64_t count = 0;
   for (const Pairings& list : lists) count += std::ssize(list);
@@ -102,15 +110,16 @@ void Preference::start(const engine::Batches& batches, bool is_long) {
   baseline_ = std::max(log_ratios / rows, 0.0);
 }
 
-// As in TRL, each prompt gets the completion of the row before it, and the first gets the last one's. An
-// evaluation goes around all of its rows, since its batches depend on the layout.
+// As in TRL, each prompt gets the completion of the row before it, and the first gets the last one's.
 Pairings Preference::mismatched(std::span<const int64_t> rows) const {
   Pairings pairings;
   if (!loss_->has_baseline()) return pairings;
-  const int64_t all = scorer_.data().size();
-  int64_t previous = options_.is_evaluation ? (rows.front() + all - 1) % all : rows.back();
+  int64_t previous = rows.back();
   pairings.reserve(rows.size());
-  for (const int64_t row : rows) pairings.push_back({row, std::exchange(previous, row)});
+  for (const int64_t row : rows) {
+    pairings.push_back({row, options_.is_evaluation ? row_before(scorer_.data(), row) : previous});
+    previous = row;
+  }
   return pairings;
 }
 

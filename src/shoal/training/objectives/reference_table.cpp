@@ -21,6 +21,9 @@ ReferenceTable::ReferenceTable(const RowScorer& scorer)
   if (const auto quantization = scorer.decoder().parameters().base_quantization()) {
     identity_ += concat(" over ", name_of(*quantization));
   }
+  // A mismatched pair may be cut even if no row is, so the fingerprint does not show that.
+  if (scorer.data().objective() == data::ObjectiveKind::Kto)
+    identity_ += concat(", cut to ", scorer.seq_len());
 }
 
 std::vector<Pairings> ReferenceTable::missing(std::vector<Pairings> lists) const {

@@ -10,7 +10,7 @@ namespace shoal::objectives {
 // ranks hold all of them. Checkpoints keep them, since another batch would round them differently.
 class ReferenceTable {
  public:
-  // Saved values are used again only by a table with the same data, dtype and quantization.
+  // Saved values are used again only by a table with the same tokens, dtype and quantization.
   explicit ReferenceTable(const RowScorer& scorer);
 
   bool has(Pairing pairing) const { return values_.contains(key_of(pairing)); }

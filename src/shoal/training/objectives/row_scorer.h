@@ -30,6 +30,7 @@ class RowScorer {
       : model_(model), data_(data), seq_len_(seq_len) {}
 
   const data::Dataset& data() const { return data_; }
+  int64_t seq_len() const { return seq_len_; }
   const nn::Decoder& decoder() const { return model_.decoder; }
   engine::TrainEngine& engine() const { return model_.engine; }
 

@@ -39,6 +39,7 @@ struct RowFacts {
     HasLabels = 16,  // Some label is neither its id nor masked, so all labels follow the ids.
     IsDesirable = 32,
     HasEqualReplies = 64,
+    IsHalfOfPair = 128,
   };
 
   bool has(Flag flag) const { return (flags & flag) != 0; }

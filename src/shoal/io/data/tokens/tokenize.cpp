@@ -165,8 +165,10 @@ class RowTokenizer {
     const auto add = [&](std::span<const TextOrChat> sequences, bool desirable) {
       const Encoded encoded = encoder_.encode(prompted.prompt, sequences);
       check_vocabulary(encoded.sample, /*is_text=*/true);
-      const int flags = RowFacts::IsText | (desirable ? RowFacts::IsDesirable : 0) |
-                        (sequences.size() == 2 && has_equal_replies(encoded) ? RowFacts::HasEqualReplies : 0);
+      const int flags =
+          RowFacts::IsText | (desirable ? RowFacts::IsDesirable : 0) |
+          (sequences.size() == 2 && has_equal_replies(encoded) ? RowFacts::HasEqualReplies : 0) |
+          (sequences.size() < prompted.sequences.size() ? RowFacts::IsHalfOfPair : 0);
       block.add(encoded.sample, facts_of(example, encoded, position, flags), encoded.first_completion_tokens,
                 prompted.fields);
     };

@@ -36,7 +36,7 @@ Json dump_prompted(const data::DataOptions& options) {
       const auto [prompt, chosen, rejected] = dataset.pair(row);
       rows.push_back({prompt, chosen, rejected});
     } else if (options.objective == data::ObjectiveKind::Kto) {
-      const auto [prompt, completion, desirable] = dataset.labelled(row);
+      const auto [prompt, completion, desirable, is_half_of_pair] = dataset.labelled(row);
       rows.push_back({prompt, completion, desirable});
     } else {
       const auto [prompt, fields] = dataset.prompt(row);
