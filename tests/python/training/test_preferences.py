@@ -267,6 +267,7 @@ def test_defaults_and_flags_that_do_not_apply(tmp_path):
     assert "--lora-dropout is for --objective sft" in run("dpo", "--lora-rank", 2, "--lora-dropout", 0.1)
     assert "--beta is 0, but" in run("dpo", "--beta", 0)
     assert "a step has one row" in run("kto")
+    assert "or --seq-len 5 with" in run("dpo", "--batch-tokens", 10)
     said = run("kto", "--grad-accum", 2, exit_code=0)
     assert Run(tmp_path / "out", said).column("lr") == [1e-6]
     assert "default for kto" in said

@@ -6,6 +6,7 @@
 #include "shoal/core/log.h"
 #include "shoal/frontends/cli/commands.h"
 #include "shoal/frontends/cli/flags.h"
+#include "shoal/frontends/cli/training_flags.h"
 #include "shoal/io/data/dataset.h"
 #include "shoal/io/data/prompts.h"
 #include "shoal/io/hub/resolve.h"
@@ -54,20 +55,20 @@ void add_preview(CLI::App& app) {
   CLI::App& flags = *app.add_subcommand("preview", "Check training data, and show which tokens are trained");
   add_model_flag(flags, command->model);
   add_data_flags(flags, command->files, command->rows);
-  const auto set_objective = [&rows = command->rows](const std::string& name) {
-    rows.objective = data::parse_objective(name);
-  };
-  flags.add_option_function<std::string>("--objective", set_objective,
-                                         "Read the rows of sft (the default), dpo, kto or grpo");
-  flags
-      .add_option("--max-new-tokens", command->rows.max_new_tokens,
-                  "The room that a prompt of grpo must leave")
-      ->check(at_least(1))
-      ->capture_default_str();
+  add_objective_flag(flags, command->rows);
+  const CLI::Option* room = flags
+                                .add_option("--max-new-tokens", command->rows.max_new_tokens,
+                                            "The room that a prompt of grpo must leave")
+                                ->check(at_least(1))
+                                ->capture_default_str();
   flags.add_option("--rows", command->count, "How many rows to show")
       ->check(at_least(0))
       ->capture_default_str();
-  flags.callback([command] { preview(*command); });
+  flags.callback([command, room] {
+    require(room->empty() || command->rows.objective == data::ObjectiveKind::Grpo,
+            "--max-new-tokens is for --objective grpo; leave it out, or change --objective");
+    preview(*command);
+  });
 }
 
 void add_tokenize(CLI::App& app) {

@@ -122,7 +122,10 @@ std::string data_section(const RunSummary& run) {
     }
     text += concat("- ", data.role, ": ", data.counts.stored_rows, " rows ",
                    names.empty() ? "held out of the same data" : "from " + join(names), ", with ",
-                   data.counts.tokens, " tokens, ", data.counts.supervised_tokens, " of them supervised\n");
+                   data.counts.tokens, " tokens");
+    if (run.objective != data::ObjectiveKind::Grpo)
+      text += concat(", ", data.counts.supervised_tokens, " of them supervised");
+    text += '\n';
   }
   return text;
 }

@@ -105,6 +105,16 @@ Json describe_objective(const TrainOptions& options) {
   return described;
 }
 
+std::vector<std::pair<std::string, std::string>> objective_settings(const TrainOptions& options) {
+  const Json described = describe_objective(options);
+  std::vector<std::pair<std::string, std::string>> settings;
+  for (const auto& [name, value] : described.items()) {
+    if (value.empty() || (name == "reward_programs" && value == 0)) continue;
+    settings.emplace_back(name, value.is_string() ? value.get<std::string>() : value.dump());
+  }
+  return settings;
+}
+
 void check_objective(const TrainOptions& options, const data::Dataset& rows,
                      std::optional<int64_t> step_rows) {
   if (options.rows.objective != Kto) return;

@@ -12,8 +12,11 @@ namespace shoal::trainer {
 // Refuses a flag that the objective does not use, and sets the defaults that follow from it.
 void apply_objective(TrainOptions& options);
 
-// The objective and its settings by name, for checkpoints and the report. For SFT it is empty.
+// The objective and its settings by name, for checkpoints. For SFT it is empty.
 Json describe_objective(const TrainOptions& options);
+
+// The same as people see it: as text, and without the kinds of reward that the run does not use.
+std::vector<std::pair<std::string, std::string>> objective_settings(const TrainOptions& options);
 
 // Refuses a batch, or warns of data, with which the objective cannot learn well. `step_rows` is empty with
 // --batch-tokens.

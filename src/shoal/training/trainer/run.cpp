@@ -237,13 +237,11 @@ void Run::prepare_steps() {
 }
 
 void Run::announce() const {
-  if (const Json objective = describe_objective(options_); !objective.empty()) {
-    std::vector<std::string> settings;
-    for (const auto& [name, value] : objective.items()) {
-      if (value.is_number()) settings.push_back(concat(name, " ", value.dump()));
-    }
-    log_info("Objective: ", name_of(options_.rows.objective), ", with ", join(settings));
+  std::vector<std::string> settings;
+  for (const auto& [name, value] : objective_settings(options_)) {
+    if (name != "objective") settings.push_back(concat(name, " ", value));
   }
+  if (!settings.empty()) log_info("Objective: ", name_of(options_.rows.objective), ", with ", join(settings));
   log_info("Training to step ", total_steps_, " at ", steps_.describe(), " a step; ranks: ", world_->size(),
            ", threads a rank: ", thread_count(), ", device: ", accelerator::describe_device());
   if (options_.keep_best && !options_.eval_every.is_given()) {
@@ -303,7 +301,10 @@ int Run::take_steps() {
     if (signal != 0 && (!is_at_end() || options_.keep_best)) return stop(engine::Interruption(signal));
     save_checkpoint_if_due(end.is_save_overdue);
   }
-  if (signal != 0) log_info("Stopped during the last evaluation; `shoal eval` gives the result's loss");
+  if (signal != 0) {
+    const bool is_sft = options_.rows.objective == data::ObjectiveKind::Sft;
+    log_info("Stopped during the last evaluation", is_sft ? "; `shoal eval` gives the result's loss" : "");
+  }
   save_result();
   return signal;
 }

@@ -30,9 +30,11 @@ Steps::Steps(const TrainOptions& options, const config::TrainSettings& settings,
       order_(make_order()) {
   if (!settings.batch_tokens) return;
   const int64_t longest = data.longest_row();
+  // --seq-len limits the prompt with each reply of a pair, and a step counts both replies.
+  const int64_t fitting_seq_len = data.objective() == data::ObjectiveKind::Dpo ? (size_ + 1) / 2 : size_;
   require(longest <= size_, "--batch-tokens is ", size_, ", but the longest row has ", longest,
           " tokens, and a step takes whole rows; give --batch-tokens ", longest, " or more, or --seq-len ",
-          size_, " with --long-rows to say what happens to longer rows");
+          fitting_seq_len, " with --long-rows to say what happens to longer rows");
   const int64_t most_epochs = 1 + kMostRowsToCount / data.size();
   require(options.steps || options.epochs <= most_epochs, "--epochs is ", options.epochs,
           ", but with --batch-tokens the steps of at most ", most_epochs,

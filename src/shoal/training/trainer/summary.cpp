@@ -42,12 +42,10 @@ std::vector<config::SettingRow> all_settings(const RunParts& run) {
   const auto add = [&](const char* name, const auto& value, const char* flag = "") {
     rows.push_back({name, concat(value), options.is_given(flag) ? flag : ""});
   };
-  const Json objective = describe_objective(options);
-  for (const auto& [name, value] : objective.items()) {
-    if (value.empty()) continue;
-    std::string flag = "--" + name;
+  for (const auto& [name, value] : objective_settings(options)) {
+    std::string flag = name == "reward_programs" ? "--reward" : "--" + name;
     std::ranges::replace(flag, '_', '-');
-    add(name.c_str(), value.is_string() ? value.get<std::string>() : value.dump(), flag.c_str());
+    add(name.c_str(), value, flag.c_str());
   }
   if (!options.steps) add("epochs", options.epochs, "--epochs");
   add("seq_len", row_length_limit(options.rows, run.model.config()), "--seq-len");
