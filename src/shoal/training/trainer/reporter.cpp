@@ -43,6 +43,8 @@ std::string describe_headlines(const Json& fields, std::string_view prefix) {
 
 }  // namespace
 
+std::string in_seconds(double seconds) { return concat(std::fixed, std::setprecision(2), seconds, " s"); }
+
 std::string describe_evaluation(const Json& fields) {
   if (!fields.contains("eval_loss")) return "eval " + describe_headlines(fields, "eval_").substr(2);
   std::string text = "eval loss " + figure(fields.at("eval_loss").get<double>());

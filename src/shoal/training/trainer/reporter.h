@@ -20,6 +20,9 @@ struct StepReport : engine::StepMetrics {
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
 };
 
+// Returns text such as "0.25 s".
+std::string in_seconds(double seconds);
+
 // Returns text such as "eval loss 1.6094  perplexity 5".
 std::string describe_evaluation(const Json& fields);
 

@@ -32,6 +32,7 @@ class Run {
     bool is_save_overdue;
   };
 
+  // These are in run_setup.cpp.
   data::Dataset read_training_rows();
   std::optional<Evaluation> read_evaluation_rows() const;
   models::Model open_model();
@@ -43,11 +44,11 @@ class Run {
   void load_starting_weights(models::ModelOptions start);
   void resume_engine();
   void make_objectives();
-  void obey_stop_signal();
+  void run_starting_model();
 
+  void obey_stop_signal();
   void prepare_steps();
   void announce() const;
-  void run_starting_model();
   void evaluate_at_start();
   int take_steps();
   StepReport take_step();
@@ -60,6 +61,7 @@ class Run {
   StepEnd agree_on_end(StepReport& step, int64_t own_peak_bytes);
   void end_report(report::Outcome::Status status, const std::string& error = "");
 
+  // These are in run_saving.cpp.
   void save_if_best();
   void save_result();
   void save_checkpoint_if_due(bool is_overdue);
