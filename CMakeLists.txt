@@ -43,7 +43,7 @@ shoal_layer(training/deepspeed TENSORS PUBLIC shoal::optim shoal::hub)
 shoal_layer(training/engine TENSORS PUBLIC shoal::zero shoal::planner shoal::checkpoint PRIVATE shoal::deepspeed)
 shoal_layer(training/interop TENSORS PUBLIC shoal::engine)
 shoal_layer(training/objectives TENSORS PUBLIC shoal::engine shoal::inference shoal::rewards)
-shoal_layer(training/memory TENSORS PUBLIC shoal::models shoal::zero shoal::planner)
+shoal_layer(training/memory TENSORS PUBLIC shoal::inference shoal::zero shoal::planner)
 shoal_layer(training/report PUBLIC shoal::config shoal::data shoal::hub PRIVATE OpenSSL::Crypto)
 shoal_embed(shoal_report src/shoal/training/report/page)
 shoal_layer(training/trainer TENSORS PUBLIC shoal::report shoal::objectives shoal::memory shoal::deepspeed

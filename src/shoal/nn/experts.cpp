@@ -86,18 +86,21 @@ void Experts::describe(Description& description, int64_t top_k) const {
   const int64_t hidden = output_width(down_->spec()), width = input_width(down_->spec());
   const double value = description.value_bytes();
   description.inactive_weights += 3 * (spec_.count - top_k) * width * hidden;
-  // Each visit saves the expert's input, its output, three intermediate tensors and the routing's indices.
-  description.save(top_k * (value * (2 * hidden + 3 * width) + 5 * kIndexBytes));
+  // Each visit saves the expert's output, its gate and up projections, and the routing's indices.
+  description.save(top_k * (value * (hidden + 2 * width) + 5 * kIndexBytes));
   for (const Weight* weight : {gate_up_, down_}) {
+    bool needs_input = !weight->is_packed_only();
     for (size_t part = 0; part < weight->parts().size(); ++part) {
       const LoraFactors* lora = weight->lora(part);
       if (lora == nullptr) continue;
+      needs_input = true;
       // LoRA saves its input in fp32 and that of its second factor, and a copy of that factor.
       const layout::TensorSpec& down = lora->down->spec();
       const int64_t rank = down.shape[0] / lora->experts;
       description.save(top_k * kFp32Bytes * ((value < kFp32Bytes ? down.shape[1] : 0) + rank));
       description.current().saved.fixed += kFp32Bytes * spec_.count * rank * weight->widths()[part];
     }
+    if (needs_input) description.save(top_k * value * input_width(weight->spec()));
   }
   // The outputs are weighted and summed in fp32.
   description.need_scratch(top_k *

@@ -13,8 +13,10 @@ from conftest import SHOAL
 from mock_hub import NAME, MockHub
 from runs import Run, shoal
 from tiny_models import write_rows
+from tokenizers import Tokenizer, models
 
 GIB = 2**30
+LETTERS = "".join(chr(0x4E00 + index) for index in range(7999))
 
 
 def shape(model_type, hidden=512, layers=8, heads=8, vocabulary=8000, **keys):
@@ -140,8 +142,14 @@ class Case:
 
     def __str__(self):
         words = [self.model, f"stage{self.stage}", f"ranks{self.ranks}", self.tokens, self.offload]
-        words += ["gpu" * self.gpu, *self.flags.replace("--", "").split()]
+        words += ["gpu" * self.gpu, *re.sub(r"--(reward-regex \S+)?", "", self.flags).split()]
         return "-".join(str(word) for word in words if word)
+
+
+def grpo(generations, new_tokens, flags=""):
+    """About half of the samples get the reward, so none has an advantage of 0 and is left out."""
+    sampling = f"--generations {generations} --max-new-tokens {new_tokens}"
+    return f"--objective grpo {sampling} --reward-regex ^[{LETTERS[0]}-{LETTERS[4000]}] {flags}"
 
 
 QUICK = [
@@ -150,6 +158,7 @@ QUICK = [
     Case(2, 1, 384, flags="--lora-rank 8"),
     Case(3, 2, 128, "super", "mixtral", "--activation-checkpointing"),
     Case(3, 2, 128, "cpu-all", gpu=True),
+    Case(2, 1, 64, flags=grpo(8, 16, "--lora-rank 8 --grad-accum 2")),
 ]
 GRID = [
     *(Case(stage, ranks, 1024 if stage + ranks == 4 else 64) for stage in range(4) for ranks in (1, 2, 3)),
@@ -188,6 +197,20 @@ GRID = [
     Case(3, 2, 512, "", "qwen2_moe", "--lora-rank 16 --quantize int8"),
     Case(3, 2, 512, flags="--lora-rank 16 --quantize int4", gpu=True),
     Case(2, 1, 1024, "cpu", "qwen3_5", gpu=True),
+    *(
+        Case(2, 1, 384, flags=f"--objective {objective} --micro-batch 2 {flags}")
+        for objective in ("dpo", "kto")
+        for flags in ("", "--lora-rank 16 --quantize int4")
+    ),
+    Case(2, 1, 192, flags=grpo(8, 64)),
+    Case(3, 2, 64, flags=grpo(4, 16, "--beta 0.1")),
+    Case(2, 2, 128, flags=grpo(8, 32, "--tensor-parallel 2")),
+    Case(2, 1, 128, "", "olmo2", grpo(8, 48, "--lora-rank 8 --grad-accum 4 --activation-checkpointing")),
+    Case(2, 1, 128, "", "qwen2_moe", grpo(8, 32, "--lora-rank 8 --quantize int4 --beta 0.1")),
+    Case(2, 1, 64, "", "qwen3_5", grpo(8, 16, "--lora-rank 8")),
+    Case(2, 1, 320, "", "gemma3", grpo(8, 16, "--lora-rank 8 --lora-train-full o_proj --beta 0.1")),
+    Case(3, 2, 64, flags=grpo(4, 16, "--beta 0.1 --grad-accum 2"), gpu=True),
+    Case(2, 1, 512, flags="--lora-rank 16 --lora-dora --quantize int4"),
 ]
 
 
@@ -211,6 +234,32 @@ def write_config(path, **sections):
 def rows_of(tmp_path, *lengths):
     rows = [{"input_ids": [(7 * row + at) % 2000 for at in range(n)]} for row, n in enumerate(lengths)]
     return write_rows(tmp_path / "rows.jsonl", rows)
+
+
+def write_tokenizer(folder):
+    """Each of LETTERS is a token."""
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(LETTERS)}, []))
+    tokenizer.add_special_tokens(["<eos>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_config(folder / "tokenizer_config.json", eos_token="<eos>")
+
+
+def rows_for(tmp_path, case, model):
+    """Rows as long as the plan takes them to be."""
+    given = dict(re.findall(r"--(objective|max-new-tokens) (\S+)", case.flags))
+    if not given:
+        return rows_of(tmp_path, *[case.tokens] * 24)
+    write_tokenizer(model)
+
+    def row(index):
+        text = LETTERS[index : index + case.tokens]
+        if given["objective"] == "grpo":
+            return {"prompt": text[int(given["max-new-tokens"]) :]}
+        if given["objective"] == "dpo":
+            return {"prompt": text[0], "chosen": text[2:], "rejected": text[:-2]}
+        return {"prompt": text[0], "completion": text[2:], "label": index % 2 == 0}
+
+    return write_rows(tmp_path / "rows.jsonl", [row(index) for index in range(24)])
 
 
 def plan_text(*arguments):
@@ -240,8 +289,9 @@ def test_the_plan_is_within_a_tenth_of_the_measured_peak(tmp_path, case, record_
     flags = ["--config", config, "--ranks", case.ranks, "--seq-len", case.tokens, *case.flags.split()]
     predicted = plan("--model", model, *flags, "--device", "gpu" if case.gpu else "cpu")
 
-    flags += ["--model", start(tmp_path, model) if "lora" in case.flags else model]
-    flags += ["--data", rows_of(tmp_path, *[case.tokens] * 24), "--output", tmp_path / "out"]
+    if "lora" in case.flags or "objective" in case.flags:
+        model = start(tmp_path, model)
+    flags += ["--model", model, "--data", rows_for(tmp_path, case, model), "--output", tmp_path / "out"]
     env = {"SHOAL_ACCELERATOR": "simulated", "SHOAL_SIMULATED_MIB": "4096"} if case.gpu else {}
     steps = 4 if "zenflow" in case.offload else 2
     run = Run(tmp_path / "out", shoal("train", *flags, "--steps", steps, env=env))
@@ -263,6 +313,22 @@ def test_a_70b_model_on_1024_ranks_follows_zeros_formulas(tmp_path, stage, whole
     state = sum(answer["parts"][name]["device_bytes"] for name in ("weights", "gradients", "optimizer"))
     assert state == pytest.approx(PARAMETERS_70B * (whole + sharded / 1024))
     assert answer["disk_bytes"] == 0
+
+
+def test_grpo_adds_a_reference_and_a_cache_that_shrinks_to_fit(tmp_path):
+    flags = ["--model", write_model(tmp_path / "model", LLAMA_70B), "--objective", "grpo", "--seq-len", 1024]
+
+    def part(name, *more):
+        return plan(*flags, *more)["parts"][name]["host_bytes"]
+
+    assert part("weights", "--beta", 0.1) == 2 * part("weights") == 4 * PARAMETERS_70B
+    flags += ["--lora-rank", 8, "--quantize", "int4", "--activation-checkpointing"]
+    assert part("weights", "--beta", 0.1) == part("weights")
+    tokens = 4 * (512 + 8 * 512)  # A prompt's samples share its keys and values.
+    assert part("sampler", "--grad-accum", 4) == pytest.approx(tokens * 80 * 2 * 8 * 128 * 2, rel=0.05)
+    flags += ["--generations", 2, "--max-new-tokens", 8, "--grad-accum", 64]
+    assert part("sampler", "--host-memory", "64GB") < 0.4 * (64e9 - part("weights")) < part("sampler")
+    assert "--reward COMMAND" in plan_text(*flags, "--host-memory", "64GB")
 
 
 def test_offload_moves_the_state_and_touches_no_folder(tmp_path):
@@ -335,6 +401,8 @@ def test_the_printed_command_trains_within_the_budget(tmp_path):
         ("--host-memory 24GBs", "write a size"),
         ("--host-memory 24GB --device gpu", "needs --device-memory"),
         ("--ranks 3 --hosts 2", "does not divide 3 ranks"),
+        ("--objective grpo --seq-len 512", "leaves no room for a prompt"),
+        ("--generations 4", "is for --objective grpo"),
         ("--freeze nothing", "matches no parameter"),
     ],
 )

@@ -57,11 +57,14 @@ class Case:
         assert_matches(run, reference.train(self.for_peft))
         return run
 
+    def oracle(self, run):
+        return reference.load(self.for_peft.model, run.output).eval()
+
     def check_serving(self, run, *flags):
         """The plain forms round no tokens, so only the weights could differ."""
         with pytest.MonkeyPatch.context() as context:
             context.setenv("SHOAL_KERNELS", "plain")
-            assert_generates_as(reference.load(self.for_peft.model, run.output), run.output, PROMPTS, *flags)
+            assert_generates_as(self.oracle(run), run.output, PROMPTS, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +125,7 @@ def test_what_the_adapter_changes_is_served_and_exported_as_trained(case_of, tmp
     run = case.check(tmp_path, SHARDED)
     case.check_serving(run)
     shoal("export", run.output, tmp_path / "merged")
-    assert_generates_as(reference.load(case.for_peft.model, run.output), tmp_path / "merged", PROMPTS)
+    assert_generates_as(case.oracle(run), tmp_path / "merged", PROMPTS)
 
 
 @pytest.mark.parametrize("family", cases(["llama_biased", "gpt2", "deepseek_v3"], ["llama_biased"]))
@@ -134,7 +137,7 @@ def test_dora_takes_its_norms_from_the_codes(case_of, tmp_path, family):
     run = case.check(tmp_path, SPLIT)
     case.check_serving(run, "--tensor-parallel", 2)
     shoal("export", run.output, tmp_path / "merged")
-    assert_generates_as(reference.load(case.for_peft.model, run.output), tmp_path / "merged", PROMPTS)
+    assert_generates_as(case.oracle(run), tmp_path / "merged", PROMPTS)
 
 
 @pytest.mark.parametrize("family", cases(["llama_biased", "qwen2_moe", "gpt_oss"], ["llama_biased"]))
@@ -202,12 +205,12 @@ def test_the_server_holds_the_base_as_the_adapter_remembers(over_text):
     base, adapter = over_text
     asked = {"prompt": PROMPTS[1], "max_tokens": 4, "temperature": 0, "logprobs": 0}
     with serving(adapter) as server:
-        served = server.client.completions.create(model=NAME, **asked).choices[0].logprobs.token_logprobs
+        served = server.ask("/v1/completions", {"model": NAME, **asked})[1]["choices"][0]["logprobs"]
     rounded, dense = (
         generate(base, PROMPTS[1:], 4, "--quantize", kind).replies[0] for kind in ("int4", "none")
     )
-    assert served == pytest.approx(rounded.logprobs, abs=1e-6)
-    assert served != pytest.approx(dense.logprobs, abs=1e-3)
+    assert served["token_logprobs"] == pytest.approx(rounded.logprobs, abs=1e-6)
+    assert served["token_logprobs"] != pytest.approx(dense.logprobs, abs=1e-3)
 
 
 @pytest.mark.exhaustive

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "shoal/backend/comm/world.h"
 #include "shoal/core/log.h"
@@ -105,6 +106,22 @@ void add_data_flags(CLI::App& command, std::vector<fs::path>& files, trainer::Ro
       ->delimiter(',')
       ->type_name("NAME,...");
   add_chat_template_flag(command, rows.chat_template);
+}
+
+report::Command typed_command(const CLI::App& flags, const std::string& program) {
+  std::error_code removed;  // The working folder may be gone.
+  report::Command command{program, fs::current_path(removed)};
+  std::set<const CLI::Option*> seen;
+  for (const CLI::Option* option : flags.parse_order()) {
+    if (!seen.insert(option).second) continue;
+    for (const std::string& value : option->results()) {
+      const bool is_switch = option->get_items_expected_min() == 0;
+      // A switch may also be given a value, as in --keep-best=false.
+      if (is_switch && !option->as<bool>()) continue;
+      command.flags.push_back({option->get_name(), is_switch ? std::nullopt : std::optional(value)});
+    }
+  }
+  return command;
 }
 
 RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,

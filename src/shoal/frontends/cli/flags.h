@@ -45,6 +45,9 @@ void add_quantize_flag(CLI::App& command, models::QuantizationChoice& quantizati
 void add_chat_template_flag(CLI::App& command, std::optional<fs::path>& file);
 void add_data_flags(CLI::App& command, std::vector<fs::path>& files, trainer::RowOptions& rows);
 
+// Returns the flags that were given, once they have been parsed.
+report::Command typed_command(const CLI::App& flags, const std::string& program);
+
 // Returns this process's rank. If `flag` asked for `count` ranks and no launcher has started them, it runs
 // them instead, and then ends the command with their exit code.
 RankInfo start_or_join_ranks(std::string_view flag, std::optional<int> count,

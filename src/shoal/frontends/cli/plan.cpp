@@ -13,6 +13,7 @@
 #include "shoal/frontends/cli/training_flags.h"
 #include "shoal/frontends/launch/routes.h"
 #include "shoal/training/memory/fit.h"
+#include "shoal/training/trainer/grpo_setup.h"
 #include "shoal/training/trainer/objective.h"
 
 namespace shoal::cli {
@@ -63,6 +64,24 @@ memory::Job describe_job(const PlanCommand& command) {
           threads_for_rank({.world_size = ranks, .local_size = local_ranks})};
 }
 
+// Makes every row as long as it may be.
+void set_rows(const trainer::TrainOptions& options, const nn::ModelConfig& config,
+              const memory::Inventory& model, memory::Job& job) {
+  const int64_t limit = trainer::row_length_limit(options.rows, config);
+  // Each of a pair's two replies may fill --seq-len, but a run refuses rows that are longer than a step.
+  const int64_t longest = limit * (options.rows.objective == data::ObjectiveKind::Dpo ? 2 : 1);
+  job.rows.longest = std::min<double>(longest, job.settings.batch_tokens.value_or(longest));
+  if (options.rows.objective == data::ObjectiveKind::Grpo) {
+    const trainer::ObjectiveOptions& grpo = options.objective;
+    const double prompt = limit - grpo.max_new_tokens;
+    require(prompt > 0, "--max-new-tokens is ", grpo.max_new_tokens,
+            ", which leaves no room for a prompt in ", limit, " tokens; lower it, or raise --seq-len");
+    memory::set_sampling(model, {grpo.generations, grpo.max_new_tokens, grpo.beta > 0, {prompt, prompt}},
+                         job);
+  }
+  job.rows.typical = job.rows.longest;
+}
+
 memory::Choice choose(const PlanCommand& command, const memory::Inventory& model, const memory::Job& job) {
   memory::Capacity capacity = memory::disk_capacity(job.settings.offload, command.nvme_path);
   if (command.disk_space) capacity = {.disk = *command.disk_space, .swap_folder = capacity.swap_folder};
@@ -111,7 +130,9 @@ void print_table(const memory::Footprint& footprint, const memory::Job& job) {
     print_row(label, cell(bytes.host), cell(bytes.device), cell(bytes.disk));
   };
   print_row("", "host", "device", "disk");
-  for (const auto& [name, bytes] : footprint.by_name()) print_bytes(name, bytes);
+  for (const auto& [name, bytes] : footprint.by_name()) {
+    if (name != "sampler" || job.sampling) print_bytes(name, bytes);
+  }
   const memory::Bytes total = footprint.total();
   print_bytes("largest rank", total);
   const double ranks = job.ranks_per_host;
@@ -126,19 +147,17 @@ std::string dump(const Json& value, int indent) {
 
 void run(PlanCommand& command, const CLI::App& flags) {
   trainer::TrainOptions& options = command.options;
+  options.command = typed_command(flags, "shoal");
   trainer::apply_objective(options);
   options.model.tuning.lora = command.lora.resolve();
   const bool on_gpu = plans_for_gpu(command);
   memory::Job job = describe_job(command);
-  const models::ModelMetadata metadata(options.model, options.quantization, job.settings.dtype);
-  // Each of a pair's two replies may fill --seq-len, but a run refuses rows that are longer than a step.
-  const int64_t longest = trainer::row_length_limit(options.rows, metadata.config) *
-                          (options.rows.objective == data::ObjectiveKind::Dpo ? 2 : 1);
-  const double length = std::min<double>(longest, job.settings.batch_tokens.value_or(longest));
-  job.rows = {length, length};
-  const memory::Inventory model(metadata, job.settings, on_gpu, /*quiet=*/false);
-  const memory::Choice choice =
-      command.has_budget() ? choose(command, model, job) : memory::Choice{job, memory::predict(model, job)};
+  const models::ModelMetadata metadata(trainer::with_shared_base(options, job.settings.dtype),
+                                       options.quantization, job.settings.dtype);
+  const memory::Inventory model(metadata, job.settings, options.rows.objective, on_gpu, /*quiet=*/false);
+  set_rows(options, metadata.config, model, job);
+  const memory::Choice choice = command.has_budget() ? choose(command, model, job)
+                                                     : memory::Choice{job, memory::predict(model, job, {})};
   const int64_t trainable = std::reduce(model.trainable_parameters.begin(), model.trainable_parameters.end());
 
   Json answer = to_json(choice.footprint.total());
@@ -169,7 +188,9 @@ void run(PlanCommand& command, const CLI::App& flags) {
               << job.ranks_per_host << ' ';
   }
   std::cout << "shoal train --config ds_config.json "
-            << launch::shell_line(flags_for_train(flags, choice.job)) << " --data FILE --output FOLDER\n";
+            << launch::shell_line(flags_for_train(flags, choice.job))
+            << (job.sampling && options.objective.rewards.empty() ? " --reward COMMAND" : "")
+            << " --data FILE --output FOLDER\n";
 }
 
 void add_machine_flags(CLI::App& group, PlanCommand& command) {
@@ -200,7 +221,11 @@ void add_plan(CLI::App& app) {
   flags.add_option("--seq-len", options.rows.seq_len, "The tokens of each row")
       ->check(at_least(2))
       ->capture_default_str();
+  flags.option_defaults()->group("Objective");
   add_objective_flag(flags, options.rows);
+  add_objective_settings(flags, options.objective);
+  flags.option_defaults()->group("GRPO");
+  add_grpo_flags(flags, options.objective);
   flags.option_defaults()->group(kOwnGroup);
   add_machine_flags(flags, *command);
   flags.option_defaults()->group("Settings");

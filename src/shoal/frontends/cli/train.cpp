@@ -1,5 +1,3 @@
-#include <set>
-
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/comm/world.h"
 #include "shoal/core/resources.h"
@@ -69,22 +67,6 @@ void add_saving_flags(CLI::App& group, trainer::TrainOptions& options) {
       ->excludes(resume);
 }
 
-report::Command typed_command(const CLI::App& flags, const std::string& program) {
-  std::error_code removed;  // The working folder may be gone.
-  report::Command command{program, fs::current_path(removed)};
-  std::set<const CLI::Option*> seen;
-  for (const CLI::Option* option : flags.parse_order()) {
-    if (!seen.insert(option).second) continue;
-    for (const std::string& value : option->results()) {
-      const bool is_switch = option->get_items_expected_min() == 0;
-      // A switch may also be given a value, as in --keep-best=false.
-      if (is_switch && !option->as<bool>()) continue;
-      command.flags.push_back({option->get_name(), is_switch ? std::nullopt : std::optional(value)});
-    }
-  }
-  return command;
-}
-
 void run(TrainCommand& command, const std::vector<std::string>& arguments) {
   const trainer::TrainOptions& options = command.options;
   require(options.eval_split || !options.eval_data.empty() ||
@@ -92,6 +74,9 @@ void run(TrainCommand& command, const std::vector<std::string>& arguments) {
           options.keep_best ? "--keep-best" : "--eval-every",
           " needs rows to evaluate; add --eval-data or --eval-split");
   trainer::apply_objective(command.options);
+  require(
+      options.rows.objective != data::ObjectiveKind::Grpo || !options.objective.rewards.empty(),
+      "--objective grpo needs a reward; give --reward, --reward-exact, --reward-number or --reward-regex");
   command.options.model.tuning.lora = command.lora.resolve();
   if (!command.ranks && !rank_from_environment()) command.ranks = options.flags.tensor_parallel;
   const RankInfo rank = start_or_join_ranks("--ranks", command.ranks, arguments);

@@ -154,7 +154,7 @@ std::optional<std::string> least_shortage(const Inventory& model, const Job& giv
   std::pair<double, double> least;
   for (const Choice& layout : layouts_for(model, given, capacity)) {
     const Job job = with_micro_batch(layout.job, 1, true);
-    const Footprint footprint = predict(model, job);
+    const Footprint footprint = predict(model, job, capacity);
     std::optional<std::string> shortage = find_shortage(footprint, job, capacity, kAdviceMargin);
     if (!shortage) return std::nullopt;
     const Bytes bytes = footprint.total();
@@ -239,21 +239,19 @@ std::optional<std::string> find_shortage(const Footprint& footprint, const Job& 
   return std::nullopt;
 }
 
-int64_t whole_bytes(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
-
 std::optional<Choice> fastest_that_fits(const Inventory& model, const Job& job, const Capacity& capacity) {
   std::optional<Choice> fastest;
   double least_seconds = 0;
   for (const Choice& layout : layouts_for(model, job, capacity)) {
     // The time estimate reads only the model state's placement, which is the same for every micro-batch size.
-    const Footprint smallest = predict(model, with_micro_batch(layout.job, 1, true));
+    const Footprint smallest = predict(model, with_micro_batch(layout.job, 1, true), capacity);
     if (find_shortage(smallest, job, capacity, kAdviceMargin)) continue;
     for (const bool checkpointing : {false, true}) {
       for (const int64_t size : micro_batches_for(model, job)) {
         Choice choice{with_micro_batch(layout.job, size, checkpointing), smallest, layout.changes_offload};
         const double seconds = seconds_per_step(model, choice);
         if (fastest && seconds >= least_seconds) continue;
-        choice.footprint = predict(model, choice.job);
+        choice.footprint = predict(model, choice.job, capacity);
         if (find_shortage(choice.footprint, job, capacity, kAdviceMargin)) continue;
         fastest = std::move(choice);
         least_seconds = seconds;
@@ -267,7 +265,7 @@ int64_t fitting_micro_batch_tokens(const Inventory& model, const Job& job, const
   const std::vector<int64_t> sizes = micro_batches_for(model, job);
   return *std::find_if(sizes.begin(), sizes.end() - 1, [&](int64_t size) {
     const Job smaller = with_micro_batch(job, size, false);
-    return !find_shortage(predict(model, smaller), smaller, capacity, kAdviceMargin);
+    return !find_shortage(predict(model, smaller, capacity), smaller, capacity, kAdviceMargin);
   });
 }
 
@@ -298,7 +296,9 @@ std::string explain_no_fit(const Inventory& model, const Job& job, const Capacit
     text += concat("It would fit on ", larger.ranks / job.ranks_per_host, " such hosts. ");
     break;
   }
-  return text + "--lora-rank, --quantize with it, --freeze and a shorter --seq-len need less.";
+  return concat(text, "--lora-rank, --quantize with it, --freeze and ",
+                job.sampling ? "a lower --generations or --max-new-tokens" : "a shorter --seq-len",
+                " need less.");
 }
 
 }  // namespace shoal::memory

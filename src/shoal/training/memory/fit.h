@@ -1,6 +1,5 @@
 #pragma once
 
-#include <limits>
 #include <optional>
 #include <string>
 
@@ -9,18 +8,6 @@
 
 // Checks whether a job fits in the memory that is available, and searches for settings under which it does.
 namespace shoal::memory {
-
-// The memory that a job may use, in bytes. The host's memory and the disk are shared by the ranks of one
-// host.
-struct Capacity {
-  static constexpr double kUnlimited = std::numeric_limits<double>::infinity();
-
-  double host = kUnlimited;
-  double device = kUnlimited;  // For each rank.
-  double disk = kUnlimited;
-  fs::path swap_folder;         // The default for a job that has no nvme_path.
-  bool disk_is_memory = false;  // The swap folder is on a tmpfs.
-};
 
 // The free space where these settings swap, or else in `fallback`. Neither folder need exist yet.
 Capacity disk_capacity(const config::OffloadSettings& offload, const fs::path& fallback);
@@ -35,9 +22,6 @@ std::optional<std::string> find_shortage(const Footprint& footprint, const Job& 
 // fail.
 inline constexpr double kRefusalMargin = 0.8;
 inline constexpr double kAdviceMargin = 1.15;
-
-// Converts to an integer, and clamps sizes that would overflow it.
-int64_t whole_bytes(double bytes);
 
 struct Choice {
   Job job;

@@ -6,6 +6,8 @@
 
 #include "shoal/backend/comm/local/region.h"
 #include "shoal/backend/ops/head_loss.h"
+#include "shoal/core/parallel.h"
+#include "shoal/inference/limits.h"
 #include "shoal/training/zero/update.h"
 
 namespace shoal::memory {
@@ -39,13 +41,14 @@ class FootprintCalculator {
         job_(job),
         policy_(policy_of(model, job)),
         optimizer_(job.settings.optimizer),
-        value_(bytes_of(policy_.dtype)),
         gathered_(model.units.size()),
         unreduced_(model.units.size() + 1),
         tokens_(tokens_of(model, job)),
-        pairs_(std::pow(job.rows.longest, 2) + (tokens_ - job.rows.longest) * job.rows.typical) {}
+        pairs_(job.sampling
+                   ? tokens_ * (job.sampling->prompts.longest + job.sampling->max_new_tokens)
+                   : std::pow(job.rows.longest, 2) + (tokens_ - job.rows.longest) * job.rows.typical) {}
 
-  Footprint predict() {
+  Footprint predict(const Capacity& capacity) {
     const std::vector<Tier> tiers = policy_.state_tiers(model_.trainable_parameters);
     for (size_t unit = 0; unit < tiers.size(); ++unit) add_model_state(unit, tiers[unit]);
     in(Tier::Device, result_.weights) += model_.packed_bytes;
@@ -56,6 +59,7 @@ class FootprintCalculator {
     in(Tier::Device, result_.buffers) += peak.buffers;
     result_.buffers.host += policy_.swap_buffer_bytes();
     result_.program.host = program_bytes();
+    if (job_.sampling) add_sampler(*job_.sampling, peak.activations + peak.buffers, capacity);
     return result_;
   }
 
@@ -108,7 +112,7 @@ class FootprintCalculator {
   Transient forward_backward_peak() const {
     const nn::Activations& root = model_.units.front().activations;
     const double root_buffers = gathered_[0] + unreduced_[0];
-    const double input = value_ * model_.hidden_size * tokens_;
+    const double input = bytes_of(model_.activation_dtype) * model_.hidden_size * tokens_;
     double kept = root.saved.at(tokens_, pairs_);
     // The embeddings' backward comes last, when the layers have freed what they saved.
     Transient peak{kept + root.scratch.per_token * tokens_, root_buffers};
@@ -152,6 +156,58 @@ class FootprintCalculator {
     return peak;
   }
 
+  // The sampler frees everything before the trainer's pass, so the two use the same `training_bytes` in turn.
+  // The exception is the CPU's KV cache, which is mapped beside the pages that the host arena keeps.
+  void add_sampler(const Sampling& sampling, double training_bytes, const Capacity& capacity) {
+    if (sampling.needs_reference && !model_.is_own_reference) {
+      in(Tier::Device, result_.weights) += model_.packed_bytes + model_.repacked_bytes;
+    }
+    const double data_ranks = policy_.mesh.size(layout::kDataAxes);
+    const double prompts = std::min(static_cast<double>(job_.settings.micro_batch) * job_.settings.grad_accum,
+                                    std::ceil(sampling.prompts.count / data_ranks));
+    const inference::Limits limits = sampler_limits(capacity);
+    const double sequences = std::min<double>(limits.sequences, prompts * sampling.generations);
+    const double cache = cache_bytes(sampling, sequences, limits);
+
+    // A pass holds one layer's tensors at a time, and a row of logits for each sequence.
+    const double tokens =
+        std::min<double>(limits.prompt_budget, prompts * sampling.prompts.longest + sequences);
+    double layer = 0;
+    for (size_t unit = 1; unit < model_.units.size(); ++unit) {
+      layer = std::max(layer, model_.units[unit].activations.saved.per_token * tokens + 2 * gathered_[unit]);
+    }
+    const double own = model_.repacked_bytes + gathered_[0] + layer +
+                       kFp32Bytes * sequences * model_.generation.vocabulary_size;
+    in(Tier::Device, result_.sampler) = policy_.on_gpu ? std::max(0.0, own + cache - training_bytes)
+                                                       : std::max(0.0, own - training_bytes) + cache;
+  }
+
+  // As objectives::GrpoSampler does, this offers the scheduler half of the memory that is free at the start.
+  inference::Limits sampler_limits(const Capacity& capacity) const {
+    const Bytes state = result_.total(/*margin=*/0);
+    const double free_bytes =
+        policy_.on_gpu ? capacity.device - state.device : capacity.host / job_.ranks_per_host - state.host;
+    return inference::choose_limits(
+        model_.generation, {}, {job_.threads, whole_bytes(std::max(0.0, free_bytes / 2)), policy_.on_gpu});
+  }
+
+  // The blocks of the running sequences at their greatest length. The CPU's cache takes memory only where it
+  // is written, and a prompt's samples share its blocks unless the model has recurrent layers.
+  double cache_bytes(const Sampling& sampling, double sequences, const inference::Limits& limits) const {
+    const layout::CacheSize& each = model_.generation.cache_bytes;
+    const double prompt = sampling.prompts.longest / layout::kBlockTokens;
+    const double reply = ceil_div(sampling.max_new_tokens, layout::kBlockTokens) + 1;
+    const bool shares = !policy_.on_gpu && each.states == 0;
+    const double wanted =
+        (shares ? std::ceil(sequences / sampling.generations) : sequences) * prompt + sequences * reply;
+    const double blocks = std::min(wanted, std::max<double>(limits.cache.blocks, prompt + reply));
+    const double in_windows =
+        limits.window ? sequences * inference::blocks_in_window(*limits.window) + limits.spare.sliding_blocks
+                      : 0;
+    return blocks * each.blocks + std::min(blocks, in_windows) * each.sliding_blocks +
+           (sequences + limits.spare.states) * each.states;
+  }
+
   double program_bytes() const {
     if (policy_.on_gpu) return kProgramBytes + kGpuRuntimeBytes;
     // Every rank maps the shared-memory region, but the host stores it only once.
@@ -164,7 +220,6 @@ class FootprintCalculator {
   const Job& job_;
   zero::Policy policy_;
   optim::Optimizer optimizer_;
-  double value_;                              // Bytes of one weight.
   std::vector<double> gathered_, unreduced_;  // By unit: the unsharded bytes that exist only while it runs.
   double tokens_, pairs_;
   Footprint result_;
@@ -175,18 +230,29 @@ class FootprintCalculator {
 Bytes Footprint::total(double margin) const {
   const auto sum = [&](double Bytes::* tier) {
     return weights.*tier + gradients.*tier + optimizer.*tier +
-           margin * (activations.*tier + buffers.*tier + program.*tier);
+           margin * (activations.*tier + buffers.*tier + program.*tier + sampler.*tier);
   };
   return {sum(&Bytes::host), sum(&Bytes::device), sum(&Bytes::disk)};
 }
 
-std::array<std::pair<std::string_view, Bytes>, 6> Footprint::by_name() const {
+std::array<std::pair<std::string_view, Bytes>, 7> Footprint::by_name() const {
   return {{{"weights", weights},
            {"gradients", gradients},
            {"optimizer", optimizer},
            {"activations", activations},
            {"buffers", buffers},
+           {"sampler", sampler},
            {"program", program}}};
+}
+
+int64_t whole_bytes(double bytes) { return static_cast<int64_t>(std::min(bytes, 0x1p62)); }
+
+void set_sampling(const Inventory& model, const Sampling& sampling, Job& job) {
+  const double copies = model.shares_prompts ? 1 : sampling.generations;
+  const double samples = sampling.generations * sampling.max_new_tokens;
+  const Rows& prompts = sampling.prompts;
+  job.rows = {copies * prompts.longest + samples, copies * prompts.typical + samples / 2, prompts.count};
+  job.sampling = sampling;
 }
 
 zero::Policy policy_of(const Inventory& model, const Job& job) {
@@ -209,8 +275,8 @@ double tokens_of(const Inventory& model, const Job& job) {
   return std::max(rows.longest, std::min({share, limit, with_others(*settings.batch_tokens)}));
 }
 
-Footprint predict(const Inventory& model, const Job& job) {
-  return FootprintCalculator(model, job).predict();
+Footprint predict(const Inventory& model, const Job& job, const Capacity& capacity) {
+  return FootprintCalculator(model, job).predict(capacity);
 }
 
 }  // namespace shoal::memory

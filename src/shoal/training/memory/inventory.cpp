@@ -1,6 +1,7 @@
 #include "shoal/training/memory/inventory.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace shoal::memory {
 namespace {
@@ -31,11 +32,26 @@ void add_tensor(Inventory::Unit& unit, const TensorSpec& spec) {
   }
 }
 
+// The memory of the parameters that have a dense form, once Model::pack_trained has copied them.
+double count_repacked_bytes(const nn::ParameterTable& table, DType dtype) {
+  double bytes = 0;
+  for (const TensorSpec& spec : table.specs()) {
+    if (table.is_packed_only(spec.name)) continue;
+    const bool in_fp32 = spec.keeps_fp32 || nn::is_lora_tensor(spec.name) ||
+                         (table.adapter() != nullptr && table.adapter()->changes_table(spec.name));
+    bytes += spec.elements() * bytes_of(in_fp32 ? DType::Fp32 : dtype);
+  }
+  return bytes;
+}
+
 }  // namespace
 
-Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings, bool on_gpu,
-                     bool quiet)
-    : on_gpu(on_gpu), hidden_size(model.config.hidden_size) {
+Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings,
+                     data::ObjectiveKind objective, bool on_gpu, bool quiet)
+    : on_gpu(on_gpu),
+      // On the CPU, GRPO's trainer computes as its sampler does; see nn::Batch::rounds_as_generation.
+      activation_dtype(objective == data::ObjectiveKind::Grpo && !on_gpu ? DType::Fp32 : settings.dtype),
+      hidden_size(model.config.hidden_size) {
   const int ranks = settings.tensor_parallel;
   const tensor_parallel::Plan split = models::plan_split(model.config, ranks, settings.partition, quiet);
   const int rank =
@@ -43,7 +59,7 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
           ? 0
           : find_largest_rank(nn::Decoder(model.config, model.tuning).parameters().specs(), split, ranks);
   const nn::Decoder decoder(model.config, model.tuning, {.plan = split, .rank = rank});
-  const nn::Description description = decoder.describe(settings.dtype, on_gpu);
+  const nn::Description description = decoder.describe(activation_dtype, on_gpu);
   const TensorSpec& head = *decoder.parameters().find(model.config.head_weight());
   head_ids = head.shape[0];
   shares_prompts = decoder.shares_prefixes(model.config.max_positions);
@@ -68,6 +84,21 @@ Inventory::Inventory(const models::ModelMetadata& model, const config::TrainSett
         std::min(nn::input_width(spec) * nn::output_width(spec), ops::kDequantizedGpuElements);
     dequantized_bytes = std::max<double>(dequantized_bytes, block * bytes_of(format.dtype));
   }
+
+  repacked_bytes = count_repacked_bytes(table, settings.dtype);
+  is_own_reference =
+      table.adapter() != nullptr && table.adapter()->keeps_base() && model.tuning.saved_adapter.empty();
+  const nn::PackedFormat sampled{settings.dtype, table.base_quantization()};
+  const DType cache_dtype = on_gpu ? settings.dtype : decoder.cache_dtype(sampled, table.lora().has_value());
+  const nn::CacheSpec& cache = description.cache;
+  generation = {
+      .vocabulary_size = model.config.vocabulary_size,
+      .max_positions = model.config.max_positions,
+      .weight_count = std::llround(multiplies_per_token) + description.inactive_weights,
+      .multiplies_per_token = std::llround(multiplies_per_token),
+      .cache_bytes = {layout::kBlockTokens * cache.bytes_per_token(cache_dtype),
+                      layout::kBlockTokens * cache.sliding_bytes_per_token(cache_dtype), cache.state_bytes()},
+      .window = cache.window()};
 
   bool gradients_flow = decoder.trains_embeddings();
   for (const nn::UnitSpec& members : table.units()) {

@@ -2,7 +2,9 @@
 
 #include <vector>
 
+#include "shoal/inference/model_runner.h"
 #include "shoal/io/config/settings.h"
+#include "shoal/io/data/objective.h"
 #include "shoal/models/metadata.h"
 
 namespace shoal::memory {
@@ -25,13 +27,14 @@ struct Inventory {
   };
 
   // Uses only the dtype and the tensor-parallel settings. `quiet` suppresses the warnings about the split.
-  Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings, bool on_gpu,
-            bool quiet);
+  Inventory(const models::ModelMetadata& model, const config::TrainSettings& settings,
+            data::ObjectiveKind objective, bool on_gpu, bool quiet);
 
   bool on_gpu;
+  DType activation_dtype;
   std::vector<Unit> units;  // The root unit, then the layers.
   double hidden_size;
-  bool shares_prompts = false;  // Whether a pair's prompt runs once, however long its replies are.
+  bool shares_prompts = false;  // Whether a prompt runs once for all its completions, however long.
   double head_ids = 0;          // The part of the vocabulary whose logits this rank computes.
   double logit_chunks = 1;      // How many chunks of logits the loss holds at once.
   double multiplies_per_token = 0;
@@ -40,6 +43,11 @@ struct Inventory {
   double packed_elements = 0;
   double packed_bytes = 0;
   double dequantized_bytes = 0;  // The largest block of it that a GPU widens for a product.
+
+  // These are for GRPO's sampler.
+  inference::ModelInfo generation{};  // Only the fields that size the KV cache and the batches are set.
+  double repacked_bytes = 0;          // What it packs at each step: all but that frozen base.
+  bool is_own_reference = false;      // Whether turning the adapter off gives the starting model.
 
   // These are totals over all tensor-parallel ranks.
   int64_t parameters = 0;

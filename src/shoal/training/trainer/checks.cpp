@@ -51,9 +51,10 @@ memory::Capacity installed_memory(comm::Communicator& world) {
 // A glob or rule may name tensors that only the weight files have, and then there is no inventory. If it is
 // really wrong, opening those files will report it.
 std::optional<memory::Inventory> take_inventory(const models::ModelMetadata& model,
-                                                const config::TrainSettings& settings) {
+                                                const config::TrainSettings& settings,
+                                                data::ObjectiveKind objective) {
   try {
-    return memory::Inventory(model, settings, !accelerator::device().is_cpu(), /*quiet=*/true);
+    return memory::Inventory(model, settings, objective, !accelerator::device().is_cpu(), /*quiet=*/true);
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -61,16 +62,15 @@ std::optional<memory::Inventory> take_inventory(const models::ModelMetadata& mod
 
 memory::Job job_of(const TrainOptions& options, const config::TrainSettings& settings,
                    const memory::Inventory& model, const data::Dataset& data, int ranks) {
-  // In GRPO a prompt comes with its samples, of which a typical one is taken to be half as long as it may be.
-  const auto samples =
-      static_cast<double>(options.rows.objective == data::ObjectiveKind::Grpo
-                              ? options.objective.generations * options.objective.max_new_tokens
-                              : 0);
-  memory::Job job{settings,
-                  options.activation_checkpointing,
-                  {static_cast<double>(data.longest_row()) + samples, data.mean_row() + samples / 2,
-                   static_cast<double>(data.size())},
-                  ranks};
+  memory::Job job{
+      settings,
+      options.activation_checkpointing,
+      {static_cast<double>(data.longest_row()), data.mean_row(), static_cast<double>(data.size())},
+      ranks};
+  if (data.objective() == data::ObjectiveKind::Grpo) {
+    const ObjectiveOptions& grpo = options.objective;
+    memory::set_sampling(model, {grpo.generations, grpo.max_new_tokens, grpo.beta > 0, job.rows}, job);
+  }
   if (data.objective() != data::ObjectiveKind::Dpo || model.shares_prompts) return job;
   // Each reply has its own copy of the prompt, which the data set counts once.
   for (int64_t row = 0; row < data.size(); ++row) {
@@ -152,7 +152,7 @@ bool is_new_padding(const models::Model& model, const layout::TensorSpec& head, 
 int64_t choose_micro_batch_tokens(const TrainOptions& options, const config::TrainSettings& settings,
                                   const models::ModelMetadata& model, const data::Dataset& data,
                                   comm::Communicator& world) {
-  const std::optional<memory::Inventory> inventory = take_inventory(model, settings);
+  const std::optional<memory::Inventory> inventory = take_inventory(model, settings, data.objective());
   if (!inventory) return settings.micro_batch_tokens.value_or(data.longest_row());
   memory::Job job = job_of(options, settings, *inventory, data, world.size());
   measure_hosts(job, options.output, world);  // Only for the ranks per host and the threads.
@@ -164,12 +164,12 @@ int64_t choose_micro_batch_tokens(const TrainOptions& options, const config::Tra
 
 void check_memory(const TrainOptions& options, const config::TrainSettings& settings,
                   const models::ModelMetadata& model, const data::Dataset& data, comm::Communicator& world) {
-  const std::optional<memory::Inventory> inventory = take_inventory(model, settings);
+  const std::optional<memory::Inventory> inventory = take_inventory(model, settings, data.objective());
   if (!inventory) return;
   memory::Job job = job_of(options, settings, *inventory, data, world.size());
   if (options.steps == 0) job.rows = {};
   const memory::Capacity capacity = measure_hosts(job, options.output, world);
-  const memory::Footprint footprint = memory::predict(*inventory, job);
+  const memory::Footprint footprint = memory::predict(*inventory, job, capacity);
   if (const auto shortage = memory::find_shortage(footprint, job, capacity, memory::kRefusalMargin)) {
     reject("this run needs ", *shortage, ".\n", describe_remedy(*inventory, job, capacity, options.flags),
            "\n`shoal plan` shows where the memory goes, and --no-memory-check starts the run anyway.");

@@ -39,9 +39,6 @@ void apply_grpo(TrainOptions& options) {
           ", but GRPO compares a prompt's samples with each other; give 2 or more");
   require(std::isnormal(static_cast<float>(objective.temperature)) && objective.temperature > 0,
           "--temperature is ", objective.temperature, ", but it must be above 0, so that the samples differ");
-  require(
-      !objective.rewards.empty(),
-      "--objective grpo needs a reward; give --reward, --reward-exact, --reward-number or --reward-regex");
   require(!options.flags.batch_tokens,
           "--batch-tokens cannot count samples that are yet to be drawn; in GRPO, give a step's prompts as "
           "--micro-batch and --grad-accum");
