@@ -1,8 +1,11 @@
 #include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
+#include <cstdlib>
 #include <iostream>
 
 #include "shoal/core/file.h"
@@ -20,6 +23,17 @@ std::array<cpu_set_t, 8> cpus_at_start;
 void note_cpus() { ::sched_getaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 void restore_cpus() { ::sched_setaffinity(0, sizeof(cpus_at_start), cpus_at_start.data()); }
 [[gnu::used, gnu::section(".preinit_array")]] void (*const before_libraries)() = note_cpus;
+
+// LibTorch's static destructors unregister thousands of operators, which is a third of a short command's
+// time. Exit handlers run in reverse order, so whatever main creates or registers later is still cleaned up
+// first.
+void skip_library_destructors() {
+  const auto exit_now = [](int status, void* /*argument*/) {
+    std::fflush(nullptr);
+    ::_exit(status);
+  };
+  ::on_exit(exit_now, nullptr);
+}
 
 // Formats help without CLI11's notes on which flags need or exclude others, which errors report when needed.
 class Help final : public CLI::Formatter {
@@ -156,6 +170,7 @@ int run(const std::vector<std::string>& arguments) {
 
 int main(int argc, char** argv) {
   shoal::cli::restore_cpus();
+  shoal::cli::skip_library_destructors();
   try {
     return shoal::cli::run(shoal::cli::with_pipes_copied({argv, argv + argc}));
   } catch (const std::exception& error) {
