@@ -108,8 +108,8 @@ configure() {
   exit 1
 }
 
-# set_up TARGET...
-set_up() {
+# set_up_beside COMMAND TARGET... also runs a command while it compiles.
+set_up_beside() {
   {
     flock 9 # Ranks that another launcher starts may all get here at once.
     install_system "${packages[@]}"
@@ -117,15 +117,24 @@ set_up() {
     install_arrow
     configure
     explain_missing_module
-    ninja -C "$root/build" -j "$(nproc)" "$@" | sed -u -E '/^ninja: (Entering|no work)|Re-checking globbed/d' >&2
+    # Unlike a background job, the first part of a pipeline gets Ctrl-C, and is waited for if the rest fails.
+    { "$1" >&2; } | ninja -C "$root/build" -j "$(nproc)" "${@:2}" |
+      sed -u -E '/^ninja: (Entering|no work)|Re-checking globbed/d' >&2
   } 9<"$root/run"
+}
+
+# set_up TARGET...
+set_up() { set_up_beside true "$@"; }
+
+install_test_tools() {
+  install_system chromium-headless-shell iproute2 openmpi-bin openssh-client
+  unpack_ssh_server
+  install_python requirements-dev.txt
 }
 
 # set_up_tests TARGET...
 set_up_tests() {
-  install_system chromium-headless-shell iproute2 libopenmpi-dev openmpi-bin openssh-client
-  set_up "$@"
-  unpack_ssh_server
-  install_python requirements-dev.txt
+  install_system "${packages[@]}" libopenmpi-dev
+  set_up_beside install_test_tools "$@"
   cd "$root" || exit
 }
