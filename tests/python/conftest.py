@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHOAL_BUILD", ROOT / "build"))
 SHOAL = BUILD / "bin" / "shoal"
+JOB_PYTHONPATH = f"{ROOT / 'python'}:{ROOT / 'tests' / 'python' / 'startup'}"
 _needs_downloads = False  # Whether the test that is running is heavy.
 
 # Tests that run side by side would spend their cores on each other's spinning threads.
@@ -19,6 +21,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes many lasting objects, which the collector need not scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

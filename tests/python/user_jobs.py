@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 import transformers
-from conftest import ROOT, SHOAL
+from conftest import JOB_PYTHONPATH, ROOT, SHOAL
 from tiny_models import tiny_model
 from tiny_tokenizers import FAMILIES as TOKENIZERS
 
@@ -46,7 +46,7 @@ def run_job(scratch, *command, packages=None):
     if subprocess.run([*OWN_NETWORK, "true"], capture_output=True).returncode != 0:
         pytest.skip("network namespaces cannot be made here")
     variables = {
-        "PYTHONPATH": ":".join(str(path) for path in (compat_folder(), ROOT / "python", packages) if path),
+        "PYTHONPATH": ":".join(str(path) for path in (compat_folder(), JOB_PYTHONPATH, packages) if path),
         "SHOAL_PYTHON": sys.executable,
         "SHOAL_ACCELERATOR": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",
