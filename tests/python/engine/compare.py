@@ -17,6 +17,20 @@ CLIPPING = 0.7
 WIDTH = 7
 
 
+def in_turn(names, ways):
+    """Parameters for each name in each way, where a way is a tuple that starts with a stage.
+
+    Each name takes one way at stage 3 and one below it, and its neighbour the next. The rest are exhaustive.
+    """
+    sides = [way for way in ways if way[0] == 3], [way for way in ways if way[0] < 3]
+    return [
+        pytest.param(name, *way, marks=() if way == side[index % len(side)] else pytest.mark.exhaustive)
+        for index, name in enumerate(names)
+        for side in sides
+        for way in side
+    ]
+
+
 def seeded(key):
     return torch.Generator(torch.get_default_device()).manual_seed(key)
 

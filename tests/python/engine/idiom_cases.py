@@ -13,7 +13,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from compare import STAGES, WIDTH, Mlp, build, config_of, key_of, rows, weights_of
+from compare import STAGES, WIDTH, Mlp, build, config_of, in_turn, key_of, rows, weights_of
 from model_cases import OFFLOADS, offloaded
 from shoal.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
 from shoal.zero import GatheredParameters
@@ -731,9 +731,12 @@ def check(one_step, stage, dtype, zero):
     torch.testing.assert_close(weights, plain.trained, **tolerance)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", IDIOMS)
+# In this order, an idiom's two usual ways differ in precision.
+WAYS = [(stage, dtype) for stage in (0, 1, 2) for dtype in (torch.float32, torch.bfloat16)]
+WAYS += [(3, torch.bfloat16), (3, torch.float32)]
+
+
+@pytest.mark.parametrize(("name", "stage", "dtype"), in_turn(IDIOMS, WAYS), ids=str)
 def test_an_idiom_gives_what_a_plain_loop_does(name, stage, dtype):
     # At stage 3 the largest weights are released, unless the idiom edits one.
     check(

@@ -412,9 +412,18 @@ def check(
 
 
 def at_every_stage(names):
-    """Each name meets every stage, and both precisions through both objects. Neighbours differ in how."""
+    """Each name meets every stage, and both precisions through both objects. Neighbours differ in how.
+
+    By default it meets stage 3 and one other.
+    """
     ways = [(dtype, through) for through in ("own", "returned") for dtype in (torch.float32, torch.bfloat16)]
-    cases = [(name, stage, *ways[(stage + i) % 4]) for i, name in enumerate(names) for stage in STAGES]
+    cases = [
+        pytest.param(
+            name, stage, *ways[(stage + i) % 4], marks=() if stage in (i % 3, 3) else pytest.mark.exhaustive
+        )
+        for i, name in enumerate(names)
+        for stage in STAGES
+    ]
     return pytest.mark.parametrize(("name", "stage", "dtype", "through"), cases, ids=str)
 
 

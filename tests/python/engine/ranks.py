@@ -32,7 +32,7 @@ def run_rank(rank, ranks, folder, arguments):
     store = Path(folder, "store").as_uri()
     torch.distributed.init_process_group(use_device(), init_method=store, rank=rank, world_size=ranks)
     cases = sorted(map(str, HERE.glob("*_cases.py")))
-    options = ["-q", "-x", "-p", "no:cacheprovider", "-o", "markers=few_ranks", "-o", "addopts="]
+    options = ["-q", "-x", "-p", "no:cacheprovider", "-o", "markers=few_ranks\nexhaustive", "-o", "addopts="]
     code = pytest.main([*cases, *options, *arguments])
     sys.stdout.flush()
     os._exit(code)

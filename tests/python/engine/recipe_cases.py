@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from compare import STAGES, WIDTH, build, config_of, key_of, rows, weights_of
+from compare import STAGES, WIDTH, build, config_of, in_turn, key_of, rows, weights_of
 from idiom_cases import RANKS, Model, check, gradients_of, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -262,12 +262,10 @@ def roll_back_after_a_bad_step(loop):
             shoal.utils.safe_set_full_fp32_param(parameter, weights[name])
 
 
-@pytest.mark.parametrize(
-    ("stage", "dtype"),
-    [(0, torch.float32), (1, torch.bfloat16), (2, torch.bfloat16), (3, torch.float32), (3, torch.bfloat16)],
-    ids=str,
-)
-@pytest.mark.parametrize("name", RECIPES)
+WAYS = [(0, torch.float32), (1, torch.bfloat16), (2, torch.bfloat16), (3, torch.float32), (3, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(("name", "stage", "dtype"), in_turn(RECIPES, WAYS), ids=str)
 def test_a_recipe_gives_what_a_plain_loop_does(name, stage, dtype):
     check(RECIPES[name], stage, dtype, {"stage3_param_persistence_threshold": 100})
 

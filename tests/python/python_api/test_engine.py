@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SHOAL
+from conftest import JOB_PYTHONPATH, SHOAL
 
 CASES = Path(__file__).parents[1] / "engine"
 
 
 def run(*command, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "OMP_NUM_THREADS": "1"} | environment
+    environment = os.environ | {"PYTHONPATH": JOB_PYTHONPATH, "OMP_NUM_THREADS": "1"} | environment
     done = subprocess.run(
         list(map(str, command)), env=environment, capture_output=True, text=True, timeout=900
     )
@@ -26,9 +26,10 @@ def run(*command, **environment):
     ("ranks", "selection"),
     [
         pytest.param(1, "few_ranks", id="1"),
-        pytest.param(2, "", id="2"),
+        pytest.param(2, "not exhaustive", id="2"),
         pytest.param(3, "few_ranks", id="3"),
         pytest.param(1, "", id="1-all", marks=pytest.mark.exhaustive),
+        pytest.param(2, "", id="2-all", marks=pytest.mark.exhaustive),
         pytest.param(3, "", id="3-all", marks=pytest.mark.exhaustive),
     ],
 )

@@ -1,5 +1,6 @@
 """Frozen tensors, LoRA, activation checkpointing and training from random weights."""
 
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -17,6 +18,7 @@ from runs import (
     assert_identical,
     assert_matches,
     assert_same_bits,
+    cases,
     on,
     shoal,
     train,
@@ -24,7 +26,8 @@ from runs import (
 from safetensors.torch import save_file
 from tiny_models import ragged_rows, read_weights, tiny_adapter, tiny_model
 
-with_both_rules = pytest.mark.parametrize("rule", [ADAMW, MUON], ids=["adamw", "muon"])
+RULES = {"adamw": ADAMW, "muon": MUON}
+with_both_rules = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
 # q, k and v, like gate and up, may share a product, so freezing part of such a set is the hard case.
 SCATTERED = ("*embed_tokens*", "model.layers.0.*", "*.k_proj.*", "*.up_proj.weight", "*.o_proj.bias")
@@ -39,6 +42,14 @@ ALL_BUT_ONE_NORM = (
 TRAINED_IN_FULL = ["lm_head", "embed_tokens", "input_layernorm"]
 
 
+def at_every_stage(*rules):
+    """Runs a test with each rule at each stage. By default the stages take the rules in turn."""
+    usual = list(zip(itertools.cycle(rules), EVERY_STAGE))
+    return pytest.mark.parametrize(
+        ("rule", "layout"), cases(itertools.product(rules, EVERY_STAGE), usual), ids=str
+    )
+
+
 def check_frozen(scratch, job, layout):
     """Returns the names of the tensors that were trained."""
     run, expected = train(scratch, job, layout), reference.train(job)
@@ -50,10 +61,9 @@ def check_frozen(scratch, job, layout):
     return expected.start.keys() - frozen
 
 
-@on(EVERY_STAGE)
-@with_both_rules
+@at_every_stage("adamw", "muon")
 def test_frozen_subset(tmp_path, rule, layout):
-    check_frozen(tmp_path, Job(tiny_model("llama_biased"), rule, freeze=SCATTERED), layout)
+    check_frozen(tmp_path, Job(tiny_model("llama_biased"), RULES[rule], freeze=SCATTERED), layout)
 
 
 @pytest.mark.parametrize("freeze", [("*_proj.weight",), ("*norm*", "*embed*")], ids=["muon", "adamw"])
@@ -85,10 +95,9 @@ def first_adapter(scratch, job, *flags):
     return train(scratch, replace(job, steps=0), ONE_PROCESS, *flags).output
 
 
-@on(EVERY_STAGE)
-@with_both_rules
+@at_every_stage("muon", "adamw")
 def test_lora_matches_peft(tmp_path, rule, layout):
-    job = lora_job("llama_tied", rule)
+    job = lora_job("llama_tied", RULES[rule])
     assert_matches(train(tmp_path, job, layout), reference.train(job))
 
 
