@@ -128,7 +128,7 @@ def test_what_the_adapter_changes_is_served_and_exported_as_trained(case_of, tmp
     assert_generates_as(case.oracle(run), tmp_path / "merged", PROMPTS)
 
 
-@pytest.mark.parametrize("family", cases(["llama_biased", "gpt2", "deepseek_v3"], ["llama_biased"]))
+@pytest.mark.parametrize("family", cases(["llama_biased", "gpt2", "deepseek_v3"], []))
 def test_dora_takes_its_norms_from_the_codes(case_of, tmp_path, family):
     case = case_of(family, (*INT4, "--lora-dora", "--lora-dropout", 0.2))
     case = replace(case, for_peft=replace(case.for_peft, model=case_of(family).for_peft.model, noisy=True))
