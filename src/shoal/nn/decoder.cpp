@@ -95,7 +95,8 @@ std::shared_ptr<const ForwardContext> Decoder::make_context(const Batch& batch) 
         std::make_shared<LoadBalancingLoss>(config_.router_loss_weight, batch.offsets, batch.wanted);
   }
   if (batch.rounds_as_generation) {
-    const PackedFormat format = table_.packed_base().value_or(PackedFormat{embedding_.dtype(context)});
+    const PackedFormat format = table_.packed_base().value_or(sampling_format(embedding_.dtype(context)));
+    context.products = {.as_generation = true, .rounds_inputs = format.rounds_inputs};
     context.cache_dtype = cache_dtype(format, table_.lora().has_value());
   }
   // Nothing reads the last layer's output for an unwanted token, unless the routers' loss does. Picking out
@@ -125,7 +126,9 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
     const bool narrows =
         drops_tokens ? i == last_caching_layer_ : context->narrowing_layer == static_cast<int64_t>(i);
     const at::Tensor kept = narrows ? batch.wanted : at::Tensor();
-    for (auto& [name, output] : run(kRootUnit + 1 + i, block_of(i, context, kept), carried)) {
+    const Blocks layer{block_of(i, context, kept, /*needs_values=*/true),
+                       block_of(i, context, kept, /*needs_values=*/false)};
+    for (auto& [name, output] : run(kRootUnit + 1 + i, layer, carried)) {
       carried[name] = std::move(output);
     }
   }
@@ -140,11 +143,11 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
 // The block's outputs are the residual stream, and whichever shared tensors the layer added or replaced
 // for later layers.
 ops::Block Decoder::block_of(size_t layer, const std::shared_ptr<const ForwardContext>& context,
-                             const at::Tensor& kept) const {
-  return [this, layer, context, kept](const ops::NamedTensors& inputs) {
+                             const at::Tensor& kept, bool needs_values) const {
+  return [this, layer, context, kept, needs_values](const ops::NamedTensors& inputs) {
     context->shared = inputs;
     context->shared.erase(kHiddenStates);
-    const at::Tensor hidden = layers_[layer].forward(inputs.at(kHiddenStates), *context, kept);
+    const at::Tensor hidden = layers_[layer].forward(inputs.at(kHiddenStates), *context, kept, needs_values);
     // The graph keeps the context alive, so the context must not keep the graph's tensors.
     ops::NamedTensors outputs = std::exchange(context->shared, {});
     std::erase_if(outputs, [&](const auto& output) {

@@ -18,12 +18,17 @@ class Decoder {
   // The unit of the embeddings, the final norm and the head. Layer i is unit i + 1.
   static constexpr size_t kRootUnit = 0;
 
+  // A layer, and its cheaper form for ops::recompute_in_backward.
+  struct Blocks {
+    ops::Block forward, again;
+  };
+
   // Runs one layer, so that training can gather its weights first or checkpoint its activations.
   using BlockRunner =
-      std::function<ops::NamedTensors(size_t unit, const ops::Block& block, const ops::NamedTensors& inputs)>;
-  static ops::NamedTensors run_directly(size_t /*unit*/, const ops::Block& block,
+      std::function<ops::NamedTensors(size_t unit, const Blocks& layer, const ops::NamedTensors& inputs)>;
+  static ops::NamedTensors run_directly(size_t /*unit*/, const Blocks& layer,
                                         const ops::NamedTensors& inputs) {
-    return block(inputs);
+    return layer.forward(inputs);
   }
 
   struct Forward {
@@ -75,7 +80,7 @@ class Decoder {
   std::shared_ptr<const ForwardContext> make_context(const Batch& batch) const;
   at::Tensor embed(const at::Tensor& ids, const ForwardContext& context) const;
   ops::Block block_of(size_t layer, const std::shared_ptr<const ForwardContext>& context,
-                      const at::Tensor& kept) const;
+                      const at::Tensor& kept, bool needs_values) const;
   const Embedding& head() const { return head_ ? *head_ : embedding_; }
 
   const ModelConfig& config_;

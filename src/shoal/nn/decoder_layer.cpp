@@ -27,7 +27,7 @@ DecoderLayer::DecoderLayer(const Scope& scope, const LayerSpec& spec)
 }
 
 at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& context,
-                                 const at::Tensor& kept) const {
+                                 const at::Tensor& kept, bool needs_values) const {
   // A tensor may have only the kept rows already, as the output of attention does in training.
   const auto keep = [&](const at::Tensor& x) {
     return kept.defined() && x.size(0) != kept.numel() ? x.index_select(0, kept) : x;
@@ -45,7 +45,11 @@ at::Tensor DecoderLayer::forward(const at::Tensor& input, const ForwardContext& 
     }
     x = normed(sublayer.input_norm, x);
     if (is_mixer) mixer_input = x;
-    x = sublayer.dropout(normed(sublayer.output_norm, sublayer.module->forward(x, context)), context);
+    // Of all that follows the last module, only a norm's backward reads that module's output.
+    const bool is_read =
+        needs_values || &sublayer != &sublayers_.back() || sublayer.output_norm || sublayer.sum_norm;
+    x = is_read ? sublayer.module->forward(x, context) : sublayer.module->forward_for_graph(x, context);
+    x = sublayer.dropout(normed(sublayer.output_norm, x), context);
     // ATen's fused add with a factor rounds differently in a row's last elements, so it would make a token's
     // result depend on its place in the batch.
     hidden = keep(hidden) + keep(sublayer.scale == 1 ? x : x * sublayer.scale);

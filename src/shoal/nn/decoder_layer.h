@@ -54,7 +54,9 @@ class DecoderLayer {
   DecoderLayer(const Scope& scope, const LayerSpec& spec);
 
   // If `kept` is defined, it lists the only tokens that continue after the mixer, in the shared tensors too.
-  at::Tensor forward(const at::Tensor& input, const ForwardContext& context, const at::Tensor& kept) const;
+  // Without `needs_values`, the result has the right graph, but its values may be wrong.
+  at::Tensor forward(const at::Tensor& input, const ForwardContext& context, const at::Tensor& kept,
+                     bool needs_values) const;
   void describe(Description& description) const;
 
  private:

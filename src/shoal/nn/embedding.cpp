@@ -76,7 +76,7 @@ at::Tensor Embedding::logits(const at::Tensor& hidden) const {
 }
 
 Embedding::Pass Embedding::pass(const ForwardContext& context) const {
-  Pass pass{!context.adapters.is_off(), context.rounds_as_generation};
+  Pass pass{!context.adapters.is_off(), context.products};
   if (!pass.uses_adapter || weight_.lora() == nullptr) return pass;
   const Dropout dropout{kHeadName, table_.lora()->dropout};
   if (!dropout.is_active(context)) return pass;
@@ -95,7 +95,7 @@ ops::HeadLoss Embedding::loss(const at::Tensor& hidden, const Pass& pass, const 
                               const ops::LossOptions& options) const {
   ops::OutputLayer layer{weight_.parameter(), bias_ == nullptr ? nullptr : &bias_->parameter()};
   if (weight_.is_packed_only()) layer.packed = &weight_.packed().front();
-  layer.rounds_as_generation = pass.rounds_as_generation;
+  layer.forward = pass.product;
   layer.softcap = softcap;
   const LoraFactors* lora = pass.uses_adapter ? weight_.lora() : nullptr;
   const at::Tensor norms = lora == nullptr ? at::Tensor() : weight_.lora_norms(0, group_);

@@ -34,7 +34,7 @@ class Embedding {
   // What the head's loss must know of a forward pass.
   struct Pass {
     bool uses_adapter = true;
-    bool rounds_as_generation = false;
+    ops::ForwardOptions product;
     // The fp32 factors by which LoRA's dropout multiplies the head's input for the wanted tokens, if it does.
     at::Tensor dropout_mask;
   };

@@ -43,7 +43,7 @@ bool Linear::is_row_parallel(size_t part) const {
   return split(part).style == Style::Row || split(part).style == Style::SlicingRow;
 }
 
-ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& context) const {
+ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& context, bool needs_values) const {
   at::Tensor input = x;
   if (split().style == Style::SlicingRow) {
     input = x.narrow(1, split().own().front().begin, split().own().front().size());
@@ -53,7 +53,7 @@ ops::Tensors Linear::operator()(const at::Tensor& x, const ForwardContext& conte
     const at::Tensor fused = generation_product(input, context);
     outputs = parts() == 1 ? ops::Tensors{fused} : fused.split_with_sizes(weight_->widths(), 1);
   } else {
-    for (size_t i = 0; i < parts(); ++i) outputs.push_back(training_product(i, input, context));
+    for (size_t i = 0; i < parts(); ++i) outputs.push_back(training_product(i, input, context, needs_values));
   }
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = combine_ranks(i, outputs[i], context);
   return outputs;
@@ -70,15 +70,19 @@ at::Tensor Linear::gated(const at::Tensor& x, ops::Activation activation,
                   : gate((*this)(x, context), activation);
 }
 
-at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const {
+at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const ForwardContext& context,
+                                    bool needs_values) const {
   ops::Parameter* bias = bias_ == nullptr || is_row_parallel() ? nullptr : &bias_->get(context, part);
   const LoraFactors* lora = weight_->lora(part);
+  const bool is_dora = lora != nullptr && lora->magnitude != nullptr;
+  ops::ForwardOptions options = context.products;
+  options.needs_values = needs_values || is_dora;  // The gradient of DoRA's gains reads the product.
   // The bias comes last in fp32, as in generation, and with DoRA, whose gains must not scale it.
-  const bool bias_is_last = lora != nullptr && (lora->magnitude != nullptr || x.scalar_type() == at::kFloat);
+  const bool bias_is_last = is_dora || (lora != nullptr && x.scalar_type() == at::kFloat);
   if (bias == nullptr || !bias_is_last) {
-    return adapted_product(part, x, weight_->linear(x, part, bias, context), context);
+    return adapted_product(part, x, weight_->linear(x, part, bias, options), context);
   }
-  const at::Tensor product = adapted_product(part, x, weight_->linear(x, part, nullptr, context), context);
+  const at::Tensor product = adapted_product(part, x, weight_->linear(x, part, nullptr, options), context);
   return (product + bias->tracked_fp32()).to(x.scalar_type());
 }
 
@@ -96,7 +100,9 @@ at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::T
   const Dropout dropout{weight_->spec(part).name, table_.lora()->dropout};
   const at::Tensor input = dropout(x, context, lora->down->spec().whole_shape()[1],
                                    is_row_parallel() ? split().own().front().begin : 0);
-  const auto multiply = [&](const at::Tensor& rows) { return weight_->linear(rows, part, nullptr, context); };
+  const auto multiply = [&](const at::Tensor& rows) {
+    return weight_->linear(rows, part, nullptr, context.products);
+  };
   at::Tensor adapted = lora->apply(multiply, base, input, dropout.is_active(context),
                                    weight_->lora_norms(part, table_.group()));
   if (runs.size() == 1) return adapted;

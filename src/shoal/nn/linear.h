@@ -37,8 +37,9 @@ class Linear {
   // The input features that this rank must supply: all of them, unless the layer is row-parallel.
   layout::Range inputs() const { return inputs_; }
 
-  // Returns one [tokens, outputs] tensor for each part. They may be views of one wider tensor.
-  ops::Tensors operator()(const at::Tensor& x, const ForwardContext& context) const;
+  // Returns one [tokens, outputs] tensor for each part. They may be views of one wider tensor. Without
+  // `needs_values`, training builds their graph but may leave out the base weights' products.
+  ops::Tensors operator()(const at::Tensor& x, const ForwardContext& context, bool needs_values = true) const;
 
   // activation(gate) * up, where gate and up are the two parts, or the halves of a single part.
   at::Tensor gated(const at::Tensor& x, ops::Activation activation, const ForwardContext& context) const;
@@ -59,7 +60,8 @@ class Linear {
   // Whether the ranks' products are partial sums. The bias is then added after the all-reduce.
   bool is_row_parallel(size_t part = 0) const;
 
-  at::Tensor training_product(size_t part, const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor training_product(size_t part, const at::Tensor& x, const ForwardContext& context,
+                              bool needs_values) const;
   at::Tensor adapted_product(size_t part, const at::Tensor& x, const at::Tensor& base,
                              const ForwardContext& context) const;
   at::Tensor generation_product(const at::Tensor& x, const ForwardContext& context) const;

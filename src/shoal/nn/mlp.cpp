@@ -11,10 +11,17 @@ Mlp::Mlp(const Scope& scope, const MlpSpec& spec)
       down_(scope.table, {{scope.prefix + spec.prefix + spec.names.down, scope.hidden_size}},
             {spec.intermediate_size, spec.bias, spec.transposed, layout::Use::Down}) {}
 
+at::Tensor Mlp::activations(const at::Tensor& x, const ForwardContext& context) const {
+  return spec_.gated ? up_.gated(x, spec_.activation, context)
+                     : ops::activate(up_(x, context)[0], spec_.activation);
+}
+
 at::Tensor Mlp::forward(const at::Tensor& x, const ForwardContext& context) const {
-  return down_(spec_.gated ? up_.gated(x, spec_.activation, context)
-                           : ops::activate(up_(x, context)[0], spec_.activation),
-               context)[0];
+  return down_(activations(x, context), context)[0];
+}
+
+at::Tensor Mlp::forward_for_graph(const at::Tensor& x, const ForwardContext& context) const {
+  return down_(activations(x, context), context, /*needs_values=*/false)[0];
 }
 
 bool Mlp::describe(Description& description) const {

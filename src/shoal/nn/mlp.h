@@ -30,9 +30,12 @@ class Mlp final : public Module {
   Mlp(const Scope& scope, const MlpSpec& spec);
 
   at::Tensor forward(const at::Tensor& x, const ForwardContext& context) const override;
+  at::Tensor forward_for_graph(const at::Tensor& x, const ForwardContext& context) const override;
   bool describe(Description& description) const override;
 
  private:
+  at::Tensor activations(const at::Tensor& x, const ForwardContext& context) const;
+
   MlpSpec spec_;
   Linear up_, down_;  // `up_` includes the gate.
 };

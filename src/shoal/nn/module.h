@@ -78,6 +78,11 @@ class Module {
   // Maps [tokens, hidden_size] to the same shape.
   virtual at::Tensor forward(const at::Tensor& x, const ForwardContext& context) const = 0;
 
+  // Builds forward's graph, for a caller that never reads the result's values.
+  virtual at::Tensor forward_for_graph(const at::Tensor& x, const ForwardContext& context) const {
+    return forward(x, context);
+  }
+
   // Adds its tensor-parallel regions, its cache and its memory use. Returns whether backward needs `x`.
   virtual bool describe(Description& description) const = 0;
 };

@@ -55,12 +55,13 @@ std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, layout::Ra
 
 ops::WeightFormat format_for(const layout::TensorSpec& spec, const PackedFormat& format) {
   using layout::Use;
-  const auto [dtype, quantization] = format;
+  const auto [dtype, quantization, rounds_inputs] = format;
   if (spec.role == layout::Role::Convolution) return dtype;
+  if (!quantization) return {dtype, std::nullopt, rounds_inputs};
   // It has one row for each head, and its errors would compound over every later token.
   if (spec.use == Use::Decay) return dtype;
   // A router is small, and quantization errors in it would send tokens to other experts.
-  if (!quantization || spec.role == layout::Role::Vector || spec.use == Use::Router) return dtype;
+  if (spec.role == layout::Role::Vector || spec.use == Use::Router) return dtype;
   // Errors in these go straight into a softmax, so they cost the most accuracy for the bytes saved.
   if (spec.role == layout::Role::Embedding || spec.use == Use::QueryKeyValue) {
     return {dtype, {{Quantization::Int8}}};

@@ -31,9 +31,14 @@ std::vector<layout::Range> row_chunks(const layout::TensorSpec& spec, layout::Ra
 struct PackedFormat {
   DType dtype;
   std::optional<Quantization> quantization;  // Replaces the dtype for most matrices.
+  bool rounds_inputs = false;                // As in ops::WeightFormat.
 
   bool operator==(const PackedFormat&) const = default;
 };
+
+// The format of a model that samples for its own training, unless its base is quantized. Rounding the inputs
+// of bf16 weights is what training in bf16 does anyway.
+inline PackedFormat sampling_format(DType dtype) { return {.dtype = dtype, .rounds_inputs = true}; }
 
 // The format of one tensor of such a model. It does not depend on how the tensor is split among ranks.
 ops::WeightFormat format_for(const layout::TensorSpec& spec, const PackedFormat& format);

@@ -77,7 +77,7 @@ at::Tensor ParameterTable::packed_rows(const std::string& name, layout::Range ro
 
 PackedFormat ParameterTable::format_of(const std::string& name, const PackedFormat& format) const {
   const bool stays_dense = (packed_base() || saved_quantization()) && !frozen_base_.contains(name);
-  return stays_dense ? PackedFormat{format.dtype} : format;
+  return stays_dense ? PackedFormat{format.dtype, std::nullopt, format.rounds_inputs} : format;
 }
 
 const Vector& ParameterTable::add_vector(std::vector<ops::Parameter*> parts, float packed_offset) {

@@ -48,19 +48,17 @@ at::Tensor Weight::packed_rows(size_t part, layout::Range rows) const {
 }
 
 at::Tensor Weight::linear(const at::Tensor& x, size_t part, ops::Parameter* bias,
-                          const ForwardContext& context) const {
-  if (!packed_only_) return ops::linear(x, parameter(part), bias);
-  return ops::differentiable_linear(x, packed().front(), outputs_of(part), bias,
-                                    context.rounds_as_generation);
+                          const ops::ForwardOptions& options) const {
+  if (!packed_only_) return ops::linear(x, parameter(part), bias, /*scale=*/1, options);
+  return ops::differentiable_linear(x, packed().front(), outputs_of(part), bias, options);
 }
 
 at::Tensor Weight::grouped_base(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part,
                                 const ForwardContext& context) const {
-  if (!packed_only_) return groups.linear(x, parts_[part]);
+  if (!packed_only_) return groups.linear(x, parts_[part], context.products);
   ops::Tensors rows = groups.split(x);
   for (int64_t i = 0; i < experts_; ++i) {
-    rows[i] = ops::differentiable_linear(rows[i], packed()[i], outputs_of(part), nullptr,
-                                         context.rounds_as_generation);
+    rows[i] = ops::differentiable_linear(rows[i], packed()[i], outputs_of(part), nullptr, context.products);
   }
   return at::cat(rows);
 }

@@ -49,7 +49,7 @@ class Weight {
   // Training's product of x [tokens, inputs] with one part, plus the bias unless it is null. It is
   // differentiable in x whichever form it reads.
   at::Tensor linear(const at::Tensor& x, size_t part, ops::Parameter* bias,
-                    const ForwardContext& context) const;
+                    const ops::ForwardOptions& options) const;
 
   // The products with all the parts of experts, including the adapter's update, in training or generation.
   // The rows of x are sorted by expert, as ExpertGroups::spread returns them.

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "shoal/backend/kernels/cpu/packed_matrix.h"
+
 namespace shoal::accelerator {
 namespace {
 
@@ -42,10 +44,15 @@ bool has_bf16_instructions() {
 
 }  // namespace
 
-const kernels::PairMultiplier* pair_multiplier() {
+const kernels::PairMultiplier* one_dnn_multiplier() {
   static const OneDnnMultiplier multiplier;
   static const bool usable = has_bf16_instructions() && multiplier.works();
   return usable ? &multiplier : nullptr;
+}
+
+bool multiplies_bf16() {
+  return kernels::has_paired_kernels() ||
+         (one_dnn_multiplier() != nullptr && kernels::panel_width() == kernels::PairMultiplier::kColumns);
 }
 
 }  // namespace shoal::accelerator

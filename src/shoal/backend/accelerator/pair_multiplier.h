@@ -6,6 +6,14 @@ namespace shoal::accelerator {
 
 // Returns the bf16 matmul micro-kernel of LibTorch's oneDNN, which uses AMX or else AVX-512 BF16. Returns
 // null on a CPU with neither, or if ONEDNN_MAX_CPU_ISA rules them out.
-const kernels::PairMultiplier* pair_multiplier();
+const kernels::PairMultiplier* one_dnn_multiplier();
+
+// The same, but null too where Shoal's own kernels are faster.
+inline const kernels::PairMultiplier* pair_multiplier() {
+  return kernels::has_paired_kernels() ? nullptr : one_dnn_multiplier();
+}
+
+// Whether a Product that is `in_bf16` does round its operands on this CPU.
+bool multiplies_bf16();
 
 }  // namespace shoal::accelerator

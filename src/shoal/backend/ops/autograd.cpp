@@ -102,18 +102,19 @@ void run_backward(const Tensors& outputs, const Tensors& gradients) {
   torch::autograd::backward(roots, seeds);
 }
 
-NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains) {
+NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains,
+                                   const Block& again) {
   NamedTensors outputs;
   {
     const at::NoGradGuard no_graph;
     outputs = block(inputs);
   }
-  const auto backward = [block, inputs](const Tensors& output_gradients) {
+  const auto backward = [rerun = again ? again : block, inputs](const Tensors& output_gradients) {
     const at::AutoGradMode with_graph(true);
     NamedTensors leaves;
     for (const auto& [name, input] : inputs)
       leaves[name] = input.detach().requires_grad_(input.requires_grad());
-    run_backward(values_of(block(leaves)), output_gradients);
+    run_backward(values_of(rerun(leaves)), output_gradients);
     Tensors gradients;
     for (const auto& [name, leaf] : leaves) gradients.push_back(leaf.grad());
     return gradients;

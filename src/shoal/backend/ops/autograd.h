@@ -44,7 +44,9 @@ using Block = std::function<NamedTensors(const NamedTensors&)>;
 
 // Activation checkpointing: keeps only the inputs, and runs the block again in backward. `trains` says
 // whether the block has trainable parameters. Randomness is counter-based, so there is no generator state to
-// restore.
-NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains);
+// restore. `again`, if set, runs in backward instead. It must build the same graph, but nothing reads the
+// values of its outputs.
+NamedTensors recompute_in_backward(const Block& block, const NamedTensors& inputs, bool trains,
+                                   const Block& again = nullptr);
 
 }  // namespace shoal::ops

@@ -29,9 +29,7 @@ at::Tensor BatchedWeight::multiply(const at::Tensor& x) const {
   at::Tensor out = at::empty({tokens, heads_, outputs_}, x.options());
   const kernels::Array from{x.data_ptr()}, to = array_of(out);
   parallel_for(heads_, [&](int64_t head) {
-    kernels::PackedMatrix matrix = *rows_.packed();
-    matrix.values = matrix.panel(head * padded_outputs_);
-    matrix.outputs = outputs_;
+    const kernels::PackedMatrix matrix = rows_.packed()->part(head * padded_outputs_, outputs_);
     kernels::linear({from + head * x.stride(1), tokens, matrix.inputs, x.stride(0)}, matrix, /*bias=*/nullptr,
                     {to + head * outputs_, tokens, outputs_, heads_ * outputs_});
   });

@@ -6,7 +6,6 @@
 
 #include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/kernels/cpu/weighted_sums.h"
-#include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
 
 namespace shoal::ops {
@@ -115,7 +114,8 @@ Tensors ExpertGroups::split(const at::Tensor& rows) const {
   return rows.split_with_sizes(*host_sizes_);
 }
 
-at::Tensor ExpertGroups::multiply(const at::Tensor& rows, const Tensors& matrices) const {
+at::Tensor ExpertGroups::multiply(const at::Tensor& rows, const Tensors& matrices,
+                                  const Product& product) const {
   const at::NoGradGuard no_graph;
   if (rows.size(0) == 0) return at::empty({0, matrices.front().size(0)}, rows.options());
   const std::optional<at::Tensor> stack = as_stack(matrices);
@@ -131,24 +131,25 @@ at::Tensor ExpertGroups::multiply(const at::Tensor& rows, const Tensors& matrice
   const Tensors inputs = split(rows);
   const Tensors outputs = split(out);
   for (size_t i = 0; i < matrices.size(); ++i) {
-    if (inputs[i].size(0) > 0) matmul_into(outputs[i], inputs[i], matrices[i].t());
+    if (inputs[i].size(0) > 0) matmul_into(outputs[i], inputs[i], matrices[i].t(), product);
   }
   return out;
 }
 
-at::Tensor ExpertGroups::linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const {
+at::Tensor ExpertGroups::linear(const at::Tensor& rows, const std::vector<Parameter*>& weights,
+                                const ForwardOptions& options) const {
   Tensors inputs = {rows};
   for (const Parameter* weight : weights) inputs.push_back(weight->value());
-  return attach_backward(multiply(rows, matrices_of(weights)), inputs,
-                         [groups = *this, rows, weights](const at::Tensor& gradient) -> Tensors {
-                           if (std::ranges::any_of(weights, &Parameter::trainable)) {
-                             const bool transposed = weights.front()->spec().transposed;
-                             groups.add_weight_gradients(transposed ? rows : gradient,
-                                                         transposed ? gradient : rows, weights);
-                           }
-                           if (!rows.requires_grad()) return {};
-                           return {groups.multiply(gradient, matrices_of(weights, /*for_backward=*/true))};
-                         });
+  return attach_backward(
+      multiply(rows, matrices_of(weights), options.dense_product(rows, inputs[1])), inputs,
+      [groups = *this, rows, weights](const at::Tensor& gradient) -> Tensors {
+        if (std::ranges::any_of(weights, &Parameter::trainable)) {
+          const bool transposed = weights.front()->spec().transposed;
+          groups.add_weight_gradients(transposed ? rows : gradient, transposed ? gradient : rows, weights);
+        }
+        if (!rows.requires_grad()) return {};
+        return {groups.multiply(gradient, matrices_of(weights, /*for_backward=*/true), {.may_round = true})};
+      });
 }
 
 at::Tensor ExpertGroups::add_bias(const at::Tensor& rows, const at::Tensor& bias) const {
@@ -184,7 +185,9 @@ void ExpertGroups::add_weight_gradients(const at::Tensor& left, const at::Tensor
   const Tensors lefts = split(left);
   const Tensors rights = split(right);
   for_each_sink([&](int64_t i, const at::Tensor& sink) {
-    if (rights[i].size(0) > 0) matmul_into(sink, lefts[i].t(), rights[i], {.accumulate = true});
+    if (rights[i].size(0) > 0)
+      matmul_into(sink, lefts[i].t(), narrowed_for(weights.front()->value(), rights[i]),
+                  {.accumulate = true, .may_round = true});
   });
 }
 

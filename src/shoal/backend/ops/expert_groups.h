@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
+#include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/parameter.h"
 
 namespace shoal::ops {
@@ -36,12 +37,13 @@ class ExpertGroups {
   Tensors split(const at::Tensor& rows) const;
 
   // Multiplies each group's rows by the transpose of its expert's [outputs, inputs] matrix, without autograd.
-  at::Tensor multiply(const at::Tensor& rows, const Tensors& matrices) const;
+  at::Tensor multiply(const at::Tensor& rows, const Tensors& matrices, const Product& product = {}) const;
 
   // The differentiable form. `weights` is one parameter for each expert, or a single stacked one, and may be
   // stored transposed. An expert without rows gets a zero gradient, so the optimizer updates it like the
   // others.
-  at::Tensor linear(const at::Tensor& rows, const std::vector<Parameter*>& weights) const;
+  at::Tensor linear(const at::Tensor& rows, const std::vector<Parameter*>& weights,
+                    const ForwardOptions& options = {}) const;
 
   // Adds to each group's rows its expert's row of the fp32 `bias` [experts, outputs]. It is differentiable.
   at::Tensor add_bias(const at::Tensor& rows, const at::Tensor& bias) const;

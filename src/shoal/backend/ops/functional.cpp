@@ -1,7 +1,6 @@
 #include "shoal/backend/ops/functional.h"
 
 #include "shoal/backend/ops/autograd.h"
-#include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/raw.h"
 
 namespace shoal::ops {
@@ -90,7 +89,8 @@ at::Tensor tuned_rotate(const at::Tensor& x, const Rotation& rotation, bool reve
 
 }  // namespace
 
-at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias, float scale) {
+at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias, float scale,
+                  const ForwardOptions& options) {
   // [outputs, inputs]. The view is made at each use, because ZeRO may release and regather the weight.
   const auto matrix = [&weight] {
     return weight.spec().transposed ? weight.value().detach().t() : weight.value().detach();
@@ -98,9 +98,12 @@ at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias, float
   Tensors inputs = {x, weight.value()};
   const at::Tensor out = at::empty({x.size(0), matrix().size(0)}, x.options());
   if (bias != nullptr) inputs.push_back(bias->value());
-  if (x.is_cpu() && x.scalar_type() == at::kFloat) {
+  if (!options.needs_values) {
+    out.zero_();
+  } else if (x.is_cpu() && x.scalar_type() == at::kFloat) {
     // This is generation's order, which scales the weight first and adds the bias last.
-    matmul_into(out, x, (scale == 1 ? matrix() : matrix().to(at::kFloat) * scale).t());
+    matmul_into(out, x, (scale == 1 ? matrix() : matrix().to(at::kFloat) * scale).t(),
+                options.dense_product(x, weight.value()));
     if (bias != nullptr) out.add_(bias->value().detach());
   } else {
     // Starting from the bias rounds a 16-bit result only once.

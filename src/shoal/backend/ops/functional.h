@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "shoal/backend/ops/matmul.h"
 #include "shoal/backend/ops/parameter.h"
 
 namespace shoal::ops {
@@ -12,7 +13,8 @@ namespace shoal::ops {
 // Training's product of x [tokens, inputs] with `scale` times a dense weight, which may be stored transposed,
 // plus the bias unless it is null. Backward adds to the parameters' gradient buffers directly. In fp32 on the
 // CPU, the result has the bits of generation's product with the same weight packed.
-at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias = nullptr, float scale = 1);
+at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias = nullptr, float scale = 1,
+                  const ForwardOptions& options = {});
 
 // The same with a weight [outputs, inputs] that autograd tracks.
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight);

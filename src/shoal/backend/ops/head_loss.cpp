@@ -15,14 +15,13 @@ namespace {
 
 // Where the gradient of the logits goes: usually over the logits themselves. If only products that round it
 // to bf16 will read it, it takes the first half of each row in that format, which halves what they must load.
-at::Tensor gradient_place(const at::Tensor& logits, const at::Tensor& hidden, const OutputLayer& layer) {
+at::Tensor gradient_place(const at::Tensor& logits, const OutputLayer& layer) {
   const bool only_multiplied =
       layer.softcap == 0 && layer.bias == nullptr && !layer.sum_parts && !layer.adapt;
   const DType of_weight =
       layer.packed != nullptr ? layer.packed->dtype() : accelerator::dtype_of(layer.weight.value());
   const bool rounded = only_multiplied && accelerator::has_cpu_kernels(logits) &&
-                       accelerator::pair_multiplier() != nullptr && hidden.scalar_type() == at::kBFloat16 &&
-                       of_weight == DType::Bf16;
+                       accelerator::multiplies_bf16() && of_weight == DType::Bf16;
   return rounded ? logits.view(at::kBFloat16).narrow(1, 0, logits.size(1)) : logits;
 }
 
@@ -95,12 +94,10 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     const int64_t count = std::min(chunk, tokens - first);
     const at::Tensor inputs = hidden.narrow(0, first, count);
     at::Tensor logits = buffer.narrow(0, 0, count);
-    if (layer.packed != nullptr && layer.rounds_as_generation) {
-      layer.packed->multiply_as_generation(logits, inputs, ids);
-    } else if (layer.packed != nullptr) {
-      layer.packed->multiply_into(logits, inputs, ids);
+    if (layer.packed != nullptr) {
+      layer.packed->forward_into(logits, inputs, ids, /*bias=*/{}, layer.forward.as_generation);
     } else {
-      matmul_into(logits, inputs, weight.value().t());
+      matmul_into(logits, inputs, weight.value().t(), layer.forward.dense_product(inputs, weight.value()));
     }
     std::optional<AdaptedChunk> adapter;
     if (layer.adapt)
@@ -112,14 +109,16 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     if (capped) logits.copy_(tangents).mul_(layer.softcap);
     const at::Tensor wanted = targets.narrow(0, first, count);
     const float scale = gradient_scale.value_or(0);
-    const at::Tensor gradient = options.weigh ? logits : gradient_place(logits, hidden, layer);
+    const at::Tensor gradient = gradient_place(logits, layer);
     const at::Tensor losses =
         layer.sum_parts ? vocab_parallel_cross_entropy(logits, wanted, options.temperature, scale, layer)
                         : cross_entropy(logits, wanted, options.temperature, scale, gradient);
     result.sum += losses.sum(at::kDouble);
     const at::Tensor log_probs = result.log_probs.narrow(0, first, count).copy_(losses).neg_();
     if (!gradient_scale) continue;
-    if (options.weigh) logits.mul_(options.weigh(log_probs, first).unsqueeze(1));
+    // A gradient that is only multiplied leaves the tokens' weights to the products' narrow side.
+    at::Tensor weights = options.weigh ? options.weigh(log_probs, first).unsqueeze(1) : at::Tensor();
+    if (weights.defined() && gradient.is_same(logits)) logits.mul_(std::exchange(weights, {}));
     if (capped) at::tanh_backward_out(logits, logits, tangents);
     if (layer.bias != nullptr && layer.bias->trainable()) layer.bias->gradient_sink().add_(logits.sum(0));
     if (adapter) {
@@ -132,9 +131,11 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
     } else {
       matmul_into(input_gradient, gradient, weight.value(), {.may_round = true});
     }
+    if (weights.defined()) input_gradient.mul_(weights);
     if (adapter) input_gradient.add_(adapter->inputs.grad());
     if (weight.trainable()) {
-      matmul_into(weight.gradient_sink(), gradient.t(), narrowed_for(weight.value(), inputs),
+      matmul_into(weight.gradient_sink(), gradient.t(),
+                  narrowed_for(weight.value(), weights.defined() ? inputs * weights : inputs),
                   {.accumulate = true, .may_round = true});
     }
   }

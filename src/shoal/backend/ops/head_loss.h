@@ -27,7 +27,7 @@ struct OutputLayer {
 
   // If set, a frozen weight is read from here, and its parameter needs no value.
   const PackedWeight* packed = nullptr;
-  bool rounds_as_generation = false;  // The product with it is then PackedWeight::multiply_as_generation.
+  ForwardOptions forward;
 
   // If set, this differentiable function applies an adapter to a chunk of tokens, which begins at `first`. It
   // takes their inputs and those inputs' products with the weight, both in fp32, and returns new products.

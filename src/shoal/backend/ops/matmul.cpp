@@ -34,8 +34,8 @@ bool try_library_product(at::Tensor out, const at::Tensor& a, const at::Tensor& 
 
 kernels::Product kernel_product(const at::Tensor& a, DType of_b, const Product& product) {
   const int narrow = (a.scalar_type() == at::kBFloat16 ? 1 : 0) + (of_b == DType::Bf16 ? 1 : 0);
-  return {product.accumulate, product.scale, product.symmetric,
-          narrow >= (product.may_round ? 1 : 2) ? accelerator::pair_multiplier() : nullptr};
+  return {product.accumulate, product.scale, product.symmetric, narrow >= (product.may_round ? 1 : 2),
+          accelerator::pair_multiplier()};
 }
 
 void check_product(const at::Tensor& out, const at::Tensor& a, at::IntArrayRef b) {
@@ -62,6 +62,14 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const kernels::Pack
                  const Product& product) {
   check_product(out, a, {b.rows, b.columns});
   kernels::gemm(matrix_of(a), b, matrix_of(out), kernel_product(a, b.matrix->values.dtype, product));
+}
+
+bool can_pair(DType dtype, int64_t inputs) {
+  return dtype == DType::Bf16 && inputs % 2 == 0 && kernels::has_paired_kernels();
+}
+
+Product ForwardOptions::dense_product(const at::Tensor& x, const at::Tensor& weight) const {
+  return {.may_round = rounds_inputs && can_pair(accelerator::dtype_of(weight), x.size(1))};
 }
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const Product& product) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "shoal/core/dtype.h"
+
 namespace shoal::kernels {
 struct PackedView;
 }
@@ -23,6 +25,19 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
 // The same on the CPU, where b counts as a tensor of its matrix's dtype.
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const kernels::PackedView& b,
                  const Product& product = {});
+
+// How training computes a linear layer's forward product. Backward ignores any rounding of the input.
+struct ForwardOptions {
+  bool as_generation = false;  // A packed weight takes generation's product, whatever its format.
+  bool rounds_inputs = false;  // A dense weight rounds its input as it would if packed with that flag.
+  bool needs_values = true;    // Otherwise only the graph is needed, and the product is left out.
+
+  // The options for multiplying x by a dense weight.
+  Product dense_product(const at::Tensor& x, const at::Tensor& weight) const;
+};
+
+// Whether a weight of this dtype and width is multiplied in pairs of bf16, if its format `rounds_inputs`.
+bool can_pair(DType dtype, int64_t inputs);
 
 // Returns the input of a bf16 weight in bf16, and any other as it is. The product for that weight's gradient
 // can then use bf16 instructions even if the activations are fp32.

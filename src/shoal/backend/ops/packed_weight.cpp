@@ -1,5 +1,6 @@
 #include "shoal/backend/ops/packed_weight.h"
 
+#include "shoal/backend/accelerator/pair_multiplier.h"
 #include "shoal/backend/kernels/cpu/packed_gemm.h"
 #include "shoal/backend/kernels/cpu/packed_products.h"
 #include "shoal/backend/ops/autograd.h"
@@ -36,6 +37,7 @@ PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, const WeightFormat& 
         at::empty({ceil_div(outputs, width), width * format.row_bytes(inputs)}, options.dtype(at::kByte));
     if (outputs % width != 0) storage_.select(0, -1).zero_();
     packed_ = {{storage_.data_ptr(), format.dtype}, outputs, inputs, width, format.quant_config};
+    packed_->is_paired = format.rounds_inputs && !format.quant_config && can_pair(format.dtype, inputs);
   } else if (outputs * inputs > 0 && format.quant_config) {
     quantized_.emplace(outputs, inputs, *format.quant_config, format.dtype);
   } else {
@@ -146,17 +148,30 @@ void PackedWeight::multiply_transposed_into(const at::Tensor& out, const at::Ten
   if (!sums.is_same(out)) out.copy_(sums);
 }
 
-void PackedWeight::multiply_as_generation(const at::Tensor& out, const at::Tensor& x,
-                                          layout::Range outputs) const {
-  check_input(x, *this);
+void PackedWeight::forward_into(const at::Tensor& out, const at::Tensor& x, layout::Range outputs,
+                                const at::Tensor& bias, bool as_generation) const {
+  const bool is_fp32 = x.scalar_type() == at::kFloat;
+  // Only AMX multiplies bf16 faster than the CPU's kernels multiply int8.
+  const bool prefers_int8 = packed_ && packed_->quant_config && !is_fp32 &&
+                            (x.scalar_type() == at::kHalf || accelerator::pair_multiplier() == nullptr);
+  if (!prefers_int8 && !(as_generation && packed_)) {
+    // Starting from the bias rounds a 16-bit result only once. In fp32 it comes last, as in generation.
+    const bool bias_is_first = bias.defined() && !is_fp32;
+    if (bias_is_first) out.copy_(bias);
+    multiply_into(out, x, outputs, {.accumulate = bias_is_first});
+    if (bias.defined() && is_fp32) out.add_(bias);
+    return;
+  }
+  ensure(x.size(1) == inputs_ && (is_fp32 || prefers_int8), "a weight with ", inputs_, " inputs cannot take ",
+         x.scalar_type(), " ", x.sizes());
   // The kernel starts at a panel, so it may compute a few outputs too many.
-  kernels::PackedMatrix rows = packed_.value();
-  const int64_t skipped = outputs.begin % rows.panel_width;
-  rows.values = rows.panel(outputs.begin);
-  rows.outputs = skipped + outputs.size();
+  const int64_t skipped = outputs.begin % packed_->panel_width;
+  const kernels::PackedMatrix rows = packed_->part(outputs.begin - skipped, skipped + outputs.size());
   const at::Tensor inputs = with_contiguous_rows(x);
+  const at::Tensor biases = bias.defined() ? at::constant_pad_nd(bias.to(at::kFloat), {skipped, 0}) : bias;
   const at::Tensor sums = skipped == 0 ? out : out.new_empty({x.size(0), rows.outputs});
-  kernels::linear(matrix_of(inputs), rows, nullptr, matrix_of(sums));
+  kernels::linear(matrix_of(inputs), rows, bias.defined() ? biases.const_data_ptr<float>() : nullptr,
+                  matrix_of(sums));
   if (skipped > 0) out.copy_(sums.narrow(1, skipped, outputs.size()));
 }
 
@@ -182,19 +197,16 @@ at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Ten
 }
 
 at::Tensor differentiable_linear(const at::Tensor& x, const PackedWeight& weight, layout::Range outputs,
-                                 Parameter* bias, bool as_generation) {
+                                 Parameter* bias, const ForwardOptions& options) {
   Tensors inputs = {weight.padded(x)};
   const at::Tensor out = at::empty({x.size(0), outputs.size()}, x.options());
   if (bias != nullptr) inputs.push_back(bias->value());
-  // Starting from the bias rounds a 16-bit result only once. In fp32 it comes last, as in generation.
-  const bool bias_is_first = bias != nullptr && x.scalar_type() != at::kFloat;
-  if (bias_is_first) out.copy_(bias->value().detach());
-  if (as_generation && weight.packed()) {
-    weight.multiply_as_generation(out, inputs[0].detach(), outputs);
+  if (options.needs_values) {
+    weight.forward_into(out, inputs[0].detach(), outputs,
+                        bias == nullptr ? at::Tensor() : bias->value().detach(), options.as_generation);
   } else {
-    weight.multiply_into(out, inputs[0].detach(), outputs, {.accumulate = bias_is_first});
+    out.zero_();
   }
-  if (bias != nullptr && !bias_is_first) out.add_(bias->value().detach());
 
   const bool x_needs_gradient = x.requires_grad();
   return attach_backward(out, inputs, [=](const at::Tensor& gradient) -> Tensors {

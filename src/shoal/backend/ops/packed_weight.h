@@ -18,8 +18,8 @@ namespace shoal::ops {
 
 // How a weight is stored: quantized if it has a QuantConfig, and otherwise in the dtype.
 struct WeightFormat {
-  WeightFormat(DType floats, std::optional<kernels::QuantConfig> codes = {})
-      : dtype(floats), quant_config(codes) {}
+  WeightFormat(DType floats, std::optional<kernels::QuantConfig> codes = {}, bool rounds = false)
+      : dtype(floats), quant_config(codes), rounds_inputs(rounds) {}
 
   int64_t row_bytes(int64_t inputs) const {
     return quant_config ? quant_config->groups(inputs) * quant_config->bytes() : inputs * bytes_of(dtype);
@@ -27,6 +27,9 @@ struct WeightFormat {
 
   DType dtype;
   std::optional<kernels::QuantConfig> quant_config;
+
+  // Lets products with bf16 weights round their inputs to bf16 too, where can_pair says that this is faster.
+  bool rounds_inputs;
 };
 
 // A frozen matrix [outputs, inputs], stored in the layout that this device's generation kernels read. Copies
@@ -61,15 +64,15 @@ class PackedWeight {
   // Returns the rows that `ids` name, in fp32. A tied embedding thus needs no second copy for lookups.
   at::Tensor rows(const at::Tensor& ids) const;
 
-  // With W as the rows `outputs` of this matrix, these compute x Wᵀ and x W as matmul_into would if W were a
-  // tensor of dtype(). They dequantize one block at a time. The weight must not be compressed.
-  void multiply_into(const at::Tensor& out, const at::Tensor& x, layout::Range outputs,
-                     const Product& product = {}) const;
+  // With W as the rows `outputs` of this matrix, this computes x W as matmul_into would if W were a tensor of
+  // dtype(). It dequantizes one block at a time. The weight must not be compressed.
   void multiply_transposed_into(const at::Tensor& out, const at::Tensor& x, layout::Range outputs,
                                 const Product& product = {}) const;
 
-  // x Wᵀ with the bits of generation's product, for fp32 x and `out`. It needs the CPU's panels.
-  void multiply_as_generation(const at::Tensor& out, const at::Tensor& x, layout::Range outputs) const;
+  // Training's x Wᵀ, plus the bias if it is defined. It is generation's product if `as_generation`, or if x
+  // has 16 bits and rounding it to int8 instead is faster. Otherwise W is dequantized as above.
+  void forward_into(const at::Tensor& out, const at::Tensor& x, layout::Range outputs, const at::Tensor& bias,
+                    bool as_generation) const;
 
   // The CPU kernels' panels, or the quantized codes for other devices. At most one of them exists.
   const std::optional<kernels::PackedMatrix>& packed() const { return packed_; }
@@ -81,6 +84,8 @@ class PackedWeight {
  private:
   PackedWeight part(int64_t first, int64_t count) const;
   int64_t rows_at_once() const;
+  void multiply_into(const at::Tensor& out, const at::Tensor& x, layout::Range outputs,
+                     const Product& product) const;
 
   int64_t outputs_, inputs_;
   layout::Range used_inputs_;
@@ -96,10 +101,9 @@ class PackedWeight {
 // rounds x to int8.
 at::Tensor linear(const at::Tensor& x, const PackedWeight& weight, const at::Tensor& bias = {});
 
-// Training's product with the weight's rows `outputs`, plus the bias unless it is null. The result has x's
-// dtype. x is rounded to int8 only with `as_generation`, and backward ignores that rounding.
+// PackedWeight::forward_into with a graph. The bias may be null, and the result has x's dtype.
 at::Tensor differentiable_linear(const at::Tensor& x, const PackedWeight& weight, layout::Range outputs,
-                                 Parameter* bias = nullptr, bool as_generation = false);
+                                 Parameter* bias = nullptr, const ForwardOptions& options = {});
 
 // activation(gate x) * (up x), where the weight's rows are the gate's and then the up matrix's.
 at::Tensor gated_linear(const at::Tensor& x, const PackedWeight& gate_up, Activation activation);

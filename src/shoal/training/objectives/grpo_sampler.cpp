@@ -88,7 +88,7 @@ void GrpoSampler::refresh_weights() {
     coordinator.post_forward(unit);
   };
   const nn::PackedFormat format =
-      model_.parameters().packed_base().value_or(nn::PackedFormat{options_.dtype});
+      model_.parameters().packed_base().value_or(nn::sampling_format(options_.dtype));
   // Inside the root unit, each layer is prefetched as in a forward pass.
   with_unit(engine::TrainEngine::kRootUnit, [&] { model_.pack_trained(format, with_unit); });
   coordinator.wait();

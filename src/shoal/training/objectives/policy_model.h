@@ -9,13 +9,14 @@ namespace shoal::objectives {
 struct PolicyModel {
   // Gathers each layer's weights while it runs. The root unit must be gathered already.
   nn::Decoder::Forward forward(const nn::Batch& batch) const {
-    const auto run = [this](size_t unit, const ops::Block& block, const ops::NamedTensors& inputs) {
+    const auto run = [this](size_t unit, const nn::Decoder::Blocks& layer, const ops::NamedTensors& inputs) {
       engine.coordinator().pre_forward(unit);
       // Recomputing inside the unit reuses the gather that backward needs anyway.
       ops::NamedTensors outputs =
           activation_checkpointing
-              ? ops::recompute_in_backward(block, inputs, zero::trains(engine.model().units()[unit]))
-              : block(inputs);
+              ? ops::recompute_in_backward(layer.forward, inputs, zero::trains(engine.model().units()[unit]),
+                                           layer.again)
+              : layer.forward(inputs);
       engine.coordinator().post_forward(unit);
       return outputs;
     };

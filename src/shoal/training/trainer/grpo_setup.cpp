@@ -21,7 +21,8 @@ void check_rows_for_rewards(const rewards::RewardOptions& options, const data::D
 // adapter, which changes nothing yet, so that it rounds as the sampler does.
 std::unique_ptr<const models::Model> open_reference(const ObjectiveParts& parts) {
   models::ModelOptions options = parts.start.options();
-  const nn::PackedFormat format = options.tuning.packed_base.value_or(nn::PackedFormat{parts.settings.dtype});
+  const nn::PackedFormat format =
+      options.tuning.packed_base.value_or(nn::sampling_format(parts.settings.dtype));
   options.trainers = nullptr;
   auto reference = std::make_unique<models::Model>(options);
   reference->pack(format);
@@ -58,7 +59,7 @@ Json describe_grpo(const ObjectiveOptions& objective) {
 models::ModelOptions with_shared_base(const TrainOptions& options, DType dtype) {
   models::ModelOptions model = options.model;
   if (options.rows.objective == data::ObjectiveKind::Grpo && (model.tuning.lora || model.adapter)) {
-    model.tuning.packed_base = nn::PackedFormat{dtype};
+    model.tuning.packed_base = nn::sampling_format(dtype);
   }
   return model;
 }

@@ -60,8 +60,7 @@ TEST_P(Matmul, RoundsAWideOperandOnlyIfAllowed) {
   const at::Tensor b = random({1 + 34 * 96}).narrow(0, 1, 34 * 96).view({34, 96}).t();
   for (const at::Tensor& a : {at::randn({41, 96}), at::randn({96, 41}).t()}) {
     EXPECT_LT(relative_error(ops::matmul(a, b), exact(a, b)), 5e-6);
-    const bool rounds = dtype() == DType::Bf16 && accelerator::pair_multiplier() != nullptr &&
-                        kernels::panel_width() == kernels::PairMultiplier::kColumns;
+    const bool rounds = dtype() == DType::Bf16 && accelerator::multiplies_bf16();
     EXPECT_LT(
         relative_error(ops::matmul(a, b, {.may_round = true}), exact(rounds ? a.to(scalar_type()) : a, b)),
         5e-6);
@@ -86,20 +85,28 @@ struct PlainMultiplier : kernels::PairMultiplier {
   void release() const override {}
 };
 
-TEST_P(Matmul, PacksPairsOfBf16FromEveryForm) {
-  const PlainMultiplier multiplier;
-  const bool paired = kernels::panel_width() == kernels::PairMultiplier::kColumns;
+void check_products_in_bf16(const kernels::PairMultiplier* multiplier, const auto& random) {
+  const bool paired = kernels::has_paired_kernels() ||
+                      (multiplier != nullptr && kernels::panel_width() == kernels::PairMultiplier::kColumns);
   for (const auto [rows, depth, columns] :
-       {std::array<int64_t, 3>{1, 1, 1}, {32, 64, 64}, {37, 811, 67}, {71, 33, 450}}) {
+       {std::array<int64_t, 3>{1, 1, 1}, {32, 64, 64}, {37, 1411, 67}, {71, 33, 450}}) {
     for (const int form : {0, 1, 2, 3}) {
       const at::Tensor a = form % 2 == 0 ? random({rows, depth}) : random({depth, rows}).t();
       const at::Tensor b = form / 2 == 0 ? random({depth, columns}) : random({columns, depth}).t();
       const at::Tensor out = at::ones({rows, columns});
       kernels::gemm(matrix_of(a), matrix_of(b), matrix_of(out),
-                    {.accumulate = true, .scale = 2, .pairs = &multiplier});
+                    {.accumulate = true, .scale = 2, .in_bf16 = true, .pairs = multiplier});
       const at::Tensor product = paired ? exact(a.to(at::kBFloat16), b.to(at::kBFloat16)) : exact(a, b);
       EXPECT_LT(relative_error(out, 1 + 2 * product), 5e-6) << depth << " deep, in form " << form;
     }
+  }
+}
+
+TEST_P(Matmul, PacksPairsOfBf16FromEveryFormForEveryKernel) {
+  const PlainMultiplier plain;
+  for (const auto* multiplier :
+       std::array<const kernels::PairMultiplier*, 3>{&plain, accelerator::one_dnn_multiplier(), nullptr}) {
+    check_products_in_bf16(multiplier, [&](at::IntArrayRef shape) { return random(shape); });
   }
 }
 

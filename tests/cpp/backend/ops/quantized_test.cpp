@@ -155,7 +155,7 @@ TEST_P(Quantized, NoBatchOrThreadCountChangesABit) {
 }
 
 // The shapes have several blocks in both dimensions, and ranges that begin and end inside panels and groups.
-TEST_P(Quantized, TrainingProductsHaveTheBitsOfTheDenseOnes) {
+TEST_P(Quantized, TrainingProductsHaveTheBitsOfTheDenseOnesOrOfGeneration) {
   at::set_num_threads(3);
   for (const auto& [inputs, first, count] :
        {std::array{7, 0, 3}, {817, 64, 833}, {112, 37, 801}, {48, 0, 128}}) {
@@ -168,16 +168,45 @@ TEST_P(Quantized, TrainingProductsHaveTheBitsOfTheDenseOnes) {
       weight.set_rows(0, values);
       const at::ScalarType type = accelerator::scalar_type(format.dtype);
       // Only products of bf16 pairs round the dequantized weights.
-      const bool is_paired = format.dtype == DType::Bf16 && accelerator::pair_multiplier() != nullptr &&
-                             kernels::panel_width() == kernels::PairMultiplier::kColumns;
+      const bool is_paired = format.dtype == DType::Bf16 && accelerator::multiplies_bf16();
       const Tensor dense = held(weight).narrow(0, first, count).to(is_paired ? type : at::kFloat);
       const Tensor x = at::randn({35, inputs}).to(type).requires_grad_();
       const Tensor gradient = at::randn({35, count}).to(type);
       const Tensor product = differentiable_linear(x, weight, {first, first + count});
       run_backward({product}, {gradient});
-      EXPECT_TRUE(product.equal(ops::matmul(x, dense.t())));
+      const bool in_int8 =
+          format.quant_config && type == at::kBFloat16 && accelerator::pair_multiplier() == nullptr;
+      EXPECT_TRUE(
+          product.equal(in_int8 ? linear(x.detach().to(at::kFloat), weight).narrow(1, first, count).to(type)
+                                : ops::matmul(x, dense.t())));
       EXPECT_TRUE(x.grad().equal(ops::matmul(gradient, dense)));
     }
+  }
+}
+
+TEST_P(Quantized, PairedWeightsHaveTheBitsOfTrainingInAnyBatch) {
+  if (!is_int4()) return;  // Nothing here is quantized, so once is enough.
+  at::set_num_threads(3);
+  for (const auto& [outputs, inputs] : {std::pair{3, 2}, {70, 33}, {139, 1402}, {64, 2690}}) {
+    SCOPED_TRACE(inputs);
+    const Tensor values = at::randn({inputs, outputs}).t().to(at::kBFloat16);
+    PackedWeight weight(outputs, inputs, {DType::Bf16, std::nullopt, /*rounds=*/true});
+    weight.set_rows(0, values.narrow(0, 0, 2));
+    weight.set_rows(2, values.narrow(0, 2, outputs - 2).to(at::kFloat).contiguous());
+    EXPECT_TRUE(held(weight).equal(values.to(at::kFloat)));
+
+    const Tensor x = at::randn({101, inputs}), whole = linear(x, weight);
+    const Tensor rounded = can_pair(DType::Bf16, inputs) ? x.to(at::kBFloat16) : x;
+    EXPECT_LT(relative_error(whole, at::linear(rounded.to(at::kDouble), values.to(at::kDouble))),
+              kFp32Tolerance);
+    const Product training = ForwardOptions{.rounds_inputs = true}.dense_product(x, values);
+    EXPECT_TRUE(whole.equal(ops::matmul(x, values.t(), training)));
+    for (const int64_t count : {1, 2, 3, 16}) {
+      EXPECT_TRUE(linear(x.narrow(0, count, count), weight).equal(whole.narrow(0, count, count))) << count;
+    }
+    const Tensor gradient = at::randn({5, outputs}), back = at::empty({5, inputs});
+    weight.multiply_transposed_into(back, gradient, {0, outputs});
+    EXPECT_TRUE(back.equal(ops::matmul(gradient, values)));
   }
 }
 

@@ -83,7 +83,7 @@ struct QueryBlock {
   }
 
   Product product(bool accumulate, float scale = 1) const {
-    return {.accumulate = accumulate, .scale = scale, .pairs = attention.pairs};
+    return {.accumulate = accumulate, .scale = scale, .in_bf16 = attention.in_bf16, .pairs = attention.pairs};
   }
 
   void score(Range keys, const Matrix& scores) const {

@@ -16,8 +16,9 @@ struct Attention {
   int64_t head_dim;
   int64_t window;  // A query sees this many keys, its own included.
   float scale;
-  const PairMultiplier* pairs = nullptr;  // If set, the products' operands are rounded to bf16.
-  double dropout = 0;                     // This and the rest are as in ops::AttentionShape.
+  bool in_bf16 = false;  // These two are passed to each Product.
+  const PairMultiplier* pairs = nullptr;
+  double dropout = 0;  // This and the rest are as in ops::AttentionShape.
   std::span<const RandomKey> noise;
   float softcap = 0;
   const float* sinks = nullptr;

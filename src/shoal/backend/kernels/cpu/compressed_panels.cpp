@@ -109,8 +109,8 @@ HWY_EXPORT(compresses);
 HWY_EXPORT(compress_panel);
 
 std::optional<int64_t> compressed_bytes(const PackedMatrix& matrix) {
-  if (matrix.quant_config || matrix.outliers != nullptr || matrix.inputs % kCompressedGroup != 0 ||
-      !HWY_DYNAMIC_DISPATCH(compresses)()) {
+  if (matrix.quant_config || matrix.is_paired || matrix.outliers != nullptr ||
+      matrix.inputs % kCompressedGroup != 0 || !HWY_DYNAMIC_DISPATCH(compresses)()) {
     return std::nullopt;
   }
   return matrix.panels() * matrix.compressed_bytes_before(matrix.inputs);

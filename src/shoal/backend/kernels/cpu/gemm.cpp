@@ -34,92 +34,111 @@ struct Job : Product {
   Job at(int64_t row, int64_t column) const { return {*this, reach + row - column}; }
 };
 
-void copy_matrix(const Matrix& from, const Matrix& to) {
-  for (int64_t row = 0; row < from.rows; ++row) convert(from.at(row), to.at(row), from.columns);
-}
+// Where a block's products go. If the job accumulates, they are added to `before`, which may be `out` itself.
+struct Target {
+  Matrix before, out;
+
+  Target block(int64_t row, int64_t column, int64_t height, int64_t width) const {
+    return {before.block(row, column, height, width), out.block(row, column, height, width)};
+  }
+};
 
 // Scales a micro-tile's sums into `to`, which may be smaller than the micro-tile and of any dtype.
-HWY_INLINE void store_sums(const float* sums, const Matrix to, const Job job) {
-  for (int64_t row = 0; row < to.rows; ++row, sums += kPanelColumns) {
-    const Array target = to.at(row);
-    for_each_vector(to.columns, [&](auto d, int64_t i) HWY_ATTR {
-      const auto before = job.accumulate ? load(d, target, i) : hn::Zero(d);
+HWY_INLINE void store_sums(const float* sums, const Target to, const Job job) {
+  for (int64_t row = 0; row < to.out.rows; ++row, sums += kPanelColumns) {
+    const Array source = to.before.at(row), target = to.out.at(row);
+    for_each_vector(to.out.columns, [&](auto d, int64_t i) HWY_ATTR {
+      const auto before = job.accumulate ? load(d, source, i) : hn::Zero(d);
       store(hn::MulAdd(hn::LoadU(d, sums + i), hn::Set(d, job.scale), before), d, target, i);
     });
   }
 }
 
-// The two microkernels. Widened converts its operands to fp32, and Paired packs them as pairs of bf16. In
-// each, step() gives the depth of a block, words() gives the 32-bit words that are packed, and multiply()
-// computes one micro-tile from them.
-struct Widened {
-  static constexpr int64_t kRows = kStripRows, kValueBytes = 4;
+// The result is valid until this thread's next call.
+Matrix words_of_pairs(const Matrix& lines) {
+  thread_local Scratch scratch;
+  return pair_up(lines, scratch);
+}
 
-  static int64_t step(int64_t depth) { return block_depth(depth); }
+// The microkernels. In each, step() gives the depth of a block, words() gives the 32-bit words that are
+// packed, and multiply() computes one micro-tile from them. A word is one fp32 value, or a pair of bf16.
+template <bool kPairs>
+struct OwnKernel {
+  static constexpr int64_t kRows = kStripRows, kValueBytes = kPairs ? 2 : 4;
 
-  static Matrix words(const Matrix& lines) { return lines; }
+  static int64_t step(int64_t depth) {
+    return kPairs ? 2 * block_depth(ceil_div(depth, 2)) : block_depth(depth);
+  }
 
-  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Matrix& out,
-                                  const Job& job) {
+  static Matrix words(const Matrix& lines) { return kPairs ? words_of_pairs(lines) : lines; }
+
+  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
     const Wide d;
     const float* left = row_of(strip, 0);
     const int64_t left_stride = strip.row_stride;
-    MicroTile<kStripRows, kPanelVectors> tile;
+    MicroTile<kStripRows, kPanelVectors, kPairs> tile;
 #pragma GCC unroll 4
     for (const float* end = left + strip.columns; left != end; ++left, panel += kPanelColumns) {
       tile.add([&](int64_t row) { return left[row * left_stride]; },
                [&](int64_t column) HWY_ATTR { return hn::Load(d, panel + column); });
     }
-    if (out.rows == kRows && out.columns == kPanelColumns && out.values.dtype == DType::Fp32) {
-      float* const first = row_of(out, 0);
-      const int64_t stride = out.row_stride;
+    // The usual cases are stored straight from the registers.
+    const auto store_whole = [&](DType dtype) HWY_ATTR __attribute__((always_inline)) {
+      const Array out{to.out.values.data, dtype};
+      const float* before = row_of(to.before, 0);
+      const int64_t before_stride = to.before.row_stride, stride = to.out.row_stride;
       const Vector scale = hn::Set(d, job.scale);
       const bool accumulate = job.accumulate;
-      return tile.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR {
-        float* to = first + row * stride + column;
-        hn::StoreU(hn::MulAdd(sum, scale, accumulate ? hn::LoadU(d, to) : hn::Zero(d)), d, to);
+      tile.for_each([&](int64_t row, int64_t column, Vector sum) HWY_ATTR __attribute__((always_inline)) {
+        const Vector start = accumulate ? hn::LoadU(d, before + row * before_stride + column) : hn::Zero(d);
+        store(hn::MulAdd(sum, scale, start), d, out, row * stride + column);
       });
+    };
+    if (to.out.rows == kRows && to.out.columns == kPanelColumns &&
+        (!job.accumulate || to.before.values.dtype == DType::Fp32)) {
+      if (to.out.values.dtype == DType::Fp32) return store_whole(DType::Fp32);
+      if (kPairs && to.out.values.dtype == DType::Bf16) return store_whole(DType::Bf16);
     }
     HWY_ALIGN float sums[kRows * kPanelColumns];
     tile.for_each([&](int64_t row, int64_t column, Vector sum)
                       HWY_ATTR { hn::Store(sum, d, sums + row * kPanelColumns + column); });
-    store_sums(sums, out, job);
+    store_sums(sums, to, job);
   }
 };
 
-struct Paired {
+struct LibraryKernel {
   static constexpr int64_t kRows = PairMultiplier::kRows, kValueBytes = 2;
 
   static int64_t step(int64_t depth) { return block_depth(depth, 768, 2 * PairMultiplier::kPairsAtOnce); }
 
-  // The result is valid until this thread's next call.
-  static Matrix words(const Matrix& lines) {
-    thread_local Scratch scratch;
-    return pair_up(lines, scratch);
-  }
+  static Matrix words(const Matrix& lines) { return words_of_pairs(lines); }
 
-  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Matrix& out,
-                                  const Job& job) {
+  static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
     HWY_ALIGN float sums[kRows * kPanelColumns];
     job.pairs->multiply(strip.values.data, strip.row_stride, panel, strip.columns, sums);
-    store_sums(sums, out, job);
+    store_sums(sums, to, job);
   }
 };
 
+HWY_INLINE void prefetch_tile(const Matrix& tile) {
+  const int64_t bytes = tile.columns * bytes_of(tile.values.dtype);
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    const auto* first = static_cast<const std::byte*>(tile.at(row).data);
+    for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 1);
+  }
+}
+
 // Kept out of line so that the inner loop has the registers to itself.
 template <typename Method>
-HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const Matrix out, const Job job,
+HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const Target to, const Job job,
                                  Prefetcher upcoming) {
+  const Matrix& out = to.out;
   for (int64_t row = 0; row < out.rows; row += Method::kRows) {
     const int64_t height = std::min(Method::kRows, out.rows - row);
     const int64_t columns = std::min(out.columns, row + height + job.reach);
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
-      const Matrix tile = out.block(row, column, height, std::min(kPanelColumns, out.columns - column));
-      const int64_t bytes = tile.columns * bytes_of(tile.values.dtype);
-      for (int64_t i = 0; i < height; ++i) {
-        const auto* first = static_cast<const std::byte*>(tile.at(i).data);
-        for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, 1);
-      }
+      const Target tile = to.block(row, column, height, std::min(kPanelColumns, out.columns - column));
+      prefetch_tile(job.accumulate ? tile.before : tile.out);
       upcoming.advance();
       Method::multiply(left.block(row, 0, height, left.columns), panels + column * left.columns, tile, job);
     }
@@ -146,7 +165,7 @@ const float* panels_of(const Matrix& block, Scratch& scratch) {
 
 template <typename Method>
 const float* panels_of(const PackedView& block, Scratch& scratch) {
-  return kernels::unpack_panels(block, std::is_same_v<Method, Paired>, scratch);
+  return kernels::unpack_panels(block, /*paired=*/Method::kValueBytes == 2, scratch);
 }
 
 Matrix memory_of(const Matrix& block) { return block; }
@@ -174,9 +193,9 @@ void multiply_tile(const Matrix& a, const Right& b, const Matrix& out, Job job) 
   // A 16-bit result is accumulated in fp32 across blocks, so that it is rounded only once.
   const bool via_fp32 = out.values.dtype != DType::Fp32 && step < a.columns;
   const Matrix sums = via_fp32 ? sum_scratch.matrix(out.rows, out.columns) : out;
-  if (via_fp32 && job.accumulate) copy_matrix(out, sums);
   for (int64_t k = 0; k < a.columns; k += step, job.accumulate = true) {
     const int64_t depth = std::min(step, a.columns - k);
+    const Target target{k == 0 ? out : sums, k + depth == a.columns ? out : sums};
     const Matrix left = pack_left(Method::words(a.block(0, k, a.rows, depth)), Method::kRows, left_scratch);
     for (int64_t column = 0; column < columns; column += widest) {
       const Right right = block_of_b(k, column);
@@ -185,10 +204,9 @@ void multiply_tile(const Matrix& a, const Right& b, const Matrix& out, Job job) 
       if (k + step < a.columns) upcoming = {memory_of(block_of_b(k + step, 0)), micro_tiles};
       if (column + widest < columns) upcoming = {memory_of(block_of_b(k, column + widest)), micro_tiles};
       multiply_block<Method>(left, panels_of<Method>(right, right_scratch),
-                             sums.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
+                             target.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
     }
   }
-  if (via_fp32) copy_matrix(sums, out);
 }
 
 // Chooses the fewest tiles that keep the threads evenly busy, since each tile packs its operands again.
@@ -217,7 +235,7 @@ void multiply_tiles(const Matrix& a, const Right& b, const Matrix& out, const Jo
     if (column >= row + height + job.reach) return;
     multiply_tile<Method>(a.block(row, 0, height, a.columns), b.block(0, column, b.rows, width),
                           out.block(row, column, height, width), job.at(row, column));
-    if constexpr (std::is_same_v<Method, Paired>) job.pairs->release();
+    if constexpr (std::is_same_v<Method, LibraryKernel>) job.pairs->release();
   });
 }
 
@@ -233,6 +251,24 @@ void mirror(const Matrix& out, int64_t begin, int64_t end) {
                  out.row_stride);
 }
 
+bool has_paired_kernels() {
+#if HWY_ARCH_X86
+  return kCanDotPairs && is_amd() && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+template <typename Right>
+auto tiles_for(const Product& product) {
+  // The widths differ only if a narrower instruction set was forced.
+  if (product.in_bf16 && product.pairs != nullptr && kPanelColumns == PairMultiplier::kColumns) {
+    return multiply_tiles<LibraryKernel, Right>;
+  }
+  return product.in_bf16 && has_paired_kernels() ? multiply_tiles<OwnKernel<kCanDotPairs>, Right>
+                                                 : multiply_tiles<OwnKernel<false>, Right>;
+}
+
 template <typename Right>
 void multiply_matrices(const Matrix& a, const Right& b, const Matrix& out, const Product& product) {
   if (out.rows == 0 || out.columns == 0) return;
@@ -242,9 +278,7 @@ void multiply_matrices(const Matrix& a, const Right& b, const Matrix& out, const
     }
     return;
   }
-  // The widths differ only if a narrower instruction set was forced.
-  const bool paired = product.pairs != nullptr && kPanelColumns == PairMultiplier::kColumns;
-  (paired ? multiply_tiles<Paired, Right> : multiply_tiles<Widened, Right>)(a, b, out, {product});
+  tiles_for<Right>(product)(a, b, out, {product});
   if (!product.symmetric) return;
   parallel_blocks(out.rows, kLineFloats, [&](int64_t begin, int64_t end) { mirror(out, begin, end); });
 }
@@ -264,8 +298,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shoal::kernels {
 
+HWY_EXPORT(has_paired_kernels);
 HWY_EXPORT(dense_gemm);
 HWY_EXPORT(packed_gemm);
+
+bool has_paired_kernels() { return HWY_DYNAMIC_DISPATCH(has_paired_kernels)(); }
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& out, const Product& product) {
   HWY_DYNAMIC_DISPATCH(dense_gemm)(a, b, out, product);

@@ -4,7 +4,11 @@
 
 namespace shoal::kernels {
 
-// The bf16 microkernel of a library such as oneDNN, for CPUs with AVX-512 BF16 or AMX.
+// Whether Shoal's own kernels multiply pairs of bf16 values. They do on AMD's cores with AVX-512 BF16, where
+// that is twice as fast as fp32. Intel's cores gain from AMX instead, through a PairMultiplier.
+bool has_paired_kernels();
+
+// The bf16 microkernel of a library such as oneDNN.
 class PairMultiplier {
  public:
   static constexpr int64_t kRows = 32, kColumns = 64, kPairsAtOnce = 16;
@@ -23,7 +27,10 @@ struct Product {
   bool accumulate = false;  // Adds to the result instead of replacing it.
   float scale = 1;
   bool symmetric = false;  // The caller promises a symmetric fp32 result, so only half is computed.
-  const PairMultiplier* pairs = nullptr;  // If set, it multiplies, and operands are rounded to bf16.
+
+  // Rounds the operands to bf16, if there is a kernel for that: `pairs` if it is set, or else Shoal's own.
+  bool in_bf16 = false;
+  const PairMultiplier* pairs = nullptr;
 };
 
 // out = scale * a b. The three may differ in dtype, and a and b may be transposed, but out's rows must be

@@ -100,8 +100,9 @@ HWY_INLINE Bits<D> bf16_bits(D d, Array from, int64_t index) {
                        hn::LoadU(hn::Rebind<uint16_t, D>(), static_cast<const uint16_t*>(from.data) + index));
 }
 
-// Converts `lines` [any, depth] to bf16, two consecutive values to a 32-bit word, and pads it with zeros for
-// a PairMultiplier. The result is labelled fp32, which is safe because pack_left and pack_right only copy it.
+// Converts `lines` [any, depth] to bf16, two consecutive values to a 32-bit word, and pads it with zeros as
+// a PairMultiplier needs. The result is labelled fp32, which is safe because pack_left and pack_right only
+// copy it.
 inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
   const int64_t depth = lines.columns;
   const int64_t pairs = round_up(ceil_div(depth, 2), PairMultiplier::kPairsAtOnce);

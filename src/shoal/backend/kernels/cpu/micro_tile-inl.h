@@ -38,8 +38,24 @@ inline bool is_amd() {
 #endif
 }
 
+inline constexpr bool kCanDotPairs = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3;
+
+// sum + left * right. With kPairs, a lane of each factor holds two bf16 values, and both products are added.
+// That instruction is assembly for the same reason as those in byte_dot-inl.h.
+template <bool kPairs>
+HWY_INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
+  static_assert(kCanDotPairs || !kPairs);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if constexpr (kPairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+    return sum;
+  }
+#endif
+  return hn::MulAdd(left, right, sum);
+}
+
 // Each element is one chain of multiply-adds, so its bits do not depend on the micro-tile's shape.
-template <int64_t kRows, int64_t kVectors>
+template <int64_t kRows, int64_t kVectors, bool kPairs = false>
 class MicroTile {
  public:
   HWY_INLINE MicroTile() {
@@ -57,7 +73,7 @@ class MicroTile {
       const Vector factor = hn::Set(Wide(), left(row));
 #pragma GCC unroll 16
       for (int64_t v = 0; v < kVectors; ++v) {
-        sums_[row][v] = hn::MulAdd(factor, columns[v], sums_[row][v]);
+        sums_[row][v] = multiply_add<kPairs>(factor, columns[v], sums_[row][v]);
         keep_in_register(sums_[row][v]);
       }
     }

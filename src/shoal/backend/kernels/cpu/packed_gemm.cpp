@@ -86,6 +86,12 @@ HWY_INLINE void visit_panel(const PackedView& view, int64_t output, const Visit&
   for (int64_t k = 0; k < count; k += 2) {
     for (int64_t column = 0; column < kPanelColumns; column += kLanes) {
       const int64_t at = k * kPanelColumns + column;
+      if (matrix.is_paired) {
+        const Ints pairs = hn::LoadU(WideInts(), static_cast<const int32_t*>((values + at + column).data));
+        visit(k, column, hn::BitCast(Wide(), hn::ShiftLeft<16>(pairs)),
+              hn::BitCast(Wide(), hn::And(pairs, hn::Set(WideInts(), ~0xFFFF))));
+        continue;
+      }
       visit(k, column, load(Wide(), values, at),
             k + 1 < count ? load(Wide(), values, at + kPanelColumns) : hn::Zero(Wide()));
     }

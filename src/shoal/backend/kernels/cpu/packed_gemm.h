@@ -33,8 +33,8 @@ struct PackedView {
 // Gives the same bits as gemm with b's dequantized values in fp32.
 void gemm(const Matrix& a, const PackedView& b, const Matrix& out, const Product& product = {});
 
-// Writes b as gemm's panels, which are padded with zeros: in fp32, or with `paired` as a PairMultiplier reads
-// them. The result is valid until the scratch is used again.
+// Writes b as gemm's panels, which are padded with zeros: in fp32, or with `paired` as words of two bf16
+// values. The result is valid until the scratch is used again.
 const float* unpack_panels(const PackedView& b, bool paired, Scratch& scratch);
 
 }  // namespace shoal::kernels

@@ -13,6 +13,7 @@
 #define HWY_TARGET_INCLUDE "shoal/backend/kernels/cpu/packed_matrix.cpp"
 #include <hwy/foreach_target.h>
 #include "shoal/backend/kernels/cpu/compressed_panels-inl.h"
+#include "shoal/backend/kernels/cpu/gemm_packing-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
@@ -62,7 +63,7 @@ struct Block {
 // Each way of storing weights has a class with the inner loop of its products. They all add in the same
 // order, and their template arguments change the speed but never the result. `x` starts at the block's first
 // input.
-template <DType kDType>
+template <DType kDType, bool kPairs = false>
 struct FloatPanels {
   static constexpr int64_t kBits = 8 * bytes_of(kDType);
 
@@ -80,7 +81,7 @@ struct FloatPanels {
     Array weights{block.weights().data, kDType};
     Lookahead ahead = lookahead;
 
-    MicroTile<kRows, kPanels * kPanelVectors> tile;
+    MicroTile<kRows, kPanels * kPanelVectors, kPairs> tile;
     // Inlining is forced for the instruction sets that widen fp16 in many steps.
     const auto add = [&](int64_t k, int64_t step) HWY_ATTR __attribute__((always_inline)) {
       tile.add([&](int64_t row) { return rows[row][k + step]; },
@@ -162,6 +163,11 @@ struct CompressedPanels {
 };
 #endif
 
+// A paired matrix as one of half as many inputs, whose 32-bit words are labelled fp32.
+PackedMatrix words_of(const PackedMatrix& paired) {
+  return {{paired.values.data}, paired.outputs, paired.inputs / 2, paired.panel_width};
+}
+
 // Calls body(panels), with the class for the matrix.
 template <typename Body>
 HWY_INLINE void with_panels(const PackedMatrix& matrix, const Body& body) {
@@ -186,6 +192,12 @@ void unpack_row(const PackedMatrix& matrix, int64_t output, float* to) {
     for (int64_t k = 0; k < source.inputs; ++k)
       values[k] = hn::GetLane(load(Single(), from, k * kPanelColumns));
   };
+  if (matrix.is_paired) {
+    thread_local Scratch scratch;
+    float* words = scratch.floats(matrix.inputs / 2);
+    copy(words_of(matrix), output, words);
+    return convert({words, DType::Bf16}, {to}, matrix.inputs);
+  }
   if (matrix.outliers == nullptr) return copy(matrix, output, to);
 #if SHOAL_COMPRESSES
   constexpr int64_t kDepth = 64;  // That much stays in the L1 cache.
@@ -283,8 +295,31 @@ void multiply_any(const TokenRows& x, const PackedMatrix& matrix, int64_t first,
 
 void multiply_panels(const TokenRows& x, const PackedMatrix& matrix, int64_t first, const Matrix& sums,
                      Array upcoming) {
+  if (matrix.is_paired) {
+    return multiply_any<FloatPanels<DType::Fp32, kCanDotPairs>>(x, words_of(matrix), first, sums, upcoming);
+  }
   with_panels(matrix, [&](auto panels)
                           HWY_ATTR { multiply_any<decltype(panels)>(x, matrix, first, sums, upcoming); });
+}
+
+// Stores `rows` as the outputs from `first` on, which must lie within one panel.
+void pack_outputs(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
+  if (!matrix.is_paired) return pack_panel(rows, matrix.panel(first) + first % kPanelColumns);
+  thread_local Scratch scratch;
+  pack_panel(pair_up(rows, scratch).block(0, 0, rows.rows, rows.columns / 2),
+             words_of(matrix).panel(first) + first % kPanelColumns);
+}
+
+// Writes one token's activations in the form that prepare_tokens describes.
+void prepare_token(Array x, const PackedMatrix& matrix, float* rounded) {
+  if (matrix.is_paired) return convert(x, {rounded, DType::Bf16}, matrix.inputs);
+  if (x.dtype != DType::Fp32) {
+    thread_local Scratch scratch;
+    const Array wide{scratch.floats(matrix.inputs)};
+    convert(x, wide, matrix.inputs);
+    x = wide;
+  }
+  quantized::round_row(static_cast<const float*>(x.data), matrix.inputs, *matrix.quant_config, rounded);
 }
 
 }  // namespace
@@ -295,7 +330,8 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::kernels {
 
 HWY_EXPORT(panel_width);
-HWY_EXPORT(pack_panel);
+HWY_EXPORT(pack_outputs);
+HWY_EXPORT(prepare_token);
 HWY_EXPORT(unpack_row);
 HWY_EXPORT(multiply_panels);
 
@@ -306,6 +342,14 @@ void check_format(const PackedMatrix& matrix) {
 }
 
 }  // namespace
+
+PackedMatrix PackedMatrix::part(int64_t first, int64_t count) const {
+  ensure(outliers == nullptr && first % panel_width == 0, "only whole, uncompressed panels can be viewed");
+  PackedMatrix view = *this;
+  view.values = panel(first);
+  view.outputs = count;
+  return view;
+}
 
 int64_t panel_width() { return HWY_DYNAMIC_DISPATCH(panel_width)(); }
 
@@ -325,7 +369,7 @@ void pack_rows(const Matrix& rows, int64_t first, const PackedMatrix& matrix) {
       if (matrix.quant_config) {
         quantized::pack_panel(part, first + row, matrix);
       } else {
-        HWY_DYNAMIC_DISPATCH(pack_panel)(part, matrix.panel(first + row) + (first + row) % width);
+        HWY_DYNAMIC_DISPATCH(pack_outputs)(part, first + row, matrix);
       }
     }
   });
@@ -340,14 +384,15 @@ void unpack_rows(const PackedMatrix& matrix, std::span<const int64_t> ids, const
 }
 
 TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch) {
-  if (!matrix.quant_config) return {row_of(x, 0), x.row_stride, x.rows};
+  const std::optional<QuantConfig>& codes = matrix.quant_config;
+  if (!codes && !matrix.is_paired) return {row_of(x, 0), x.row_stride, x.rows};
   constexpr int64_t kTaskValues = 16 << 10;
-  const QuantConfig quant_config = *matrix.quant_config;
-  const Matrix rounded = scratch.matrix(
-      x.rows, quant_config.groups(x.columns) * quantized::rounded_group_floats(quant_config.group));
+  const Matrix rounded =
+      scratch.matrix(x.rows, codes ? codes->groups(x.columns) * quantized::rounded_group_floats(codes->group)
+                                   : x.columns / 2);
   parallel_blocks(x.rows, ceil_div(kTaskValues, x.columns), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      quantized::round_row(row_of(x, row), x.columns, quant_config, row_of(rounded, row));
+      HWY_DYNAMIC_DISPATCH(prepare_token)(x.at(row), matrix, row_of(rounded, row));
     }
   });
   return {row_of(rounded, 0), rounded.row_stride, x.rows};

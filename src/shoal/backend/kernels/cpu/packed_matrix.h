@@ -38,6 +38,10 @@ struct PackedMatrix {
   std::optional<QuantConfig> quant_config;  // If this is set, `values.dtype` is ignored.
   const Outliers* outliers = nullptr;       // Set if the matrix is compressed. Its values are then bf16.
 
+  // Set if each output's values are stored two consecutive inputs at a time, and products round their tokens
+  // to bf16 too. It needs has_paired_kernels(), bf16 values and an even number of inputs.
+  bool is_paired = false;
+
   // The offset of an input within a panel. For quantized weights it is rounded up to a whole group.
   int64_t bytes_before(int64_t input) const {
     if (outliers != nullptr) return compressed_bytes_before(input);
@@ -54,6 +58,9 @@ struct PackedMatrix {
     return {static_cast<std::byte*>(values.data) + output / panel_width * panel_bytes() + bytes_before(input),
             values.dtype};
   }
+
+  // A view of `count` outputs. `first` must be the first of a panel, and the matrix must not be compressed.
+  PackedMatrix part(int64_t first, int64_t count) const;
 };
 
 // The number of outputs in a panel, which depends on the instruction set in use.
@@ -92,8 +99,9 @@ struct TokenRows {
   }
 };
 
-// Converts fp32 activations to the form that multiply_panels takes. For quantized weights that is an int8
-// copy in `scratch`, with the same groups as the weights. Otherwise it is x itself.
+// Converts activations to the form that multiply_panels takes. For quantized weights that is an int8 copy in
+// `scratch`, with the same groups as the weights, and for paired ones a bf16 copy. Otherwise it is x itself,
+// which must then be fp32.
 TokenRows prepare_tokens(const Matrix& x, const PackedMatrix& matrix, Scratch& scratch);
 
 // Multiplies x by the outputs from `first` on, on the calling thread. `sums` is fp32 and covers whole panels.

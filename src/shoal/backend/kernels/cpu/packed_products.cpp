@@ -91,10 +91,10 @@ void linear_tile(const TokenRows& x, const PackedMatrix& weight, const float* bi
   const Matrix sums = multiply(x.part(tile.token, tile.tokens), weight, tile.output, tile.outputs, scratch);
   for (int64_t row = 0; row < tile.tokens; ++row) {
     const float* from = row_of(sums, row);
-    float* to = row_of(tile.of(out), row);
+    const Array to = tile.of(out).at(row);
     for_each_vector(tile.outputs, [&](auto d, int64_t i) HWY_ATTR {
       const auto sum = hn::LoadU(d, from + i);
-      hn::StoreU(bias == nullptr ? sum : hn::Add(sum, hn::LoadU(d, bias + tile.output + i)), d, to + i);
+      store(bias == nullptr ? sum : hn::Add(sum, hn::LoadU(d, bias + tile.output + i)), d, to, i);
     });
   }
 }

@@ -9,7 +9,8 @@
 
 namespace shoal::kernels {
 
-// out = x times the weight's transpose, plus the bias unless it is null.
+// out = x times the weight's transpose, plus the bias unless it is null. Here `out` may have any dtype, and
+// so may x if the weight is quantized or paired.
 void linear(const Matrix& x, const PackedMatrix& weight, const float* bias, const Matrix& out);
 
 // out = activation(gate x) * (up x). The weight's outputs are the gate's, then the up matrix's.

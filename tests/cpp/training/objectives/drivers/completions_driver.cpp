@@ -74,8 +74,11 @@ class Case {
 
  private:
   static nn::PackedFormat format_of(const Json& request) {
-    return {request.value("bf16", false) ? DType::Bf16 : DType::Fp32,
-            request.value("int4", false) ? std::optional(Quantization::Int4) : std::nullopt};
+    const DType dtype = request.value("bf16", false)   ? DType::Bf16
+                        : request.value("fp16", false) ? DType::Fp16
+                                                       : DType::Fp32;
+    return request.value("int4", false) ? nn::PackedFormat{dtype, Quantization::Int4}
+                                        : nn::sampling_format(dtype);
   }
 
   models::ModelOptions model_options(const Json& request) const {
