@@ -54,23 +54,16 @@ HWY_INLINE void store_sums(const float* sums, const Target to, const Job job) {
   }
 }
 
-// The result is valid until this thread's next call.
-Matrix words_of_pairs(const Matrix& lines) {
-  thread_local Scratch scratch;
-  return pair_up(lines, scratch);
-}
-
-// The microkernels. In each, step() gives the depth of a block, words() gives the 32-bit words that are
-// packed, and multiply() computes one micro-tile from them. A word is one fp32 value, or a pair of bf16.
+// The microkernels. In each, step() gives the depth of a block, and multiply() computes one micro-tile from
+// packed 32-bit words. A word is a pair of bf16 values if the kernel is paired, and otherwise one fp32 value.
 template <bool kPairs>
 struct OwnKernel {
-  static constexpr int64_t kRows = kStripRows, kValueBytes = kPairs ? 2 : 4;
+  static constexpr int64_t kRows = kStripRows;
+  static constexpr bool kPaired = kPairs;
 
   static int64_t step(int64_t depth) {
     return kPairs ? 2 * block_depth(ceil_div(depth, 2)) : block_depth(depth);
   }
-
-  static Matrix words(const Matrix& lines) { return kPairs ? words_of_pairs(lines) : lines; }
 
   static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
     const Wide d;
@@ -107,11 +100,10 @@ struct OwnKernel {
 };
 
 struct LibraryKernel {
-  static constexpr int64_t kRows = PairMultiplier::kRows, kValueBytes = 2;
+  static constexpr int64_t kRows = PairMultiplier::kRows;
+  static constexpr bool kPaired = true;
 
   static int64_t step(int64_t depth) { return block_depth(depth, 768, 2 * PairMultiplier::kPairsAtOnce); }
-
-  static Matrix words(const Matrix& lines) { return words_of_pairs(lines); }
 
   static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
     HWY_ALIGN float sums[kRows * kPanelColumns];
@@ -160,12 +152,13 @@ std::array<Scratch, 3>& tile_scratch() {
 // The right operand is a Matrix or a PackedView. These give a block's panels, and the memory that it lies in.
 template <typename Method>
 const float* panels_of(const Matrix& block, Scratch& scratch) {
-  return pack_right(Method::words(block.transposed()).transposed(), scratch);
+  thread_local Scratch words;
+  return pack_right(Method::kPaired ? pair_up(block.transposed(), words).transposed() : block, scratch);
 }
 
 template <typename Method>
 const float* panels_of(const PackedView& block, Scratch& scratch) {
-  return kernels::unpack_panels(block, /*paired=*/Method::kValueBytes == 2, scratch);
+  return kernels::unpack_panels(block, Method::kPaired, scratch);
 }
 
 Matrix memory_of(const Matrix& block) { return block; }
@@ -186,7 +179,7 @@ void multiply_tile(const Matrix& a, const Right& b, const Matrix& out, Job job) 
   auto& [left_scratch, right_scratch, sum_scratch] = tile_scratch();
   const int64_t step = Method::step(a.columns);
   const int64_t columns = std::min(out.columns, out.rows + job.reach);
-  const int64_t widest = block_columns(step * Method::kValueBytes);
+  const int64_t widest = block_columns(step * (Method::kPaired ? 2 : 4));
   const auto block_of_b = [&](int64_t k, int64_t column) {
     return b.block(k, column, std::min(step, b.rows - k), std::min(widest, columns - column));
   };
@@ -196,7 +189,8 @@ void multiply_tile(const Matrix& a, const Right& b, const Matrix& out, Job job) 
   for (int64_t k = 0; k < a.columns; k += step, job.accumulate = true) {
     const int64_t depth = std::min(step, a.columns - k);
     const Target target{k == 0 ? out : sums, k + depth == a.columns ? out : sums};
-    const Matrix left = pack_left(Method::words(a.block(0, k, a.rows, depth)), Method::kRows, left_scratch);
+    const Matrix left = (Method::kPaired ? pack_left_pairs : pack_left)(a.block(0, k, a.rows, depth),
+                                                                        Method::kRows, left_scratch);
     for (int64_t column = 0; column < columns; column += widest) {
       const Right right = block_of_b(k, column);
       const int64_t micro_tiles = ceil_div(out.rows, Method::kRows) * ceil_div(right.columns, kPanelColumns);

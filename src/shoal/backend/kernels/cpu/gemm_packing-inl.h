@@ -100,6 +100,17 @@ HWY_INLINE Bits<D> bf16_bits(D d, Array from, int64_t index) {
                        hn::LoadU(hn::Rebind<uint16_t, D>(), static_cast<const uint16_t*>(from.data) + index));
 }
 
+// Writes `count` values in bf16, followed by zeros up to `pairs` words.
+HWY_INLINE void copy_as_pairs(Array from, int64_t count, float* words, int64_t pairs) {
+  const Array halves{words, DType::Bf16};
+  if (from.dtype == DType::Bf16) {
+    std::memcpy(words, from.data, 2 * count);
+  } else {
+    convert(from, halves, count);
+  }
+  std::memset((halves + count).data, 0, 2 * (2 * pairs - count));
+}
+
 // Converts `lines` [any, depth] to bf16, two consecutive values to a 32-bit word, and pads it with zeros as
 // a PairMultiplier needs. The result is labelled fp32, which is safe because pack_left and pack_right only
 // copy it.
@@ -113,9 +124,7 @@ inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
     }
     const Matrix words = scratch.matrix(lines.rows, pairs);
     for (int64_t row = 0; row < lines.rows; ++row) {
-      const Array halves{row_of(words, row), DType::Bf16};
-      convert(lines.at(row), halves, depth);
-      std::memset((halves + depth).data, 0, 2 * (2 * pairs - depth));
+      copy_as_pairs(lines.at(row), depth, row_of(words, row), pairs);
     }
     return words;
   }
@@ -125,7 +134,10 @@ inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
     const Array even = lines.at(0, k);
     const Array odd = lines.at(0, std::min(k + 1, depth - 1));
     const uint32_t kept = k + 1 < depth ? ~0U : 0xFFFFU;
+    const int64_t ahead = 4 * lines.column_stride;  // The hardware does not foresee the next runs.
     for_each_vector(lines.rows, [&](auto d, int64_t i) HWY_ATTR {
+      __builtin_prefetch((even + ahead + i).data);
+      __builtin_prefetch((odd + ahead + i).data);
       const auto both = hn::Or(bf16_bits(d, even, i), hn::ShiftLeft<16>(bf16_bits(d, odd, i)));
       const auto word = hn::And(both, hn::Set(hn::RebindToUnsigned<decltype(d)>(), kept));
       hn::StoreU(hn::BitCast(d, word), d, words + k / 2 * stride + i);
@@ -133,6 +145,29 @@ inline Matrix pair_up(const Matrix lines, Scratch& scratch) {
   }
   std::fill(words + ceil_div(depth, 2) * stride, words + pairs * stride, 0.0F);
   return {{words}, lines.rows, pairs, 1, stride};
+}
+
+// Returns what pack_left would make of pair_up(a), with no whole copy in between.
+inline Matrix pack_left_pairs(const Matrix& a, int64_t multiple, Scratch& scratch) {
+  constexpr int64_t kDepth = 2 * PairMultiplier::kPairsAtOnce;
+  const int64_t pairs = round_up(a.columns, kDepth) / 2;
+  const int64_t stride = spread_stride(pairs);
+  const int64_t rows = round_up(a.rows, multiple);
+  float* packed = scratch.floats(rows * stride);
+  if (a.column_stride == 1) {
+    for (int64_t row = 0; row < a.rows; ++row) {
+      if (row + 2 < a.rows) prefetch_values(a.at(row + 2), a.columns);
+      copy_as_pairs(a.at(row), a.columns, packed + row * stride, pairs);
+    }
+  } else {
+    thread_local Scratch words;
+    for (int64_t k = 0; k < a.columns; k += kDepth) {
+      transpose_into(pair_up(a.block(0, k, a.rows, std::min(kDepth, a.columns - k)), words), packed + k / 2,
+                     stride);
+    }
+  }
+  std::fill(packed + a.rows * stride, packed + rows * stride, 0.0F);
+  return {{packed}, a.rows, pairs, stride};
 }
 
 }  // namespace shoal::kernels::HWY_NAMESPACE
