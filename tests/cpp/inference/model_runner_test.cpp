@@ -210,7 +210,7 @@ NamedTensors differentiate(const Model& model, const nn::Batch& batch) {
     }
   }
   const nn::Decoder::Forward forward = model.decoder().forward(
-      batch, [](size_t /*unit*/, const auto& block, const auto& input) { return block(input); });
+      batch, [](size_t /*unit*/, const auto& layer, const auto& input) { return layer.forward(input); });
   ops::run_backward({forward.states}, {model.decoder().loss(forward, targets_of(batch), 1).hidden_gradient});
   results["states"] = forward.states.detach();
   return results;
