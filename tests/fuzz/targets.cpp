@@ -124,8 +124,8 @@ void reply(std::string_view bytes, const fs::path& /*folder*/) {
   const Json input = parse_json(bytes, "the input");
   require(input.is_string(), "the input must be a string");
   const std::string_view all = input.get_ref<const std::string&>(), markers = all.substr(0, all.find('\n'));
-  using enum text::MessageParser::Ending;
-  const auto parse = [&](size_t step, text::MessageParser::Ending ending) {
+  using enum text::Ending;
+  const auto parse = [&](size_t step, text::Ending ending) {
     text::MessageParser parser("", text::find_reply_format(markers), text::find_tool_call_format(markers),
                                tools);
     std::array<std::string, 3> whole;
@@ -135,8 +135,8 @@ void reply(std::string_view bytes, const fs::path& /*folder*/) {
       whole[0] += reasoning;
       whole[1] += content;
       for (const text::ToolCall& call : calls) {
-        ensure(call.arguments.starts_with('{'), "a call's arguments are not an object");
-        whole[2] += Json{call.name, call.arguments, call.id}.dump();
+        ensure(call.name.empty() || call.arguments.starts_with('{'), "a call's arguments are not an object");
+        whole[2] += call.name + call.id + call.arguments + (call.is_complete ? ";" : "");
       }
     }
     return Json(whole).dump();  // This throws if a part is not UTF-8.

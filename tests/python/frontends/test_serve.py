@@ -312,13 +312,19 @@ def test_llamas_tool_call_and_its_result(tmp_path, model):
         assert (answer.choices[0].message.content, answer.usage) == (expected.choices[0].text, expected.usage)
 
 
-def test_tools_are_refused_if_their_calls_could_not_be_read(tmp_path, model):
-    (tmp_path / "plain.jinja").write_text(TEMPLATE)
-    with (
-        serving(model, "--chat-template", tmp_path / "plain.jinja") as server,
-        pytest.raises(openai.BadRequestError, match="tools are not supported for this model"),
-    ):
-        chat(server, tools=TOOLS)
+def test_a_template_without_calls_is_given_a_form(tmp_path, model):
+    refusal = "{{ raise_exception(messages | tojson ~ tools) if messages | length > 1 }}"
+    (tmp_path / "plain.jinja").write_text(refusal + TEMPLATE)
+    with serving(model, "--chat-template", tmp_path / "plain.jinja") as server:
+        reply = chat(server, tools=TOOLS, **saying(model, PIECES[3:8]))
+        assert parts_of(reply)[2] == [("weather", {"in": "Ås"}), ("time", {})]
+        results = [{"role": "tool", "tool_call_id": "a", "content": text} for text in ("Rain", "Noon")]
+        with pytest.raises(openai.BadRequestError) as shown:
+            chat(server, [*HELLO, reply.choices[0].message, *results, *HELLO], tools=TOOLS)
+    first, calls, last = json.loads(re.search(r"(\[{.*}\])None", shown.value.body["message"])[1])
+    assert re.fullmatch(r"(?s)## Tools.*### weather.*<tool_call>.*\n\nHello", first["content"])
+    assert calls["content"].count("<tool_call>") == 2 and "tool_calls" not in calls
+    assert last["role"] == "user" and re.fullmatch(r"(?s)<tool_response>.*Rain.*Noon.*Hello", last["content"])
 
 
 def test_models(server):

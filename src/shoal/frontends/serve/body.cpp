@@ -5,6 +5,14 @@
 
 namespace shoal::serve {
 
+void refuse_value(const char* name, const Json& value, std::string_view why) {
+  throw ApiError(400, concat('"', name, "\" is ", excerpt(value), ", but ", why), name);
+}
+
+void refuse_absence(const char* name) {
+  throw ApiError(400, concat("the body has no \"", name, "\"; add it"), name);
+}
+
 Body::Body(std::string_view text) : object_(parse_json(text, "the body", kBodyLimits)) {
   require(object_.is_object(), "the body must be a JSON object");
 }
@@ -13,7 +21,7 @@ const Json* Body::find(const char* name) const { return data::find_field(object_
 
 const Json& Body::get(const char* name) const {
   const Json* value = find(name);
-  if (value == nullptr) throw ApiError(400, concat("the body has no \"", name, "\"; add it"), name);
+  if (value == nullptr) refuse_absence(name);
   return *value;
 }
 
@@ -61,8 +69,6 @@ std::vector<std::string> Body::strings(const char* name) const {
   return list;
 }
 
-void Body::refuse(const char* name, std::string_view why) const {
-  throw ApiError(400, concat('"', name, "\" is ", excerpt(get(name)), ", but ", why), name);
-}
+void Body::refuse(const char* name, std::string_view why) const { refuse_value(name, get(name), why); }
 
 }  // namespace shoal::serve

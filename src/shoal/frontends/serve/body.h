@@ -13,6 +13,11 @@ namespace shoal::serve {
 // client's object takes quadratic time.
 inline constexpr JsonLimits kBodyLimits{.depth = 64, .keys = 1024};
 
+// Each throws an ApiError that points to the field, whose name must have static lifetime. The first says
+// `"NAME" is VALUE, but WHY`.
+[[noreturn]] void refuse_value(const char* name, const Json& value, std::string_view why);
+[[noreturn]] void refuse_absence(const char* name);
+
 // A request's JSON object, in which null counts as absent. A bad value throws an ApiError that points to the
 // field's name, so names must have static lifetime.
 class Body {
@@ -22,6 +27,7 @@ class Body {
   const Json& json() const { return object_; }
   const Json* find(const char* name) const;
   const Json& get(const char* name) const;
+  Json value(const char* name) const { return object_.value(name, Json()); }
 
   bool flag(const char* name, bool fallback = false) const;
   std::optional<int64_t> integer(const char* name, int64_t least, int64_t most) const;
@@ -31,7 +37,6 @@ class Body {
   // Reads a required field that is a string or a list of strings.
   std::vector<std::string> strings(const char* name) const;
 
-  // Throws the ApiError `"NAME" is VALUE, but WHY`.
   [[noreturn]] void refuse(const char* name, std::string_view why) const;
 
  private:

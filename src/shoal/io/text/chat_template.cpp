@@ -190,11 +190,19 @@ ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& model
 
 std::string ChatTemplate::render(const Conversation& conversation, bool add_generation_prompt) const {
   const Conventions& conventions = loaded_->conventions_for(conversation);
+  const bool describes_tools = conversation.describes_tools && conversation.tools.is_array();
+  Items messages = fitted_messages(conversation, conventions);
+  if (describes_tools && conventions.calls == nullptr) {
+    // The template does not get the tools, or it might ask for calls in its own form.
+    const Conversation plain{.extras = conversation.extras, .time = conversation.time};
+    return loaded_
+        ->renderer_for(loaded_->plain.program, plain, conventions)(
+            chat::with_tools_in_content(messages, chat::value_of(conversation.tools)), add_generation_prompt)
+        .text;
+  }
   const chat::Renderer render =
       loaded_->renderer_for(loaded_->template_for(conversation).program, conversation, conventions);
-  Items messages = fitted_messages(conversation, conventions);
-  if (conversation.describes_tools && conversation.tools.is_array() && conventions.calls != nullptr &&
-      !conventions.prints_tools) {
+  if (describes_tools && !conventions.prints_tools) {
     chat::describe_tools(messages, chat::value_of(conversation.tools), *conventions.calls);
   }
   // Only a prompt is split, since training marks and weights a row's turns as they are written.

@@ -18,7 +18,8 @@ struct Conversation {
   Json tools;     // Null if there are none.
   Json extras;    // An object of further template variables, such as enable_thinking, or null.
   std::optional<std::time_t> time;  // For strftime_now(). By default, when the template was loaded.
-  bool describes_tools = false;     // If the template writes calls but not the tools, render() adds those.
+  bool describes_tools =
+      false;  // render() adds the tools, and a format of calls, if the template lacks them.
 };
 
 // A model's Jinja chat template, parsed once. It is cheap to copy, and any number of threads may render

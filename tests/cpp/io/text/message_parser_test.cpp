@@ -9,11 +9,10 @@
 namespace shoal::text {
 namespace {
 
-using Ending = MessageParser::Ending;
-
 // A model's formats, each chosen by the markers that its template would print.
 struct Formats {
   std::string_view calls = "", reply = "";
+  Guarantees guarantees = {};
 };
 
 constexpr Formats kNoTools{}, kHermes{"<tool_call>"}, kLlama{R"("called_7", "parameters")"};
@@ -33,10 +32,12 @@ MessageParser parser_for(Formats formats, std::string_view prompt) {
                      "either": {"anyOf": [{"type": "string"}, {"type": "integer"}]}, "choice": {"enum": ["1", "2"]},
                      "named": {"$ref": "#/$defs/Text"}, "loop": {"$ref": "#/$defs/Loop"},
                      "list": {"type": "array"}, "python": {"type": "str, optional"}}}}}])");
-  return {prompt, find_reply_format(formats.reply), find_tool_call_format(formats.calls), tools};
+  return {prompt, find_reply_format(formats.reply), find_tool_call_format(formats.calls), tools,
+          formats.guarantees};
 }
 
-// As in "reasoning|content|name(arguments)id...", for the text cut into pieces of at most `longest` bytes.
+// As in "reasoning|content|id name(arguments)...", for the text cut into pieces of at most `longest` bytes.
+// A call that is not complete lacks its last bracket.
 std::string parse(std::string_view text, Formats formats, std::string_view prompt, Ending ending,
                   size_t longest) {
   MessageParser parser = parser_for(formats, prompt);
@@ -49,7 +50,10 @@ std::string parse(std::string_view text, Formats formats, std::string_view promp
     const MessageParts parts = parser.push(chunk, is_last ? ending : Ending::NotYet);
     reasoning += parts.reasoning;
     content += parts.content;
-    for (const ToolCall& call : parts.calls) calls += call.name + "(" + call.arguments + ")" + call.id;
+    for (const ToolCall& call : parts.calls) {
+      calls += concat(call.id, call.id.empty() ? "" : " ", call.name, call.name.empty() ? "" : "(",
+                      call.arguments, call.is_complete ? ")" : "");
+    }
   }
   return reasoning + "|" + content + "|" + calls;
 }
@@ -108,16 +112,19 @@ TEST(MessageParser, FindsMarkersThatAreHiddenTokens) {
     content += parts.content;
     for (const ToolCall& call : parts.calls) arguments += call.arguments;
   }
-  EXPECT_EQ(reasoning + "|" + content + "|" + arguments, R"(a|bc|{"s":"<pad>"})");
+  EXPECT_EQ(reasoning + "|" + content + "|" + arguments, R"(a|bc|{"s": "<pad>"})");
 }
 
 TEST(MessageParser, ReadsQwensCalls) {
   const std::string call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": [1]}}\n</tool_call>";
-  expect_parts("Sure.\n" + call + "\n" + call + "\n", kHermes, R"(|Sure.|f({"x":[1]})f({"x":[1]}))");
-  expect_parts("<think>" + call + "</think>" + call, kHermes, call + R"(||f({"x":[1]}))");
+  expect_parts("Sure.\n" + call + "\n" + call + "\n", kHermes, R"(|Sure.|f({"x": [1]})f({"x": [1]}))");
+  expect_parts("<think>" + call + "</think>" + call, kHermes, call + R"(||f({"x": [1]}))");
   expect_parts(R"(<tool_call>{"name": "g"})", kHermes, "||g({})");
   expect_parts(R"(<tool_call>{"name": "g", "arguments": {"s": "\"</tool_call>"}}</tool_call> b)", kHermes,
-               R"(|b|g({"s":"\"</tool_call>"}))");
+               R"(|b|g({"s": "\"</tool_call>"}))");
+  expect_parts(R"(<tool_call>{"arguments": {"n": 1}, "name": "g"}</tool_call>)", kHermes, R"(||g({"n": 1}))");
+  expect_parts("<tool_call>{\"name\": \"g\", \"arguments\": {\"s\": \"\n\\d\"}</tool_call>", kHermes,
+               R"(||g({"s": "\n\\d"}))");
   for (const char* broken :
        {"", "[1]", R"({"name": 1})", R"({"name": "f", "arguments": 3})", R"({"name": "f)"}) {
     expect_all_content(std::string("a <tool_call>") + broken + "</tool_call> b", kHermes);
@@ -126,11 +133,11 @@ TEST(MessageParser, ReadsQwensCalls) {
 
 TEST(MessageParser, ReadsLlamasCalls) {
   const std::string call = R"({"name": "f", "parameters": {"x": ";"}})";
-  expect_parts(" " + call + "\n", kLlama, R"(||f({"x":";"}))");
-  expect_parts("<|python_tag|>" + call + "; " + call, kLlama, R"(||f({"x":";"})f({"x":";"}))");
-  expect_parts("<think>a</think>\n" + call, kLlama, R"(a||f({"x":";"}))");
-  for (const std::string& text :
-       {"Use " + call, call + "; no", call.substr(0, 30), std::string(R"({"name": "Bo"})")}) {
+  expect_parts(" " + call + "\n", kLlama, R"(||f({"x": ";"}))");
+  expect_parts("<|python_tag|>" + call + "; " + call, kLlama, R"(||f({"x": ";"})f({"x": ";"}))");
+  expect_parts("<think>a</think>\n" + call, kLlama, R"(a||f({"x": ";"}))");
+  expect_parts(call + "; no", kLlama, R"(|; no|f({"x": ";"}))");
+  for (const std::string& text : {"Use " + call, call.substr(0, 28), std::string(R"({"name": "Bo"})")}) {
     expect_all_content(text, kLlama);
   }
 }
@@ -151,14 +158,15 @@ TEST(MessageParser, ReadsQwensXml) {
                R"(||f({"s":"a","n":2}))");
   expect_parts("<tool_call>?</tool_call>" + xml_call("s", ""), kXml,
                R"(|<tool_call>?</tool_call>|f({"s":""}))");
-  expect_all_content("<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n", kXml);
+  expect_parts("<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n", kXml, R"(||f({"s":"a"}))");
 }
 
 TEST(MessageParser, KeepsCallsThatAValueQuotes) {
   const auto call_with = [](const std::string& value) { return concat("||f(", Json{{"s", value}}, ")"); };
   const std::string quoted = xml_call("n", "1") + xml_call("n", "2");
   expect_parts(xml_call("s", quoted), kXml, call_with(quoted));
-  expect_all_content("<tool_call><function=f><parameter=s>" + quoted, kXml, Ending::Cut);
+  expect_parts("<tool_call><function=f><parameter=s>" + quoted, kXml,
+               R"(||f({"s":"<tool_call>\n<function=f>)", "", Ending::Cut);
   expect_parts(xml_call("s", "Write <parameter=s>."), kXml, call_with("Write <parameter=s>."));
 
   const auto glm_call = [](const std::string& value) {
@@ -172,7 +180,7 @@ TEST(MessageParser, EndsAValueThatQwenLeavesOpen) {
   expect_parts(xml_call("s", "a\n<parameter=n>\n2"), kXml, R"(||f({"s":"a","n":2}))");
   expect_parts("<tool_call>\n<function=f>\n<parameter=s>\na\n</function>\n</tool_call>" + xml_call("n", "2"),
                kXml, R"(||f({"s":"a"})f({"n":2}))");
-  expect_all_content("<tool_call>\n<function=f>\n<parameter=s>\na", kXml);
+  expect_parts("<tool_call>\n<function=f>\n<parameter=s>\na", kXml, R"(||f({"s":"a)");
 }
 
 TEST(MessageParser, FindsACallInReasoningThatIsNeverClosed) {
@@ -190,11 +198,15 @@ TEST(MessageParser, KeepsUpWithAModelThatRepeatsItself) {
                                               {"<tool_call><function=f><parameter=s>", "</tool_call>"}};
   for (const auto& [start, token] : cases) {
     MessageParser parser = parser_for(kXml, "");
-    parser.push(start, Ending::NotYet);
-    std::string repeated;
-    for (int count = 0; count < 50'000; ++count, repeated += token) parser.push(token, Ending::NotYet);
-    const MessageParts parts = parser.push("", Ending::Stop);
-    EXPECT_TRUE((parts.reasoning + parts.content).ends_with(repeated)) << start;
+    std::string repeated, returned;
+    const auto push = [&](std::string_view chunk, Ending ending) {
+      const MessageParts parts = parser.push(chunk, ending);
+      returned += parts.reasoning + parts.content + (parts.calls.empty() ? "" : parts.calls[0].arguments);
+    };
+    push(start, Ending::NotYet);
+    for (int count = 0; count < 50'000; ++count, repeated += token) push(token, Ending::NotYet);
+    push("", Ending::Stop);
+    EXPECT_TRUE(returned.ends_with(repeated)) << start;
   }
 }
 
@@ -230,7 +242,8 @@ TEST(MessageParser, ReadsGlmsCalls) {
   expect_parts("\n<think>a</think>\nb\n<tool_call>f\n" + pairs + "\n</tool_call><tool_call>g</tool_call>",
                kGlm, R"(a|b|f({"s":" 1\n","n":1})g({}))");
   expect_parts("<tool_call>f" + pairs, kGlm, R"(||f({"s":" 1\n","n":1}))");
-  expect_all_content("<tool_call>f" + pairs, kGlm, Ending::Cut);
+  expect_parts("<tool_call>f" + pairs, kGlm, R"(||f({"s":" 1\n","n":)", "", Ending::Cut);
+  expect_all_content("<tool_call>f", kGlm, Ending::Cut);
   expect_all_content("<tool_call>not a call</tool_call>", kGlm);
 }
 
@@ -244,7 +257,7 @@ TEST(MessageParser, ReadsCallsThatStartWithTheToolsName) {
 TEST(MessageParser, ReadsGemmasCalls) {
   expect_parts("a<|channel>thought\nb<channel|>c", kGemma, "b|ac|");
   expect_parts("<|tool_call>call:f{s:New York,n:1}<tool_call|>", kGemma, R"(||f({"s":"New York","n":1}))");
-  expect_all_content(R"(<|tool_call>call:f{s:a<|"|>}<tool_call|>)", kGemma);
+  expect_parts(R"(<|tool_call>call:f{s:a<|"|>}<tool_call|>)", kGemma, R"(|a<|"|>}<tool_call|>|f({"s":)");
   expect_parts(
       "<|channel>thought\na\n<channel|><|tool_call>call:my:f{a b:[1.5,true,null,{c:-2}],"
       R"(s:<|"|>"}, \n<tool_call|><|"|>}<tool_call|><|tool_call>call:g{}<tool_call|>)",
@@ -253,7 +266,8 @@ TEST(MessageParser, ReadsGemmasCalls) {
   expect_parts("b", kGemma, "|b|", "<|channel>thought\n<channel|>");
   expect_parts("<start_function_call>call:f{s:<escape>1<escape>}<end_function_call>", kFunctionGemma,
                R"(||f({"s":"1"}))");
-  expect_all_content("<|tool_call>call:f{s:" + std::string(5000, '[') + "}<tool_call|>", kGemma);
+  expect_parts("<|tool_call>call:f{s:" + std::string(5000, '['), kGemma,
+               "|" + std::string(5000 - 127, '[') + R"(|f({"s":)" + std::string(127, '['));
 }
 
 TEST(MessageParser, ReadsHarmonysChannels) {
@@ -289,29 +303,30 @@ TEST(MessageParser, ReadsDeepSeeksCalls) {
 TEST(MessageParser, ReadsMistralsCalls) {
   expect_parts(
       R"([THINK]a[/THINK]b[TOOL_CALLS]f[ARGS]{"s":"[TOOL_CALLS]"}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{})",
-      kMistral, R"(a|b|f({"s":"[TOOL_CALLS]"})g({})abcdefghi)");
+      kMistral, R"(a|b|f({"s":"[TOOL_CALLS]"})abcdefghi g({}))");
   expect_parts("[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]g[ARGS]{", kMistral, "|[TOOL_CALLS]g[ARGS]{|f({})", "",
                Ending::Cut);
   expect_parts(R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}, {"name": "g"}])",
-               kMistralList, R"(||f({"n":1})abcdefghig({}))");
-  expect_all_content(R"([TOOL_CALLS][{"name": "f"})", kMistralList);
+               kMistralList, R"(||f({"n": 1})g({}))");
+  expect_parts(R"([TOOL_CALLS]f[ARGS]{"n": 1[TOOL_CALLS]g[ARGS]{})", kMistral, R"(||f({"n": 1g({}))");
+  expect_all_content(R"([TOOL_CALLS][{"name": "f")", kMistralList);
 }
 
 TEST(MessageParser, ReadsOlmosCalls) {
   expect_parts(
       R"x(b<function_calls>a.f(s="\u00e9)", t='it\'s "so"\n', n=[1, True, None], o={"a": {'b': false}}))x"
       "\ng()</function_calls>",
-      kOlmo, R"x(|b|a.f({"s":"é)","t":"it's \"so\"\n","n":[1,true,null],"o":{"a":{"b":false}}})g({}))x");
-  for (const char* broken : {"f(1)", "f(n=name)", "f(n=1", R"(f(s="\ud83d"))"}) {
-    expect_all_content(concat("<function_calls>", broken, "</function_calls>"), kOlmo);
-  }
+      kOlmo, R"x(|b|a.f({"s":"\u00e9)","t":"it's \"so\"\n","n":[1,true,null],"o":{"a":{"b":false}}})g({}))x");
+  expect_all_content("<function_calls>f(1)</function_calls>", kOlmo);
+  expect_parts("<function_calls>f(n=name)", kOlmo, R"x(|name)|f({"n":)x");
+  expect_parts(R"x(<function_calls>f(s="\ud83d"))x", kOlmo, R"(||f({"s":"\ud83d"})");
 }
 
 TEST(MessageParser, ReadsCoheresReplies) {
   expect_parts(R"(<|START_THINKING|>a<|END_THINKING|><|START_ACTION|>[
       {"tool_call_id": "0", "tool_name": "f", "parameters": {"n": 1}}
     ]<|END_ACTION|>)",
-               kCohere, R"(a||f({"n":1}))");
+               kCohere, R"(a||f({"n": 1}))");
   expect_parts("<|START_RESPONSE|>b<|END_RESPONSE|>", kCohere, "|b|");
   expect_parts("b<|END_RESPONSE|>", {.reply = kCohere.reply}, "|b|", "<|START_RESPONSE|>");
 }
@@ -323,6 +338,43 @@ TEST(MessageParser, StreamsTextAsSoonAsItIsCertain) {
   EXPECT_EQ(parser_for(kHarmony, "").push("<|channel|>analysis<|message|>Hm <|e", Ending::NotYet).reasoning,
             "Hm");
   EXPECT_EQ(parser_for(kXml, "").push(xml_call("n", "1"), Ending::NotYet).calls.size(), 1);
+}
+
+TEST(MessageParser, StreamsArgumentsAsTheyAreWritten) {
+  const std::pair<Formats, const char*> cases[] = {
+      {kHermes, R"(<tool_call>{"name": "f", "arguments": {"s":"Once upon)"},
+      {kLlama, R"({"name": "f", "parameters": {"s":"Once upon)"},
+      {kXml, "<tool_call>\n<function=f>\n<parameter=s>\nOnce upon\n</param"},
+      {kGlm, "<tool_call>f<arg_key>s</arg_key><arg_value>Once upon"},
+      {kGlm0414, "f\n{\"s\":\"Once upon"},
+      {kGemma, R"(<|tool_call>call:f{s:<|"|>Once upon<|)"},
+      {kHarmony, R"(<|channel|>commentary to=functions.f<|message|>{"s":"Once upon)"},
+      {kDeepSeek31, R"(<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"s":"Once upon)"},
+      {kMistral, R"([TOOL_CALLS]f[ARGS]{"s":"Once upon\)"},
+      {kOlmo, "<function_calls>f(s='Once upon"}};
+  for (const auto& [formats, text] : cases) {
+    const MessageParts parts = parser_for(formats, "").push(text, Ending::NotYet);
+    ASSERT_EQ(parts.calls.size(), 1) << text;
+    EXPECT_EQ(parts.calls[0].name + parts.calls[0].arguments, R"(f{"s":"Once upon)");
+    expect_parts(text, formats, R"(||f({"s":"Once upon)", "", Ending::Cut);
+  }
+}
+
+TEST(MessageParser, LeavesAnExactAnswerAsItIs) {
+  const auto exact = [](Formats formats, bool has_no_reasoning = false) {
+    formats.guarantees = {true, true, has_no_reasoning};
+    return formats;
+  };
+  const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  expect_parts("<think>a</think>\nb " + call + " ", exact(kHermes), "a|b " + call + " |");
+  expect_parts("<think>a</think>\n" + call, exact(kHermes), "a||f({})");
+  expect_all_content(" <think>a", exact(kNoTools, true));
+  expect_all_content(R"({"name": "Bo", "parameters": {}})", exact(kLlama));
+  expect_parts(R"({"name": "f", "parameters": {}})", exact(kLlama), "||f({})");
+  expect_all_content("a<|channel>thought", exact(kGemma));
+  expect_parts("<|channel|>final<|message|>a<|end|>", exact(kHarmony), "|a<|end|>|");
+  expect_parts("<|START_RESPONSE|>a <|END_RESPONSE|><|END_RESPONSE|>", exact(kCohere),
+               "|a <|END_RESPONSE|>|");
 }
 
 TEST(MessageParser, GivesTheSameMessageHoweverAnyTextIsSplit) {
@@ -340,6 +392,9 @@ TEST(MessageParser, GivesTheSameMessageHoweverAnyTextIsSplit) {
                                             "()",
                                             "<",
                                             R"({"name":"f","tool_name":"f","parameters":{}})",
+                                            R"({"name":"f","tool_name":"f","parameters":{"s":)",
+                                            "f(s=",
+                                            "{s:",
                                             calls.block.begin,
                                             calls.separator,
                                             calls.before_arguments,
@@ -352,7 +407,10 @@ TEST(MessageParser, GivesTheSameMessageHoweverAnyTextIsSplit) {
     }
     std::erase(pieces, "");
     for (int trial = 0; trial < 60; ++trial) {
-      std::string text;
+      std::string text = trial % 3 == 0 ? "" : concat(calls.block.begin, calls.list.begin, calls.call.begin);
+      if (trial % 3 == 2)
+        text += concat("f", calls.before_arguments, calls.key.begin, calls.key.begin.empty() ? "" : "s",
+                       calls.key.end, calls.value.begin);
       for (size_t count = random() % 12; count > 0; --count) text += pieces[random() % pieces.size()];
       const Ending ending = trial % 2 == 0 ? Ending::Stop : Ending::Cut;
       expect_parts(text, formats, parse(text, formats, "", ending, 1 << 30), "", ending);

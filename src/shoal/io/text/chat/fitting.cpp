@@ -149,6 +149,27 @@ Items with_calls_apart(const Items& messages) {
   return split;
 }
 
+std::string paragraphs(std::string_view first, std::string_view second) {
+  return concat(first, first.empty() ? "" : "\n\n", second);
+}
+
+// The headings are those that DeepSeek documents for its models.
+std::string description_of(const Value& tools, const ToolCallFormat& format) {
+  std::string text = "## Tools\nYou can call these tools.";
+  jinja::Budget budget;
+  for (const Value& tool : tools.sequence()->items) {
+    const Value function = function_of(tool), parameters = field_of(function, "parameters");
+    text += concat("\n\n### ", text_field(function, "name"),
+                   "\nDescription: ", text_field(function, "description"),
+                   "\n\nParameters: ", parameters.truthy() ? to_json(parameters, {}, budget) : "{}");
+  }
+  if (!format.example.empty()) {
+    text += concat("\n\nWrite a call in exactly this form, with the tool's NAME and its ARGUMENTS as JSON:\n",
+                   format.example);
+  }
+  return text;
+}
+
 }  // namespace
 
 void fit_messages(Items& messages, const Conventions& conventions) {
@@ -186,23 +207,35 @@ Value fit_tools(const Value& tools, const Conventions& conventions) {
   return fitted;
 }
 
-// The headings are those that DeepSeek documents for its models.
 void describe_tools(Items& messages, const Value& tools, const ToolCallFormat& format) {
   if (role_of(messages[0]) != "system") messages.insert(messages.begin(), Entries{{"role", "system"}});
-  std::string text = text_field(messages[0], "content");
-  text += concat(text.empty() ? "" : "\n\n", "## Tools\nYou can call these tools.");
-  jinja::Budget budget;
-  for (const Value& tool : tools.sequence()->items) {
-    const Value function = function_of(tool), parameters = field_of(function, "parameters");
-    text += concat("\n\n### ", text_field(function, "name"),
-                   "\nDescription: ", text_field(function, "description"),
-                   "\n\nParameters: ", parameters.truthy() ? to_json(parameters, {}, budget) : "{}");
+  const std::string own = text_field(messages[0], "content");
+  messages[0] = with_field(messages[0], "content", paragraphs(own, description_of(tools, format)));
+}
+
+// Some of these templates refuse a system message, or two of the user's in a row.
+Items with_tools_in_content(const Items& messages, const Value& tools) {
+  Items plain;
+  std::string results;
+  for (size_t at = 0; at < messages.size(); ++at) {
+    const Value& message = messages[at];
+    const std::string next_role = at + 1 < messages.size() ? role_of(messages[at + 1]) : "";
+    if (role_of(message) == "tool") {
+      results += concat(results.empty() ? "" : "\n", "<tool_response>\n", text_field(message, "content"),
+                        "\n</tool_response>");
+      if (next_role == "tool" || next_role == "user") continue;
+      plain.emplace_back(Entries{{"role", "user"}, {"content", results}});
+    } else if (!results.empty()) {
+      plain.push_back(with_field(message, "content", paragraphs(results, text_field(message, "content"))));
+    } else {
+      plain.push_back(calls_of(message).empty() ? message : with_calls_in_content(message, kFallbackCalls));
+    }
+    results.clear();
   }
-  if (!format.example.empty()) {
-    text += concat("\n\nWrite a call in exactly this form, with the tool's NAME and its ARGUMENTS as JSON:\n",
-                   format.example);
-  }
-  messages[0] = with_field(messages[0], "content", std::move(text));
+  const std::string own = text_field(plain[0], "content"), added = description_of(tools, kFallbackCalls);
+  const bool is_system = role_of(plain[0]) == "system";
+  plain[0] = with_field(plain[0], "content", is_system ? paragraphs(own, added) : paragraphs(added, own));
+  return plain;
 }
 
 Items split_messages(Items messages, const Conventions& conventions) {

@@ -71,6 +71,7 @@ constexpr ToolCallFormat kToolCallFormats[] = {
      .example = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n"
                 "```json\nARGUMENTS\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
      .block = {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"},
+     .has_all_calls = true,
      .call = {"<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "```<｜tool▁call▁end｜>"},
      .before_arguments = "```json"},
     {.name = "deepseek_v31",
@@ -78,6 +79,7 @@ constexpr ToolCallFormat kToolCallFormats[] = {
      .example = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>"
                 "ARGUMENTS<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
      .block = {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"},
+     .has_all_calls = true,
      .call = {"<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"},
      .before_arguments = "<｜tool▁sep｜>"},
     // [TOOL_CALLS]f[ARGS]{"x": 1}
@@ -89,6 +91,7 @@ constexpr ToolCallFormat kToolCallFormats[] = {
     // [TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]
     {.name = "mistral_list",
      .block = {"[TOOL_CALLS]", ""},
+     .has_all_calls = true,
      .list = {"[", "]"},
      .separator = ",",
      .name_key = "name",
@@ -97,10 +100,12 @@ constexpr ToolCallFormat kToolCallFormats[] = {
     {.name = "olmo3",
      .signature = "called_7(",
      .block = {"<function_calls>", "</function_calls>"},
+     .has_all_calls = true,
      .arguments = ArgumentSyntax::Keywords},
     // <|START_ACTION|>[{"tool_call_id": "0", "tool_name": "f", "parameters": {"x": 1}}]<|END_ACTION|>
     {.name = "cohere",
      .block = {"<|START_ACTION|>", "<|END_ACTION|>"},
+     .has_all_calls = true,
      .list = {"[", "]"},
      .separator = ",",
      .name_key = "tool_name",
@@ -110,6 +115,7 @@ constexpr ToolCallFormat kToolCallFormats[] = {
      .signature = R"("called_7", "parameters")",
      .block = {"<|python_tag|>", ""},
      .is_whole_reply = true,
+     .has_all_calls = true,
      .separator = ";",
      .name_key = "name",
      .arguments_key = "parameters"},

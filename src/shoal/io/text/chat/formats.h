@@ -49,6 +49,7 @@ struct ToolCallFormat {
   Markers block;                 // With no end, it runs to the next block or to the end of the reply.
   bool is_whole_reply = false;   // The reply has nothing else, and may leave out `block.begin`.
   bool opens_with_name = false;  // The prompt ends with `block.begin`, so a tool's name may start a call.
+  bool has_all_calls = false;    // Otherwise the model gives each call a block of its own.
   Markers list;
   std::string_view separator;
 
@@ -65,7 +66,24 @@ struct ToolCallFormat {
 
   // Whether only the block's end shows that a call has no more arguments.
   bool is_open_ended() const { return arguments == ArgumentSyntax::Tags && call.end.empty(); }
+
+  // The marker with which `value.end` pairs.
+  std::string_view value_opener() const { return value.begin.empty() ? key.begin : value.begin; }
+
+  // For ArgumentSyntax::Literal and ArgumentSyntax::Keywords.
+  Markers brackets() const {
+    return arguments == ArgumentSyntax::Keywords ? Markers{"(", ")"} : Markers{"{", "}"};
+  }
+  std::string_view assignment() const { return arguments == ArgumentSyntax::Keywords ? "=" : ":"; }
 };
+
+// The format that a model is asked to use if its template has none that is known.
+inline constexpr ToolCallFormat kFallbackCalls{
+    .name = "fallback",
+    .example = R"(<tool_call>{"name": "NAME", "arguments": ARGUMENTS}</tool_call>)",
+    .block = {"<tool_call>", "</tool_call>"},
+    .name_key = "name",
+    .arguments_key = "arguments"};
 
 // What one chat template expects of a conversation, and how its model replies. Templates disagree on where
 // a message keeps its parts, so each message is changed to fit before it is rendered.

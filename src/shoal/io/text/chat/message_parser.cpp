@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shoal/core/strings.h"
+#include "shoal/io/text/chat/tool_schemas.h"
 
 namespace shoal::text {
 namespace {
@@ -12,8 +13,9 @@ namespace {
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kBlanks = " \t\r\n";
 
-// A block is parsed again at each marker that may end it. This limit keeps the time linear.
-constexpr size_t kMostQuotedMarkers = 256;
+// A block of calls is read again from its start whenever it has grown by one part in this many. That is at
+// every token of a short call, and it keeps the time linear for a long one.
+constexpr size_t kReadingSteps = 128;
 
 // Returns the name that follows `marker` in a message's header, if any does.
 std::string_view name_after(std::string_view header, std::string_view marker) {
@@ -21,25 +23,17 @@ std::string_view name_after(std::string_view header, std::string_view marker) {
   return at == kNowhere ? "" : leading_name(trimmed(header.substr(at + marker.size())));
 }
 
-// Returns the length of the longest ending of `text` that more text could make into one of the markers.
-size_t unfinished_marker_size(std::string_view text, std::span<const std::string_view> markers) {
-  size_t longest = 0;
-  for (const std::string_view marker : markers) {
-    size_t size = std::min(text.size(), marker.size());
-    while (!text.ends_with(marker.substr(0, size))) --size;
-    longest = std::max(longest, size);
-  }
-  return longest;
-}
-
 }  // namespace
 
 MessageParser::MessageParser(std::string_view prompt, const ReplyFormat& reply, const ToolCallFormat* calls,
-                             Json tools)
+                             Json tools, const Guarantees& guarantees)
     : reply_(&reply),
       calls_(calls),
       tools_(std::make_shared<const Json>(std::move(tools))),
-      state_(reply.channels ? State::Header : State::Opening),
+      guarantees_(guarantees),
+      state_(reply.channels                ? State::Header
+             : guarantees.has_no_reasoning ? State::Deciding
+                                           : State::Opening),
       prompt_opens_reasoning_(trimmed(prompt).ends_with(reply.reasoning.begin)) {}
 
 MessageParts MessageParser::push(std::string_view chunk, Ending ending, const std::vector<bool>& hidden) {
@@ -75,6 +69,8 @@ bool MessageParser::advance(MessageParts& parts) {
       return decide();
     case State::Content:
       return read_content(parts);
+    case State::Answer:
+      return read_answer(parts);
     case State::Calls:
       return read_calls(parts);
   }
@@ -99,8 +95,9 @@ void MessageParser::enter(State state, size_t consumed) {
 // The block's opening stays in the buffer, since a malformed block is content from its start.
 void MessageParser::begin_calls(size_t inside) {
   state_ = State::Calls;
-  inside_ = searched_ = inside;
-  quoted_markers_ = 0;
+  inside_ = inside;
+  next_reading_ = 0;
+  sent_.clear();
 }
 
 // Returns the marker with which a call may start in the middle of a text, if the format has one.
@@ -181,7 +178,7 @@ bool MessageParser::read_header(MessageParts& parts) {
   const std::string_view header = std::string_view(buffer_).substr(0, end);
   recipient_ = calls_ != nullptr ? name_after(header, calls_->block.begin) : "";
   const bool is_reasoning = name_after(header, channels.channel) == channels.reasoning;
-  enter(is_reasoning ? State::Reasoning : State::Content, end + channels.body.begin.size());
+  enter(is_reasoning ? State::Reasoning : content_state(), end + channels.body.begin.size());
   if (!recipient_.empty()) {
     begin_calls(0);
   } else if (std::exchange(is_reasoning ? has_reasoning_ : has_content_, true)) {
@@ -224,22 +221,37 @@ bool MessageParser::read_call_in_reasoning(MessageParts& parts) {
 
 // In some formats, a call at the start of the answer has no marker.
 bool MessageParser::decide() {
-  std::vector<std::string_view> openers;
-  if (calls_ != nullptr && calls_->is_whole_reply) openers = {calls_->block.begin, "{"};
-  if (calls_ != nullptr && calls_->opens_with_name) openers = tool_names(*tools_);
-  if (std::ranges::any_of(openers, [&](auto opener) { return may_start_with(opener); })) return false;
-  state_ = State::Content;
-  if (std::ranges::any_of(openers, [&](auto opener) { return starts_with(opener); })) {
+  std::vector<std::string> openers;
+  if (calls_ != nullptr) {
+    if (guarantees_.has_exact_openers) {
+      openers = unmarked_openers(*calls_, *tools_);
+    } else if (calls_->is_whole_reply) {
+      openers = {"{"};
+    } else if (calls_->opens_with_name) {
+      for (const std::string_view name : tool_names(*tools_)) openers.emplace_back(name);
+    }
+    if (calls_->is_whole_reply || guarantees_.has_exact_answer) openers.emplace_back(calls_->block.begin);
+  }
+  const std::string_view answer = guarantees_.has_exact_answer ? reply_->answer.begin : "";
+  if (may_start_with(answer) ||
+      std::ranges::any_of(openers, [&](const auto& opener) { return may_start_with(opener); })) {
+    return false;
+  }
+  state_ = content_state();
+  if (std::ranges::any_of(openers, [&](const auto& opener) { return starts_with(opener); })) {
     const std::string_view marker = calls_->block.begin;
     begin_calls(starts_with(marker) ? buffer_.find(marker) + marker.size() : 0);
+  } else if (starts_with(answer)) {
+    buffer_.erase(0, buffer_.find(answer) + answer.size());
   }
   return true;
 }
 
 bool MessageParser::read_content(MessageParts& parts) {
   const std::string_view reasoning = reply_->reasons_anywhere ? reply_->reasoning.begin : "";
+  const std::string_view call_end = reply_->channels && calls_ != nullptr ? calls_->block.end : "";
   const Found found = take_before(
-      std::array{call_marker(), reasoning, message_end(), reply_->answer.begin, reply_->answer.end},
+      std::array{call_marker(), reasoning, message_end(), call_end, reply_->answer.begin, reply_->answer.end},
       parts.content);
   if (found.marker.empty()) return false;
   if (found.marker == call_marker()) {
@@ -252,40 +264,47 @@ bool MessageParser::read_content(MessageParts& parts) {
   return true;
 }
 
-bool MessageParser::read_calls(MessageParts& parts) {
-  const Markers& block = calls_->block;
-  const bool ends_at_next = block.end.empty() && !calls_->is_whole_reply;
-  const std::optional<Found> awaited =
-      wait_for(std::array{ends_at_next ? block.begin : block.end, message_end()});
-  if (!awaited) return false;
-  const Found found = *awaited;
-  ToolCallBlock read = read_tool_calls(*calls_, std::string_view(buffer_).substr(inside_, found.at - inside_),
-                                       *tools_, recipient_, value_end_);
-  if (read.ends_in_value && value_end_ == ValueEnd::Paired) {
-    if (!found.marker.empty()) {
-      searched_ = ++quoted_markers_ <= kMostQuotedMarkers ? found.end() : kNowhere;
-      return true;
-    }
-    // The model has stopped, so the markers were never going to pair up. The block is read again.
-    if (ending_ == Ending::Stop && calls_->arguments == ArgumentSyntax::Tags) {
-      value_end_ = ValueEnd::Nearest;
-      searched_ = inside_;
-      return true;
+// Only a marker that ends the whole reply is left out.
+bool MessageParser::read_answer(MessageParts& parts) {
+  const std::string_view end = reply_->answer.end;
+  size_t held = unfinished_marker_size(buffer_, {&end, 1});
+  if (has_ended() && held < end.size()) held = 0;
+  take(buffer_.size() - held, parts.content);
+  return false;
+}
+
+// Returns in `parts` what the block's calls have gained since it was last read.
+void MessageParser::pass_on(std::vector<ToolCall> calls, MessageParts& parts) {
+  sent_.resize(calls.size());
+  for (size_t index = 0; index < calls.size(); ++index) {
+    ToolCall& call = calls[index];
+    const Sent before = std::exchange(sent_[index], {call.arguments.size(), call.is_complete});
+    if (before.size == 0) {
+      parts.calls.push_back(std::move(call));
+    } else if (before.size < call.arguments.size() || before.is_complete != call.is_complete) {
+      parts.calls.push_back(
+          {.arguments = call.arguments.substr(before.size), .is_complete = call.is_complete});
     }
   }
-  // Models often stop without the closing marker, but it may be all that shows a call to be complete.
-  if (found.marker.empty() && ending_ == Ending::Cut && calls_->is_open_ended()) read.calls.clear();
+}
 
-  const size_t end = ends_at_next ? found.at : found.end();
-  if (read.calls.empty() && !reply_->channels) {
-    take(end, parts.content);
-    state_ = State::Content;
-  } else if (read.calls.empty()) {
-    take(found.at, parts.content);
-    enter(State::Header, found.marker.size());
+bool MessageParser::read_calls(MessageParts& parts) {
+  if (buffer_.size() < next_reading_ && !has_ended()) return false;
+  next_reading_ = buffer_.size() + buffer_.size() / kReadingSteps;
+  ToolCallBlock block = read_tool_calls(*calls_, std::string_view(buffer_).substr(inside_), ending_, *tools_,
+                                        recipient_, value_end_);
+  pass_on(std::move(block.calls), parts);
+  if (block.needs_more && !has_ended()) return false;
+
+  if (sent_.empty()) {
+    take(block.needs_more ? buffer_.size() : inside_ + block.size, parts.content);
+    state_ = content_state();
+  } else if (block.needs_more) {
+    enter(State::Content, buffer_.size());  // The rest is a piece of a marker or of a value.
   } else {
-    std::ranges::move(read.calls, std::back_inserter(parts.calls));
-    enter(reply_->channels ? State::Header : State::Content, end);
+    enter(State::Content, inside_ + block.used);
+    take(block.size - block.used, parts.content);
+    skips_space_ = block.size == block.used;
   }
   return true;
 }

@@ -14,26 +14,32 @@ namespace shoal::text {
 struct MessageParts {
   std::string reasoning;
   std::string content;
-  std::vector<ToolCall> calls;
+  std::vector<ToolCall> calls;  // One without a name has more of the previous call's arguments.
+};
+
+// What a grammar has made certain of a reply.
+struct Guarantees {
+  bool has_exact_openers = false;  // A call without a marker starts with one of unmarked_openers().
+  bool has_exact_answer = false;   // Unless the answer opens with a call, it is content, whatever it spells.
+  bool has_no_reasoning = false;
 };
 
 // Incrementally splits an assistant's text into reasoning, tool calls and content. The result does not depend
-// on chunk boundaries. White space around a block or call is dropped, and a malformed call becomes content.
+// on chunk boundaries. White space around a block or call is dropped. A call that is malformed before its
+// arguments begin becomes content. After that it cannot be taken back, so it is left incomplete.
 class MessageParser {
  public:
-  // The model may stop by itself, or be cut off by the length limit or a stop string.
-  enum class Ending { NotYet, Stop, Cut };
-
   // Some templates open the reasoning at the end of `prompt`. Without a format for `calls`, they count as
   // content. The schemas of the `tools` give the types of arguments.
-  MessageParser(std::string_view prompt, const ReplyFormat& reply, const ToolCallFormat* calls, Json tools);
+  MessageParser(std::string_view prompt, const ReplyFormat& reply, const ToolCallFormat* calls, Json tools,
+                const Guarantees& guarantees = {});
 
   // Returns the parts that this chunk makes certain. `hidden`, which may be empty, marks the bytes of special
   // tokens. They are parsed and kept in calls, but left out of reasoning and content.
   MessageParts push(std::string_view chunk, Ending ending, const std::vector<bool>& hidden = {});
 
  private:
-  enum class State { Opening, Header, Reasoning, CallInReasoning, Deciding, Content, Calls };
+  enum class State { Opening, Header, Reasoning, CallInReasoning, Deciding, Content, Answer, Calls };
 
   // The first of some markers in `buffer_`. If there is none, the marker is empty and stands at the end.
   struct Found {
@@ -50,7 +56,11 @@ class MessageParser {
   bool read_call_in_reasoning(MessageParts& parts);
   bool decide();
   bool read_content(MessageParts& parts);
+  bool read_answer(MessageParts& parts);
   bool read_calls(MessageParts& parts);
+
+  void pass_on(std::vector<ToolCall> calls, MessageParts& parts);
+  State content_state() const { return guarantees_.has_exact_answer ? State::Answer : State::Content; }
 
   bool has_ended() const { return ending_ != Ending::NotYet; }
   bool starts_with(std::string_view marker) const;
@@ -67,6 +77,7 @@ class MessageParser {
   const ReplyFormat* reply_;
   const ToolCallFormat* calls_;
   std::shared_ptr<const Json> tools_;  // Shared by the copies that parse a request's samples.
+  Guarantees guarantees_;
   State state_;
   Ending ending_ = Ending::NotYet;
   std::string buffer_;
@@ -75,9 +86,17 @@ class MessageParser {
   bool prompt_opens_reasoning_;
   ValueEnd value_end_ = ValueEnd::Paired;
 
-  // Within a block of calls: where its inside starts in `buffer_`, where its end is yet to be looked for, and
-  // how many end markers have proved to be inside its values.
-  size_t inside_ = 0, searched_ = 0, quoted_markers_ = 0;
+  // Where a call in the reasoning is yet to be searched for the reasoning's end.
+  size_t searched_ = 0;
+
+  // Within a block of calls: where its inside starts in `buffer_`, the size at which it is read again, and
+  // how much of each call has been returned.
+  struct Sent {
+    size_t size = 0;
+    bool is_complete = false;
+  };
+  size_t inside_ = 0, next_reading_ = 0;
+  std::vector<Sent> sent_;
 
   // With channels: the tool that the last header named, and the kinds of message that there have been.
   std::string recipient_;

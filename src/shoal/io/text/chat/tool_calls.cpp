@@ -1,207 +1,201 @@
 #include "shoal/io/text/chat/tool_calls.h"
 
 #include <algorithm>
-#include <set>
+#include <array>
 
 #include "shoal/core/strings.h"
+#include "shoal/io/text/chat/call_text.h"
+#include "shoal/io/text/chat/tool_schemas.h"
 
 namespace shoal::text {
 namespace {
 
-const Json kAbsent;
+// Until its arguments have more than their brace, what looks like a call may still prove to be text.
+bool has_begun(const ToolCall& call) { return !call.name.empty() && call.arguments.size() > 1; }
 
-// Returns null if the value is not an object, or lacks the key.
-const Json& member(const Json& object, std::string_view key) {
-  const auto found = object.find(key);
-  return found == object.end() ? kAbsent : *found;
-}
-
-std::string schema_type_of(const Json& value) {
-  return value.is_number() || verbatim_number(value) ? "number" : value.type_name();
-}
-
-// Returns the JSON types that one of a tool's parameters may have, or none if its schema does not say.
-std::set<std::string> types_of(const Json& parameters, std::string_view name) {
-  constexpr size_t kMostSchemas = 256;  // References may form a cycle.
-  std::set<std::string> types;
-  std::vector<const Json*> schemas = {&member(member(parameters, "properties"), name)};
-  for (size_t next = 0; next < std::min(schemas.size(), kMostSchemas); ++next) {
-    const Json& schema = *schemas[next];
-    for (const Json& type : member(schema, "type")) {  // A loop over a lone value yields that value.
-      if (!type.is_string()) continue;
-      const std::string spelling = type;  // Many data sets write Python's "str".
-      types.insert(spelling == "integer" ? "number" : spelling.starts_with("str") ? "string" : spelling);
-    }
-    for (const Json& value : member(schema, "enum")) types.insert(schema_type_of(value));
-    if (schema.contains("const")) types.insert(schema_type_of(schema["const"]));
-    if (member(schema, "nullable") == true) types.insert("null");
-    for (const char* list : {"anyOf", "oneOf", "allOf"}) {
-      for (const Json& other : member(schema, list)) {
-        if (schemas.size() < kMostSchemas) schemas.push_back(&other);
-      }
-    }
-    if (const Json& reference = member(schema, "$ref"); reference.is_string()) {
-      const std::string_view path = reference.get_ref<const std::string&>();
-      for (const char* section : {"$defs", "definitions"}) {
-        schemas.push_back(&member(member(parameters, section), path.substr(path.rfind('/') + 1)));
-      }
-    }
+// Whether a value's text so far, and any that goes on from it, can only be a string.
+bool is_surely_string(std::string_view text, std::set<std::string> types) {
+  if (trimmed(text).size() > std::string_view("false").size()) {
+    types.erase("null");
+    types.erase("boolean");
   }
-  return types;
+  return types.size() == 1 && types.contains("string");
 }
 
-const Json& parameters_of(const Json& tools, const std::string& name) {
-  for (const Json& tool : tools) {
-    const Json& function = member(tool, "function");
-    if (member(function, "name") == name) return member(function, "parameters");
-  }
-  return kAbsent;
-}
-
-// Templates print a boolean or a null as JSON does or as Python does, and models follow them.
-std::optional<Json> parse_bare_value(std::string_view text) {
-  text = trimmed(text);
-  if (text == "True" || text == "False") return Json(text == "True");
-  if (text == "None") return Json();
-  try {
-    return parse_json(text, "a value");
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
-}
-
-// A recursive-descent parser. Malformed text is an InputError.
+// A recursive-descent parser, which adds to the calls as it reads.
 class CallReader {
  public:
-  CallReader(const ToolCallFormat& format, std::string_view text, const Json& tools, ValueEnd value_end)
-      : format_(format), tools_(tools), value_end_(value_end), rest_(text) {}
+  CallReader(const ToolCallFormat& format, std::string_view text, Ending ending, const Json& tools,
+             ValueEnd& value_end)
+      : format_(format),
+        tools_(tools),
+        value_end_(value_end),
+        size_(text.size()),
+        text_(format, text, ending) {}
 
-  std::vector<ToolCall> read_block(std::string_view name) {
-    // After an open-ended call, any word would pass for the name of another.
-    const bool has_many = name.empty() && !format_.is_open_ended();
-    std::vector<ToolCall> calls;
-    expect(format_.list.begin);
-    do {
-      calls.push_back(format_.name_key.empty() ? read_named_call(name) : read_object_call());
-    } while (has_many && accept(format_.separator) && !is_at(format_.list.end));
-    expect(format_.list.end);
-    require(is_at(""), "text follows the calls");
-    return calls;
+  ToolCallBlock read(std::string_view name) {
+    try {
+      read_block(name);
+    } catch (const NeedsMoreText&) {
+      block_.needs_more = true;
+    } catch (const InputError&) {
+      // What has gone into a call's arguments is not content as well.
+      const bool is_in_call = !block_.calls.empty() && has_begun(block_.calls.back());
+      if (is_in_call && !block_.calls.back().is_complete) mark_used();
+    }
+    if (!block_.calls.empty() && !has_begun(block_.calls.back())) block_.calls.pop_back();
+    block_.size = position();
+    return std::move(block_);
   }
-
-  bool ends_in_value() const { return ends_in_value_; }
 
  private:
-  static std::string_view after_space(std::string_view text) {
-    return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  size_t position() const { return size_ - text_.rest().size(); }
+  void mark_used() { block_.used = position(); }
+
+  // Models often stop without their closing markers.
+  void close(std::string_view marker) {
+    if (!marker.empty() && !text_.is_over()) text_.expect(marker);
+    mark_used();
   }
 
-  // An empty marker stands for the end of the text.
-  static bool opens_with(std::string_view text, std::string_view marker) {
-    return marker.empty() ? after_space(text).empty() : after_space(text).starts_with(marker);
+  // A block that has no end runs to the next one.
+  bool is_after_calls() const {
+    const Markers& block = format_.block;
+    return text_.is_over() || text_.is_at(!format_.list.end.empty() ? format_.list.end
+                                          : !block.end.empty()      ? block.end
+                                                                    : block.begin);
   }
 
-  bool is_at(std::string_view marker) const { return opens_with(rest_, marker); }
-
-  std::string_view take(size_t count) {
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(taken.size());
-    return taken;
+  void read_block(std::string_view name) {
+    // After an open-ended call, any word would pass for the name of another.
+    const bool has_many = name.empty() && !format_.is_open_ended();
+    text_.expect(format_.list.begin);
+    do {
+      ToolCall& call = block_.calls.emplace_back();
+      call.name = name;
+      format_.name_key.empty() ? read_named_call(call) : read_object_call(call);
+    } while (has_many && !is_after_calls() && text_.accept(format_.separator) && !is_after_calls());
+    close(format_.list.end);
+    close(format_.block.end);
   }
 
-  // An empty marker is always there.
-  bool accept(std::string_view marker) {
-    if (marker.empty()) return true;
-    if (!is_at(marker)) return false;
-    rest_ = after_space(rest_).substr(marker.size());
-    return true;
+  void complete(ToolCall& call) {
+    parse_json(call.arguments, "the arguments");
+    call.is_complete = true;
+    if (has_begun(call)) mark_used();
   }
 
-  void expect(std::string_view marker) { require(accept(marker), marker, " is missing"); }
-
-  void require_closed(bool is_closed) {
-    ends_in_value_ = !is_closed;
-    require(is_closed, "a value is not closed");
+  void copy_json_object(std::string& out) {
+    CallText ahead = text_;
+    require(ahead.accept("{") && (ahead.is_at("\"") || ahead.is_at("}")), "an object is missing");
+    text_.copy_json(out);
   }
 
-  std::string read_name() {
-    rest_ = after_space(rest_);
-    const std::string_view name = take(leading_name(rest_).size());
-    require(!name.empty(), "a name is missing");
-    return std::string(name);
-  }
-
-  std::string read_key(std::string_view end) {
-    const std::string_view key = trimmed(take(rest_.find(end)));
-    require(!key.empty(), "a key is missing");
-    expect(end);
-    return std::string(key);
-  }
-
-  // Returns the position of the quote that closes the string which opens at `at`.
-  size_t closing_quote(size_t at) {
-    const char quote = rest_[at++];
-    while (at < rest_.size() && rest_[at] != quote) at += rest_[at] == '\\' ? 2 : 1;
-    require_closed(at < rest_.size());
-    return at;
-  }
-
-  // Finds only where the object ends, and leaves the checking to parse_json.
-  std::string_view take_json_object() {
-    rest_ = after_space(rest_);
-    require(rest_.starts_with('{'), "an object is missing");
-    size_t at = 0;
-    for (int depth = 0; at < rest_.size() && (at == 0 || depth > 0); ++at) {
-      depth += static_cast<int>(rest_[at] == '{') - static_cast<int>(rest_[at] == '}');
-      if (rest_[at] == '"') at = closing_quote(at);
-    }
-    return take(at);
-  }
-
-  ToolCall read_object_call() {
-    const Json call = parse_json(take_json_object(), "a call");
-    const Json& name = member(call, format_.name_key);
-    const Json& arguments = member(call, call.contains("arguments") ? "arguments" : "parameters");
-    const Json& id = member(call, "id");
+  void read_object_call(ToolCall& call) {
+    text_.expect("{");
+    do {
+      const std::string key = text_.read_quoted();
+      text_.expect(":");
+      if (key == format_.name_key && call.name.empty()) {
+        call.name = text_.read_quoted();
+        if (has_begun(call)) mark_used();
+      } else if (key == "id" && !has_begun(call) && text_.is_at("\"")) {
+        call.id = text_.read_quoted();
+      } else if ((key == "arguments" || key == "parameters") && call.arguments.empty() &&
+                 !text_.is_at("null")) {
+        copy_json_object(call.arguments);
+        complete(call);
+      } else {
+        std::string ignored;
+        text_.copy_json(ignored);
+      }
+    } while (text_.accept(","));
+    if (!has_begun(call) || !is_after_calls()) text_.expect("}");
     // Without markers, only the arguments distinguish a call from an answer that is JSON with a name.
-    require(name.is_string() && (arguments.is_null() ? !format_.is_whole_reply : arguments.is_object()),
+    require(!call.name.empty() && (call.is_complete || !format_.is_whole_reply),
             "a call needs a name and arguments");
-    return {name, arguments.is_null() ? "{}" : arguments.dump(), id.is_string() ? id.get<std::string>() : ""};
+    if (!call.is_complete) call.arguments = "{}";
+    call.is_complete = true;
+    mark_used();
   }
 
-  ToolCall read_named_call(std::string_view name) {
-    expect(format_.call.begin);
-    ToolCall call{.name = name.empty() ? read_name() : std::string(name)};
-    if (!format_.before_id.empty() && accept(format_.before_id)) call.id = read_name();
-    expect(format_.before_arguments);
-    call.arguments = read_arguments(call.name);
-    expect(format_.call.end);
-    return call;
-  }
-
-  std::string read_arguments(const std::string& name) {
-    if (format_.arguments == ArgumentSyntax::Tags) return read_tags(parameters_of(tools_, name)).dump();
-    if (format_.arguments == ArgumentSyntax::Literal) return read_members({"{", "}"}, ":", 1).dump();
-    if (format_.arguments == ArgumentSyntax::Keywords) return read_members({"(", ")"}, "=", 1).dump();
-    // The model's own spacing is kept, because some templates print the string that a client sends back.
-    const std::string_view text = take_json_object();
-    parse_json(text, "the arguments");
-    return std::string(text);
-  }
-
-  Json read_tags(const Json& parameters) {
-    Json arguments = Json::object();
-    while (accept(format_.key.begin)) {
-      const std::string key = read_key(format_.key.end);
-      expect(format_.value.begin);
-      arguments[key] = typed_value(take_tagged_value(), types_of(parameters, key));
+  void read_named_call(ToolCall& call) {
+    text_.expect(format_.call.begin);
+    if (call.name.empty()) call.name = text_.read_name();
+    if (!format_.before_id.empty() && text_.accept(format_.before_id)) call.id = text_.read_name();
+    text_.expect(format_.before_arguments);
+    switch (format_.arguments) {
+      case ArgumentSyntax::Json:
+        copy_json_object(call.arguments);
+        break;
+      case ArgumentSyntax::Literal:
+      case ArgumentSyntax::Keywords:
+        text_.copy_members(call.arguments, format_.brackets(), format_.assignment());
+        break;
+      case ArgumentSyntax::Tags:
+        copy_tags(call.arguments, find_function(tools_, call.name));
     }
-    return arguments;
+    complete(call);
+    close(format_.call.end);
+  }
+
+  std::string_view end_of_tags() const {
+    return format_.is_open_ended() ? format_.block.end : format_.call.end;
+  }
+
+  void copy_tags(std::string& out, const Json& function) {
+    const Json& parameters = member(function, "parameters");
+    const bool is_strict = member(function, "strict") == true && parameters.is_object();
+    const Json::json_pointer properties =
+        is_strict ? follow_references(parameters, Json::json_pointer()) / "properties" : Json::json_pointer();
+    out += '{';
+    for (const char* comma = ""; text_.accept(format_.key.begin); comma = ",") {
+      const std::string key(text_.read_key(format_.key.end));
+      text_.expect(format_.value.begin);
+      out.append(comma).append(Json(key).dump()).append(":");
+      if (!is_strict || !parameters.contains(properties / key)) {
+        copy_tagged_value(out, types_of(parameters, key));
+      } else if (const auto strings = find_plain_strings(parameters, properties / key, format_)) {
+        copy_tagged_value(out, {"string", strings->allows_null ? "null" : "string"});
+      } else {
+        text_.copy_json(out);
+        text_.expect(format_.value.end);
+      }
+    }
+    require(text_.is_over() || text_.is_at(end_of_tags()), "text follows the arguments");
+    out += '}';
+  }
+
+  void copy_tagged_value(std::string& out, const std::set<std::string>& types) {
+    const std::string_view padding = format_.padding;
+    const size_t end = find_value_end();
+    const bool is_closed = end != std::string_view::npos;
+    std::string_view value = text_.take(is_closed || text_.has_stopped() ? end : certain_size());
+    if (value.starts_with(padding)) value.remove_prefix(padding.size());
+    if (!is_closed) {
+      if (text_.has_stopped() || is_surely_string(value, types)) append_escaped(out += '"', value);
+      text_.run_out();
+    }
+    if (value.ends_with(padding)) value.remove_suffix(padding.size());
+    out += typed_value(value, types).dump();
+    text_.accept(format_.value.end);
+  }
+
+  // Returns how much of an unfinished value precedes every place at which it could prove to end.
+  size_t certain_size() const {
+    const std::string_view rest = text_.rest(), padding = format_.padding;
+    const std::string padded[] = {concat(padding, format_.value.end), concat(padding, format_.key.begin),
+                                  concat(padding, end_of_tags())};
+    const std::array<std::string_view, 4> markers = {format_.value.end, padded[0], padded[1], padded[2]};
+    size_t size = rest.size() - unfinished_marker_size(rest, markers);
+    for (const std::string_view marker : markers) size = std::min(size, rest.find(marker));
+    return size;
   }
 
   // Text that could be a string or something else is a string, unless the schema allows the other type or
   // has no place for a string.
   Json typed_value(std::string_view text, const std::set<std::string>& types) const {
+    if (is_surely_string(text, types)) return text;
     std::optional<Json> value = parse_bare_value(text);
     if (!value && (types.contains("array") || types.contains("object"))) value = parse_python_value(text);
     const bool is_other =
@@ -210,10 +204,11 @@ class CallReader {
   }
 
   std::optional<Json> parse_python_value(std::string_view text) const {
-    CallReader reader(format_, text, tools_, value_end_);
+    CallText literal(format_, text, Ending::Stop);
+    std::string json;
     try {
-      Json value = reader.read_literal(1);
-      return reader.is_at("") ? std::optional(std::move(value)) : std::nullopt;
+      literal.copy_literal(json);
+      return literal.is_over() ? parse_bare_value(json) : std::nullopt;
     } catch (const InputError&) {
       return std::nullopt;
     }
@@ -221,127 +216,77 @@ class CallReader {
 
   // An end marker counts only before another key or the call's end.
   size_t find_end_marker() const {
-    const std::string_view opener = format_.value.begin.empty() ? format_.key.begin : format_.value.begin;
-    const std::string_view closer = format_.value.end;
-    size_t opening = value_end_ == ValueEnd::Paired ? rest_.find(opener) : std::string_view::npos;
-    size_t end = rest_.find(closer);
-    for (size_t depth = 0; end != std::string_view::npos; end = rest_.find(closer, end + 1)) {
-      for (; opening < end; opening = rest_.find(opener, opening + 1)) ++depth;
-      const std::string_view after = rest_.substr(end + closer.size());
+    const std::string_view rest = text_.rest(), opener = format_.value_opener(), closer = format_.value.end;
+    size_t opening = value_end_ == ValueEnd::Paired ? rest.find(opener) : std::string_view::npos;
+    size_t end = rest.find(closer);
+    for (size_t depth = 0; end != std::string_view::npos; end = rest.find(closer, end + 1)) {
+      for (; opening < end; opening = rest.find(opener, opening + 1)) ++depth;
+      const std::string_view after = after_space(rest.substr(end + closer.size()));
       if (depth > 0) {
         --depth;
-      } else if (opens_with(after, format_.key.begin) || opens_with(after, format_.call.end)) {
+      } else if (after.starts_with(format_.key.begin) || after.starts_with(end_of_tags()) ||
+                 (after.empty() && text_.has_stopped())) {
         break;
       }
     }
     return end;
   }
 
-  std::string_view take_tagged_value() {
-    const std::string_view padding = format_.padding;
+  size_t find_value_end() {
     size_t end = find_end_marker();
-    if (value_end_ == ValueEnd::Nearest && !padding.empty()) {
-      // Qwen's models sometimes go on to the next key, or to the call's end, without ending the value.
-      size_t next = rest_.find(concat(padding, format_.key.begin));
-      if (next == std::string_view::npos) next = rest_.rfind(concat(padding, format_.call.end));
-      if (next < end) end = next + padding.size();
+    if (end == std::string_view::npos && text_.has_stopped() && value_end_ == ValueEnd::Paired) {
+      value_end_ = ValueEnd::Nearest;
+      end = find_end_marker();
     }
-    require_closed(end != std::string_view::npos);
-    std::string_view value = take(end);
-    accept(format_.value.end);
-    if (value.starts_with(padding)) value.remove_prefix(padding.size());
-    if (value.ends_with(padding)) value.remove_suffix(padding.size());
-    return value;
-  }
-
-  Json read_members(Markers brackets, std::string_view assignment, int depth) {
-    Json object = Json::object();
-    expect(brackets.begin);
-    while (!accept(brackets.end)) {
-      std::optional<std::string> key = read_string();
-      if (key) expect(assignment);
-      if (!key) key = read_key(assignment);
-      object[*key] = read_literal(depth);
-      if (!is_at(brackets.end)) expect(",");
+    const std::string_view padding = format_.padding;
+    if (value_end_ == ValueEnd::Paired || padding.empty()) return end;
+    // Qwen's models sometimes go on to the next key, or to the call's end, without ending the value.
+    for (const std::string_view marker : {format_.key.begin, format_.call.end}) {
+      const size_t next = text_.rest().substr(0, end).find(concat(padding, marker));
+      if (next != std::string_view::npos) end = next + padding.size();
     }
-    return object;
-  }
-
-  Json read_literal(int depth) {
-    require(depth < kMaxJsonDepth, "a value is nested too deeply");
-    if (std::optional<std::string> string = read_string()) return std::move(*string);
-    if (is_at("{")) return read_members({"{", "}"}, ":", depth + 1);
-    if (accept("[")) {
-      Json list = Json::array();
-      while (!accept("]")) {
-        list.push_back(read_literal(depth + 1));
-        if (!is_at("]")) expect(",");
-      }
-      return list;
-    }
-    const std::string_view text = trimmed(take(rest_.find_first_of(",)]}")));
-    if (std::optional<Json> value = parse_bare_value(text)) return std::move(*value);
-    // Gemma sometimes leaves out both of a string's quotes.
-    require(format_.arguments == ArgumentSyntax::Literal && !text.empty() &&
-                text.find(format_.value.end) == std::string_view::npos,
-            "a value is malformed");
-    return Json(text);
-  }
-
-  // Reads a string in the format's own quotes, or in Python's. Returns nothing if no string starts here.
-  std::optional<std::string> read_string() {
-    if (!format_.value.begin.empty() && accept(format_.value.begin)) {
-      const size_t end = rest_.find(format_.value.end);
-      require_closed(end != std::string_view::npos);
-      const std::string_view string = take(end);
-      take(format_.value.end.size());
-      return std::string(string);
-    }
-    if (!is_at("\"") && !is_at("'")) return std::nullopt;
-    rest_ = after_space(rest_);
-    const std::string_view quoted = take(closing_quote(0) + 1);
-    std::string json = "\"";
-    for (size_t at = 1; at + 1 < quoted.size(); ++at) {
-      const bool is_escaped = quoted[at] == '\\';
-      const char byte = quoted[is_escaped ? ++at : at];
-      if (byte == '"' || byte == '\n' || (is_escaped && byte != '\'')) json += '\\';
-      json += byte == '\n' ? 'n' : byte;
-    }
-    const Json string = parse_json(json + '"', "a string");
-    require(string.is_string(), "a string is malformed");
-    return string.get<std::string>();
+    return end;
   }
 
   const ToolCallFormat& format_;
   const Json& tools_;
-  ValueEnd value_end_;
-  std::string_view rest_;
-  bool ends_in_value_ = false;
+  ValueEnd& value_end_;
+  size_t size_;
+  CallText text_;
+  ToolCallBlock block_;
 };
 
 }  // namespace
 
-ToolCallBlock read_tool_calls(const ToolCallFormat& format, std::string_view text, const Json& tools,
-                              std::string_view name, ValueEnd value_end) {
-  CallReader reader(format, text, tools, value_end);
-  try {
-    return {.calls = reader.read_block(name)};
-  } catch (const InputError&) {
-    return {.ends_in_value = reader.ends_in_value()};
-  }
+ToolCallBlock read_tool_calls(const ToolCallFormat& format, std::string_view text, Ending ending,
+                              const Json& tools, std::string_view name, ValueEnd& value_end) {
+  return CallReader(format, text, ending, tools, value_end).read(name);
 }
 
-std::vector<std::string_view> tool_names(const Json& tools) {
-  std::vector<std::string_view> names;
-  for (const Json& tool : tools) {
-    const Json& name = member(member(tool, "function"), "name");
-    if (name.is_string()) names.emplace_back(name.get_ref<const std::string&>());
-  }
-  return names;
+std::string call_head(const ToolCallFormat& format, std::string_view name) {
+  if (format.name_key.empty()) return concat(name, '\n');
+  return concat("{\"", format.name_key, "\": ", Json(name), ", \"", format.arguments_key, "\": ");
+}
+
+std::vector<std::string> unmarked_openers(const ToolCallFormat& format, const Json& tools) {
+  std::vector<std::string> openers;
+  if (!format.is_whole_reply && !format.opens_with_name) return openers;
+  for (const std::string_view name : tool_names(tools)) openers.push_back(call_head(format, name) + '{');
+  return openers;
 }
 
 std::string_view leading_name(std::string_view text) {
   return text.substr(0, text.find_first_of(" \t\r\n<>[]{}()\"`"));
+}
+
+size_t unfinished_marker_size(std::string_view text, std::span<const std::string_view> markers) {
+  size_t longest = 0;
+  for (const std::string_view marker : markers) {
+    size_t size = std::min(text.size(), marker.size());
+    while (!text.ends_with(marker.substr(0, size))) --size;
+    longest = std::max(longest, size);
+  }
+  return longest;
 }
 
 }  // namespace shoal::text

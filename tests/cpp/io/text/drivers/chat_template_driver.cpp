@@ -20,7 +20,7 @@ Json parse_reply(const ChatTemplate& chat, const shoal::text::Conversation& conv
   const shoal::text::Conventions& conventions = chat.conventions(conversation);
   MessageParser parser(chat.render(conversation, true), *conventions.reply, conventions.calls,
                        conversation.tools);
-  const auto [reasoning, content, calls] = parser.push(reply, MessageParser::Ending::Stop);
+  const auto [reasoning, content, calls] = parser.push(reply, shoal::text::Ending::Stop);
   Json message = {{"format", conventions.calls != nullptr ? conventions.calls->name : ""},
                   {"reasoning", reasoning},
                   {"content", content},
