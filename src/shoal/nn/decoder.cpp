@@ -95,8 +95,7 @@ std::shared_ptr<const ForwardContext> Decoder::make_context(const Batch& batch) 
         std::make_shared<LoadBalancingLoss>(config_.router_loss_weight, batch.offsets, batch.wanted);
   }
   if (batch.rounds_as_generation) {
-    const PackedFormat format = table_.packed_base().value_or(sampling_format(embedding_.dtype(context)));
-    context.products = {.as_generation = true, .rounds_inputs = format.rounds_inputs};
+    const PackedFormat format = table_.packed_base().value_or(PackedFormat{embedding_.dtype(context)});
     context.cache_dtype = cache_dtype(format, table_.lora().has_value());
   }
   // Nothing reads the last layer's output for an unwanted token, unless the routers' loss does. Picking out

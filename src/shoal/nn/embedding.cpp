@@ -76,7 +76,7 @@ at::Tensor Embedding::logits(const at::Tensor& hidden) const {
 }
 
 Embedding::Pass Embedding::pass(const ForwardContext& context) const {
-  Pass pass{!context.adapters.is_off(), context.products};
+  Pass pass{!context.adapters.is_off(), weight_.forward_options(context)};
   if (!pass.uses_adapter || weight_.lora() == nullptr) return pass;
   const Dropout dropout{kHeadName, table_.lora()->dropout};
   if (!dropout.is_active(context)) return pass;

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "shoal/backend/ops/autograd.h"
-#include "shoal/backend/ops/matmul.h"
 #include "shoal/core/random.h"
 #include "shoal/nn/adapter_map.h"
 #include "shoal/nn/cache.h"
@@ -29,9 +28,8 @@ struct Batch {
   std::vector<int64_t> prefixes;
 
   // Makes training round as generation on the CPU does, and so give its bits whatever the weights' format.
-  // Activations are fp32, keys and values are rounded as the cache would, and a product rounds its input
-  // as it does with the weight in its sampling_format, or quantized. Backward passes straight through those
-  // roundings.
+  // Activations are fp32, keys and values are rounded as the cache would, and a product rounds its
+  // input as it did when its weight was last packed. Backward passes straight through those roundings.
   bool rounds_as_generation = false;
 
   // Generation uses the packed weights, fp32 activations and a KV cache, and is not differentiable. Training
@@ -44,8 +42,7 @@ struct ForwardContext : Batch {
   Positions positions;
   std::shared_ptr<LoadBalancingLoss> balance;  // Null unless the model has that loss.
 
-  // With `rounds_as_generation`, how generation would multiply, and the dtype of its keys and values.
-  ops::ForwardOptions products;
+  // With `rounds_as_generation`, the dtype that generation would cache keys and values in.
   DType cache_dtype = DType::Fp32;
 
   // In training, the layer after whose mixer only the wanted tokens go on. The mixer may drop the others

@@ -75,7 +75,7 @@ at::Tensor Linear::training_product(size_t part, const at::Tensor& x, const Forw
   ops::Parameter* bias = bias_ == nullptr || is_row_parallel() ? nullptr : &bias_->get(context, part);
   const LoraFactors* lora = weight_->lora(part);
   const bool is_dora = lora != nullptr && lora->magnitude != nullptr;
-  ops::ForwardOptions options = context.products;
+  ops::ForwardOptions options = weight_->forward_options(context);
   options.needs_values = needs_values || is_dora;  // The gradient of DoRA's gains reads the product.
   // The bias comes last in fp32, as in generation, and with DoRA, whose gains must not scale it.
   const bool bias_is_last = is_dora || (lora != nullptr && x.scalar_type() == at::kFloat);
@@ -101,7 +101,7 @@ at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::T
   const at::Tensor input = dropout(x, context, lora->down->spec().whole_shape()[1],
                                    is_row_parallel() ? split().own().front().begin : 0);
   const auto multiply = [&](const at::Tensor& rows) {
-    return weight_->linear(rows, part, nullptr, context.products);
+    return weight_->linear(rows, part, nullptr, weight_->forward_options(context));
   };
   at::Tensor adapted = lora->apply(multiply, base, input, dropout.is_active(context),
                                    weight_->lora_norms(part, table_.group()));

@@ -55,10 +55,11 @@ at::Tensor Weight::linear(const at::Tensor& x, size_t part, ops::Parameter* bias
 
 at::Tensor Weight::grouped_base(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part,
                                 const ForwardContext& context) const {
-  if (!packed_only_) return groups.linear(x, parts_[part], context.products);
+  if (!packed_only_) return groups.linear(x, parts_[part], forward_options(context));
   ops::Tensors rows = groups.split(x);
   for (int64_t i = 0; i < experts_; ++i) {
-    rows[i] = ops::differentiable_linear(rows[i], packed()[i], outputs_of(part), nullptr, context.products);
+    rows[i] =
+        ops::differentiable_linear(rows[i], packed()[i], outputs_of(part), nullptr, forward_options(context));
   }
   return at::cat(rows);
 }
@@ -133,6 +134,7 @@ void Weight::pack_base(const Packing& packing) {
     }
     if (packing.compresses && !packed_only_) packed[expert].compress();
   }
+  was_paired_ = packed.front().is_paired();
   packed_ = std::move(packed);
   packed_dtype_ = packing.format.dtype;
 }

@@ -46,6 +46,11 @@ class Weight {
   // Some stored_rows of a part that is one matrix, in fp32 and as the packed form holds them.
   at::Tensor packed_rows(size_t part, layout::Range rows) const;
 
+  // The options with which training multiplies by this weight in that context.
+  ops::ForwardOptions forward_options(const ForwardContext& context) const {
+    return {context.rounds_as_generation, context.rounds_as_generation && was_paired_};
+  }
+
   // Training's product of x [tokens, inputs] with one part, plus the bias unless it is null. It is
   // differentiable in x whichever form it reads.
   at::Tensor linear(const at::Tensor& x, size_t part, ops::Parameter* bias,
@@ -96,6 +101,7 @@ class Weight {
   int64_t first_input_ = 0;  // Where this rank's inputs begin in the packed form, which holds whole groups.
   std::optional<AbsorbedWeight> absorbed_;
   DType packed_dtype_ = DType::Fp32;
+  bool was_paired_ = false;  // Of the last packed form, which may have been dropped since.
   std::map<std::pair<AdapterId, int64_t>, PackedLora> loras_;  // By adapter and expert.
 };
 

@@ -78,9 +78,9 @@ def assert_sharing_changes_nothing(name, result, tolerance):
         assert result["differences"][parameter] < tolerance * max(norm, floor), (name, parameter)
 
 
-def transformers_log_probs(model):
+def transformers_log_probs(model, groups=GROUPS):
     scores = []
-    sequences = [(prompt, ids) for prompt, completions in GROUPS for ids in completions if ids]
+    sequences = [(prompt, ids) for prompt, completions in groups for ids in completions if ids]
     for prompt, ids in sequences:
         logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / TEMPERATURE
         scores.append(logits.log_softmax(1)[range(len(ids)), ids])
@@ -95,6 +95,18 @@ def results():
 def test_sharing_a_prompt_changes_nothing(results):
     for name, result in results.items():
         assert_sharing_changes_nothing(name, result, 5e-5)
+
+
+@pytest.mark.parametrize("lengths", [[100, 0, 156, 1, 256, 70], [3, 257]], ids=["one_pass", "two_passes"])
+def test_long_completions_keep_their_weights_across_the_chunks_of_the_loss(lengths):
+    prompt, completions = tokens(4), [tokens(length) for length in lengths]
+    weights = torch.linspace(-1, 2, sum(lengths))
+    model = open_model(tiny_model("llama_tied"))
+    (transformers_log_probs(model, [(prompt, completions)]) * weights).sum().backward()
+    expected = {name: parameter.grad.norm().item() for name, parameter in model.named_parameters()}
+    for options, tolerance in (({}, 1e-4), ({"bf16": True, "as_sampled": True}, 0.03)):
+        result = run(["llama_tied"], groups=[(prompt, completions)], weights=weights.tolist(), **options)
+        assert result["llama_tied"]["norms"] == pytest.approx(expected, rel=tolerance)
 
 
 def keys_of(name):
@@ -128,7 +140,7 @@ def test_training_gives_the_bits_of_generation(results):
     assert unequal - close == {"dynamic"}
 
 
-@pytest.mark.parametrize("formats", [["bf16"], ["int4"], ["bf16", "int4"]], ids="-".join)
+@pytest.mark.parametrize("formats", [["bf16"], ["fp16"], ["int4"], ["bf16", "int4"]], ids="-".join)
 def test_so_it_does_with_narrower_weights(results, formats):
     names = ["lora", "transposed", "experts", "saved_head", "dora"]
     if "int4" not in formats:

@@ -141,7 +141,7 @@ at::Tensor ExpertGroups::linear(const at::Tensor& rows, const std::vector<Parame
   Tensors inputs = {rows};
   for (const Parameter* weight : weights) inputs.push_back(weight->value());
   return attach_backward(
-      multiply(rows, matrices_of(weights), options.dense_product(rows, inputs[1])), inputs,
+      multiply(rows, matrices_of(weights), {.may_round = options.rounds_input}), inputs,
       [groups = *this, rows, weights](const at::Tensor& gradient) -> Tensors {
         if (std::ranges::any_of(weights, &Parameter::trainable)) {
           const bool transposed = weights.front()->spec().transposed;

@@ -103,7 +103,7 @@ at::Tensor linear(const at::Tensor& x, Parameter& weight, Parameter* bias, float
   } else if (x.is_cpu() && x.scalar_type() == at::kFloat) {
     // This is generation's order, which scales the weight first and adds the bias last.
     matmul_into(out, x, (scale == 1 ? matrix() : matrix().to(at::kFloat) * scale).t(),
-                options.dense_product(x, weight.value()));
+                {.may_round = options.rounds_input});
     if (bias != nullptr) out.add_(bias->value().detach());
   } else {
     // Starting from the bias rounds a 16-bit result only once.

@@ -76,6 +76,10 @@ struct AdaptedChunk {
 
 }  // namespace
 
+int64_t chunk_tokens(const at::Tensor& hidden) {
+  return accelerator::capabilities_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
+}
+
 HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at::Tensor& targets,
                    std::optional<float> gradient_scale, const LossOptions& options) {
   const at::NoGradGuard no_graph;
@@ -86,18 +90,20 @@ HeadLoss head_loss(const at::Tensor& hidden, const OutputLayer& layer, const at:
   if (gradient_scale) result.hidden_gradient = at::empty_like(hidden);
   if (tokens == 0) return result;
 
-  const int64_t most = accelerator::capabilities_for(hidden) == nullptr ? kChunkTokens : kLibraryChunkTokens;
-  const int64_t chunk = ceil_div(tokens, ceil_div(tokens, most));
+  const int64_t most = std::min(tokens, chunk_tokens(hidden));
+  const int64_t chunk = options.breaks.empty() ? ceil_div(tokens, ceil_div(tokens, most)) : most;
   const layout::Range ids{0, weight.spec().shape[0]};
   const at::Tensor buffer = at::empty({chunk, ids.size()}, hidden.options().dtype(at::kFloat));
-  for (int64_t first = 0; first < tokens; first += chunk) {
-    const int64_t count = std::min(chunk, tokens - first);
+  for (int64_t first = 0, count = 0; first < tokens; first += count) {
+    count = std::min(chunk, tokens - first);
+    if (!options.breaks.empty()) count = std::ranges::upper_bound(options.breaks, first + count)[-1] - first;
+    ensure(count > 0, "the loss's breaks are more than a chunk apart");
     const at::Tensor inputs = hidden.narrow(0, first, count);
     at::Tensor logits = buffer.narrow(0, 0, count);
     if (layer.packed != nullptr) {
       layer.packed->forward_into(logits, inputs, ids, /*bias=*/{}, layer.forward.as_generation);
     } else {
-      matmul_into(logits, inputs, weight.value().t(), layer.forward.dense_product(inputs, weight.value()));
+      matmul_into(logits, inputs, weight.value().t(), {.may_round = layer.forward.rounds_input});
     }
     std::optional<AdaptedChunk> adapter;
     if (layer.adapt)

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 
 #include "shoal/backend/ops/packed_weight.h"
 #include "shoal/backend/ops/parameter.h"
@@ -12,6 +13,7 @@ namespace shoal::ops {
 // smaller chunks would be memory-bound. A GPU's products need the larger size.
 inline constexpr int64_t kChunkTokens = 256;
 inline constexpr int64_t kLibraryChunkTokens = 2048;
+int64_t chunk_tokens(const at::Tensor& hidden);
 
 struct OutputLayer {
   Parameter& weight;  // [tokens of the vocabulary, width]
@@ -40,6 +42,10 @@ using TokenWeights = std::function<at::Tensor(const at::Tensor& log_probs, int64
 struct LossOptions {
   float temperature = 1;  // Divides the logits, after any cap.
   TokenWeights weigh;     // If set, a token's part of the gradients is multiplied by its weight.
+
+  // If there are any, a chunk ends only at one of these tokens. They ascend from 0 to the token count, and
+  // are at most chunk_tokens apart.
+  std::span<const int64_t> breaks;
 };
 
 struct HeadLoss {

@@ -64,14 +64,6 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const kernels::Pack
   kernels::gemm(matrix_of(a), b, matrix_of(out), kernel_product(a, b.matrix->values.dtype, product));
 }
 
-bool can_pair(DType dtype, int64_t inputs) {
-  return dtype == DType::Bf16 && inputs % 2 == 0 && kernels::has_paired_kernels();
-}
-
-Product ForwardOptions::dense_product(const at::Tensor& x, const at::Tensor& weight) const {
-  return {.may_round = rounds_inputs && can_pair(accelerator::dtype_of(weight), x.size(1))};
-}
-
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const Product& product) {
   at::Tensor out = at::empty({a.size(0), b.size(1)}, a.options());
   matmul_into(out, a, b, product);

@@ -2,8 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shoal/core/dtype.h"
-
 namespace shoal::kernels {
 struct PackedView;
 }
@@ -29,15 +27,9 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const kernels::Pack
 // How training computes a linear layer's forward product. Backward ignores any rounding of the input.
 struct ForwardOptions {
   bool as_generation = false;  // A packed weight takes generation's product, whatever its format.
-  bool rounds_inputs = false;  // A dense weight rounds its input as it would if packed with that flag.
+  bool rounds_input = false;   // A dense bf16 weight rounds an fp32 input, as a paired PackedWeight does.
   bool needs_values = true;    // Otherwise only the graph is needed, and the product is left out.
-
-  // The options for multiplying x by a dense weight.
-  Product dense_product(const at::Tensor& x, const at::Tensor& weight) const;
 };
-
-// Whether a weight of this dtype and width is multiplied in pairs of bf16, if its format `rounds_inputs`.
-bool can_pair(DType dtype, int64_t inputs);
 
 // Returns the input of a bf16 weight in bf16, and any other as it is. The product for that weight's gradient
 // can then use bf16 instructions even if the activations are fp32.

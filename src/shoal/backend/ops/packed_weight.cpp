@@ -37,7 +37,8 @@ PackedWeight::PackedWeight(int64_t outputs, int64_t inputs, const WeightFormat& 
         at::empty({ceil_div(outputs, width), width * format.row_bytes(inputs)}, options.dtype(at::kByte));
     if (outputs % width != 0) storage_.select(0, -1).zero_();
     packed_ = {{storage_.data_ptr(), format.dtype}, outputs, inputs, width, format.quant_config};
-    packed_->is_paired = format.rounds_inputs && !format.quant_config && can_pair(format.dtype, inputs);
+    packed_->is_paired = format.rounds_inputs && !format.quant_config && format.dtype == DType::Bf16 &&
+                         inputs % 2 == 0 && kernels::has_paired_kernels();
   } else if (outputs * inputs > 0 && format.quant_config) {
     quantized_.emplace(outputs, inputs, *format.quant_config, format.dtype);
   } else {

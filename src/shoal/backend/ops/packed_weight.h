@@ -28,7 +28,7 @@ struct WeightFormat {
   DType dtype;
   std::optional<kernels::QuantConfig> quant_config;
 
-  // Lets products with bf16 weights round their inputs to bf16 too, where can_pair says that this is faster.
+  // Lets products with bf16 weights round their inputs to bf16 too, on a CPU where that is faster.
   bool rounds_inputs;
 };
 
@@ -50,6 +50,9 @@ class PackedWeight {
   // shard can then hold whole groups, and so the same codes as the unsplit matrix.
   void use_inputs(layout::Range used) { used_inputs_ = used; }
   bool is_padded() const { return used_inputs_.size() != inputs_; }
+
+  // Whether products do round their inputs to bf16; see WeightFormat::rounds_inputs.
+  bool is_paired() const { return packed_ && packed_->is_paired; }
 
   // Adds those zeros to x. It is differentiable.
   at::Tensor padded(const at::Tensor& x) const;

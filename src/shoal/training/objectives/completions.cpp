@@ -97,18 +97,36 @@ Completions::Backward Completions::backward(const at::Tensor& weights, float bal
   ensure(weights.sizes() == targets_.sizes(), "the weights ", weights.sizes(), " do not fit ",
          targets_.numel(), " tokens");
   if (!unweighted_.hidden_gradient.defined()) {
-    return backward(
-        [&](const at::Tensor& chunk, int64_t first) { return weights.narrow(0, first, chunk.size(0)); },
-        balance_scale);
+    const auto weigh = [&](const at::Tensor& chunk, int64_t first) {
+      return weights.narrow(0, first, chunk.size(0));
+    };
+    return finish(model_.decoder.head_loss(output_, targets_, kLogProbScale, {temperature_, weigh}),
+                  balance_scale);
   }
   ops::HeadLoss head = std::exchange(unweighted_, {});
   head.hidden_gradient.mul_(weights.detach().unsqueeze(1));
   return finish(head, balance_scale);
 }
 
-Completions::Backward Completions::backward(const ops::TokenWeights& weigh, float balance_scale) {
-  return finish(model_.decoder.head_loss(output_, targets_, kLogProbScale, {temperature_, weigh}),
-                balance_scale);
+Completions::Backward Completions::backward(const Weigh& weigh, float balance_scale) {
+  size_t next = 0;
+  const auto weigh_chunk = [&](const at::Tensor& chunk, int64_t first) {
+    const at::Tensor on_host = chunk.cpu();
+    const std::span values(on_host.const_data_ptr<float>(), on_host.numel());
+    std::vector<float> weights;
+    for (; next + 1 < offsets_.size() && offsets_[next + 1] <= first + on_host.numel(); ++next) {
+      const auto own = values.subspan(offsets_[next] - first, offsets_[next + 1] - offsets_[next]);
+      std::ranges::copy(weigh(next, own), std::back_inserter(weights));
+    }
+    return at::tensor(weights, at::kFloat).to(chunk.device());
+  };
+  const int64_t most = ops::chunk_tokens(output_.states);
+  const auto is_too_long = [&](int64_t begin, int64_t end) { return end - begin > most; };
+  if (std::ranges::adjacent_find(offsets_, is_too_long) != offsets_.end()) {
+    return backward(weigh_chunk(log_probs(), 0), balance_scale);
+  }
+  const ops::LossOptions options{temperature_, weigh_chunk, offsets_};
+  return finish(model_.decoder.head_loss(output_, targets_, kLogProbScale, options), balance_scale);
 }
 
 at::Tensor Completions::balance() const { return model_.decoder.balance_loss(output_, 0); }

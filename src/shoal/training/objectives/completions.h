@@ -62,9 +62,11 @@ class Completions {
   // the logits are computed again only if the head trains.
   Backward backward(const at::Tensor& weights, float balance_scale);
 
-  // The same in one pass over the logits, where a token's weight depends only on its own log-probability.
-  // `weigh` is called with consecutive chunks of the log-probabilities, and the index of each one's first.
-  Backward backward(const ops::TokenWeights& weigh, float balance_scale);
+  // The same without log_probs(), where a completion's weights depend only on its own log-probabilities.
+  // `weigh` is called for each completion in order. If each fits a chunk of the loss, the logits are computed
+  // only once.
+  using Weigh = std::function<std::vector<float>(size_t completion, std::span<const float> log_probs)>;
+  Backward backward(const Weigh& weigh, float balance_scale);
 
   // After forward(), the load-balancing loss as in Backward. It is for evaluation, and cancels the
   // `balance_scale` of an earlier backward().

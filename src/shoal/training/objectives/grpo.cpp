@@ -117,16 +117,24 @@ class Grpo::Batch : public engine::MicroBatch {
   }
 
   Loss loss(std::optional<float> gradient_scale) override {
-    logprobs_ = floats_of(policy_.log_probs());
-    weights_.reserve(logprobs_.size());
-    double sum = 0;
+    std::vector<std::pair<const inference::Rollout*, double>> samples;
     for (const TrainedGroup& group : groups_) {
       for (size_t i = 0; i < group.rollouts.size(); ++i) {
-        sum += add_sample(group.rollouts[i], group.advantages[i], gradient_scale.value());
+        samples.emplace_back(&group.rollouts[i], group.advantages[i]);
       }
     }
-    const at::Tensor weights = at::tensor(weights_, at::kFloat).to(accelerator::device());
-    Completions::Backward backward = policy_.backward(weights, gradient_scale.value());
+    double sum = 0;
+    const auto weigh = [&](size_t index, std::span<const float> logprobs) {
+      const auto [rollout, advantage] = samples[index];
+      const SampleLoss loss = score_sample(*rollout, advantage, logprobs, policy_.offsets()[index]);
+      sum += loss.sum;
+      std::vector<float> weights(loss.gradient.size());
+      std::ranges::transform(loss.gradient, weights.begin(), [&](double gradient) {
+        return static_cast<float>(gradient_scale.value() * gradient);
+      });
+      return weights;
+    };
+    Completions::Backward backward = policy_.backward(weigh, gradient_scale.value());
     return {backward.balance + sum, std::move(backward.outputs), std::move(backward.gradients)};
   }
 
@@ -139,36 +147,33 @@ class Grpo::Batch : public engine::MicroBatch {
              .as_sampled = true}};
   }
 
-  // Appends the next sample's gradient to the weights, and returns its loss.
-  double add_sample(const inference::Rollout& rollout, double advantage, float gradient_scale) {
+  // Also adds the sample to the step's totals. Its tokens are the micro-batch's from `first` on.
+  SampleLoss score_sample(const inference::Rollout& rollout, double advantage,
+                          std::span<const float> logprobs, int64_t first) {
+    // A token's log-probability in the reference, less that in the policy. Both come from the same kernels,
+    // so it is 0 until the weights change.
+    const auto reference_log_ratio = [&](size_t i) -> double {
+      if (owner_.beta_ == 0) return 0;
+      return owner_.sampler_.has_reference() ? rollout.reference_logprobs[i] - rollout.logprobs[i]
+                                             : base_logprobs_[first + i] - logprobs[i];
+    };
     Totals& totals = owner_.totals_;
-    const size_t first = weights_.size();
     std::vector<SampledToken> tokens;
-    tokens.reserve(rollout.tokens.size());
-    for (size_t i = 0; i < rollout.tokens.size(); ++i) {
-      tokens.push_back({logprobs_[first + i] - rollout.logprobs[i], reference_log_ratio(rollout, first, i)});
+    tokens.reserve(logprobs.size());
+    for (size_t i = 0; i < logprobs.size(); ++i) {
+      tokens.push_back({logprobs[i] - rollout.logprobs[i], reference_log_ratio(i)});
       totals.logprob_gap = std::max(totals.logprob_gap, std::abs(tokens.back().gap));
     }
-    const SampleLoss loss = sample_loss(tokens, advantage, owner_.beta_);
-    for (const double gradient : loss.gradient)
-      weights_.push_back(static_cast<float>(gradient_scale * gradient));
+    SampleLoss loss = sample_loss(tokens, advantage, owner_.beta_);
     totals.kl += loss.kl;
-    return loss.sum;
-  }
-
-  // A token's log-probability in the reference, less that in the policy. Both come from the same kernels, so
-  // it is 0 until the weights change.
-  double reference_log_ratio(const inference::Rollout& rollout, size_t first, size_t i) const {
-    if (owner_.beta_ == 0) return 0;
-    return owner_.sampler_.has_reference() ? rollout.reference_logprobs[i] - rollout.logprobs[i]
-                                           : base_logprobs_[first + i] - logprobs_[first + i];
+    return loss;
   }
 
   Grpo& owner_;
   std::vector<TrainedGroup> groups_;
   bool counts_step_;
   Completions policy_;
-  std::vector<float> logprobs_, base_logprobs_, weights_;  // For each completion token.
+  std::vector<float> base_logprobs_;  // For each completion token.
 };
 
 Grpo::Grpo(const PolicyModel& model, GrpoSampler sampler, double beta, bool reports_times)

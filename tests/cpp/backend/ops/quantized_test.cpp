@@ -196,11 +196,11 @@ TEST_P(Quantized, PairedWeightsHaveTheBitsOfTrainingInAnyBatch) {
     EXPECT_TRUE(held(weight).equal(values.to(at::kFloat)));
 
     const Tensor x = at::randn({101, inputs}), whole = linear(x, weight);
-    const Tensor rounded = can_pair(DType::Bf16, inputs) ? x.to(at::kBFloat16) : x;
+    const Tensor rounded = weight.is_paired() ? x.to(at::kBFloat16) : x;
     EXPECT_LT(relative_error(whole, at::linear(rounded.to(at::kDouble), values.to(at::kDouble))),
               kFp32Tolerance);
-    const Product training = ForwardOptions{.rounds_inputs = true}.dense_product(x, values);
-    EXPECT_TRUE(whole.equal(ops::matmul(x, values.t(), training)));
+    EXPECT_EQ(weight.is_paired(), kernels::has_paired_kernels() && inputs % 2 == 0);
+    EXPECT_TRUE(whole.equal(ops::matmul(x, values.t(), {.may_round = weight.is_paired()})));
     for (const int64_t count : {1, 2, 3, 16}) {
       EXPECT_TRUE(linear(x.narrow(0, count, count), weight).equal(whole.narrow(0, count, count))) << count;
     }

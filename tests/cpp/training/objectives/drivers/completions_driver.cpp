@@ -51,10 +51,13 @@ class Case {
       return batch.backward(weights_, 1);
     };
     const Backward in_one_pass = [&](Completions& batch) {
-      return batch.backward(
-          [&](const at::Tensor& chunk, int64_t first) { return weights_.narrow(0, first, chunk.numel()); },
-          1);
+      const auto weigh = [&](size_t completion, std::span<const float> log_probs) {
+        return floats(weights_.narrow(0, batch.offsets()[completion], std::ssize(log_probs)));
+      };
+      return batch.backward(weigh, 1);
     };
+    // As in GRPO, the sampler comes first.
+    const Json generated = accelerator::device().is_cpu() ? Json(generate()) : Json();
     const ops::NamedTensors shared = differentiate(groups_, afterwards);
     const ops::NamedTensors repeated = differentiate(one_for_each_completion(groups_), in_one_pass);
     Json results = {{"shared", floats(shared.at(""))},
@@ -68,7 +71,7 @@ class Case {
     }
     if (policy_.has_base())
       results["base"] = floats(Completions(policy_, groups_, {options_.temperature, false}).score());
-    if (accelerator::device().is_cpu()) results["generated"] = generate();
+    if (!generated.is_null()) results["generated"] = generated;
     return results;
   }
 
