@@ -191,6 +191,7 @@ void rows(std::string_view bytes, const fs::path& folder) {
 
 template <auto kRead>
 void request(std::string_view bytes, const fs::path& folder) {
+  constexpr int kMostTokens = 8;
   static const data::Encoder encoder(folder, std::nullopt);
   static const inference::ModelInfo facts{.vocabulary_size = encoder.tokenizer().size(),
                                           .max_positions = 4096};
@@ -201,7 +202,13 @@ void request(std::string_view bytes, const fs::path& folder) {
     const inference::Request& asked = order.sequences[sequence];
     inference::Reply reply(asked, engine);
     const std::vector<float> logits(facts.vocabulary_size, 1);
-    order.format->chunk(sequence, reply.next(logits, asked.prompt));
+    std::vector<int32_t> history = asked.prompt;
+    for (int count = 0; count < kMostTokens; ++count) {
+      const inference::Output output = reply.next(logits, history);
+      order.format->add(sequence, output, order.streams);
+      if (output.finish) break;
+      history.push_back(output.token);
+    }
   }
 }
 
@@ -224,6 +231,7 @@ Target target_named(std::string_view name) {
                                                              {"rows", rows},
                                                              {"completion", request<serve::read_completion>},
                                                              {"chat", request<serve::read_chat>},
+                                                             {"response", request<serve::read_response>},
                                                              {"mii", request<serve::read_mii>}};
   require(targets.contains(name), "there is no target named ", name);
   return targets.at(name);

@@ -134,6 +134,18 @@ def quantized_matrices():
         yield {"quantization_config": config, "tensors": tensors}
 
 
+def responses():
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "a", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "a", "output": "2"},
+    ]
+    tools = [{"type": "function", **TOOLS[0]["function"]}]
+    yield SAMPLING | {"input": items, "tools": tools, "reasoning": {"effort": "low"}, "max_output_tokens": 3}
+    yield {"input": "a", "instructions": "b", "include": ["message.output_text.logprobs"], "stream": True}
+
+
 # Each gives files, bytes, or values to write as JSON.
 SEEDS = {
     "safetensors": lambda: [
@@ -173,6 +185,7 @@ SEEDS = {
         OPENAI | {"prompt": prompt, "logprobs": 2} for prompt in ("a", ["b", "c"], [[1, 2]])
     ],
     "chat": lambda: [OPENAI | {"messages": MESSAGES, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}],
+    "response": responses,
     "mii": lambda: [SAMPLING | {"prompts": ["a", "b"], "max_new_tokens": 2, "return_full_text": True}],
 }
 
@@ -198,7 +211,7 @@ def make_folder(folder, target):
     folder.mkdir()
     if target != "tokenizer":
         (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
-    if target in ("rows", "completion", "chat", "mii"):
+    if target in ("rows", "completion", "chat", "response", "mii"):
         (folder / "tokenizer.json").write_text(json.dumps(TOKENIZERS["llama3"]()))
         shutil.copy(HERE / "io" / "templates" / "reasoning.jinja", folder / "chat_template.jinja")
     return folder

@@ -38,6 +38,7 @@ struct Output {
   std::optional<Finish> finish;
   bool is_end_token = false;         // A stop string also gives Finish::Stop.
   std::vector<Score> prompt_scores;  // On request, in the first output: for all prompt tokens but the first.
+  int64_t cached_tokens = 0;         // In the first output: the prompt's tokens that the prefix cache had.
 
   std::string shown_text(bool skip_special_tokens) const {
     return skip_special_tokens ? without_special(text, special) : text;

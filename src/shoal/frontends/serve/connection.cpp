@@ -293,8 +293,11 @@ class PostedWriter final : public ResponseWriter {
     post([](Connection& connection) { connection.begin_events(); });
   }
 
-  void send_event(std::string_view data) override {
-    post([event = concat("data: ", data, "\n\n")](Connection& connection) { connection.send_chunk(event); });
+  void send_event(const ServerEvent& event) override {
+    const std::string name = event.name.empty() ? "" : concat("event: ", event.name, '\n');
+    post([text = concat(name, "data: ", event.data, "\n\n")](Connection& connection) {
+      connection.send_chunk(text);
+    });
   }
 
   void end_events() override {

@@ -33,6 +33,12 @@ struct HttpResponse {
   std::string_view header;  // Extra headers such as "Allow: GET", without a final CRLF.
 };
 
+// A server-sent event. Its data is one line, and its name is a constant or empty.
+struct ServerEvent {
+  std::string_view name;
+  std::string data;
+};
+
 // Sends the response to one request without blocking. Any thread may use it, one at a time. Destroying it
 // before the response is complete closes the connection.
 class ResponseWriter {
@@ -42,9 +48,9 @@ class ResponseWriter {
   // Sends a complete response.
   virtual void respond(HttpResponse response) = 0;
 
-  // Alternatively, these send a stream of server-sent events, each of one line.
+  // Alternatively, these send a stream of server-sent events.
   virtual void begin_events() = 0;
-  virtual void send_event(std::string_view data) = 0;
+  virtual void send_event(const ServerEvent& event) = 0;
   virtual void end_events() = 0;
 
   // Returns whether the client has disconnected, or was dropped for not reading.

@@ -4,7 +4,7 @@
 namespace shoal::serve {
 namespace {
 
-class MiiFormat final : public Format {
+class MiiFormat final : public ChunkFormat {
  public:
   explicit MiiFormat(bool skips_special_tokens) : skips_special_tokens_(skips_special_tokens) {}
 

@@ -37,7 +37,7 @@ inline float finite_logprob(float logprob) { return std::max(logprob, -9999.0F);
 std::string token_text(const ServedModel& model, int32_t token);
 
 // Wraps choices in OpenAI's response object, and counts the tokens for `usage`.
-class OpenAiFormat : public Format {
+class OpenAiFormat : public ChunkFormat {
  public:
   struct Names {
     const char* id_prefix;

@@ -33,6 +33,7 @@ void require_few_stops(const inference::GenerationOptions& options);
 // Each function parses one route's body, which can be slow for a large one, or throws an InputError.
 ParsedRequest read_completion(const Body& body, const ServedModel& model);
 ParsedRequest read_chat(const Body& body, const ServedModel& model);
+ParsedRequest read_response(const Body& body, const ServedModel& model);
 ParsedRequest read_mii(const Body& body, const ServedModel& model);
 
 }  // namespace shoal::serve

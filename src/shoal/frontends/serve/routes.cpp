@@ -49,6 +49,7 @@ Routes::Routes(RouteOptions options, const Access& access, const ServedModel& mo
   };
   routes_["/v1/completions"] = {.read = read_completion};
   routes_["/v1/chat/completions"] = {.read = read_chat};
+  routes_["/v1/responses"] = {.read = read_response};
   routes_["/mii/" + options_.deployment_name] = {.read = read_mii};
   routes_["/v1/models"] = {.answer = list_models};
   routes_["/v1/models/" + model.name] = {.answer = [this] { return json_response(describe_model()); }};
