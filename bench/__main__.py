@@ -22,6 +22,7 @@ from bench.workloads import (
     qlora,
     scaling,
     serve,
+    structured,
     train,
 )
 
@@ -39,6 +40,7 @@ WORKLOADS = {
     "generate": generate.run,
     "families": families.run,
     "serve": serve.run,
+    "structured": structured.run,
     "perplexity": perplexity.run,
     "scaling": scaling.run,
     "contention": contention.run,

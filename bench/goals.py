@@ -78,6 +78,13 @@ GOALS = [
     *generation("Granite 1B-A400M", "int4", 2.6, 1.5, 2.6),
     *recent_family("Qwen3.5-0.8B"),
     *recent_family("Gemma-3-270M"),
+    Goal(
+        "16 sequences under a schema, against free",
+        "Structured output",
+        "Shoal, with a schema, SmolLM2-135M",
+        "Shoal, free, SmolLM2-135M",
+        0.95,
+    ),
     Goal("Serving 16 clients", "16 clients", "Shoal", "llama-server.*", 2.5),
 ]
 

@@ -37,6 +37,7 @@ if(TARGET shoal_arrow)
 endif()
 install(DIRECTORY ${PROJECT_BINARY_DIR}/lib DESTINATION ${prefix}
   FILES_MATCHING PATTERN *.missing PATTERN libshoal_kernels_sycl.so)
+install(FILES ${xgrammar_root}/LICENSE ${xgrammar_root}/NOTICE DESTINATION ${prefix}/share/licenses/xgrammar)
 
 if(SKBUILD)
   shoal_install(shoal_native shoal)

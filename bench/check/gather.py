@@ -1,7 +1,7 @@
 """python -m bench.check.gather FOLDER PACKAGE...
 
-Copies Debian packages' headers and libraries, and the tests' pure-Python packages, into a folder that works
-wherever it is put, on a machine with this architecture and no older C library.
+Copies Debian packages' headers and libraries, xgrammar's source and the tests' pure-Python packages into a
+folder that works wherever it is put, on a machine with this architecture and no older C library.
 """
 
 import importlib.metadata
@@ -14,6 +14,7 @@ from pathlib import Path
 
 from bench import processes
 from bench.processes import BenchError, Command
+from bench.sides import ROOT
 
 PACKAGES_FILE = "python-packages.zip"
 PYTHON_PACKAGES = ["pytest", "peft", "transformers"]
@@ -93,6 +94,8 @@ def gather(folder: Path, packages: list[str]) -> None:
     for package in packages:
         copy_package(package, folder)
     copy_binary(Path("/usr/bin/pkg-config"), folder / "bin" / "pkg-config", folder)
+    grammar = ["--no-deps", "--no-binary", "xgrammar", "-r", ROOT / "requirements-grammar.txt"]
+    output_of(sys.executable, "-m", "pip", "download", *grammar, "--dest", folder / "share")
     with zipfile.ZipFile(
         folder / PACKAGES_FILE, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
     ) as archive:

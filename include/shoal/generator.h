@@ -40,6 +40,7 @@ class Generator {
     std::optional<double> top_p;
     std::optional<int64_t> seed;
     std::optional<std::vector<std::string>> stop_strings;
+    std::optional<std::string> json_schema;  // As JSON. A reply that is not cut short is an instance of it.
   };
 
   struct Reply {

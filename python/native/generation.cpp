@@ -29,12 +29,15 @@ std::string generate(Pipeline& pipeline, const std::vector<std::string>& prompts
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
   const auto describe = [&] {
-    const inference::MiiParameters asked =
-        inference::read_mii_parameters(parse_json(parameters, "the parameters"), "the call");
+    Json given = parse_json(parameters, "the parameters");
+    const Json schema = given.value("json_schema", Json());
+    given.erase("json_schema");
+    const inference::MiiParameters asked = inference::read_mii_parameters(given, "the call");
     require(!asked.stream, "a pipeline does not stream; use mii.serve, and give its client a streaming_fn");
     Pipeline::Call call{.options = asked.options,
                         .return_full_text = asked.return_full_text,
                         .skip_special_tokens = asked.skip_special_tokens};
+    if (!schema.is_null()) call.json_schema = schema;
     for (const std::string& prompt : prompts) call.prompts.push_back({{"prompt", prompt}});
     return call;
   };

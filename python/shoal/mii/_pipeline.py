@@ -35,7 +35,10 @@ class MIIPipeline:
         )
 
     def __call__(self, prompts: str | Sequence[str], **generate_kwargs: Any) -> list[Response]:
-        """A response for each prompt, in order. Other ranks get none, unless `all_rank_output` was set."""
+        """A response for each prompt, in order. Other ranks get none, unless `all_rank_output` was set.
+
+        With `json_schema`, a dict, each response that ends with "stop" is an instance of it.
+        """
         if self._engine is None:
             raise RuntimeError("this pipeline has been destroyed; make a new one")
         listed = [prompts] if isinstance(prompts, str) else list(prompts)

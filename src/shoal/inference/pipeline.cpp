@@ -5,6 +5,7 @@
 #include "shoal/backend/comm/numbers.h"
 #include "shoal/core/parallel.h"
 #include "shoal/core/rank_environment.h"
+#include "shoal/inference/reply_format.h"
 #include "shoal/io/data/prompts.h"
 #include "shoal/models/format_names.h"
 
@@ -79,7 +80,13 @@ Json Pipeline::answer(Call call, const std::function<void()>& between_passes) {
   std::map<std::vector<int32_t>, int64_t> repeats;  // Repeats of a prompt must draw different samples.
   for (const Json& prompt : call.prompts) {
     const std::vector<int32_t> ids = data::encode_prompt(prompt, encoder_, /*as_chat=*/false);
-    const RequestId request = engine_->add({ids, call.options, repeats[ids]++});
+    Request asked{ids, call.options, repeats[ids]++};
+    if (call.json_schema) {
+      const grammar::Format content = grammar::json_schema(*call.json_schema, "json_schema");
+      asked.grammar = engine_->context().grammars.compile(
+          reply_format(content, prompt, /*as_chat=*/false, ids, encoder_), between_passes);
+    }
+    const RequestId request = engine_->add(std::move(asked));
     responses[request] = {{"generated_text", call.return_full_text ? prompt.value("prompt", "") : ""},
                           {"prompt_length", ids.size()},
                           {"generated_length", 0}};

@@ -26,6 +26,7 @@ class Pipeline {
     GenerationOptions options;  // Checked.
     bool return_full_text = false;
     bool skip_special_tokens = false;
+    std::optional<Json> json_schema;
   };
 
   // Collective. Loads the model.

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "shoal/core/error.h"
+#include "shoal/core/log.h"
 #include "shoal/io/data/encoder.h"
 #include "shoal/io/data/fields.h"
 
@@ -136,7 +137,8 @@ void check_ids(const Request& request, int64_t vocabulary_size) {
 Reply::Reply(const Request& request, const ReplyContext& context)
     : key_(key_for(request, request.options.seed ? request.options.seed : context.defaults.seed)),
       tokenizer_(context.tokenizer ? &*context.tokenizer : nullptr),
-      top_logprobs_(request.options.top_logprobs.value_or(0)) {
+      top_logprobs_(request.options.top_logprobs.value_or(0)),
+      grammar_(request.grammar) {
   const int64_t vocabulary_size = context.model.vocabulary_size;
   check_ids(request, vocabulary_size);
   if (context.defaults.search_error && !request.options.do_sample && !request.options.has_filters()) {
@@ -182,6 +184,11 @@ Output Reply::next(std::span<const float> logits, std::span<const int32_t> histo
   }
   if (generated_ == 0) draw.forced = forced_first_;
   if (generated_ + 1 == max_tokens_ && !forced_last_.empty()) draw.forced = forced_last_;
+  if (grammar_ && !matcher_) matcher_.emplace(*grammar_, end_tokens_);
+  if (matcher_) {
+    require(matcher_->allows_any(), "the grammar can start only with an end token; name other end tokens");
+    draw.allowed = matcher_->allowed();
+  }
   const int32_t token = choose_token(logits, sampling_, draw);
   ++generated_;
 
@@ -189,15 +196,26 @@ Output Reply::next(std::span<const float> logits, std::span<const int32_t> histo
                 .score = score_token(logits, token, top_logprobs_),
                 .prompt_scores = std::exchange(prompt_scores_, {})};
   output.is_end_token = std::ranges::find(end_tokens_, token) != end_tokens_.end();
-  if (text_ && !output.is_end_token) output.text = text_->push(token, tokenizer_->is_special(token));
-  if (output.is_end_token || (text_ && text_->has_stopped())) {
-    output.finish = Finish::Stop;
-  } else if (generated_ == max_tokens_) {
-    output.finish = Finish::Length;
+  if (matcher_ && !output.is_end_token) matcher_->accept(token);
+  if (text_ && !output.is_end_token) {
+    output.text = text_->push(token, tokenizer_->is_special(token), [this](std::string_view ending) {
+      return !matcher_ || matcher_->is_complete_before(ending, *tokenizer_);
+    });
   }
+  output.finish = finish_after(output);
   if (text_ && output.finish) output.text += text_->rest();
   if (text_) output.special = text_->take_special(output.text.size());
   return output;
+}
+
+std::optional<Finish> Reply::finish_after(const Output& output) const {
+  if (output.is_end_token || (text_ && text_->has_stopped())) return Finish::Stop;
+  if (matcher_ && !matcher_->allows_any()) {
+    if (matcher_->is_complete()) return Finish::Stop;  // The request has no end token.
+    log_warning("a reply was cut short, because its grammar has a dead end or is too ambiguous to follow");
+    return Finish::Length;
+  }
+  return generated_ == max_tokens_ ? std::optional(Finish::Length) : std::nullopt;
 }
 
 }  // namespace shoal::inference

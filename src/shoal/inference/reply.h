@@ -10,6 +10,7 @@
 #include "shoal/inference/options.h"
 #include "shoal/inference/reply_text.h"
 #include "shoal/inference/sampler.h"
+#include "shoal/io/grammar/matcher.h"
 
 namespace shoal::inference {
 
@@ -22,6 +23,8 @@ struct Request {
   // tokens.
   bool min_tokens_delay_stops = false;
   nn::AdapterId adapter = nn::kOwnAdapter;
+  // From the context's compiler, or null. A reply that ends with Finish::Stop matches it.
+  grammar::GrammarPtr grammar;
 };
 
 enum class Finish { Stop, Length };
@@ -51,6 +54,7 @@ struct ReplyContext {
   GenerationOptions defaults;
   std::optional<text::Tokenizer> tokenizer;  // Without one, replies have no text.
   int64_t cache_tokens;
+  grammar::Compiler grammars{tokenizer, model.vocabulary_size};  // Copies share its cache.
 };
 
 // Decides each token of one request, and when it ends. Nothing here depends on any other request.
@@ -67,6 +71,8 @@ class Reply {
   Output next(std::span<const float> logits, std::span<const int32_t> history);
 
  private:
+  std::optional<Finish> finish_after(const Output& output) const;
+
   Sampling sampling_;
   RandomKey key_;
   int64_t min_tokens_;
@@ -78,6 +84,8 @@ class Reply {
   int64_t top_logprobs_;
   std::vector<Score> prompt_scores_;
   std::optional<ReplyText> text_;
+  grammar::GrammarPtr grammar_;
+  std::optional<grammar::Matcher> matcher_;  // Made for the first token, since checking a request needs none.
   int64_t generated_ = 0;
 };
 

@@ -25,7 +25,7 @@ bool ReplyText::could_begin_stop(std::string_view ending) const {
                              [&](const std::string& stop) { return stop.starts_with(ending); });
 }
 
-std::string ReplyText::push(int32_t token, bool is_special) {
+std::string ReplyText::push(int32_t token, bool is_special, const StopCheck& may_stop) {
   // A special token also flushes the detokenizer's pending text, which must not be marked as special.
   const size_t earlier = is_special ? detokenizer_.pending().size() : 0;
   const std::string settled = detokenizer_.push(token);
@@ -37,7 +37,9 @@ std::string ReplyText::push(int32_t token, bool is_special) {
   size_t first_stop = std::string::npos;
   for (const std::string& stop : stop_strings_) {
     const size_t earliest = exempt_bytes_ - std::min(exempt_bytes_, stop.size() - 1);
-    first_stop = std::min(first_stop, text.find(stop, earliest));
+    size_t at = text.find(stop, earliest);
+    while (at < first_stop && !may_stop(std::string_view(text).substr(at))) at = text.find(stop, at + 1);
+    first_stop = std::min(first_stop, at);
   }
   stopped_ = first_stop != std::string::npos;
   if (stopped_) return text.substr(0, first_stop);

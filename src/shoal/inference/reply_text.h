@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,11 @@ class ReplyText {
         stop_strings_(std::move(stop_strings)),
         exempt_tokens_(exempt_tokens) {}
 
+  // Given the text that a stop string would cut off, says whether the reply may end before it.
+  using StopCheck = std::function<bool(std::string_view)>;
+
   // Returns the next chunk of text, which may be empty.
-  std::string push(int32_t token, bool is_special);
+  std::string push(int32_t token, bool is_special, const StopCheck& may_stop);
   bool has_stopped() const { return stopped_; }
 
   // The text that is still held back, to send when the reply ends.

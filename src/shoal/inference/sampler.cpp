@@ -1,6 +1,7 @@
 #include "shoal/inference/sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -51,9 +52,27 @@ void ban_repeated_ngrams(int64_t size, std::span<const int32_t> history, std::sp
   }
 }
 
+bool allows(std::span<const uint32_t> mask, int64_t token) {
+  return mask.empty() || (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
+// Most words of a mask allow all of their tokens or none.
+void apply_mask(std::span<const uint32_t> mask, std::span<float> scores) {
+  for (size_t word = 0; word < mask.size(); ++word) {
+    const std::span own = scores.subspan(32 * word, std::min<size_t>(32, scores.size() - 32 * word));
+    if (mask[word] == 0) {
+      std::ranges::fill(own, kImpossible);
+      continue;
+    }
+    for (uint32_t banned = ~mask[word]; banned != 0; banned &= banned - 1) {
+      if (const size_t bit = std::countr_zero(banned); bit < own.size()) own[bit] = kImpossible;
+    }
+  }
+}
+
 void penalize(std::span<const float> logits, const Sampling& sampling, const Draw& draw,
               std::vector<float>& scores) {
-  if (!draw.forced.empty()) {
+  if (std::ranges::any_of(draw.forced, [&](int64_t token) { return allows(draw.allowed, token); })) {
     scores.assign(logits.size(), kImpossible);
     for (const int64_t token : draw.forced) scores[token] = 0;
     return;
@@ -234,7 +253,13 @@ Choice sample_at(float temperature, std::span<const float> logits, double unifor
 int32_t choose_token(std::span<const float> logits, const Sampling& sampling, const Draw& draw) {
   std::vector<float>& scores = scratch;
   penalize(logits, sampling, draw, scores);
-  const float best = kernels::largest_of(scores);
+  apply_mask(draw.allowed, scores);
+  float best = kernels::largest_of(scores);
+  if (!draw.allowed.empty() && best <= std::numeric_limits<float>::lowest()) {
+    scores.assign(logits.begin(), logits.end());
+    apply_mask(draw.allowed, scores);
+    best = kernels::largest_of(scores);
+  }
   const auto token = static_cast<int32_t>(kernels::find_value(scores, best));
   ensure(best != kImpossible || !std::isfinite(kernels::largest_of(logits)),
          "the settings rule out every token; loosen no_repeat_ngram_size, bad_words_ids or suppress_tokens");

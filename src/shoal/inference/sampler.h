@@ -37,6 +37,9 @@ struct Draw {
   std::vector<int64_t> banned;
   std::span<const int64_t> forced;  // If there are any, it is one of these, whatever the logits say.
   double uniform;                   // In [0, 1).
+  // A grammar's mask, with a bit for each token, or empty. It overrides the settings: forced tokens that it
+  // rules out are not forced, and if the bans leave none of its tokens, no penalty or ban applies.
+  std::span<const uint32_t> allowed;
 };
 
 struct Choice {

@@ -17,7 +17,7 @@ ROWS = [
     "backend/vendors/common",
     "backend/vendors/cuda backend/vendors/xpu",
     "io/hub io/text io/config io/swap",
-    "io/data io/checkpoint",
+    "io/data io/checkpoint io/grammar",
     "io/data_files",
     "parallel",
     "nn",

@@ -43,6 +43,11 @@ def check_pipeline():
     )
     first, second = pipe(["a", "a"], seed=3, ignore_eos=True)
     assert first != second and pipe("a", seed=3, ignore_eos=True) == [first]
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    (pair,) = pipe("a", json_schema=schema, max_length=400)
+    assert [type(item) for item in json.loads(pair.generated_text)] == [bool, bool]
+    with pytest.raises(ValueError, match="uniqueItems"):
+        pipe("a", json_schema=schema | {"uniqueItems": True})
 
     rounded = mii.pipeline(MODEL, all_rank_output=True, dtype="fp32", quantize="int4")(
         list(EXPECTED), **GREEDY

@@ -16,6 +16,7 @@
 #include "shoal/frontends/cli/reply_printer.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/inference/options.h"
+#include "shoal/inference/reply_format.h"
 #include "shoal/io/data/chat.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/data/prompts.h"
@@ -33,6 +34,7 @@ struct GenerateCommand {
   bool chat = false;
   std::optional<std::string> system;
   std::optional<fs::path> chat_template;
+  std::optional<fs::path> json_schema;
   inference::GenerationOptions options;
   bool json = false;
   std::optional<fs::path> stats;
@@ -47,8 +49,10 @@ constexpr std::pair<const char*, const char*> kServersKeys[] = {
     {"stop_token_ids", R"(write "eos_token_id")"},
     {"bad_words", R"(write "bad_words_ids")"},
     {"reasoning_effort", R"(put it in "chat_template_kwargs")"},
-    {"response_format", "leave it out"},
+    {"response_format", R"(write "json_schema")"},
 };
+
+bool is_row_setting(std::string_view key) { return inference::is_option(key) || key == "json_schema"; }
 
 // Rows of ids need no tokenizer, so a missing or unsupported one fails only when a prompt has text.
 std::optional<text::Tokenizer> usable_tokenizer(const data::Encoder& encoder, const fs::path& folder) {
@@ -96,7 +100,11 @@ class Generation {
         engine_(runner, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,
                 command.engine.generation_config),
         printer_(command.json ? ReplyPrinter::Form::Json
-                              : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {}
+                              : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {
+    if (!command.json_schema) return;
+    format_ = grammar::json_schema(read_json_file(*command.json_schema), concat(*command.json_schema));
+    engine_.context().grammars.compile(*format_);  // So that its errors are not taken for a row's.
+  }
 
   void answer_prompts() {
     if (command_.prompt) {
@@ -106,7 +114,7 @@ class Generation {
                  "and --chat asks it as a question");
       }
     } else {
-      data::for_each_row(*command_.prompts, {.is_setting = inference::is_option},
+      data::for_each_row(*command_.prompts, {.is_setting = is_row_setting},
                          [&](const Json& row) { add(row); });
     }
     start();
@@ -164,9 +172,22 @@ class Generation {
     if (own.has_filters() && !own.do_sample) own.do_sample = true;
     inference::Request request{.prompt = data::encode_prompt(row, encoder_, command_.chat),
                                .options = inference::overlay(own, command_.options)};
+    if (std::optional<grammar::Format> content = format_for(row)) {
+      request.grammar = engine_.context().grammars.compile(
+          inference::reply_format(std::move(*content), row, command_.chat, request.prompt, encoder_));
+    }
     // A prompt that is repeated under one seed asks for another sample.
     request.sample = repeats_[{request.options.seed, request.prompt}]++;
     printer_.expect(engine_.add(request), request);
+  }
+
+  // In a table, a schema may be kept as text.
+  std::optional<grammar::Format> format_for(const Json& row) const {
+    const Json* schema = data::find_field(row, "json_schema");
+    if (schema == nullptr) return format_;
+    const std::string name = R"("json_schema")";
+    return grammar::json_schema(schema->is_string() ? parse_json(schema->get<std::string>(), name) : *schema,
+                                name);
   }
 
   // Other unknown keys only get a warning, because they may be the user's own, such as an id.
@@ -178,7 +199,7 @@ class Generation {
     }
     for (const auto& entry : row.items()) {
       const bool is_read =
-          inference::is_option(entry.key()) || std::ranges::count(data::kSystemFields, entry.key()) > 0;
+          is_row_setting(entry.key()) || std::ranges::count(data::kSystemFields, entry.key()) > 0;
       if (is_read || !seen_keys_.insert(entry.key()).second) continue;
       log_warning("the rows' key \"", entry.key(),
                   "\" has no effect; docs/generation.md lists those that do");
@@ -212,6 +233,7 @@ class Generation {
   std::optional<text::Tokenizer> tokenizer_;
   inference::Engine engine_;
   ReplyPrinter printer_;
+  std::optional<grammar::Format> format_;  // That of --json-schema.
   std::map<std::pair<std::optional<int64_t>, std::vector<int32_t>>, int64_t> repeats_;
   std::set<std::string> seen_keys_ = {"prompt",    "messages", "input_ids",
                                       "functions", "tools",    "chat_template_kwargs"};
@@ -321,6 +343,8 @@ void add_generate(CLI::App& app, const std::vector<std::string>& arguments) {
   flags.add_flag_callback(
       "--prompt-logprobs", [command] { command->options.prompt_logprobs = true; },
       "Add the prompt's log-probabilities");
+  add_path(flags, "--json-schema", command->json_schema,
+           "Make each reply an instance of the schema in this file");
   add_path(flags, "--stats", command->stats, "Write timings and memory use to this file, as JSON");
   flags.option_defaults()->group("Prompts");
   add_prompt_flags(flags, *command);

@@ -42,6 +42,7 @@ std::vector<Generator::Reply> Generator::generate(const std::vector<Prompt>& pro
                                                .max_new_tokens = sampling.max_new_tokens,
                                                .stop_strings = sampling.stop_strings}};
     inference::check_options(call.options, std::identity());
+    if (sampling.json_schema) call.json_schema = parse_json(*sampling.json_schema, "json_schema");
     std::ranges::transform(prompts, std::back_inserter(call.prompts), row_of);
     return call;
   };

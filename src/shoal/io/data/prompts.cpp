@@ -8,6 +8,13 @@
 
 namespace shoal::data {
 
+bool is_chat(const Json& row, bool as_chat) {
+  if (find_field(row, "input_ids") != nullptr) return false;
+  const Json* prompt = find_field(row, "prompt");
+  return as_chat || find_field(row, "messages") != nullptr || (prompt != nullptr && prompt->is_array()) ||
+         has_chat_fields(row);
+}
+
 std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat) {
   if (find_field(row, "input_ids") != nullptr) return integers_field(row, "input_ids");
   const char* field = find_field(row, "messages") != nullptr ? "messages" : "prompt";
@@ -17,11 +24,9 @@ std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool
   }
   refuse_media(row);
 
-  const bool is_one_text = field == std::string_view("prompt") && !prompt->is_array();
-  if (is_one_text && !as_chat && !has_chat_fields(row))
-    return encoder.encode_prompt(string_field(row, field));
+  if (!is_chat(row, as_chat)) return encoder.encode_prompt(string_field(row, field));
   Chat chat(row);
-  if (is_one_text) {
+  if (field == std::string_view("prompt") && !prompt->is_array()) {
     chat.add_turn("user", string_field(row, field), /*train=*/false);
   } else {
     chat.add_messages(row, field, /*train=*/false);

@@ -16,6 +16,9 @@ struct PromptOptions {
   bool chat = false;  // A `prompt` string is a user's turn, not plain text.
 };
 
+// Whether encode_prompt() puts the row through the chat template.
+bool is_chat(const Json& row, bool as_chat);
+
 // The token ids of a row that has `prompt`, `messages` or `input_ids`. The result may be empty.
 std::vector<int32_t> encode_prompt(const Json& row, const Encoder& encoder, bool as_chat);
 

@@ -1,0 +1,158 @@
+#include "shoal/io/grammar/compiler.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <set>
+
+#include "shoal/core/error.h"
+#include "shoal/io/grammar/budget.h"
+#include "shoal/io/grammar/matcher.h"
+#include "shoal/io/grammar/translation.h"
+
+namespace shoal::grammar {
+namespace {
+
+// The first two bound the memory as well as the time, since those stages allocate as they go.
+constexpr int64_t kMostStepsToTranslate = 100'000'000;
+constexpr int64_t kMostStepsForAutomata = 100'000'000;
+constexpr int64_t kMostStepsForMasks = 2'000'000'000;
+
+constexpr int64_t kMostCachedBytes = 64 << 20;
+constexpr size_t kMostCachedGrammars = 128;
+
+constexpr std::chrono::milliseconds kPollInterval(20);
+
+std::string first_name_in(const Format& format) {
+  std::string name = format.name;
+  for (auto part = format.parts.begin(); name.empty() && part != format.parts.end(); ++part) {
+    name = first_name_in(*part);
+  }
+  return name;
+}
+
+std::shared_ptr<const Vocabulary> vocabulary_of(const text::Tokenizer& tokenizer, int64_t size) {
+  std::vector<std::string> tokens(size);  // The logits may be padded beyond the tokenizer's ids.
+  for (int32_t id = 0; id < size; ++id) {
+    if (tokenizer.has_token(id))
+      tokens[id] = tokenizer.is_control(id) ? kControlBytes : tokenizer.bytes_of(id);
+  }
+  return index_vocabulary(tokens);
+}
+
+GrammarPtr compile_rules(const std::string& rules, const Vocabulary& vocabulary,
+                         const std::function<void()>& poll) {
+  {
+    // The masks' larger budget would let this stage fill the memory, so it is first tried alone.
+    const Budget budget(kMostStepsForAutomata, &poll);
+    build_automata(rules);
+  }
+  const Budget budget(kMostStepsForMasks, &poll);
+  return compute_masks(rules, vocabulary);
+}
+
+// The grammars that were used last, by their rules.
+class GrammarCache {
+ public:
+  // Of threads that ask for the same rules at once, one calls `make` and the others wait for it.
+  GrammarPtr get(const std::string& rules, const std::function<GrammarPtr()>& make,
+                 const std::function<void()>& poll) {
+    std::unique_lock lock(mutex_);
+    while (in_progress_.contains(rules)) {
+      finished_.wait_for(lock, kPollInterval);
+      lock.unlock();
+      if (poll) poll();
+      lock.lock();
+    }
+    if (const auto found = std::ranges::find(entries_, rules, &Entry::rules); found != entries_.end()) {
+      entries_.splice(entries_.begin(), entries_, found);
+      return found->grammar;
+    }
+    in_progress_.insert(rules);
+    lock.unlock();
+    GrammarPtr grammar;
+    try {
+      grammar = make();
+    } catch (...) {
+      finish(rules, nullptr);
+      throw;
+    }
+    finish(rules, grammar);
+    return grammar;
+  }
+
+ private:
+  struct Entry {
+    std::string rules;
+    GrammarPtr grammar;
+    int64_t bytes;
+  };
+
+  void finish(const std::string& rules, const GrammarPtr& grammar) {
+    const int64_t bytes = grammar ? memory_of(*grammar) + std::ssize(rules) : 0;
+    const std::lock_guard lock(mutex_);
+    in_progress_.erase(rules);
+    finished_.notify_all();
+    if (!grammar) return;
+    entries_.push_front({rules, grammar, bytes});
+    bytes_ += bytes;
+    while (entries_.size() > 1 && (bytes_ > kMostCachedBytes || entries_.size() > kMostCachedGrammars)) {
+      bytes_ -= entries_.back().bytes;
+      entries_.pop_back();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::set<std::string> in_progress_;
+  std::list<Entry> entries_;  // The latest first.
+  int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+struct Compiler::State {
+  std::optional<text::Tokenizer> tokenizer;
+  int64_t vocabulary_size;
+  std::once_flag indexing;
+  std::shared_ptr<const Vocabulary> vocabulary;
+  GrammarCache cache;
+};
+
+Compiler::Compiler(std::optional<text::Tokenizer> tokenizer, int64_t vocabulary_size)
+    : state_(new State{.tokenizer = std::move(tokenizer), .vocabulary_size = vocabulary_size}) {}
+
+GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& poll) const {
+  State& state = *state_;
+  std::string name = first_name_in(format);
+  if (name.empty()) name = "the format";
+  require(state.tokenizer.has_value(), name,
+          " needs a tokenizer, and the model has none that Shoal can read");
+  try {
+    std::string rules;
+    {
+      const Budget budget(kMostStepsToTranslate, &poll);
+      rules = to_rules(format, *state.tokenizer, state.vocabulary_size);
+    }
+    std::call_once(state.indexing,
+                   [&] { state.vocabulary = vocabulary_of(*state.tokenizer, state.vocabulary_size); });
+    const auto make = [&] {
+      GrammarPtr grammar;
+      try {
+        grammar = compile_rules(rules, *state.vocabulary, poll);
+      } catch (const InputError& error) {
+        reject(name, ": ", error.what());
+      }
+      const Matcher start(*grammar, {});
+      require(start.allows_any() || start.is_complete(), name,
+              ": no text matches it, or it is too ambiguous to follow");
+      return grammar;
+    };
+    return state.cache.get(rules, make, poll);
+  } catch (const OverBudget&) {
+    reject(name, ": it is too complex to compile; use fewer alternatives, less nesting or smaller counts");
+  }
+}
+
+}  // namespace shoal::grammar
