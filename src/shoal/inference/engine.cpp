@@ -45,7 +45,7 @@ void Engine::load() {
 
 RequestId Engine::add(Request request) {
   runner_.check_adapter(request.adapter);
-  Reply reply(request, context_);
+  Reply reply(request, context(request.adapter));
   const RequestId id =
       scheduler_.add(std::move(request.prompt), request.options.prompt_logprobs.value_or(false),
                      std::move(request.cache_salt), request.adapter);
@@ -55,7 +55,20 @@ RequestId Engine::add(Request request) {
 
 void Engine::check(const Request& request) const {
   runner_.check_adapter(request.adapter);
-  static_cast<void>(Reply(request, context_));
+  static_cast<void>(Reply(request, context(request.adapter)));
+}
+
+const ReplyContext& Engine::context(nn::AdapterId adapter) const {
+  const auto own = adapter_contexts_.find(adapter);
+  return own == adapter_contexts_.end() ? context_ : own->second;
+}
+
+void Engine::add_context(nn::AdapterId adapter, std::optional<text::Tokenizer> tokenizer,
+                         const std::optional<fs::path>& generation_config) {
+  ReplyContext& own = adapter_contexts_.emplace(adapter, context_).first->second;
+  own.defaults = read_model_defaults(own.model.adapters.at(adapter - 1).settings_folder, generation_config,
+                                     tokenizer ? tokenizer->end_token() : std::nullopt);
+  own.tokenizer = std::move(tokenizer);
 }
 
 Occupancy Engine::occupancy() const {

@@ -53,7 +53,12 @@ class Engine {
 
   // Throws what add() would. Like context(), it may be called from any thread at any time.
   void check(const Request& request) const;
-  const ReplyContext& context() const { return context_; }
+  const ReplyContext& context(nn::AdapterId adapter = nn::kOwnAdapter) const;
+
+  // Gives one of ModelInfo::adapters its own defaults and tokenizer in place of the model's, as the
+  // constructor would. Call it before the first request.
+  void add_context(nn::AdapterId adapter, std::optional<text::Tokenizer> tokenizer,
+                   const std::optional<fs::path>& generation_config);
 
   // Frees the request's cache blocks at once. It does nothing for a finished request.
   void cancel(RequestId request);
@@ -76,6 +81,7 @@ class Engine {
 
   ModelRunner& runner_;
   ReplyContext context_;
+  std::map<nn::AdapterId, ReplyContext> adapter_contexts_;
   layout::CacheSize cache_size_;
   Scheduler scheduler_;
   std::map<RequestId, Reply> replies_;

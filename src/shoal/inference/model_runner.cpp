@@ -112,6 +112,10 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
                  .multiplies_per_token = largest[2],
                  .cache_bytes = {largest[3], largest[4], largest[5]},
                  .window = cache.window()};
+  for (const auto& adapted : model.other_adapters()) {
+    info.adapters.push_back(
+        {adapted->folder_of("generation_config.json"), adapted->folder_of("tokenizer.json")});
+  }
   for (const nn::Rope* rope : description.ropes) {
     const auto length = rope->scaling().changes_after;
     if (length) info.rope_changes_after = std::min(*length, info.rope_changes_after.value_or(*length));
@@ -198,7 +202,8 @@ class ModelRunner::State {
 ModelRunner::ModelRunner(const ModelRunnerOptions& options,
                          const std::shared_ptr<comm::Communicator>& world) {
   auto owned = std::make_unique<models::PretrainedModel>(
-      models::PretrainedModel::Source{options.name, options.base, options.dtype, options.quantization},
+      models::PretrainedModel::Source{options.name, options.base, options.dtype, options.quantization,
+                                      options.adapters},
       world);
   if (owned->quantization && !options.quantization) {
     log_info("The base is held in ", name_of(*owned->quantization),

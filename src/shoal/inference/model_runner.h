@@ -29,6 +29,7 @@ struct ModelRunnerOptions {
   std::optional<std::string> base;          // Overrides the base model that an adapter names.
   std::optional<DType> dtype;               // Of the weights and the cache. By default, as stored or trained.
   models::QuantizationChoice quantization;  // Of the matrices, instead of that dtype.
+  std::vector<std::string> adapters;        // More adapters over the same base, with the ids from 1 on.
 };
 
 // What a scheduler must know of a model.
@@ -47,6 +48,12 @@ struct ModelInfo {
   // The length beyond which RoPE's frequencies change. Longer sequences cannot use the prefix cache.
   std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts;  // Whether a sequence that grows past that point is computed again.
+
+  // The first two members again, for each adapter from id 1 on.
+  struct AdapterFolders {
+    fs::path settings_folder, text_folder;
+  };
+  std::vector<AdapterFolders> adapters;
 
   int64_t bytes_of(const layout::CacheSize& size) const {
     return size.blocks * cache_bytes.blocks + size.sliding_blocks * cache_bytes.sliding_blocks +

@@ -28,7 +28,7 @@ at::Tensor AdapterReader::read_all(const ops::Parameter& parameter, const layout
              read_rows_(spec, {0, nn::stored_rows(spec)}).reshape(spec.shape).to(at::kCPU, at::kFloat);
 }
 
-nn::LoraUpdate AdapterReader::read_factors(const layout::TensorSpec& weight, int64_t index) {
+ops::LoraUpdate AdapterReader::read_factors(const layout::TensorSpec& weight, int64_t index) {
   const nn::LoraFactors& factors = *factors_of(weight);
   const int64_t expert = factors.first_expert + index;
   const at::Tensor down = factors.stacked_down(read_all(*factors.down, weight))[expert];
@@ -36,12 +36,12 @@ nn::LoraUpdate AdapterReader::read_factors(const layout::TensorSpec& weight, int
   return {.down = down.contiguous(), .up = up.contiguous() * factors.scale};
 }
 
-at::Tensor AdapterReader::norms(const layout::TensorSpec& weight, const nn::LoraUpdate& update) const {
+at::Tensor AdapterReader::norms(const layout::TensorSpec& weight, const ops::LoraUpdate& update) const {
   return nn::StoredUpdate(weight, *factors_of(weight), update.down, update.up)
       .norms(weight, std::bind_front(read_rows_, weight), table_.group());
 }
 
-std::optional<nn::LoraUpdate> AdapterReader::update(const layout::TensorSpec& weight, int64_t index) {
+std::optional<ops::LoraUpdate> AdapterReader::update(const layout::TensorSpec& weight, int64_t index) {
   const nn::LoraFactors* factors = factors_of(weight);
   if (factors == nullptr) return std::nullopt;
   if (updated_matrix_ == std::pair(weight.name, index)) return update_;
@@ -60,7 +60,7 @@ std::optional<nn::LoraUpdate> AdapterReader::update(const layout::TensorSpec& we
 void AdapterReader::merge_matrix(const layout::TensorSpec& weight, const at::Tensor& values,
                                  int64_t first_row) {
   const int64_t height = weight.shape.end()[-2], first = first_row % height;
-  const nn::LoraUpdate own = update(weight, first_row / height).value();
+  const ops::LoraUpdate own = update(weight, first_row / height).value();
   const nn::StoredUpdate stored(weight, *factors_of(weight), own.down, own.up);
   stored.add_to(values, first);
   if (!own.gains.defined()) return;

@@ -21,7 +21,7 @@ class AdapterReader {
       : table_(table), read_rows_(std::move(read_rows)) {}
 
   // Empty unless LoRA targets the weight. `index` chooses a matrix of a stack.
-  std::optional<nn::LoraUpdate> update(const layout::TensorSpec& weight, int64_t index);
+  std::optional<ops::LoraUpdate> update(const layout::TensorSpec& weight, int64_t index);
 
   // Whether merging changes the tensor's values.
   bool changes(const layout::TensorSpec& spec) const;
@@ -37,8 +37,8 @@ class AdapterReader {
   const nn::LoraFactors* factors_of(const layout::TensorSpec& spec) const;
   const nn::TokenRows* token_rows_of(const layout::TensorSpec& spec) const;
   at::Tensor read_all(const ops::Parameter& parameter, const layout::TensorSpec& base);
-  nn::LoraUpdate read_factors(const layout::TensorSpec& weight, int64_t index);
-  at::Tensor norms(const layout::TensorSpec& weight, const nn::LoraUpdate& update) const;
+  ops::LoraUpdate read_factors(const layout::TensorSpec& weight, int64_t index);
+  at::Tensor norms(const layout::TensorSpec& weight, const ops::LoraUpdate& update) const;
   void merge_matrix(const layout::TensorSpec& weight, const at::Tensor& values, int64_t first_row);
 
   const nn::ParameterTable& table_;
@@ -47,7 +47,7 @@ class AdapterReader {
   // A weight is read in many chunks, and many experts share their factors, so the latest values are kept.
   std::map<std::string, at::Tensor> tensors_;
   std::pair<std::string, int64_t> updated_matrix_;
-  nn::LoraUpdate update_;
+  ops::LoraUpdate update_;
 };
 
 }  // namespace shoal::models

@@ -102,37 +102,46 @@ at::Tensor fill(const layout::TensorSpec& spec, layout::Range range, const Rando
 
 }  // namespace
 
-Model::Model(const ModelOptions& options) : Model(options, Tuning(options)) {}
+Model::Model(const ModelOptions& options) : Model(options, Tuning(options), nullptr) {}
 
-Model::Model(const ModelOptions& options, Tuning tuning)
+Model::Model(const ModelOptions& options, Tuning tuning, const Model* same_base)
     : options_(options),
-      folder_(fetch(options)),
-      base_(open_base(folder_, options.random_weights)),
-      base_config_(read_base_config(folder_, base_)),
+      folder_(same_base != nullptr ? same_base->folder_ : fetch(options)),
+      base_(same_base != nullptr ? same_base->base_ : open_base(folder_, options.random_weights)),
+      base_config_(same_base != nullptr ? same_base->base_config_ : read_base_config(folder_, base_)),
       base_spelling_(Spelling::in(base_files(), base_config_)),
       spelling_(base_spelling_),
       config_(fitted_to_adapter(base_config_, tuning.options)),
       decoder_(config_, tuning.options,
                {options.parallelism.group,
                 plan_split(config_, options.parallelism.group->size(), options.parallelism.rules)}),
-      auxiliary_files_(read_auxiliary_files(folder_)),
+      auxiliary_files_(same_base != nullptr ? AuxiliaryFiles() : read_auxiliary_files(folder_)),
       fill_key_(RandomKey(options.seed).with("weights")) {
   require(base_ || !parameters().lora(),
           "LoRA needs a trained base model; an adapter for random weights is of no use");
   if (options.trainers && parameters().lora()) parameters().adapter()->check_training();
-  if (base_) copied_tensors_ = check(*base_, folder_);
+  if (base_ && same_base == nullptr) copied_tensors_ = check(*base_, folder_);
   if (options.trainers || (options.adapter && BaseIdentity::recorded_in(*tuning.adapter_files))) {
-    base_identity_ =
-        identify_base(options.name, *(options.trainers ? options.trainers : options.parallelism.group));
+    const BaseIdentity* known = same_base != nullptr ? same_base->known_identity() : nullptr;
+    comm::Communicator& ranks = *(options.trainers ? options.trainers : options.parallelism.group);
+    base_identity_ = known != nullptr ? *known : identify_base(options.name, ranks);
   }
   if (options.adapter) {
     nn::warn_of_unknown_keys(*parameters().lora());
     overlay(*options.adapter, std::move(tuning.adapter_files));
-    overlay_auxiliary_files(auxiliary_files_, *options.adapter);
+    if (same_base == nullptr) overlay_auxiliary_files(auxiliary_files_, *options.adapter);
   }
   if (!parameters().packed_base()) return;
   require(parameters().lora().has_value(), "a packed base model cannot be trained itself; use LoRA");
   decoder_.parameters().pack_frozen_base(packing_from_files(*parameters().packed_base()));
+}
+
+// A fingerprint reads every weight, so many adapters share one.
+const BaseIdentity* Model::known_identity() const {
+  for (const auto& other : other_adapters_) {
+    if (other->base_identity_) return &*other->base_identity_;
+  }
+  return base_identity_ ? &*base_identity_ : nullptr;
 }
 
 BaseIdentity Model::identify_base(const std::string& name, comm::Communicator& ranks) const {

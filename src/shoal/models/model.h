@@ -82,8 +82,14 @@ class Model {
   AdapterReader adapter_reader() const;
 
   // Opens one more LoRA adapter over the same base, for generation. It takes effect when the model is next
-  // packed. Every adapter of the model must then change linear layers only. Collective.
+  // packed. Every adapter of the model must then change only linear layers and experts. Collective.
   nn::AdapterId add_adapter(const fs::path& folder);
+
+  // Adapter i + 1, opened as a model of its own. Such a model reads the adapter's files and holds no weights.
+  const std::vector<std::unique_ptr<const Model>>& other_adapters() const { return other_adapters_; }
+
+  // Throws an InputError if one of those, on its own, would pack some weight of the base differently.
+  void require_common_base(const nn::PackedFormat& format) const;
 
   // Throws an InputError unless a request may choose this adapter.
   void check_adapter(nn::AdapterId adapter) const;
@@ -116,7 +122,9 @@ class Model {
     std::string name;
   };
 
-  Model(const ModelOptions& options, Tuning tuning);
+  // `same_base` is null, or a model whose open base files and fingerprint this one shares.
+  Model(const ModelOptions& options, Tuning tuning, const Model* same_base);
+  const BaseIdentity* known_identity() const;
   void overlay(const fs::path& saved, std::optional<hub::WeightFiles> opened);
   BaseIdentity identify_base(const std::string& name, comm::Communicator& ranks) const;
   Stored locate(const layout::TensorSpec& spec) const;
@@ -127,6 +135,9 @@ class Model {
                                               const fs::path& folder) const;
   std::string name_in_adapter(const std::string& parameter) const;
   std::string tied_name(const std::string& name) const;
+  std::string name_of_parameter(const std::string& name, const Model& in) const;
+  void require_separable() const;
+  AdapterReader update_reader(const Model& adapted, const nn::PackedFormat& format, nn::RowReader read) const;
   DType packed_dtype(const layout::TensorSpec& spec, DType dtype) const;
   nn::Packing packing_from(const nn::PackedFormat& format, const AdapterReader::RowReader& read_own) const;
   nn::Packing packing_from_files(const nn::PackedFormat& format) const;
@@ -146,7 +157,6 @@ class Model {
   AuxiliaryFiles auxiliary_files_;
   RandomKey fill_key_;
   std::optional<BaseIdentity> base_identity_;
-  // Adapter i + 1, opened as a model of its own. Such a model reads the adapter's files and holds no weights.
   std::vector<std::unique_ptr<const Model>> other_adapters_;
   std::optional<nn::PackedFormat> packed_format_;
   int64_t weight_version_ = 0;

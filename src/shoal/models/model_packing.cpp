@@ -6,22 +6,55 @@
 #include "shoal/models/model.h"
 
 namespace shoal::models {
+namespace {
+
+bool is_table(const layout::TensorSpec& spec) { return spec.role == layout::Role::Embedding; }
+
+}  // namespace
 
 nn::AdapterId Model::add_adapter(const fs::path& folder) {
-  check_adapter(nn::kNoAdapter);
-  auto adapted = std::make_unique<const Model>(
-      ModelOptions{.name = options_.name, .adapter = folder, .parallelism = options_.parallelism});
-  adapted->check_adapter(nn::kNoAdapter);
+  require_separable();
+  const ModelOptions options{.name = options_.name, .adapter = folder, .parallelism = options_.parallelism};
+  std::unique_ptr<const Model> adapted(new Model(options, Tuning(options), this));
+  adapted->require_separable();
   drop_packed();
   other_adapters_.push_back(std::move(adapted));
   return std::ssize(other_adapters_);
 }
 
+void Model::require_separable() const {
+  if (parameters().adapter() == nullptr) return;
+  const std::string& shared = parameters().adapter()->shared_change(/*in_training=*/false);
+  require(shared.empty(), "the adapter ", options_.adapter.value_or(folder_), " changes ", shared,
+          ", which all rows share; use it on its own as --model, or merge it with `shoal export`");
+}
+
 void Model::check_adapter(nn::AdapterId adapter) const {
   require(adapter >= nn::kNoAdapter && adapter <= std::ssize(other_adapters_), "the model has no adapter ",
           adapter, "; the last is ", other_adapters_.size());
-  if (adapter != nn::kOwnAdapter && parameters().adapter() != nullptr)
-    parameters().adapter()->require_separable();
+  if (adapter != nn::kOwnAdapter) require_separable();
+}
+
+// Returns this model's name for a parameter of another over the same base. Each has its adapter's prefix.
+std::string Model::name_of_parameter(const std::string& name, const Model& in) const {
+  return Spelling{config_.names.root}.of(name, in.config_.names);
+}
+
+void Model::require_common_base(const nn::PackedFormat& format) const {
+  if (other_adapters_.empty()) return;
+  for (const layout::TensorSpec& spec : parameters().specs()) {
+    if (nn::is_lora_tensor(spec.name)) continue;
+    const auto is_quantized = [&](const Model& model) {
+      const nn::PackedFormat own =
+          model.parameters().format_of(model.name_of_parameter(spec.name, *this), format);
+      return nn::format_for(spec, own).quant_config.has_value();
+    };
+    for (const auto& other : other_adapters_) {
+      require(is_quantized(*other) == is_quantized(*this), "the adapter ", *other->adapter_folder(),
+              " needs ", spec.name, is_quantized(*this) ? " unquantized" : " quantized",
+              ", unlike --model; use it on its own as --model, or pass --quantize none");
+    }
+  }
 }
 
 DType Model::packed_dtype(const layout::TensorSpec& spec, DType dtype) const {
@@ -60,21 +93,31 @@ AdapterReader Model::adapter_reader() const {
   return {parameters(), rounding_reader(parameters().base_quantization())};
 }
 
+// `adapted` is this model or one of its other adapters, and `read` reads its tensors. DoRA's norms are those
+// of the base that the adapter learned with, so they may be read from this model's packed weight. That is
+// packed before its update.
+AdapterReader Model::update_reader(const Model& adapted, const nn::PackedFormat& format,
+                                   nn::RowReader read) const {
+  const nn::ParameterTable& table = adapted.parameters();
+  if (!table.packed_base() && !(table.saved_quantization() && format.quantization))
+    return {table, std::move(read)};
+  return {
+      table, [&adapted, read = std::move(read), this](const layout::TensorSpec& spec, layout::Range rows) {
+        const at::Tensor packed = is_table(spec)
+                                      ? at::Tensor()
+                                      : parameters().packed_rows(name_of_parameter(spec.name, adapted), rows);
+        return packed.defined() ? packed : read(spec, rows);
+      }};
+}
+
 // An adapter's update to a linear layer or to experts is computed separately. That to an embedding or head is
 // merged into its rows.
 nn::Packing Model::packing_from(const nn::PackedFormat& format,
                                 const AdapterReader::RowReader& read_own) const {
-  const auto is_table = [](const layout::TensorSpec& spec) { return spec.role == layout::Role::Embedding; };
-  // DoRA's norms are those of the base that the adapter learned with. A weight is packed before its update.
-  const bool learned_packed =
-      parameters().packed_base() || (parameters().saved_quantization() && format.quantization);
   const auto readers = std::make_shared<std::vector<AdapterReader>>();
-  readers->emplace_back(parameters(), [=, this](const layout::TensorSpec& spec, layout::Range rows) {
-    const at::Tensor packed =
-        learned_packed && !is_table(spec) ? parameters().packed_rows(spec.name, rows) : at::Tensor();
-    return packed.defined() ? packed : read_own(spec, rows);
-  });
-  for (const auto& other : other_adapters_) readers->push_back(other->adapter_reader());
+  readers->push_back(update_reader(*this, format, read_own));
+  for (const auto& other : other_adapters_)
+    readers->push_back(update_reader(*other, format, std::bind_front(&Model::read_rows, other.get())));
   return {.format = format,
           .read_rows =
               [=](const layout::TensorSpec& spec, layout::Range rows) {
@@ -82,7 +125,9 @@ nn::Packing Model::packing_from(const nn::PackedFormat& format,
               },
           .dtype_of = [=, this](const layout::TensorSpec& spec) { return packed_dtype(spec, format.dtype); },
           .read_update =
-              [=](const layout::TensorSpec& spec, int64_t index, nn::AdapterId adapter) {
+              [=, this](layout::TensorSpec spec, int64_t index, nn::AdapterId adapter) {
+                if (adapter != nn::kOwnAdapter)
+                  spec.name = other_adapters_[adapter - 1]->name_of_parameter(spec.name, *this);
                 return is_table(spec) ? std::nullopt : (*readers)[adapter].update(spec, index);
               },
           .adapters = std::ssize(*readers)};

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shoal/models/model.h"
 
@@ -15,6 +16,7 @@ struct PretrainedModel {
     std::optional<std::string> base;  // Overrides the base model that an adapter names.
     std::optional<DType> dtype;
     QuantizationChoice quantization;
+    std::vector<std::string> adapters;  // More adapters over the same base; see Model::add_adapter.
   };
 
   // Collective. The ranks verify any checkpoint together, and split the model by tensor parallelism.
@@ -23,9 +25,12 @@ struct PretrainedModel {
   fs::path folder;
   std::optional<Json> checkpoint_state;
   Model model;
-  DType dtype;  // The requested dtype, or else that of training, or else that of the files.
-  std::optional<Quantization>
-      quantization;  // As requested, or else as an adapter's base was held in training.
+  // As requested, or else as in training, or else as in the files. Several adapters must agree on both.
+  DType dtype;
+  std::optional<Quantization> quantization;
+
+ private:
+  void add_adapters(const Source& source, comm::Communicator& ranks);
 };
 
 }  // namespace shoal::models

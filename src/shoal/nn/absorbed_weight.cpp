@@ -11,6 +11,12 @@ at::Tensor multiply_each_head(const at::Tensor& x, const ops::PackedWeight& weig
   return ops::linear(x.flatten(0, 1), weight).unflatten(0, {x.size(0), x.size(1)});
 }
 
+ops::PackedWeight pack_in_fp32(const at::Tensor& matrix) {
+  ops::PackedWeight packed(matrix.size(0), matrix.size(1), DType::Fp32);
+  packed.set_rows(0, matrix);
+  return packed;
+}
+
 }  // namespace
 
 at::Tensor AbsorbedWeight::absorb_keys(const at::Tensor& queries, const AdapterMap& adapters) const {
@@ -61,7 +67,7 @@ void AbsorbedWeight::pack_adapters(const layout::TensorSpec& spec, const Packing
     return vector.view({-1, sizes_.key + sizes_.value}).narrow(1, first, count).to(accelerator::device());
   };
   for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
-    const std::optional<LoraUpdate> read = packing.read_update(spec, /*index=*/0, adapter);
+    const std::optional<ops::LoraUpdate> read = packing.read_update(spec, /*index=*/0, adapter);
     if (!read) continue;
     const auto read_up = [&](layout::Range rows) { return read->up.slice(0, rows.begin, rows.end); };
     updates_.emplace(adapter,

@@ -157,7 +157,7 @@ void Adapter::add_experts(std::span<const Matrices> gate_up, const Matrices& dow
         const std::string own = module_of(weight.name);
         if (weight.shape.size() != 2 || names_.find(own + kLoraDown) == nullptr) continue;
         factors_[weight.name] = add_factors(weight, {own, own});
-        plain_only_ = shared_change_ = weight.name;
+        plain_only_ = changed_experts_ = weight.name;
         has_own_pairs = true;
       }
     }
@@ -209,7 +209,7 @@ void Adapter::add_stack(const Target& target, std::span<const Matrices> parts) {
     }
     factors.first_output += output_width(part.front()->spec());
   }
-  shared_change_ = target.name;
+  changed_experts_ = target.name;
 }
 
 LoraFactors Adapter::add_factors(const layout::TensorSpec& weight, const Target& target) {

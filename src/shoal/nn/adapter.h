@@ -44,9 +44,11 @@ class Adapter {
   // Refuses what can be generated from and exported, but not trained.
   void check_training() const;
 
-  // Throws if the adapter changes more than linear layers. Such changes hold for all rows, so no row could
-  // use the bare base or another adapter.
-  void require_separable() const;
+  // A tensor that the adapter changes for all rows of a batch, so that no row could use the bare base or
+  // another adapter, or else empty. Linear layers are adapted by row, and in generation so are experts.
+  const std::string& shared_change(bool in_training) const {
+    return shared_change_.empty() && in_training ? changed_experts_ : shared_change_;
+  }
 
   // Whether all the base model's parameters keep their values, so that turning the adapter off gives the
   // base.
@@ -136,7 +138,8 @@ class Adapter {
   std::string tied_embedding_;  // Empty unless the head is tied to it.
   std::vector<Target> targets_;
   std::string plain_only_;     // A target that takes neither dropout, DoRA nor a bias, or empty.
-  std::string shared_change_;  // A tensor that the adapter changes for all rows, or empty.
+  std::string shared_change_;  // An embedding, a head or a copied tensor that the adapter changes, or empty.
+  std::string changed_experts_;  // The same for experts.
   // From the full name of each module that is trained in full to a short one that every PEFT release matches.
   std::map<std::string, std::string> saved_modules_;
   std::set<std::string> used_targets_, used_parameters_, used_modules_to_save_;

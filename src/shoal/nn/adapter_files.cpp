@@ -62,11 +62,6 @@ void Adapter::check_training() const {
   }
 }
 
-void Adapter::require_separable() const {
-  require(shared_change_.empty(), "the adapter changes ", shared_change_,
-          ", which all rows share; use it on its own, or merge it with `shoal export`");
-}
-
 std::vector<Adapter::SavedName> Adapter::saved_names(const std::string& parameter) const {
   const std::string head = module_of(names_.of(kHeadName));
   if (const auto own = own_.find(parameter); own != own_.end()) {

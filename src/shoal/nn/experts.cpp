@@ -1,5 +1,6 @@
 #include "shoal/nn/experts.h"
 
+#include "shoal/backend/accelerator/device.h"
 #include "shoal/backend/ops/packed_experts.h"
 
 namespace shoal::nn {
@@ -37,11 +38,37 @@ Experts::Experts(const Scope& scope, const ExpertNames& names, const ExpertsSpec
 at::Tensor Experts::operator()(const at::Tensor& x, const ops::Routing& routing,
                                const ForwardContext& context) const {
   if (context.is_generation() && x.size(0) == 0) return x;
-  // The fused kernels know neither adapters nor padded inputs.
-  const bool is_adapted = gate_up_->has_packed_lora() || down_->has_packed_lora();
-  const bool is_fused = context.is_generation() && !is_adapted && !down_->packed().front().is_padded();
-  const at::Tensor term = is_fused ? mix_packed(x, routing) : mix_grouped(x, routing, context);
+  const at::Tensor term =
+      context.is_generation() ? mix_in_generation(x, routing, context) : mix_grouped(x, routing, context);
   return down_->spec().split.cuts() ? group_.sum(term, down_->spec().name) : term;
+}
+
+// The fused kernels know neither adapters nor padded inputs, and the grouped form rounds differently. So each
+// token takes the form that its own adapter calls for, whatever the other tokens take.
+at::Tensor Experts::mix_in_generation(const at::Tensor& x, const ops::Routing& routing,
+                                      const ForwardContext& context) const {
+  const bool is_padded = down_->packed().front().is_padded();
+  if (!is_padded && !gate_up_->has_packed_lora() && !down_->has_packed_lora()) return mix_packed(x, routing);
+  std::vector<int64_t> fused, grouped;
+  std::vector<AdapterId> adapters;
+  for (const auto& [adapter, rows] : context.adapters.runs(x.size(0))) {
+    const bool is_grouped =
+        is_padded || gate_up_->has_packed_lora(adapter) || down_->has_packed_lora(adapter);
+    for (int64_t row = rows.begin; row < rows.end; ++row) (is_grouped ? grouped : fused).push_back(row);
+    adapters.resize(grouped.size(), adapter);
+  }
+  if (grouped.empty()) return mix_packed(x, routing);
+  if (fused.empty()) return mix_grouped(x, routing, context, adapters);
+  at::Tensor mixed = at::empty_like(x);
+  for (const bool is_fused : {true, false}) {
+    const at::Tensor tokens = accelerator::upload(is_fused ? fused : grouped),
+                     rows = x.index_select(0, tokens);
+    const ops::Routing routes{routing.experts.index_select(0, tokens),
+                              routing.weights.index_select(0, tokens)};
+    mixed.index_copy_(0, tokens,
+                      is_fused ? mix_packed(rows, routes) : mix_grouped(rows, routes, context, adapters));
+  }
+  return mixed;
 }
 
 at::Tensor Experts::mix_packed(const at::Tensor& x, const ops::Routing& routing) const {
@@ -52,13 +79,18 @@ at::Tensor Experts::mix_packed(const at::Tensor& x, const ops::Routing& routing)
 }
 
 at::Tensor Experts::mix_grouped(const at::Tensor& x, const ops::Routing& routing,
-                                const ForwardContext& context) const {
+                                const ForwardContext& context, const std::vector<AdapterId>& adapters) const {
   const ops::ExpertGroups groups(routing, spec_.count);
-  ops::Tensors gate_up = gate_up_->grouped_linear(groups, groups.spread(x), context);
+  std::vector<AdapterId> of_rows;
+  if (context.is_generation()) {
+    const at::Tensor spread = groups.spread(accelerator::upload(adapters)).cpu();
+    of_rows.assign(spread.const_data_ptr<int64_t>(), spread.const_data_ptr<int64_t>() + spread.numel());
+  }
+  ops::Tensors gate_up = gate_up_->grouped_linear(groups, groups.spread(x), context, of_rows);
   if (spec_.bias) gate_up[0] = groups.add_bias(gate_up[0], gate_up_bias_->get(context).tracked_fp32());
   if (gate_up.size() == 1) gate_up = ops::split_gate_up(gate_up[0], spec_.interleaved);
   at::Tensor outputs = down_->grouped_linear(
-      groups, ops::gated_activation(gate_up[0], gate_up[1], spec_.activation), context)[0];
+      groups, ops::gated_activation(gate_up[0], gate_up[1], spec_.activation), context, of_rows)[0];
   if (spec_.bias) {
     // The other ranks add zeros, so that every rank gives the bias a gradient.
     const at::Tensor bias = down_bias_->get(context).tracked_fp32();

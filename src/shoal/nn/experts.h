@@ -39,10 +39,13 @@ class Experts {
   void describe(Description& description, int64_t top_k) const;
 
  private:
-  // These two return this rank's term of the sum over the tensor-parallel ranks.
+  // These three return this rank's term of the sum over the tensor-parallel ranks. In generation,
+  // mix_grouped takes each token's adapter.
+  at::Tensor mix_in_generation(const at::Tensor& x, const ops::Routing& routing,
+                               const ForwardContext& context) const;
   at::Tensor mix_packed(const at::Tensor& x, const ops::Routing& routing) const;
-  at::Tensor mix_grouped(const at::Tensor& x, const ops::Routing& routing,
-                         const ForwardContext& context) const;
+  at::Tensor mix_grouped(const at::Tensor& x, const ops::Routing& routing, const ForwardContext& context,
+                         const std::vector<AdapterId>& adapters = {}) const;
 
   // Every rank holds the whole bias of the down projection, so only one may add it to its term.
   bool adds_down_bias() const { return down_->spec().split.rank == 0 || !down_->spec().split.cuts(); }

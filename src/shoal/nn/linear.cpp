@@ -64,8 +64,8 @@ at::Tensor Linear::gated(const at::Tensor& x, ops::Activation activation,
   const auto is_local = [&](size_t part) {
     return split(part).style == Style::Whole || split(part).style == Style::Column;
   };
-  const bool can_fuse = context.is_generation() && bias_ == nullptr && !weight_->has_packed_lora() &&
-                        is_local(0) && is_local(parts() - 1);
+  const bool can_fuse = context.is_generation() && bias_ == nullptr && is_local(0) && is_local(parts() - 1) &&
+                        weight_->packed_loras(context.adapters, x.size(0)).empty();
   return can_fuse ? ops::gated_linear(x, weight_->packed().front(), activation)
                   : gate((*this)(x, context), activation);
 }
@@ -92,7 +92,9 @@ at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::T
   const std::vector<AdapterMap::Run> runs = context.adapters.runs(x.size(0));
   for (const AdapterMap::Run& run : runs) {
     ensure(run.adapter <= kOwnAdapter, "only a model's own adapter can be trained");
-    if (run.adapter == kNoAdapter && table_.adapter() != nullptr) table_.adapter()->require_separable();
+    if (run.adapter != kNoAdapter || table_.adapter() == nullptr) continue;
+    const std::string& shared = table_.adapter()->shared_change(/*in_training=*/true);
+    ensure(shared.empty(), "the adapter changes ", shared, ", which all rows share");
   }
   const LoraFactors* lora = weight_->lora(part);
   if (lora == nullptr || (runs.size() == 1 && runs[0].adapter == kNoAdapter)) return base;
@@ -115,13 +117,11 @@ at::Tensor Linear::adapted_product(size_t part, const at::Tensor& x, const at::T
 at::Tensor Linear::generation_product(const at::Tensor& x, const ForwardContext& context) const {
   const at::Tensor bias = bias_ == nullptr || is_row_parallel() ? at::Tensor() : bias_->get(context).value();
   const ops::PackedWeight& base = weight_->packed().front();
-  if (!weight_->has_packed_lora()) return ops::linear(x, base, bias);
+  const std::vector<ops::PackedLora::Run> updates = weight_->packed_loras(context.adapters, x.size(0));
+  if (updates.empty()) return ops::linear(x, base, bias);
   // All rows share one product with the base. The bias comes last, because DoRA's gains must not scale it.
   const at::Tensor output = ops::linear(x, base);
-  for (const auto& [adapter, rows] : context.adapters.runs(x.size(0))) {
-    if (const PackedLora* lora = weight_->packed_lora(adapter))
-      lora->apply(x.slice(0, rows.begin, rows.end), output.slice(0, rows.begin, rows.end));
-  }
+  ops::PackedLora::apply(updates, x, output);
   return bias.defined() ? output.add_(bias) : output;
 }
 

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "shoal/backend/ops/packed_lora.h"
 #include "shoal/backend/ops/packed_weight.h"
 #include "shoal/core/layout/tensor_spec.h"
 #include "shoal/nn/adapter_map.h"
@@ -55,34 +56,6 @@ layout::TensorSpec in_whole_groups(const layout::TensorSpec& spec, const ops::We
 at::Tensor read_rounded_rows(const layout::TensorSpec& spec, layout::Range rows,
                              const ops::WeightFormat& format, const RowReader& read_rows);
 
-ops::PackedWeight pack_in_fp32(const at::Tensor& matrix);
-
-// An adapter's change to this rank's shard of a linear layer. The layer's output x Wᵀ becomes
-// gains * (x Wᵀ + x downᵀ upᵀ) + bias. All the tensors are fp32 and on the host.
-struct LoraUpdate {
-  at::Tensor down;   // [rank, inputs]
-  at::Tensor up;     // [outputs, rank], already multiplied by alpha / rank.
-  at::Tensor gains;  // [outputs] with DoRA, and otherwise undefined.
-  at::Tensor bias;   // [outputs] with "lora_bias", and otherwise undefined.
-};
-
-// One adapter's updates to linear layers with a common input, packed for generation. They are kept in fp32
-// and apart from the base, because a trained update is often smaller than the last bit of a 16-bit weight.
-class PackedLora {
- public:
-  // A layer's output width on this rank, and its update. At least one of the layers must have an update.
-  using Part = std::pair<int64_t, std::optional<LoraUpdate>>;
-
-  explicit PackedLora(std::span<const Part> parts);
-
-  // Updates `output` in place. It holds the base weights' products with x side by side, without any bias.
-  void apply(const at::Tensor& x, const at::Tensor& output) const;
-
- private:
-  std::optional<ops::PackedWeight> down_, up_;  // The layers' factors: stacked, and block-diagonal.
-  at::Tensor gains_, bias_;                     // Undefined if no layer has them.
-};
-
 // The source of the values to pack: a model's files, or the parameters of a model in training.
 struct Packing {
   PackedFormat format;
@@ -95,7 +68,8 @@ struct Packing {
 
   // Returns an adapter's update to a linear layer, if it has one. The index chooses a matrix of a stack.
   // read_rows includes no such update, except in an embedding or head.
-  std::function<std::optional<LoraUpdate>(const layout::TensorSpec&, int64_t index, AdapterId)> read_update;
+  std::function<std::optional<ops::LoraUpdate>(const layout::TensorSpec&, int64_t index, AdapterId)>
+      read_update;
   int64_t adapters;  // The ids run from 0 to this, exclusive.
 
   // Whether to try PackedWeight::compress, which takes too long for weights that are packed at every step.

@@ -43,7 +43,7 @@ ops::Parameter& ParameterTable::declare(layout::TensorSpec spec) {
 // generation merges the adapter.
 bool ParameterTable::may_be_packed_only(const ops::Parameter* matrix) const {
   const std::string& name = matrix->spec().name;
-  return !in_adapter(name) && !adapter_->changes_table(name);
+  return !adapter_ || (!in_adapter(name) && !adapter_->changes_table(name));
 }
 
 const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_t experts,
@@ -52,9 +52,9 @@ const Weight& ParameterTable::add_weight(std::vector<Weight::Part> parts, int64_
     return std::ranges::all_of(part, std::bind_front(&ParameterTable::may_be_packed_only, this));
   };
   // Generation multiplies by an absorbed weight's transpose, so it could not share training's codes.
-  const bool is_frozen_base = lora() && !absorbed && std::ranges::all_of(parts, is_base);
+  const bool is_frozen_base = !absorbed && std::ranges::all_of(parts, is_base);
   std::optional<DType> packed_only;
-  if (is_frozen_base && packed_base()) packed_only = packed_base()->dtype;
+  if (is_frozen_base && lora() && packed_base()) packed_only = packed_base()->dtype;
   Weight& weight =
       unit_weights_.back().weights.emplace_back(std::move(parts), experts, packed_only, adapter());
   if (absorbed) weight.absorb(*absorbed);

@@ -132,7 +132,7 @@ class ParameterTable {
   std::deque<UnitWeights> unit_weights_;
   std::optional<Adapter> adapter_;
   std::set<std::string> buffers_, used_globs_;
-  // With LoRA, the matrices that need no dense form, each with its weight and its part of that.
+  // The matrices that need no dense form if LoRA is used, each with its weight and its part of that.
   std::map<std::string, std::pair<const Weight*, size_t>> frozen_base_;
 };
 

@@ -64,15 +64,28 @@ at::Tensor Weight::grouped_base(const ops::ExpertGroups& groups, const at::Tenso
   return at::cat(rows);
 }
 
+at::Tensor Weight::packed_product(int64_t expert, const at::Tensor& x,
+                                  std::span<const AdapterId> adapters) const {
+  std::vector<ops::PackedLora::Run> runs;
+  for (int64_t row = 0, end = 0; row < x.size(0); row = end) {
+    while (end < x.size(0) && adapters[end] == adapters[row]) ++end;
+    if (const ops::PackedLora* lora = packed_lora(adapters[row], expert)) runs.push_back({lora, {row, end}});
+  }
+  at::Tensor product = ops::linear(x, packed()[expert]);
+  ops::PackedLora::apply(runs, x, product);
+  return product;
+}
+
 ops::Tensors Weight::grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x,
-                                    const ForwardContext& context) const {
+                                    const ForwardContext& context,
+                                    std::span<const AdapterId> adapters) const {
   if (context.is_generation()) {
     ops::Tensors products;
     const ops::Tensors rows = groups.split(x);
     for (int64_t expert = 0; expert < experts_; ++expert) {
       if (rows[expert].size(0) == 0) continue;
-      products.push_back(ops::linear(rows[expert], packed()[expert]));
-      if (const PackedLora* own = packed_lora(kOwnAdapter, expert)) own->apply(rows[expert], products.back());
+      products.push_back(packed_product(expert, rows[expert], adapters));
+      adapters = adapters.subspan(rows[expert].size(0));
     }
     return at::cat(products).split_with_sizes(widths_, 1);
   }
@@ -100,7 +113,22 @@ std::span<const ops::PackedWeight> Weight::packed() const {
   return packed_;
 }
 
-const PackedLora* Weight::packed_lora(AdapterId adapter, int64_t expert) const {
+std::vector<ops::PackedLora::Run> Weight::packed_loras(const AdapterMap& adapters, int64_t rows) const {
+  std::vector<ops::PackedLora::Run> runs;
+  if (loras_.empty()) return runs;
+  for (const AdapterMap::Run& run : adapters.runs(rows)) {
+    if (const ops::PackedLora* lora = packed_lora(run.adapter, /*expert=*/0))
+      runs.push_back({lora, run.rows});
+  }
+  return runs;
+}
+
+bool Weight::has_packed_lora(AdapterId adapter) const {
+  const auto first = loras_.lower_bound({adapter, 0});
+  return first != loras_.end() && first->first.first == adapter;
+}
+
+const ops::PackedLora* Weight::packed_lora(AdapterId adapter, int64_t expert) const {
   const auto found = loras_.find({adapter, expert});
   return found == loras_.end() ? nullptr : &found->second;
 }
@@ -143,7 +171,7 @@ void Weight::pack_adapters(const Packing& packing) {
   if (absorbed_) return absorbed_->pack_adapters(spec(), packing);
   for (AdapterId adapter = kOwnAdapter; adapter < packing.adapters; ++adapter) {
     for (int64_t expert = 0; expert < experts_; ++expert) {
-      std::vector<PackedLora::Part> updates;
+      std::vector<ops::PackedLora::Part> updates;
       for (size_t i = 0; i < parts_.size(); ++i) {
         const auto [matrix, index] = locate(i, expert);
         updates.emplace_back(widths_[i], packing.read_update(matrix, index, adapter));

@@ -57,9 +57,10 @@ class Weight {
                     const ops::ForwardOptions& options) const;
 
   // The products with all the parts of experts, including the adapter's update, in training or generation.
-  // The rows of x are sorted by expert, as ExpertGroups::spread returns them.
+  // The rows of x are sorted by expert, as ExpertGroups::spread returns them. In generation, `adapters` has
+  // one for each of them.
   ops::Tensors grouped_linear(const ops::ExpertGroups& groups, const at::Tensor& x,
-                              const ForwardContext& context) const;
+                              const ForwardContext& context, std::span<const AdapterId> adapters) const;
 
   // Looks up rows in training or generation. As in PyTorch, the padding id's row gets no gradient from the
   // lookup.
@@ -70,8 +71,11 @@ class Weight {
   std::span<const ops::PackedWeight> packed() const;
   DType packed_dtype() const { return packed_dtype_; }  // The PackedFormat's, even for a quantized weight.
 
-  // The packed update of an adapter, or null if that adapter leaves this weight alone.
-  const PackedLora* packed_lora(AdapterId adapter, int64_t expert = 0) const;
+  // The packed updates for the rows of an input, leaving out rows whose adapter does not change this weight.
+  std::vector<ops::PackedLora::Run> packed_loras(const AdapterMap& adapters, int64_t rows) const;
+
+  // Whether that adapter, or any, has a packed update for one of the matrices.
+  bool has_packed_lora(AdapterId adapter) const;
   bool has_packed_lora() const { return !loras_.empty(); }
 
   // Makes generation read an AbsorbedWeight in place of the packed matrix and its packed updates. The weight
@@ -86,6 +90,8 @@ class Weight {
 
  private:
   layout::Range outputs_of(size_t part) const;
+  const ops::PackedLora* packed_lora(AdapterId adapter, int64_t expert) const;  // Null if there is none.
+  at::Tensor packed_product(int64_t expert, const at::Tensor& x, std::span<const AdapterId> adapters) const;
   at::Tensor grouped_base(const ops::ExpertGroups& groups, const at::Tensor& x, size_t part,
                           const ForwardContext& context) const;
 
@@ -102,7 +108,7 @@ class Weight {
   std::optional<AbsorbedWeight> absorbed_;
   DType packed_dtype_ = DType::Fp32;
   bool was_paired_ = false;  // Of the last packed form, which may have been dropped since.
-  std::map<std::pair<AdapterId, int64_t>, PackedLora> loras_;  // By adapter and expert.
+  std::map<std::pair<AdapterId, int64_t>, ops::PackedLora> loras_;  // By adapter and expert.
 };
 
 // A small tensor of any shape, such as a norm's weight or a bias. Generation reads an fp32 copy, so that ZeRO

@@ -32,7 +32,7 @@ class Absorbing : public testing::EveryKernel {
   }
 
   at::Tensor matrix;
-  LoraUpdate update;
+  ops::LoraUpdate update;
 };
 
 TEST_P(Absorbing, EachTokenGetsTheProductsOfItsOwnAdapter) {

@@ -3,6 +3,7 @@
 #include "shoal/backend/kernels/cpu/activation.h"
 #include "shoal/backend/ops/autograd.h"
 #include "shoal/backend/ops/raw.h"
+#include "shoal/core/parallel.h"
 
 namespace shoal::ops {
 namespace {
@@ -48,6 +49,23 @@ at::Tensor tuned_gate(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
   return attach_backward(forward(), {gate, up}, gradients, forward);
 }
 
+// In generation, the gate and the up projection are often the halves of one matrix's rows.
+bool is_strided_constant(const at::Tensor& x) {
+  return x.dim() == 2 && !x.is_contiguous() && x.stride(1) == 1 && !x.requires_grad();
+}
+
+// It reads the operands in place, which saves copying both.
+at::Tensor gate_by_rows(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
+  constexpr int64_t kTaskElements = 1 << 13;
+  at::Tensor out = at::empty(gate.sizes(), gate.options());
+  const kernels::Matrix gates = matrix_of(gate), ups = matrix_of(up), results = matrix_of(out);
+  parallel_blocks(results.rows, ceil_div(kTaskElements, results.columns), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      kernels::gate_block(glu, results.columns, gates.at(row), ups.at(row), results.at(row));
+  });
+  return out;
+}
+
 }  // namespace
 
 at::Tensor activate(const at::Tensor& x, Activation activation) {
@@ -60,6 +78,8 @@ at::Tensor activate(const at::Tensor& x, Activation activation) {
 }
 
 at::Tensor gated_activation(const at::Tensor& gate, const at::Tensor& up, Glu glu) {
+  if (accelerator::has_cpu_kernels(gate) && is_strided_constant(gate) && is_strided_constant(up))
+    return gate_by_rows(gate, up, glu);
   if (accelerator::kernels_for(gate) != nullptr) return tuned_gate(gate.contiguous(), up.contiguous(), glu);
   return plain_gate(gate.to(at::kFloat), up.to(at::kFloat), glu).to(gate.scalar_type());
 }
