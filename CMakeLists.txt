@@ -51,6 +51,7 @@ shoal_embed(shoal_report src/shoal/training/report/page)
 shoal_layer(training/trainer TENSORS PUBLIC shoal::report shoal::objectives shoal::memory shoal::deepspeed
             shoal::data_files)
 shoal_layer(frontends/serve PUBLIC shoal::inference)
+shoal_embed(shoal_serve src/shoal/frontends/serve/page)
 shoal_layer(frontends/launch PUBLIC shoal::core PRIVATE PkgConfig::hwloc)
 
 # The kernels hold vectors in arrays, which SVE's sizeless ones forbid; the other two would add nothing.

@@ -7,6 +7,7 @@ from bench.processes import BenchError
 from bench.scoreboard import Scoreboard
 from bench.sides import BUILD, ROOT, Setup
 from bench.workloads import (
+    adapters,
     checkpoint,
     collectives,
     contention,
@@ -41,6 +42,7 @@ WORKLOADS = {
     "families": families.run,
     "serve": serve.run,
     "structured": structured.run,
+    "adapters": adapters.run,
     "perplexity": perplexity.run,
     "scaling": scaling.run,
     "contention": contention.run,

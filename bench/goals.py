@@ -86,6 +86,10 @@ GOALS = [
         0.95,
     ),
     Goal("Serving 16 clients", "16 clients", "Shoal", "llama-server.*", 2.5),
+    *(
+        Goal(f"8 adapters, {base}", f"Adapters over {base}", "Shoal, 8 adapters", "Shoal, the base", 0.85)
+        for base in ("16 bits", "int8")
+    ),
 ]
 
 

@@ -42,12 +42,12 @@ class Server:
             return connection.getresponse().status == http.HTTPStatus.OK
         return False
 
-    def token_times(self, prompt: Sequence[int], new_tokens: int) -> Iterator[float]:
+    def token_times(self, prompt: Sequence[int], new_tokens: int, model: str = "") -> Iterator[float]:
         """When each event of a greedy reply arrives."""
         length = {"max_tokens": new_tokens, "ignore_eos": True}
         stream = {"stream": True, "stream_options": {"include_usage": True}}
         with self.connect() as connection:
-            body = json.dumps({"prompt": prompt, "temperature": 0, **length, **stream})
+            body = json.dumps({"model": model, "prompt": prompt, "temperature": 0, **length, **stream})
             connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
             event = {}
             for line in connection.getresponse():

@@ -64,11 +64,12 @@ const ReplyContext& Engine::context(nn::AdapterId adapter) const {
 }
 
 void Engine::add_context(nn::AdapterId adapter, std::optional<text::Tokenizer> tokenizer,
-                         const std::optional<fs::path>& generation_config) {
+                         grammar::Compiler grammars, const std::optional<fs::path>& generation_config) {
   ReplyContext& own = adapter_contexts_.emplace(adapter, context_).first->second;
   own.defaults = read_model_defaults(own.model.adapters.at(adapter - 1).settings_folder, generation_config,
                                      tokenizer ? tokenizer->end_token() : std::nullopt);
   own.tokenizer = std::move(tokenizer);
+  own.grammars = std::move(grammars);
 }
 
 Occupancy Engine::occupancy() const {

@@ -56,9 +56,9 @@ class Engine {
   const ReplyContext& context(nn::AdapterId adapter = nn::kOwnAdapter) const;
 
   // Gives one of ModelInfo::adapters its own defaults and tokenizer in place of the model's, as the
-  // constructor would. Call it before the first request.
+  // constructor would. `grammars` must be for that tokenizer. Call it before the first request.
   void add_context(nn::AdapterId adapter, std::optional<text::Tokenizer> tokenizer,
-                   const std::optional<fs::path>& generation_config);
+                   grammar::Compiler grammars, const std::optional<fs::path>& generation_config);
 
   // Frees the request's cache blocks at once. It does nothing for a finished request.
   void cancel(RequestId request);

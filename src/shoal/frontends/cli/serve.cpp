@@ -7,6 +7,7 @@
 #include "shoal/frontends/cli/flags.h"
 #include "shoal/frontends/launch/signals.h"
 #include "shoal/frontends/serve/server.h"
+#include "shoal/nn/fields.h"
 
 namespace shoal::cli {
 namespace {
@@ -27,6 +28,40 @@ std::vector<std::string> split_at_commas(std::string_view list) {
     }
   }
   return items;
+}
+
+// Reads one value of --lora-modules in either of vLLM's forms, and returns the name and the folder.
+std::pair<std::string, std::string> read_lora_module(const std::string& text) {
+  if (text.starts_with('{')) {
+    const nn::Fields fields(parse_json(text, "--lora-modules"), "--lora-modules");
+    for (const auto& [key, value] : fields.json().items()) {
+      // vLLM shows the last of these in its list of models. Here the base is always --model.
+      if (key != "name" && key != "path" && key != "base_model_name")
+        fields.refuse(key, "there is no such key");
+    }
+    return {fields.get<std::string>("name"), fields.get<std::string>("path")};
+  }
+  const size_t equals = text.find('=');
+  require(equals != std::string::npos, "--lora-modules has \"", text, "\"; write NAME=DIR");
+  return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+void add_lora_modules_flag(CLI::App& flags, ServeCommand& command) {
+  const auto add = [&command](const std::vector<std::string>& modules) {
+    std::vector<std::string>& names = command.server.models.adapter_names;
+    for (const std::string& text : modules) {
+      const auto [name, folder] = read_lora_module(text);
+      require(!name.empty() && !folder.empty(), "--lora-modules has \"", text, "\"; write NAME=DIR");
+      require(std::ranges::count(names, name) == 0, "--lora-modules has the name \"", name,
+              "\" twice; rename one");
+      names.push_back(name);
+      command.engine.model.adapters.push_back(folder);
+    }
+  };
+  flags
+      .add_option_function<std::vector<std::string>>("--lora-modules", add,
+                                                     "Adapters over the model, which requests choose by name")
+      ->type_name("NAME=DIR");
 }
 
 void add_address_flags(CLI::App& group, ServeCommand& command) {
@@ -51,13 +86,13 @@ void add_address_flags(CLI::App& group, ServeCommand& command) {
            "Web pages that may use it, such as http://localhost:3000");
   add_list("--allowed-hosts", server.access.hosts,
            "Names that clients may call it by, beyond this machine's");
-  group.add_option("--served-model-name", server.model_name, "What clients call it; by default MODEL");
+  group.add_option("--served-model-name", server.models.name, "What clients call it; by default MODEL");
   group.add_option("--deployment-name", server.routes.deployment_name, "MII's route is /mii/NAME");
   group.add_flag("--allow-terminate", server.routes.allows_terminate, "Let GET /terminate stop the server");
 }
 
 void add_limit_flags(CLI::App& group, serve::ServerOptions& server) {
-  group.add_option("--max-length", server.max_length, "The tokens of a prompt and its reply together")
+  group.add_option("--max-length", server.models.max_length, "The tokens of a prompt and its reply together")
       ->check(at_least(2));
   const auto add = [&](const std::string& name, auto& limit, const std::string& help) {
     group.add_option(name, limit, help)->check(at_least(1))->capture_default_str();
@@ -82,10 +117,13 @@ serve::ServerOptions resolve_options(const ServeCommand& command) {
   if (const auto keys = command.api_keys ? command.api_keys : environment("SHOAL_API_KEYS")) {
     options.routes.api_keys = split_keys(*keys, command.api_keys ? "--api-keys" : "SHOAL_API_KEYS");
   }
-  options.generation_config = command.engine.generation_config;
-  if (options.model_name.empty()) options.model_name = command.engine.model.name;
+  options.models.generation_config = command.engine.generation_config;
+  if (options.models.name.empty()) options.models.name = command.engine.model.name;
+  require(std::ranges::count(options.models.adapter_names, options.models.name) == 0,
+          "--lora-modules has the name \"", options.models.name,
+          "\", which is the model's; rename the adapter, or give --served-model-name");
   if (options.routes.deployment_name.empty()) {
-    const fs::path named = (fs::path(options.model_name) / "").parent_path();  // Without a last slash.
+    const fs::path named = (fs::path(options.models.name) / "").parent_path();  // Without a last slash.
     options.routes.deployment_name = named.filename().string() + "-mii-deployment";
   }
   return options;
@@ -116,7 +154,8 @@ void add_serve(CLI::App& app, const std::vector<std::string>& arguments) {
   CLI::App& flags = *app.add_subcommand("serve", "Answer OpenAI's and MII's HTTP protocols");
   add_model_flag(flags, command->engine.model.name);
   add_base_flag(flags, command->engine.model.base);
-  add_chat_template_flag(flags, command->server.chat_template);
+  add_lora_modules_flag(flags, *command);
+  add_chat_template_flag(flags, command->server.models.chat_template);
   flags.option_defaults()->group("Access");
   add_address_flags(flags, *command);
   flags.option_defaults()->group("Limits");

@@ -59,17 +59,7 @@ bool read_stream_option(const Body& body, const char* name) {
   return value != nullptr && value->get<bool>();
 }
 
-void require_model(const ServedModel& model, const std::string& name) {
-  if (name.empty() || name == model.name) return;
-  throw ApiError(404, concat("this server has only the model \"", model.name, '"'), "model",
-                 "model_not_found");
-}
-
 inference::GenerationOptions read_options(const Body& body, const ServedModel& model) {
-  if (const Json* name = body.find("model")) {
-    if (!name->is_string()) body.refuse("model", "it must be a string");
-    require_model(model, *name);
-  }
   refuse_unsupported_fields(body);
   inference::GenerationOptions options{
       .do_sample = body.flag("do_sample", true),

@@ -8,7 +8,7 @@
 namespace shoal::serve {
 
 // Reads the settings that all of a body's sequences share, which excludes the prompt and length. It also
-// checks the model's name and rejects unsupported fields.
+// rejects unsupported fields.
 inference::Request read_openai_request(const Body& body, const ServedModel& model);
 
 // Throws an ApiError for a field that asks for something unsupported. A value that changes nothing is

@@ -11,7 +11,8 @@
 
 namespace shoal::serve {
 
-// What the protocols need to know about the model. It never changes, so any thread may read it.
+// What the protocols need to know about the model or adapter that a request names. It never changes, so any
+// thread may read it.
 struct ServedModel {
   std::string name;
   std::time_t created;
@@ -19,6 +20,7 @@ struct ServedModel {
   const inference::ReplyContext& engine;
   int64_t max_length;     // The most tokens in a prompt and its reply together.
   int64_t max_sequences;  // The queue's capacity, which also limits one request.
+  nn::AdapterId adapter = nn::kOwnAdapter;
 };
 
 // Returns what the client `asked` for, which must fit the context. If it did not ask, returns the least of

@@ -4,6 +4,7 @@
 
 #include "shoal/core/log.h"
 #include "shoal/core/strings.h"
+#include "shoal/frontends/serve/chat_page.h"
 
 namespace shoal::serve {
 namespace {
@@ -32,11 +33,11 @@ HttpResponse text_response(std::string text) {
 
 }  // namespace
 
-Routes::Routes(RouteOptions options, const Access& access, const ServedModel& model, EngineLoop& loop,
+Routes::Routes(RouteOptions options, const Access& access, const ServedModels& models, EngineLoop& loop,
                Metrics& metrics)
     : options_(std::move(options)),
       access_(access),
-      model_(model),
+      models_(models),
       loop_(loop),
       metrics_(metrics),
       readers_(kReaders),
@@ -44,15 +45,17 @@ Routes::Routes(RouteOptions options, const Access& access, const ServedModel& mo
   const auto scrape = [this] {
     return HttpResponse{.content_type = "text/plain; version=0.0.4", .body = metrics_.text(loop_.queued())};
   };
-  const auto list_models = [this] {
-    return json_response({{"object", "list"}, {"data", Json::array({describe_model()})}});
-  };
   routes_["/v1/completions"] = {.read = read_completion};
   routes_["/v1/chat/completions"] = {.read = read_chat};
   routes_["/v1/responses"] = {.read = read_response};
   routes_["/mii/" + options_.deployment_name] = {.read = read_mii};
-  routes_["/v1/models"] = {.answer = list_models};
-  routes_["/v1/models/" + model.name] = {.answer = [this] { return json_response(describe_model()); }};
+  routes_["/v1/models"] = {.answer = [this] { return list_models(); }};
+  for (const ServedModel& model : models.all()) {
+    routes_["/v1/models/" + model.name] = {.answer = [&] { return json_response(models_.describe(model)); }};
+  }
+  for (const auto& [path, file] : chat_page_files(!options_.api_keys.empty())) {
+    routes_[path] = {.answer = [response = file] { return response; }, .needs_key = false};
+  }
   routes_["/terminate"] = {.answer = [this] { return terminate(); }, .has_effect = true};
   routes_["/health"] = {.answer = [this] { return health(json_response({{"status", "ok"}})); },
                         .needs_key = false};
@@ -106,7 +109,7 @@ void Routes::handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer)
   }
   const bool is_large = request.body.size() >= kLargeBodyBytes;
   ThreadPool& readers = is_large ? large_body_readers_ : readers_;
-  if (readers.unfinished() >= std::max(model_.max_sequences, kMinUnreadBodies) ||
+  if (readers.unfinished() >= std::max(models_.base().max_sequences, kMinUnreadBodies) ||
       (is_large && unread_bytes_ > kMaxUnreadBytes)) {
     return writer->respond(error_response({429, "too many requests are waiting to be read; try again soon"}));
   }
@@ -121,11 +124,16 @@ void Routes::handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer)
 void Routes::submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
                     Clock::time_point arrival) {
   try {
-    ParsedRequest parsed = read(Body(request.body), model_);
+    const Body body(request.body);
+    const ServedModel& model = models_.choose(body);
+    ParsedRequest parsed = read(body, model);
     // Each API key gets its own cache salt, or the speed of a prefix cache hit would reveal another's
     // prompts.
     const std::string client = concat(*find_client(request), ':');
-    for (inference::Request& sequence : parsed.sequences) sequence.cache_salt.insert(0, client);
+    for (inference::Request& sequence : parsed.sequences) {
+      sequence.cache_salt.insert(0, client);
+      sequence.adapter = model.adapter;
+    }
     loop_.check(parsed);
     loop_.submit(std::make_shared<Job>(std::move(parsed), writer, arrival));
   } catch (const ApiError& error) {
@@ -152,12 +160,10 @@ HttpResponse Routes::terminate() {
   return text_response("terminating");
 }
 
-Json Routes::describe_model() const {
-  return {{"id", model_.name},
-          {"object", "model"},
-          {"created", model_.created},
-          {"owned_by", "shoal"},
-          {"max_model_len", model_.max_length}};
+HttpResponse Routes::list_models() const {
+  Json cards = Json::array();
+  for (const ServedModel& model : models_.all()) cards.push_back(models_.describe(model));
+  return json_response({{"object", "list"}, {"data", std::move(cards)}});
 }
 
 }  // namespace shoal::serve

@@ -7,7 +7,7 @@
 #include "shoal/core/thread_pool.h"
 #include "shoal/frontends/serve/access.h"
 #include "shoal/frontends/serve/engine_loop.h"
-#include "shoal/frontends/serve/protocols.h"
+#include "shoal/frontends/serve/served_models.h"
 
 namespace shoal::serve {
 
@@ -20,7 +20,7 @@ struct RouteOptions {
 // Routes and authorizes requests. Bodies are parsed on thread pools, as templates and tokenizers can be slow.
 class Routes final : public HttpHandler {
  public:
-  Routes(RouteOptions options, const Access& access, const ServedModel& model, EngineLoop& loop,
+  Routes(RouteOptions options, const Access& access, const ServedModels& models, EngineLoop& loop,
          Metrics& metrics);
 
   std::string headers_for(const HttpRequest& head) override { return access_.cors_headers(head); }
@@ -49,13 +49,13 @@ class Routes final : public HttpHandler {
   std::optional<size_t> find_client(const HttpRequest& head) const;
   HttpResponse health(HttpResponse if_ready) const;
   HttpResponse terminate();
-  Json describe_model() const;
+  HttpResponse list_models() const;
   void submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
               Clock::time_point arrival);
 
   RouteOptions options_;
   const Access& access_;
-  const ServedModel& model_;
+  const ServedModels& models_;
   EngineLoop& loop_;
   Metrics& metrics_;
   std::map<std::string, Route> routes_;

@@ -14,10 +14,7 @@ struct ServerOptions {
   HttpOptions http;
   AccessOptions access;
   RouteOptions routes;
-  std::string model_name;
-  std::optional<fs::path> chat_template;
-  std::optional<fs::path> generation_config;
-  std::optional<int64_t> max_length;  // By default, what both the model and the cache allow.
+  ModelChoices models;
   int64_t max_queue = 1024;
 };
 
