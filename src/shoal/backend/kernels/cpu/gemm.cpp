@@ -55,7 +55,8 @@ HWY_INLINE void store_sums(const float* sums, const Target to, const Job job) {
 }
 
 // The microkernels. In each, step() gives the depth of a block, and multiply() computes one micro-tile from
-// packed 32-bit words. A word is a pair of bf16 values if the kernel is paired, and otherwise one fp32 value.
+// words() of the packed 32-bit words. A word is a pair of bf16 values if the kernel is paired, and otherwise
+// one fp32 value.
 template <bool kPairs>
 struct OwnKernel {
   static constexpr int64_t kRows = kStripRows;
@@ -65,11 +66,20 @@ struct OwnKernel {
     return kPairs ? 2 * block_depth(ceil_div(depth, 2)) : block_depth(depth);
   }
 
+  static int64_t words(int64_t depth) { return kPairs ? ceil_div(depth, 2) : depth; }
+
   static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
+    if (to.out.columns > kLanes) return multiply_vectors<kPanelVectors>(strip, panel, to, job);
+    multiply_vectors<1>(strip, panel, to, job);  // As for LoRA's usual ranks.
+  }
+
+  template <int64_t kVectors>
+  static HWY_INLINE void multiply_vectors(const Matrix& strip, const float* panel, const Target& to,
+                                          const Job& job) {
     const Wide d;
     const float* left = row_of(strip, 0);
     const int64_t left_stride = strip.row_stride;
-    MicroTile<kStripRows, kPanelVectors, kPairs> tile;
+    MicroTile<kStripRows, kVectors, kPairs> tile;
 #pragma GCC unroll 4
     for (const float* end = left + strip.columns; left != end; ++left, panel += kPanelColumns) {
       tile.add([&](int64_t row) { return left[row * left_stride]; },
@@ -87,7 +97,7 @@ struct OwnKernel {
         store(hn::MulAdd(sum, scale, start), d, out, row * stride + column);
       });
     };
-    if (to.out.rows == kRows && to.out.columns == kPanelColumns &&
+    if (to.out.rows == kRows && to.out.columns == kVectors * kLanes &&
         (!job.accumulate || to.before.values.dtype == DType::Fp32)) {
       if (to.out.values.dtype == DType::Fp32) return store_whole(DType::Fp32);
       if (kPairs && to.out.values.dtype == DType::Bf16) return store_whole(DType::Bf16);
@@ -104,6 +114,8 @@ struct LibraryKernel {
   static constexpr bool kPaired = true;
 
   static int64_t step(int64_t depth) { return block_depth(depth, 768, 2 * PairMultiplier::kPairsAtOnce); }
+
+  static int64_t words(int64_t depth) { return round_up(ceil_div(depth, 2), PairMultiplier::kPairsAtOnce); }
 
   static HWY_INLINE void multiply(const Matrix& strip, const float* panel, const Target& to, const Job& job) {
     HWY_ALIGN float sums[kRows * kPanelColumns];
@@ -122,8 +134,8 @@ HWY_INLINE void prefetch_tile(const Matrix& tile) {
 
 // Kept out of line so that the inner loop has the registers to itself.
 template <typename Method>
-HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const Target to, const Job job,
-                                 Prefetcher upcoming) {
+HWY_NOINLINE void multiply_block(const Matrix left, int64_t words, const float* panels, const Target to,
+                                 const Job job, Prefetcher upcoming) {
   const Matrix& out = to.out;
   for (int64_t row = 0; row < out.rows; row += Method::kRows) {
     const int64_t height = std::min(Method::kRows, out.rows - row);
@@ -132,7 +144,7 @@ HWY_NOINLINE void multiply_block(const Matrix left, const float* panels, const T
       const Target tile = to.block(row, column, height, std::min(kPanelColumns, out.columns - column));
       prefetch_tile(job.accumulate ? tile.before : tile.out);
       upcoming.advance();
-      Method::multiply(left.block(row, 0, height, left.columns), panels + column * left.columns, tile, job);
+      Method::multiply(left.block(row, 0, height, words), panels + column * left.columns, tile, job);
     }
   }
 }
@@ -197,7 +209,7 @@ void multiply_tile(const Matrix& a, const Right& b, const Matrix& out, Job job) 
       Prefetcher upcoming;
       if (k + step < a.columns) upcoming = {memory_of(block_of_b(k + step, 0)), micro_tiles};
       if (column + widest < columns) upcoming = {memory_of(block_of_b(k, column + widest)), micro_tiles};
-      multiply_block<Method>(left, panels_of<Method>(right, right_scratch),
+      multiply_block<Method>(left, Method::words(depth), panels_of<Method>(right, right_scratch),
                              target.block(0, column, out.rows, right.columns), job.at(0, column), upcoming);
     }
   }
@@ -208,11 +220,21 @@ std::pair<int64_t, int64_t> tile_shape(int64_t rows, int64_t columns, int64_t st
   constexpr int64_t kSmallestSide = 64;
   int64_t down = ceil_div(rows, kTileRows);
   int64_t across = ceil_div(columns, kTileColumns);
+  const auto shape = [&](int64_t tiles_down, int64_t tiles_across) {
+    return std::pair(round_up(ceil_div(rows, tiles_down), strip_rows),
+                     round_up(ceil_div(columns, tiles_across), kPanelColumns));
+  };
+  // Rounding to whole panels can make tiles unequal, so the sides alone do not show which cut is better.
+  const auto work = [&](int64_t tiles_down, int64_t tiles_across) {
+    constexpr int64_t kPackingCost = 40;  // Of one value, in multiply-adds.
+    const auto [height, width] = shape(tiles_down, tiles_across);
+    return (height * width + kPackingCost * (height + width)) * tiles_down * tiles_across;
+  };
   while (8 * down * across < 7 * round_up(down * across, threads) &&
          std::max(rows / down, columns / across) > kSmallestSide) {
-    ++(rows / down > columns / across ? down : across);
+    ++(work(down + 1, across) < work(down, across + 1) ? down : across);
   }
-  return {round_up(ceil_div(rows, down), strip_rows), round_up(ceil_div(columns, across), kPanelColumns)};
+  return shape(down, across);
 }
 
 template <typename Method, typename Right>

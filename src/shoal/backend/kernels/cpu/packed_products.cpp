@@ -63,8 +63,9 @@ class Tiling {
 
 // `outputs` is the width of the result, which is half of the weight's outputs in a gated product.
 Tiling tile_product(int64_t tokens, int64_t outputs, const PackedMatrix& weight) {
-  const int64_t band =
-      std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, kTileTokens)), kStripRows));
+  // Quantized tokens are smaller, and int4 codes are unpacked once for each band.
+  const int64_t most = weight.quant_config ? 3 * kTileTokens : kTileTokens;
+  const int64_t band = std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kStripRows));
   const int64_t widest = std::min(kTileSums / band, kTileWeights / weight.inputs) * outputs / weight.outputs;
   const bool small = tokens * weight.outputs * weight.inputs < kSerialWork;
   return {tokens, outputs, band, std::max(widest, kPanelColumns), small ? 1 : thread_count()};
