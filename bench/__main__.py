@@ -23,6 +23,7 @@ from bench.workloads import (
     qlora,
     scaling,
     serve,
+    speculation,
     structured,
     train,
 )
@@ -41,6 +42,7 @@ WORKLOADS = {
     "generate": generate.run,
     "families": families.run,
     "serve": serve.run,
+    "speculation": speculation.run,
     "structured": structured.run,
     "adapters": adapters.run,
     "perplexity": perplexity.run,

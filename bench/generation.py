@@ -26,6 +26,10 @@ class Generated:
     peak_memory_bytes: int
 
 
+# Replies to random prompts repeat themselves, so drafts would flatter any rate that is measured on them.
+WITHOUT_DRAFTS = ("--speculate", "off")
+
+
 def generate(model: Path, prompts: Sequence[Prompt], new_tokens: int, *flags: object) -> Generated:
     """Exactly `new_tokens` tokens for each prompt, each the likeliest, whatever the model's defaults are."""
     rows = ({"prompt": prompt} if isinstance(prompt, str) else {"input_ids": [*prompt]} for prompt in prompts)

@@ -90,6 +90,11 @@ GOALS = [
         Goal(f"8 adapters, {base}", f"Adapters over {base}", "Shoal, 8 adapters", "Shoal, the base", 0.85)
         for base in ("16 bits", "int8")
     ),
+    Goal("Speculation: editing", "Editing", "Shoal, ngram", "Shoal, off", 2),
+    Goal("Speculation: extraction", "Extraction", "Shoal, ngram", "Shoal, off", 2),
+    Goal("Speculation: chat with a draft model", "Chat, greedy", "Shoal, draft model", "Shoal, off", 1.4),
+    Goal("Speculation: drafts that fail", "Drafts that fail", "Shoal, ngram", "Shoal, off", 0.97),
+    Goal("Speculation: a full batch", "A full batch", "Shoal, ngram", "Shoal, off", 0.97),
 ]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import processes, report
-from bench.generation import Reply, generate
+from bench.generation import WITHOUT_DRAFTS, Reply, generate
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
 from bench.sides import Setup, shoal_program
@@ -134,7 +134,7 @@ def decoding(model: Path, work: Work, peer: Callable[..., dict[str, Any]]) -> It
     for case, theirs in zip(work.decoding, done, strict=True):
         # Decoding starts in step, as it does for the peer, if all prompts take one pass.
         flags = ["--dtype", "bf16", "--max-batch-tokens", case.sequences * case.prompt_tokens]
-        ours = generate(model, case.prompts(model), case.decodes + 1, *flags)
+        ours = generate(model, case.prompts(model), case.decodes + 1, *flags, *WITHOUT_DRAFTS)
         replies = [Reply(*reply) for reply in zip(theirs["token_ids"], theirs["logprobs"], strict=True)]
         results = {
             "Shoal": Result(case.step_seconds(ours.stats), ours.replies, 0),
@@ -150,7 +150,7 @@ def quantized(model: Path, work: Work, _: Callable[..., dict[str, Any]]) -> Iter
         for weights in ("bf16", "int8", "int4"):
             flags = ["--dtype", "bf16", "--max-batch-tokens", case.sequences * case.prompt_tokens]
             flags += [] if weights == "bf16" else ["--quantize", weights]
-            stats = generate(model, case.prompts(model), case.decodes + 1, *flags).stats
+            stats = generate(model, case.prompts(model), case.decodes + 1, *flags, *WITHOUT_DRAFTS).stats
             size = {"Weights, MiB": f"{stats['weight_bytes'] / 2**20:,.0f}"}
             rows.append(Row(weights, [case.step_seconds(stats)], 0, False, baseline="bf16", figures=size))
         yield Table(f"{case.title} of {model.name}, quantized", rows, case.sequences)

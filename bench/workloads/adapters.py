@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import processes
+from bench.generation import WITHOUT_DRAFTS
 from bench.report import Row, Table
 from bench.sides import Setup, run_peer, shoal_program
 from bench.workloads.serve import CLIENTS, NEW_TOKENS, PROMPT_TOKENS, Server, gaps_of, random_prompts, serving
@@ -55,7 +56,7 @@ def run(setup: Setup) -> list[Table]:
             rows = []
             for side, flags, models in [(BASE, [], [""]), (MIXED, modules, names)]:
                 if setup.begin(f"{side}, {label}"):
-                    with serving([*words, *flags], {}) as server:
+                    with serving([*words, *WITHOUT_DRAFTS, *flags], {}) as server:
                         rows.append(crowd(side, server, setup, models))
             title = (
                 f"Adapters over {label}: {CLIENTS} clients of {setup.model}, rank {LORA_RANK} on all linear "

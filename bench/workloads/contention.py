@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import processes
+from bench.generation import WITHOUT_DRAFTS
 from bench.processes import Command
 from bench.report import Row, Table
 from bench.sides import ROOT, Setup, shoal_program
@@ -41,6 +42,7 @@ def run(setup: Setup) -> list[Table]:
                 "--ignore-eos",
                 "--max-new-tokens",
                 100,
+                *WITHOUT_DRAFTS,
             ],
             "Training for 3 steps": ["train", "--data", data, "--output", output, "--steps", 3],
         }

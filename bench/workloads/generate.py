@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import limits, llama_cpp
-from bench.generation import Reply, generate
+from bench.generation import WITHOUT_DRAFTS, Reply, generate
 from bench.processes import BenchError
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder, run_peer
@@ -82,7 +82,7 @@ def run_shoal(folder: Path, weights: str, case: Case) -> Result:
     # Decoding starts in step, as it does for the peers, if all prompts take one pass.
     budget = ["--max-batch-tokens", case.sequences * case.prompt_tokens] if case.decodes else []
     flags = ["--dtype", "fp16", *([] if weights == "fp16" else ["--quantize", weights]), *budget]
-    generated = generate(folder, case.prompts(folder), case.decodes + 1, *flags)
+    generated = generate(folder, case.prompts(folder), case.decodes + 1, *flags, *WITHOUT_DRAFTS)
     stats = generated.stats
     if stats["decode_tokens"] != case.sequences * case.decodes or stats["shared_tokens"]:
         raise BenchError(f"{case.title}: Shoal did other work than the peers: {stats}")

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench import limits, llama_cpp, machine, processes
+from bench.generation import WITHOUT_DRAFTS
 from bench.processes import BenchError, Command
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder, shoal_program
@@ -76,7 +77,10 @@ def serving(words: Sequence[object], env: dict[str, str]) -> Iterator[Server]:
 
 
 def shoal(folder: Path, *flags: object) -> contextlib.AbstractContextManager[Server]:
-    return serving([shoal_program("shoal"), "serve", "--model", folder, "--quantize", "int8", *flags], {})
+    return serving(
+        [shoal_program("shoal"), "serve", "--model", folder, "--quantize", "int8", *WITHOUT_DRAFTS, *flags],
+        {},
+    )
 
 
 def llama_server(folder: Path, settings: str) -> contextlib.AbstractContextManager[Server]:

@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from bench.generation import generate
+from bench.generation import WITHOUT_DRAFTS, generate
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder
 from bench.workloads.generate import MODELS
@@ -46,7 +46,7 @@ def measure(side: str, label: str, folder: Path) -> tuple[Row, int]:
             2048,
             *(["--json-schema", schema] if side == CONSTRAINED else []),
         ]
-        generated = generate(folder, PROMPTS, DECODES + 1, *flags)
+        generated = generate(folder, PROMPTS, DECODES + 1, *flags, *WITHOUT_DRAFTS)
     seconds = generated.stats["decode_seconds"] / DECODES
     row = Row(f"{side}, {label}", [seconds], generated.peak_memory_bytes, False, baseline=f"{FREE}, {label}")
     return row, int(generated.stats["decode_tokens"])

@@ -22,6 +22,7 @@ class Generator {
     std::optional<int64_t> kv_cache_tokens;
     std::optional<int64_t> max_batch_tokens;
     std::optional<std::string> generation_config;
+    std::optional<std::string> speculate;
   };
 
   struct Message {

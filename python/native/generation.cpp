@@ -14,10 +14,17 @@ std::unique_ptr<Pipeline> make_pipeline(
     const std::shared_ptr<comm::Communicator>& world, const std::string& model, const OptionalText& dtype,
     const OptionalText& quantize, const std::optional<fs::path>& tokenizer,
     const std::optional<fs::path>& generation_config, std::optional<int64_t> max_length,
-    std::optional<int64_t> kv_cache_tokens, std::optional<int64_t> max_batch_tokens) {
+    std::optional<int64_t> kv_cache_tokens, std::optional<int64_t> max_batch_tokens,
+    const OptionalText& speculate) {
   const py::gil_scoped_release released;
-  const Pipeline::Options options{
-      model, dtype, quantize, tokenizer, generation_config, max_length, {kv_cache_tokens, max_batch_tokens}};
+  const Pipeline::Options options{model,
+                                  dtype,
+                                  quantize,
+                                  tokenizer,
+                                  generation_config,
+                                  max_length,
+                                  {kv_cache_tokens, max_batch_tokens},
+                                  {speculate}};
   return std::make_unique<Pipeline>(options, world);
 }
 
@@ -50,7 +57,7 @@ void add_generation(py::module_& module) {
   py::class_<Pipeline>(module, "Pipeline")
       .def(py::init(&make_pipeline), py::arg("world"), py::arg("model"), py::arg("dtype"),
            py::arg("quantize"), py::arg("tokenizer"), py::arg("generation_config"), py::arg("max_length"),
-           py::arg("kv_cache_tokens"), py::arg("max_batch_tokens"))
+           py::arg("kv_cache_tokens"), py::arg("max_batch_tokens"), py::arg("speculate"))
       .def("generate", generate, WithoutGil());
 }
 

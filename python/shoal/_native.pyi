@@ -190,6 +190,7 @@ class Pipeline:
         max_length: int | None,
         kv_cache_tokens: int | None,
         max_batch_tokens: int | None,
+        speculate: str | None,
     ) -> None: ...
     def generate(self, prompts: list[str], parameters: str, /) -> str: ...
 

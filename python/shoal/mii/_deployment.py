@@ -141,6 +141,7 @@ def _command(name: str, model: ModelOptions, deployment: DeploymentOptions) -> l
         "max-length": model.max_length,
         "kv-cache-tokens": model.kv_cache_tokens,
         "max-batch-tokens": model.max_batch_tokens,
+        "speculate": model.speculate,
     }
     words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     # MII's RESTful API has /terminate. Other machines need a key for it.

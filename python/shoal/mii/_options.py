@@ -32,6 +32,7 @@ class ModelOptions:
     quantize: str | None = None
     kv_cache_tokens: int | None = None
     max_batch_tokens: int | None = None
+    speculate: str | None = None
 
     def call_defaults(self) -> dict[str, Any]:
         return {"skip_special_tokens": self.skip_special_tokens}
@@ -60,6 +61,8 @@ def read_model_options(model: str | os.PathLike[str], given: dict[str, Any]) -> 
     if not options.model_name_or_path:
         raise _native.InputError("name a model: a Hugging Face folder or a hub name")
     options.dtype = dtype_name(options.dtype)
+    if options.speculate is not None:
+        options.speculate = os.fspath(options.speculate)
     if not isinstance(options.tokenizer, str | os.PathLike | None):
         raise _native.InputError("tokenizer must be a folder that has a tokenizer.json")
     if given.pop("quantization_mode", None):

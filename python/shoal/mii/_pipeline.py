@@ -32,6 +32,7 @@ class MIIPipeline:
             max_length=options.max_length,
             kv_cache_tokens=options.kv_cache_tokens,
             max_batch_tokens=options.max_batch_tokens,
+            speculate=options.speculate,
         )
 
     def __call__(self, prompts: str | Sequence[str], **generate_kwargs: Any) -> list[Response]:

@@ -1,6 +1,7 @@
 #include "shoal/inference/cache_manager.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shoal/core/parallel.h"
 
@@ -32,6 +33,16 @@ bool extend_table(std::vector<int32_t>& table, int64_t tokens, BlockAllocator& p
     table.push_back(pool.take());
   }
   return true;
+}
+
+// The last block is released first, so that eviction removes a prefix from its end and the start stays
+// usable.
+void shorten_table(std::vector<int32_t>& table, int64_t tokens, BlockAllocator& pool) {
+  for (; std::ssize(table) > ceil_div(tokens, kBlockTokens); table.pop_back()) pool.release(table.back());
+}
+
+std::vector<int32_t> covering(const std::vector<int32_t>& table, int64_t tokens) {
+  return {table.begin(), table.begin() + ceil_div(tokens, kBlockTokens)};
 }
 
 // The lengths at which to save the state. `branch` is the length that the prompt has in common with an
@@ -69,8 +80,10 @@ void CacheManager::begin_batch() {
   written_snapshots_.clear();
 }
 
-void CacheManager::free_behind_window(CachedSequence& sequence) {
+void CacheManager::free_unneeded(CachedSequence& sequence) {
+  shorten_table(sequence.blocks, sequence.length(), blocks_);
   if (!limits_.window) return;
+  shorten_table(sequence.sliding_blocks, sequence.length(), sliding_);
   for (int64_t& freed = sequence.freed_sliding_blocks; freed < blocks_behind_window(sequence.cached);
        ++freed) {
     sliding_.release(sequence.sliding_blocks[freed]);
@@ -171,24 +184,29 @@ bool CacheManager::grow(CachedSequence& sequence) {
          (!limits_.window || extend_table(sequence.sliding_blocks, sequence.cached + 1, sliding_));
 }
 
+// Takes blocks for the positions up to `end`, and returns how far they reach.
+int64_t CacheManager::reserve(CachedSequence& sequence, int64_t end) {
+  if (!extend_table(sequence.blocks, end, blocks_)) end = std::ssize(sequence.blocks) * kBlockTokens;
+  if (limits_.window && !extend_table(sequence.sliding_blocks, end, sliding_)) {
+    end = std::ssize(sequence.sliding_blocks) * kBlockTokens;
+  }
+  return end;
+}
+
 int64_t CacheManager::add_chunk(CachedSequence& sequence, int64_t end, ModelInput& input) {
   const bool needs_slot = is_recurrent() && (sequence.state == kZeroState || sequence.state_is_snapshot);
   if (needs_slot && states_.available() == 0) return 0;
   if (!sequence.snapshots.empty()) end = std::min(end, sequence.snapshots.front());
-  if (limits_.window && !extend_table(sequence.sliding_blocks, end, sliding_)) {
-    end = std::ssize(sequence.sliding_blocks) * kBlockTokens;
-  }
+  end = reserve(sequence, end);
   const int64_t begin = sequence.cached;
   if (begin == end) return 0;
 
   const int32_t read_state = sequence.state;
   if (sequence.state_is_snapshot) read_snapshots_.push_back(read_state);
   if (needs_slot) sequence.state = states_.take();
-  const auto covering = [&](const std::vector<int32_t>& table) {
-    return std::vector(table.begin(), table.begin() + ceil_div(end, kBlockTokens));
-  };
-  input.chunks.push_back({begin, end - begin, covering(sequence.blocks), read_state, sequence.state});
-  if (limits_.window) input.sliding_blocks.push_back(covering(sequence.sliding_blocks));
+  input.chunks.push_back({begin, end - begin, covering(sequence.blocks, end), read_state, sequence.state,
+                          std::exchange(sequence.deferred, 0)});
+  if (limits_.window) input.sliding_blocks.push_back(covering(sequence.sliding_blocks, end));
 
   sequence.cached = end;
   sequence.state_is_snapshot = !sequence.snapshots.empty() && end == sequence.snapshots.front();
@@ -198,6 +216,32 @@ int64_t CacheManager::add_chunk(CachedSequence& sequence, int64_t end, ModelInpu
   }
   if (may_share(sequence)) publish(sequence, begin);
   return end - begin;
+}
+
+int64_t CacheManager::extend_chunk(CachedSequence& sequence, int64_t count, size_t index, ModelInput& input) {
+  const int64_t end = reserve(sequence, sequence.cached + count);
+  if (end == sequence.cached) return 0;
+  layout::PagedChunk& chunk = input.chunks[index];
+  chunk.count = end - chunk.cached;
+  chunk.blocks = covering(sequence.blocks, end);
+  chunk.write_state = layout::kDiscardedState;
+  if (limits_.window) input.sliding_blocks[index] = covering(sequence.sliding_blocks, end);
+  if (is_recurrent()) sequence.deferred = 1;
+  return end - sequence.cached;
+}
+
+bool CacheManager::add_draft_chunk(CachedSequence& sequence, layout::Range positions, ModelInput& input) {
+  if (reserve(sequence, positions.end) < positions.end) return false;
+  input.chunks.push_back({positions.begin, positions.size(), covering(sequence.blocks, positions.end),
+                          sequence.state, layout::kDiscardedState});
+  if (limits_.window) input.sliding_blocks.push_back(covering(sequence.sliding_blocks, positions.end));
+  return true;
+}
+
+void CacheManager::accept(CachedSequence& sequence) {
+  ++sequence.cached;
+  if (is_recurrent()) ++sequence.deferred;
+  if (may_share(sequence)) publish(sequence, sequence.cached - 1);
 }
 
 // Adds the blocks that the tokens from `begin` on have filled to the prefix cache. Every pool files its entry
@@ -214,10 +258,8 @@ void CacheManager::publish(CachedSequence& sequence, int64_t begin) {
   }
 }
 
-// The last block is released first, so that eviction removes a prefix from its end and the start stays
-// usable.
 void CacheManager::release(CachedSequence& sequence) {
-  for (; !sequence.blocks.empty(); sequence.blocks.pop_back()) blocks_.release(sequence.blocks.back());
+  shorten_table(sequence.blocks, 0, blocks_);
   for (int64_t i = std::ssize(sequence.sliding_blocks) - 1; i >= sequence.freed_sliding_blocks; --i) {
     sliding_.release(sequence.sliding_blocks[i]);
   }

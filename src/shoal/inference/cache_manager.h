@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "shoal/core/layout/range.h"
 #include "shoal/inference/block_allocator.h"
 #include "shoal/inference/limits.h"
 
@@ -14,7 +15,7 @@ namespace shoal::inference {
 struct CachedSequence {
   std::vector<int32_t> tokens;
   std::string salt;    // Sequences share a prefix only if their salts are equal.
-  int64_t cached = 0;  // Tokens in the cache, including those of the scheduled batch.
+  int64_t cached = 0;  // Tokens in the cache, including those of the scheduled batch, but no drafted ones.
 
   std::vector<int32_t> blocks;   // For all the tokens, also those that are not yet computed.
   Prefix prefix = kEmptyPrefix;  // Of the full blocks among the cached tokens.
@@ -25,6 +26,7 @@ struct CachedSequence {
   int32_t state = layout::kZeroState;  // The slot of the recurrent state after the cached tokens.
   bool state_is_snapshot = false;      // If so, other sequences may read it, and it must not be overwritten.
   std::vector<int64_t> snapshots;      // The lengths at which snapshots are still to be saved, ascending.
+  int64_t deferred = 0;  // The last cached tokens that the state still lacks; see PagedChunk::replayed.
 
   int64_t length() const { return std::ssize(tokens); }
 };
@@ -39,10 +41,10 @@ class CacheManager {
  public:
   explicit CacheManager(const Limits& limits);
 
-  // Call it once the last batch has run, before scheduling the next. Then call `free_behind_window` for each
-  // running sequence.
+  // Call it once the last batch has run, before scheduling the next. Then call `free_unneeded` for each
+  // running sequence, which frees the blocks behind its window and those of rejected tokens.
   void begin_batch();
-  void free_behind_window(CachedSequence& sequence);
+  void free_unneeded(CachedSequence& sequence);
 
   // Gives a sequence that holds nothing the cached prefix of its first `shareable` tokens, and blocks for the
   // rest. It returns false, and the sequence still holds nothing, unless `headroom` blocks would remain. It
@@ -65,7 +67,20 @@ class CacheManager {
   // appends their chunk to `input`. A chunk may end early to save a snapshot, or because a pool has run out.
   int64_t add_chunk(CachedSequence& sequence, int64_t end, ModelInput& input);
 
+  // Drafted tokens take only blocks that are free, write no state, and enter the prefix cache only once they
+  // are accepted. This lengthens the sequence's chunk, which has one token and this index in `input`, by as
+  // many of `count` drafted tokens as fit. It returns their count.
+  int64_t extend_chunk(CachedSequence& sequence, int64_t count, size_t index, ModelInput& input);
+
+  // Appends a chunk of drafted tokens alone, and returns whether they fit.
+  bool add_draft_chunk(CachedSequence& sequence, layout::Range positions, ModelInput& input);
+
+  // Counts the next drafted token as cached. It must have been computed, and be among the sequence's tokens.
+  void accept(CachedSequence& sequence);
+
   void release(CachedSequence& sequence);
+
+  bool is_recurrent() const { return limits_.cache.states > 0; }
 
   layout::CacheSize in_use() const { return {blocks_.in_use(), sliding_.in_use(), states_.in_use()}; }
 
@@ -79,13 +94,13 @@ class CacheManager {
     std::optional<BlockAllocator::Shared> sliding_block, state;
   };
 
-  bool is_recurrent() const { return limits_.cache.states > 0; }
   bool may_share(const CachedSequence& sequence) const;
   int64_t blocks_behind_window(int64_t cached) const;
   std::vector<Hit> look_up(const CachedSequence& sequence, int64_t shareable) const;
   int64_t usable_blocks(const std::vector<Hit>& hits) const;
   void share(CachedSequence& sequence, std::span<const Hit> hits);
   bool has_room(const CachedSequence& sequence, int64_t headroom) const;
+  int64_t reserve(CachedSequence& sequence, int64_t end);
   void publish(CachedSequence& sequence, int64_t begin);
 
   Limits limits_;

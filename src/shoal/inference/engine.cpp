@@ -10,36 +10,30 @@
 #include "shoal/core/stopwatch.h"
 
 namespace shoal::inference {
-namespace {
 
 using layout::kBlockTokens;
 
-// Keeps one event for each request: its first failure, or else its output. A request's rows are adjacent.
-std::vector<Event> one_for_each_request(const SchedulerOutput& batch, std::vector<Event> events) {
-  std::vector<Event> kept;
-  for (size_t index = 0; index < events.size(); ++index) {
-    if (!kept.empty() && kept.back().request == events[index].request) continue;
-    if (batch.rows[index].yields || events[index].failure) kept.push_back(std::move(events[index]));
-  }
-  return kept;
-}
-
-}  // namespace
-
-Engine::Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
+Engine::Engine(ModelRunner& runner, const EngineConfig& config, std::optional<text::Tokenizer> tokenizer,
                const std::optional<fs::path>& generation_config)
     : runner_(runner),
       context_{.model = runner.info(),
                .defaults = read_model_defaults(runner.info().settings_folder, generation_config,
                                                tokenizer ? tokenizer->end_token() : std::nullopt),
                .tokenizer = std::move(tokenizer),
-               .cache_tokens = limits.cache.blocks * kBlockTokens},
-      cache_size_(limits.cache),
-      scheduler_(limits) {}
+               .cache_tokens = config.limits.cache.blocks * kBlockTokens},
+      cache_size_(config.limits.cache),
+      scheduler_(config.limits) {
+  statistics_.weight_bytes = runner.info().weight_bytes;
+  if (!config.speculation) return;
+  drafter_.emplace(*config.speculation, runner.info());
+  if (const auto& draft = config.speculation->draft_model)
+    statistics_.weight_bytes += draft->info().weight_bytes;
+}
 
 void Engine::load() {
   Stopwatch stopwatch;
   runner_.load(cache_size_);
+  if (drafter_) drafter_->load();
   statistics_.load_seconds = stopwatch.lap();
 }
 
@@ -84,53 +78,110 @@ std::vector<Event> Engine::step() {
   if (is_idle()) return {};
   Stopwatch stopwatch;
   scheduler_.set_weight_version(runner_.weight_version());
-  const SchedulerOutput batch = scheduler_.next_batch();
-  const int64_t positions = context_.model.max_positions;
-  if (std::ranges::max(batch.input.lengths) > positions && !std::exchange(warned_of_length_, true)) {
-    log_warning("a sequence is longer than the ", positions, " tokens that the model was made for");
-  }
+  SchedulerOutput batch = scheduler_.next_batch();
+  warn_if_too_long(std::ranges::max(batch.input.lengths));
+  // A pass with prompt tokens has no arithmetic to spare for drafts.
+  const bool speculates = drafter_ && batch.prompt_tokens == 0;
+  if (speculates) add_drafts(batch);
+  record_cache();
+  const double seconds_before = stopwatch.lap();
   std::vector<Event> events = choose_tokens(batch, runner_.logits(batch.input).contiguous());
-  record(batch, stopwatch.lap());
-  for (const auto& [request, output, failure] : events) {
-    if (output.finish || failure) {
-      cancel(request);
-    } else {
-      scheduler_.extend(request, output.token);
-    }
+  const double seconds = stopwatch.lap();
+  if (speculates) {
+    const int64_t sequences = std::ssize(batch.input.chunks);
+    drafter_->record_pass(sequences, std::ssize(batch.rows), std::ssize(events) - sequences, seconds);
   }
+  record(batch, std::ranges::count_if(events, [](const Event& event) { return !event.failure; }),
+         seconds_before + seconds);
   return events;
 }
 
-std::vector<Event> Engine::choose_tokens(const SchedulerOutput& batch, const at::Tensor& logits) {
+void Engine::add_drafts(SchedulerOutput& batch) {
+  std::vector<Decoding> sequences;
+  sequences.reserve(batch.rows.size());
+  for (const Row& row : batch.rows) {
+    const Reply& reply = replies_.at(row.request);
+    sequences.push_back({row.request, scheduler_.tokens(row.request), reply.tokens_left(),
+                         scheduler_.salt(row.request), &reply});
+  }
+  scheduler_.add_drafts(drafter_->propose(sequences, scheduler_.room_for_drafts(batch)), batch);
+}
+
+// Reads the rows in parallel. At most one of a request's may yield a token.
+std::vector<Event> Engine::read_rows(const SchedulerOutput& batch, const at::Tensor& logits,
+                                     std::span<const int64_t> indices) {
   const int64_t vocabulary_size = context_.model.vocabulary_size;
-  std::vector<Event> events(batch.rows.size());
-  const auto read_row = [&](int64_t index) {
-    const Row& row = batch.rows[index];
-    const std::span values(logits.const_data_ptr<float>() + index * vocabulary_size, vocabulary_size);
+  std::vector<Event> events(indices.size());
+  parallel_for(std::ssize(indices), [&](int64_t i) {
+    const Row& row = batch.rows[indices[i]];
+    const std::span values(logits.const_data_ptr<float>() + indices[i] * vocabulary_size, vocabulary_size);
     Reply& reply = replies_.at(row.request);
-    events[index].request = row.request;
+    events[i].request = row.request;
     try {
       if (row.yields) {
-        events[index].output = reply.next(values, scheduler_.tokens(row.request));
+        events[i].output = reply.next(values, scheduler_.tokens(row.request));
+        events[i].output.cached_tokens = scheduler_.shared_tokens(row.request);
       } else {
         reply.score_prompt(values, scheduler_.tokens(row.request), row.position);
       }
     } catch (const Error& error) {
-      events[index].failure = error.what();
+      events[i].failure = error.what();
     }
-  };
-  // A prompt's log-probabilities are returned with its first output, so they are computed first.
-  for (const bool yielding : {false, true}) {
-    if (!yielding && batch.scored_rows == 0) continue;
-    parallel_for(std::ssize(events), [&](int64_t index) {
-      if (batch.rows[index].yields == yielding) read_row(index);
-    });
-  }
-  return one_for_each_request(batch, std::move(events));
+  });
+  return events;
 }
 
-void Engine::record(const SchedulerOutput& batch, double seconds) {
-  const int64_t generated = std::ssize(batch.rows) - batch.scored_rows;
+// A reply chooses its tokens one by one, just as without a draft. While they equal the drafted ones, the next
+// row holds the logits that the next pass would have given.
+std::vector<Event> Engine::choose_tokens(const SchedulerOutput& batch, const at::Tensor& logits) {
+  std::vector<int64_t> scored, due;
+  for (int64_t index = 0; index < std::ssize(batch.rows); ++index) {
+    if (!batch.rows[index].yields) {
+      scored.push_back(index);
+    } else if (due.empty() || batch.rows[due.back()].request != batch.rows[index].request) {
+      due.push_back(index);
+    }
+  }
+  // A prompt's log-probabilities are returned with its first output, so they are computed first.
+  std::vector<Event> events;
+  for (Event& event : read_rows(batch, logits, scored)) {
+    if (!event.failure || !replies_.contains(event.request)) continue;
+    cancel(event.request);
+    events.push_back(std::move(event));
+  }
+  std::erase_if(due, [&](int64_t index) { return !replies_.contains(batch.rows[index].request); });
+
+  while (!due.empty()) {
+    const std::vector<int64_t> rows = std::exchange(due, {});
+    std::vector<Event> chosen = read_rows(batch, logits, rows);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const auto& [request, output, failure] = events.emplace_back(std::move(chosen[i]));
+      warn_if_too_long(batch.rows[rows[i]].position + 1);
+      if (output.finish || failure) {
+        cancel(request);
+      } else if (scheduler_.extend(request, output.token)) {
+        due.push_back(rows[i] + 1);
+      }
+    }
+    statistics_.accepted_tokens += std::ssize(due);
+  }
+  return events;
+}
+
+void Engine::warn_if_too_long(int64_t length) {
+  const int64_t positions = context_.model.max_positions;
+  if (length > positions && !std::exchange(warned_of_length_, true)) {
+    log_warning("a sequence is longer than the ", positions, " tokens that the model was made for");
+  }
+}
+
+void Engine::record_cache() {
+  const int64_t bytes =
+      context_.model.bytes_of(scheduler_.cache_in_use()) + (drafter_ ? drafter_->cache_bytes() : 0);
+  statistics_.peak_cache_bytes = std::max(statistics_.peak_cache_bytes, bytes);
+}
+
+void Engine::record(const SchedulerOutput& batch, int64_t generated, double seconds) {
   if (batch.prompt_tokens > 0) {
     statistics_.prompt_tokens += batch.prompt_tokens;
     statistics_.prompt_seconds += seconds;
@@ -142,8 +193,7 @@ void Engine::record(const SchedulerOutput& batch, double seconds) {
   statistics_.passes += 1;
   statistics_.preemptions += batch.preemptions;
   statistics_.shared_tokens += batch.shared_tokens;
-  const int64_t cache_bytes = context_.model.bytes_of(scheduler_.cache_in_use());
-  statistics_.peak_cache_bytes = std::max(statistics_.peak_cache_bytes, cache_bytes);
+  statistics_.drafted_tokens += batch.drafted_tokens;
 }
 
 }  // namespace shoal::inference

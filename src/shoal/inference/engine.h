@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "shoal/inference/drafter.h"
 #include "shoal/inference/reply.h"
 #include "shoal/inference/scheduler.h"
 
@@ -25,7 +26,10 @@ struct Statistics {
   int64_t passes = 0;
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
-  int64_t peak_cache_bytes = 0;  // In use, on the largest rank.
+  int64_t drafted_tokens = 0;  // Those that a pass has verified.
+  int64_t accepted_tokens = 0;
+  int64_t weight_bytes = 0;      // These two are of the largest rank, and include a draft model's.
+  int64_t peak_cache_bytes = 0;  // In use.
 };
 
 // What the engine holds now.
@@ -41,7 +45,7 @@ class Engine {
  public:
   // The runner must not be loaded yet, and must outlive the engine. Without a tokenizer, replies have no
   // text. The keys of a `generation_config` file override the model's.
-  Engine(ModelRunner& runner, const Limits& limits, std::optional<text::Tokenizer> tokenizer,
+  Engine(ModelRunner& runner, const EngineConfig& config, std::optional<text::Tokenizer> tokenizer,
          const std::optional<fs::path>& generation_config);
 
   // Call it once, before the first step. Requests may be added earlier, so that bad ones are refused before
@@ -65,8 +69,8 @@ class Engine {
 
   bool is_idle() const { return replies_.empty(); }
 
-  // Runs one forward pass, unless idle. Returns at most one event for each request. An event that finishes or
-  // fails is that request's last.
+  // Runs one forward pass, unless idle. Returns an event for each new token, in order. With speculation a
+  // request may have several. An event that finishes or fails is that request's last.
   std::vector<Event> step();
 
   // Throws if another rank has died. step() notices that too.
@@ -76,14 +80,20 @@ class Engine {
   const Statistics& statistics() const { return statistics_; }
 
  private:
+  void add_drafts(SchedulerOutput& batch);
+  std::vector<Event> read_rows(const SchedulerOutput& batch, const at::Tensor& logits,
+                               std::span<const int64_t> indices);
   std::vector<Event> choose_tokens(const SchedulerOutput& batch, const at::Tensor& logits);
-  void record(const SchedulerOutput& batch, double seconds);
+  void warn_if_too_long(int64_t length);
+  void record_cache();
+  void record(const SchedulerOutput& batch, int64_t generated, double seconds);
 
   ModelRunner& runner_;
   ReplyContext context_;
   std::map<nn::AdapterId, ReplyContext> adapter_contexts_;
   layout::CacheSize cache_size_;
   Scheduler scheduler_;
+  std::optional<Drafter> drafter_;
   std::map<RequestId, Reply> replies_;
   bool warned_of_length_ = false;
   Statistics statistics_;

@@ -42,9 +42,19 @@ int64_t smallest_efficient_batch(const ModelInfo& model) {
                     2 * kFullBatch);
 }
 
-int64_t cache_budget_bytes(const ModelInfo& model, const Resources& rank) {
+// The memory that the weights leave for caches. Weights that do not fit are an InputError.
+int64_t cache_budget_bytes(int64_t weight_bytes, const LimitChoices& choices, const Resources& rank) {
+  if (weight_bytes > rank.memory_bytes) {
+    const std::string shortage =
+        concat("the weights take ", format_bytes(weight_bytes), ", but only ",
+               format_bytes(rank.memory_bytes), " of memory is available; --quantize int4 takes least");
+    // A user who sets the cache size may know of memory that is not counted here, such as swap space.
+    require(choices.cache_tokens.has_value(), shortage,
+            ", and with --kv-cache-tokens they are loaded anyway");
+    log_warning(shortage);
+  }
   constexpr double kShareOfFreeMemory = 0.8;
-  const int64_t free_bytes = std::max<int64_t>(rank.memory_bytes - model.weight_bytes - kWorkingBytes, 0);
+  const int64_t free_bytes = std::max<int64_t>(rank.memory_bytes - weight_bytes - kWorkingBytes, 0);
   return static_cast<int64_t>(kShareOfFreeMemory * free_bytes);
 }
 
@@ -107,27 +117,8 @@ layout::CacheSize choose_spares(const ModelInfo& model) {
   return spare;
 }
 
-}  // namespace
-
-int64_t blocks_in_window(int64_t window) { return ceil_div(window - 1, kBlockTokens) + 1; }
-
-Resources find_resources(int threads, int neighbours, comm::Communicator& world) {
-  const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
-  const int64_t own = gpu ? gpu->available : available_bytes() / neighbours;
-  const int64_t least = -comm::all_reduce_number(world, -own, comm::Reduction::Max, "the free memory");
-  return {.threads = threads, .memory_bytes = least, .on_gpu = gpu.has_value()};
-}
-
-Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank) {
-  if (model.weight_bytes > rank.memory_bytes) {
-    const std::string shortage =
-        concat("the weights take ", format_bytes(model.weight_bytes), ", but only ",
-               format_bytes(rank.memory_bytes), " of memory is available; --quantize int4 takes least");
-    // A user who sets the cache size may know of memory that is not counted here, such as swap space.
-    require(choices.cache_tokens.has_value(), shortage,
-            ", and with --kv-cache-tokens they are loaded anyway");
-    log_warning(shortage);
-  }
+Limits fit_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank,
+                  int64_t cache_bytes) {
   const int64_t smallest = rank.on_gpu ? kGpuBatch : smallest_efficient_batch(model);
   const int64_t largest = std::max(smallest, kFullBatch);
   const auto timely = static_cast<int64_t>(kStepSeconds * kMultipliesPerThreadSecond * rank.threads /
@@ -144,7 +135,6 @@ Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const 
                 .window = model.window,
                 .rope_changes_after = model.rope_changes_after,
                 .rope_change_restarts = model.rope_change_restarts};
-  const int64_t cache_bytes = cache_budget_bytes(model, rank);
   fit_states(model, cache_bytes, limits);
   if (choices.cache_tokens) {
     limits.cache.blocks = ceil_div(*choices.cache_tokens, kBlockTokens);
@@ -153,6 +143,32 @@ Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const 
     fit_blocks(model, cache_bytes - model.bytes_of(limits.cache), limits);
   }
   return limits;
+}
+
+}  // namespace
+
+int64_t blocks_in_window(int64_t window) { return ceil_div(window - 1, kBlockTokens) + 1; }
+
+Resources find_resources(int threads, int neighbours, comm::Communicator& world) {
+  const std::optional<accelerator::DeviceMemory> gpu = accelerator::device_memory();
+  const int64_t own = gpu ? gpu->available : available_bytes() / neighbours;
+  const int64_t least = -comm::all_reduce_number(world, -own, comm::Reduction::Max, "the free memory");
+  return {.threads = threads, .memory_bytes = least, .on_gpu = gpu.has_value()};
+}
+
+Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank) {
+  return fit_limits(model, choices, rank, cache_budget_bytes(model.weight_bytes, choices, rank));
+}
+
+std::pair<Limits, Limits> choose_limits_with_draft(const ModelInfo& model, const ModelInfo& draft,
+                                                   const LimitChoices& choices, const Resources& rank) {
+  constexpr layout::CacheSize kUsualSequence = {256, 256, 1};
+  const int64_t both = cache_budget_bytes(model.weight_bytes + draft.weight_bytes, choices, rank);
+  const double share = static_cast<double>(draft.bytes_of(kUsualSequence)) /
+                       block_cost(model.bytes_of(kUsualSequence) + draft.bytes_of(kUsualSequence));
+  const auto draft_bytes = static_cast<int64_t>(share * both);
+  return {fit_limits(model, choices, rank, both - draft_bytes),
+          fit_limits(draft, choices, rank, draft_bytes)};
 }
 
 }  // namespace shoal::inference

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "shoal/inference/model_runner.h"
 
@@ -14,7 +15,7 @@ struct Limits {
   int64_t sequences;        // Running at once. At most `budget`, so that all can decode in each step.
   int64_t budget;           // The most tokens in a batch that has decoding sequences.
   int64_t prompt_budget;    // The most tokens in a batch of prompts alone, which may be larger.
-  int64_t scored_rows = 1;  // The most rows of logits in a batch for prompts' log-probabilities.
+  int64_t scored_rows = 1;  // The most rows of logits in a batch for scoring prompts or verifying drafts.
   std::optional<int64_t> window;  // This and the next two are as in ModelInfo.
   std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts = false;
@@ -40,5 +41,10 @@ struct Resources {
 Resources find_resources(int threads, int neighbours, comm::Communicator& world);
 
 Limits choose_limits(const ModelInfo& model, const LimitChoices& choices, const Resources& rank);
+
+// The limits of a model and of its draft model, which share the memory. Their caches divide it by the size of
+// a token.
+std::pair<Limits, Limits> choose_limits_with_draft(const ModelInfo& model, const ModelInfo& draft,
+                                                   const LimitChoices& choices, const Resources& rank);
 
 }  // namespace shoal::inference

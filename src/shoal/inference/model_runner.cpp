@@ -33,7 +33,8 @@ Message encode(const ModelInput& input) {
   Message message = {Forward};
   for (const auto* values : lists_of(input)) append(message, *values);
   for (const layout::PagedChunk& chunk : input.chunks) {
-    message.insert(message.end(), {chunk.cached, chunk.count, chunk.read_state, chunk.write_state});
+    message.insert(message.end(),
+                   {chunk.cached, chunk.count, chunk.read_state, chunk.write_state, chunk.replayed});
     append(message, chunk.blocks);
   }
   for (const std::vector<int32_t>& table : input.sliding_blocks) append(message, table);
@@ -51,8 +52,8 @@ ModelInput decode(const Message& message) {
   for (auto* values : lists_of(input)) take(*values);
   while (input.chunks.size() < input.lengths.size()) {
     input.chunks.push_back(
-        {next[0], next[1], {}, static_cast<int32_t>(next[2]), static_cast<int32_t>(next[3])});
-    next += 4;
+        {next[0], next[1], {}, static_cast<int32_t>(next[2]), static_cast<int32_t>(next[3]), next[4]});
+    next += 5;
     take(input.chunks.back().blocks);
   }
   while (next != message.end()) take(input.sliding_blocks.emplace_back());

@@ -65,8 +65,8 @@ struct ModelInfo {
 struct ModelInput {
   std::vector<int64_t> ids;
   std::vector<layout::PagedChunk> chunks;
-  std::vector<int64_t> lengths;  // For each chunk, all the known tokens of its sequence, later ones included.
-  std::vector<int64_t> wanted;   // The indices in `ids` whose logits are needed, ascending.
+  std::vector<int64_t> lengths;         // For each chunk, as in nn::SequenceSpan.
+  std::vector<int64_t> wanted;          // The indices in `ids` whose logits are needed, ascending.
   std::vector<nn::AdapterId> adapters;  // For each chunk. If empty, all use the model's own adapter.
 
   // For each chunk, its block table in the sliding pool. If empty, that pool uses the chunks' own tables.

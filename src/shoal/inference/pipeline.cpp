@@ -39,8 +39,8 @@ Pipeline::Pipeline(const Options& options, std::shared_ptr<comm::Communicator> w
   const int neighbours = rank_from_environment().value_or(RankInfo()).local_size;
   const Resources resources = find_resources(thread_count(), neighbours, *world_);
   on_first_rank([&] {
-    engine_.emplace(runner_, choose_limits(runner_.info(), options.limits, resources), encoder_.tokenizer(),
-                    options.generation_config);
+    engine_.emplace(runner_, configure_engine(runner_.info(), options.limits, options.speculation, resources),
+                    encoder_.tokenizer(), options.generation_config);
     engine_->load();
     return Json();
   });

@@ -19,6 +19,7 @@ class Pipeline {
     std::optional<fs::path> generation_config;   // Its keys override the model's.
     std::optional<int64_t> max_length;           // Prompt plus reply, for calls that give no length.
     LimitChoices limits;
+    SpeculationChoices speculation;
   };
 
   struct Call {

@@ -176,20 +176,27 @@ void Reply::score_prompt(std::span<const float> logits, std::span<const int32_t>
   prompt_scores_[position] = score_token(logits, prompt[position + 1], top_logprobs_);
 }
 
-Output Reply::next(std::span<const float> logits, std::span<const int32_t> history) {
-  Draw draw{.history = history, .generated = generated_, .uniform = key_.uniform(generated_)};
-  if (generated_ < min_tokens_) draw.banned = end_tokens_;
-  if (generated_ == std::ssize(forced_first_)) {
+Draw Reply::draw_after(std::span<const int32_t> history, int64_t generated) const {
+  Draw draw{.history = history, .generated = generated, .uniform = key_.uniform(generated)};
+  if (generated < min_tokens_) draw.banned = end_tokens_;
+  if (generated == std::ssize(forced_first_)) {
     draw.banned.insert(draw.banned.end(), banned_at_start_.begin(), banned_at_start_.end());
   }
-  if (generated_ == 0) draw.forced = forced_first_;
-  if (generated_ + 1 == max_tokens_ && !forced_last_.empty()) draw.forced = forced_last_;
+  if (generated == 0) draw.forced = forced_first_;
+  if (generated + 1 == max_tokens_ && !forced_last_.empty()) draw.forced = forced_last_;
+  if (matcher_ && generated == generated_) draw.allowed = matcher_->allowed();
+  return draw;
+}
+
+int32_t Reply::guess(std::span<const float> logits, std::span<const int32_t> history, int64_t ahead) const {
+  return choose_token(logits, sampling_, draw_after(history, generated_ + ahead));
+}
+
+Output Reply::next(std::span<const float> logits, std::span<const int32_t> history) {
   if (grammar_ && !matcher_) matcher_.emplace(*grammar_, end_tokens_);
-  if (matcher_) {
-    require(matcher_->allows_any(), "the grammar can start only with an end token; name other end tokens");
-    draw.allowed = matcher_->allowed();
-  }
-  const int32_t token = choose_token(logits, sampling_, draw);
+  require(!matcher_ || matcher_->allows_any(),
+          "the grammar can start only with an end token; name other end tokens");
+  const int32_t token = choose_token(logits, sampling_, draw_after(history, generated_));
   ++generated_;
 
   Output output{.token = token,

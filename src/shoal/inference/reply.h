@@ -70,7 +70,14 @@ class Reply {
   // `history` is the prompt and the output so far, and `logits` are those of its last token.
   Output next(std::span<const float> logits, std::span<const int32_t> history);
 
+  int64_t tokens_left() const { return max_tokens_ - generated_; }
+
+  // For a draft model: the token that next() would choose from these logits, with the same random number,
+  // after the `ahead` drafted tokens with which `history` ends. A grammar limits only the first guess.
+  int32_t guess(std::span<const float> logits, std::span<const int32_t> history, int64_t ahead) const;
+
  private:
+  Draw draw_after(std::span<const int32_t> history, int64_t generated) const;
   std::optional<Finish> finish_after(const Output& output) const;
 
   Sampling sampling_;

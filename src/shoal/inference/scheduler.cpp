@@ -11,6 +11,7 @@ RequestId Scheduler::add(std::vector<int32_t> prompt, bool scored, std::string s
   Sequence& sequence = sequences_[id];
   sequence.id = sequence.original = id;
   sequence.tokens = std::move(prompt);
+  sequence.prompt_length = sequence.length();
   sequence.client_salt = std::move(salt);
   sequence.adapter = adapter;
   sequence.unscored.resize(scored ? sequence.length() - 1 : 0);
@@ -42,11 +43,19 @@ void Scheduler::remove(RequestId id) {
   sequences_.erase(id);
 }
 
-void Scheduler::extend(RequestId id, int32_t token) {
+bool Scheduler::extend(RequestId id, int32_t token) {
   Sequence& sequence = sequences_.at(id);
   sequence.decoding = true;
+  sequence.shared_tokens = 0;
   if (limits_.rope_change_restarts && sequence.length() == limits_.rope_changes_after) drop_cache(sequence);
   sequence.tokens.push_back(token);
+  if (sequence.draft.empty() || sequence.draft.front() != token) {
+    sequence.draft.clear();
+    return false;
+  }
+  sequence.draft.pop_front();
+  cache_.accept(sequence);
+  return true;
 }
 
 void Scheduler::set_weight_version(int64_t version) {
@@ -71,7 +80,7 @@ void Scheduler::drop_cache(Sequence& sequence) {
 void Scheduler::grow_running(SchedulerOutput& batch) {
   for (Sequence* sequence : running_) {
     sequence->computed = sequence->cached;
-    cache_.free_behind_window(*sequence);
+    cache_.free_unneeded(*sequence);
   }
   for (size_t index = 0; index < running_.size();) {
     if (cache_.grow(*running_[index])) {
@@ -100,6 +109,7 @@ bool Scheduler::start_next(SchedulerOutput& batch) {
       copies && cache_.copy_last_block(*sibling, sequence, sequence.forked_tokens, batch.input);
   sequence.computed = has_copy ? sequence.cached : 0;
   batch.shared_tokens += sequence.cached;
+  if (sequence.length() == sequence.prompt_length) sequence.shared_tokens = sequence.cached;
   running_.push_back(&sequence);
   waiting_.pop_front();
   return true;
@@ -115,7 +125,8 @@ void Scheduler::add_chunk(Sequence& sequence, int64_t budget, SchedulerOutput& b
   end = begin + cache_.add_chunk(sequence, end, input);
   if (begin == end) return;
   input.ids.insert(input.ids.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
-  input.lengths.push_back(sequence.length());
+  // Unless a change of RoPE restarts the sequence, each token keeps the frequencies that it first had.
+  input.lengths.push_back(limits_.rope_change_restarts ? sequence.length() : sequence.prompt_length);
   input.adapters.push_back(sequence.adapter);
   const auto want = [&](int64_t position, bool yields) {
     input.wanted.push_back(std::ssize(input.ids) - (end - position));
@@ -145,6 +156,34 @@ SchedulerOutput Scheduler::next_batch() {
     add_chunk(*running_.back(), budget, batch);
   }
   return batch;
+}
+
+int64_t Scheduler::room_for_drafts(const SchedulerOutput& batch) const {
+  return std::max<int64_t>(std::min(limits_.budget, limits_.scored_rows) - std::ssize(batch.rows), 0);
+}
+
+void Scheduler::add_drafts(std::span<const std::vector<int32_t>> drafts, SchedulerOutput& batch) {
+  const int64_t room = room_for_drafts(batch);
+  const std::vector<Row> decoding = std::exchange(batch.rows, {});
+  ModelInput& input = batch.input;
+  input.ids.clear();
+  for (size_t index = 0; index < decoding.size(); ++index) {
+    Sequence& sequence = sequences_.at(decoding[index].request);
+    int64_t count = std::min(std::ssize(drafts[index]), room - batch.drafted_tokens);
+    if (limits_.rope_change_restarts && sequence.length() <= *limits_.rope_changes_after) {
+      count = std::min(count, *limits_.rope_changes_after - sequence.length());
+    }
+    count = cache_.extend_chunk(sequence, count, index, input);
+    sequence.draft.assign(drafts[index].begin(), drafts[index].begin() + count);
+    input.ids.push_back(sequence.tokens.back());
+    input.ids.insert(input.ids.end(), sequence.draft.begin(), sequence.draft.end());
+    for (int64_t ahead = 0; ahead <= count; ++ahead) {
+      batch.rows.push_back({sequence.id, decoding[index].position + ahead, /*yields=*/true});
+    }
+    batch.drafted_tokens += count;
+  }
+  input.wanted.resize(input.ids.size());
+  std::iota(input.wanted.begin(), input.wanted.end(), 0);
 }
 
 }  // namespace shoal::inference

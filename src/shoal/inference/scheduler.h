@@ -26,6 +26,7 @@ struct SchedulerOutput {
   int64_t prompt_tokens = 0;  // Includes tokens that are recomputed.
   int64_t shared_tokens = 0;  // Prefix-cache hits of the sequences that start in this batch.
   int64_t preemptions = 0;
+  int64_t drafted_tokens = 0;
 };
 
 // Continuous batching with chunked prefill (Dynamic SplitFuse). It uses no tensors. A batch holds one token
@@ -62,9 +63,24 @@ class Scheduler {
   // The batch is empty only if there are no sequences. The caller runs it, and then extends or removes each
   // sequence that yields a token. A chunk may read blocks that an earlier chunk of the same batch writes.
   SchedulerOutput next_batch();
-  void extend(RequestId id, int32_t token);
+
+  // How many drafted tokens a batch that only decodes can take.
+  int64_t room_for_drafts(const SchedulerOutput& batch) const;
+
+  // Gives each sequence of such a batch as much of its draft as fits, with a row for each drafted token. It
+  // preempts nothing.
+  void add_drafts(std::span<const std::vector<int32_t>> drafts, SchedulerOutput& batch);
+
+  // Returns whether the token is the next of the sequence's draft. If so, the batch's next row yields another
+  // token, and the caller extends or removes the sequence again. If not, its remaining rows mean nothing.
+  bool extend(RequestId id, int32_t token);
 
   std::span<const int32_t> tokens(RequestId id) const { return sequences_.at(id).tokens; }
+  std::string_view salt(RequestId id) const { return sequences_.at(id).salt; }
+
+  // The tokens of its prompt that were found in the prefix cache, or 0 once it has been extended.
+  int64_t shared_tokens(RequestId id) const { return sequences_.at(id).shared_tokens; }
+
   int64_t running() const { return std::ssize(running_); }
   int64_t waiting() const { return std::ssize(waiting_); }
   layout::CacheSize cache_in_use() const { return cache_.in_use(); }
@@ -75,12 +91,15 @@ class Scheduler {
     RequestId id;
     std::string client_salt;
     nn::AdapterId adapter;
-    RequestId original;         // The sequence that it is a fork of, or else itself.
+    RequestId original;  // The sequence that it is a fork of, or else itself.
+    int64_t prompt_length;
+    int64_t shared_tokens = 0;
     int64_t forked_tokens = 0;  // Those at its start that a fork need not compute.
     int64_t computed = 0;       // At least so many of its tokens are in its blocks before this batch runs.
     bool decoding = false;
     bool generates = true;
     std::deque<int64_t> unscored;  // The positions of the prompt whose logits are still needed, ascending.
+    std::deque<int32_t> draft;     // The batch's drafted tokens that are neither accepted nor rejected yet.
 
     int64_t first_wanted() const { return unscored.empty() ? length() - 1 : unscored.front(); }
     int64_t last_wanted() const { return generates ? length() - 1 : unscored.back(); }

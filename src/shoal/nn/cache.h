@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "shoal/backend/ops/paged_attention.h"
+#include "shoal/backend/ops/recurrent_states.h"
 
 // What the layers remember about earlier tokens during generation. A new kind of cache or state is a new
 // member of these two types; the inference engine sees only the three pools of layout::CacheSize.
@@ -53,18 +54,20 @@ class Cache {
   // fp32 [slots, values], with contiguous rows that start on cache lines. A slot is uninitialized until a
   // chunk writes it.
   const at::Tensor& states(int64_t layer) const { return states_.at(layer); }
+  ops::DeferredTokens& deferred_tokens(int64_t layer) { return deferred_tokens_[layer]; }
 
  private:
   std::map<CacheSpec::KeysAndValues, ops::KvCache> kv_pages_;
   std::map<int64_t, KvSlot> kv_slots_;
   std::map<int64_t, at::Tensor> states_;
+  std::map<int64_t, ops::DeferredTokens> deferred_tokens_;
 };
 
 // In generation, where the cache holds each sequence's earlier tokens, and where the new ones go.
 struct AttentionMetadata {
   Cache& cache;
   std::span<const layout::PagedChunk> chunks;
-  std::span<const int64_t> lengths;  // Each sequence's length, including prompt tokens not yet computed.
+  std::span<const int64_t> lengths;  // For each chunk, as in SequenceSpan.
   const ops::DeviceChunks* on_device = nullptr;
 
   // The keys and values of rows without an adapter are rounded to this dtype. Adapters make the cache fp32,

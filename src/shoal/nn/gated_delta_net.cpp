@@ -61,15 +61,27 @@ at::Tensor GatedDeltaNet::forward(const at::Tensor& x, const ForwardContext& con
   ops::DeltaRule rule{.heads = heads_, .a = a, .b = b, .a_log = local(a_log_), .dt_bias = local(dt_bias_)};
   at::Tensor mixed;
   if (context.is_generation()) {
-    const AttentionMetadata& metadata = *context.attention_metadata;
-    const at::Tensor& slots = metadata.cache.states(layer_);
-    rule.qkv = ops::causal_conv(qkv, conv_weight, {slots.slice(1, heads_.state_size()), metadata.chunks});
-    mixed = ops::gated_delta_rule(rule, {slots.slice(1, 0, heads_.state_size()), metadata.chunks});
+    mixed = mix_cached(rule, {qkv, a, b}, conv_weight, *context.attention_metadata);
   } else {
     rule.qkv = ops::causal_conv(qkv, conv_weight, context.offsets);
     mixed = ops::gated_delta_rule(rule, context.offsets);
   }
   return output_(gate({z, norm_(mixed, context)}, ops::Activation::Silu), context)[0];
+}
+
+// `inputs` are the convolution's input, a and b.
+at::Tensor GatedDeltaNet::mix_cached(ops::DeltaRule rule, const ops::Tensors& inputs,
+                                     const at::Tensor& conv_weight, const AttentionMetadata& metadata) const {
+  const at::Tensor& slots = metadata.cache.states(layer_);
+  const auto advance = [&](std::span<const layout::PagedChunk> chunks, const ops::Tensors& rows) {
+    rule.qkv = ops::causal_conv(rows[0], conv_weight, {slots.slice(1, heads_.state_size()), chunks});
+    rule.a = rows[1];
+    rule.b = rows[2];
+    return ops::gated_delta_rule(rule, {slots.slice(1, 0, heads_.state_size()), chunks});
+  };
+  const auto replay = metadata.cache.deferred_tokens(layer_).exchange(metadata.chunks, inputs);
+  if (!replay.chunks.empty()) advance(replay.chunks, replay.inputs);
+  return advance(metadata.chunks, inputs);
 }
 
 GatedDeltaNet::Projections GatedDeltaNet::project(const at::Tensor& x, const ForwardContext& context) const {

@@ -36,6 +36,8 @@ class GatedDeltaNet final : public Module {
   };
 
   Projections project(const at::Tensor& x, const ForwardContext& context) const;
+  at::Tensor mix_cached(ops::DeltaRule rule, const ops::Tensors& inputs, const at::Tensor& conv_weight,
+                        const AttentionMetadata& metadata) const;
   at::Tensor local_conv_weight(const ForwardContext& context) const;
   void describe_memory(Description& description) const;
 

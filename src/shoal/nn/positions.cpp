@@ -212,10 +212,13 @@ ops::Rotation Rope::rotation(std::span<const SequenceSpan> spans) const {
   std::vector<float> cosines, sines, frequencies(pairs_);
   const auto attention_factor = static_cast<float>(scaling_.attention_factor);
   for (const SequenceSpan& span : spans) {
-    for (int64_t pair = 0; pair < pairs_; ++pair) {
-      frequencies[pair] = static_cast<float>(scaling_.frequency(pair, span.length));
-    }
     for (int64_t position = span.positions.begin; position < span.positions.end; ++position) {
+      if (position == span.positions.begin || position >= span.length) {
+        for (int64_t pair = 0; pair < pairs_; ++pair) {
+          frequencies[pair] =
+              static_cast<float>(scaling_.frequency(pair, std::max(span.length, position + 1)));
+        }
+      }
       for (const float frequency : frequencies) {
         // The product is taken in fp32, as in the training of these models.
         const float angle = static_cast<float>(position) * frequency;

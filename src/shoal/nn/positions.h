@@ -16,7 +16,9 @@ namespace shoal::nn {
 // The part of one sequence that is in a batch. In training that is all of it, or all after a shared prefix.
 struct SequenceSpan {
   layout::Range positions;
-  int64_t length;  // The sequence's length so far, including prompt tokens that come in later batches.
+  // The sequence's length, including prompt tokens that come in later batches. A token beyond it is rotated
+  // as if it were the last, as it is when tokens are generated one at a time.
+  int64_t length;
 };
 
 // The defaults and spellings of RoPE's settings that differ between families.

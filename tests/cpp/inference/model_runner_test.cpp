@@ -90,7 +90,7 @@ std::vector<Continuation> generate(Engine& engine, const std::vector<nn::Adapter
 struct LoadedEngine : Engine {
   // The small budget splits prompts, so that some passes want no logits of some sequences.
   explicit LoadedEngine(ModelRunner& runner)
-      : Engine(runner, {.cache = {40}, .spare = {40}, .sequences = 8, .budget = 50, .prompt_budget = 50},
+      : Engine(runner, {{.cache = {40}, .spare = {40}, .sequences = 8, .budget = 50, .prompt_budget = 50}},
                std::nullopt, std::nullopt) {
     load();
   }

@@ -97,17 +97,26 @@ class PretendModel {
 
   void run_recurrent_layer(const layout::PagedChunk& chunk, const std::vector<uint64_t>& keys) {
     ASSERT_EQ(chunk.read_state == layout::kZeroState, chunk.cached == 0);
+    if (chunk.replayed > 0) {
+      ASSERT_EQ(states_[chunk.read_state], keys[chunk.cached - chunk.replayed - 1]);
+      states_[chunk.read_state] = replayable_.at(chunk.read_state).at(chunk.replayed - 1);
+    }
     if (chunk.cached > 0) ASSERT_EQ(states_[chunk.read_state], keys[chunk.cached - 1]) << "the wrong state";
     ASSERT_LT(chunk.write_state, limits_.cache.states);
-    states_[chunk.write_state] = keys.back();
+    if (chunk.write_state == layout::kDiscardedState) {
+      deferred_[chunk.read_state].assign(keys.begin() + chunk.cached, keys.end());
+    } else {
+      states_[chunk.write_state] = keys.back();
+    }
   }
 
   void check_states(const inference::ModelInput& input) {
     read_sliding_.clear();
+    replayable_ = std::exchange(deferred_, {});
     if (limits_.cache.states == 0) return;
     for (const layout::PagedChunk& writer : input.chunks) {
       for (const layout::PagedChunk& other : input.chunks) {
-        if (&other == &writer) continue;
+        if (&other == &writer || writer.write_state == layout::kDiscardedState) continue;
         EXPECT_NE(other.read_state, writer.write_state);
         EXPECT_NE(other.write_state, writer.write_state);
       }
@@ -122,7 +131,8 @@ class PretendModel {
 
   Limits limits_;
   std::map<int64_t, uint64_t> cache_, sliding_cache_, states_;
-  std::set<int64_t> read_sliding_;  // In this batch.
+  std::set<int64_t> read_sliding_;                                  // In this batch.
+  std::map<int32_t, std::vector<uint64_t>> deferred_, replayable_;  // By slot, from this batch and the last.
 };
 
 // Requests that arrive, share prefixes and are cancelled at random, under random limits.
@@ -148,6 +158,8 @@ class Simulation {
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
   int64_t copies = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
 
  private:
   struct Live {
@@ -202,12 +214,28 @@ class Simulation {
     live_.erase(id);
   }
 
+  // Most drafts are right up to some token. They may be longer than the batch or the cache allows.
+  void add_drafts(SchedulerOutput& batch) {
+    std::vector<Tokens> drafts;
+    for (const Row& row : batch.rows) {
+      const Live& live = live_.at(row.request);
+      Tokens tokens = live.tokens;
+      for (int64_t count = between(0, 8); count > 0; --count) {
+        tokens.push_back(model_.next_alone(tokens, live.adapter) + (between(0, 5) == 0 ? 1 : 0));
+      }
+      drafts.emplace_back(tokens.begin() + std::ssize(live.tokens), tokens.end());
+    }
+    scheduler_.add_drafts(drafts, batch);
+    drafted_tokens += batch.drafted_tokens;
+    EXPECT_LE(std::ssize(batch.rows), batch.drafted_tokens > 0 ? limits_.scored_rows : limits_.sequences);
+  }
+
   void check_budget(const SchedulerOutput& batch) const {
     const int64_t tokens = std::ssize(batch.input.ids);
     EXPECT_GT(tokens, 0) << "deadlock";
     EXPECT_LE(tokens, batch.prompt_tokens == tokens ? limits_.prompt_budget : limits_.budget);
     const int64_t yielding = std::ranges::count(batch.rows, true, &Row::yields);
-    EXPECT_LE(yielding, limits_.sequences);
+    EXPECT_LE(yielding - batch.drafted_tokens, limits_.sequences);
     EXPECT_LE(std::ssize(batch.rows) - yielding, limits_.scored_rows);
   }
 
@@ -216,7 +244,8 @@ class Simulation {
       scheduler_.set_weight_version(++model_.weight_version);
       passes_without_oldest_ = 0;
     }
-    const SchedulerOutput batch = scheduler_.next_batch();
+    SchedulerOutput batch = scheduler_.next_batch();
+    if (batch.prompt_tokens == 0 && between(0, 3) == 0) add_drafts(batch);
     check_budget(batch);
     preemptions += batch.preemptions;
     shared_tokens += batch.shared_tokens;
@@ -231,8 +260,10 @@ class Simulation {
 
     const Tokens next = model_.run(batch.input);
     ASSERT_EQ(next.size(), batch.rows.size());
+    std::optional<RequestId> finished;  // Its remaining rows are of rejected tokens.
     for (size_t row = 0; row < next.size(); ++row) {
       const auto [request, position, yields] = batch.rows[row];
+      if (request == finished) continue;
       Live& live = live_.at(request);
       ASSERT_EQ(position, live.next_row++);
       ASSERT_EQ(yields, position + 1 == std::ssize(live.tokens));
@@ -242,9 +273,12 @@ class Simulation {
       live.tokens.push_back(next[row]);
       if (std::ssize(live.tokens) == live.final_length) {
         remove(request);
-      } else {
-        scheduler_.extend(request, next[row]);
+      } else if (scheduler_.extend(request, next[row])) {
+        ++accepted_tokens;
+        ASSERT_EQ(batch.rows.at(row + 1).request, request);
+        continue;
       }
+      finished = request;
     }
   }
 
@@ -262,6 +296,8 @@ TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
   int64_t preemptions = 0;
   int64_t shared_tokens = 0;
   int64_t copies = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
   for (int seed = 0; seed < 700 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(seed);
@@ -269,10 +305,14 @@ TEST(Scheduler, GivesEverySequenceItsSoloTokens) {
     preemptions += simulation.preemptions;
     shared_tokens += simulation.shared_tokens;
     copies += simulation.copies;
+    drafted_tokens += simulation.drafted_tokens;
+    accepted_tokens += simulation.accepted_tokens;
   }
   EXPECT_GT(preemptions, 50);
   EXPECT_GT(shared_tokens, 10000);
   EXPECT_GT(copies, 50);
+  EXPECT_GT(accepted_tokens, 10000);
+  EXPECT_GT(drafted_tokens - accepted_tokens, 10000);
 }
 
 TEST(Scheduler, ComputesAPromptOnceForItsForks) {
@@ -394,6 +434,23 @@ TEST(Scheduler, FreesBlocksBehindTheWindowAndStillSharesAConversation) {
   scheduler.remove(id);
   EXPECT_EQ(run_prompt(scheduler, joined(Tokens(800, 1), 30, 2)), 784);
   EXPECT_EQ(run_prompt(scheduler, joined(Tokens(300, 1), 30, 2)), 0);
+}
+
+TEST(Scheduler, SharesAcceptedTokensAndNoRejectedOne) {
+  Limits limits = kRoomy;
+  limits.budget = limits.scored_rows = 50;
+  Scheduler scheduler(limits);
+  const RequestId id = scheduler.add(Tokens(9, 1));
+  scheduler.next_batch();
+  scheduler.extend(id, 1);
+  SchedulerOutput batch = scheduler.next_batch();
+  scheduler.add_drafts(std::vector<Tokens>{Tokens(30, 1)}, batch);
+  for (int accepted = 0; accepted < 21; ++accepted) EXPECT_TRUE(scheduler.extend(id, 1));
+  EXPECT_FALSE(scheduler.extend(id, 2));
+  scheduler.next_batch();
+  EXPECT_EQ(scheduler.cache_in_use().blocks, 2);
+  scheduler.remove(id);
+  EXPECT_EQ(run_prompt(scheduler, Tokens(40, 1)), 16);
 }
 
 TEST(Scheduler, ReportsTheUsageOfTheFullerPool) {
@@ -529,6 +586,16 @@ TEST(Limits, HoldAWholeContextThatWouldNotFitWithoutFreeing) {
 TEST(Limits, KeepNoMoreSparesForAWindowThatNoSequenceOutgrows) {
   const inference::ModelInfo& model = kRealModels.at("Phi-3-mini-128k");
   EXPECT_LE(model.bytes_of(limits_within(model, 20 * kGiB).spare), 32 * kMiB);
+}
+
+TEST(Limits, CountADraftModel) {
+  const inference::ModelInfo model = facts_of(kGiB, kGiB), draft = model_with_cache({24}, std::nullopt, 8192);
+  const auto [own, drafts] =
+      choose_limits_with_draft(model, draft, {}, {.threads = 2, .memory_bytes = 14 * kGiB});
+  EXPECT_LE(model.bytes_of(own.cache) + draft.bytes_of(drafts.cache), 8 * kGiB);
+  EXPECT_GE(drafts.cache.blocks, own.cache.blocks * 9 / 10);
+  EXPECT_THROW(choose_limits_with_draft(model, draft, {}, {.threads = 2, .memory_bytes = 3 * kGiB}),
+               InputError);
 }
 
 TEST(Limits, KeepWhatTheUserChose) {

@@ -298,7 +298,8 @@ def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path):
     replies, seen = answers(rows[::-1])
     assert replies == solo[::-1]
     assert seen["prompt_tokens"] + seen["shared_tokens"] == sum(len(row["input_ids"]) for row in rows)
-    assert seen["preemptions"] == 0 and all(value > 0 for key, value in seen.items() if key != "preemptions")
+    assert seen.pop("preemptions") == 0 and seen.pop("drafted_tokens") >= seen.pop("accepted_tokens")
+    assert all(value > 0 for value in seen.values())
 
 
 @pytest.mark.parametrize("family", ["qwen", "llama2", "metaspace_decoder"])

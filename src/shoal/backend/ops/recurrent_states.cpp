@@ -3,40 +3,64 @@
 #include "shoal/backend/accelerator/device.h"
 
 namespace shoal::ops {
-namespace {
-
-at::Tensor slot_numbers(std::span<const layout::PagedChunk> chunks, std::span<const int64_t> listed,
-                        int32_t layout::PagedChunk::* slot) {
-  std::vector<int64_t> numbers;
-  numbers.reserve(listed.size());
-  for (const int64_t chunk : listed) numbers.push_back(chunks[chunk].*slot);
-  return accelerator::upload(numbers);
-}
-
-}  // namespace
 
 std::vector<kernels::SequenceState> RecurrentStates::sequences() const {
-  auto* first = static_cast<float*>(slots.data_ptr());
+  const auto state_in = [&](int32_t slot) {
+    return slot < 0 ? nullptr : static_cast<float*>(slots.data_ptr()) + slot * slots.stride(0);
+  };
   std::vector<kernels::SequenceState> result;
   result.reserve(chunks.size());
   for (const layout::PagedChunk& chunk : chunks) {
     const int64_t begin = result.empty() ? 0 : result.back().end;
-    result.push_back(
-        {begin, begin + chunk.count,
-         chunk.read_state == layout::kZeroState ? nullptr : first + chunk.read_state * slots.stride(0),
-         first + chunk.write_state * slots.stride(0)});
+    result.push_back({begin, begin + chunk.count, state_in(chunk.read_state), state_in(chunk.write_state)});
   }
   return result;
 }
 
 at::Tensor RecurrentStates::read(std::span<const int64_t> listed) const {
-  const at::Tensor numbers = slot_numbers(chunks, listed, &layout::PagedChunk::read_state);
+  std::vector<int64_t> sources;
+  sources.reserve(listed.size());
+  for (const int64_t chunk : listed) sources.push_back(chunks[chunk].read_state);
+  const at::Tensor numbers = accelerator::upload(sources);
   return slots.index_select(0, numbers.clamp_min(0))
       .masked_fill_(numbers.eq(layout::kZeroState).unsqueeze(1), 0);
 }
 
 void RecurrentStates::write(std::span<const int64_t> listed, const at::Tensor& states) const {
-  slots.index_copy_(0, slot_numbers(chunks, listed, &layout::PagedChunk::write_state), states);
+  std::vector<int64_t> kept, destinations;
+  for (int64_t row = 0; row < std::ssize(listed); ++row) {
+    if (chunks[listed[row]].write_state == layout::kDiscardedState) continue;
+    kept.push_back(row);
+    destinations.push_back(chunks[listed[row]].write_state);
+  }
+  if (kept.empty()) return;
+  slots.index_copy_(
+      0, accelerator::upload(destinations),
+      kept.size() == listed.size() ? states : states.index_select(0, accelerator::upload(kept)));
+}
+
+DeferredTokens::Replay DeferredTokens::exchange(std::span<const layout::PagedChunk> chunks,
+                                                const std::vector<at::Tensor>& inputs) {
+  Replay replay;
+  std::vector<int64_t> accepted;
+  std::map<int32_t, int64_t> first_rows;
+  int64_t first_row = 0;
+  for (const layout::PagedChunk& chunk : chunks) {
+    const int32_t slot = chunk.read_state;
+    if (chunk.replayed > 0) {
+      replay.chunks.push_back({.count = chunk.replayed, .read_state = slot, .write_state = slot});
+      for (int64_t i = 0; i < chunk.replayed; ++i) accepted.push_back(first_rows_.at(slot) + i);
+    }
+    if (chunk.write_state == layout::kDiscardedState) first_rows[slot] = first_row;
+    first_row += chunk.count;
+  }
+  if (!accepted.empty()) {
+    const at::Tensor rows = accelerator::upload(accepted);
+    for (const at::Tensor& input : inputs_) replay.inputs.push_back(input.index_select(0, rows));
+  }
+  inputs_ = first_rows.empty() ? std::vector<at::Tensor>() : inputs;
+  first_rows_ = std::move(first_rows);
+  return replay;
 }
 
 std::vector<kernels::SequenceState> sequences_between(std::span<const int64_t> offsets) {

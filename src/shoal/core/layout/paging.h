@@ -11,6 +11,9 @@ inline constexpr int64_t kBlockTokens = 16;
 // In place of a slot: the state of zeros with which a sequence starts.
 inline constexpr int32_t kZeroState = -1;
 
+// In place of a slot to write: the state after the chunk is not kept.
+inline constexpr int32_t kDiscardedState = -2;
+
 // The consecutive tokens of one sequence that are scheduled in one forward pass. Their cached prefix may
 // include blocks that an earlier chunk of the same batch writes.
 struct PagedChunk {
@@ -25,6 +28,10 @@ struct PagedChunk {
   // tokens to a slot that may be the same. No chunk reads a slot that another chunk of its batch writes.
   int32_t read_state = kZeroState;
   int32_t write_state = 0;
+
+  // A state cannot be cut back, so a chunk with drafted tokens discards its state. The sequence's chunk in
+  // the very next pass then says how many of that chunk's tokens were accepted, and they are applied first.
+  int64_t replayed = 0;
 };
 
 // The sizes of the cache's three pools. Each numbers its blocks or slots from 0.

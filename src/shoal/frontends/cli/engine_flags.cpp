@@ -24,6 +24,16 @@ void add_engine_flags(CLI::App& group, EngineFlags& command) {
       ->check(at_least(1));
   group.add_option("--max-batch-tokens", command.limits.batch_tokens, "The tokens of one pass")
       ->check(at_least(1));
+  // This uses a callback, because CLI11 would treat an empty value as absent.
+  const auto set_method = [&command](const std::string& method) { command.speculation.method = method; };
+  group
+      .add_option_function<std::string>(
+          "--speculate", set_method,
+          "Draft tokens from the prompt, as the CPU does by default, or with a model")
+      ->type_name("ngram|MODEL|off");
+  group
+      .add_option("--draft-tokens", command.speculation.draft_tokens, "A fixed length; by default it adapts")
+      ->check(between(1, inference::kMostDraftTokens));
 }
 
 void lead_or_follow(const EngineFlags& command, const std::vector<std::string>& arguments,

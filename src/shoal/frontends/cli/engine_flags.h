@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "shoal/inference/limits.h"
+#include "shoal/inference/engine_config.h"
 
 // The flags and startup code that `shoal generate` and `shoal serve` share.
 namespace shoal::cli {
@@ -12,10 +12,16 @@ namespace shoal::cli {
 struct EngineFlags {
   inference::ModelRunnerOptions model;
   inference::LimitChoices limits;
+  inference::SpeculationChoices speculation;
   std::optional<fs::path> generation_config;
   std::optional<int> ranks;
   std::optional<int> threads;
   bool print_plan = false;
+
+  inference::EngineConfig configure(const inference::ModelInfo& info,
+                                    const inference::Resources& rank) const {
+    return inference::configure_engine(info, limits, speculation, rank);
+  }
 };
 
 void add_engine_flags(CLI::App& group, EngineFlags& command);

@@ -117,7 +117,9 @@ void add_eval(CLI::App& app, const std::vector<std::string>& arguments) {
       ->type_name("N|SHARE");
   flags.option_defaults()->group("Engine");
   add_engine_flags(flags, command->engine);
-  flags.remove_option(flags.get_option("--generation-config"));  // Nothing is generated.
+  for (const char* name : {"--generation-config", "--speculate", "--draft-tokens"}) {
+    flags.remove_option(flags.get_option(name));  // Nothing is generated.
+  }
   flags.callback([command, arguments] { run(*command, arguments); });
 }
 

@@ -97,8 +97,7 @@ class Generation {
         model_(runner.info()),
         encoder_(model_.text_folder, command.chat_template),
         tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
-        engine_(runner, inference::choose_limits(model_, command.engine.limits, rank), tokenizer_,
-                command.engine.generation_config),
+        engine_(runner, command.engine.configure(model_, rank), tokenizer_, command.engine.generation_config),
         printer_(command.json ? ReplyPrinter::Form::Json
                               : (tokenizer_ ? ReplyPrinter::Form::Text : ReplyPrinter::Form::Ids)) {
     if (!command.json_schema) return;
@@ -147,14 +146,17 @@ class Generation {
     log_info("prompts: ", count_and_rate(seen.prompt_tokens, seen.prompt_tokens, seen.prompt_seconds),
              seen.shared_tokens > 0 ? concat(" and ", seen.shared_tokens, " from the cache") : "",
              "; generated: ", count_and_rate(seen.generated_tokens, seen.decode_tokens, seen.decode_seconds),
+             seen.accepted_tokens > 0 ? concat(", ", seen.accepted_tokens, " of them drafted") : "",
              "; pre-emptions: ", seen.preemptions);
     if (!stats_file_) return;
-    const Json stats = {{"load_seconds", seen.load_seconds},         {"prompt_tokens", seen.prompt_tokens},
-                        {"prompt_seconds", seen.prompt_seconds},     {"decode_tokens", seen.decode_tokens},
-                        {"decode_seconds", seen.decode_seconds},     {"passes", seen.passes},
-                        {"preemptions", seen.preemptions},           {"shared_tokens", seen.shared_tokens},
-                        {"peak_cache_bytes", seen.peak_cache_bytes}, {"weight_bytes", model_.weight_bytes},
-                        {"peak_memory_bytes", memory_.bytes()}};
+    const Json stats = {
+        {"load_seconds", seen.load_seconds},         {"prompt_tokens", seen.prompt_tokens},
+        {"prompt_seconds", seen.prompt_seconds},     {"decode_tokens", seen.decode_tokens},
+        {"decode_seconds", seen.decode_seconds},     {"passes", seen.passes},
+        {"preemptions", seen.preemptions},           {"shared_tokens", seen.shared_tokens},
+        {"peak_cache_bytes", seen.peak_cache_bytes}, {"weight_bytes", seen.weight_bytes},
+        {"drafted_tokens", seen.drafted_tokens},     {"accepted_tokens", seen.accepted_tokens},
+        {"peak_memory_bytes", memory_.bytes()}};
     stats_file_->write(stats.dump() + "\n");
   }
 

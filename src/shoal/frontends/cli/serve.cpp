@@ -139,12 +139,12 @@ void run(const ServeCommand& command, const std::vector<std::string>& arguments)
     launch::catch_stop_signals();
     std::cout << "listening on " << url << '\n' << std::flush;
   };
-  lead_or_follow(
-      command.engine, arguments, [&](inference::ModelRunner& runner, const inference::Resources& rank) {
-        const inference::Limits limits = inference::choose_limits(runner.info(), command.engine.limits, rank);
-        if constexpr (SHOAL_HAS_BOOST)
-          serve::run_server(options, runner, limits, announce, launch::stop_requested);
-      });
+  lead_or_follow(command.engine, arguments,
+                 [&](inference::ModelRunner& runner, const inference::Resources& rank) {
+                   const inference::EngineConfig config = command.engine.configure(runner.info(), rank);
+                   if constexpr (SHOAL_HAS_BOOST)
+                     serve::run_server(options, runner, config, announce, launch::stop_requested);
+                 });
 }
 
 }  // namespace

@@ -25,7 +25,8 @@ Generator::Generator(const Ranks& ranks, const Options& options)
                          .dtype = options.dtype,
                          .quantize = options.quantize,
                          .generation_config = options.generation_config,
-                         .limits = {options.kv_cache_tokens, options.max_batch_tokens}},
+                         .limits = {options.kv_cache_tokens, options.max_batch_tokens},
+                         .speculation = {options.speculate}},
                         ranks.world_}}) {}
 
 Generator::Generator(Generator&&) noexcept = default;

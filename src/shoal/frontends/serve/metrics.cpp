@@ -81,6 +81,8 @@ std::string Metrics::text(int64_t queued) const {
       single("prompt_tokens_total", prompt_tokens_, "In the prompts of accepted sequences") +
       single("prefix_cache_hits_total", statistics_.shared_tokens, "Prompt tokens found in the cache") +
       single("generation_tokens_total", statistics_.generated_tokens, "Tokens generated") +
+      single("drafted_tokens_total", statistics_.drafted_tokens, "Drafted tokens that were verified") +
+      single("accepted_tokens_total", statistics_.accepted_tokens, "Drafted tokens that were right") +
       single("num_preemptions_total", statistics_.preemptions, "Times that a sequence gave up its cache");
 
   text += heading("sequences_finished_total", "counter", "Sequences that have ended");

@@ -47,8 +47,8 @@ int64_t resolve_max_length(std::optional<int64_t> asked, const inference::ReplyC
 }  // namespace
 
 ServedModels::ServedModels(const ModelChoices& choices, inference::ModelRunner& runner,
-                           const inference::Limits& limits, int64_t max_sequences)
-    : engine_(runner, limits,
+                           const inference::EngineConfig& config, int64_t max_sequences)
+    : engine_(runner, config,
               find_tokenizer(encoders_.emplace_back(runner.info().text_folder, choices.chat_template),
                              runner.info().text_folder),
               choices.generation_config) {

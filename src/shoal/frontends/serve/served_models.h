@@ -22,8 +22,8 @@ struct ModelChoices {
 class ServedModels {
  public:
   // The engine is not loaded yet.
-  ServedModels(const ModelChoices& choices, inference::ModelRunner& runner, const inference::Limits& limits,
-               int64_t max_sequences);
+  ServedModels(const ModelChoices& choices, inference::ModelRunner& runner,
+               const inference::EngineConfig& config, int64_t max_sequences);
 
   inference::Engine& engine() { return engine_; }
 

@@ -14,7 +14,8 @@ constexpr auto kShutdownGraceAfterFailure = 500ms;
 
 }  // namespace
 
-void run_server(const ServerOptions& options, inference::ModelRunner& runner, const inference::Limits& limits,
+void run_server(const ServerOptions& options, inference::ModelRunner& runner,
+                const inference::EngineConfig& config,
                 const std::function<void(const std::string&)>& on_ready,
                 const std::function<bool()>& must_stop) {
   HttpServer http(options.http);
@@ -22,7 +23,7 @@ void run_server(const ServerOptions& options, inference::ModelRunner& runner, co
   if (!http.is_loopback() && options.routes.api_keys.empty()) {
     log_warning("anyone who can reach ", http.url(), " can use the model; give --api-keys");
   }
-  ServedModels models(options.models, runner, limits, options.max_queue);
+  ServedModels models(options.models, runner, config, options.max_queue);
   inference::Engine& engine = models.engine();
   Metrics metrics(engine.context().cache_tokens);
   EngineLoop loop(engine, metrics, options.max_queue);

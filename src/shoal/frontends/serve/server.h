@@ -6,7 +6,7 @@
 
 #include "shoal/frontends/serve/http.h"
 #include "shoal/frontends/serve/routes.h"
-#include "shoal/inference/limits.h"
+#include "shoal/inference/engine_config.h"
 
 namespace shoal::serve {
 
@@ -21,7 +21,8 @@ struct ServerOptions {
 // Loads the model, calls `on_ready` with the URL, serves until `must_stop`, and then finishes the accepted
 // requests. The calling thread runs the engine. If the engine fails, every request fails and this call
 // throws.
-void run_server(const ServerOptions& options, inference::ModelRunner& runner, const inference::Limits& limits,
+void run_server(const ServerOptions& options, inference::ModelRunner& runner,
+                const inference::EngineConfig& config,
                 const std::function<void(const std::string&)>& on_ready,
                 const std::function<bool()>& must_stop);
 

@@ -8,7 +8,7 @@ namespace shoal::kernels {
 struct SequenceState {
   int64_t begin = 0, end = 0;
   const float* before = nullptr;  // Null stands for zeros.
-  float* after = nullptr;         // It may be the same memory as `before`. Null in training.
+  float* after = nullptr;         // It may be the same memory as `before`. Null if it is not kept.
 };
 
 }  // namespace shoal::kernels

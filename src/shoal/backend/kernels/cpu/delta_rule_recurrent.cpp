@@ -101,7 +101,8 @@ HWY_NOINLINE void run_strip(D d, std::span<const Token> tokens, int64_t key_dim,
 void run_head(const RecurrentDeltaRule& rule, const SequenceState& sequence, int64_t head,
               const Matrix& out) {
   const int64_t key_dim = rule.heads.key_dim, value_dim = rule.heads.value_dim, size = key_dim * value_dim;
-  float* to = sequence.after + head * size;
+  thread_local Scratch discarded;
+  float* to = sequence.after == nullptr ? discarded.floats(size) : sequence.after + head * size;
   if (sequence.before == nullptr) std::fill_n(to, size, 0.0F);
   const float* from = sequence.before == nullptr ? to : sequence.before + head * size;
   std::array<Token, kBlockTokens> block;
