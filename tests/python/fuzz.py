@@ -184,7 +184,10 @@ SEEDS = {
     "completion": lambda: [
         OPENAI | {"prompt": prompt, "logprobs": 2} for prompt in ("a", ["b", "c"], [[1, 2]])
     ],
-    "chat": lambda: [OPENAI | {"messages": MESSAGES, "tools": TOOLS, "logprobs": True, "top_logprobs": 2}],
+    "chat": lambda: [
+        OPENAI | {"messages": MESSAGES, "tools": TOOLS, "logprobs": True, "top_logprobs": 2},
+        {"messages": MESSAGES, "tools": TOOLS, "tool_choice": "required", "guided_choice": ["a", "b"]},
+    ],
     "response": responses,
     "mii": lambda: [SAMPLING | {"prompts": ["a", "b"], "max_new_tokens": 2, "return_full_text": True}],
 }

@@ -354,14 +354,7 @@ def test_miis_route_equals_generate(server, model):
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 WIDE = json.dumps({str(key): 0 for key in range(1025)})
 REFUSALS = [
-    (
-        CHAT,
-        {"response_format": {"type": "json_schema", "json_schema": {}}},
-        '"response_format" .* not supported',
-    ),
     (CHAT, {"chat_template": "{{ 1 }}"}, '"chat_template" .* not supported'),
-    (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "forcing a call is not supported"),
-    (CHAT, {"tools": [{"function": {"name": "f", "strict": True}}]}, '"strict" schemas are not supported'),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
     (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, 'message 1 needs a "role"'),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"arguments": WIDE}]}]}, "more than 1024 keys"),

@@ -108,6 +108,7 @@ ParsedRequest read_chat(const Body& body, const ServedModel& model) {
   auto format = std::make_unique<ChatFormat>(body, model, chat.reply, samples);
   format->count_prompt(std::ssize(chat.request.prompt));
   ParsedRequest parsed{.streams = body.flag("stream"), .format = std::move(format)};
+  parsed.constraint = std::move(chat.constraint);
   parsed.add_samples(std::move(chat.request), samples);
   return parsed;
 }

@@ -1,36 +1,19 @@
 #include "shoal/frontends/serve/chat_request.h"
 
 #include "shoal/core/strings.h"
+#include "shoal/frontends/serve/constraint.h"
 #include "shoal/frontends/serve/openai.h"
+#include "shoal/frontends/serve/tool_choice.h"
 #include "shoal/io/data/chat.h"
 #include "shoal/io/data/fields.h"
+#include "shoal/io/grammar/calls.h"
+#include "shoal/io/grammar/chat.h"
 #include "shoal/io/text/chat/call_text.h"
 
 namespace shoal::serve {
 namespace {
 
 using data::find_field;
-
-// Forcing a call or a schema needs constrained decoding, which the engine lacks.
-Json read_tools(const ChatInput& input) {
-  const Json &choice = input.tool_choice, &tools = input.tools;
-  if (!choice.is_null() && choice != "auto" && choice != "none") {
-    refuse_value("tool_choice", choice, R"(forcing a call is not supported; use "auto" or "none")");
-  }
-  if (tools.is_null()) return nullptr;
-  if (!tools.is_array()) refuse_value("tools", tools, "it must be a list");
-  if (tools.empty() || choice == "none") return nullptr;
-  for (const Json& tool : tools) {
-    const Json* function = find_field(tool, "function");
-    if (function == nullptr || find_field(*function, "name") == nullptr) {
-      refuse_value("tools", tools, R"(each needs a "function" with a "name"; other kinds are not supported)");
-    }
-    if (function->value("strict", Json()) == true) {
-      refuse_value("tools", tools, R"("strict" schemas are not supported; leave that out)");
-    }
-  }
-  return tools;
-}
 
 // Not every model's files list the token with which it waits for results, and it would then make them up.
 void stop_after_calls(const text::ToolCallFormat& format, const Body& body, const ServedModel& model,
@@ -121,26 +104,89 @@ text::Conversation read_conversation(ChatInput& input, const Body& body, const J
   return conversation;
 }
 
+const text::ToolCallFormat& call_format(const text::Conventions& conventions) {
+  if (conventions.calls != nullptr) return *conventions.calls;
+  if (conventions.reply->channels) {
+    throw ApiError(400, "this model's chat template has channels, but writes no tool calls; give another",
+                   "tools");
+  }
+  return text::kFallbackCalls;
+}
+
+// Compiles the grammar of a whole reply.
+struct ChatConstraint {
+  const ServedModel& model;
+  const text::ReplyFormat& reply;
+  const text::ToolCallFormat* calls;  // Null if there are no tools.
+  ToolChoice choice;
+  grammar::Format reasoning;
+  std::optional<AnswerFormat> answer;
+
+  grammar::GrammarPtr operator()(const std::function<void()>& poll) const {
+    if (calls == nullptr) {
+      return compile_format(model, {answer->field}, poll, [&] {
+        return grammar::sequence({reasoning, grammar::answer(reply, answer->format)});
+      });
+    }
+    // A schema that is not strict helps a small model, but must cost little and never fail the request.
+    constexpr size_t kMostOptionalBytes = 32 << 10;
+    if (!choice.are_all_strict() && choice.allowed.dump().size() <= kMostOptionalBytes) {
+      try {
+        return compile_calls(/*follows_all_schemas=*/true, poll);
+      } catch (const ApiError&) {
+        return compile_calls(/*follows_all_schemas=*/false, poll);
+      }
+    }
+    return compile_calls(/*follows_all_schemas=*/false, poll);
+  }
+
+  grammar::GrammarPtr compile_calls(bool follows_all_schemas, const std::function<void()>& poll) const {
+    const grammar::CallRules rules{.tools = choice.allowed,
+                                   .name = R"("tools")",
+                                   .is_forced = choice.is_forced,
+                                   .allows_several = choice.allows_several,
+                                   .follows_all_schemas = follows_all_schemas,
+                                   .poll = poll};
+    return compile_format(model, {"tools", answer ? answer->field : "tools"}, poll, [&] {
+      const auto content = answer ? std::optional(answer->format) : std::nullopt;
+      return grammar::sequence({reasoning, grammar::calls_or_answer(reply, *calls, rules, content)});
+    });
+  }
+};
+
 }  // namespace
 
 PreparedChat prepare_chat(ChatInput input, const Body& body, const ServedModel& model) {
   inference::Request request = read_openai_request(body, model);
-  const Json tools = read_tools(input);
-  const text::Conversation conversation = read_conversation(input, body, tools);
-  const text::Conventions& conventions = model.encoder.chat_template().conventions(conversation);
-  const text::ToolCallFormat* calls =
-      conventions.calls != nullptr ? conventions.calls : &text::kFallbackCalls;
-  if (tools.is_null()) calls = nullptr;
+  std::optional<AnswerFormat> answer =
+      read_answer_format(input.response_format, input.fields.response_format, body);
+  const bool allows_several_calls = body.flag("parallel_tool_calls", true);
+  ToolChoice choice = read_tool_choice(std::move(input.tools), input.tool_choice, allows_several_calls);
+  const text::Conversation conversation = read_conversation(input, body, choice.tools);
+  const text::ChatTemplate& chat_template = model.encoder.chat_template();
+  const text::Conventions& conventions = chat_template.conventions(conversation);
+  const text::ToolCallFormat* calls = choice.tools.is_null() ? nullptr : &call_format(conventions);
   if (calls != nullptr && !calls->stop.empty()) stop_after_calls(*calls, body, model, request.options);
   request.prompt = model.encoder.encode_prompt(conversation, body.flag("add_special_tokens"));
   request.options.max_new_tokens =
       resolve_max_new_tokens(model, std::ssize(request.prompt), input.max_tokens, std::nullopt);
 
   std::string prompt = model.encoder.tokenizer().decode(request.prompt);
-  text::MessageParser parser(prompt, *conventions.reply, calls, conversation.tools);
+  grammar::Format reasoning = grammar::reasoning(chat_template, *conventions.reply, prompt);
+  const bool is_constrained = answer || choice.needs_grammar();
+  text::MessageParser parser(prompt, *conventions.reply, calls, choice.allowed,
+                             {.has_exact_openers = is_constrained,
+                              .has_exact_answer = answer.has_value(),
+                              .has_no_reasoning = answer && reasoning.parts.empty()});
   const ChatReply::Options options{.skips_special_tokens = body.flag("skip_special_tokens", true),
-                                   .allows_several_calls = body.flag("parallel_tool_calls", true)};
+                                   .allows_several_calls = allows_several_calls};
+  Constraint constraint;
+  if (is_constrained) {
+    constraint = ChatConstraint{
+        model, *conventions.reply, calls, std::move(choice), std::move(reasoning), std::move(answer)};
+  }
   return {.request = std::move(request),
+          .constraint = std::move(constraint),
           .reply = ChatReply(std::move(parser), options, calls != nullptr ? std::move(prompt) : "")};
 }
 

@@ -24,7 +24,8 @@ struct ChatInput {
 
 struct PreparedChat {
   inference::Request request;
-  ChatReply reply;  // Each sample needs its own copy.
+  Constraint constraint;  // For ParsedRequest::constraint.
+  ChatReply reply;        // Each sample needs its own copy.
 };
 
 // The body gives the rest: what read_openai_request() reads, "parallel_tool_calls", "chat_template_kwargs",

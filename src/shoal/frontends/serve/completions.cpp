@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "shoal/frontends/serve/constraint.h"
 #include "shoal/frontends/serve/openai.h"
 
 namespace shoal::serve {
@@ -176,6 +177,11 @@ ParsedRequest read_completion(const Body& body, const ServedModel& model) {
   const int64_t samples = read_sample_count(body, model, std::ssize(prompts));
 
   ParsedRequest parsed{.streams = body.flag("stream")};
+  if (auto answer = read_answer_format(body.value("response_format"), "response_format", body)) {
+    parsed.constraint = [&model, answer = std::move(*answer)](const std::function<void()>& poll) {
+      return compile_format(model, {answer.field}, poll, [&] { return answer.format; });
+    };
+  }
   auto format = std::make_unique<CompletionFormat>(
       body, model, CompletionFormat::Style{echoes, options.top_logprobs.has_value(), asked != 0});
   for (const Json& item : prompts) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -10,11 +11,16 @@ namespace shoal::serve {
 
 using Clock = std::chrono::steady_clock;
 
+// Compiles the grammar of a request's replies, which may take seconds, or throws an ApiError. It calls `poll`
+// often, which may throw to end the work.
+using Constraint = std::function<grammar::GrammarPtr(const std::function<void()>& poll)>;
+
 // An HTTP request, turned into engine requests and the format of its reply.
 struct ParsedRequest {
   std::vector<inference::Request> sequences;
   bool streams;
   std::unique_ptr<Format> format;
+  Constraint constraint;  // Empty if the replies are free.
 
   // Adds `count` samples. A repeated prompt gets new samples under the same seed, as in `shoal generate`.
   void add_samples(inference::Request request, int64_t count);

@@ -31,6 +31,20 @@ HttpResponse text_response(std::string text) {
   return {.content_type = "text/plain", .body = std::move(text)};
 }
 
+void answer_errors(ResponseWriter& writer, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const ApiError& error) {
+    writer.respond(error_response(error));
+  } catch (const InputError& error) {
+    writer.respond(error_response({400, error.what()}));
+  } catch (const std::exception& error) {
+    // Its message may quote the prompt, so only the client sees that.
+    log_warning("reading a request failed with ", typeid(error).name());
+    writer.respond(error_response({500, error.what()}));
+  }
+}
+
 }  // namespace
 
 Routes::Routes(RouteOptions options, const Access& access, const ServedModels& models, EngineLoop& loop,
@@ -40,6 +54,7 @@ Routes::Routes(RouteOptions options, const Access& access, const ServedModels& m
       models_(models),
       loop_(loop),
       metrics_(metrics),
+      compile_queue_(models.base().max_sequences),
       readers_(kReaders),
       large_body_readers_(kLargeBodyReaders) {
   const auto scrape = [this] {
@@ -123,7 +138,7 @@ void Routes::handle(HttpRequest request, std::shared_ptr<ResponseWriter> writer)
 
 void Routes::submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
                     Clock::time_point arrival) {
-  try {
+  answer_errors(*writer, [&] {
     const Body body(request.body);
     const ServedModel& model = models_.choose(body);
     ParsedRequest parsed = read(body, model);
@@ -134,17 +149,24 @@ void Routes::submit(Reader read, const HttpRequest& request, const std::shared_p
       sequence.cache_salt.insert(0, client);
       sequence.adapter = model.adapter;
     }
-    loop_.check(parsed);
-    loop_.submit(std::make_shared<Job>(std::move(parsed), writer, arrival));
-  } catch (const ApiError& error) {
-    writer->respond(error_response(error));
-  } catch (const InputError& error) {
-    writer->respond(error_response({400, error.what()}));
-  } catch (const std::exception& error) {
-    // Its message may quote the prompt, so only the client sees that.
-    log_warning("reading a request failed with ", typeid(error).name());
-    writer->respond(error_response({500, error.what()}));
-  }
+    if (!parsed.constraint) return start(std::move(parsed), writer, arrival);
+    const auto waiting = std::make_shared<ParsedRequest>(std::move(parsed));
+    const auto compile = [this, waiting, writer, arrival](const std::function<void()>& poll) {
+      answer_errors(*writer, [&] {
+        const grammar::GrammarPtr compiled = waiting->constraint(poll);
+        waiting->constraint = nullptr;
+        for (inference::Request& sequence : waiting->sequences) sequence.grammar = compiled;
+        start(std::move(*waiting), writer, arrival);
+      });
+    };
+    compile_queue_.post(compile, writer, std::ssize(waiting->sequences), std::ssize(request.body));
+  });
+}
+
+void Routes::start(ParsedRequest parsed, const std::shared_ptr<ResponseWriter>& writer,
+                   Clock::time_point arrival) {
+  loop_.check(parsed);
+  loop_.submit(std::make_shared<Job>(std::move(parsed), writer, arrival));
 }
 
 HttpResponse Routes::health(HttpResponse if_ready) const {

@@ -6,6 +6,7 @@
 
 #include "shoal/core/thread_pool.h"
 #include "shoal/frontends/serve/access.h"
+#include "shoal/frontends/serve/compile_queue.h"
 #include "shoal/frontends/serve/engine_loop.h"
 #include "shoal/frontends/serve/served_models.h"
 
@@ -32,7 +33,11 @@ class Routes final : public HttpHandler {
   void set_ready() { is_ready_ = true; }
 
   bool is_terminated() const { return is_terminated_; }
-  bool is_reading_bodies() const { return readers_.unfinished() + large_body_readers_.unfinished() > 0; }
+
+  // The order of the checks is that in which a request passes through them.
+  bool is_reading_bodies() const {
+    return readers_.unfinished() + large_body_readers_.unfinished() > 0 || compile_queue_.is_busy();
+  }
 
  private:
   using Reader = ParsedRequest (*)(const Body&, const ServedModel&);
@@ -52,6 +57,7 @@ class Routes final : public HttpHandler {
   HttpResponse list_models() const;
   void submit(Reader read, const HttpRequest& request, const std::shared_ptr<ResponseWriter>& writer,
               Clock::time_point arrival);
+  void start(ParsedRequest parsed, const std::shared_ptr<ResponseWriter>& writer, Clock::time_point arrival);
 
   RouteOptions options_;
   const Access& access_;
@@ -62,6 +68,7 @@ class Routes final : public HttpHandler {
   std::atomic<bool> is_ready_ = false;
   std::atomic<bool> is_terminated_ = false;
   std::atomic<size_t> unread_bytes_ = 0;
+  CompileQueue compile_queue_;  // The readers post to it, so it outlives them.
   ThreadPool readers_;
   ThreadPool large_body_readers_;
 };

@@ -10,21 +10,18 @@ namespace {
 // Labels and hints, such as "user", "store" and "service_tier", are not listed, so they may have any value.
 constexpr const char* kOpenAiFields = R"({
   "audio": [], "function_call": ["none", "auto"], "functions": [[]], "modalities": [["text"], []],
-  "response_format": [{"type": "text"}], "suffix": [""], "web_search_options": []})";
+  "suffix": [""], "web_search_options": []})";
 
 constexpr const char* kVllmFields = R"({
   "add_generation_prompt": [true], "allowed_token_ids": [[]], "bad_words": [[]], "chat_template": [""],
-  "continue_final_message": [false], "documents": [[]], "guided_choice": [[]], "guided_grammar": [""],
-  "guided_json": [""], "guided_regex": [""], "include_stop_str_in_output": [false], "logits_processors": [[]],
+  "continue_final_message": [false], "documents": [[]], "guided_whitespace_pattern": [""],
+  "include_stop_str_in_output": [false], "logits_processors": [[]],
   "logprob_token_ids": [[]], "prompt_embeds": [[]], "prompt_logprobs": [false], "return_token_ids": [false],
   "return_tokens_as_token_ids": [false], "structural_tag": [""], "thinking_token_budget": [-1],
-  "structured_outputs": [{"json_object": false, "disable_fallback": false, "disable_any_whitespace": false,
-                          "disable_additional_properties": false}],
   "truncate_prompt_tokens": [], "use_beam_search": [false]})";
 
-// The constraints of llama.cpp and SGLang, and the names that settings have in transformers.
+// The names that settings have in transformers.
 constexpr const char* kOtherFields = R"({
-  "ebnf": [""], "grammar": [""], "json_schema": [""], "regex": [""],
   "bad_words_ids": [[]], "begin_suppress_tokens": [[]], "eos_token_id": [], "forced_bos_token_id": [],
   "forced_eos_token_id": [], "max_length": [], "min_length": [0], "min_new_tokens": [0],
   "sequence_bias": [[]], "stop_strings": [[]], "suppress_tokens": [[]]})";
@@ -32,20 +29,12 @@ constexpr const char* kOtherFields = R"({
 constexpr const char* kChatFields = R"({
   "reasoning_effort": ["none", ""], "tool_choice": ["none", "auto"], "tools": [[]]})";
 
-// An object may leave out members, or give them as null.
-bool is_no_op(const Json& value, const Json& no_op) {
-  if (!value.is_object() || !no_op.is_object()) return value == no_op;
-  return std::ranges::all_of(value.get_ref<const Json::object_t&>(), [&](const auto& member) {
-    return member.second.is_null() || member.second == no_op.value(member.first, Json());
-  });
-}
-
 // The table must have static lifetime, because an ApiError points to the field's name.
 void refuse_listed(const Body& body, const Json& table, std::string_view why) {
   for (const auto& [name, no_op_values] : table.get_ref<const Json::object_t&>()) {
     const Json* value = body.find(name.c_str());
-    const auto matches = [&](const Json& no_op) { return is_no_op(*value, no_op); };
-    if (value != nullptr && std::none_of(no_op_values.begin(), no_op_values.end(), matches)) {
+    if (value != nullptr &&
+        std::find(no_op_values.begin(), no_op_values.end(), *value) == no_op_values.end()) {
       body.refuse(name.c_str(), why);
     }
   }

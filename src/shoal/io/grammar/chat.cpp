@@ -24,7 +24,7 @@ Format reasoning(const text::ChatTemplate& chat_template, const text::ReplyForma
   if (trimmed(prompt).ends_with(markers.begin)) return rest_of_reasoning(markers);
   const bool can_reason = chat_template.source().find(markers.end) != std::string::npos;
   if (!can_reason || trimmed(prompt).ends_with(markers.end)) return sequence({});
-  return maybe(sequence({markup(std::string(markers.begin)), rest_of_reasoning(markers)}));
+  return maybe(sequence({whitespace(), markup(std::string(markers.begin)), rest_of_reasoning(markers)}));
 }
 
 Format answer(const text::ReplyFormat& reply, Format content) {

@@ -233,6 +233,7 @@ ParsedRequest read_response(const Body& body, const ServedModel& model) {
   PreparedChat chat = responses_api::prepare(body, model);
   ParsedRequest parsed{.streams = body.flag("stream"),
                        .format = std::make_unique<responses_api::ResponseFormat>(body, model, chat)};
+  parsed.constraint = std::move(chat.constraint);
   parsed.add_samples(std::move(chat.request), 1);
   return parsed;
 }

@@ -127,7 +127,8 @@ void CallText::copy_json(std::string& out) {
     if (byte == '"') {
       copy_quoted(out);
     } else if (kWord.find(byte) != std::string_view::npos) {
-      out += take(peek_word(rest_.find_first_not_of(kWord)).size());
+      const std::string_view word = take(peek_word(rest_.find_first_not_of(kWord)).size());
+      out += word == "True" ? "true" : word == "False" ? "false" : word == "None" ? "null" : word;
     } else {
       const bool opens = byte == '{' || byte == '[';
       require(opens || (depth > 0 && std::string_view("}],: \t\r\n").find(byte) != std::string_view::npos),

@@ -15,6 +15,8 @@ constexpr ReplyFormat kOtherReplyFormats[] = {
                           .channel = "<|channel|>",
                           .recipient = "to=",
                           .reasoning = "analysis",
+                          .calls = "commentary",
+                          .content_type = "<|constrain|>",
                           .body = {"<|message|>", "<|end|>"},
                           .last_end = "<|return|>"}},
 };

@@ -14,10 +14,12 @@ struct Markers {
 // In gpt-oss's harmony format, a reply is a series of messages. Each has a header, which names its channel
 // and, for a tool call, its recipient.
 struct Channels {
-  std::string_view start;      // Opens a header. The prompt has opened the first one.
-  std::string_view channel;    // Precedes the channel's name.
-  std::string_view recipient;  // Precedes the recipient's name.
-  std::string_view reasoning;  // The name of the channel that is not meant for the user.
+  std::string_view start;         // Opens a header. The prompt has opened the first one.
+  std::string_view channel;       // Precedes the channel's name.
+  std::string_view recipient;     // Precedes the recipient's name.
+  std::string_view reasoning;     // The name of the channel that is not meant for the user.
+  std::string_view calls;         // The name of the channel for tool calls.
+  std::string_view content_type;  // May precede "json" at the end of a call's header.
   Markers body;
   std::string_view last_end;  // The model ends its answer with this, but a later prompt has `body.end` there.
 };

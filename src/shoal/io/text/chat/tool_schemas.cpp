@@ -7,7 +7,7 @@ namespace {
 
 const Json kAbsent;
 
-constexpr size_t kMostSchemas = 256;  // References may form a cycle.
+constexpr size_t kMostSchemas = 256, kMostReferences = 8;  // References may form a cycle.
 
 bool has_marker(std::string_view text, const ToolCallFormat& format) {
   return text.find(format.value.end) != std::string_view::npos ||
@@ -109,7 +109,7 @@ std::optional<std::string> find_other_keyword(const Json& schema,
 }
 
 Json::json_pointer follow_references(const Json& parameters, Json::json_pointer pointer) {
-  for (size_t count = 0; count < kMostSchemas; ++count) {
+  for (size_t count = 0; count < kMostReferences; ++count) {
     const Json& schema = parameters.at(pointer);
     const Json& reference = member(schema, "$ref");
     if (!reference.is_string() || find_other_keyword(schema, {"$ref"})) break;
