@@ -108,6 +108,8 @@ def test_a_reply_streams_until_it_is_stopped(open_page, server):
         expect(base.locator(".figures")).to_contain_text("stopped")
         assert wait_until(server.is_idle, PATIENCE)
         assert base.bounding_box()["x"] == tuned.bounding_box()["x"] and not visit.scrolls_sideways()
+        composer = page.locator("#composer").bounding_box()
+        assert 2 * composer["x"] + composer["width"] == PHONE
         assert page.locator("main").evaluate("main => main.scrollWidth <= main.clientWidth")
 
 

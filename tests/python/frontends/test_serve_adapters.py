@@ -1,6 +1,7 @@
 """`shoal serve --lora-modules`: in a mixed batch, each adapter answers as a server of its own would."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import pytest
 import tokenizers
 import torch
 from generations import TEMPLATE, random_ids
-from runs import cases, shoal
+from runs import ON_A_DEVICE, cases, shoal
 from safetensors.torch import save_file
 from servers import NAME, serving
 from tiny_models import FAMILIES, ragged_rows, read_weights, tiny_adapter, tiny_model, write_rows
@@ -84,7 +85,11 @@ def test_an_adapter_has_its_own_template_tokenizer_and_defaults(tmp_path):
     (own / "generation_config.json").write_text(json.dumps({"top_k": 3, "max_new_tokens": 11}))
     plain = tiny_adapter(base, target_modules=["v_proj", "up_proj"], lora_bias=True)
     chat = {"messages": [{"role": "user", "content": "Hello there"}], "logprobs": True, "seed": 2}
-    assert_answers_as_alone(base, {"own": own, "a/plain": plain}, requests=[*REQUESTS, (CHAT, chat)])
+    # Only one of the tokenizers has the token that the bias favours.
+    favoured = {"logit_bias": {str(tokenizer.token_to_id("Hello there")): 50}}
+    choice = chat | favoured | {"structured_outputs": {"choice": ["Hello there", "Bye"]}}
+    requests = [*REQUESTS, (CHAT, chat), (CHAT, choice)]
+    assert_answers_as_alone(base, {"own": own, "a/plain": plain}, requests=requests)
 
 
 def test_the_models_are_listed_and_share_no_cache(base):
@@ -122,16 +127,36 @@ def test_every_family_mixes_adapters(family, flags):
     assert_answers_as_alone(base, adapters, *flags.split())
 
 
-def test_adapters_on_experts_mix_with_rows_that_leave_them_alone():
+def adapted_mixture():
     base = tiny_model("qwen3_moe")
     adapters = {
         "experts": tiny_adapter(base, target_modules=["q_proj"], target_parameters=EXPERTS),
         "down": tiny_adapter(base, target_modules=[], target_parameters=EXPERTS[1:], r=3),
-        "attention": tiny_adapter(base, target_modules=["q_proj", "o_proj"]),
+        "attention": tiny_adapter(base, target_modules=["q_proj", "o_proj"], use_dora=True),
     }
-    assert_answers_as_alone(base, adapters)
+    return base, adapters
 
 
+def test_adapters_on_experts_mix_with_rows_that_leave_them_alone():
+    assert_answers_as_alone(*adapted_mixture())
+
+
+@pytest.mark.exhaustive
+def test_a_device_mixes_adapters_as_the_cpu_does():
+    base, adapters = adapted_mixture()
+    modules = [f"{name}={folder}" for name, folder in adapters.items()]
+    scores = []
+    for env in ({}, ON_A_DEVICE):
+        with (
+            serving(base, "--lora-modules", *modules, env=os.environ | env) as server,
+            ThreadPoolExecutor(4) as clients,
+        ):
+            asked = [clients.submit(answer, server, name, REQUESTS[1]) for name in (NAME, *adapters)]
+            scores.append([one.result()[0][0]["logprobs"]["token_logprobs"] for one in asked])
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.exhaustive
 def test_an_adapter_may_spell_the_names_of_a_multimodal_model_in_its_own_way(tmp_path):
     base = tiny_model("gemma3")
     usual = tiny_adapter(base, target_modules=r".*language_model.*(q|down)_proj")

@@ -82,6 +82,9 @@ void update_strip(const Matrix& x, Strip strip, int64_t slice, int64_t slices, c
     for (int64_t i = 0; i < height; ++i) rows[i] = row_of(low_rank, i) + layer.first_rank;
     const int64_t panels = ceil_div(layer.up.outputs, kPanelColumns);
     for (int64_t panel = slice * panels / slices; panel < (slice + 1) * panels / slices; ++panel) {
+      // Another thread may have computed the base's product, so those values are fetched meanwhile.
+      for (const AdaptedRow& one : strip)
+        prefetch_values(out.at(one.row, layer.first_output + panel * kPanelColumns), kPanelColumns);
       multiply_panel(rows, layer.up, panel * kPanelColumns, {{updates}, height, kPanelColumns});
       for (int64_t i = 0; i < height; ++i) {
         add_panel(layer, panel * kPanelColumns, updates + i * kPanelColumns, row_of(out, strip[i].row));
