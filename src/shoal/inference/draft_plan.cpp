@@ -33,10 +33,13 @@ PassCosts::PassCosts() {
   accumulate();
 }
 
+// Noise may make a row's estimate negative. Raising each such to 0 would overstate the cost of many cheap
+// rows, so only their product is kept from falling.
 void PassCosts::accumulate() {
-  relative_[1] = 1;
+  double product = relative_[1] = 1;
   for (int64_t rows = 2; rows <= kMostRows; ++rows) {
-    relative_[rows] = relative_[rows - 1] * (1 + growth_[rows].mean);
+    product *= 1 + growth_[rows].mean;
+    relative_[rows] = std::max(relative_[rows - 1], product);
   }
 }
 
@@ -61,16 +64,18 @@ void PassCosts::record(int64_t sequences, int64_t rows, double seconds) {
 // The rows that only the larger pass had share the surprise, in proportion to their uncertainty.
 void PassCosts::compare(const Pass& smaller, const Pass& larger) {
   const std::span added = std::span(growth_).subspan(smaller.rows + 1, larger.rows - smaller.rows);
-  double variance = kTimingNoise * kTimingNoise;
-  for (const Growth& growth : added) variance += growth.variance;
-  const double expected = relative(larger.rows) / relative(smaller.rows);
+  double expected = 1, variance = kTimingNoise * kTimingNoise;
+  for (const Growth& growth : added) {
+    expected *= 1 + growth.mean;
+    variance += growth.variance;
+  }
   const double surprise = std::log(larger.seconds / smaller.seconds / expected);
   // Another program may have taken the cores for a moment. So a large surprise counts only in part, and
   // leaves the estimates uncertain, so that it prevails if it recurs.
   const double limit = 2 * std::sqrt(variance);
   for (Growth& growth : added) {
     const double gain = growth.variance / variance;
-    growth.mean = std::max((1 + growth.mean) * std::exp(gain * std::clamp(surprise, -limit, limit)) - 1, 0.0);
+    growth.mean = (1 + growth.mean) * std::exp(gain * std::clamp(surprise, -limit, limit)) - 1;
     if (std::abs(surprise) <= limit) growth.variance *= 1 - gain;
   }
 }

@@ -55,7 +55,7 @@ void Drafter::record_pass(int64_t sequences, int64_t rows, int64_t accepted, dou
 // Only a pass without drafts shows what they cost. One is due whenever enough rows have been wasted, which is
 // soon at first and then ever later.
 bool Drafter::is_plain_pass_due() {
-  constexpr double kLongestInterval = 128;
+  constexpr double kLongestInterval = 1024;
   if (fixed_length_ || rejected_ < most_rejected_) return false;
   most_rejected_ = std::min(3 * rejected_, kLongestInterval);
   return true;

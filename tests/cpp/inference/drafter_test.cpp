@@ -65,14 +65,17 @@ const Machine kTwoCores = [](int64_t rows) { return std::hypot(6.0, rows); };
 const Machine kManyCores = [](int64_t rows) { return std::hypot(100.0, rows); };
 const Machine kBoundByArithmetic = [](int64_t rows) { return 0.2 + rows; };
 
+constexpr size_t kPromptLength = 300;
+
 // How much sooner these sequences are decoded with drafts than without. Passes take a noisy time, and the
 // machine slows down to half of its speed.
-double speed_up(const Machine& machine, const std::vector<Text>& texts, int64_t prompt_length) {
-  Drafter drafter({}, {});
+double speed_up(const Machine& machine, const std::vector<Text>& texts,
+                std::optional<int64_t> fixed_length = {}) {
+  Drafter drafter({fixed_length}, {});
   std::mt19937_64 random(1);
   std::lognormal_distribution noise(0.0, 0.05);
   const int64_t final_length = std::ssize(texts[0]);
-  std::vector<int64_t> lengths(texts.size(), prompt_length);
+  std::vector<int64_t> lengths(texts.size(), kPromptLength);
   double seconds = 0, plain_seconds = 0;
   while (std::ranges::max(lengths) < final_length) {
     std::vector<Decoding> batch;
@@ -98,14 +101,14 @@ double speed_up(const Machine& machine, const std::vector<Text>& texts, int64_t 
   return plain_seconds / seconds;
 }
 
-// Each text is a prompt of 300 tokens, and then a copy in which this share of the tokens is replaced.
-std::vector<Text> edited(int64_t count, double share, int32_t vocabulary_size) {
+// Each text is a prompt, and then copies of it, in each of which this share of the tokens is replaced.
+std::vector<Text> edited(int64_t count, double share, int32_t vocabulary_size, size_t copies = 1) {
   std::mt19937_64 random(2);
-  std::vector<Text> texts(count, Text(600));
+  std::vector<Text> texts(count, Text((1 + copies) * kPromptLength));
   for (Text& text : texts) {
     for (size_t i = 0; i < text.size(); ++i) {
-      const bool is_new = i < 300 || std::bernoulli_distribution(share)(random);
-      text[i] = is_new ? static_cast<int32_t>(random() % vocabulary_size) : text[i - 300];
+      const bool is_new = i < kPromptLength || std::bernoulli_distribution(share)(random);
+      text[i] = is_new ? static_cast<int32_t>(random() % vocabulary_size) : text[i - kPromptLength];
     }
   }
   return texts;
@@ -116,17 +119,25 @@ TEST(Drafter, CostsAtMostThreePercentWhenDraftsFailOrRowsAreDear) {
     for (const Machine& machine : {kTwoCores, kManyCores, kBoundByArithmetic}) {
       // Small vocabularies give many matches, which predict nothing.
       for (const int32_t vocabulary_size : {3, 10, 100}) {
-        EXPECT_GT(speed_up(machine, edited(sequences, 1, vocabulary_size), 300), 0.97) << sequences;
+        EXPECT_GT(speed_up(machine, edited(sequences, 1, vocabulary_size)), 0.97) << sequences;
       }
       for (const double share : {0.02, 0.3}) {
-        EXPECT_GT(speed_up(machine, edited(sequences, share, 1000), 300), 0.97) << sequences << " " << share;
+        EXPECT_GT(speed_up(machine, edited(sequences, share, 1000)), 0.97) << sequences << " " << share;
       }
     }
   }
 }
 
-TEST(Drafter, SpeedsUpAnEdit) {
-  EXPECT_GT(speed_up(kTwoCores, edited(1, 0.03, 1000), 300), 3.2);
+TEST(Drafter, ComesWithinATenthOfTheBestFixedLength) {
+  for (const Machine& machine : {kTwoCores, kManyCores}) {
+    for (const double share : {0.03, 0.3}) {
+      const std::vector<Text> texts = edited(1, share, 10'000, /*copies=*/10);
+      double best = 0;
+      for (const int64_t length : {2, 4, 8, 16, 32}) best = std::max(best, speed_up(machine, texts, length));
+      EXPECT_GT(best, 1.3);
+      EXPECT_GT(speed_up(machine, texts), 0.9 * best) << machine(1) << " " << share;
+    }
+  }
 }
 
 TEST(DraftPlan, GivesTheRoomToTheLikeliestTokens) {

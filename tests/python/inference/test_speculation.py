@@ -5,6 +5,7 @@ import json
 import pytest
 from generations import generate, random_ids, run, with_defaults
 from runs import cases
+from servers import NAME, serving
 from tiny_models import FAMILIES, tiny_adapter, tiny_model
 from tiny_tokenizers import FAMILIES as TOKENIZERS
 
@@ -137,6 +138,22 @@ def test_drafts_change_no_bit_under_a_schema_or_with_stop_strings(answer, talker
     for speculate in ("ngram", model):
         replies, seen = answer(model, speculate, "--draft-tokens", 6, rows=rows)
         assert replies == expected and 0 < seen["accepted_tokens"] < seen["drafted_tokens"]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
+def test_the_server_streams_every_token_and_counts_drafts(answer, talker):
+    model, settings = talker("qwen", 1501), {"seed": 5, "temperature": 2.0, **FEW_TOKENS}
+    (expected,), _ = answer(model, "off", rows=[{"input_ids": [3], "max_new_tokens": 50, **settings}])
+    with serving(model, "--draft-tokens", 4) as server:
+        stream = server.client.completions.create(
+            model=NAME, prompt=[3], max_tokens=50, logprobs=0, stream=True, **settings
+        )
+        chunks = [chunk.choices[0] for chunk in stream]
+        seen = server.metrics()
+    assert "".join(chunk.text for chunk in chunks) == expected["generated_text"]
+    assert [value for chunk in chunks for value in chunk.logprobs.token_logprobs] == expected["logprobs"]
+    assert 0 < seen["accepted_tokens_total"] < seen["drafted_tokens_total"]
+    assert seen["generation_tokens_total"] == 50
 
 
 def test_a_draft_model_needs_the_same_tokens_but_not_the_same_padding(answer, talker, tmp_path):

@@ -54,6 +54,11 @@ def check_pipeline():
     )
     assert list(map(str, rounded)) != [fields["generated_text"] for fields in EXPECTED.values()]
 
+    drafting = mii.pipeline(MODEL, all_rank_output=True, dtype="fp32", speculate=MODEL)
+    assert_expected(drafting(list(EXPECTED), **GREEDY))
+    with pytest.raises(ValueError, match="cannot draft"):
+        mii.pipeline(MODEL, speculate=f"{MODEL}/missing")
+
     with pytest.raises(mii.UnknownArgument, match="tensor_paralel"):
         mii.pipeline(MODEL, tensor_paralel=2)
     with pytest.raises(ValueError, match="shoal launch --num_gpus 5"):
