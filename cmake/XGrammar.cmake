@@ -46,6 +46,8 @@ endif()
 add_library(xgrammar OBJECT src/shoal/io/grammar/xgrammar.cc)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
 target_compile_options(xgrammar PRIVATE -w)
+# Unless it optimizes, g++ keeps the unused functions, which call into sources that are left out.
+target_compile_options(xgrammar PRIVATE $<$<CXX_COMPILER_ID:GNU>:-O2>)
 target_include_directories(xgrammar PRIVATE src include)
 target_include_directories(xgrammar SYSTEM PRIVATE ${xgrammar_root}/include ${xgrammar_root}/cpp
   ${xgrammar_root}/3rdparty/picojson ${xgrammar_root}/3rdparty/dlpack/include)

@@ -40,12 +40,9 @@ def measure(side: str, label: str, folder: Path) -> tuple[Row, int]:
         schema = Path(scratch, "schema.json")
         schema.write_text(json.dumps(SCHEMA))
         # With this budget all prompts take one pass, and so every later pass has all the sequences.
-        flags = [
-            "--chat",
-            "--max-batch-tokens",
-            2048,
-            *(["--json-schema", schema] if side == CONSTRAINED else []),
-        ]
+        flags: list[object] = ["--chat", "--max-batch-tokens", 2048, *WITHOUT_DRAFTS]
+        if side == CONSTRAINED:
+            flags += ["--json-schema", schema]
         generated = generate(folder, PROMPTS, DECODES + 1, *flags, *WITHOUT_DRAFTS)
     seconds = generated.stats["decode_seconds"] / DECODES
     row = Row(f"{side}, {label}", [seconds], generated.peak_memory_bytes, False, baseline=f"{FREE}, {label}")

@@ -189,6 +189,21 @@ void rows(std::string_view bytes, const fs::path& folder) {
                      [](const Json& json) { encoder.encode(data::RowFormats({}).read(json)); });
 }
 
+// The input is a schema, a grammar or else a regular expression. A few tokens then follow its masks.
+void format(std::string_view bytes, const fs::path& folder) {
+  static const text::Tokenizer tokenizer(folder);
+  static const grammar::Compiler compiler(tokenizer, tokenizer.size());
+  grammar::Format read = grammar::regex(std::string(bytes), "the input");
+  if (bytes.starts_with('{')) read = grammar::json_schema(parse_json(bytes, "the input"), "the input");
+  if (bytes.starts_with("root")) read = grammar::ebnf(std::string(bytes), "the input");
+  grammar::Matcher matcher(*compiler.compile(read), {});
+  for (int count = 0; count < 32 && matcher.allows_any(); ++count) {
+    int64_t token = 397 * count % tokenizer.size();
+    while ((matcher.allowed()[token / 32] >> token % 32 & 1) == 0) token = (token + 1) % tokenizer.size();
+    matcher.accept(static_cast<int32_t>(token));
+  }
+}
+
 template <auto kRead>
 void request(std::string_view bytes, const fs::path& folder) {
   constexpr int kMostTokens = 8;
@@ -231,6 +246,7 @@ Target target_named(std::string_view name) {
                                                              {"state_dict", state_dict},
                                                              {"quantized", quantized},
                                                              {"rows", rows},
+                                                             {"format", format},
                                                              {"completion", request<serve::read_completion>},
                                                              {"chat", request<serve::read_chat>},
                                                              {"response", request<serve::read_response>},

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from conftest import BUILD, ROOT
 from quantized_formats import FORMATS
+from random_schemas import PATTERNS, Schemas
 from tiny_models import FAMILIES as MODELS
 from tiny_models import tiny_config
 from tiny_tokenizers import FAMILIES as TOKENIZERS
@@ -181,6 +182,11 @@ SEEDS = {
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
         '{"text": "é"}\r\n\r\n{"text": "b"}'.encode("utf-16"),
     ],
+    "format": lambda: [
+        *(Schemas(seed).document() for seed in range(20)),
+        *(pattern.encode() for pattern in PATTERNS),
+        b'root ::= term ("+" term){0,3} # Sums\nterm ::= [^a-z\\n]+ | "(" root ")"',
+    ],
     "completion": lambda: [
         OPENAI | {"prompt": prompt, "logprobs": 2} for prompt in ("a", ["b", "c"], [[1, 2]])
     ],
@@ -214,7 +220,7 @@ def make_folder(folder, target):
     folder.mkdir()
     if target != "tokenizer":
         (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "eos_token": "</s>"}')
-    if target in ("rows", "completion", "chat", "response", "mii"):
+    if target in ("rows", "format", "completion", "chat", "response", "mii"):
         (folder / "tokenizer.json").write_text(json.dumps(TOKENIZERS["llama3"]()))
         shutil.copy(HERE / "io" / "templates" / "reasoning.jinja", folder / "chat_template.jinja")
     return folder

@@ -92,10 +92,20 @@ class Schemas:
         kinds = [
             lengths,
             {"pattern": self.rng.choice(PATTERNS)},
+            {"pattern": f"^{self.pattern(2)}$"},
             {"format": self.rng.choice(FORMATS)},
             {"pattern": r"^[A-Z]*[a-z]*$", **lengths},
         ]
         return {"type": "string", **self.rng.choice(kinds)}
+
+    def pattern(self, depth):
+        def term():
+            count = self.rng.choice(["", "", "?", "*", "+", "{2}", "{2,}", "{0,2}", "{1,3}"])
+            if depth == 0 or self.rng.random() < 0.6:
+                return self.rng.choice(["a", "b", "[ab]", "é", '"', r"\\"]) + count
+            return f"({'|'.join(self.pattern(depth - 1) for _ in range(self.rng.randint(1, 2)))}){count}"
+
+        return "".join(term() for _ in range(self.rng.randint(1, 2))) + self.rng.choice(["", "c"])
 
     def listed(self):
         kinds = [

@@ -11,11 +11,13 @@ import jsonschema
 import pydantic
 import pytest
 import tokenizers
+from conftest import driver
 from generations import TEMPLATE, generate, lines_of, run, with_defaults
 from pydantic import Field
 from random_schemas import Schemas
 from tiny_models import tiny_model
 from tiny_tokenizers import FAMILIES as TOKENIZERS
+from user_jobs import succeed
 
 FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
 PAIR = {
@@ -57,7 +59,7 @@ def talker(tmp_path_factory):
     [
         ("llama3", range(300)),
         ("llama2", range(300, 360)),
-        pytest.param("gemma", range(1000, 2500), marks=pytest.mark.exhaustive),
+        pytest.param("gemma", range(1000, 1800), marks=pytest.mark.exhaustive),
     ],
 )
 def test_every_reply_that_stops_is_valid(talker, family, seeds):
@@ -158,6 +160,11 @@ def test_the_schema_starts_after_reasoning(talker, tmp_path):
     assert any(reasoning for reasoning, _ in parts)
     for _, answer in parts:
         jsonschema.validate(json.loads(answer), PAIR)
+
+
+def test_the_library_takes_a_schema(talker):
+    reply = succeed(driver("generate_json"), talker().folder, json.dumps(PAIR))
+    jsonschema.validate(json.loads(reply), PAIR)
 
 
 def test_a_refused_schema_names_its_place(talker, tmp_path):

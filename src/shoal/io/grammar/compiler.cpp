@@ -6,7 +6,7 @@
 #include <mutex>
 #include <set>
 
-#include "shoal/core/error.h"
+#include "shoal/core/strings.h"
 #include "shoal/io/grammar/budget.h"
 #include "shoal/io/grammar/matcher.h"
 #include "shoal/io/grammar/translation.h"
@@ -14,10 +14,11 @@
 namespace shoal::grammar {
 namespace {
 
-// The first two bound the memory as well as the time, since those stages allocate as they go.
-constexpr int64_t kMostStepsToTranslate = 100'000'000;
-constexpr int64_t kMostStepsForAutomata = 100'000'000;
-constexpr int64_t kMostStepsForMasks = 2'000'000'000;
+// A core takes about 100 million steps a second. The first two limits bound the memory as well as the time,
+// since those stages allocate as they go.
+constexpr int64_t kMostStepsToTranslate = 30'000'000;
+constexpr int64_t kMostStepsForAutomata = 30'000'000;
+constexpr int64_t kMostStepsForMasks = 200'000'000, kMoreStepsForEachToken = 10'000;
 
 constexpr int64_t kMostCachedBytes = 64 << 20;
 constexpr size_t kMostCachedGrammars = 128;
@@ -41,14 +42,14 @@ std::shared_ptr<const Vocabulary> vocabulary_of(const text::Tokenizer& tokenizer
   return index_vocabulary(tokens);
 }
 
-GrammarPtr compile_rules(const std::string& rules, const Vocabulary& vocabulary,
+GrammarPtr compile_rules(const std::string& rules, const Vocabulary& vocabulary, int64_t vocabulary_size,
                          const std::function<void()>& poll) {
   {
     // The masks' larger budget would let this stage fill the memory, so it is first tried alone.
-    const Budget budget(kMostStepsForAutomata, &poll);
+    Budget budget(kMostStepsForAutomata, &poll);
     build_automata(rules);
   }
-  const Budget budget(kMostStepsForMasks, &poll);
+  Budget budget(kMostStepsForMasks + kMoreStepsForEachToken * vocabulary_size, &poll);
   return compute_masks(rules, vocabulary);
 }
 
@@ -132,7 +133,7 @@ GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& 
   try {
     std::string rules;
     {
-      const Budget budget(kMostStepsToTranslate, &poll);
+      Budget budget(kMostStepsToTranslate, &poll);
       rules = to_rules(format, *state.tokenizer, state.vocabulary_size);
     }
     std::call_once(state.indexing,
@@ -140,9 +141,11 @@ GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& 
     const auto make = [&] {
       GrammarPtr grammar;
       try {
-        grammar = compile_rules(rules, *state.vocabulary, poll);
+        grammar = compile_rules(rules, *state.vocabulary, state.vocabulary_size, poll);
       } catch (const InputError& error) {
-        reject(name, ": ", error.what());
+        // Before its reason, xgrammar may quote a whole rule that the user did not write.
+        const std::string_view message = error.what();
+        reject(name, ": ", trimmed(message.substr(message.rfind(": ") + 1)));
       }
       const Matcher start(*grammar, {});
       require(start.allows_any() || start.is_complete(), name,

@@ -8,13 +8,14 @@
 namespace shoal::grammar {
 namespace {
 
-// Matching runs between two forward passes, so every other request waits for it.
-constexpr int64_t kMostStepsForOneToken = 50'000'000;
+// Matching runs between two forward passes, so every other request waits for it. A token of JSON takes a few
+// thousand steps. Each token adds to an allowance, so that a single costly one is not the end of a reply.
+constexpr int64_t kStepsForEachToken = 3'000'000, kLargestAllowance = 20'000'000;
 
 }  // namespace
 
 Matcher::Matcher(const Grammar& grammar, std::vector<int64_t> end_tokens)
-    : end_tokens_(std::move(end_tokens)) {
+    : end_tokens_(std::move(end_tokens)), allowance_(kLargestAllowance) {
   attempt([&] {
     parser_.emplace(grammar);
     find_allowed();
@@ -23,8 +24,10 @@ Matcher::Matcher(const Grammar& grammar, std::vector<int64_t> end_tokens)
 
 void Matcher::attempt(const std::function<void()>& work) {
   try {
-    const Budget budget(kMostStepsForOneToken);
+    Budget budget(allowance_);
     work();
+    allowance_ = budget.settle();
+    if (allowance_ < 0) throw OverBudget();
   } catch (const OverBudget&) {
     parser_.reset();
     mask_.assign(mask_.size(), 0);
@@ -42,6 +45,7 @@ void Matcher::find_allowed() {
 }
 
 void Matcher::accept(int32_t token) {
+  allowance_ = std::min(allowance_ + kStepsForEachToken, kLargestAllowance);
   attempt([&] {
     ensure(parser_->accept(token), "the grammar refused the token ", token, " that it had allowed");
     tokens_.push_back(token);

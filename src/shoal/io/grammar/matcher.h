@@ -30,12 +30,13 @@ class Matcher {
   bool is_complete_before(std::string_view ending, const text::Tokenizer& tokenizer);
 
  private:
-  // Runs `work` within one token's budget. If that fails, nothing is allowed any more.
+  // Runs `work` within the allowance. If that fails, nothing is allowed any more.
   void attempt(const std::function<void()>& work);
   void find_allowed();
 
   std::optional<Parser> parser_;
   std::vector<int64_t> end_tokens_;
+  int64_t allowance_;  // In a Budget's steps.
   std::vector<int32_t> tokens_;
   std::vector<uint32_t> mask_;
   bool is_complete_ = false;

@@ -44,7 +44,7 @@ class SchemaWriter {
       return named.name;
     }
     if (++depth_ > kDeepestSchema) throw OverBudget();
-    Budget::spend(1000);
+    Budget::spend(2000);
     const std::vector<std::string> alternatives = alternatives_for(set);
     --depth_;
     named.is_open = false;

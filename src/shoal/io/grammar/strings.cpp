@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <span>
 
 #include "shoal/core/json.h"
 #include "shoal/core/strings.h"
@@ -15,58 +16,103 @@ namespace {
 const CharacterSet kSurrogates = {{0xD800, 0xDFFF}};
 const CharacterSet kNeverBareInJson = {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, kSurrogates[0]};
 
-// Beyond this many, a class is counted instead of written out for each position.
+// xgrammar's regular expressions take a range across these for one that includes overlong UTF-8.
+const CharacterSet kLastOfTheirLength = {{0x7FF, 0x7FF}, {0xFFFF, 0xFFFF}};
+
+// Beyond this many, a class is counted instead of getting a mask for each position.
 constexpr int64_t kFewRepetitions = 16;
 
-std::string class_of(const CharacterSet& set, bool as_negation) {
-  std::ostringstream out;
-  out << (as_negation ? "[^" : "[") << std::hex << std::setfill('0');
-  for (const auto& [first, last] : as_negation ? complement(set) : set) {
-    out << "\\U" << std::setw(8) << static_cast<uint32_t>(first);
-    if (last > first) out << "-\\U" << std::setw(8) << static_cast<uint32_t>(last);
-  }
-  return out.str() + "]";
+// The inside of a class. EBNF and regular expressions spell a code point differently.
+std::string ranges_of(const CharacterSet& set, bool is_ebnf) {
+  const auto spell = [&](uint32_t code) {
+    return is_ebnf ? concat("\\U", std::hex, std::setfill('0'), std::setw(8), code)
+                   : concat("\\u{", std::hex, code, "}");
+  };
+  std::string ranges;
+  for (const auto& [first, last] : set)
+    ranges += last == first ? spell(first) : spell(first) + "-" + spell(last);
+  return ranges;
 }
 
-// xgrammar has a fast path for a repeated class, if it is written as a negation and a literal follows it.
-std::string repeated_class(const CharacterSet& set, int64_t least, std::optional<int64_t> most) {
-  if (least == 1 && !most) return class_of(set, false) + " " + class_of(set, false) + "*";
-  const int64_t bound = most.value_or(least);
-  const bool is_counted = bound > kFewRepetitions || (bound > 1 && set.back().last > 0xFFFF);
-  const bool is_literal = set.size() == 1 && set[0].first == set[0].last && set[0].last < 0x80;
-  return repeated(
-      is_literal ? quote(std::string(1, static_cast<char>(set[0].first))) : class_of(set, is_counted), least,
-      most);
+// xgrammar has a fast path for a counted class, if it is written as a negation and a literal follows it.
+std::string ebnf_class(const CharacterSet& set) {
+  return "[^" + ranges_of(complement(set), /*is_ebnf=*/true) + "]";
 }
 
-// In JSON, a set's escaped characters are used only if it has no others. That keeps to the fast path.
-std::string expression_of_characters(const Term& term, bool is_json) {
-  const CharacterSet bare = without(term.characters, is_json ? kNeverBareInJson : kSurrogates);
-  if (!bare.empty()) return repeated_class(bare, term.least, term.most);
+// Those that can be written as themselves.
+CharacterSet bare_characters(const Term& term, bool is_json) {
+  return without(term.characters, is_json ? kNeverBareInJson : kSurrogates);
+}
+
+// In JSON, a set's escaped characters are used only if it has no others.
+std::string regex_of_character(const Term& term, bool is_json) {
+  const CharacterSet bare = without(bare_characters(term, is_json), kLastOfTheirLength);
+  if (!bare.empty()) return "[" + ranges_of(bare, /*is_ebnf=*/false) + "]";
   std::vector<std::string> escapes;
-  for (const auto& [first, last] : without(term.characters, kSurrogates)) {
-    for (char32_t code = first; code <= last; ++code) {
+  for (const auto& [first, last] : term.characters) {
+    for (char32_t code = first; code <= last && code < 0x80; ++code) {
       const std::string quoted = Json(std::string(1, static_cast<char>(code))).dump();
-      escapes.push_back(quote(quoted.substr(1, quoted.size() - 2)));
+      escapes.push_back(code == '\\' ? R"(\\\\)" : "\\" + quoted.substr(1, quoted.size() - 2));
     }
   }
   require(!escapes.empty(), "it has a class that no character is sure to match");
-  return repeated(any_of(escapes), term.least, term.most);
+  return "(" + join(escapes, "|") + ")";
 }
 
-std::string expression_of(const std::vector<Branch>& branches, bool is_json, const std::string& ending = "") {
-  std::vector<std::string> alternatives;
-  for (const Branch& branch : branches) {
-    std::string terms;
-    for (const Term& term : branch.terms) {
-      Budget::spend(100);
-      terms += term.group.empty()
-                   ? expression_of_characters(term, is_json)
-                   : repeated("(" + expression_of(term.group, is_json) + ")", term.least, term.most);
-      terms += ' ';
+std::string regex_of(std::span<const Term> terms, bool is_json) {
+  std::string regex;
+  for (const Term& term : terms) {
+    std::vector<std::string> branches;
+    branches.reserve(term.group.size());
+    for (const Branch& branch : term.group) branches.push_back(regex_of(branch.terms, is_json));
+    const std::string one =
+        branches.empty() ? regex_of_character(term, is_json) : "(" + join(branches, "|") + ")";
+    Budget::spend(16 * std::ssize(one));
+    if (term.most && *term.most < kLargestCount) {
+      regex += term.least == 1 && term.most == 1 ? one : concat(one, "{", term.least, ",", *term.most, "}");
+    } else if (term.least <= 1) {
+      regex += one + (term.least == 1 ? "+" : "*");
+    } else {
+      regex += concat(one, "{", term.least, "}", one, "*");  // xgrammar's {2,} allows too much after a group.
     }
-    alternatives.push_back(terms.empty() && ending.empty() ? quote("") : terms + ending);
   }
+  return regex;
+}
+
+// One automaton is quickest to follow, since no token runs from one rule into another. But each of its states
+// costs a pass over the vocabulary, so a branch that counts many characters is written as EBNF.
+std::string expression_of(const Branch& branch, bool is_json) {
+  const auto is_class = [&](const Term& term) { return !bare_characters(term, is_json).empty(); };
+  const auto is_counted = [&](const Term& term) {
+    const int64_t bound = term.most.value_or(term.least);
+    return is_class(term) && (bound > kFewRepetitions || (bound > 1 && term.characters.back().last > 0xFFFF));
+  };
+  const auto automaton = [](const std::string& regex) { return "Regex(" + quote(regex) + ")"; };
+  const std::string closer = is_json ? "\"" : "";
+  if (std::ranges::none_of(branch.terms, is_counted))
+    return automaton(regex_of(branch.terms, is_json) + closer);
+
+  std::string sequence;
+  for (const Term& term : branch.terms) {
+    Budget::spend(1000);
+    const CharacterSet bare = bare_characters(term, is_json);
+    if (bare.empty()) {
+      sequence += automaton(regex_of({&term, 1}, is_json));
+    } else {
+      const bool is_literal = bare.back().last == bare.front().first && bare.front().first < 0x80;
+      sequence += repeated(
+          is_literal ? quote(std::string(1, static_cast<char>(bare.front().first))) : ebnf_class(bare),
+          term.least, term.most);
+    }
+    sequence += ' ';
+  }
+  return sequence + quote(closer);
+}
+
+std::string expression_of(const std::vector<Branch>& branches, bool is_json) {
+  std::vector<std::string> alternatives;
+  alternatives.reserve(branches.size());
+  for (const Branch& branch : branches) alternatives.push_back(expression_of(branch, is_json));
   return any_of(alternatives);
 }
 
@@ -131,7 +177,7 @@ std::string text_matching(std::string_view pattern) { return expression_of(parse
 std::string json_string(Counts length, Rules& rules) {
   const CharacterSet bare = complement(kNeverBareInJson);
   // A count of characters that may be escapes would leave xgrammar's fast path, and be many times slower.
-  if (length.most) return R"("\"" )" + repeated(class_of(bare, true), length.least, length.most) + R"( "\"")";
+  if (length.most) return R"("\"" )" + repeated(ebnf_class(bare), length.least, length.most) + R"( "\"")";
 
   const std::string digit = " [0-9a-fA-F]";
   const std::string escape = rules.add(concat(R"(["\\/bfnrt] | "u" [0-9a-cA-CefEF])", digit, digit, digit,
@@ -139,12 +185,12 @@ std::string json_string(Counts length, Rules& rules) {
                                               digit, digit, R"( "\\u" [dD] [c-fC-F])", digit, digit));
   // The lookahead only spares the matcher the tokens that could not go on after the closing quote.
   const std::string rest = rules.add_once("string", [&](const std::string& self) {
-    return concat(R"("\"" | )", class_of(bare, true), " ", self, R"( | "\\" )", escape, " ", self,
+    return concat(R"("\"" | )", ebnf_class(bare), " ", self, R"( | "\\" )", escape, " ", self,
                   R"( (= [,:}\] \n]))");
   });
   if (length.least == 0) return R"("\"" )" + rest;
-  if (length.least == 1) return concat(R"("\"" ()", class_of(bare, true), R"( | "\\" )", escape, ") ", rest);
-  const std::string start = R"("\"" )" + repeated(class_of(bare, true), length.least, std::nullopt);
+  if (length.least == 1) return concat(R"("\"" ()", ebnf_class(bare), R"( | "\\" )", escape, ") ", rest);
+  const std::string start = R"("\"" )" + repeated(ebnf_class(bare), length.least, std::nullopt);
   return any_of({start + R"( "\"")", concat(start, R"( "\\" )", escape, " ", rest)});
 }
 
@@ -157,7 +203,7 @@ std::string json_string_matching(std::string_view pattern, Counts length) {
     if (fit_length(branch, length)) fitting.push_back(std::move(branch));
   }
   require(!fitting.empty(), R"(it cannot be enforced together with "minLength" and "maxLength")");
-  return R"("\"" )" + expression_of(fitting, true, R"("\"")");
+  return R"("\"" )" + expression_of(fitting, true);
 }
 
 std::string pattern_of_format(std::string_view format) {

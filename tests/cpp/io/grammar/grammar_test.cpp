@@ -124,6 +124,10 @@ TEST(Schema, WritesOnlyWellFormedStrings) {
   matcher.accept(0xED);
   EXPECT_TRUE(is_allowed(matcher, 0x9F));
   EXPECT_FALSE(is_allowed(matcher, 0xA0));  // It would begin a surrogate.
+  Matcher any(*compiled(regex(".", "the regex")), {kEnd});
+  EXPECT_FALSE(is_allowed(any, 0xC0));
+  any.accept(0xE0);
+  EXPECT_FALSE(is_allowed(any, 0x80));  // These two would begin an overlong form.
 }
 
 TEST(Schema, KeepsTheOrderOfPropertiesAndBoundsWhiteSpace) {
@@ -184,6 +188,7 @@ TEST(Schema, RefusesWhatItCannotEnforceByPlace) {
 TEST(Formats, MatchRegularExpressionsChoicesAndGbnf) {
   expect_texts(regex(R"(^(?:[^\W\d]{2}|\x41+\.?)\s\S?|$)", "the regex"), {"a_ é", "AAA.\n", ""},
                {"aé ", "a1 ", "a_ \xC2\xA0"});
+  expect_texts(regex("(ab?){2,}", "the regex"), {"aa", "ababa"}, {"ab", "aabb"});
   expect_texts(choices({"yes", "", "\"no\"\n", "<|eos|>"}, "the choice"), {"yes", "", "\"no\"\n"},
                {"ye", "no"});
   expect_texts(sequence({ebnf("root ::= item (\",\" item){0,2} # A [list\nitem ::= [a-z\\]\"]+ | true\n"
@@ -235,6 +240,16 @@ TEST(Matcher, KnowsWhereTheTextCouldHaveEnded) {
   EXPECT_TRUE(number.is_complete_before(".5", tokenizer()));
 }
 
+TEST(Matcher, GivesUpOnAVeryAmbiguousGrammar) {
+  std::string rules = "root ::= [a]";
+  for (int index = 0; index < 200; ++index) rules += concat(" | twice", index);
+  for (int index = 0; index < 200; ++index) rules += concat("\ntwice", index, " ::= root root");
+  Matcher matcher(*compiled(ebnf(rules, "the grammar")), {kEnd});
+  ASSERT_TRUE(is_allowed(matcher, 'a'));
+  EXPECT_FALSE(feed(matcher, times("a", 10'000)));
+  EXPECT_FALSE(matcher.allows_any() || matcher.is_complete());
+}
+
 TEST(Compiler, SharesOneGrammarAmongThreads) {
   const auto compile = [] { return compiled(regex("shared+", "the regex")); };
   std::future<GrammarPtr> other = std::async(std::launch::async, compile);
@@ -266,10 +281,9 @@ TEST(Compiler, RefusesWhatIsTooLargeOrTooComplex) {
 
 TEST(Compiler, CanBeInterrupted) {
   const Compiler compiler(tokenizer(), kLogits);
-  const Format format = regex("(.{1,100}x){1,20}", "the regex");
-  int polls = 0;
-  const auto interrupt = [&] { ensure(++polls < 3, "interrupted"); };
-  EXPECT_THROW(compiler.compile(format, interrupt), Error);
+  const Format format = regex(".{1,30}", "the regex");
+  EXPECT_THAT([&] { compiler.compile(format, [] { fail("interrupted"); }); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("interrupted")));
   EXPECT_TRUE(matches(compiler.compile(format), "axbx"));
 }
 
