@@ -117,6 +117,9 @@ def test_a_wrong_key_and_a_refusal_are_explained(open_page, server):
     with open_page(server.url) as visit:
         page = visit.page
         assert not any("/v1/" in address for address in visit.requests)
+        for _ in range(3):  # A browser lets a page refuse only the first.
+            page.keyboard.press("Escape")
+        expect(page.get_by_role("dialog")).to_be_visible()
         for key, words in [("sprät", "only ASCII"), ("sprat", "does not accept this key")]:
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")

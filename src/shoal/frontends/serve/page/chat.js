@@ -180,6 +180,7 @@ function showModels(models) {
 function askForKey(problem) {
   sessionStorage.removeItem(KEY_ITEM);
   byId("key-problem").textContent = problem;
+  byId("unlock").returnValue = "";
   if (!byId("unlock").open) byId("unlock").showModal();
   byId("key").select();
 }
@@ -194,7 +195,7 @@ async function connect() {
     if (error instanceof KeyError) return;
     byId("problem").textContent = problem;
   }
-  byId("unlock").close();
+  byId("unlock").close("done");
   byId("message").focus();
 }
 
@@ -215,7 +216,8 @@ onSubmit("key-form", () => {
   key = byId("key").value.trim();
   connect();
 });
-byId("unlock").addEventListener("cancel", (event) => event.preventDefault());
+// The page is of no use without a key, and a browser does not let it refuse Escape.
+byId("unlock").addEventListener("close", ({ target }) => target.returnValue || target.open || target.showModal());
 byId("message").addEventListener("input", fitMessage);
 byId("message").addEventListener("keydown", (event) => {
   // A phone's keyboard has no Shift+Enter, so there Enter starts a line.
