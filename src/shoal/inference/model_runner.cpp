@@ -82,6 +82,14 @@ DType choose_cache_dtype(const models::Model& model, const nn::PackedFormat& for
   return model.decoder().cache_dtype(format, model.has_adapters());
 }
 
+ModelInfo::AdapterFiles files_of(const models::Model& model) {
+  const std::optional<fs::path>& adapter = model.adapter_folder();
+  const fs::path& text_folder = model.folder_of("tokenizer.json");
+  return {.settings_folder = model.folder_of("generation_config.json"),
+          .text_folder = text_folder,
+          .chat_template = adapter ? models::adapters_chat_template(*adapter, text_folder) : std::nullopt};
+}
+
 ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format) {
   const nn::ModelConfig& config = model.config();
   const int64_t bytes = model.packed_bytes(format);
@@ -102,8 +110,10 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
                                     cache.state_bytes()};
   comm::all_reduce_numbers<int64_t>(model.parameters().group().ranks(), largest, comm::Reduction::Max,
                                     "the model's size");
-  ModelInfo info{.settings_folder = model.folder_of("generation_config.json"),
-                 .text_folder = model.folder_of("tokenizer.json"),
+  const ModelInfo::AdapterFiles own = files_of(model);
+  ModelInfo info{.settings_folder = own.settings_folder,
+                 .text_folder = own.text_folder,
+                 .chat_template = own.chat_template,
                  .dtype = format.dtype,
                  .vocabulary_size = config.vocabulary_size,
                  .max_positions = config.max_positions,
@@ -113,10 +123,7 @@ ModelInfo gather_info(const models::Model& model, const nn::PackedFormat& format
                  .multiplies_per_token = largest[2],
                  .cache_bytes = {largest[3], largest[4], largest[5]},
                  .window = cache.window()};
-  for (const auto& adapted : model.other_adapters()) {
-    info.adapters.push_back(
-        {adapted->folder_of("generation_config.json"), adapted->folder_of("tokenizer.json")});
-  }
+  for (const auto& adapted : model.other_adapters()) info.adapters.push_back(files_of(*adapted));
   for (const nn::Rope* rope : description.ropes) {
     const auto length = rope->scaling().changes_after;
     if (length) info.rope_changes_after = std::min(*length, info.rope_changes_after.value_or(*length));

@@ -34,8 +34,9 @@ struct ModelRunnerOptions {
 
 // What a scheduler must know of a model.
 struct ModelInfo {
-  fs::path settings_folder;  // Has generation_config.json, or else config.json.
-  fs::path text_folder;      // Has the tokenizer and chat template, if there are any.
+  fs::path settings_folder;               // Has generation_config.json, or else config.json.
+  fs::path text_folder;                   // Has the tokenizer and chat template, if there are any.
+  std::optional<fs::path> chat_template;  // An adapter's own, if it replaces that of the text folder.
   DType dtype;
   int64_t vocabulary_size;
   int64_t max_positions;    // The longest sequence that it was made for.
@@ -49,11 +50,12 @@ struct ModelInfo {
   std::optional<int64_t> rope_changes_after;
   bool rope_change_restarts;  // Whether a sequence that grows past that point is computed again.
 
-  // The first two members again, for each adapter from id 1 on.
-  struct AdapterFolders {
+  // The first three members again, for each adapter from id 1 on.
+  struct AdapterFiles {
     fs::path settings_folder, text_folder;
+    std::optional<fs::path> chat_template;
   };
-  std::vector<AdapterFolders> adapters;
+  std::vector<AdapterFiles> adapters;
 
   int64_t bytes_of(const layout::CacheSize& size) const {
     return size.blocks * cache_bytes.blocks + size.sliding_blocks * cache_bytes.sliding_blocks +

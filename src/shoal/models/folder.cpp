@@ -49,6 +49,13 @@ AuxiliaryFiles read_auxiliary_files(const fs::path& folder) {
 
 bool has_tokenizer(const fs::path& folder) { return fs::exists(folder / "tokenizer.json"); }
 
+std::optional<fs::path> adapters_chat_template(const fs::path& adapter, const fs::path& text_folder) {
+  fs::path own = adapter / kChatTemplate;
+  const fs::path base = text_folder / kChatTemplate;
+  if (!fs::exists(own) || (fs::exists(base) && read_file(base) == read_file(own))) return std::nullopt;
+  return own;
+}
+
 void overlay_auxiliary_files(AuxiliaryFiles& base, const fs::path& adapter) {
   AuxiliaryFiles own = read_auxiliary_files(adapter);
   const bool replaces_tokenizer = has_tokenizer(adapter), replaces_templates = own.contains(kChatTemplate);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,10 @@ bool is_chat_template(const fs::path& name);
 AuxiliaryFiles read_auxiliary_files(const fs::path& folder);
 
 bool has_tokenizer(const fs::path& folder);
+
+// Returns the adapter's chat template if it has one, unless `text_folder`, from which the tokenizer is read,
+// has the same.
+std::optional<fs::path> adapters_chat_template(const fs::path& adapter, const fs::path& text_folder);
 
 // Replaces the base's files with an adapter's. If the adapter has a tokenizer, all of the base's tokenizer
 // files and templates are dropped, since loaders would mix the two.

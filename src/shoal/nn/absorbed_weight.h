@@ -36,7 +36,7 @@ class AbsorbedWeight {
     ops::BatchedWeight keys_transposed, values;
   };
 
-  // A ops::LoraUpdate, which stays in fp32 and apart from the base. The keys' bias is dropped, because it
+  // An ops::LoraUpdate, which stays in fp32 and apart from the base. The keys' bias is dropped, because it
   // adds the same amount to all of a query's scores.
   struct Update {
     ops::PackedWeight down, down_transposed;

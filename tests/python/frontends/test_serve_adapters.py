@@ -9,7 +9,7 @@ import openai
 import pytest
 import tokenizers
 import torch
-from generations import TEMPLATE, random_ids
+from generations import TEMPLATE, generate, random_ids
 from runs import ON_A_DEVICE, cases, shoal
 from safetensors.torch import save_file
 from servers import NAME, serving
@@ -90,6 +90,24 @@ def test_an_adapter_has_its_own_template_tokenizer_and_defaults(tmp_path):
     choice = chat | favoured | {"structured_outputs": {"choice": ["Hello there", "Bye"]}}
     requests = [*REQUESTS, (CHAT, chat), (CHAT, choice)]
     assert_answers_as_alone(base, {"own": own, "a/plain": plain}, requests=requests)
+
+
+def test_an_adapter_without_a_tokenizer_keeps_its_template(tmp_path):
+    weights = tiny_model("llama_biased", dtype=torch.bfloat16, vocab_size=1501)
+    base = shutil.copytree(weights, tmp_path / "base")
+    (base / "tokenizer.json").write_text(json.dumps(TOKENIZERS["qwen"]()))
+    (base / "chat_template.jinja").write_text(TEMPLATE)
+    tokenizer = tokenizers.Tokenizer.from_file(str(base / "tokenizer.json"))
+    adapter = tiny_adapter(base)
+    prompts = {NAME: "Herring", "a": "Herring swim far", "b": "Herring swim"}
+    lengths = {name: len(tokenizer.encode(prompt)) for name, prompt in prompts.items()}
+    folders = {name: shutil.copytree(adapter, tmp_path / f"of-{name}") for name in prompts}
+    for name, prompt in prompts.items():
+        (folders[name] / "chat_template.jinja").write_text("{{ messages[0].content }}" + prompt[1:])
+    chat = {"messages": [{"role": "user", "content": "H"}], "max_new_tokens": 1}
+    assert generate(folders["a"], [chat])[0]["prompt_length"] == lengths["a"]
+    with serving(folders[NAME], "--lora-modules", f"a={folders['a']}", f"b={folders['b']}") as server:
+        assert {name: answer(server, name, (CHAT, chat))[1]["prompt_tokens"] for name in prompts} == lengths
 
 
 def test_the_models_are_listed_and_share_no_cache(base):

@@ -95,7 +95,7 @@ class Generation {
   Generation(const GenerateCommand& command, inference::ModelRunner& runner, const inference::Resources& rank)
       : command_(command),
         model_(runner.info()),
-        encoder_(model_.text_folder, command.chat_template),
+        encoder_(model_.text_folder, command.chat_template ? command.chat_template : model_.chat_template),
         tokenizer_(usable_tokenizer(encoder_, model_.text_folder)),
         engine_(runner, command.engine.configure(model_, rank), tokenizer_, command.engine.generation_config),
         printer_(command.json ? ReplyPrinter::Form::Json

@@ -25,12 +25,17 @@ void warn_of_missing_files(const data::Encoder& encoder, const fs::path& folder)
   }
 }
 
-// Everything that an Encoder reads in the folder. Adapters usually hold copies of one tokenizer, which takes
-// far more memory and time to load than they do.
-models::AuxiliaryFiles text_files(const fs::path& folder) {
+std::optional<fs::path> choose_template(const ModelChoices& choices, const std::optional<fs::path>& own) {
+  return choices.chat_template ? choices.chat_template : own;
+}
+
+// Everything that an Encoder reads. Adapters usually hold copies of one tokenizer, which takes far more
+// memory and time to load than they do.
+models::AuxiliaryFiles text_files(const fs::path& folder, const std::optional<fs::path>& own_template) {
   models::AuxiliaryFiles files = models::read_auxiliary_files(folder);
   files.erase("generation_config.json");
   if (fs::exists(folder / "config.json")) files["config.json"] = read_file(folder / "config.json");
+  if (own_template) files["the adapter's template"] = read_file(*own_template);
   return files;
 }
 
@@ -49,7 +54,8 @@ int64_t resolve_max_length(std::optional<int64_t> asked, const inference::ReplyC
 ServedModels::ServedModels(const ModelChoices& choices, inference::ModelRunner& runner,
                            const inference::EngineConfig& config, int64_t max_sequences)
     : engine_(runner, config,
-              find_tokenizer(encoders_.emplace_back(runner.info().text_folder, choices.chat_template),
+              find_tokenizer(encoders_.emplace_back(runner.info().text_folder,
+                                                    choose_template(choices, runner.info().chat_template)),
                              runner.info().text_folder),
               choices.generation_config) {
   const inference::ModelInfo& info = runner.info();
@@ -67,12 +73,15 @@ ServedModels::ServedModels(const ModelChoices& choices, inference::ModelRunner& 
   add(choices.name, encoders_.front(), nn::kOwnAdapter);
 
   std::map<models::AuxiliaryFiles, size_t> first_with_files;  // An index into `models_`.
-  if (!info.adapters.empty()) first_with_files[text_files(info.text_folder)] = 0;
+  if (!info.adapters.empty()) first_with_files[text_files(info.text_folder, info.chat_template)] = 0;
   for (nn::AdapterId adapter = 1; adapter <= std::ssize(info.adapters); ++adapter) {
     const fs::path& folder = info.adapters[adapter - 1].text_folder;
-    const auto [first, is_new] = first_with_files.try_emplace(text_files(folder), models_.size());
+    const std::optional<fs::path>& own_template = info.adapters[adapter - 1].chat_template;
+    const auto [first, is_new] =
+        first_with_files.try_emplace(text_files(folder, own_template), models_.size());
     const data::Encoder& encoder =
-        is_new ? encoders_.emplace_back(folder, choices.chat_template) : models_[first->second].encoder;
+        is_new ? encoders_.emplace_back(folder, choose_template(choices, own_template))
+               : models_[first->second].encoder;
     if (is_new) warn_of_missing_files(encoder, folder);
     const std::optional<text::Tokenizer> tokenizer = find_tokenizer(encoder, folder);
     engine_.add_context(

@@ -6,17 +6,6 @@
 #include "shoal/models/folder.h"
 
 namespace shoal::trainer {
-namespace {
-
-// An adapter goes on with the chat template that it was trained with.
-std::optional<fs::path> adapters_chat_template(const fs::path& adapter, const fs::path& text_folder) {
-  fs::path own = adapter / models::kChatTemplate;
-  const fs::path base = text_folder / models::kChatTemplate;
-  if (!fs::exists(own) || (fs::exists(base) && read_file(base) == read_file(own))) return std::nullopt;
-  return own;
-}
-
-}  // namespace
 
 int64_t row_length_limit(const RowOptions& rows, const nn::ModelConfig& model) {
   // A table of learned positions has no row for a later token.
@@ -32,7 +21,7 @@ RowReader::RowReader(const RowOptions& rows, const fs::path& model_folder, const
   options_.seq_len = row_length_limit(rows, model);
   options_.chat_template = rows.chat_template;
   if (adapter && !rows.chat_template) {
-    options_.chat_template = adapters_chat_template(*adapter, options_.model_folder);
+    options_.chat_template = models::adapters_chat_template(*adapter, options_.model_folder);
   }
   options_.columns = rows.columns;
   options_.train_on = rows.train_on;
