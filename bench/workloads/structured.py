@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from bench.generation import WITHOUT_DRAFTS, generate
+from bench.generation import generate
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder
 from bench.workloads.generate import MODELS
@@ -40,7 +40,7 @@ def measure(side: str, label: str, folder: Path) -> tuple[Row, int]:
         schema = Path(scratch, "schema.json")
         schema.write_text(json.dumps(SCHEMA))
         # With this budget all prompts take one pass, and so every later pass has all the sequences.
-        flags: list[object] = ["--chat", "--max-batch-tokens", 2048, *WITHOUT_DRAFTS]
+        flags: list[object] = ["--chat", "--max-batch-tokens", 2048]
         if side == CONSTRAINED:
             flags += ["--json-schema", schema]
         generated = generate(folder, PROMPTS, DECODES + 1, *flags, *WITHOUT_DRAFTS)
