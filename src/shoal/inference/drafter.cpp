@@ -7,6 +7,11 @@
 namespace shoal::inference {
 namespace {
 
+// Sequences share a prompt's KV blocks but not its index, which takes about 160 bytes a token. So one that
+// starts to decode indexes only its share of this many tokens. A large batch has little use for drafts
+// anyway.
+constexpr int64_t kIndexedPromptTokens = 128 << 10;
+
 // Whether to run the draft model once more is judged by the best of this many further passes.
 constexpr int64_t kGuessesAhead = 4;
 
@@ -33,7 +38,9 @@ std::vector<std::vector<int32_t>> Drafter::propose(std::span<const Decoding> bat
   forget_others(batch);
   std::vector<Draft> drafts;
   drafts.reserve(batch.size());
-  for (const Decoding& decoding : batch) drafts.push_back(look_up(decoding, learn_from(decoding)));
+  for (const Decoding& decoding : batch) {
+    drafts.push_back(look_up(decoding, learn_from(decoding, std::ssize(batch))));
+  }
   const double spent = model_ && room > 0 ? draft_with_model(batch, room, drafts) : 0;
 
   const DraftPlan plan = plan_drafts(drafts, room, costs_, spent);
@@ -70,11 +77,11 @@ void Drafter::forget_others(std::span<const Decoding> batch) {
 
 // Each new token shows whether its prediction was right, even if that was never verified. So prompt lookup's
 // acceptance is known without trying any draft.
-Drafter::Sequence& Drafter::learn_from(const Decoding& decoding) {
+Drafter::Sequence& Drafter::learn_from(const Decoding& decoding, int64_t sequences) {
   const std::span<const int32_t> tokens = decoding.tokens;
   if (!sequences_.contains(decoding.request)) {
-    sequences_.emplace(decoding.request,
-                       Sequence{PromptLookup(tokens), Acceptance(&acceptance_), std::ssize(tokens)});
+    sequences_.emplace(decoding.request, Sequence{PromptLookup(tokens, kIndexedPromptTokens / sequences),
+                                                  Acceptance(&acceptance_), std::ssize(tokens)});
   }
   Sequence& sequence = sequences_.at(decoding.request);
   PromptLookup& lookup = sequence.lookup;

@@ -48,7 +48,7 @@ class Drafter {
 
   bool is_plain_pass_due();
   void forget_others(std::span<const Decoding> batch);
-  Sequence& learn_from(const Decoding& decoding);
+  Sequence& learn_from(const Decoding& decoding, int64_t sequences);
   int64_t longest_draft(const Decoding& decoding) const;
   Draft look_up(const Decoding& decoding, const Sequence& sequence) const;
 

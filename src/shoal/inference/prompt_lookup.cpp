@@ -35,8 +35,10 @@ int64_t matching_length(std::span<const int32_t> tokens, int64_t next) {
 
 }  // namespace
 
-PromptLookup::PromptLookup(std::span<const int32_t> tokens) : size_(std::ssize(tokens)) {
-  for (int64_t next = 1; next < size_; ++next) index(tokens.first(next));
+PromptLookup::PromptLookup(std::span<const int32_t> tokens, int64_t most_indexed)
+    : size_(std::ssize(tokens)) {
+  for (int64_t next = std::max<int64_t>(size_ - most_indexed, 1); next < size_; ++next)
+    index(tokens.first(next));
   improve_match(tokens);
 }
 

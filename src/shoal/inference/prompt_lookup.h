@@ -18,7 +18,8 @@ class PromptLookup {
     int64_t length = 0;  // Up to kLongestMatch. At 0 there is no prediction.
   };
 
-  explicit PromptLookup(std::span<const int32_t> tokens);
+  // Of the tokens so far, only the last `most_indexed` are searched. Later ones always are.
+  PromptLookup(std::span<const int32_t> tokens, int64_t most_indexed);
 
   // The number of tokens that it has read, and the match for the end of those.
   int64_t size() const { return size_; }

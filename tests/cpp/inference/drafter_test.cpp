@@ -29,7 +29,7 @@ Text concatenated(std::initializer_list<Text> parts) {
 // The prediction after reading `reply` token by token.
 Text predicted_after(const Text& prompt, const Text& reply, int64_t count) {
   const Text all = concatenated({prompt, reply});
-  PromptLookup lookup(prompt);
+  PromptLookup lookup(prompt, std::ssize(prompt));
   while (lookup.size() < std::ssize(all)) lookup.advance(all);
   return lookup.predict(all, count);
 }
@@ -138,6 +138,20 @@ TEST(Drafter, ComesWithinATenthOfTheBestFixedLength) {
       EXPECT_GT(speed_up(machine, texts), 0.9 * best) << machine(1) << " " << share;
     }
   }
+}
+
+// Otherwise many samples of a long prompt would take memory that no limit counts.
+TEST(Drafter, SearchesOnlyTheEndOfEachPromptInALargeBatch) {
+  const Text near = concatenated({counting(0, 1000), {900}}), far = concatenated({counting(0, 1000), {100}});
+  const auto first_drafts = [&](int64_t sequences) {
+    std::vector<Decoding> batch = {{0, near, 9}};
+    while (std::ssize(batch) < sequences) batch.push_back({std::ssize(batch), far, 9});
+    std::vector<Text> drafts = Drafter({2}, {}).propose(batch, 4);
+    drafts.resize(2);
+    return drafts;
+  };
+  EXPECT_THAT(first_drafts(2), ElementsAre(Text{901, 902}, Text{101, 102}));
+  EXPECT_THAT(first_drafts(256), ElementsAre(Text{901, 902}, Text{}));
 }
 
 TEST(DraftPlan, GivesTheRoomToTheLikeliestTokens) {
