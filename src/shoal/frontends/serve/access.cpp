@@ -8,7 +8,7 @@
 
 #include "shoal/core/rank_environment.h"
 #include "shoal/core/strings.h"
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 
 namespace shoal::serve {
 namespace {

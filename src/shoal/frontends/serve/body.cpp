@@ -1,6 +1,6 @@
 #include "shoal/frontends/serve/body.h"
 
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 #include "shoal/io/data/fields.h"
 
 namespace shoal::serve {

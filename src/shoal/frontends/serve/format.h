@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 #include "shoal/inference/reply.h"
 
 namespace shoal::serve {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 
 namespace shoal::serve {
 

@@ -1,7 +1,7 @@
 #include <set>
 
 #include "shoal/core/strings.h"
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 #include "shoal/frontends/serve/responses_api/input.h"
 #include "shoal/io/data/fields.h"
 

@@ -1,4 +1,4 @@
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 #include "shoal/frontends/serve/responses_api/input.h"
 #include "shoal/io/data/fields.h"
 #include "shoal/io/data/messages.h"

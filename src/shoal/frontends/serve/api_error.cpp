@@ -1,4 +1,4 @@
-#include "shoal/frontends/serve/responses.h"
+#include "shoal/frontends/serve/api_error.h"
 
 namespace shoal::serve {
 namespace {
