@@ -144,6 +144,10 @@ def responses():
     ]
     tools = [{"type": "function", **TOOLS[0]["function"]}]
     yield SAMPLING | {"input": items, "tools": tools, "reasoning": {"effort": "low"}, "max_output_tokens": 3}
+    schema = {"properties": {"a": {"enum": [1, "b"]}, "c": {"type": "array", "items": {"$ref": "#"}}}}
+    form = {"type": "json_schema", "name": "a", "schema": schema}
+    yield {"input": "a", "text": {"format": form}, "tools": [tools[0] | {"strict": True}]}
+    yield {"input": "a", "tools": tools, "tool_choice": {"type": "function", "name": "f"}}
     yield {"input": "a", "instructions": "b", "include": ["message.output_text.logprobs"], "stream": True}
 
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import torch
 from generations import generate
@@ -129,6 +131,13 @@ def test_every_kind_of_item_reaches_the_prompt(server, model):
     assert (usage["input_tokens"], usage["output_tokens"], usage["total_tokens"]) == (length, 12, length + 12)
 
 
+def test_usage_counts_the_cached_prompt(server):
+    asked = {"model": NAME, "input": "Only here. " * 20, "max_output_tokens": 2}
+    first, second = (server.client.responses.create(**asked).usage for _ in range(2))
+    assert first.input_tokens_details.cached_tokens == 0
+    assert first.input_tokens - 32 <= second.input_tokens_details.cached_tokens < first.input_tokens
+
+
 def test_reasoning_text_and_calls_are_items(server, model):
     asked = script(model, PIECES[:8]) | {"tools": FLAT_TOOLS}
     whole = respond(server, **asked, **LOGPROBS)
@@ -171,6 +180,32 @@ def test_the_clients_items_go_back_as_a_chats_message_does(server, model):
     assert second.usage.input_tokens == chat.usage.prompt_tokens
 
 
+class Weather(pydantic.BaseModel):
+    sky: Literal["clear", "grå"]
+    is_windy: bool
+
+
+class Tide(pydantic.BaseModel):
+    is_high: bool
+
+
+def test_the_client_parses_structured_output_and_forced_calls(server, model):
+    end = tokenizer_of(model).token_to_id("</s>")
+    extras = {"stop_token_ids": [end], "seed": 1, "logit_bias": {end: 20}}
+    asked = {"model": NAME, "input": "Hello", "extra_body": extras}
+    whole = server.client.responses.parse(text_format=Weather, **asked)
+    with server.client.responses.stream(text_format=Weather, **asked) as stream:
+        assert stream.get_final_response().output_parsed == whole.output_parsed
+    assert isinstance(whole.output_parsed, Weather) and whole.text.format.name == "Weather"
+
+    tools = [openai.pydantic_function_tool(kind) for kind in (Weather, Tide)]
+    for kind in (Weather, Tide):
+        named = {"type": "function", "name": kind.__name__}
+        for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
+            (made,) = server.client.responses.parse(tools=tools, tool_choice=choice, **asked).output
+            assert isinstance(made.parsed_arguments, kind)
+
+
 def test_a_failure_in_mid_stream_keeps_what_came_before(server, model):
     asked = script(model, [*PIECES[:3], POISON])
     failed = replay(stream_of(server, asked))
@@ -186,6 +221,7 @@ def test_a_refusal_names_its_field(server):
         return {"input": [*HELLO, *given]}
 
     function = FLAT_TOOLS[0]
+    unenforced = {"type": "json_schema", "name": "a", "strict": True, "schema": {"not": {"type": "string"}}}
     refusals = [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"conversation": {"id": "a"}}, "conversation", "stores nothing"),
@@ -196,6 +232,8 @@ def test_a_refusal_names_its_field(server):
         ({"truncation": "auto"}, "truncation", "never shortened"),
         ({"text": {"verbosity": "low"}}, "text.verbosity", "not supported"),
         ({"text": "json"}, "text", "must be an object"),
+        ({"text": {"format": {"type": "yaml"}}}, "text.format", "text.format"),
+        ({"text": {"format": unenforced}}, "text.format", "#/not"),
         ({"reasoning": {"summary": "concise"}}, "reasoning.summary", "sent whole"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort", "one of none"),
         ({"include": ["everything"]}, "include", '"everything" is not supported'),
@@ -208,6 +246,7 @@ def test_a_refusal_names_its_field(server):
         ({"tools": TOOLS}, "tools", 'needs a "name" beside'),
         ({"tools": [function | {"defer_loading": True}]}, "tools", '"defer_loading" is not supported'),
         ({"tools": [function], "tool_choice": {"type": "mcp"}}, "tool_choice", "only tools of"),
+        ({"tools": [function], "tool_choice": function | {"name": "no"}}, "tool_choice", '"no"'),
         ({"input": None}, "input", 'no "input"'),
         ({"input": []}, "input", "at least one message"),
         (item({"id": "msg_1"}), "input", "item 2 .*item_reference"),
