@@ -81,7 +81,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, **options):
+def serving(model, *flags, threads=1, **options):
     words = [
         SHOAL,
         "serve",
@@ -92,7 +92,7 @@ def serving(model, *flags, **options):
         "--served-model-name",
         NAME,
         "--threads",
-        1,
+        threads,
         *flags,
     ]
     with (

@@ -42,6 +42,13 @@ def compat_folder():
     return folder
 
 
+def install_apart(requirements, folder):
+    """Installs exactly what the file lists into `folder`. The tests' own environment never gets it."""
+    options = ["--no-deps", "--no-compile", "--disable-pip-version-check", "--target", folder]
+    succeed(sys.executable, "-m", "pip", "install", *options, "-r", ROOT / requirements)
+    return folder
+
+
 def run_job(scratch, *command, packages=None):
     if subprocess.run([*OWN_NETWORK, "true"], capture_output=True).returncode != 0:
         pytest.skip("network namespaces cannot be made here")

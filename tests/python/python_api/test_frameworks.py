@@ -3,19 +3,14 @@
 import sys
 
 import pytest
-from conftest import ROOT
-from user_jobs import SCRIPTS, assert_ran, launch, model_with_tokenizer, run_job, succeed
+from user_jobs import SCRIPTS, assert_ran, install_apart, launch, model_with_tokenizer, run_job
 
 heavy = pytest.mark.heavy
 
 
 @pytest.fixture(scope="session")
 def installed(tmp_path_factory):
-    """The folder with requirements-heavy.txt. The tests' own environment never gets those."""
-    folder = tmp_path_factory.mktemp("frameworks")
-    options = ["--no-deps", "--no-compile", "--disable-pip-version-check", "--target", folder]
-    succeed(sys.executable, "-m", "pip", "install", *options, "-r", ROOT / "requirements-heavy.txt")
-    return folder
+    return install_apart("requirements-heavy.txt", tmp_path_factory.mktemp("frameworks"))
 
 
 def test_every_name_works_or_gives_an_alternative(tmp_path):
