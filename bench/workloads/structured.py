@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from bench.generation import generate
+from bench.generation import WITHOUT_DRAFTS, generate
 from bench.report import Row, Table
 from bench.sides import Setup, model_folder
 from bench.workloads.generate import MODELS
