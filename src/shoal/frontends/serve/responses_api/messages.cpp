@@ -61,6 +61,8 @@ class MessageList {
              "which clients do under \"store\": false");
     }
     if (type.empty() || type == "message") {
+      require(item.value("tool_calls", Json()).empty(),
+              R"("tool_calls" is the chat route's field; here each call is a "function_call" item)");
       return add_message(string_field(item, "role"), text_in(item, "content"));
     }
     ends_with_text_ = false;

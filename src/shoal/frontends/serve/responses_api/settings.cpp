@@ -1,3 +1,4 @@
+#include "shoal/core/strings.h"
 #include "shoal/frontends/serve/api_error.h"
 #include "shoal/frontends/serve/responses_api/input.h"
 #include "shoal/io/data/fields.h"
@@ -15,9 +16,15 @@ Json setting_at(const Body& body, std::string_view path) {
   return value != nullptr ? *value : Json();
 }
 
-void require_object(const Body& body, const char* name) {
-  const Json* value = body.find(name);
-  if (value != nullptr && !value->is_object()) body.refuse(name, "it must be an object");
+// Every member of these objects changes the reply, so an unknown one is not ignored as a label would be.
+void require_object(const Body& body, const char* name, std::initializer_list<std::string_view> members) {
+  const Json* object = body.find(name);
+  if (object == nullptr) return;
+  if (!object->is_object()) body.refuse(name, "it must be an object");
+  for (const auto& [member, value] : object->get_ref<const Json::object_t&>()) {
+    if (value.is_null() || std::ranges::count(members, member) > 0) continue;
+    body.refuse(name, concat(excerpt(member), " is unknown; use any of ", join(members)));
+  }
 }
 
 // Turns {"type": T, "name": "f"} into {"type": T, T: {"name": "f"}}, which is how the chat protocol writes
@@ -76,13 +83,17 @@ Json read_tool_choice(const Body& body) {
 }
 
 Json read_response_format(const Body& body) {
-  require_object(body, "text");
-  const Json format = setting_at(body, "text.format");
-  return has_type(format, "json_schema") ? nested(format) : format;
+  require_object(body, "text", {"format", "verbosity"});
+  Json format = setting_at(body, "text.format");
+  if (!has_type(format, "json_schema")) return format;
+  if (!format.value("schema", Json()).is_object())
+    refuse_value("text.format", format, R"(it needs a "schema" beside its "type")");
+  return nested(format);
 }
 
 Json read_reasoning_effort(const Body& body) {
-  require_object(body, "reasoning");
+  require_object(body, "reasoning",
+                 {"effort", "summary", "context", "experimental", "generate_summary", "mode"});
   return setting_at(body, "reasoning.effort");
 }
 
@@ -116,10 +127,12 @@ void refuse_foreign_fields(const Body& body) {
   static const Field fields[] = {
       {"previous_response_id", "", kStateless},
       {"conversation", "", kStateless},
+      {"previous_input_messages", Json::array(), "here they belong in \"input\""},
       {"prompt", {}, kStateless},
       {"store", false, "this server stores nothing; send false"},
       {"background", false, kUnsupported},
       {"context_management", Json::array(), kUnsupported},
+      {"enable_response_messages", false, kUnsupported},
       {"moderation", {}, kUnsupported},
       {"prompt_cache_options.prewarm", false, kUnsupported},
       {"truncation", "disabled", "the input is never shortened; use \"disabled\""},
