@@ -213,7 +213,7 @@ void request(std::string_view bytes, const fs::path& folder) {
   static const inference::ReplyContext engine{facts, {}, encoder.tokenizer(), 4096};
   static const serve::ServedModel model{"model", 0, encoder, engine, 4096, 8};
   const serve::ParsedRequest order = kRead(serve::Body(bytes), model);
-  const grammar::GrammarPtr compiled = order.constraint ? order.constraint([] {}) : nullptr;
+  const grammar::GrammarPtr compiled = order.constraint ? order.constraint([] {}, "") : nullptr;
   for (int64_t sequence = 0; sequence < std::ssize(order.sequences); ++sequence) {
     inference::Request asked = order.sequences[sequence];
     asked.grammar = compiled;

@@ -369,13 +369,15 @@ def slow_request(index):
 
 
 def test_compiling_holds_up_nobody_and_ends_when_its_client_leaves(model, brief):
-    with serving(model) as server:
+    with serving(model, "--max-queue", 13) as server:
         with contextlib.ExitStack() as clients:
             waiting = [clients.enter_context(server.send(slow_request(index))) for index in range(12)]
             assert complete(server, "a", max_tokens=1).choices
             asked = {"prompt": "a", "guided_choice": ["yes"], "stream": True}
             with server.send(message(COMPLETE, asked)) as connection:
                 assert "".join(event["choices"][0]["text"] for event in events(response(connection))) == "yes"
+            with pytest.raises(openai.RateLimitError, match="formats to be compiled"):
+                complete(server, "a", n=2, extra_body={"guided_choice": ["yes"]})
             waiting[-1].setblocking(False)
             with pytest.raises(BlockingIOError):
                 waiting[-1].recv(1)

@@ -122,9 +122,9 @@ struct ChatConstraint {
   grammar::Format reasoning;
   std::optional<AnswerFormat> answer;
 
-  grammar::GrammarPtr operator()(const std::function<void()>& poll) const {
+  grammar::GrammarPtr operator()(const std::function<void()>& poll, std::string_view cache_salt) const {
     if (calls == nullptr) {
-      return compile_format(model, {answer->field}, poll, [&] {
+      return compile_format(model, {answer->field}, poll, cache_salt, [&] {
         return grammar::sequence({reasoning, grammar::answer(reply, answer->format)});
       });
     }
@@ -132,22 +132,23 @@ struct ChatConstraint {
     constexpr size_t kMostOptionalBytes = 32 << 10;
     if (!choice.are_all_strict() && choice.allowed.dump().size() <= kMostOptionalBytes) {
       try {
-        return compile_calls(/*follows_all_schemas=*/true, poll);
+        return compile_calls(/*follows_all_schemas=*/true, poll, cache_salt);
       } catch (const ApiError&) {
-        return compile_calls(/*follows_all_schemas=*/false, poll);
+        return compile_calls(/*follows_all_schemas=*/false, poll, cache_salt);
       }
     }
-    return compile_calls(/*follows_all_schemas=*/false, poll);
+    return compile_calls(/*follows_all_schemas=*/false, poll, cache_salt);
   }
 
-  grammar::GrammarPtr compile_calls(bool follows_all_schemas, const std::function<void()>& poll) const {
+  grammar::GrammarPtr compile_calls(bool follows_all_schemas, const std::function<void()>& poll,
+                                    std::string_view cache_salt) const {
     const grammar::CallRules rules{.tools = choice.allowed,
                                    .name = R"("tools")",
                                    .is_forced = choice.is_forced,
                                    .allows_several = choice.allows_several,
                                    .follows_all_schemas = follows_all_schemas,
                                    .poll = poll};
-    return compile_format(model, {"tools", answer ? answer->field : "tools"}, poll, [&] {
+    return compile_format(model, {"tools", answer ? answer->field : "tools"}, poll, cache_salt, [&] {
       const auto content = answer ? std::optional(answer->format) : std::nullopt;
       return grammar::sequence({reasoning, grammar::calls_or_answer(reply, *calls, rules, content)});
     });

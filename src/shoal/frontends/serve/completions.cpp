@@ -178,8 +178,9 @@ ParsedRequest read_completion(const Body& body, const ServedModel& model) {
 
   ParsedRequest parsed{.streams = body.flag("stream")};
   if (auto answer = read_answer_format(body.value("response_format"), "response_format", body)) {
-    parsed.constraint = [&model, answer = std::move(*answer)](const std::function<void()>& poll) {
-      return compile_format(model, {answer.field}, poll, [&] { return answer.format; });
+    parsed.constraint = [&model, answer = std::move(*answer)](const std::function<void()>& poll,
+                                                              std::string_view cache_salt) {
+      return compile_format(model, {answer.field}, poll, cache_salt, [&] { return answer.format; });
     };
   }
   auto format = std::make_unique<CompletionFormat>(

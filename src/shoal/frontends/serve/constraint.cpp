@@ -109,10 +109,10 @@ std::optional<AnswerFormat> read_answer_format(const Json& response_format, cons
 }
 
 grammar::GrammarPtr compile_format(const ServedModel& model, std::initializer_list<const char*> fields,
-                                   const std::function<void()>& poll,
+                                   const std::function<void()>& poll, std::string_view cache_salt,
                                    const std::function<grammar::Format()>& describe) {
   try {
-    return model.engine.grammars.compile(describe(), poll);
+    return model.engine.grammars.compile(describe(), poll, cache_salt);
   } catch (const InputError& error) {
     const std::string_view message = error.what();
     const auto* named = std::ranges::find_if(

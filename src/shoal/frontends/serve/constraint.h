@@ -21,7 +21,7 @@ std::optional<AnswerFormat> read_answer_format(const Json& response_format, cons
 // Compiles what `describe` returns, whose parts' names start with one of the `fields` in quotes. A fault in
 // it is an ApiError that points to that field.
 grammar::GrammarPtr compile_format(const ServedModel& model, std::initializer_list<const char*> fields,
-                                   const std::function<void()>& poll,
+                                   const std::function<void()>& poll, std::string_view cache_salt,
                                    const std::function<grammar::Format()>& describe);
 
 }  // namespace shoal::serve

@@ -13,7 +13,8 @@ using Clock = std::chrono::steady_clock;
 
 // Compiles the grammar of a request's replies, which may take seconds, or throws an ApiError. It calls `poll`
 // often, which may throw to end the work.
-using Constraint = std::function<grammar::GrammarPtr(const std::function<void()>& poll)>;
+using Constraint =
+    std::function<grammar::GrammarPtr(const std::function<void()>& poll, std::string_view cache_salt)>;
 
 // An HTTP request, turned into engine requests and the format of its reply.
 struct ParsedRequest {

@@ -153,7 +153,7 @@ void Routes::submit(Reader read, const HttpRequest& request, const std::shared_p
     const auto waiting = std::make_shared<ParsedRequest>(std::move(parsed));
     const auto compile = [this, waiting, writer, arrival](const std::function<void()>& poll) {
       answer_errors(*writer, [&] {
-        const grammar::GrammarPtr compiled = waiting->constraint(poll);
+        const grammar::GrammarPtr compiled = waiting->constraint(poll, waiting->sequences.front().cache_salt);
         waiting->constraint = nullptr;
         for (inference::Request& sequence : waiting->sequences) sequence.grammar = compiled;
         start(std::move(*waiting), writer, arrival);

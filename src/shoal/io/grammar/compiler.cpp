@@ -53,50 +53,50 @@ GrammarPtr compile_rules(const std::string& rules, const Vocabulary& vocabulary,
   return compute_masks(rules, vocabulary);
 }
 
-// The grammars that were used last, by their rules.
+// The grammars that were used last, by a key that holds their rules.
 class GrammarCache {
  public:
-  // Of threads that ask for the same rules at once, one calls `make` and the others wait for it.
-  GrammarPtr get(const std::string& rules, const std::function<GrammarPtr()>& make,
+  // Of threads that ask for the same key at once, one calls `make` and the others wait for it.
+  GrammarPtr get(const std::string& key, const std::function<GrammarPtr()>& make,
                  const std::function<void()>& poll) {
     std::unique_lock lock(mutex_);
-    while (in_progress_.contains(rules)) {
+    while (in_progress_.contains(key)) {
       finished_.wait_for(lock, kPollInterval);
       lock.unlock();
       if (poll) poll();
       lock.lock();
     }
-    if (const auto found = std::ranges::find(entries_, rules, &Entry::rules); found != entries_.end()) {
+    if (const auto found = std::ranges::find(entries_, key, &Entry::key); found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
       return found->grammar;
     }
-    in_progress_.insert(rules);
+    in_progress_.insert(key);
     lock.unlock();
     GrammarPtr grammar;
     try {
       grammar = make();
     } catch (...) {
-      finish(rules, nullptr);
+      finish(key, nullptr);
       throw;
     }
-    finish(rules, grammar);
+    finish(key, grammar);
     return grammar;
   }
 
  private:
   struct Entry {
-    std::string rules;
+    std::string key;
     GrammarPtr grammar;
     int64_t bytes;
   };
 
-  void finish(const std::string& rules, const GrammarPtr& grammar) {
-    const int64_t bytes = grammar ? memory_of(*grammar) + std::ssize(rules) : 0;
+  void finish(const std::string& key, const GrammarPtr& grammar) {
+    const int64_t bytes = grammar ? memory_of(*grammar) + std::ssize(key) : 0;
     const std::lock_guard lock(mutex_);
-    in_progress_.erase(rules);
+    in_progress_.erase(key);
     finished_.notify_all();
     if (!grammar) return;
-    entries_.push_front({rules, grammar, bytes});
+    entries_.push_front({key, grammar, bytes});
     bytes_ += bytes;
     while (entries_.size() > 1 && (bytes_ > kMostCachedBytes || entries_.size() > kMostCachedGrammars)) {
       bytes_ -= entries_.back().bytes;
@@ -124,7 +124,8 @@ struct Compiler::State {
 Compiler::Compiler(std::optional<text::Tokenizer> tokenizer, int64_t vocabulary_size)
     : state_(new State{.tokenizer = std::move(tokenizer), .vocabulary_size = vocabulary_size}) {}
 
-GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& poll) const {
+GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& poll,
+                             std::string_view cache_salt) const {
   State& state = *state_;
   std::string name = first_name_in(format);
   if (name.empty()) name = "the format";
@@ -152,7 +153,7 @@ GrammarPtr Compiler::compile(const Format& format, const std::function<void()>& 
               ": no text matches it, or it is too ambiguous to follow");
       return grammar;
     };
-    return state.cache.get(rules, make, poll);
+    return state.cache.get(concat(cache_salt.size(), ':', cache_salt, rules), make, poll);
   } catch (const OverBudget&) {
     reject(name, ": it is too complex to compile; use fewer alternatives, less nesting or smaller counts");
   }

@@ -22,7 +22,9 @@ class Compiler {
   // It runs on the caller's thread, and may take seconds. A format that is malformed, cannot be enforced or
   // is beyond a limit is an InputError, which starts with the part's name. `poll` is called every few
   // milliseconds, and may throw to abandon the work.
-  GrammarPtr compile(const Format& format, const std::function<void()>& poll = {}) const;
+  // Only calls with the same `cache_salt` share a grammar, since a quick answer reveals that it was cached.
+  GrammarPtr compile(const Format& format, const std::function<void()>& poll = {},
+                     std::string_view cache_salt = {}) const;
 
  private:
   struct State;

@@ -12,6 +12,9 @@ namespace {
 // thousand steps. Each token adds to an allowance, so that a single costly one is not the end of a reply.
 constexpr int64_t kStepsForEachToken = 3'000'000, kLargestAllowance = 20'000'000;
 
+// The parser keeps its states until the reply ends. Usually, a token adds a few dozen of 40 bytes each.
+constexpr int64_t kBytesForEachToken = 16 << 10, kMoreBytes = 32 << 20;
+
 }  // namespace
 
 Matcher::Matcher(const Grammar& grammar, std::vector<int64_t> end_tokens)
@@ -27,7 +30,8 @@ void Matcher::attempt(const std::function<void()>& work) {
     Budget budget(allowance_);
     work();
     allowance_ = budget.settle();
-    if (allowance_ < 0) throw OverBudget();
+    const int64_t most_bytes = kMoreBytes + kBytesForEachToken * std::ssize(tokens_);
+    if (allowance_ < 0 || parser_->memory() > most_bytes) throw OverBudget();
   } catch (const OverBudget&) {
     parser_.reset();
     mask_.assign(mask_.size(), 0);

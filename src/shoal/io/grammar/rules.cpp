@@ -35,6 +35,10 @@ std::string with_prefixed_names(std::string_view source, const std::string& pref
     end = first == '"' || first == '[' || first == '#' ? end_of_quoted(source, at) : at + 1;
     const bool is_name = is_in_name(first) && std::isdigit(static_cast<unsigned char>(first)) == 0;
     while (is_name && end < source.size() && is_in_name(source[end])) ++end;
+    // xgrammar would keep only the lower 32 bits of a count.
+    const bool starts_number = std::isdigit(static_cast<unsigned char>(first)) != 0;
+    require(!starts_number || std::min(source.find_first_not_of("0123456789", at), source.size()) - at < 10,
+            "a count must be below 1000000000");
     if (is_name) result += prefix;
     result += source.substr(at, end - at);
     if (is_name || first == '(') result += ' ';

@@ -128,7 +128,8 @@ class SchemaWriter {
     }
     // A format is only an annotation to a validator, so a pattern takes precedence.
     for (const Place& place : set.all("format")) {
-      const std::string known = place->is_string() ? pattern_of_format(place->get<std::string>()) : "";
+      const std::string known =
+          place->is_string() ? pattern_of_format(place->get<std::string>(), length) : "";
       if (!pattern && !known.empty()) pattern = {place, known};
     }
     if (!pattern) return json_string(length, rules_);
@@ -174,15 +175,15 @@ class SchemaWriter {
 
   // An object with the named properties, in their order, and no others.
   Expression record_for(const SchemaSet& set, const std::vector<std::string>& names) {
-    for (const char* keyword : {"patternProperties", "propertyNames"}) {
-      if (set.has(keyword))
-        set.all(keyword).front().refuse("it cannot be enforced together with named properties");
-    }
+    constexpr const char* kNotWithNames = "it cannot be enforced together with named properties";
+    if (set.has("patternProperties")) set.all("patternProperties").front().refuse(kNotWithNames);
+    const SchemaSet keys = set.of_keyword("propertyNames");
+    if (keys.has("pattern") || keys.open_choice()) keys.refuse(kNotWithNames);
     std::string members;  // From the current property on, with at least one of them present.
     int64_t required = 0, possible = 0;
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
       const bool is_required = set.is_always_written(*name);
-      const Expression value = rule_for(set.of_property(*name));
+      const Expression value = keys.may_admit(*name) ? rule_for(set.of_property(*name)) : std::nullopt;
       if (!value && is_required) return std::nullopt;
       if (!value) continue;
       Budget::spend(members.size() / 16);

@@ -76,6 +76,12 @@ std::string percent_decoded(std::string_view text) {
   return decoded;
 }
 
+// zod writes `false` as {"not": {}}.
+bool rejects_all(const Json& schema) {
+  const auto negated = schema.find("not");
+  return negated == schema.end() ? schema == false : *negated == true || *negated == Json::object();
+}
+
 void check_keywords(const Place& schema) {
   if (!schema->is_object()) schema.refuse("a schema must be an object, true or false");
   for (const auto& [key, value] : schema->items()) {
@@ -86,6 +92,21 @@ void check_keywords(const Place& schema) {
       schema.find(key)->refuse("a schema within another cannot have its own URI; remove it");
     }
   }
+}
+
+// The outermost number that the schema allows at one end. `inwards` is 1 at the lower end, and -1 at the
+// upper.
+long double bound_of(const Place& schema, const char* inclusive, const char* exclusive, int inwards) {
+  const auto distance_of = [&](const std::optional<Place>& bound) {
+    if (bound && !(*bound)->is_number()) bound->refuse("it must be a number of at most 64 bits");
+    return bound ? inwards * exact_number(**bound) : -HUGE_VALL;
+  };
+  const std::optional<Place> included = schema.find(inclusive);
+  std::optional<Place> excluded = schema.find(exclusive);
+  // In draft 4 and OpenAPI 3.0, it says whether the other keyword's number is excluded.
+  if (excluded && (*excluded)->is_boolean()) excluded = **excluded == true ? included : std::nullopt;
+  const long double beyond = excluded ? std::nextafter(distance_of(excluded), HUGE_VALL) : -HUGE_VALL;
+  return inwards * std::max(distance_of(included), beyond);
 }
 
 std::optional<Place> tuple_of(const Place& schema) {
@@ -130,7 +151,7 @@ void SchemaSet::add(const Place& schema, std::vector<const Json*> enclosing) {
   Budget::spend(1 + schemas_.size());
   if (*schema == true || std::ranges::count(schemas_, schema.value, &Place::value) > 0) return;
   schemas_.push_back(schema);
-  if (*schema == false) return;
+  if (rejects_all(*schema)) return;
   check_keywords(schema);
   enclosing.push_back(schema.value);
   if (const std::optional<Place> reference = schema.find("$ref")) {
@@ -186,7 +207,8 @@ std::vector<Place> SchemaSet::all(const std::string& keyword) const {
 }
 
 unsigned SchemaSet::types() const {
-  if (std::ranges::any_of(schemas_, [](const Place& schema) { return *schema == false; })) return 0;
+  Budget::spend(schemas_.size());
+  if (std::ranges::any_of(schemas_, rejects_all, &Place::operator*)) return 0;
   unsigned common = ~0U;
   for (const Place& type : all("type")) {
     unsigned named = 0;
@@ -208,19 +230,11 @@ unsigned SchemaSet::types_to_write() const {
 }
 
 Interval SchemaSet::interval() const {
-  const auto each_bound = [&](const char* keyword, const auto& use) {
-    for (const Place& bound : all(keyword)) {
-      if (!bound->is_number()) bound.refuse("it must be a number of at most 64 bits");
-      use(exact_number(*bound));
-    }
-  };
   Interval interval;
-  const auto raise = [&](long double bound) { interval.lowest = std::max(interval.lowest, bound); };
-  const auto lower = [&](long double bound) { interval.highest = std::min(interval.highest, bound); };
-  each_bound("minimum", raise);
-  each_bound("maximum", lower);
-  each_bound("exclusiveMinimum", [&](long double bound) { raise(std::nextafter(bound, HUGE_VALL)); });
-  each_bound("exclusiveMaximum", [&](long double bound) { lower(std::nextafter(bound, -HUGE_VALL)); });
+  for (const Place& schema : schemas_) {
+    interval.lowest = std::max(interval.lowest, bound_of(schema, "minimum", "exclusiveMinimum", 1));
+    interval.highest = std::min(interval.highest, bound_of(schema, "maximum", "exclusiveMaximum", -1));
+  }
   return interval;
 }
 
@@ -240,7 +254,6 @@ Counts SchemaSet::counts(const std::string& least_keyword, const std::string& mo
   return counts;
 }
 
-// It evaluates the keywords that need no other schema. So `false` is certain, and `true` is not.
 bool SchemaSet::may_admit(const Json& value) const {
   if ((types() & type_of(value)) == 0) return false;
   const auto is_value = [&](const Json& other) { return &value == &other || are_equal(value, other); };

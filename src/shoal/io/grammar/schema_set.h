@@ -62,6 +62,9 @@ class SchemaSet {
   Interval interval() const;
   Counts counts(const std::string& least_keyword, const std::string& most_keyword) const;
 
+  // Evaluates types, listed values, bounds and counts, and no other keyword. So only `false` is certain.
+  bool may_admit(const Json& value) const;
+
   // The values that "const" and "enum" leave, if either is there.
   std::optional<std::vector<const Json*>> listed_values() const;
 
@@ -87,7 +90,6 @@ class SchemaSet {
 
  private:
   void add(const Place& schema, std::vector<const Json*> enclosing);
-  bool may_admit(const Json& value) const;
 
   const Json* document_;
   std::vector<Place> schemas_;

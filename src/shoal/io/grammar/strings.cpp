@@ -170,6 +170,29 @@ bool fit_length(Branch& branch, const Counts& length) {
   return true;
 }
 
+// Libraries write these patterns for their own types, so a user cannot remove the lookaheads. Each stands for
+// one that matches only texts which it matches too.
+std::string without_lookaheads(std::string_view pattern, Counts length) {
+  constexpr std::string_view kEmailOfZod =
+      R"(^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$)";
+  constexpr std::string_view kDecimalOfPydantic = R"(^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$)";
+  if (pattern == kEmailOfZod) return pattern_of_format("email", length);
+  return std::string(pattern == kDecimalOfPydantic ? R"(^-?\d+(\.\d+)?$)" : pattern);
+}
+
+// No group is repeated, so fit_length() can shorten it.
+std::string short_email() {
+  const std::string word = "[A-Za-z0-9]+";
+  std::vector<std::string> forms;
+  for (const char* mailbox : {R"([\w+-]+)", R"([\w+-]+\.[\w+-]+)"}) {
+    std::string site = word;
+    for (int words = 1; words <= 3; ++words, site += "[.-]" + word) {
+      forms.push_back(concat("^", mailbox, "@", site, "\\.[A-Za-z]{2,16}$"));
+    }
+  }
+  return join(forms, "|");
+}
+
 }  // namespace
 
 std::string text_matching(std::string_view pattern) { return expression_of(parse_pattern(pattern), false); }
@@ -197,7 +220,7 @@ std::string json_string(Counts length, Rules& rules) {
 std::string json_string_matching(std::string_view pattern, Counts length) {
   const Term anything{.characters = complement({}), .least = 0, .most = std::nullopt};
   std::vector<Branch> fitting;
-  for (Branch& branch : parse_pattern(pattern)) {
+  for (Branch& branch : parse_pattern(without_lookaheads(pattern, length))) {
     if (!branch.anchors_start) branch.terms.insert(branch.terms.begin(), anything);
     if (!branch.anchors_end) branch.terms.push_back(anything);
     if (fit_length(branch, length)) fitting.push_back(std::move(branch));
@@ -206,7 +229,7 @@ std::string json_string_matching(std::string_view pattern, Counts length) {
   return R"("\"" )" + expression_of(fitting, true);
 }
 
-std::string pattern_of_format(std::string_view format) {
+std::string pattern_of_format(std::string_view format, Counts length) {
   const std::string date =
       R"(([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31))"
       R"(|([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29))";
@@ -227,6 +250,7 @@ std::string pattern_of_format(std::string_view format) {
                   ")?|", clock, ")$");
   }
   if (format == "hostname") return concat("^", label, "(\\.", label, ")*$");
+  if (format == "email" && length.most) return short_email();
   if (format == "email") return R"(^[\w+-]+(\.[\w+-]+){0,3}@)" + concat("(", label, "\\.)+[A-Za-z]{2,16}$");
   if (format == "ipv4") return concat("^(", byte, "\\.){3}", byte, "$");
   if (format == "ipv6") {

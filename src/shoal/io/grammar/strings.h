@@ -26,6 +26,6 @@ std::string json_string(Counts length, Rules& rules);
 std::string json_string_matching(std::string_view pattern, Counts length);
 
 // A pattern for the usual spellings of a "format". It is empty for one that is only an annotation.
-std::string pattern_of_format(std::string_view format);
+std::string pattern_of_format(std::string_view format, Counts length);
 
 }  // namespace shoal::grammar

@@ -40,6 +40,19 @@ void LogFatalImpl(const std::string&, int, const std::string& message) { shoal::
 // Its warnings concern features that Shoal's grammars never use.
 void LogMessageImpl(const std::string&, int, int, const std::string&) {}
 
+// Only a derived class may name these members.
+struct ParserMemory : EarleyParser {
+  static int64_t of(const EarleyParser& parser) {
+    const auto bytes_of = [](const auto& rows) {
+      return (rows[rows.size() - 1].end() - rows[0].begin()) * sizeof(*rows[0].begin());
+    };
+    int64_t bytes = bytes_of(parser.*&ParserMemory::scanable_state_history_) +
+                    bytes_of(parser.*&ParserMemory::rule_id_to_completable_states_);
+    for (const auto& flags : parser.*&ParserMemory::fsm_state_flags_cache_) bytes += flags.size();
+    return bytes;
+  }
+};
+
 }  // namespace xgrammar
 
 namespace shoal::grammar {
@@ -60,7 +73,11 @@ std::shared_ptr<const Vocabulary> index_vocabulary(const std::vector<std::string
 void parse_rules(const std::string& rules, const std::string& root) { xgrammar::ParseEBNF(rules, root); }
 
 void build_automata(const std::string& rules) {
-  xgrammar::GrammarOptimizer::Apply(xgrammar::Grammar::FromEBNF(rules));
+  // For each rule that it enters, a parser takes a byte for every state of the whole grammar. One character
+  // can make it enter them all.
+  constexpr int64_t kMostBytesOfFlags = 512 << 20;
+  const xgrammar::Grammar grammar = xgrammar::GrammarOptimizer::Apply(xgrammar::Grammar::FromEBNF(rules));
+  if (int64_t{grammar->NumRules()} * grammar->complete_fsm.NumStates() > kMostBytesOfFlags) throw OverBudget();
 }
 
 std::shared_ptr<const Grammar> compute_masks(const std::string& rules, const Vocabulary& vocabulary) {
@@ -97,5 +114,6 @@ bool Parser::accept(int32_t token) { return state_->matcher.AcceptToken(token); 
 bool Parser::accept(const std::string& bytes) { return state_->matcher.AcceptString(bytes); }
 void Parser::roll_back(int count) { state_->matcher.Rollback(count); }
 bool Parser::is_complete() const { return state_->matcher.IsCompleted(); }
+int64_t Parser::memory() const { return xgrammar::ParserMemory::of(*state_->matcher.ImplPtr()); }
 
 }  // namespace shoal::grammar

@@ -42,6 +42,9 @@ class Parser {
 
   bool is_complete() const;
 
+  // The bytes that it keeps for the positions of the text, and for the rules that it has entered.
+  int64_t memory() const;
+
  private:
   struct State;
   std::unique_ptr<State> state_;

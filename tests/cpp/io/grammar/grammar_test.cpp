@@ -158,9 +158,29 @@ TEST(Schema, AppliesKeywordsBesideReferencesAndChoices) {
   expect_texts(json_schema(tool, "the tool", "/properties/a"), {"1"}, {"2", "{}"});
 }
 
+TEST(Schema, TakesWhatZodAndPydanticWrite) {
+  expect_texts(schema(R"({"anyOf": [{"anyOf": [{"not": {}}, {"type": "boolean"}]}, {"type": "null"}]})"),
+               {"true", "null"}, {"1", "{}"});
+  expect_texts(schema(R"({"type": "integer", "minimum": 0, "exclusiveMinimum": true,
+                          "maximum": 2, "exclusiveMaximum": false})"),
+               {"1", "2"}, {"0", "3"});
+  expect_texts(schema(R"({"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "null"},
+                          "required": ["a", "b"], "properties": {"c": {}}})"),
+               {R"({"a":null,"b":null})"}, {R"({"c":1,"a":null,"b":null})", R"({"a":null})"});
+  expect_texts(schema(R"({"pattern": "^(?!^[-+.]*$)[+-]?0*\\d*\\.?\\d*$"})"), {R"("-1.50")"},
+               {R"("-.")", R"("")"});
+  const std::string email =
+      R"(^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$)";
+  const Texts good = {R"("a.b@mail.x-y.org")", R"("a@b.no")"}, bad = {R"(".a@b.no")", R"("a..b@c.no")"};
+  expect_texts(json_schema({{"pattern", email}}, "zod"), good, bad);
+  expect_texts(schema(R"({"type": "string", "format": "email", "maxLength": 40})"), good,
+               {bad[0], bad[1], '"' + times("a", 36) + R"(@b.no")"});
+}
+
 TEST(Schema, RefusesWhatItCannotEnforceByPlace) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"({"properties": {"a/b": {"not": {}}}})", R"(the schema: at "#/properties/a~1b/not", this keyword)"},
+      {R"({"properties": {"a/b": {"not": {"const": 1}}}})",
+       R"(the schema: at "#/properties/a~1b/not", this keyword)"},
       {R"({"items": {}, "uniqueItems": true})", "#/uniqueItems"},
       {R"({"if": {}, "then": {}})", "#/if"},
       {R"({"oneOf": [{"type": "integer"}, {"type": "number"}]})", "#/oneOf"},
@@ -172,6 +192,7 @@ TEST(Schema, RefusesWhatItCannotEnforceByPlace) {
       {R"({"pattern": "^(ab)+$", "maxLength": 5})", "maxLength"},
       {R"({"enum": ["a"], "pattern": "b"})", "#/pattern"},
       {R"({"type": "object", "minProperties": 2})", "minProperties"},
+      {R"({"required": ["a"], "propertyNames": {"pattern": "b"}})", "#/propertyNames"},
       {R"({"$ref": "other.json"})", "#/$ref"},
       {R"({"$ref": "#/$defs/missing"})", "nothing at"},
       {R"({"$ref": "#"})", "circle"},
@@ -199,6 +220,7 @@ TEST(Formats, MatchRegularExpressionsChoicesAndGbnf) {
 
   const std::pair<const char*, const char*> malformed[] = {
       {"root ::= a", R"(the grammar: EBNF parser error at line 1: Rule "a" is not defined)"},
+      {"root ::= [a]{4294967297}", "a count must be below"},
       {"root ::= root", "no text matches"},
       {R"(root ::= Regex("a"))", R"("Regex" is not defined)"},
       {"root[max_tokens=1] ::= [a]", "the grammar: "},
@@ -250,6 +272,28 @@ TEST(Matcher, GivesUpOnAVeryAmbiguousGrammar) {
   EXPECT_FALSE(matcher.allows_any() || matcher.is_complete());
 }
 
+TEST(Matcher, GivesUpBeforeItsStatesFillTheMemory) {
+  std::string rules = "root ::= item*\nitem ::= [<>a-k] | [nt]", others;
+  for (int index = 0; index < 100; ++index) {
+    rules += concat(" | nest", index);
+    others += concat("\nnest", index, R"( ::= "(" nest)", index, R"x( ")" | "x")x");
+  }
+  // Each byte leaves a few hundred states behind, and the token <think> has seven.
+  Matcher wide(*compiled(ebnf(rules + others, "the grammar")), {kEnd});
+  Matcher narrow(*compiled(json_object()), {kEnd});
+  EXPECT_TRUE(feed(wide, times("<think>", 10)));
+  EXPECT_TRUE(feed(narrow, R"({"a": [)" + times(R"({"b": 1},)", 100)));
+  EXPECT_FALSE(feed(wide, times("<think>", 1500)));
+  EXPECT_FALSE(wide.allows_any() || wide.is_complete());
+}
+
+TEST(Compiler, SharesNoGrammarBetweenSalts) {
+  const Compiler compiler(tokenizer(), kLogits);
+  const GrammarPtr first = compiler.compile(literal("a"), {}, "one");
+  EXPECT_NE(first, compiler.compile(literal("a"), {}, "another"));
+  EXPECT_EQ(first, compiler.compile(literal("a"), {}, "one"));
+}
+
 TEST(Compiler, SharesOneGrammarAmongThreads) {
   const auto compile = [] { return compiled(regex("shared+", "the regex")); };
   std::future<GrammarPtr> other = std::async(std::launch::async, compile);
@@ -266,6 +310,8 @@ TEST(Compiler, RefusesWhatIsTooLargeOrTooComplex) {
   refuses(regex(times("a", 300'000), "the regex"), "the regex: it has 293");
   refuses(regex(times("(", 100'000), "the regex"), "nested");
   refuses(ebnf("root ::= " + times("(", 100'000), "the grammar"), "the grammar: ");
+
+  refuses(ebnf("root ::= " + times("[a]?", 20'000), "the grammar"), "the grammar: it is too complex");
 
   Json chain, choices_to_multiply = Json::array();
   for (int index = 0; index < 1000; ++index) {
