@@ -50,9 +50,11 @@ const kernels::PairMultiplier* one_dnn_multiplier() {
   return usable ? &multiplier : nullptr;
 }
 
-bool multiplies_bf16() {
-  return kernels::has_paired_kernels() ||
-         (one_dnn_multiplier() != nullptr && kernels::panel_width() == kernels::PairMultiplier::kColumns);
+const kernels::PairMultiplier* pair_multiplier() {
+  const bool fits = kernels::panel_width() == kernels::PairMultiplier::kColumns;
+  return fits && !kernels::has_paired_kernels() ? one_dnn_multiplier() : nullptr;
 }
+
+bool multiplies_bf16() { return kernels::has_paired_kernels() || pair_multiplier() != nullptr; }
 
 }  // namespace shoal::accelerator

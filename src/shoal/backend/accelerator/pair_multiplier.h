@@ -8,10 +8,8 @@ namespace shoal::accelerator {
 // null on a CPU with neither, or if ONEDNN_MAX_CPU_ISA rules them out.
 const kernels::PairMultiplier* one_dnn_multiplier();
 
-// The same, but null too where Shoal's own kernels are faster.
-inline const kernels::PairMultiplier* pair_multiplier() {
-  return kernels::has_paired_kernels() ? nullptr : one_dnn_multiplier();
-}
+// The same, but null too where Shoal's own kernels are faster, or a narrower instruction set was forced.
+const kernels::PairMultiplier* pair_multiplier();
 
 // Whether a Product that is `in_bf16` does round its operands on this CPU.
 bool multiplies_bf16();
