@@ -72,7 +72,7 @@ constexpr size_t kPromptLength = 300;
 double speed_up(const Machine& machine, const std::vector<Text>& texts,
                 std::optional<int64_t> fixed_length = {}) {
   Drafter drafter({fixed_length}, {});
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   std::lognormal_distribution noise(0.0, 0.05);
   const int64_t final_length = std::ssize(texts[0]);
   std::vector<int64_t> lengths(texts.size(), kPromptLength);
@@ -103,7 +103,7 @@ double speed_up(const Machine& machine, const std::vector<Text>& texts,
 
 // Each text is a prompt, and then copies of it, in each of which this share of the tokens is replaced.
 std::vector<Text> edited(int64_t count, double share, int32_t vocabulary_size, size_t copies = 1) {
-  std::mt19937_64 random(2);
+  std::mt19937_64 random(2);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   std::vector<Text> texts(count, Text((1 + copies) * kPromptLength));
   for (Text& text : texts) {
     for (size_t i = 0; i < text.size(); ++i) {

@@ -377,7 +377,7 @@ def test_compiling_holds_up_nobody_and_ends_when_its_client_leaves(model, brief)
             with server.send(message(COMPLETE, asked)) as connection:
                 assert "".join(event["choices"][0]["text"] for event in events(response(connection))) == "yes"
             with pytest.raises(openai.RateLimitError, match="formats to be compiled"):
-                complete(server, "a", n=2, extra_body={"guided_choice": ["yes"]})
+                complete(server, "a", n=13, extra_body={"guided_choice": ["yes"]})
             waiting[-1].setblocking(False)
             with pytest.raises(BlockingIOError):
                 waiting[-1].recv(1)

@@ -32,7 +32,7 @@ def test_preemption_and_shared_prefixes_give_the_solo_bits(family, ranks):
 
     solo = {prompt: run([prompt]).replies[0] for prompt in set(map(tuple, PROMPTS))}
     for budget in (23, 200):
-        crowded = run(PROMPTS, "--kv-cache-tokens", 272, "--max-batch-tokens", budget)
+        crowded = run(PROMPTS, "--kv-cache-tokens", 272, "--max-batch-tokens", budget, "--draft-tokens", 2)
         assert crowded.replies == [solo[tuple(prompt)] for prompt in PROMPTS]
         assert crowded.stats["preemptions"] > 0
 

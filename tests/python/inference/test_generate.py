@@ -283,7 +283,9 @@ def test_64_prompts_in_a_small_cache_give_their_solo_bits(tmp_path):
         rows[-1] |= {"seed": index, "top_p": 0.9} if index % 2 else {}
 
     def answers(rows, *flags):
-        replies = generate(model, rows, "--dtype", "bf16", "--ignore-eos", "--stats", stats, *flags)
+        # The counts depend on the drafts, whose lengths by default depend on timing.
+        flags = ("--dtype", "bf16", "--ignore-eos", "--speculate", "off", *flags)
+        replies = generate(model, rows, "--stats", stats, *flags)
         return replies, json.loads(stats.read_text())
 
     # A budget of one token admits one sequence at a time.

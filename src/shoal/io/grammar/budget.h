@@ -25,7 +25,8 @@ class Budget {
 
   // Throws OverBudget if the innermost budget has run out.
   static void spend(int64_t steps = 1) {
-    if ((until_check -= steps) < 0) check();
+    until_check -= steps;
+    if (until_check < 0) check();
   }
 
  private:

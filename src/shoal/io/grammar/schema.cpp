@@ -191,7 +191,7 @@ class SchemaWriter {
       if (members.empty()) {
         members = member;
       } else if (is_required && required > 0) {
-        members = member + comma_ + members;
+        members = concat(member, comma_, members);
       } else {
         const std::string rest = rules_.add(members);
         members = required > 0 ? concat(member, comma_, rest) : concat(member, " (", comma_, rest, ")?");

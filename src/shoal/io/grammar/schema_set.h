@@ -26,15 +26,8 @@ struct Place {
 };
 
 // The kinds of JSON value, as bits. JSON Schema's "number" is kInteger | kFractional.
-enum Types : unsigned {
-  kNull = 1,
-  kBoolean = 2,
-  kInteger = 4,
-  kFractional = 8,
-  kString = 16,
-  kArray = 32,
-  kObject = 64,
-};
+inline constexpr unsigned kNull = 1, kBoolean = 2, kInteger = 4, kFractional = 8, kString = 16, kArray = 32,
+                          kObject = 64;
 
 // The schemas that one value must all satisfy. "$ref", "allOf" and the keywords beside them need no merging
 // this way. Whatever is malformed or cannot be enforced is an InputError that gives its place.
