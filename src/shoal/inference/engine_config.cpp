@@ -4,6 +4,7 @@
 #include "shoal/backend/comm/communicator.h"
 #include "shoal/core/json.h"
 #include "shoal/io/text/tokenizer.h"
+#include "shoal/models/folder.h"
 
 namespace shoal::inference {
 namespace {
@@ -17,8 +18,7 @@ bool is_batch_invariant(const Resources& rank) {
 // ones. That costs a few guesses at most, so it is allowed.
 void require_same_vocabulary(const ModelInfo& model, const ModelInfo& draft) {
   constexpr const char* kRemedy = "; choose a smaller model of the same family";
-  if (!fs::exists(model.text_folder / "tokenizer.json") ||
-      !fs::exists(draft.text_folder / "tokenizer.json")) {
+  if (!models::has_tokenizer(model.text_folder) || !models::has_tokenizer(draft.text_folder)) {
     return require(draft.vocabulary_size == model.vocabulary_size, "its vocabulary has ",
                    draft.vocabulary_size, " tokens, but the main model's has ", model.vocabulary_size,
                    kRemedy);

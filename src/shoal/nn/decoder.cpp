@@ -126,7 +126,7 @@ Decoder::Forward Decoder::forward(const Batch& batch, const BlockRunner& run) co
         drops_tokens ? i == last_caching_layer_ : context->narrowing_layer == static_cast<int64_t>(i);
     const at::Tensor kept = narrows ? batch.wanted : at::Tensor();
     const Blocks layer{block_of(i, context, kept, /*needs_values=*/true),
-                       block_of(i, context, kept, /*needs_values=*/false)};
+                       batch.is_generation() ? nullptr : block_of(i, context, kept, /*needs_values=*/false)};
     for (auto& [name, output] : run(kRootUnit + 1 + i, layer, carried)) {
       carried[name] = std::move(output);
     }

@@ -18,7 +18,7 @@ class Decoder {
   // The unit of the embeddings, the final norm and the head. Layer i is unit i + 1.
   static constexpr size_t kRootUnit = 0;
 
-  // A layer, and its cheaper form for ops::recompute_in_backward.
+  // A layer, and its cheaper form for ops::recompute_in_backward, which is null in generation.
   struct Blocks {
     ops::Block forward, again;
   };

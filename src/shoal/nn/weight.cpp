@@ -43,7 +43,9 @@ at::Tensor Weight::packed_rows(size_t part, layout::Range rows) const {
   const int64_t first = outputs_of(part).begin;
   const at::Tensor ids = at::arange(first + outputs.begin, first + outputs.end,
                                     accelerator::options(DType::Fp32).dtype(at::kLong));
-  const at::Tensor values = packed().front().rows(ids).narrow(1, first_input_ + inputs.begin, inputs.size());
+  const ops::PackedWeight& matrix = packed().front();
+  const at::Tensor values =
+      matrix.rows(ids).narrow(1, matrix.used_inputs().begin + inputs.begin, inputs.size());
   return (transposed ? values.t() : values).contiguous();
 }
 
@@ -148,7 +150,6 @@ void Weight::pack_base(const Packing& packing) {
     return packing.reads_any_shard ? in_whole_groups(matrix, format) : matrix;
   };
   const layout::TensorSpec held = stored(spec());
-  first_input_ = 0;
   std::vector<ops::PackedWeight> packed =
       ops::PackedWeight::stack(experts_, outputs_of(parts_.size() - 1).end, input_width(held), format);
   for (int64_t expert = 0; expert < experts_; ++expert) {
@@ -157,8 +158,8 @@ void Weight::pack_base(const Packing& packing) {
       packing.fill(packed[expert], outputs_of(i).begin, stored(matrix), index);
     }
     if (input_width(held) != input_width(spec())) {
-      first_input_ = spec().split.own().front().begin - held.split.own().front().begin;
-      packed[expert].use_inputs({first_input_, first_input_ + input_width(spec())});
+      const int64_t first = spec().split.own().front().begin - held.split.own().front().begin;
+      packed[expert].use_inputs({first, first + input_width(spec())});
     }
     if (packing.compresses && !packed_only_) packed[expert].compress();
   }

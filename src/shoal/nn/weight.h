@@ -104,7 +104,6 @@ class Weight {
   std::optional<DType> packed_only_;
   std::vector<int64_t> widths_;
   std::vector<ops::PackedWeight> packed_;
-  int64_t first_input_ = 0;  // Where this rank's inputs begin in the packed form, which holds whole groups.
   std::optional<AbsorbedWeight> absorbed_;
   DType packed_dtype_ = DType::Fp32;
   bool was_paired_ = false;  // Of the last packed form, which may have been dropped since.

@@ -49,6 +49,7 @@ class PackedWeight {
   // Makes linear and differentiable_linear take only these inputs, with zeros for the others. A row-parallel
   // shard can then hold whole groups, and so the same codes as the unsplit matrix.
   void use_inputs(layout::Range used) { used_inputs_ = used; }
+  layout::Range used_inputs() const { return used_inputs_; }
   bool is_padded() const { return used_inputs_.size() != inputs_; }
 
   // Whether products do round their inputs to bf16; see WeightFormat::rounds_inputs.
